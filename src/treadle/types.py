@@ -1,0 +1,36 @@
+"""The plain data that every layer speaks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One row of a data set."""
+
+    prompt: str | list[Message]
+    answer: str = ""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The row's other columns, as written. Rewards receive them as keyword arguments."""
+    tools: list[dict[str, Any]] | None = None
+    """Tool schemas for the chat template."""
+    row: int = 0
+    """The index among the file's data rows, counted from 0 and before any slice."""
+    where: str = ""
+    """The place to name in a message, such as `train.csv, line 7`."""
+
+
+@dataclass(frozen=True)
+class Grade:
+    """What a grader made of one answer."""
+
+    reward: float | None
+    """None when the answer could not be graded."""
+    parts: dict[str, float | None] = field(default_factory=dict)
+    """Each reward's own score, before weighting."""
+    error: str | None = None
+    """Why `reward` is None."""
