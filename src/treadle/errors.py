@@ -13,3 +13,11 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     nearest = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def check_format(source: object, found: object, newest: int) -> None:
+    """Every stored format has a version, so that a newer one is refused instead of misread."""
+    if not isinstance(found, int) or found < 1:
+        raise TreadleError(f"{source} was not written by Treadle: it has no format version.")
+    if found > newest:
+        raise TreadleError(f"{source} has format {found}, and this Treadle reads up to {newest}. Upgrade Treadle.")

@@ -1,4 +1,4 @@
-"""The plain data that every layer speaks."""
+"""Rows of data, and the grades of answers to them."""
 
 from __future__ import annotations
 

@@ -1,0 +1,42 @@
+"""What `import treadle` offers. A name that is here keeps working in every later release."""
+
+from treadle.algorithms.algorithm import Algorithm
+from treadle.algorithms.config import AlgorithmConfig
+from treadle.data import load_tasks
+from treadle.engine.config import EngineConfig
+from treadle.engine.native import NativeSampler
+from treadle.errors import TreadleError
+from treadle.learner.config import LearnerConfig
+from treadle.learner.local import LocalLearner
+from treadle.loop.config import Config
+from treadle.loop.config_files import load_config
+from treadle.loop.exporting import export
+from treadle.loop.launch import Run, train
+from treadle.model.config import LoraConfig
+from treadle.model.loading import load_model
+from treadle.queue.sqlite import SqliteQueue
+from treadle.rewards import Grader
+from treadle.rollout.collector import Collector
+from treadle.rollout.environment import Action, Environment, Opening, SingleTurn, Step
+from treadle.types import (
+    AdamStep,
+    Learner,
+    PassResult,
+    Queue,
+    Row,
+    Sample,
+    Sampler,
+    SamplingParams,
+    Scores,
+    Task,
+    Trajectory,
+    Turn,
+    Weights,
+)
+
+__all__ = [
+    "Action", "AdamStep", "Algorithm", "AlgorithmConfig", "Collector", "Config", "EngineConfig", "Environment",
+    "Grader", "Learner", "LearnerConfig", "LocalLearner", "LoraConfig", "NativeSampler", "Opening", "PassResult",
+    "Queue", "Row", "Run", "Sample", "Sampler", "SamplingParams", "Scores", "SingleTurn", "SqliteQueue", "Step", "Task",
+    "Trajectory", "TreadleError", "Turn", "Weights", "export", "load_config", "load_model", "load_tasks", "train",
+]  # fmt: skip

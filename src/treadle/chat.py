@@ -1,0 +1,128 @@
+"""Turns prompts into token ids, and ids into text for people."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import TreadleError
+from treadle.hub import model_folder, read_json
+from treadle.settings import Settings
+from treadle.types import Message
+
+Tools = list[dict[str, Any]] | None
+
+_TURN_MARK = "TREADLE0TURN0MARK"
+
+
+class ChatConfig(Settings):
+    """How prompts are rendered."""
+
+    template: str = "model"
+    """`model` for the model's own chat template, `none` to send text as it is, or the path of a Jinja file."""
+    options: dict[str, Any] = {}  # noqa: RUF012
+    """Variables for the template, such as `enable_thinking = false`."""
+
+
+class Chat:
+    """A model's tokenizer, chat template, stop ids and limits. Loading it reads no weights."""
+
+    def __init__(self, model: str, config: ChatConfig | None = None) -> None:
+        from transformers import AutoTokenizer
+
+        config = config or ChatConfig()
+        self.model = model
+        folder = model_folder(model)
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # Each kind of tokenizer fails in its own way.
+            raise TreadleError(f"The tokenizer of {model} cannot be loaded: {error}") from error
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise TreadleError(f"{model} has no tokenizer. Save one into its folder.")
+        self._template = self._choose_template(config.template)
+        self._options = config.options
+        if self._options and self._template is None:
+            raise TreadleError("chat.options is set, but no chat template is in use.")
+
+        shape = read_json(folder / "config.json")
+        shape = {**shape, **shape.get("text_config", {})}
+        known = max(self.tokenizer.get_vocab().values()) + 1
+        # Heads are often padded past the tokenizer. Those rows are not tokens, so nothing samples or scores them.
+        self.vocab_size: int = min(known, shape.get("vocab_size", known))
+        self.context: int = shape.get("max_position_embeddings") or shape.get("n_positions") or 2**31 - 1
+        generation = folder / "generation_config.json"
+        declared = read_json(generation).get("eos_token_id") if generation.is_file() else None
+        stops = [declared, shape.get("eos_token_id"), self.tokenizer.eos_token_id]
+        flat = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])}
+        self.stop_ids: tuple[int, ...] = tuple(sorted(token for token in flat if token is not None))
+
+    def encode(self, prompt: str | list[Message], tools: Tools = None) -> list[int]:
+        """The ids to send for a prompt, up to where the model starts to write."""
+        if self._template is not None:
+            return self.encode_text(self.render(as_messages(prompt), tools))
+        if not isinstance(prompt, str) or tools:
+            raise TreadleError(f"Messages and tools need a chat template, and {self.model} is used without one.")
+        start = self.tokenizer.bos_token
+        return self.tokenizer.encode(prompt, add_special_tokens=not (start and prompt.startswith(start)), verbose=False)
+
+    def encode_reply(self, observation: str | list[Message], turn: Sequence[int]) -> list[int]:
+        """The ids that follow the model's `turn`: the rest of its ending, the observation, and the next turn's start.
+
+        The history is not rendered again, so a template that would rewrite it cannot change what was sampled.
+        """
+        if self._template is None:
+            if not isinstance(observation, str):
+                raise TreadleError(f"Messages need a chat template, and {self.model} is used without one.")
+            return self.encode_text(observation)
+        history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _TURN_MARK}]
+        _, found, rest = self.render([*history, *as_messages(observation)]).partition(_TURN_MARK)
+        if not found:
+            raise TreadleError("The chat template leaves out the model's earlier turns.")
+        tokens = self.encode_text(rest)
+        if len(turn) and turn[-1] in self.stop_ids:  # The model wrote its own end of turn, in place of the template's.
+            ending = next((at + 1 for at, token in enumerate(tokens[:2]) if token in self.stop_ids), 0)
+            return tokens[ending:]
+        return tokens
+
+    def encode_text(self, text: str) -> list[int]:
+        """The ids of rendered text, with nothing added: a template writes its own start token."""
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def render(self, messages: list[Message], tools: Tools = None, *, prompt_model: bool = True) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=self._template,
+                add_generation_prompt=prompt_model,
+                tokenize=False,
+                **self._options,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise TreadleError(f"The chat template refused these messages: {error}") from error
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def answer_text(self, tokens: Sequence[int]) -> str:
+        """Sampled tokens as text, less the stop token. Other special tokens, such as `</think>`, carry meaning."""
+        return self.decode(tokens[:-1] if len(tokens) and tokens[-1] in self.stop_ids else tokens)
+
+    def save(self, folder: Path) -> None:
+        """Writes the tokenizer, with the template that is in use here."""
+        self.tokenizer.chat_template = self._template
+        self.tokenizer.save_pretrained(folder)
+
+    def _choose_template(self, choice: str) -> str | None:
+        if choice == "none":
+            return None
+        if choice == "model":
+            return self.tokenizer.get_chat_template() if self.tokenizer.chat_template else None
+        if not Path(choice).is_file():
+            raise TreadleError(f"chat.template is {choice!r}, which is neither `model`, `none` nor a file.")
+        return Path(choice).read_text(encoding="utf-8-sig")
+
+
+def as_messages(prompt: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

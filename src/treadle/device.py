@@ -1,0 +1,74 @@
+"""The choice of device, and the one thread that computes on it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+import psutil
+import torch
+
+from treadle.errors import TreadleError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_THREAD_NAME = "treadle-device"
+
+# Each thread that calls torch gets its own OpenMP team. Once the teams outnumber the cores they sleep between
+# operators instead of spinning, which costs a decode step about a fifth. So sampler and learner take turns on one.
+device_thread = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
+
+
+def on_device_thread(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes a function run on the device thread, while its caller waits."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if threading.current_thread().name.startswith(_THREAD_NAME):
+            return function(*args, **kwargs)
+        return device_thread.submit(function, *args, **kwargs).result()
+
+    return call
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise TreadleError(f"device is {name!r}. Choose auto, cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise TreadleError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} CUDA devices.")
+    return torch.device("cuda", int(index or 0)) if kind == "cuda" else torch.device("cpu")
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    if name not in ("float32", "bfloat16"):
+        raise TreadleError(f"dtype is {name!r}. Choose auto, float32 or bfloat16.")
+    return getattr(torch, name)
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that could be allocated now."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available
+
+
+@contextlib.contextmanager
+def explain_out_of_memory(doing: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # The CPU allocator raises a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise TreadleError(f"Out of memory while {doing}. {remedy}") from error
+        raise

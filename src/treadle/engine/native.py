@@ -1,0 +1,78 @@
+"""The native engine as a Sampler."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from treadle.device import device_thread, explain_out_of_memory, on_device_thread
+from treadle.engine.config import EngineConfig
+from treadle.engine.core import Engine
+from treadle.engine.sequence import Request
+from treadle.errors import TreadleError
+from treadle.model.loading import Model
+from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
+
+
+class NativeSampler:
+    """Samples in this process. Any thread or event loop may call it, and all their requests share batches."""
+
+    def __init__(self, model: Model, config: EngineConfig | None = None) -> None:
+        self.chat = model.chat
+        self._engine = Engine(model, config or EngineConfig())
+        self._inbox: deque[Request] = deque()
+        self._lock = threading.Lock()
+        self._stepping = self._closed = False
+
+    async def sample(self, prompt: Sequence[int], params: SamplingParams) -> list[Sample]:
+        return await asyncio.wrap_future(self.submit(prompt, params))
+
+    def submit(self, prompt: Sequence[int], params: SamplingParams) -> Future[list[Sample]]:
+        """`sample` for code with no event loop. Cancelling the future ends the work."""
+        request = Request([int(token) for token in prompt], params, self.chat)
+        self._engine.check(request)
+        with self._lock:
+            if self._closed:
+                raise TreadleError("The sampler is closed.")
+            self._inbox.append(request)
+            if not self._stepping:
+                self._stepping = True
+                device_thread.submit(self._step)
+        return request.future
+
+    @on_device_thread
+    def update_weights(self, weights: Weights) -> None:
+        with explain_out_of_memory("taking new weights", "Lower engine.cache_mb."):
+            self._engine.update_weights(weights)
+
+    def version(self, adapter: str = DEFAULT_ADAPTER) -> int:
+        return self._engine.versions.get(adapter, 0)
+
+    @on_device_thread
+    def release_memory(self) -> None:
+        self._engine.release_memory()
+
+    @on_device_thread
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._receive()
+        self._engine.abort(TreadleError("The sampler was closed."))
+
+    def _receive(self) -> None:
+        while self._inbox:
+            self._engine.add(self._inbox.popleft())
+
+    def _step(self) -> None:
+        try:
+            self._receive()
+            with explain_out_of_memory("sampling", "Lower engine.cache_mb, max_sequences or prefill_tokens."):
+                self._engine.step()
+        except Exception as error:
+            self._engine.abort(error)
+        # One step at a time, so that the learner and weight updates get their turns in between.
+        with self._lock:
+            self._stepping = self._engine.busy or bool(self._inbox)
+            if self._stepping:
+                device_thread.submit(self._step)

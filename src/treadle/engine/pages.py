@@ -1,0 +1,131 @@
+"""Which pages of the KV cache hold which tokens.
+
+Pages form a tree for each policy, in which a path from the root spells a token sequence. A page that no sequence uses
+stays in the tree until its space is needed, so that a later request with the same prefix finds it.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+PAGE_TOKENS = 16
+
+
+@dataclass(eq=False)
+class Page:
+    index: int
+    parent: Page | None = None
+    root: Page | None = None
+    tokens: list[int] = field(default_factory=list)
+    """The tokens whose keys and values have been written. It only grows, so a match stays valid."""
+    children: dict[int, dict[Page, None]] = field(default_factory=dict)
+    """Ordered sets of pages, by their first token."""
+    users: int = 0
+
+
+@dataclass(frozen=True)
+class Match:
+    """The longest cached prefix of some tokens: whole pages to share, then the start of one more to copy."""
+
+    pages: list[Page]
+    partial: Page | None
+    length: int
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class PagePool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._unused = list(range(size - 1, -1, -1))  # A stack, so that memory already touched is used first.
+        self._idle: OrderedDict[Page, None] = OrderedDict()  # Oldest first, and children before their parents.
+        self._roots: dict[Hashable, Page] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._unused) + len(self._idle)
+
+    def root(self, policy: Hashable) -> Page:
+        if policy not in self._roots:
+            root = self._roots[policy] = Page(-1, users=1)
+            root.root = root
+        return self._roots[policy]
+
+    def match(self, policy: Hashable, tokens: Sequence[int]) -> Match:
+        # Sequences that wrote the same tokens at the same time have a page each, so several paths may fit.
+        frontier, length = [self.root(policy)], 0
+        while True:
+            wanted = list(tokens[length : length + PAGE_TOKENS])
+            candidates = [page for parent in frontier for page in parent.children.get(wanted[0], ())] if wanted else []
+            whole = [page for page in candidates if page.tokens == wanted] if len(wanted) == PAGE_TOKENS else []
+            if not whole:
+                break
+            frontier, length = whole, length + PAGE_TOKENS
+        partial, shared = None, 0
+        for page in candidates:
+            if (common := _common_prefix(page.tokens, wanted)) > shared:
+                partial, shared = page, common
+                if shared == len(wanted):
+                    break
+        return Match(_path_to(partial.parent if partial else frontier[0]), partial, length + shared)
+
+    def share(self, pages: list[Page]) -> None:
+        for page in pages:
+            page.users += 1
+            self._idle.pop(page, None)
+
+    def allocate(self, parent: Page) -> Page:
+        if not self._unused:
+            self._discard(next(iter(self._idle)))
+        return Page(self._unused.pop(), parent, parent.root, users=1)
+
+    def write(self, page: Page, tokens: Sequence[int]) -> None:
+        if not page.tokens:
+            assert page.parent is not None
+            page.parent.children.setdefault(tokens[0], {})[page] = None
+        page.tokens += tokens
+
+    def release(self, pages: list[Page]) -> None:
+        for page in reversed(pages):
+            page.users -= 1
+            if page.users == 0:
+                if page.tokens and page.root is not None and page.root.users:
+                    self._idle[page] = None
+                else:
+                    self._discard(page)
+
+    def forget(self, policy: Hashable) -> None:
+        """Makes a policy's pages unfindable. Sequences that hold some keep them until they end."""
+        if root := self._roots.pop(policy, None):
+            root.users = 0
+            for page in [page for page in self._idle if page.root is root]:
+                self._discard(page)
+
+    def forget_all(self) -> None:
+        for policy in list(self._roots):
+            self.forget(policy)
+
+    def _discard(self, page: Page) -> None:
+        self._idle.pop(page, None)
+        if page.tokens and page.parent is not None:
+            siblings = page.parent.children[page.tokens[0]]
+            del siblings[page]
+            if not siblings:
+                del page.parent.children[page.tokens[0]]
+        self._unused.append(page.index)
+
+
+def _common_prefix(a: list[int], b: list[int]) -> int:
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _path_to(page: Page | None) -> list[Page]:
+    path = []
+    while page is not None and page.parent is not None:
+        path.append(page)
+        page = page.parent
+    return path[::-1]

@@ -1,0 +1,89 @@
+"""Runs the decoder over one step's work."""
+
+from collections.abc import Mapping
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.engine.kv import KvStore
+from treadle.engine.sampling import draw, uniforms
+from treadle.engine.scheduler import Work
+from treadle.engine.sequence import Sequence
+from treadle.model.decoder import Adapters, Batch, Decoder
+from treadle.model.lora import Adapter
+from treadle.ops import Span
+
+
+def run_step(
+    decoder: Decoder, store: KvStore, adapters: Mapping[str | None, Adapter], work: Work
+) -> list[tuple[Sequence, int, float]]:
+    """Fills the cache for `work`. Returns a token and its log-prob for each sequence that is ready for one."""
+    work = sorted(work, key=lambda item: (item[0].params.adapter is None, item[0].params.adapter or ""))
+    spans, start = [], 0
+    for sequence, count in work:
+        spans.append(Span(start, count, sequence.slots[: sequence.computed + count]))
+        start += count
+    hidden = decoder(_batch(decoder, store, work, spans, _adapter_runs(work, adapters)))
+
+    ready, last_rows = [], []
+    for (sequence, count), span in zip(work, spans, strict=True):
+        if sequence.scores_prompt:
+            own = hidden[span.start : span.start + count]
+            _score_prompt(decoder, sequence, own, adapters.get(sequence.params.adapter))
+        if sequence.computed + count == len(sequence.tokens) < sequence.request.max_length:
+            ready.append(sequence)
+            last_rows.append(span.start + count - 1)
+    if not ready:
+        return []
+    logits = decoder.logits(hidden[last_rows], _adapter_runs([(sequence, 1) for sequence in ready], adapters))
+    randomness = uniforms([sequence.stream for sequence in ready], [len(sequence.tokens) for sequence in ready])
+    tokens, logprobs = draw(logits, decoder.arch.logit_scale, [sequence.params for sequence in ready], randomness)
+    return list(zip(ready, tokens.tolist(), logprobs.tolist(), strict=True))
+
+
+def _batch(decoder: Decoder, store: KvStore, work: Work, spans: list[Span], adapters: Adapters) -> Batch:
+    arch, device, cache = decoder.arch, decoder.device, store.tensor
+    tokens = [token for sequence, count in work for token in sequence.tokens[sequence.computed :][:count]]
+    positions = [at for sequence, count in work for at in range(sequence.computed, sequence.computed + count)]
+    new_slots = torch.from_numpy(np.concatenate([span.slots[-span.length :] for span in spans])).to(device)
+    plans = {
+        window: decoder.ops.paged_attention(spans, window, arch.attention_scale, device) for window in {*arch.windows}
+    }
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys, values = cache[layer]
+        return plans[arch.windows[layer]](q, keys.index_copy_(0, new_slots, k), values.index_copy_(0, new_slots, v))
+
+    return Batch(
+        tokens=torch.tensor(tokens, device=device),
+        positions=torch.tensor(positions, device=device),
+        attend=attend,
+        adapters=adapters,
+    )
+
+
+def _adapter_runs(work: Work, adapters: Mapping[str | None, Adapter]) -> Adapters:
+    runs, start = [], 0
+    for name, items in groupby(work, key=lambda item: item[0].params.adapter):
+        stop = start + sum(count for _, count in items)
+        if name in adapters:
+            runs.append((slice(start, stop), adapters[name].updates))
+        start = stop
+    return runs
+
+
+def _score_prompt(decoder: Decoder, sequence: Sequence, hidden: Tensor, adapter: Adapter | None) -> None:
+    scored = sequence.request.prompt_logprobs
+    assert scored is not None
+    targets = sequence.request.prompt[len(scored) : sequence.computed + len(hidden) + 1]
+    if targets:
+        first = len(scored) - 1 - sequence.computed
+        logprobs, _ = decoder.logprobs(
+            hidden[first : first + len(targets)],
+            torch.tensor(targets, device=decoder.device),
+            torch.ones(len(targets), device=decoder.device),
+            adapter.updates if adapter else None,
+        )
+        scored += logprobs.tolist()

@@ -1,0 +1,115 @@
+"""Decides which tokens each engine step computes. When pages run out, the youngest sequences give way."""
+
+from collections import deque
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from treadle.engine.config import EngineConfig
+from treadle.engine.pages import PAGE_TOKENS, Match, PagePool, pages_for
+from treadle.engine.sequence import Sequence
+
+Work = list[tuple[Sequence, int]]
+"""Sequences, each with the number of its tokens to compute."""
+
+WORTH_WAITING = 8  # Tokens in common that make a sequence wait a step for another's keys and values.
+
+
+class Scheduler:
+    def __init__(self, config: EngineConfig, pool: PagePool, copy_slots: Callable[[int, int, int], None]) -> None:
+        self.config, self.pool, self._copy_slots = config, pool, copy_slots
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+
+    def schedule(self) -> Work:
+        self._drop_abandoned()
+        work: Work = []
+        budget, preemptions = self.config.prefill_tokens, self.preemptions
+        while len(work) < len(self.running):
+            sequence = self.running[len(work)]
+            count = max(1, min(len(sequence.tokens) - sequence.computed, budget))
+            if pages_for(sequence.computed + count) - len(sequence.pages) > self.pool.available:
+                self.preemptions += 1
+                self.restart(self.running[-1])
+                continue
+            self._grow(sequence, sequence.computed + count)
+            work.append((sequence, count))
+            budget -= count - 1
+        if self.preemptions == preemptions:
+            self._admit(work, budget)
+        return work
+
+    def mark_computed(self, sequence: Sequence, count: int) -> None:
+        """Records that `count` more tokens are in the cache, where other sequences can now find them."""
+        end = sequence.computed + count
+        while sequence.computed < end:
+            page = sequence.computed // PAGE_TOKENS
+            stop = min(end, (page + 1) * PAGE_TOKENS)
+            self.pool.write(sequence.pages[page], sequence.tokens[sequence.computed : stop])
+            sequence.computed = stop
+
+    def remove(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
+
+    def restart(self, sequence: Sequence) -> None:
+        """Takes a sequence's pages away. It keeps its tokens, and is first in line to compute them again."""
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+
+    def _drop_abandoned(self) -> None:
+        for sequence in [sequence for sequence in self.running if sequence.request.future.done()]:
+            self.remove(sequence)
+
+    def _admit(self, work: Work, budget: int) -> None:
+        being_read = {self._next_tokens(sequence, sequence.computed) for sequence, count in work if count > 1}
+        deferred: list[Sequence] = []
+        while self.waiting and budget > 0 and len(self.running) + len(deferred) < self.config.max_sequences:
+            sequence = self.waiting.popleft()
+            if sequence.request.future.done():
+                continue
+            match = self.pool.match(sequence.params.adapter, sequence.reusable_tokens())
+            upcoming = self._next_tokens(sequence, match.length)
+            remaining = len(sequence.tokens) - match.length
+            if remaining > 1 and upcoming in being_read:
+                deferred.append(sequence)
+                continue
+            # A spare page for each running sequence keeps a newcomer from being pre-empted at once.
+            needed = pages_for(len(sequence.tokens)) - sum(page.users > 0 for page in match.pages)
+            if needed + len(self.running) > self.pool.available:
+                deferred.append(sequence)
+                break
+            count = min(remaining, budget)
+            self._start(sequence, match, count)
+            work.append((sequence, count))
+            being_read.add(upcoming)
+            budget -= count - 1
+        self.waiting.extendleft(reversed(deferred))
+
+    def _start(self, sequence: Sequence, match: Match, count: int) -> None:
+        self.pool.share(match.pages)
+        sequence.pages, sequence.computed = list(match.pages), len(match.pages) * PAGE_TOKENS
+        self._grow(sequence, match.length + count)
+        if match.partial is not None:
+            # Growing may have evicted the source, but nothing writes to a page before this copy.
+            target, tokens = sequence.pages[len(match.pages)], match.length - sequence.computed
+            self._copy_slots(match.partial.index * PAGE_TOKENS, target.index * PAGE_TOKENS, tokens)
+            self.mark_computed(sequence, tokens)
+        if not sequence.logprobs:
+            sequence.cached_tokens = match.length
+        self.running.append(sequence)
+
+    def _grow(self, sequence: Sequence, tokens: int) -> None:
+        pages = sequence.pages
+        if len(pages) >= pages_for(tokens):
+            return
+        while len(pages) < pages_for(tokens):
+            pages.append(self.pool.allocate(pages[-1] if pages else self.pool.root(sequence.params.adapter)))
+        starts = np.array([page.index for page in pages]) * PAGE_TOKENS
+        sequence.slots = (starts[:, None] + np.arange(PAGE_TOKENS)).ravel()
+
+    @staticmethod
+    def _next_tokens(sequence: Sequence, start: int) -> Hashable:
+        return sequence.params.adapter, hash(tuple(sequence.tokens[: start + WORTH_WAITING]))

@@ -1,0 +1,93 @@
+"""A request, and the state of each sequence that it asks for."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Sequence as Ids
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Literal
+
+import numpy as np
+
+from treadle.chat import Chat
+from treadle.engine.pages import Page
+from treadle.types import Sample, SamplingParams, derive_seed
+
+
+class Request:
+    def __init__(self, prompt: Ids[int], params: SamplingParams, chat: Chat) -> None:
+        self.prompt, self.params, self.chat = list(prompt), params, chat
+        self.stop_ids = frozenset(chat.stop_ids if params.stop_ids is None else params.stop_ids)
+        self.max_length = min(len(prompt) + params.max_tokens, chat.context)
+        self.prompt_logprobs = [math.nan] if params.prompt_logprobs else None
+        self.future: Future[list[Sample]] = Future()
+        self._samples: dict[int, Sample] = {}
+
+    def sequences(self) -> list[Sequence]:
+        seed = secrets.randbits(63) if self.params.seed is None else self.params.seed
+        return [Sequence(self, i, derive_seed(seed, self.params.first_index + i)) for i in range(self.params.n)]
+
+    def deliver(self, index: int, sample: Sample) -> None:
+        self._samples[index] = sample
+        if len(self._samples) == self.params.n:
+            with suppress(InvalidStateError):  # The caller may cancel at any moment.
+                self.future.set_result([self._samples[i] for i in range(self.params.n)])
+
+    def fail(self, error: BaseException) -> None:
+        with suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+
+class Sequence:
+    def __init__(self, request: Request, index: int, stream: int) -> None:
+        self.request, self.index, self.stream = request, index, stream
+        self.params = request.params
+        self.tokens = list(request.prompt)
+        self.logprobs: list[float] = []
+        self.versions: list[int] = []
+        self.computed = 0
+        """How many tokens have their keys and values in the cache."""
+        self.cached_tokens = 0
+        self.pages: list[Page] = []
+        self.slots = np.empty(0, np.int64)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether this sequence still owes its request some prompt log-probs."""
+        scored = self.request.prompt_logprobs
+        return self.index == 0 and scored is not None and len(scored) < len(self.request.prompt)
+
+    def reusable_tokens(self) -> list[int]:
+        """The prefix that may come from the cache: all but the tokens whose logits are needed."""
+        scored = self.request.prompt_logprobs
+        return self.tokens[: len(scored) - 1] if scored and self.scores_prompt else self.tokens[:-1]
+
+    def append(self, token: int, logprob: float, version: int) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.versions.append(version)
+
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        if self.logprobs and (self.tokens[-1] in self.request.stop_ids or self._wrote_stop_string()):
+            return "stop"
+        return "length" if len(self.tokens) >= self.request.max_length else None
+
+    def to_sample(self, finish: Literal["stop", "length"]) -> Sample:
+        return Sample(
+            tokens=self.tokens[len(self.request.prompt) :],
+            logprobs=self.logprobs,
+            versions=self.versions,
+            finish=finish,
+            prompt_logprobs=self.request.prompt_logprobs,
+            cached_tokens=self.cached_tokens,
+        )
+
+    def _wrote_stop_string(self) -> bool:
+        if not self.params.stop:
+            return False
+        # A token is at least a byte. One more keeps a leading space that some tokenizers would strip.
+        reach = min(max(len(stop.encode()) for stop in self.params.stop) + 1, len(self.logprobs))
+        tail = self.request.chat.decode(self.tokens[-reach:])
+        return any(stop in tail for stop in self.params.stop)

@@ -1,0 +1,1 @@
+"""Training: packed forward and backward passes, the optimizer, and saved weights."""

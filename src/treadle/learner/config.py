@@ -1,0 +1,51 @@
+"""Settings of the learner and its optimizer."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from treadle.settings import Settings
+from treadle.types import AdamStep
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class LearnerConfig(Settings):
+    """How a batch is cut up. These change speed and memory, never the gradient."""
+
+    token_budget: int | None = Field(None, ge=1)
+    """The most tokens in a micro-batch, a shared prefix counting once. A longer row goes alone. The default suits
+    the model and the device."""
+    recompute: bool = False
+    """Recompute each layer's activations in the backward pass: far less memory, and about half as much time again."""
+
+
+class OptimizerConfig(Settings):
+    """AdamW and its schedule."""
+
+    lr: float = Field(1e-4, ge=0)
+    """The peak learning rate. The default suits LoRA; all weights want about 1e-6."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """The decay of Adam's two moments."""
+    eps: float = Field(1e-8, gt=0)
+    """Added to Adam's denominator."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled weight decay."""
+    clip: float = Field(1.0, ge=0)
+    """The largest gradient norm. 0 does not clip."""
+    warmup: int = Field(0, ge=0)
+    """Steps over which the rate rises to its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls towards 0 after the warm-up."""
+
+    def at(self, step: int, steps: int) -> AdamStep:
+        """The update of `step`, counted from 1. Neither the first nor the last has a rate of 0."""
+        if step <= self.warmup:
+            factor = step / self.warmup
+        else:
+            done = (step - 1 - self.warmup) / (steps - self.warmup)
+            factor = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]
+        return AdamStep(
+            lr=self.lr * factor, betas=self.betas, eps=self.eps, weight_decay=self.weight_decay, clip=self.clip
+        )

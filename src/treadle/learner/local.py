@@ -1,0 +1,138 @@
+"""The Learner that runs in this process."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from treadle.device import explain_out_of_memory, free_memory, on_device_thread
+from treadle.errors import TreadleError, suggest
+from treadle.learner.config import LearnerConfig
+from treadle.learner.packing import Pack, pack_rows
+from treadle.learner.policy import Policy
+from treadle.learner.saving import load_policy, read_manifest, save_policy
+from treadle.learner.scoring import score_pack
+from treadle.model.config import LoraConfig
+from treadle.model.decoder import Decoder
+from treadle.model.loading import Model
+from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Weights
+
+# A CPU's matrix products are at full speed by about a thousand rows, so a larger batch would only take memory.
+MOST_TOKENS = {"cpu": 1280, "cuda": 32768}
+
+
+class LocalLearner:
+    """Trains `lora` as the default adapter, and any others that are added. The model itself is left unchanged."""
+
+    def __init__(
+        self, model: Model, lora: LoraConfig | None = None, config: LearnerConfig | None = None, *, seed: int = 0
+    ) -> None:
+        self._base, self._config = model.decoder, config or LearnerConfig()
+        self._policies: dict[str, Policy] = {}
+        self.add_adapter(DEFAULT_ADAPTER, lora or LoraConfig(), seed=seed)
+
+    @on_device_thread
+    def add_adapter(self, name: str, lora: LoraConfig, *, seed: int = 0) -> None:
+        if name in self._policies:
+            raise TreadleError(f"There already is an adapter called {name!r}.")
+        with explain_out_of_memory("making the trainable weights", "Set lora.rank to a small number, such as 16."):
+            self._policies[name] = Policy(self._base, lora, seed)
+
+    def forward(self, rows: Sequence[Row], *, adapter: str | None = DEFAULT_ADAPTER) -> PassResult:
+        return self._run(rows, None if adapter is None else self._policy(adapter), None)
+
+    def forward_backward(self, rows: Sequence[Row], loss: Loss, *, adapter: str = DEFAULT_ADAPTER) -> PassResult:
+        return self._run(rows, self._policy(adapter), loss)
+
+    @on_device_thread
+    def optim_step(self, step: AdamStep, *, adapter: str = DEFAULT_ADAPTER) -> float:
+        with explain_out_of_memory("updating the weights", "Lower lora.rank or engine.cache_mb."):
+            return self._policy(adapter).optimizer.step(step)
+
+    def publish(self, version: int | None = None, *, adapter: str = DEFAULT_ADAPTER) -> Weights:
+        policy = self._policy(adapter)
+        return Weights(
+            tensors=policy.views(),
+            version=policy.optimizer.steps if version is None else version,
+            lora_alpha=policy.adapter.alpha if policy.adapter else None,
+            adapter=adapter,
+        )
+
+    @on_device_thread
+    def save(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER) -> None:
+        save_policy(self._policy(adapter), Path(folder))
+
+    @on_device_thread
+    def load(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER, optimizer: bool = True) -> None:
+        """Makes `adapter` the saved policy, whatever its shape was before."""
+        lora, _ = read_manifest(Path(folder))
+        policy = self._policies.get(adapter)
+        if policy is None or policy.lora != lora:
+            policy = Policy(self._base, lora, seed=0)
+        load_policy(policy, Path(folder), optimizer)
+        self._policies[adapter] = policy
+
+    def _policy(self, name: str) -> Policy:
+        if name not in self._policies:
+            raise TreadleError(f"There is no adapter called {name!r}. {suggest(name, self._policies)}")
+        return self._policies[name]
+
+    def _run(self, rows: Sequence[Row], policy: Policy | None, loss: Loss | None) -> PassResult:
+        for index, row in enumerate(rows):
+            if fault := _fault(row, rows[0], self._base.arch.vocab):
+                raise TreadleError(f"Row {index} cannot be scored: {fault}.")
+        budget = self._config.token_budget or default_token_budget(self._base, self._config.recompute)
+        packs = pack_rows(rows, budget)
+        result = PassResult(
+            logprobs=[np.zeros(len(row.tokens), np.float32) for row in rows],
+            entropy=[np.zeros(len(row.tokens), np.float32) for row in rows],
+            metrics=Counter(),  # type: ignore[arg-type]
+            computed_tokens=sum(len(pack.tokens) for pack in packs),
+        )
+        remedy = f"Lower learner.token_budget (now {budget}) or rollout.max_tokens, or set learner.recompute = true."
+        with explain_out_of_memory("training", remedy):
+            for pack in packs:
+                self._run_pack(pack, rows, policy, loss, result)
+        return result
+
+    @on_device_thread
+    def _run_pack(
+        self, pack: Pack, rows: Sequence[Row], policy: Policy | None, loss: Loss | None, result: PassResult
+    ) -> None:
+        decoder, adapter = (policy.decoder, policy.adapter) if policy else (self._base, None)
+        with torch.set_grad_enabled(loss is not None):
+            scores = score_pack(decoder, adapter, pack, rows, self._config.recompute and loss is not None)
+            if loss is not None:
+                value, metrics = loss(scores)
+                value.backward()
+                for name, metric in {"loss": value, **metrics}.items():
+                    result.metrics[name] += float(metric.detach())
+        bounds = np.cumsum([rows[index].mask.sum() for index in pack.rows])[:-1]
+        for aligned, flat in ((result.logprobs, scores.logprobs), (result.entropy, scores.entropy)):
+            for index, values in zip(pack.rows, np.split(flat.detach().cpu().numpy(), bounds), strict=True):
+                aligned[index][rows[index].mask] = values
+
+
+def default_token_budget(decoder: Decoder, recompute: bool) -> int:
+    """As many tokens as are useful, if their activations fit in half of the free memory."""
+    arch = decoder.arch
+    layer = 4 * arch.width + 2 * (arch.heads + arch.kv_heads) * arch.head_width + 4 * arch.mlp_width
+    numbers = arch.layers * arch.width + 2 * layer if recompute else (arch.layers + 1) * layer
+    fitting = free_memory(decoder.device) // 2 // (numbers * decoder.dtype.itemsize)
+    return max(1, min(MOST_TOKENS[decoder.device.type], fitting))
+
+
+def _fault(row: Row, first: Row, vocab: int) -> str | None:
+    if row.mask.dtype != np.bool_:
+        return "its mask must be boolean"
+    if any(array.shape != row.tokens.shape for array in (row.mask, *row.inputs.values())):
+        return "its tokens, mask and inputs differ in length"
+    if row.inputs.keys() != first.inputs.keys():
+        return f"its inputs are {sorted(row.inputs)}, but the first row's are {sorted(first.inputs)}"
+    if row.mask[:1].any():
+        return "its first token is marked, but nothing comes before it"
+    if len(row.tokens) and not 0 <= row.tokens.min() <= row.tokens.max() < vocab:
+        return f"it has token ids outside the vocabulary of {vocab}"
+    return None if row.temperature > 0 else "its temperature must be above 0"

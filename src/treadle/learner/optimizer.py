@@ -1,0 +1,83 @@
+"""AdamW over float32 masters."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from treadle.errors import TreadleError
+from treadle.types import AdamStep
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class MasterAdamW:
+    """A 16-bit parameter gets a float32 master that gathers its gradients and takes its updates.
+
+    In bfloat16 itself, an update below 1/256 of the weight would be rounded away.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.steps = 0
+        self._masters: dict[Tensor, Tensor] = {}
+        for parameter in parameters:
+            parameter.requires_grad_()
+            self._masters[parameter] = parameter if parameter.dtype == torch.float32 else parameter.detach().float()
+            if parameter.dtype != torch.float32:
+                parameter.register_post_accumulate_grad_hook(self._move_gradient)
+        self._adam = torch.optim.AdamW(self._masters.values(), fused=True)
+
+    def master(self, parameter: Tensor) -> Tensor:
+        return self._masters[parameter].detach()
+
+    def gradient(self, parameter: Tensor) -> Tensor:
+        """The gradient so far. None is zero, so a step whose rows were all skipped equals one that computed them."""
+        master = self._masters[parameter]
+        if master.grad is None:
+            master.grad = torch.zeros_like(master)
+        return master.grad
+
+    def moment(self, parameter: Tensor, name: str) -> Tensor:
+        master = self._masters[parameter]
+        if not self._adam.state[master]:
+            state = {moment: torch.zeros_like(master) for moment in MOMENTS}
+            self._adam.state[master] = {"step": torch.tensor(float(self.steps), device=master.device), **state}
+        return self._adam.state[master][name]
+
+    @torch.no_grad()
+    def step(self, settings: AdamStep) -> float:
+        norm = torch.nn.utils.get_total_norm([self.gradient(parameter) for parameter in self._masters])
+        if not math.isfinite(norm):
+            self.clear_gradients()
+            raise TreadleError("The gradient is not finite, so no update was made. Check the loss and optimizer.lr.")
+        if 0 < settings.clip < norm:
+            torch.nn.utils.clip_grads_with_norm_(self._masters.values(), settings.clip, norm)
+        self._adam.param_groups[0].update(
+            lr=settings.lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay
+        )
+        self._adam.step()
+        self.steps += 1
+        self.clear_gradients()
+        self.copy_masters_to_parameters()
+        return float(norm)
+
+    def clear_gradients(self) -> None:
+        self._adam.zero_grad()
+
+    def restart(self, steps: int) -> None:
+        """Forgets the moments and gradients, and counts on from `steps`."""
+        self.steps = steps
+        self._adam.state.clear()
+        self.clear_gradients()
+
+    @torch.no_grad()
+    def copy_masters_to_parameters(self) -> None:
+        for parameter, master in self._masters.items():
+            if master is not parameter:
+                parameter.copy_(master)
+
+    def _move_gradient(self, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        self.gradient(parameter).add_(parameter.grad)
+        parameter.grad = None

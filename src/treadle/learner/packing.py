@@ -1,0 +1,72 @@
+"""Packs rows into prefix trees, so that a shared prefix is computed once.
+
+Sorted by their tokens, rows are already a depth-first walk of their tree: each adds whatever it does not share with
+the row before it. What remains is to choose where to cut the list.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from treadle.ops import Tree
+from treadle.types import Row
+
+PACK_OVERHEAD = 32  # A micro-batch's fixed cost, in tokens.
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    rows: list[int]
+    """Indices into the rows that were packed."""
+    tokens: np.ndarray
+    tree: Tree
+    paths: list[np.ndarray]
+    """For each row, where its tokens lie in the pack. The last scored token is only a target, so it has no place."""
+
+
+def pack_rows(rows: Sequence[Row], budget: int) -> list[Pack]:
+    """Every row with a token to score goes whole into exactly one pack."""
+    inputs = {index: row.tokens[: np.flatnonzero(row.mask)[-1]] for index, row in enumerate(rows) if row.mask.any()}
+    order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
+    walk = [inputs[index] for index in order]
+    shared = [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]
+    cuts = _cheapest_cuts(np.array([len(tokens) for tokens in walk]), np.array(shared), budget)
+    return [_build(order[a:b], walk[a:b], [0, *shared[a + 1 : b]]) for a, b in pairwise(cuts)]
+
+
+def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(a[:length] != b[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def _cheapest_cuts(lengths: np.ndarray, shared: np.ndarray, budget: int) -> list[int]:
+    """A cut costs the prefix that it makes us compute again. Dynamic programming finds the cheapest that fit."""
+    added = np.concatenate([[0], np.cumsum(lengths - shared)])
+    cost, previous = np.zeros(len(lengths) + 1), [0] * (len(lengths) + 1)
+    for end in range(1, len(lengths) + 1):
+        sizes = added[end] - added[:end] + shared[:end]
+        fits = sizes <= budget
+        fits[-1] = True
+        # Among equal costs, the small quadratic term prefers even packs, and so a lower peak of memory.
+        options = np.where(fits, cost[:end] + shared[:end] + PACK_OVERHEAD + np.minimum(sizes / budget, 1) ** 2, np.inf)
+        previous[end] = int(options.argmin())
+        cost[end] = options[previous[end]]
+    cuts = [len(lengths)]
+    while cuts[-1]:
+        cuts.append(previous[cuts[-1]])
+    return cuts[::-1]
+
+
+def _build(rows: list[int], walk: list[np.ndarray], shared: list[int]) -> Pack:
+    total = sum(map(len, walk)) - sum(shared)
+    tokens, positions, ends = (np.empty(total, np.int64) for _ in range(3))
+    paths, path, size = [], np.empty(0, np.int64), 0
+    for own, common in zip(walk, shared, strict=True):
+        new = np.arange(size, size + len(own) - common)
+        path, size = np.concatenate([path[:common], new]), size + len(new)
+        tokens[new], positions[new], ends[path] = own[common:], np.arange(common, len(own)), size
+        paths.append(path)
+    return Pack(rows, tokens, Tree(positions, ends), paths)

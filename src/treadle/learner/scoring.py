@@ -1,0 +1,40 @@
+"""Runs the decoder over one pack."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.learner.packing import Pack
+from treadle.model.decoder import Batch, Decoder
+from treadle.model.lora import Adapter
+from treadle.types import Row, Scores
+
+
+def score_pack(decoder: Decoder, adapter: Adapter | None, pack: Pack, rows: Sequence[Row], recompute: bool) -> Scores:
+    arch, device = decoder.arch, decoder.device
+    own = [rows[index] for index in pack.rows]
+    scored = [np.flatnonzero(row.mask) for row in own]
+
+    def joined(arrays: Sequence[np.ndarray], dtype: torch.dtype) -> Tensor:
+        return torch.from_numpy(np.concatenate(arrays)).to(device, dtype)
+
+    plans = {w: decoder.ops.tree_attention(pack.tree, w, arch.attention_scale, device) for w in {*arch.windows}}
+    batch = Batch(
+        tokens=torch.from_numpy(pack.tokens).to(device),
+        positions=torch.from_numpy(pack.tree.positions).to(device),
+        attend=lambda layer, q, k, v: plans[arch.windows[layer]](q, k, v),
+        adapters=[(slice(None), adapter.updates)] if adapter else (),
+    )
+    predictors = joined([path[at - 1] for path, at in zip(pack.paths, scored, strict=True)], torch.long)
+    hidden = decoder(batch, recompute=recompute).index_select(0, predictors)
+    row_of_token = joined([np.full(len(at), index) for index, at in enumerate(scored)], torch.long)
+    logprobs, entropy = decoder.logprobs(
+        hidden,
+        joined([row.tokens[row.mask] for row in own], torch.long),
+        torch.tensor([row.temperature for row in own], dtype=torch.float32, device=device)[row_of_token],
+        adapter.updates if adapter else None,
+    )
+    inputs = {name: joined([row.inputs[name][row.mask] for row in own], torch.float32) for name in own[0].inputs}
+    return Scores(logprobs=logprobs, entropy=entropy, inputs=inputs, row=row_of_token, rows=len(own))

@@ -1,0 +1,1 @@
+"""A run: its config and folder, the training loop, evaluation and export."""

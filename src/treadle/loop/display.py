@@ -1,0 +1,92 @@
+"""What a run shows while it trains, and when it is done."""
+
+import contextlib
+import json
+import logging
+import shlex
+from datetime import timedelta
+from statistics import fmean
+from typing import Any, Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+
+from treadle.chat import as_messages
+from treadle.loop.folder import RunFolder
+from treadle.metrics import Metrics
+from treadle.terminal import console, plain, say, showing_log
+
+EXAMPLES = 4
+EXAMPLE_CHARACTERS = 160
+RECENT_STEPS = 10
+
+
+class Display(contextlib.ExitStack):
+    """A progress bar on a terminal, and a line a step elsewhere. When quiet, it shows only warnings."""
+
+    def __init__(self, quiet: bool) -> None:
+        super().__init__()
+        self._quiet, self._steps = quiet, 0
+        self._seconds: list[float] = []
+        columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=console, refresh_per_second=1, disable=quiet or not console.is_terminal)
+
+    def __enter__(self) -> Self:
+        self.enter_context(showing_log(logging.WARNING if self._quiet else logging.INFO))
+        return self
+
+    def start(self, step: int, steps: int) -> None:
+        self._steps = steps
+        if not self._bar.disable:
+            self.enter_context(self._bar)
+        self._task = self._bar.add_task("", total=steps, completed=step)
+
+    def update(self, metrics: Metrics) -> None:
+        step = int(metrics["step"])
+        if self._quiet:
+            return
+        if "time/step" not in metrics:
+            say(f"step {step}: {describe_evaluation(metrics)}", "cyan")
+            return
+        self._seconds = [*self._seconds, metrics["time/step"]][-RECENT_STEPS:]
+        left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - step)))
+        status = (
+            f"reward {metrics['reward/mean']:.3f}  gap {metrics['gap/mean_abs']:.0e}  "
+            f"{metrics['time/step']:.1f} s/step  {metrics['tokens/sampled'] / metrics['time/step']:.0f} tokens/s  {left} left"
+        )
+        self._bar.update(self._task, completed=step, description=status, refresh=True)
+        if self._bar.disable:
+            say(f"step {step}/{self._steps}  {status}")
+
+    def finish(self, folder: RunFolder) -> None:
+        if self._quiet:
+            return
+        if not self._bar.disable:
+            self._bar.stop()
+        before, after = folder.evaluation(0), folder.evaluation(folder.choose_checkpoint(None))
+        if before.exists() and after.exists():
+            console.print(_before_and_after(*([*map(json.loads, p.read_text().splitlines())] for p in (before, after))))
+        run = shlex.quote(str(folder.path))
+        say(f"Done. To use the result:\n  treadle export {run} --to {shlex.quote(f'{folder.path}-export')}", "bold")
+
+
+def describe_evaluation(metrics: Metrics) -> str:
+    sets = [key.removesuffix("/score") for key in metrics if key.startswith("eval/") and key.endswith("/score")]
+    descriptions = []
+    for name in sets:
+        passes = [f"{key.rpartition('/')[2]} {metrics[key]:.3f}" for key in metrics if key.startswith(f"{name}/pass@")]
+        counts = f"{metrics[f'{name}/episodes']} episodes, {metrics[f'{name}/failures']} failures"
+        score = metrics[f"{name}/score"]
+        descriptions.append(f"{name} {', '.join([f'{score:.3f}', *passes])} ({counts})")
+    return "; ".join(descriptions)
+
+
+def _before_and_after(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Table:
+    table = Table("Prompt", "Before", "After", show_lines=True)
+    earlier = {json.dumps(answer["prompt"]): answer for answer in before}
+    later = {json.dumps(answer["prompt"]): answer for answer in after}
+    for prompt in [prompt for prompt in later if prompt in earlier][:EXAMPLES]:
+        question = as_messages(later[prompt]["prompt"])[-1].get("content")
+        cells = str(question), earlier[prompt]["completion"], later[prompt]["completion"]
+        table.add_row(*(plain(c if len(c) <= EXAMPLE_CHARACTERS else c[:EXAMPLE_CHARACTERS] + "…") for c in cells))
+    return table

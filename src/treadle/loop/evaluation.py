@@ -1,0 +1,85 @@
+"""Scores a policy on evaluation sets. Every item counts: one that fails scores 0, and is reported."""
+
+import asyncio
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from treadle.loop.config import Config
+from treadle.metrics import Metrics
+from treadle.rollout.environment import EnvironmentFactory
+from treadle.rollout.episode import Player
+from treadle.types import Sampler, SamplingParams, Task, Trajectory, derive_seed
+
+CONCURRENT_EPISODES = 512
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Each set's tasks, each with its episodes."""
+
+    sets: dict[str, list[tuple[Task, list[Trajectory]]]]
+    pass_reward: float
+
+    def metrics(self) -> Metrics:
+        return {f"eval/{name}/{key}": value for name in self.sets for key, value in self.summary(name).items()}
+
+    def summary(self, name: str) -> Metrics:
+        groups = [group for _, group in self.sets[name]]
+        episodes = [episode for group in groups for episode in group]
+        summary = {
+            "score": fmean(episode.reward or 0.0 for episode in episodes),
+            "episodes": len(episodes),
+            "failures": sum(episode.unusable is not None for episode in episodes),
+            "truncated": sum(episode.status == "truncated" for episode in episodes),
+        }
+        samples = len(groups[0])
+        passes = [sum(e.reward is not None and e.reward >= self.pass_reward for e in group) for group in groups]
+        if samples > 1:
+            for k in sorted({*(2**power for power in range(samples.bit_length())), samples}):
+                summary[f"pass@{k}"] = fmean(pass_at_k(samples, passed, k) for passed in passes)
+        return summary
+
+    def json_lines(self) -> str:
+        return "".join(
+            json.dumps(
+                {"set": name, "row": task.row, "prompt": episode.prompt, "answer": task.answer}
+                | {key: getattr(episode, key) for key in ("completion", "status", "reward", "error")}
+            )
+            + "\n"
+            for name, results in self.sets.items()
+            for task, group in results
+            for episode in group
+        )
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of the samples, taken at random, include a pass."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+async def evaluate(
+    config: Config, sets: Mapping[str, Sequence[Task]], environment: EnvironmentFactory, sampler: Sampler
+) -> Evaluation:
+    settings, rollout = config.eval, config.rollout
+    default_temperature = rollout.temperature if settings.samples > 1 else 0.0
+    params = SamplingParams(
+        max_tokens=settings.max_tokens or rollout.max_tokens,
+        temperature=default_temperature if settings.temperature is None else settings.temperature,
+        top_k=settings.top_k,
+        top_p=settings.top_p,
+        stop=rollout.stop,
+    )
+    player, slots = Player(environment, sampler, params, rollout.timeout), asyncio.Semaphore(CONCURRENT_EPISODES)
+
+    async def play(name: str, task: Task, episode: int) -> Trajectory:
+        async with slots:
+            return await player.play(task, f"{name}/{task.row}", episode, derive_seed(config.seed, name, task.row))
+
+    results = {}
+    for name, tasks in sets.items():
+        groups = [asyncio.gather(*(play(name, task, i) for i in range(settings.samples))) for task in tasks]
+        results[name] = list(zip(tasks, await asyncio.gather(*groups), strict=True))
+    return Evaluation(results, settings.pass_reward)

@@ -1,0 +1,64 @@
+"""Writes a run's policy in the formats that other tools load."""
+
+import json
+import shutil
+from pathlib import Path
+
+from torch import Tensor
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.files import new_folder
+from treadle.hub import model_folder, read_json, weight_files
+from treadle.learner.saving import read_weights
+from treadle.loop.folder import RunFolder
+from treadle.model.lora import PEFT_PREFIX
+from treadle.model.peft_files import write_peft
+from treadle.model.weights import read_tensors, write_tensors
+from treadle.types import Weights
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def export(run: str | Path, to: str | Path, *, merge: bool = False, step: int | None = None) -> Path:
+    """Writes a PEFT adapter; or a whole model, with `merge` or if every weight was trained.
+
+    A whole model is float32, because 16 bits would round much of a small update away.
+    """
+    folder, to = RunFolder(run), Path(to).expanduser().absolute()
+    config = folder.config()
+    if to.exists() and (to.is_file() or any(to.iterdir())):
+        raise TreadleError(f"{to} already exists. Choose a new folder for --to.")
+    weights = read_weights(folder.checkpoint(folder.choose_checkpoint(step)), version=0)
+    with new_folder(to) as draft:
+        if weights.lora_alpha is not None and not merge:
+            write_peft(weights, config.model, draft)
+        else:
+            _write_model(weights, config.model, draft)
+        Chat(config.model, config.chat).save(draft)
+    return to
+
+
+def _write_model(weights: Weights, model: str, to: Path) -> None:
+    base = model_folder(model)
+    shape = {**read_json(base / "config.json"), "dtype": "float32"}
+    shape.pop("torch_dtype", None)
+    tensors = weights.tensors if weights.lora_alpha is None else _merged(weights, model)
+    if f"{PEFT_PREFIX}lm_head.lora_A.weight" in weights.tensors:
+        shape["tie_word_embeddings"] = False  # The head has moved away from the embedding.
+    write_tensors(tensors, to / "model.safetensors")
+    (to / "config.json").write_text(json.dumps(shape, indent=2) + "\n")
+    if (base / "generation_config.json").is_file():
+        shutil.copyfile(base / "generation_config.json", to / "generation_config.json")
+
+
+def _merged(adapter: Weights, model: str) -> dict[str, Tensor]:
+    assert adapter.lora_alpha is not None
+    tensors = {name: tensor.float() for name, tensor in read_tensors(weight_files(model_folder(model, weights=True)))}
+    for name, a in adapter.tensors.items():
+        if name.endswith(".lora_A.weight"):
+            target = name.removeprefix(PEFT_PREFIX).replace(".lora_A", "")
+            base = tensors.get(HEAD, tensors[EMBEDDING]) if target == HEAD else tensors[target]
+            b = adapter.tensors[name.replace(".lora_A.", ".lora_B.")]
+            tensors[target] = base.addmm(b, a, alpha=adapter.lora_alpha / len(a))
+    return tensors

@@ -1,0 +1,118 @@
+"""A run folder: `config.json`, `metrics.jsonl`, `queue.sqlite`, `evals/` and `checkpoints/`."""
+
+import contextlib
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from treadle.errors import TreadleError, check_format
+from treadle.files import UNFINISHED, new_folder, remove_folder, write_atomically
+from treadle.hub import read_json
+from treadle.loop.config import Config
+from treadle.metrics import MetricsLog
+from treadle.types import Learner
+
+FORMAT = 1
+LIBRARIES = ("treadle", "torch", "transformers", "tokenizers", "numpy")
+LOCK = "lock"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.metrics = MetricsLog(self.path / "metrics.jsonl")
+        self.queue_path = self.path / "queue.sqlite"
+        self._config_path = self.path / "config.json"
+
+    @property
+    def exists(self) -> bool:
+        """Whether it holds a run. A model's folder has a config.json too."""
+        return self._config_path.is_file() and {"format", "config"} <= read_json(self._config_path).keys()
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Holds the folder for one trainer. The system frees it however the process ends."""
+        if self.path.is_file():
+            raise TreadleError(f"{self.path} is a file. Give --out a folder.")
+        others = [entry for entry in self.path.glob("*") if entry.name != LOCK and entry.suffix != UNFINISHED]
+        if others and not self.exists:
+            raise TreadleError(f"{self.path} is not empty and holds no run. Choose another folder with --out.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise TreadleError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def record(self) -> dict[str, Any]:
+        if not self.exists:
+            raise TreadleError(f"{self.path} is not a run folder.")
+        record = read_json(self._config_path)
+        check_format(self._config_path, record["format"], FORMAT)
+        return record
+
+    def config(self) -> Config:
+        return Config.model_validate(self.record()["config"])
+
+    def write_config(self, config: Config, data_digest: str) -> None:
+        record = {
+            "format": FORMAT,
+            "versions": {library: metadata.version(library) for library in LIBRARIES},
+            "data_digest": data_digest,
+            "config": config.model_dump(mode="json"),
+        }
+        write_atomically(self._config_path, json.dumps(record, indent=2) + "\n")
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06d}"
+
+    def checkpoint_steps(self) -> list[int]:
+        return _steps_in(self.path / "checkpoints")
+
+    def choose_checkpoint(self, step: int | None) -> int:
+        """`step` if it has a checkpoint, or the latest."""
+        steps = self.checkpoint_steps()
+        if not steps:
+            raise TreadleError(f"{self.path} has no checkpoint yet.")
+        if step is not None and step not in steps:
+            raise TreadleError(f"{self.path} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")
+        return steps[-1] if step is None else step
+
+    def save_checkpoint(self, step: int, learner: Learner, keep: int) -> None:
+        with new_folder(self.checkpoint(step)) as draft:
+            learner.save(draft)
+        for old in self.checkpoint_steps()[:-keep]:
+            remove_folder(self.checkpoint(old))
+
+    def evaluation(self, step: int) -> Path:
+        return self.path / "evals" / f"step-{step:06d}.jsonl"
+
+    def forget_after(self, step: int) -> None:
+        """Removes what later steps left. Checkpoints go first, newest first, so a crash here leaves a whole run."""
+        for later in [saved for saved in reversed(self.checkpoint_steps()) if saved > step]:
+            remove_folder(self.checkpoint(later))
+        for draft in self.path.glob(f"checkpoints/*{UNFINISHED}"):
+            shutil.rmtree(draft)
+        for later in [saved for saved in _steps_in(self.path / "evals") if saved > step]:
+            self.evaluation(later).unlink()
+        self.metrics.forget_after(step)
+
+    def clear(self) -> None:
+        self.forget_after(-1)
+        for file in sorted(self.path.glob(f"{self.queue_path.name}*"), reverse=True):
+            file.unlink()
+
+
+def _steps_in(folder: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d+)(\.jsonl)?", entry.name) for entry in folder.glob("*"))
+    return sorted(int(name[1]) for name in names if name)

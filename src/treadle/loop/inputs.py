@@ -1,0 +1,98 @@
+"""Everything of a run that can be loaded and checked before the model's weights."""
+
+import contextlib
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.loop.config import Config
+from treadle.rewards import Grader, RewardConfig
+from treadle.rollout.environment import EnvironmentFactory, SingleTurn
+from treadle.types import Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    chat: Chat
+    tasks: list[Task]
+    environment: EnvironmentFactory
+    eval_sets: dict[str, list[Task]]
+    eval_environment: EnvironmentFactory
+
+    def digest(self) -> str:
+        """Identifies the training rows, wherever their file lies."""
+        digest = hashlib.sha256()
+        for task in self.tasks:
+            digest.update(json.dumps([task.prompt, task.answer, task.tools]).encode())
+        return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def load_inputs(config: Config, *, training: bool = True) -> Iterator[Inputs]:
+    """Without `training`, the training data is not read."""
+    with contextlib.ExitStack() as graders:
+
+        def environment(reward: RewardConfig, *sets: list[Task]) -> EnvironmentFactory:
+            grader = graders.enter_context(Grader(reward))
+            for tasks in sets:
+                grader.check(tasks)
+            return partial(SingleTurn, grader=grader)
+
+        tasks = config.data.load(config.data.train) if training else []
+        eval_sets = {name: config.data.load(source) for name, source in config.data.eval.items()}
+        for_eval = environment(config.eval.reward or config.reward, *eval_sets.values())
+        for_training = environment(config.reward, tasks) if training else for_eval
+
+        chat, rollout = Chat(config.model, config.chat), config.rollout
+        for rows in eval_sets.values():
+            room = _room(chat, config.eval.max_tokens or rollout.max_tokens)
+            _refuse_long(_too_long(rows, chat, room), room, "Shorten them or lower eval.max_tokens.")
+        if training:
+            room = _room(chat, rollout.max_tokens)
+            tasks = _fitting(tasks, chat, min(room, rollout.max_prompt_tokens or room), rollout.skip_long_prompts)
+        yield Inputs(chat, tasks, for_training, eval_sets, for_eval)
+
+
+def _room(chat: Chat, max_tokens: int) -> int:
+    if max_tokens >= chat.context:
+        raise TreadleError(f"max_tokens is {max_tokens}, but the model's whole context is {chat.context}. Lower it.")
+    return chat.context - max_tokens
+
+
+def _fitting(tasks: list[Task], chat: Chat, limit: int, skip: bool) -> list[Task]:
+    long = _too_long(tasks, chat, limit)
+    if not skip or len(long) == len(tasks):
+        remedy = "Raise rollout.max_prompt_tokens, lower rollout.max_tokens or set rollout.skip_long_prompts = true."
+        _refuse_long(long, limit, remedy)
+    if long:
+        log.warning("Leaving out %d of %d rows, whose prompts are over %d tokens.", len(long), len(tasks), limit)
+    rows = {task.row for task, _ in long}
+    return [task for task in tasks if task.row not in rows]
+
+
+def _too_long(tasks: Sequence[Task], chat: Chat, limit: int) -> list[tuple[Task, int]]:
+    long = []
+    for task in tasks:
+        try:
+            length = len(chat.encode(task.prompt, task.tools))
+        except TreadleError as error:
+            raise TreadleError(f"{task.where}: {error}") from error
+        if length > limit:
+            long.append((task, length))
+    return long
+
+
+def _refuse_long(long: list[tuple[Task, int]], limit: int, remedy: str) -> None:
+    if long:
+        task, length = long[0]
+        raise TreadleError(
+            f"{task.where}: the prompt is {length} tokens with its chat template, and the limit is {limit}. "
+            f"Rows over it: {len(long)}. {remedy}"
+        )

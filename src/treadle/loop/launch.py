@@ -1,0 +1,121 @@
+"""Checks a run's inputs, puts its workers together, and takes them apart again."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from treadle.background import LoopThread
+from treadle.loop.config import Config
+from treadle.loop.config_files import ConfigSource, load_config
+from treadle.loop.display import Display
+from treadle.loop.feed import Feed
+from treadle.loop.folder import RunFolder
+from treadle.loop.inputs import Inputs, load_inputs
+from treadle.loop.resume import changes, has_trained, starting_step
+from treadle.metrics import Metrics
+from treadle.queue.sqlite import SqliteQueue
+from treadle.rollout.episode import Player
+from treadle.rollout.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    path: Path
+    metrics: list[Metrics]
+    """The lines of its `metrics.jsonl`."""
+
+
+def train(
+    config: ConfigSource,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    from_step: int | None = None,
+    accept_changes: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Does what `treadle train` does: trains, or resumes the run that is in `out`.
+
+    `config` is a Config, a mapping, a TOML file or a recipe's name, and `overrides` has dotted keys.
+    Ctrl-C saves the last whole step and raises KeyboardInterrupt.
+    """
+    config = load_config(config, overrides)
+    folder = RunFolder(config.out)
+    with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
+        start = starting_step(folder, config, inputs.digest(), from_step, accept_changes)
+        if start > config.steps:
+            log.info("%s is already at step %d. Raise --steps to train on.", folder.path, start)
+        else:
+            _train_from(start, config, folder, inputs, display)
+        display.finish(folder)
+    return Run(folder.path, folder.metrics.read())
+
+
+def _train_from(start: int, config: Config, folder: RunFolder, inputs: Inputs, display: Display) -> None:
+    # Imported late, so that bad input is reported without the wait for torch.
+    from treadle.algorithms.algorithm import Algorithm
+    from treadle.engine.native import NativeSampler
+    from treadle.learner.local import LocalLearner
+    from treadle.loop.trainer import Trainer
+    from treadle.model.loading import load_model
+
+    algorithm = Algorithm(config.algorithm)
+    model = load_model(inputs.chat, device=config.device, dtype=config.dtype)
+    dtype = str(model.decoder.dtype).removeprefix("torch.")
+    log.info("%s on %s in %s, %d training rows.", config.model, model.decoder.device, dtype, len(inputs.tasks))
+    learner = LocalLearner(model, config.lora, config.learner, seed=config.seed)
+    if start:
+        learner.load(folder.checkpoint(start))
+        log.info("Resuming %s from step %d.", folder.path, start)
+
+    # Nothing in the folder changes until all of the above has worked.
+    if folder.exists and not has_trained(folder) and changes(folder, config, inputs.digest()):
+        folder.clear()
+    folder.write_config(config, inputs.digest())
+    folder.forget_after(start)
+
+    with contextlib.ExitStack() as stack:
+
+        def closing(worker: _Closes) -> _Closes:
+            stack.callback(_close, worker.close)
+            return worker
+
+        queue = closing(SqliteQueue(folder.queue_path))
+        sampler = closing(NativeSampler(model, config.engine))
+        player = Player(inputs.environment, sampler, config.rollout.sampling(), config.rollout.timeout)
+        schedule = Schedule(inputs.tasks, config.seed, config.data.shuffle)
+        display.start(start, config.steps)
+        Trainer(
+            config=config,
+            folder=folder,
+            inputs=inputs,
+            algorithm=algorithm,
+            sampler=sampler,
+            learner=learner,
+            queue=queue,
+            feed=closing(Feed(config, queue, player, schedule, start)),
+            background=closing(LoopThread("evaluation")),
+            dtype=dtype,
+            report=display.update,
+            finished=start,
+        ).run()
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_Closes = TypeVar("_Closes", bound=_Closable)
+
+
+def _close(close: Callable[[], None]) -> None:
+    try:
+        close()
+    except Exception as error:  # It must not hide an error that is already on its way up.
+        log.warning("Cleaning up failed: %s: %s", type(error).__name__, error)

@@ -1,0 +1,47 @@
+"""Opens whatever a user points `eval`, `sample` or `export` at: a model, a run or an export."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.hub import ADAPTER_CONFIG, read_json
+from treadle.loop.config import Config
+from treadle.loop.folder import RunFolder
+from treadle.types import Sampler
+
+
+@dataclass(frozen=True)
+class Target:
+    settings: dict[str, Any]
+    """Config values that come with it: a run's whole config, or else just the model."""
+    checkpoint: Path | None = None
+    adapter: Path | None = None
+
+    def sampler(self, config: Config, chat: Chat) -> Sampler:
+        from treadle.engine.native import NativeSampler
+        from treadle.learner.saving import read_weights
+        from treadle.model.loading import load_model
+        from treadle.model.peft_files import read_peft
+
+        sampler = NativeSampler(load_model(chat, device=config.device, dtype=config.dtype), config.engine)
+        if self.checkpoint:
+            sampler.update_weights(read_weights(self.checkpoint, version=0))
+        elif self.adapter:
+            sampler.update_weights(read_peft(self.adapter))
+        return sampler
+
+
+def find_target(name: str, step: int | None = None) -> Target:
+    folder = RunFolder(name)
+    if folder.exists:
+        checkpoint = None if step == 0 else folder.checkpoint(folder.choose_checkpoint(step))
+        return Target(folder.record()["config"], checkpoint=checkpoint)
+    if step is not None:
+        raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")
+    if (folder.path / ADAPTER_CONFIG).is_file():
+        return Target(
+            {"model": read_json(folder.path / ADAPTER_CONFIG).get("base_model_name_or_path")}, adapter=folder.path
+        )
+    return Target({"model": name})

@@ -1,0 +1,1 @@
+"""One decoder, for sampling and for training."""

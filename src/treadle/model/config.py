@@ -1,0 +1,26 @@
+"""Settings of a LoRA adapter."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from treadle.settings import Settings
+
+Target = Literal[
+    "attention", "mlp", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"
+]
+TARGET_GROUPS = {"attention": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
+
+
+class LoraConfig(Settings):
+    """Which weights train."""
+
+    rank: int = Field(16, ge=0)
+    """The adapter's rank. 0 trains every weight instead."""
+    alpha: float | None = Field(None, gt=0)
+    """The update is scaled by alpha / rank. The default is the rank, for a scale of 1."""
+    targets: tuple[Target, ...] = Field(("attention", "mlp"), min_length=1)
+    """The layers to adapt: `attention`, `mlp`, `lm_head`, or single projections such as `q_proj`."""
+
+    def modules(self) -> set[str]:
+        return {module for target in self.targets for module in TARGET_GROUPS.get(target, (target,))}

@@ -1,0 +1,152 @@
+"""The decoder. All that varies between calls, adapters and attention included, arrives in the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from treadle.model.architecture import Architecture
+from treadle.ops import LowRank, Ops
+
+Adapters = Sequence[tuple[slice, Mapping[str, LowRank]]]
+"""The adapter of each run of tokens that has one, as updates by projection name."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """Tokens of any number of sequences, end to end."""
+
+    tokens: Tensor
+    positions: Tensor
+    attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
+    """(layer, queries, keys, values) -> outputs. It alone knows which tokens see each other."""
+    adapters: Adapters = ()
+
+
+class Projection(nn.Module):
+    """Linear layers that read the same input, fused. `parts` gives their checkpoint names and widths."""
+
+    def __init__(self, ops: Ops, inputs: int, parts: dict[str, int], bias: bool = False) -> None:
+        super().__init__()
+        self.ops, self.parts, self.name = ops, parts, next(iter(parts))
+        self.weight = nn.Parameter(torch.empty(sum(parts.values()), inputs))
+        self.bias = nn.Parameter(torch.empty(len(self.weight))) if bias else None
+
+    def columns(self) -> dict[str, slice]:
+        columns, start = {}, 0
+        for name, width in self.parts.items():
+            columns[name], start = slice(start, start + width), start + width
+        return columns
+
+    def forward(self, x: Tensor, adapters: Adapters) -> Tensor:
+        updates = [(rows, adapter[self.name]) for rows, adapter in adapters if self.name in adapter]
+        return self.ops.linear(x, self.weight, self.bias, updates)
+
+
+class Norm(nn.Module):
+    def __init__(self, ops: Ops, name: str, width: int, eps: float) -> None:
+        super().__init__()
+        self.ops, self.name, self.eps = ops, name, eps
+        self.weight = nn.Parameter(torch.empty(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ops.rms_norm(x, self.weight, self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, arch: Architecture, ops: Ops, name: str, layer: int) -> None:
+        super().__init__()
+        self.arch, self.ops, self.layer = arch, ops, layer
+        q_width, kv_width = arch.heads * arch.head_width, arch.kv_heads * arch.head_width
+        parts = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
+        self.qkv = Projection(ops, arch.width, parts, arch.qkv_bias)
+        self.out = Projection(ops, q_width, {f"{name}.o_proj": arch.width}, arch.out_bias)
+        if kind := arch.family.qk_norm:
+            self.q_norm = Norm(ops, f"{name}.q_norm", arch.head_width if kind == "head" else q_width, arch.norm_eps)
+            self.k_norm = Norm(ops, f"{name}.k_norm", arch.head_width if kind == "head" else kv_width, arch.norm_eps)
+
+    def forward(self, x_TD: Tensor, rotation: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
+        arch = self.arch
+        qkv = self.qkv(x_TD, batch.adapters).contiguous().view(len(x_TD), -1, arch.head_width)
+        q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], 1)
+        if arch.family.qk_norm == "head":
+            q, k = self.q_norm(q), self.k_norm(k)
+        elif arch.family.qk_norm == "all":
+            q, k = self.q_norm(q.flatten(1)).view_as(q), self.k_norm(k.flatten(1)).view_as(k)
+        attended = batch.attend(self.layer, self.ops.rope(q, *rotation), self.ops.rope(k, *rotation), v)
+        return self.out(attended.flatten(1), batch.adapters)
+
+
+class Mlp(nn.Module):
+    def __init__(self, arch: Architecture, ops: Ops, name: str) -> None:
+        super().__init__()
+        self.ops = ops
+        parts = {f"{name}.gate_proj": arch.mlp_width, f"{name}.up_proj": arch.mlp_width}
+        self.gate_up = Projection(ops, arch.width, parts, arch.mlp_bias)
+        self.down = Projection(ops, arch.mlp_width, {f"{name}.down_proj": arch.width}, arch.mlp_bias)
+
+    def forward(self, x_TD: Tensor, batch: Batch) -> Tensor:
+        return self.down(self.ops.swiglu(self.gate_up(x_TD, batch.adapters)), batch.adapters)
+
+
+class Layer(nn.Module):
+    def __init__(self, arch: Architecture, ops: Ops, index: int) -> None:
+        super().__init__()
+        name = f"model.layers.{index}"
+        self.residual_scale = arch.residual_scale
+        self.attention_norm = Norm(ops, f"{name}.input_layernorm", arch.width, arch.norm_eps)
+        self.attention = Attention(arch, ops, f"{name}.self_attn", index)
+        self.mlp_norm = Norm(ops, f"{name}.post_attention_layernorm", arch.width, arch.norm_eps)
+        self.mlp = Mlp(arch, ops, f"{name}.mlp")
+
+    def forward(self, x_TD: Tensor, rotation: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
+        x_TD = x_TD.add(self.attention(self.attention_norm(x_TD), rotation, batch), alpha=self.residual_scale)
+        return x_TD.add(self.mlp(self.mlp_norm(x_TD), batch), alpha=self.residual_scale)
+
+
+class Decoder(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, arch: Architecture, ops: Ops, device: torch.device, dtype: torch.dtype) -> None:
+        """The weights are frozen and left unset, for a loader to fill."""
+        super().__init__()
+        self.arch, self.ops, self.device, self.dtype = arch, ops, device, dtype
+        with torch.device("meta"):
+            self.embedding = nn.Parameter(torch.empty(arch.embedding_rows, arch.width))
+            self.layers = nn.ModuleList(Layer(arch, ops, index) for index in range(arch.layers))
+            self.norm = Norm(ops, "model.norm", arch.width, arch.norm_eps)
+            self.head = Projection(ops, arch.width, {"lm_head": arch.embedding_rows})
+        self.requires_grad_(False).to(dtype).to_empty(device=device)
+        if arch.tied:
+            self.head.weight = self.embedding
+        self.frequencies = torch.tensor(arch.rope_frequencies, device=device)
+
+    def forward(self, batch: Batch, *, recompute: bool = False) -> Tensor:
+        """Every token's last hidden state. With `recompute`, only each layer's input is kept for the backward pass."""
+        x_TD = F.embedding(batch.tokens, self.embedding) * self.arch.embedding_scale
+        angles = batch.positions[:, None, None] * self.frequencies
+        cos, sin = ((wave * self.arch.rope_scale).to(self.dtype) for wave in (angles.cos(), angles.sin()))
+        rotation = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        for layer in self.layers:
+            inputs = x_TD, rotation, batch
+            x_TD = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+        return self.norm(x_TD)
+
+    def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
+        """Logits before `arch.logit_scale`, which callers fold into their temperature."""
+        return self.head(hidden_TD, adapters)[:, : self.arch.vocab]
+
+    def logprobs(
+        self, hidden_TD: Tensor, targets_T: Tensor, temperature_T: Tensor, adapter: Mapping[str, LowRank] | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each target's log-prob and each position's entropy, without ever holding tokens x vocabulary."""
+        inputs = hidden_TD, targets_T, self.arch.logit_scale / temperature_T
+        adapters = [(slice(None), adapter)] if adapter and self.head.name in adapter else []
+        if adapters or self.head.weight.requires_grad:
+            return self.ops.head_logprobs(lambda hidden: self.logits(hidden, adapters), self.arch.vocab, *inputs)
+        return self.ops.frozen_head_logprobs(self.head.weight[: self.arch.vocab], *inputs)

@@ -1,0 +1,93 @@
+"""Attention over a prefix tree as a list of flash-attention blocks.
+
+In depth-first order, the tokens that see a run of keys are one slice. So each run needs a block for itself and one for
+its descendants, with nothing copied. Blocks are merged by their log-sum-exp.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.ops.layouts import Tree
+
+SHORT_RUN = 64  # Neighbouring branches are joined up to this length: a call costs more than the masked work.
+LONG_RUN = 512
+HIDDEN = -1e30  # Finite, so that a query that sees nothing of a block gets weight 0 there instead of NaN.
+
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    queries: slice
+    keys: slice
+    causal: bool
+    mask: Tensor | None
+
+
+def plan_blocks(tree: Tree, window: int | None) -> list[Block]:
+    """The diagonal blocks, which cover every query once, and then the others."""
+    runs = _key_runs(tree)
+    pairs = [(keys, keys) for keys in runs]
+    pairs += [(slice(keys.stop, end), keys) for keys in runs if (end := int(tree.ends[keys].max())) > keys.stop]
+    blocks = []
+    for queries, keys in pairs:
+        visible = tree.visible(queries, keys, window)
+        causal = queries == keys and np.array_equal(visible, np.tri(len(visible), dtype=bool))
+        if causal or visible.all():
+            blocks.append(Block(queries, keys, causal, None))
+        elif visible.any():
+            blocks.append(Block(queries, keys, False, torch.from_numpy(np.where(visible, 0, np.float32(HIDDEN)))))
+    return blocks
+
+
+def _key_runs(tree: Tree) -> list[slice]:
+    branches = [0, *(np.flatnonzero(np.diff(tree.ends)) + 1).tolist(), len(tree.ends)]
+    runs: list[slice] = []
+    for start, stop in pairwise(branches):
+        if runs and stop - runs[-1].start <= SHORT_RUN:
+            runs[-1] = slice(runs[-1].start, stop)
+        else:
+            runs += [slice(at, min(at + LONG_RUN, stop)) for at in range(start, stop, LONG_RUN)]
+    return runs
+
+
+def _heads_first(x: Tensor, tokens: slice) -> Tensor:
+    return x[tokens].transpose(0, 1)[None]
+
+
+class TreeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], scale: float) -> Tensor:
+        out, lse = torch.empty_like(q), q.new_empty(q.shape[:2])
+        for block in blocks:
+            rows = block.queries
+            inputs = _heads_first(q, rows), _heads_first(k, block.keys), _heads_first(v, block.keys)
+            results = _flash(*inputs, 0.0, block.causal, attn_mask=block.mask, scale=scale)
+            part, part_lse = (result[0].transpose(0, 1) for result in results)
+            if rows == block.keys:
+                out[rows], lse[rows] = part, part_lse
+            else:
+                out[rows].lerp_(part, torch.sigmoid(part_lse - lse[rows])[..., None])
+                lse[rows] = torch.logaddexp(lse[rows], part_lse)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.blocks, ctx.scale = blocks, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        gradients = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        for block in ctx.blocks:
+            rows, keys = block.queries, block.keys
+            # Given the merged output and log-sum-exp, each block's gradient is its exact share of the whole.
+            inputs = map(_heads_first, (d_out, q, k, v, out, lse), (rows, rows, keys, keys, rows, rows))
+            parts = _flash_backward(*inputs, 0.0, block.causal, attn_mask=block.mask, scale=ctx.scale)
+            for gradient, tokens, part in zip(gradients, (rows, keys, keys), parts, strict=True):
+                gradient[tokens].add_(part[0].transpose(0, 1))
+        return *gradients, None, None

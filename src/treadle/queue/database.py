@@ -1,0 +1,96 @@
+"""The queue's SQLite file: its tables, and transactions that are safe across threads and processes."""
+
+import contextlib
+import sqlite3
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from treadle.errors import TreadleError, check_format
+
+FORMAT = 1
+BUSY_SECONDS = 60
+
+SCHEMA = [
+    # state: open (episodes are missing) -> ready -> consumed; or dropped, from any of them.
+    # ticket: which draw of a prompt this is. redo: whether that prompt still has to be sampled again.
+    # oldest, newest: the policy versions in the group. floor: the version that was current when it was opened.
+    """CREATE TABLE groups (
+        number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, size INTEGER NOT NULL, opened_at REAL NOT NULL,
+        state TEXT NOT NULL DEFAULT 'open', arrived INTEGER NOT NULL DEFAULT 0, oldest INTEGER, newest INTEGER,
+        step INTEGER, reason TEXT, ticket INTEGER, floor INTEGER, redo INTEGER NOT NULL DEFAULT 0,
+        purged INTEGER NOT NULL DEFAULT 0)""",
+    "CREATE INDEX groups_by_state ON groups (state, number)",
+    "CREATE INDEX groups_by_ticket ON groups (ticket) WHERE ticket IS NOT NULL",
+    "CREATE INDEX groups_to_redo ON groups (ticket) WHERE redo",
+    # left_out: why the step that consumed this trajectory did not train on it.
+    """CREATE TABLE trajectories (
+        id INTEGER PRIMARY KEY, grp INTEGER NOT NULL, episode INTEGER NOT NULL, part INTEGER NOT NULL,
+        parts INTEGER NOT NULL, status TEXT NOT NULL, reward REAL, advantage REAL, left_out TEXT,
+        UNIQUE (grp, episode, part))""",
+    "CREATE INDEX trajectories_left_out ON trajectories (left_out) WHERE left_out IS NOT NULL",
+    # Apart from the rows that change, so that consuming a trajectory does not write its tokens again.
+    "CREATE TABLE payloads (id INTEGER PRIMARY KEY, data BLOB NOT NULL)",
+    # Each time the run resumed, and from which step.
+    "CREATE TABLE restarts (number INTEGER PRIMARY KEY, step INTEGER NOT NULL)",
+]
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self.path, self._lock = path, threading.RLock()
+        with self._explained():
+            self._connection = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            # A commit then survives any crash of the process. `sync` makes it survive the machine's too.
+            self._connection.execute("PRAGMA synchronous = NORMAL")
+            if not self._format():
+                self._create()
+            check_format(path, self._format(), FORMAT)
+
+    @contextlib.contextmanager
+    def transaction(self, *, write: bool = True) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._explained():
+            if self._connection.in_transaction:
+                yield self._connection
+                return
+            self._connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            with self._connection:
+                yield self._connection
+
+    def query(self, sql: str, *parameters: object) -> list[tuple]:
+        with self._lock, self._explained():
+            return self._connection.execute(sql, parameters).fetchall()
+
+    def sync(self) -> None:
+        self.query("PRAGMA wal_checkpoint(FULL)")
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+    def _format(self) -> int:
+        return self.query("PRAGMA user_version")[0][0]
+
+    def _create(self) -> None:
+        self.query("PRAGMA page_size = 16384")
+        self.query("PRAGMA journal_mode = WAL")
+        with self.transaction() as db:
+            if not self._format():  # Another process may have been quicker.
+                for statement in SCHEMA:
+                    db.execute(statement)
+                db.execute(f"PRAGMA user_version = {FORMAT}")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            code = getattr(error, "sqlite_errorname", "")
+            if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+                remedy = "If the disk is full, free some space and run the same command to resume."
+                raise TreadleError(f"{self.path} could not be written: {error}. {remedy}") from error
+            if code.startswith(
+                ("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_BUSY")
+            ):
+                raise TreadleError(f"The queue {self.path} cannot be used: {error}.") from error
+            raise

@@ -1,0 +1,1 @@
+"""Episodes: a sampler and an environment take turns, and the tokens that pass between them become trajectories."""

@@ -1,0 +1,131 @@
+"""Plays one episode."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+from treadle.errors import TreadleError
+from treadle.rollout.environment import Action, Environment, EnvironmentFactory, Opening, Step
+from treadle.rollout.transcript import Transcript
+from treadle.types import Message, Sampler, SamplingParams, Status, Task, Trajectory
+
+log = logging.getLogger(__name__)
+
+
+class _EnvironmentFailure(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message.encode(errors="backslashreplace").decode())
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Player:
+    """A sampler, a kind of environment and the limits on their episodes."""
+
+    environment: EnvironmentFactory
+    sampler: Sampler
+    params: SamplingParams
+    timeout: float = 600.0
+    max_turns: int = 32
+
+    async def play(self, task: Task, group: str, episode: int, seed: int) -> Trajectory:
+        """An environment that fails gives a failed trajectory. A sampler that fails raises, since all would."""
+        return await _Episode(self, task, group, episode, seed).run()
+
+
+class _Episode:
+    def __init__(self, player: Player, task: Task, group: str, index: int, seed: int) -> None:
+        self.player, self.task, self.group, self.index = player, task, group, index
+        self.params = replace(player.params, n=1, seed=seed, first_index=index)
+        self.chat, self.transcript = player.sampler.chat, Transcript()
+        self.prompt: str | list[Message] = task.prompt
+        self.steps: list[Step] = []
+
+    async def run(self) -> Trajectory:
+        environment = None
+        try:
+            async with self._environment_call("The environment's set-up"):
+                environment = self.player.environment(self.task)
+                self._open(await environment.reset())
+            return self._result(*await self._take_turns(environment))
+        except _EnvironmentFailure as failure:
+            return self._result("failed", failure.reason, str(failure))
+        finally:
+            if environment is not None:
+                await self._close(environment)
+
+    def _open(self, first: str | list[Message] | Opening) -> None:
+        opening = first if isinstance(first, Opening) else Opening(first)
+        tokens = self.chat.encode(opening.prompt, opening.tools)
+        if not 0 < len(tokens) < self.chat.context:
+            raise TreadleError(f"the prompt has {len(tokens)} tokens, and the context is {self.chat.context}")
+        self.prompt = opening.prompt
+        self.transcript.observe(tokens)
+
+    async def _take_turns(self, environment: Environment) -> tuple[Status, str]:
+        for _ in range(self.player.max_turns):
+            (sample,) = await self.player.sampler.sample(self.transcript.tokens, self.params)
+            self.transcript.act(sample)
+            action = Action(self.chat.answer_text(sample.tokens), sample.tokens, sample.finish == "stop")
+            async with self._environment_call("The environment's step"):
+                step = _checked(await environment.step(action))
+                self.steps.append(step)
+                self.transcript.reward_last_turn(step.reward)
+                if not action.finished:
+                    return "truncated", "length"
+                if step.observation is None:
+                    return "completed", "stop"
+                self.transcript.observe(self.chat.encode_reply(step.observation, sample.tokens))
+            if len(self.transcript.tokens) >= self.chat.context:
+                return "truncated", "context"
+        return "truncated", "turn_limit"
+
+    async def _close(self, environment: Environment) -> None:
+        try:
+            async with self._environment_call("Closing the environment"):
+                await environment.close()
+        except _EnvironmentFailure as failure:
+            log.warning("%s", failure)
+
+    @contextlib.asynccontextmanager
+    async def _environment_call(self, what: str) -> AsyncIterator[None]:
+        deadline = asyncio.timeout(self.player.timeout)
+        try:
+            async with deadline:
+                yield
+        except Exception as error:
+            if deadline.expired():
+                raise _EnvironmentFailure("timeout", f"{what} took over {self.player.timeout:g} s.") from error
+            raise _EnvironmentFailure("error", f"{what} raised {type(error).__name__}: {error}") from error
+
+    def _result(self, status: Status, reason: str, error: str | None = None) -> Trajectory:
+        parts = {name for step in self.steps for name in step.rewards}
+        return self.transcript.trajectory(
+            group=self.group,
+            episode=self.index,
+            reward=None if status == "failed" else _total([step.reward for step in self.steps]),
+            rewards={name: _total([step.rewards.get(name, 0.0) for step in self.steps]) for name in sorted(parts)},
+            temperature=self.params.temperature or 1.0,
+            status=status,
+            reason=reason,
+            error=error or next((step.error for step in self.steps if step.error), None),
+            row=self.task.row,
+            prompt=self.prompt,
+            completion=self.chat.answer_text(self.transcript.answer_tokens()),
+        )
+
+
+def _checked(step: Step) -> Step:
+    if not isinstance(step, Step):
+        raise TypeError(f"step() must return a treadle.Step, not {type(step).__name__}")
+    if not all(reward is None or math.isfinite(reward) for reward in (step.reward, *step.rewards.values())):
+        raise ValueError(f"a reward is not finite: {step.reward}, {step.rewards}")
+    return step
+
+
+def _total(rewards: list[float | None]) -> float | None:
+    known = [reward for reward in rewards if reward is not None]
+    return float(sum(known)) if len(known) == len(rewards) else None

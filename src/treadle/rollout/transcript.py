@@ -1,0 +1,49 @@
+"""An episode's tokens as they grow. Sampled ids are appended as they are, never decoded and encoded again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.types import UNSAMPLED, Sample, Trajectory, Turn
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.turns: list[Turn] = []
+        self._logprobs: list[float] = []
+        self._versions: list[int] = []
+        self._routes: np.ndarray | None = None
+
+    def observe(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        self._logprobs += [0.0] * len(tokens)
+        self._versions += [UNSAMPLED] * len(tokens)
+
+    def act(self, sample: Sample) -> None:
+        self.turns.append(Turn(len(self.tokens), len(self.tokens) + len(sample.tokens)))
+        self.tokens += sample.tokens
+        self._logprobs += sample.logprobs
+        self._versions += sample.versions
+        self._routes = sample.routes
+
+    def reward_last_turn(self, reward: float | None) -> None:
+        self.turns[-1] = Turn(self.turns[-1].start, self.turns[-1].end, reward)
+
+    def answer_tokens(self) -> list[int]:
+        """Everything from the model's first token to its last."""
+        return self.tokens[self.turns[0].start : self.turns[-1].end] if self.turns else []
+
+    def trajectory(self, **fields: Any) -> Trajectory:
+        end = self.turns[-1].end if self.turns else len(self.tokens)
+        versions = np.array(self._versions[:end], np.int32)
+        return Trajectory(
+            tokens=np.array(self.tokens[:end]),
+            mask=(versions != UNSAMPLED) & (fields["status"] != "failed"),
+            logprobs=np.array(self._logprobs[:end]),
+            versions=versions,
+            turns=tuple(self.turns),
+            routes=self._routes,
+            **fields,
+        )

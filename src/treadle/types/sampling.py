@@ -1,0 +1,73 @@
+"""What is asked of a sampler, and what it returns."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from treadle.errors import TreadleError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+DEFAULT_ADAPTER = "default"
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on `parts` alone, in every process."""
+    digest = hashlib.blake2b("\x1f".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The whole of how to sample. Defaults that ship in a model's folder are never applied."""
+
+    max_tokens: int = 256
+    n: int = 1
+    temperature: float = 1.0
+    """0 takes the likeliest token, and reports its log-prob at temperature 1."""
+    top_k: int = 0
+    """0 keeps every token. Log-probs are normalised over the tokens that `top_k` and `top_p` keep."""
+    top_p: float = 1.0
+    stop_ids: tuple[int, ...] | None = None
+    """None means the model's own; an empty tuple means none."""
+    stop: tuple[str, ...] = ()
+    seed: int | None = None
+    """A token's randomness depends on this, the sample's index and the token's position alone."""
+    first_index: int = 0
+    """The index of the first sample, so that a group can be drawn in several requests."""
+    prompt_logprobs: bool = False
+    adapter: str | None = DEFAULT_ADAPTER
+    """The published weights to use. None samples without an adapter."""
+
+    def __post_init__(self) -> None:
+        rules = {
+            "max_tokens must be 0 or more": self.max_tokens >= 0,
+            "n must be 1 or more": self.n >= 1,
+            "temperature must be 0 or more": 0 <= self.temperature < math.inf,
+            "top_k must be 0 or more": self.top_k >= 0,
+            "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
+            "stop must be a tuple of non-empty strings": not isinstance(self.stop, str) and all(self.stop),
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise TreadleError(f"Cannot sample: {'; '.join(broken)}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """One continuation of a prompt. The token that stopped it is its last."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    """The policy version that drew each token."""
+    finish: Literal["stop", "length"]
+    prompt_logprobs: list[float] | None = None
+    """At temperature 1, one for each prompt token. The first is NaN."""
+    routes: np.ndarray | None = None
+    """The experts of every token but the last, prompt included: [tokens - 1, layers, top_k]."""
+    cached_tokens: int = 0
+    """How much of the prompt came from the prefix cache."""

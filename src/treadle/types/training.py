@@ -1,0 +1,76 @@
+"""What is asked of a learner, and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from treadle.types.sampling import DEFAULT_ADAPTER
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Row:
+    """A token sequence to score. Its arrays are aligned: entry t is about token t, given the tokens before it."""
+
+    tokens: np.ndarray
+    mask: np.ndarray
+    """True at the tokens to score. The first token has no score."""
+    temperature: float = 1.0
+    inputs: dict[str, np.ndarray] = field(default_factory=dict)
+    """Per-token numbers that the loss reads, such as advantages."""
+    routes: np.ndarray | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Scores:
+    """The scored tokens of some whole rows, end to end. Masked tokens are absent, so they cannot reach a loss."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    inputs: dict[str, Tensor]
+    row: Tensor
+    """Which of the `rows` each token belongs to."""
+    rows: int
+
+
+Loss = Callable[[Scores], "tuple[Tensor, dict[str, Tensor]]"]
+"""Returns a loss and its metrics. Both are summed over micro-batches, so any divisor belongs in the inputs."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PassResult:
+    """The outcome of a pass over rows. Arrays are aligned with each row's tokens, and 0 where it is masked."""
+
+    logprobs: list[np.ndarray]
+    entropy: list[np.ndarray]
+    metrics: dict[str, float]
+    computed_tokens: int
+    """Tokens that went through the model, a shared prefix counting once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamStep:
+    """The settings of one AdamW update."""
+
+    lr: float = 1e-4
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    clip: float = 1.0
+    """The largest gradient norm. 0 does not clip."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Weights:
+    """A published policy. The tensors may be the learner's own: whoever keeps them past its next update copies them."""
+
+    tensors: dict[str, Tensor]
+    """Named as in a PEFT adapter if there is a `lora_alpha`, and else as in a Hugging Face checkpoint."""
+    version: int
+    lora_alpha: float | None = None
+    adapter: str = DEFAULT_ADAPTER

@@ -1,0 +1,86 @@
+"""The record of an episode."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from treadle.types.tasks import Message
+
+Status = Literal["completed", "truncated", "failed"]
+UNSAMPLED = -1
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The span of tokens that the model wrote in one turn, and what that turn earned."""
+
+    start: int
+    end: int
+    reward: float | None = None
+
+
+@dataclass(kw_only=True, eq=False)
+class Trajectory:
+    """One token sequence, exactly as it was sampled. The four arrays have one length.
+
+    An episode is usually one trajectory. One whose history was rewritten is several `parts` with the same reward.
+    """
+
+    tokens: np.ndarray
+    mask: np.ndarray
+    """True at the tokens to train on."""
+    logprobs: np.ndarray
+    """The sampler's log-prob of each sampled token, and 0 elsewhere."""
+    versions: np.ndarray
+    """The policy version that drew each sampled token, and -1 elsewhere."""
+    restart: int = 0
+    """How many times the run had resumed. A resumed run uses the versions after its checkpoint again."""
+    group: str
+    episode: int = 0
+    """The index within the group."""
+    part: int = 0
+    parts: int = 1
+    turns: tuple[Turn, ...] = ()
+    reward: float | None = None
+    """The whole episode's reward. None means that it was not graded, which is not the same as 0."""
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    """The parts of a mixed reward."""
+    temperature: float = 1.0
+    status: Status = "completed"
+    reason: str = "stop"
+    """What ended the episode."""
+    error: str | None = None
+    routes: np.ndarray | None = None
+    """The experts of every token but the last: [tokens - 1, layers, top_k]."""
+    row: int | None = None
+    """The task's index in its data file."""
+    prompt: str | list[Message] = ""
+    completion: str = ""
+    """Text for people and graders. It is never tokenized."""
+
+    def __post_init__(self) -> None:
+        self.tokens = np.asarray(self.tokens, np.int32)
+        self.mask = np.asarray(self.mask, np.bool_)
+        self.logprobs = np.asarray(self.logprobs, np.float32)
+        self.versions = np.asarray(self.versions, np.int32)
+        shapes = [array.shape for array in (self.tokens, self.mask, self.logprobs, self.versions)]
+        if self.tokens.ndim != 1 or len(set(shapes)) != 1:
+            raise ValueError(f"tokens, mask, logprobs and versions must be vectors of one length, not {shapes}")
+
+    @property
+    def key(self) -> str:
+        return f"{self.group}/{self.episode}/{self.part}"
+
+    @property
+    def unusable(self) -> str | None:
+        """Why this trajectory has no place in its group's baseline, if it has none."""
+        return "failed" if self.status == "failed" else "ungraded" if self.reward is None else None
+
+    @property
+    def version_range(self) -> tuple[int, int] | None:
+        """The oldest and newest policy versions that drew a token, if any was drawn."""
+        sampled = self.versions[self.versions != UNSAMPLED]
+        return (int(sampled.min()), int(sampled.max())) if len(sampled) else None
