@@ -1,0 +1,71 @@
+"""Reads Parquet and Arrow files, and undoes what columnar storage does to rows. Import it only when needed."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from treadle.data.json_rows import parse_cell
+from treadle.data.rows import Records
+from treadle.errors import TreadleError
+
+
+def read_arrow(path: Path, name: str) -> Records:
+    number = 0
+    try:
+        for batch in _batches(path):
+            restore = _struct_restorer(batch.schema, name)
+            for values in batch.to_pylist():
+                number += 1
+                where = f"{name}, row {number}"
+                yield restore(values, where), where
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise TreadleError(
+            f"{name} cannot be read as {path.suffix[1:].title()}: {str(error).strip().rstrip('.')}. "
+            "Check its extension, or export or download it again."
+        ) from error
+
+
+def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with path.open("rb") as file:
+        magic = file.read(6)
+        file.seek(0)
+        if path.suffix.lower() == ".parquet":
+            yield from pq.ParquetFile(file).iter_batches(batch_size=4096)
+        elif magic == b"ARROW1":
+            yield from pa.ipc.open_file(file).read_all().to_batches()
+        else:
+            yield from pa.ipc.open_stream(file)
+
+
+_Restorer = Callable[[Any, str], Any]
+"""Takes a stored value that is not null, and its place; returns the value as it was written."""
+
+
+def _struct_restorer(fields: Iterable[pa.Field], name: str) -> _Restorer:
+    restorers: dict[str, _Restorer] = {}
+    for field in fields:
+        if field.name in restorers:
+            raise TreadleError(f"{name}: two columns are named {field.name!r}. Rename one.")
+        restorers[field.name] = _restorer(field.type, name)
+    # A struct has the keys of all rows, and pads with null those that a row never had.
+    return lambda struct, where: {key: restorers[key](item, where) for key, item in struct.items() if item is not None}
+
+
+def _restorer(kind: pa.DataType, name: str) -> _Restorer:
+    if pa.types.is_struct(kind):
+        return _struct_restorer(kind, name)
+    if pa.types.is_map(kind):
+        inner = _restorer(kind.item_type, name)
+        return lambda pairs, where: {key: None if item is None else inner(item, where) for key, item in pairs}
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        inner = _restorer(kind.value_type, name)
+        return lambda items, where: [None if item is None else inner(item, where) for item in items]
+    if getattr(kind, "extension_name", None) == "arrow.json":  # How `datasets` keeps values of mixed types.
+        return parse_cell
+    if pa.types.is_float32(kind):  # Widening alone would turn 0.1 into 0.10000000149.
+        return lambda number, _: float(str(np.float32(number)))
+    return lambda value, _: value

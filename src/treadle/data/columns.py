@@ -1,0 +1,92 @@
+"""Decides which columns hold the prompt and the answer."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from treadle.data.rows import Row
+from treadle.errors import TreadleError, suggest
+
+PROMPT_NAMES = ("prompt", "question", "problem", "messages", "instruction", "input")
+ANSWER_NAMES = ("answer", "reward_model.ground_truth", "ground_truth", "label", "solution", "output")
+USUAL_NAMES = frozenset({*PROMPT_NAMES, *ANSWER_NAMES, "reward_model", "completion"})
+
+
+@dataclass(slots=True)
+class Cell:
+    """A value found in a row."""
+
+    column: str
+    """Its key as the row spells it, or its dotted path when it is nested."""
+    value: Any
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """The form in which column names are compared: "Ground Truth " equals "ground_truth"."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def find(row: Row, name: str) -> Cell | None:
+    """The value under a column name or dotted path. Only an unusual name may tell `x` from `X`."""
+    return _find(row.values, name, row.where)
+
+
+def _find(values: Any, name: str, where: str) -> Cell | None:
+    if isinstance(values, list):
+        values = {str(index): item for index, item in enumerate(values)}
+    if not isinstance(values, dict):
+        return None
+    keys = _spellings(name, tuple(values))
+    if len(keys) > 1 and (name not in keys or fold(name) in USUAL_NAMES):
+        raise TreadleError(f"{where}: the columns {keys[0]!r} and {keys[1]!r} have the same name. Rename one.")
+    if keys:
+        key = name if name in keys else keys[0]
+        return Cell(key, values[key])
+    head, _, rest = name.partition(".")
+    outer = _find(values, head, where) if rest else None
+    inner = outer and _find(outer.value, rest, where)
+    return Cell(f"{outer.column}.{inner.column}", inner.value) if outer and inner else None
+
+
+@lru_cache(maxsize=4096)
+def _spellings(name: str, keys: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple(key for key in keys if isinstance(key, str) and fold(key) == fold(name))
+
+
+def recognise(rows: Sequence[Row], usual: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The `usual` names to read, and those passed over because some row also has an earlier one.
+
+    A name that is passed over is never read, so a row that lacks its answer cannot borrow its label.
+    """
+    present, passed_over = set(), set()
+    for row in rows:
+        names = [name for name in usual if find(row, name)]
+        present.update(names)
+        passed_over.update(names[1:])
+    return [name for name in usual if name in present - passed_over], [name for name in usual if name in passed_over]
+
+
+def require(rows: Sequence[Row], name: str, setting: str) -> list[str]:
+    """The name that the user chose, once some row is seen to have it."""
+    if not any(find(row, name) for row in rows):
+        known = {path for row in rows for path in _paths(row.values)}
+        raise TreadleError(
+            f"{rows[0].where}: there is no column {name!r}, which {setting} names. {suggest(name, known)}"
+        )
+    return [name]
+
+
+def one_of_each_shape(rows: Sequence[Row]) -> list[Row]:
+    """The first row with each set of columns: all that `recognise` needs to see."""
+    shapes: dict[tuple[str, ...], Row] = {}
+    for row in rows:
+        shapes.setdefault(tuple(_paths(row.values)), row)
+    return list(shapes.values())
+
+
+def _paths(values: dict[str, Any]) -> list[str]:
+    """Each column, and the keys directly inside it."""
+    return [*values, *(f"{key}.{inner}" for key, value in values.items() if isinstance(value, dict) for inner in value)]

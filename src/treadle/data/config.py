@@ -1,0 +1,36 @@
+"""The `[data]` table of a config."""
+
+from pydantic import Field
+
+from treadle.data.tasks import load_tasks
+from treadle.settings import Settings
+from treadle.types import Task
+
+
+class DataConfig(Settings):
+    """Where the prompts come from, and how their columns are read."""
+
+    train: str
+    """A file, a folder, `file.py:function` or `hf:owner/name[:config]:split`, with an optional `@[a:b]` slice."""
+    eval: dict[str, str] = Field(default_factory=dict)
+    """Evaluation sets by name. Each source is written like `train`."""
+    shuffle: bool = True
+    """Whether to visit the training rows in random order."""
+    prompt_column: str | None = None
+    """The column that holds the prompt, when it is not a usual one. Dots reach into nested values."""
+    answer_column: str | None = None
+    """The column that holds the answer, when it is not a usual one. Dots reach into nested values."""
+    system_prompt: str | None = None
+    """A system message for every prompt. It goes before the text of a row's own system message."""
+    prompt_suffix: str = ""
+    """Text appended to each text prompt, or to the last user message of a chat."""
+
+    def load(self, source: str) -> list[Task]:
+        """The tasks of `source`, read with these settings."""
+        return load_tasks(
+            source,
+            prompt_column=self.prompt_column,
+            answer_column=self.answer_column,
+            system_prompt=self.system_prompt,
+            prompt_suffix=self.prompt_suffix,
+        )

@@ -1,0 +1,120 @@
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays text."""
+
+import contextlib
+import csv
+import io
+import logging
+import re
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from itertools import islice
+
+from treadle.data.columns import fold
+from treadle.data.rows import MAX_ROW_SIZE, TOO_LARGE, Records
+from treadle.errors import TreadleError
+
+log = logging.getLogger(__name__)
+
+_SEPARATORS = ",;\t|"
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\1*\n', re.IGNORECASE)
+_HEADER_SEARCH_ROWS = 30
+
+
+@dataclass(frozen=True)
+class _Header:
+    """One way to read the top of a file."""
+
+    separator: str
+    line: int
+    names: list[str]
+    known: int
+    """How many of the names were expected."""
+
+    @property
+    def merit(self) -> tuple[int, int, int]:
+        return self.known, -self.line, sum(map(bool, self.names))
+
+
+def read_csv(text: str, name: str, expected: Set[str], *, usual_separator: str) -> Records:
+    """The rows below the header, which is known by the `expected` column names."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    separators = usual_separator + _SEPARATORS.replace(usual_separator, "")
+    if declared := _SEPARATOR_LINE.match(text):
+        separators, text = declared[1], "\n" + text[declared.end() :]
+    if not text.strip(separators + " \n"):
+        return
+    header = _find_header(text, name, separators, expected)
+    columns = _column_names(header, name)
+    table = text.split("\n", header.line - 1)[-1]
+    # Spaces after separators belong to the cells, unless the header shows that they are the file's style.
+    padded = table.partition("\n")[0].count(header.separator + " ") >= max(1, len(columns) - 1)
+    cells, where = [""], name
+    for line, cells in islice(_parse(table, name, header.separator, padded, first_line=header.line), 1, None):
+        where = f"{name}, line {line}"
+        if len(cells) < len(columns) or any(map(str.strip, cells[len(columns) :])):
+            raise TreadleError(
+                f"{where}: the row has {len(cells)} cell(s), but the header on line {header.line} has {len(columns)} "
+                f"({', '.join(columns):.200}). Give each column one cell, and put double quotes around text that "
+                f"holds {header.separator!r} or a line break."
+            )
+        if len(columns) > 1 and cells == header.names:
+            raise TreadleError(f"{where}: the header appears again, as when files are joined. Remove this line.")
+        yield dict(zip(columns, cells, strict=False)), where
+    if fold(cells[0]) in ("total", "totals", "grand_total"):
+        log.warning(
+            "%s looks like a row of totals, but is read as data. If it is one, end the source in @[:-1].", where
+        )
+
+
+def _parse(text: str, name: str, separator: str, padded: bool, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the line where it starts."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=padded, strict=True)
+    line = first_line
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        bad_quotes = "a quoted cell does not end properly. Put the whole cell in quotes and double each quote inside."
+        raise TreadleError(f"{name}, line {line}: {TOO_LARGE if 'limit' in str(error) else bad_quotes}") from error
+
+
+def _find_header(text: str, name: str, separators: str, expected: Set[str]) -> _Header:
+    headers = [header for separator in separators for header in _possible_headers(text, separator, expected)]
+    if not headers:
+        raise TreadleError(f"{name} has no readable header. Name the columns in the first row, and check its quotes.")
+    best = max(headers, key=lambda header: header.merit)
+    for rival in headers:
+        if rival.merit == best.merit and len(rival.names) > 1 and len(best.names) > 1 and rival is not best:
+            raise TreadleError(
+                f"{name}, line {best.line}: the columns could be separated by {best.separator!r} or by "
+                f"{rival.separator!r}. Say which in a first line such as sep={best.separator}"
+            )
+    return best
+
+
+def _possible_headers(text: str, separator: str, expected: Set[str]) -> Iterator[_Header]:
+    """Rows that are wider than all above them, so that a title can be skipped but data cannot."""
+    widest = 0
+    # A wrong separator may fail to parse. If the right one does, reading the rows reports it.
+    with contextlib.suppress(TreadleError):
+        for line, cells in islice(_parse(text, "", separator, padded=True), _HEADER_SEARCH_ROWS):
+            names = [cell.strip() for cell in cells]
+            known, width = sum(fold(name) in expected for name in names), sum(map(bool, names))
+            is_comment = names[0].startswith("#") and not known
+            if width > widest and not is_comment:
+                widest = width
+                yield _Header(separator, line, names, known)
+
+
+def _column_names(header: _Header, name: str) -> list[str]:
+    """Unnamed columns at the end are dropped. Others, such as the index that pandas writes, get a number."""
+    width = max(number for number, column in enumerate(header.names, 1) if column)
+    columns = [column or f"column {number}" for number, column in enumerate(header.names[:width], 1)]
+    seen = set()
+    for column in columns:
+        if column in seen:
+            raise TreadleError(f"{name}, line {header.line}: two columns are named {column!r}. Rename one.")
+        seen.add(column)
+    return columns

@@ -1,0 +1,69 @@
+"""Turns the bytes of a text file into text, however it was saved."""
+
+import codecs
+import logging
+import re
+
+from treadle.errors import TreadleError
+
+log = logging.getLogger(__name__)
+
+EXPORT_SPREADSHEET = 'Save the sheet as "CSV UTF-8".'
+
+_NOT_TEXT = {
+    b"PK\x03\x04": f"an Excel workbook or a zip archive. {EXPORT_SPREADSHEET} Unpack an archive first.",
+    b"\xd0\xcf\x11\xe0": f"an Excel workbook. {EXPORT_SPREADSHEET}",
+    b"PAR1\x15": "a Parquet file. Give it the extension .parquet.",
+    b"\x1f\x8b": "compressed with gzip. Unpack it, or add .gz to its name.",
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the data.",
+}
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+# Western text has an accent here and there; in Cyrillic or Asian code pages whole words are high bytes.
+_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}")
+
+
+def decode(data: bytes, name: str) -> str:
+    """The file's text, with no byte-order mark and with every line end as a line feed."""
+    for magic, kind in _NOT_TEXT.items():
+        if data.startswith(magic):
+            raise TreadleError(f"{name} is {kind}")
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8" or not _is_windows_1252(data):
+            line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+            raise TreadleError(
+                f"{name}, line {line}: the bytes are not valid {encoding.upper()}. The file is binary, damaged or in "
+                "another encoding. Save it as UTF-8 text."
+            ) from error
+        log.warning("%s is not UTF-8, so it is read as Windows-1252. If letters look wrong, save it as UTF-8.", name)
+        text = data.decode("cp1252")
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if (position := text.find("\0")) >= 0:
+        line = text.count("\n", 0, position) + 1
+        raise TreadleError(f"{name}, line {line}: found a NUL byte. The file is binary or damaged; export it again.")
+    return text
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # Data files begin in ASCII, so UTF-16 without a mark shows as alternating zero bytes.
+    zeros = [byte == 0 for byte in data[:4]]
+    if zeros == [False, True, False, True]:
+        return "utf-16-le"
+    return "utf-16-be" if zeros == [True, False, True, False] else "utf-8"
+
+
+def _is_windows_1252(data: bytes) -> bool:
+    holds_some_utf8 = not data.decode("utf-8", "ignore").isascii()
+    return not holds_some_utf8 and b"\0" not in data and not _NOT_WESTERN.search(data)

@@ -1,0 +1,113 @@
+"""The text that names a data set: a path, a function, a hub name or `-`, and then a slice."""
+
+import re
+import sys
+from collections.abc import Iterable, Mapping, Set
+from itertools import islice
+from pathlib import Path
+
+from treadle.data.columns import USUAL_NAMES
+from treadle.data.decoding import decode
+from treadle.data.files import read_path
+from treadle.data.json_rows import read_json
+from treadle.data.rows import Records, Row, checked_row, plain
+from treadle.errors import TreadleError
+from treadle.plugins import is_reference, load_callable
+
+_SLICED = re.compile(r"(?P<location>.*?)(?P<slice>@\[[^/\]]*\]?)?", re.DOTALL)
+_BOUNDS = re.compile(r"@\[(-?\d+)?:(-?\d+)?(?::(-?[1-9]\d*)?)?\]")
+_STDIN = "-"
+_HUB = "hf:"
+
+
+def read_rows(source: str) -> list[Row]:
+    """The rows of `source` as they were written. `-` is JSON lines on standard input."""
+    return read_rows_expecting(source, USUAL_NAMES)
+
+
+def read_rows_expecting(source: str, expected: Set[str]) -> list[Row]:
+    """Column names that are `expected` tell a header from a title, and a lone row from an object that wraps rows."""
+    location, written_slice = _split_slice(source)
+    if not location.strip():
+        raise TreadleError("The data source is empty. Name a file, a folder, file.py:function or hf:owner/name:split.")
+    wanted = _parse_slice(written_slice, source)
+    # Stopping early makes the start of a large data set quick to read, and of an endless generator possible.
+    counts_from_start = all(bound is None or bound >= 0 for bound in (wanted.start, wanted.stop, wanted.step))
+    stop = min(wanted.stop, sys.maxsize) if counts_from_start and wanted.stop else None
+    try:
+        records = list(islice(_read(location, expected), stop))
+    except OSError as error:
+        raise TreadleError(f"{error.filename or location} cannot be read: {error.strerror or error}.") from error
+    if not records:
+        raise TreadleError(f"{'Standard input' if location == _STDIN else location} has no rows. Add at least one.")
+    indices = range(len(records))[wanted]
+    if not indices:
+        count = "" if len(records) == stop else f" of the {len(records):,}"
+        raise TreadleError(f"{source}: the slice selects none{count} rows. @[a:b] runs from a up to b, counted from 0.")
+    return [checked_row(records[index][0], index, records[index][1]) for index in indices]
+
+
+def resolve_source(source: str, base: Path) -> str:
+    """`source` with its path, if it has one, made absolute against `base`."""
+    path, rest = _split_path(source)
+    return f"{(base / _expand(path)).absolute()}{rest}" if path else source
+
+
+def source_exists(source: str) -> bool:
+    """Whether the source's file or folder exists. True for the hub and standard input, which only reading can tell."""
+    path, _ = _split_path(source)
+    return _expand(path).exists() if path else source.startswith((_HUB, _STDIN))
+
+
+def _read(location: str, expected: Set[str]) -> Records:
+    if location == _STDIN:
+        name = "standard input"
+        return read_json(decode(sys.stdin.buffer.read(), name), name, expected, may_wrap=False)
+    if location.startswith(_HUB):
+        from treadle.data.hub import read_hub
+
+        return read_hub(location, expected)
+    if is_reference(location):
+        return _call(location)
+    return read_path(_expand(location), expected)
+
+
+def _call(reference: str) -> Records:
+    function, count = load_callable(reference), 0
+    try:
+        rows = function()
+        if not isinstance(rows, Iterable) or isinstance(rows, (str, Mapping)):
+            raise TreadleError(f"{reference} returned {rows!r:.60}. It must return a list of dicts, or yield dicts.")
+        for count, row in enumerate(rows, 1):
+            yield plain(row), f"{reference}, row {count}"  # A copy, because a generator may refill one dict.
+    except TreadleError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise TreadleError(f"{reference} failed at row {count + 1}: {type(error).__name__}: {error}") from error
+
+
+def _split_slice(source: str) -> tuple[str, str]:
+    match = _SLICED.fullmatch(source)
+    assert match is not None
+    return match["location"], match["slice"] or ""
+
+
+def _parse_slice(text: str, source: str) -> slice:
+    bounds = _BOUNDS.fullmatch(text.replace(" ", "") or "@[:]")
+    if bounds is None:
+        raise TreadleError(f"{source}: {text} is not a slice. Write it as in Python: @[0:200], @[200:] or @[-50:].")
+    return slice(*(int(bound) if bound else None for bound in bounds.groups()))
+
+
+def _split_path(source: str) -> tuple[str, str]:
+    """The source's path, empty when it has none, and the text after it."""
+    location, _ = _split_slice(source)
+    if location == _STDIN or location.startswith(_HUB):
+        return "", source
+    path = location.rpartition(":")[0] if is_reference(location) else location
+    return path, source[len(path) :]
+
+
+def _expand(path: str) -> Path:
+    # Not for every leading tilde: Excel's lock file, ~$data.csv, is nobody's home folder.
+    return Path(path).expanduser() if path.startswith("~/") else Path(path)
