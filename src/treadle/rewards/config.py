@@ -1,0 +1,105 @@
+"""The config key `reward`. It stays in the form that the user wrote; `read_parts` gives every form one shape."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import PlainSerializer, PlainValidator
+
+from treadle.plugins import is_reference
+
+PART_KEYS = ("use", "weight", "timeout")
+DUMPED_CALLABLE = "<python "
+
+
+@dataclass(frozen=True)
+class Part:
+    """One reward of a mix."""
+
+    name: str
+    use: str | Callable[..., Any]
+    weight: float = 1.0
+    timeout: float | None = None
+    """Seconds for one answer. None leaves it to the reward."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def read_parts(config: object) -> list[Part]:
+    """Raises ValueError, which pydantic shows under the key's name. Loads no code."""
+    if isinstance(config, str) and config:
+        return [Part(_short_name(config), config)]
+    if callable(config):
+        return [Part(getattr(config, "__name__", type(config).__name__).strip("<>"), config)]
+    if not isinstance(config, Mapping) or not config:
+        raise ValueError(f'give a name such as "math", "file.py:function" or a table of weights, not {config!r}')
+    parts = [_read_part(key, entry) for key, entry in config.items()]
+    names = [part.name for part in parts]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f'two parts are called {name!r}; name one, as in other = {{ use = "file.py:{name}" }}')
+    return parts
+
+
+def _read_part(key: object, entry: object) -> Part:
+    if not isinstance(key, str) or not key:
+        raise ValueError(f"a part's name must be text, not {key!r}")
+    if key in PART_KEYS:
+        raise ValueError(f"{key!r} belongs inside a part's table, as in {{ math = {{ {key} = ... }} }}")
+    options: dict[str, Any] = dict(entry) if isinstance(entry, Mapping) else {"weight": entry}
+    use, weight, timeout = options.pop("use", key), options.pop("weight", 1.0), options.pop("timeout", None)
+    if not (isinstance(use, str) or callable(use)):
+        raise ValueError(f'{key}: use must be a name such as "math" or "file.py:function", not {use!r}')
+    if not _is_finite(weight):
+        raise ValueError(f"{key}: the weight must be a finite number, not {weight!r}")
+    if timeout is not None and not (_is_finite(timeout) and timeout > 0):
+        raise ValueError(f"{key}: the timeout must be a positive number of seconds, not {timeout!r}")
+    return Part(_short_name(key), use, weight, timeout, options)
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _short_name(text: str) -> str:
+    return text.rpartition(":")[2] if is_reference(text) else text
+
+
+def _validate(config: object) -> object:
+    read_parts(config)
+    return config
+
+
+def _dump(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _dump(item) for key, item in value.items()}
+    if callable(value):
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return f"{DUMPED_CALLABLE}{named.__module__}.{named.__qualname__}>"
+    return value
+
+
+RewardConfig: TypeAlias = Annotated[
+    str | Callable[..., Any] | Mapping[str, float | Mapping[str, Any]],
+    PlainValidator(_validate),
+    PlainSerializer(lambda config, info: _dump(config) if info.mode_is_json() else config),
+]
+
+
+def resolve_reward(config: RewardConfig, base: Path) -> RewardConfig:
+    """Makes each `file.py:name` absolute, where that file exists under `base`."""
+
+    def resolve(use: Any) -> Any:
+        if not (isinstance(use, str) and is_reference(use)):
+            return use
+        file, _, name = use.rpartition(":")
+        path = base / file
+        return f"{path.resolve()}:{name}" if path.is_file() else use
+
+    def resolve_entry(entry: Any) -> Any:
+        return {**entry, "use": resolve(entry["use"])} if isinstance(entry, Mapping) and "use" in entry else entry
+
+    if isinstance(config, Mapping):
+        return {resolve(key): resolve_entry(entry) for key, entry in config.items()}
+    return resolve(config)

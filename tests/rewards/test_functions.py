@@ -1,0 +1,149 @@
+import asyncio
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from treadle.errors import TreadleError
+from treadle.rewards import Grader
+from treadle.types import Grade, Task
+
+
+async def grade_all(grader, completions):
+    return await asyncio.gather(*(grader.grade(text, Task("?")) for text in completions))
+
+
+def test_a_function_gets_the_keywords_that_it_accepts(grade):
+    seen = []
+    for function in (
+        lambda completion, answer, **row: seen.append((completion, answer, row)),
+        lambda prompt, answer, completion, *, city: seen.append((completion, answer, prompt, city)),
+        lambda text, gold, **row: seen.append((text, gold, row)),
+    ):
+        grade(function, "c", "a", prompt="p", columns={"city": "Oslo", "text": "t"})
+    assert seen == [
+        ("c", "a", {"prompt": "p", "city": "Oslo", "text": "t"}),
+        ("c", "a", "p", "Oslo"),
+        ("c", "a", {"prompt": "p", "city": "Oslo"}),
+    ]
+
+
+def test_check_names_the_row_that_lacks_a_required_column():
+    tasks = [Task("?", columns={"city": "Oslo"}), Task("?", where="train.jsonl, line 2")]
+    Grader(lambda completion, answer, prompt, city=None: 1).check(tasks)
+    with pytest.raises(TreadleError, match="line 2 has no column 'city'"):
+        Grader(lambda completion, answer, city: 1).check(tasks)
+
+
+@pytest.mark.parametrize("value", [True, 0, -2.5, np.float32(0.5), np.bool_(True), np.int64(3)])
+def test_any_kind_of_number_is_a_score(grade, value):
+    result = grade(lambda completion, answer: value)
+    assert result == Grade(value, {"lambda": value})
+    assert type(result.reward) is type(result.parts["lambda"]) is float
+
+
+def throw(error):
+    raise error
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (lambda: None, "returned None"),
+        (lambda: float("nan"), "returned nan"),
+        (lambda: -np.inf, "returned -inf"),
+        (lambda: "1.0", "returned '1.0', which is not a number"),
+        (lambda: [1.0], "returned [1.0]"),
+        (lambda: 10**400, "OverflowError"),
+        (lambda: {}["city"], "KeyError: 'city' (test_functions.py, line "),
+        (lambda: next(iter(())), "StopIteration"),
+        (lambda: throw(TimeoutError("judge")), "TimeoutError: judge"),
+        (lambda: throw(asyncio.CancelledError()), "CancelledError"),
+        (lambda: sys.exit(3), "SystemExit: 3"),
+    ],
+)
+def test_a_failure_leaves_the_mix_ungraded_and_never_scores_0(grade, body, cause, is_async):
+    async def later(completion, answer):
+        return body()
+
+    result = grade({"exact": 1, "judge": {"use": later if is_async else lambda c, a: body()}}, "a", "a")
+    assert (result.reward, result.parts) == (None, {"exact": 1, "judge": None})
+    assert result.error.startswith("judge: ") and cause in result.error
+
+
+def test_a_mix_is_the_weighted_sum_of_its_parts(grade):
+    mix = {"exact": 2, "length": {"use": lambda completion, answer: len(completion), "weight": -0.25}}
+    assert grade(mix, "Oslo", "Oslo") == Grade(1.0, {"exact": 1.0, "length": 4.0})
+
+
+def test_fault_17_hung_calls_meet_their_deadline_and_do_not_starve_later_ones():
+    release = threading.Event()
+    with Grader({"judge": {"use": lambda text, gold: text == "ok" or release.wait(), "timeout": 0.5}}) as grader:
+        *hung, last = asyncio.run(grade_all(grader, ["hang"] * 40 + ["ok"]))
+    release.set()
+    assert {result.error for result in hung} == {"judge: timed out after 0.5 s"}
+    assert last.reward == 1
+
+
+def test_fault_17_an_endless_loop_is_stopped(grade):
+    stopped = threading.Event()
+
+    def spin(completion, answer):
+        try:
+            while True:
+                pass
+        finally:
+            stopped.set()
+
+    assert grade({"spin": {"use": spin, "timeout": 0.5}}).error == "spin: timed out after 0.5 s"
+    assert stopped.wait(30)
+
+
+def test_fault_17_a_coroutine_that_blocks_meets_its_deadline():
+    release = threading.Event()
+
+    async def blocks(completion, answer):
+        return release.wait()
+
+    with Grader({"judge": {"use": blocks, "timeout": 0.5}}) as grader:
+        assert asyncio.run(grader.grade("", Task("?"))).error == "judge: timed out after 0.5 s"
+        release.set()
+        assert asyncio.run(grader.grade("", Task("?"))).reward == 1
+
+
+def test_many_loops_and_threads_share_a_grader_and_a_coroutine_keeps_one_loop():
+    limit = asyncio.Semaphore(2)  # Like an HTTP client, it belongs to the first loop that waits on it.
+
+    async def judge(completion, answer):
+        async with limit:
+            await asyncio.sleep(0)
+            return int(completion)
+
+    with Grader(judge) as grader, ThreadPoolExecutor(2) as threads:
+        batches = threads.map(lambda _: asyncio.run(grade_all(grader, map(str, range(200)))), range(4))
+        assert [[result.reward for result in batch] for batch in batches] == [list(range(200))] * 4
+
+
+def test_close_cancels_running_calls_and_refuses_new_ones():
+    started = threading.Event()
+
+    def slow(completion, answer):
+        started.set()
+        while True:
+            time.sleep(0.01)
+
+    async def main(grader):
+        call = asyncio.create_task(grader.grade("", Task("?")))
+        await asyncio.to_thread(started.wait)
+        grader.close()
+        await asyncio.wait([call], timeout=30)
+        assert call.cancelled()
+        with pytest.raises(RuntimeError, match="closed"):
+            await grader.grade("", Task("?"))
+
+    with Grader(slow) as grader:
+        asyncio.run(main(grader))
