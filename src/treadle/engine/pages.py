@@ -41,7 +41,7 @@ def pages_for(tokens: int) -> int:
 class PagePool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._unused = list(range(size - 1, -1, -1))  # A stack, so that memory already touched is used first.
+        self._unused = list(range(size - 1, -1, -1))  # A stack, so that the store grows no further than it must.
         self._idle: OrderedDict[Page, None] = OrderedDict()  # Oldest first, and children before their parents.
         self._roots: dict[Hashable, Page] = {}
 
@@ -108,6 +108,7 @@ class PagePool:
     def forget_all(self) -> None:
         for policy in list(self._roots):
             self.forget(policy)
+        self._unused.sort(reverse=True)
 
     def _discard(self, page: Page) -> None:
         self._idle.pop(page, None)

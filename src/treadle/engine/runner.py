@@ -44,7 +44,8 @@ def run_step(
 
 
 def _batch(decoder: Decoder, store: KvStore, work: Work, spans: list[Span], adapters: Adapters) -> Batch:
-    arch, device, cache = decoder.arch, decoder.device, store.tensor
+    store.reserve(max(int(span.slots[-span.length :].max()) for span in spans) + 1)
+    arch, device, cache = decoder.arch, decoder.device, store.layers
     tokens = [token for sequence, count in work for token in sequence.tokens[sequence.computed :][:count]]
     positions = [at for sequence, count in work for at in range(sequence.computed, sequence.computed + count)]
     new_slots = torch.from_numpy(np.concatenate([span.slots[-span.length :] for span in spans])).to(device)

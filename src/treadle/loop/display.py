@@ -50,9 +50,10 @@ class Display(contextlib.ExitStack):
             return
         self._seconds = [*self._seconds, metrics["time/step"]][-RECENT_STEPS:]
         left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - step)))
+        speed = metrics["tokens/sampled"] / metrics["time/step"]
         status = (
             f"reward {metrics['reward/mean']:.3f}  gap {metrics['gap/mean_abs']:.0e}  "
-            f"{metrics['time/step']:.1f} s/step  {metrics['tokens/sampled'] / metrics['time/step']:.0f} tokens/s  {left} left"
+            f"{metrics['time/step']:.1f} s/step  {speed:.0f} tokens/s  {left} left"
         )
         self._bar.update(self._task, completed=step, description=status, refresh=True)
         if self._bar.disable:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.model.architecture import Architecture
-from treadle.ops import LowRank, Ops
+from treadle.ops import LowRank, Ops, Prelude
 
 Adapters = Sequence[tuple[slice, Mapping[str, LowRank]]]
 """The adapter of each run of tokens that has one, as updates by projection name."""
@@ -43,9 +43,9 @@ class Projection(nn.Module):
             columns[name], start = slice(start, start + width), start + width
         return columns
 
-    def forward(self, x: Tensor, adapters: Adapters) -> Tensor:
+    def forward(self, x: Tensor, adapters: Adapters, before: Prelude = None) -> Tensor:
         updates = [(rows, adapter[self.name]) for rows, adapter in adapters if self.name in adapter]
-        return self.ops.linear(x, self.weight, self.bias, updates)
+        return self.ops.linear(x, self.weight, self.bias, updates, before)
 
 
 class Norm(nn.Module):
@@ -70,9 +70,9 @@ class Attention(nn.Module):
             self.q_norm = Norm(ops, f"{name}.q_norm", arch.head_width if kind == "head" else q_width, arch.norm_eps)
             self.k_norm = Norm(ops, f"{name}.k_norm", arch.head_width if kind == "head" else kv_width, arch.norm_eps)
 
-    def forward(self, x_TD: Tensor, rotation: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
+    def forward(self, x_TD: Tensor, norm: Norm, rotation: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
         arch = self.arch
-        qkv = self.qkv(x_TD, batch.adapters).contiguous().view(len(x_TD), -1, arch.head_width)
+        qkv = self.qkv(x_TD, batch.adapters, norm).view(len(x_TD), -1, arch.head_width)
         q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], 1)
         if arch.family.qk_norm == "head":
             q, k = self.q_norm(q), self.k_norm(k)
@@ -90,8 +90,8 @@ class Mlp(nn.Module):
         self.gate_up = Projection(ops, arch.width, parts, arch.mlp_bias)
         self.down = Projection(ops, arch.mlp_width, {f"{name}.down_proj": arch.width}, arch.mlp_bias)
 
-    def forward(self, x_TD: Tensor, batch: Batch) -> Tensor:
-        return self.down(self.ops.swiglu(self.gate_up(x_TD, batch.adapters)), batch.adapters)
+    def forward(self, x_TD: Tensor, norm: Norm, batch: Batch) -> Tensor:
+        return self.down(self.gate_up(x_TD, batch.adapters, norm), batch.adapters, self.ops.swiglu)
 
 
 class Layer(nn.Module):
@@ -105,8 +105,8 @@ class Layer(nn.Module):
         self.mlp = Mlp(arch, ops, f"{name}.mlp")
 
     def forward(self, x_TD: Tensor, rotation: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
-        x_TD = x_TD.add(self.attention(self.attention_norm(x_TD), rotation, batch), alpha=self.residual_scale)
-        return x_TD.add(self.mlp(self.mlp_norm(x_TD), batch), alpha=self.residual_scale)
+        x_TD = x_TD.add(self.attention(x_TD, self.attention_norm, rotation, batch), alpha=self.residual_scale)
+        return x_TD.add(self.mlp(x_TD, self.mlp_norm, batch), alpha=self.residual_scale)
 
 
 class Decoder(nn.Module):

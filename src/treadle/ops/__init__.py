@@ -8,9 +8,9 @@ import torch
 
 from treadle.ops.cpu import CpuOps
 from treadle.ops.layouts import Attend, LowRank, Span, Tree
-from treadle.ops.reference import Ops
+from treadle.ops.reference import Ops, Prelude
 
-__all__ = ["Attend", "LowRank", "Ops", "Span", "Tree", "choose_ops"]
+__all__ = ["Attend", "LowRank", "Ops", "Prelude", "Span", "Tree", "choose_ops"]
 
 
 def choose_ops(device: torch.device, *, plain: bool = False) -> Ops:

@@ -1,7 +1,7 @@
 """Log-probs under a frozen output head, in two matrix products where recomputing the logits takes three.
 
 The gradient of a log-prob with respect to its hidden state is `W[target] - p @ W`: one vector a token, which the
-forward pass can work out while it has the probabilities. The same product gives the entropy.
+forward pass can work out while it has the probabilities.
 """
 
 from collections.abc import Iterator
@@ -10,55 +10,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.ops.reference import head_tile_rows
+# Rows x vocabulary of one tile. On a CPU it fits in cache, and the head's weights are read once for many rows.
+TILE = {"cpu": (2048, 1024), "cuda": (8192, 32768)}
 
 
 def frozen_head_logprobs(
     weight_VD: Tensor, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return _FrozenHead.apply(hidden_TD, weight_VD, targets_T, scale_T)
+    tiles = zip(*(x.split(TILE[hidden_TD.device.type][0]) for x in (hidden_TD, targets_T, scale_T)), strict=True)
+    logprobs, entropy = zip(*(_FrozenHead.apply(weight_VD, *tile) for tile in tiles), strict=True)
+    return torch.cat(logprobs), torch.cat(entropy)
 
 
 class _FrozenHead(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs, entropy = scale.new_empty(len(hidden)), scale.new_empty(len(hidden))
-        expected = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        for rows, logits in _logit_tiles(hidden, weight, scale):
-            peak = logits.amax(-1)
-            chosen = logits.sub_(peak[:, None]).gather(-1, targets[rows, None])[:, 0]
-            unnormalised = logits.exp_() if expected is not None else logits.exp()
-            total = unnormalised.sum(-1)
-            logprobs[rows] = chosen - total.log()
-            if expected is None:
-                mean_logit = logits.mul_(unnormalised).sum(-1) / total
-            else:
-                expected[rows] = (unnormalised.to(weight.dtype) @ weight) / total[:, None]
-                mean_logit = (expected[rows].float() * hidden[rows]).sum(-1) * scale[rows] - peak
-            entropy[rows] = (total.log() - mean_logit).clamp_(min=0)
-        ctx.save_for_backward(hidden, weight, targets, scale, expected)
+    def forward(ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        # A running softmax: `total`, `moment` and `expected` are sums of exp(logit - peak), rescaled as the peak rises.
+        peak = torch.full_like(scale, torch.finfo(scale.dtype).min / 2)
+        chosen, total, moment = (torch.zeros_like(scale) for _ in range(3))
+        expected = torch.zeros_like(hidden, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        for start, rows, logits in _logit_tiles(weight, hidden, scale):
+            # Taken from the same product as the sum, so that their rounding cancels however low the temperature.
+            own = logits.gather(-1, (targets - start).clamp_(0, len(rows) - 1)[:, None])[:, 0]
+            chosen = torch.where(targets >= start, own, chosen)
+            previous, peak = peak, torch.maximum(peak, logits.amax(-1))
+            decay = (previous - peak).exp()
+            weights = logits.sub_(peak[:, None]).exp()
+            moment = decay * moment + decay * (previous - peak) * total + logits.mul_(weights).sum(-1)
+            total = decay * total + weights.sum(-1)
+            if expected is not None:
+                expected.mul_(decay[:, None]).add_(weights.to(rows.dtype) @ rows)
+        log_total = total.log()
+        entropy = log_total - moment / total
+        mean_row = None if expected is None else expected.div_(total[:, None])
+        ctx.save_for_backward(weight, hidden, targets, scale, mean_row, peak + log_total, entropy)
         ctx.set_materialize_grads(False)
-        return logprobs, entropy
+        return chosen - peak - log_total, entropy
 
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, scale, expected = ctx.saved_tensors
-        d_hidden = torch.zeros_like(hidden)
+        weight, hidden, targets, scale, mean_row, log_sum, entropy = ctx.saved_tensors
+        d_hidden = torch.zeros_like(mean_row)
         if d_logprobs is not None:
-            d_hidden += (weight[targets] - expected) * (d_logprobs * scale)[:, None]
+            d_hidden += (weight[targets] - mean_row) * (d_logprobs * scale)[:, None]
         if d_entropy is not None:  # Only a loss with an entropy term pays for the logits again.
-            for rows, logits in _logit_tiles(hidden, weight, scale):
-                logprobs = logits.log_softmax(-1)
-                terms = logprobs.exp() * logprobs
-                d_logits = logprobs.exp_().mul_(terms.sum(-1, keepdim=True)).sub_(terms)
-                d_hidden[rows] += (d_logits.to(weight.dtype) @ weight) * (d_entropy * scale)[rows, None]
-        return d_hidden, None, None, None
+            for _, rows, logits in _logit_tiles(weight, hidden, scale):
+                logprobs = logits.sub_(log_sum[:, None])
+                d_logits = logprobs.exp().mul_(logprobs.add_(entropy[:, None]))
+                d_hidden -= (d_logits.to(rows.dtype) @ rows) * (d_entropy * scale)[:, None]
+        return None, d_hidden.to(hidden.dtype), None, None
 
 
-def _logit_tiles(hidden: Tensor, weight: Tensor, scale: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    size = head_tile_rows(len(weight), hidden.device)
-    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
-        yield rows, logits.float().mul_(scale[rows, None])
+def _logit_tiles(weight: Tensor, hidden: Tensor, scale: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    size = TILE[hidden.device.type][1]
+    for start in range(0, len(weight), size):
+        rows = weight[start : start + size]
+        yield start, rows, (hidden @ rows.T).float().mul_(scale[:, None])

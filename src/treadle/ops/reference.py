@@ -1,6 +1,6 @@
 """Each operator in its plain form: short, obviously right, and the twin that fast paths are tested against."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -13,11 +13,18 @@ from treadle.ops.layouts import Attend, LowRank, Span, Tree
 Updates = Sequence[tuple[slice, LowRank]]
 """The LoRA update of each run of a batch's tokens that has one."""
 
+Prelude = Callable[[Tensor], Tensor] | None
+"""A cheap function to apply to the input first. A fast twin may compute it again rather than keep its result."""
+
 HEAD_TILE_LOGITS = {"cpu": 2**23, "cuda": 2**28}
 
 
 class Ops:
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, updates: Updates = ()) -> Tensor:
+    def prepare(self, constants: Iterable[Tensor]) -> None:
+        """Announces weight matrices that will never change, which a fast twin may keep in another form."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None) -> Tensor:
+        x = before(x) if before else x
         y = F.linear(x, weight, bias)
         for rows, lora in updates:
             low = F.linear(x[rows], lora.a.to(x.dtype)) * lora.scale
@@ -69,7 +76,7 @@ class Ops:
             logprobs = (logits_of(hidden).float() * scale[:, None]).log_softmax(-1)
             return logprobs.gather(-1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 
-        rows = head_tile_rows(vocab, hidden_TD.device)
+        rows = max(64, HEAD_TILE_LOGITS[hidden_TD.device.type] // vocab)
         tiles = zip(hidden_TD.split(rows), targets_T.split(rows), scale_T.split(rows), strict=True)
         logprobs, entropy = zip(*(checkpoint(tile, *inputs, use_reentrant=False) for inputs in tiles), strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
@@ -79,10 +86,6 @@ class Ops:
     ) -> tuple[Tensor, Tensor]:
         """The same for a head that needs no gradient of its own."""
         return self.head_logprobs(lambda x: F.linear(x, weight_VD), len(weight_VD), hidden_TD, targets_T, scale_T)
-
-
-def head_tile_rows(vocab: int, device: torch.device) -> int:
-    return max(64, HEAD_TILE_LOGITS[device.type] // vocab // 64 * 64)
 
 
 def _masked_attention(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, mask_TS: Tensor, scale: float) -> Tensor:

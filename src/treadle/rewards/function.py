@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from treadle.errors import TreadleError
-from treadle.rewards.background import LoopThread, in_thread
+from treadle.background import LoopThread
+from treadle.rewards.threads import in_thread
 from treadle.rewards.reward import Attempt, Reward, Ungraded, place
 from treadle.rewards.signatures import make_caller
 from treadle.types import Task
@@ -24,7 +25,7 @@ class Function(Reward):
         self._caller = make_caller(function, options)
         self._threads = asyncio.Semaphore(_MAX_THREADS)
         # Coroutines get a loop apart from the grader's, so that one that blocks cannot stop the clock.
-        self._loop = LoopThread()
+        self._loop = LoopThread("reward")
 
     async def score(self, attempt: Attempt) -> float:
         # The clock starts when the call does, and a call that runs out of time gives up its place.

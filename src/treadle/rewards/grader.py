@@ -8,9 +8,9 @@ from typing import Self
 
 from pydantic import ValidationError
 
+from treadle.background import LoopThread
 from treadle.errors import TreadleError
 from treadle.plugins import choose
-from treadle.rewards.background import LoopThread
 from treadle.rewards.built_in import F1, Exact, Math, Regex
 from treadle.rewards.choice import Choice
 from treadle.rewards.config import DUMPED_CALLABLE, Part, RewardConfig, read_parts
@@ -37,7 +37,7 @@ class Grader:
         for part in parts:
             with _naming(part.name):
                 self._rewards[part.name] = _load(part)
-        self._loop = LoopThread()
+        self._loop = LoopThread("grader")
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Raises TreadleError if a reward cannot work with this data."""

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from treadle.rewards.background import in_thread
+from treadle.rewards.threads import in_thread
 from treadle.rewards.reward import Ungraded
 
 _START_SECONDS = 120.0

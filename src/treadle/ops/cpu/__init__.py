@@ -1,39 +1,52 @@
 """Fast twins for the CPU. They need no compiler: each is a better arrangement of torch's own kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from treadle.ops.cpu.allocator import keep_freed_memory
 from treadle.ops.cpu.decode import decode_attention
-from treadle.ops.cpu.elementwise import RmsNorm, Rope, SwiGlu
-from treadle.ops.cpu.linear import FrozenLoraLinear, sampling_linear
+from treadle.ops.cpu.elementwise import RmsNorm, Rope, SwiGlu, inverse_rms, swiglu
+from treadle.ops.cpu.linear import FrozenLayer, FrozenLoraLinear, add_low_rank, product
+from treadle.ops.cpu.packed import PackedWeights
 from treadle.ops.cpu.tree import TreeAttention, plan_blocks
 from treadle.ops.head import frozen_head_logprobs
 from treadle.ops.layouts import Attend, Span, Tree
-from treadle.ops.reference import Ops, Updates
+from treadle.ops.reference import Ops, Prelude, Updates
 
 
 class CpuOps(Ops):
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, updates: Updates = ()) -> Tensor:
+    def __init__(self) -> None:
+        keep_freed_memory()
+        self._packed = PackedWeights()
+
+    def prepare(self, constants: Iterable[Tensor]) -> None:
+        self._packed.add(constants)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None) -> Tensor:
+        inputs = before(x) if before else x
         if not torch.is_grad_enabled():
-            return sampling_linear(x, weight, bias, updates)
+            y = product(inputs, weight, bias, self._packed)
+            for rows, lora in updates:
+                add_low_rank(y[rows], inputs[rows], lora)
+            return y
         if len(updates) == 1 and updates[0][0] == slice(None) and not weight.requires_grad:
             lora = updates[0][1]
-            factors = (factor.to(x.dtype) for factor in (lora.a, *lora.b))
-            return FrozenLoraLinear.apply(x, weight, bias, lora, *factors)
-        return super().linear(x, weight, bias, updates)
+            layer = FrozenLayer(weight, bias, self._packed, lora, before)
+            return FrozenLoraLinear.apply(layer, inputs, x.detach(), *(f.to(x.dtype) for f in (lora.a, *lora.b)))
+        return super().linear(inputs, weight, bias, updates)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if x.requires_grad and x.dtype == torch.float32:
-            return RmsNorm.apply(x, weight, eps)
-        return super().rms_norm(x, weight, eps)
+        if x.dtype != torch.float32:
+            return super().rms_norm(x, weight, eps)
+        return RmsNorm.apply(x, weight, eps) if torch.is_grad_enabled() else (x * inverse_rms(x, eps)).mul_(weight)
 
     def rope(self, x_THK: Tensor, cos_T1K: Tensor, sin_T1K: Tensor) -> Tensor:
         return Rope.apply(x_THK, cos_T1K, sin_T1K) if x_THK.requires_grad else super().rope(x_THK, cos_T1K, sin_T1K)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        return SwiGlu.apply(gate_up) if gate_up.requires_grad else super().swiglu(gate_up)
+        return SwiGlu.apply(gate_up) if gate_up.requires_grad else swiglu(gate_up)
 
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
         blocks = plan_blocks(tree, window)

@@ -1,57 +1,67 @@
 """Matrix products, with LoRA added in place."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops.cpu.packed import PackedWeights
 from treadle.ops.layouts import LowRank
-from treadle.ops.reference import Updates
+from treadle.ops.reference import Prelude
 
 FEW_ROWS = range(3, 129)
 ROW_MULTIPLE = 8
 
 
-def sampling_linear(x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates) -> Tensor:
-    rows = len(x)
-    if rows in FEW_ROWS:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, packed: PackedWeights) -> Tensor:
+    """A linear layer with no gradient."""
+    if (y := packed.product(x, weight)) is None:
+        rows = len(x)
+        if rows not in FEW_ROWS:
+            return F.linear(x, weight, bias)
         # BLAS repacks one operand on every call. This way round it is the small one, which is a third faster.
         padded = F.pad(x, (0, 0, 0, -rows % ROW_MULTIPLE)) if rows % ROW_MULTIPLE and rows > 4 else x
-        y = torch.mm(weight, padded.T).T[:rows]
-        if bias is not None:
-            y += bias
-    else:
-        y = F.linear(x, weight, bias)
-    for span, lora in updates:
-        _add_low_rank(y[span], F.linear(x[span], lora.a.to(x.dtype)), [b.to(x.dtype) for b in lora.b], lora)
-    return y
+        y = torch.mm(weight, padded.T).T[:rows].contiguous()
+    return y if bias is None else y.add_(bias)
 
 
-def _add_low_rank(y: Tensor, low: Tensor, factors: Sequence[Tensor], lora: LowRank) -> None:
-    for part, b, columns in zip(low.split(lora.rank, -1), factors, lora.columns, strict=True):
-        y[:, columns].addmm_(part, b.T, alpha=lora.scale)
+def add_low_rank(y: Tensor, x: Tensor, lora: LowRank) -> Tensor:
+    """Adds the update to `y`, and returns the low-rank activations."""
+    low = F.linear(x, lora.a.to(x.dtype))
+    for part, b, columns in zip(low.split(lora.rank, -1), lora.b, lora.columns, strict=True):
+        y[:, columns].addmm_(part, b.to(x.dtype).T, alpha=lora.scale)
+    return low
+
+
+class FrozenLayer(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    packed: PackedWeights
+    lora: LowRank
+    before: Prelude
 
 
 class FrozenLoraLinear(torch.autograd.Function):
-    """Autograd's own version allocates and adds a full-width tensor for every part, in both passes."""
+    """Autograd's own version allocates and adds a full-width tensor for every part, in both passes.
+
+    It keeps `source`, which the prelude's own gradient needs anyway, instead of `x`: a third less memory in all.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, lora: LowRank, a: Tensor, *b: Tensor) -> Any:
-        y, low = F.linear(x, weight, bias), F.linear(x, a)
-        _add_low_rank(y, low, b, lora)
-        ctx.save_for_backward(x, weight, low, a, *b)
-        ctx.lora = lora
+    def forward(ctx: Any, layer: FrozenLayer, x: Tensor, source: Tensor, *factors: Tensor) -> Tensor:
+        y = product(x, layer.weight, layer.bias, layer.packed)
+        ctx.save_for_backward(source, add_low_rank(y, x, layer.lora), *factors)
+        ctx.layer = layer
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, low, a, *factors = ctx.saved_tensors
-        lora = ctx.lora
+        source, low, a, *factors = ctx.saved_tensors
+        weight, _, _, lora, before = ctx.layer
         dy_parts = [dy[:, columns] for columns in lora.columns]
         d_low = torch.cat([part @ b for part, b in zip(dy_parts, factors, strict=True)], -1).mul_(lora.scale)
         low_parts = (low * lora.scale).split(lora.rank, -1)
         d_factors = [(part.T @ dy_part).T for dy_part, part in zip(dy_parts, low_parts, strict=True)]
-        dx = (dy @ weight).addmm_(d_low, a) if ctx.needs_input_grad[0] else None
-        return dx, None, None, None, d_low.T @ x, *d_factors
+        dx = (dy @ weight).addmm_(d_low, a) if ctx.needs_input_grad[1] else None
+        return None, dx, None, d_low.T @ (before(source) if before else source), *d_factors

@@ -1,0 +1,142 @@
+"""Times a whole RL step beside TRL's, on one workload and in one run. Use an idle machine.
+
+    python benchmarks/step.py cpu [--data train.jsonl]
+    python benchmarks/step.py scaling [--data train.jsonl]
+
+The CPU workload: SmolLM2-135M-Instruct in float32, LoRA of rank 16 on every linear layer, GSM8K's training set in
+file order, 4 prompts x 8 samples, 128 new tokens, temperature 1, no KL, one update a step.
+"""
+
+import argparse
+import random
+import tempfile
+import time
+from statistics import fmean
+
+from harness import measure, print_table, report
+
+LAUNCHED = time.perf_counter()
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP, NEW_TOKENS, RANK, LR = 8, 128, 16, 1e-4
+
+
+def run_treadle(options):
+    import treadle
+
+    rewards = random.Random(0)
+    with tempfile.TemporaryDirectory() as out:
+        run = treadle.train(
+            {
+                "model": MODEL,
+                "out": out,
+                "steps": options.steps,
+                "device": "cpu",
+                "reward": "math" if options.reward == "math" else lambda completion, answer: rewards.random(),
+                "data": {"train": f"{options.data}@[0:{options.steps * options.prompts}]", "shuffle": False},
+                "rollout": {"prompts": options.prompts, "group_size": GROUP, "max_tokens": NEW_TOKENS},
+                "lora": {"rank": RANK},
+                "optimizer": {"lr": LR},
+                "engine": {"cache_mb": options.cache_mb},
+            },
+            quiet=True,
+        )
+    columns = {key: [line[key] for line in run.metrics] for key in ("time/rollout", "tokens/sampled", "train/rows")}
+    seconds = [line["time/step"] for line in run.metrics]
+    report(seconds=seconds, start_up=time.perf_counter() - LAUNCHED - sum(seconds), **columns)
+
+
+def run_trl(options):
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from treadle.data import load_tasks
+
+    stamps = []
+
+    class Stopwatch(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            stamps.append(time.perf_counter())
+
+        on_step_end = on_step_begin
+
+    tasks = load_tasks(f"{options.data}@[0:{options.steps * options.prompts}]")
+    with tempfile.TemporaryDirectory() as out:
+        settings = GRPOConfig(
+            out,
+            max_steps=options.steps,
+            num_generations=GROUP,
+            per_device_train_batch_size=GROUP,
+            gradient_accumulation_steps=options.prompts,
+            max_completion_length=NEW_TOKENS,
+            learning_rate=LR,
+            shuffle_dataset=False,
+            # TRL's defaults of bfloat16 and checkpointing are both slower on a CPU.
+            use_cpu=True,
+            bf16=False,
+            gradient_checkpointing=False,
+            model_init_kwargs={"dtype": torch.float32},
+            report_to=[],
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        GRPOTrainer(
+            MODEL,
+            args=settings,
+            train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": t.prompt}]} for t in tasks]),
+            reward_funcs=lambda completions, **_: [random.random() for _ in completions],
+            peft_config=LoraConfig(r=RANK, target_modules="all-linear"),
+            callbacks=[Stopwatch()],
+        ).train()
+    seconds = [end - start for start, end in zip(stamps[::2], stamps[1::2], strict=True)]
+    report(seconds=seconds, start_up=time.perf_counter() - LAUNCHED - sum(seconds))
+
+
+def compare_cpu(options):
+    common = "--data", options.data, "--steps", options.steps
+    results = {
+        "Treadle, random reward": measure(__file__, "treadle", *common),
+        "TRL": measure(__file__, "trl", *common),  # It computes every row, so the reward cannot change its time.
+        "Treadle, `math`": measure(__file__, "treadle", *common, "--reward", "math"),
+    }
+    steady = {name: fmean(result["seconds"][1:]) for name, result in results.items()}
+    print_table(
+        ["", "Start-up", "First step", "Steady step", "Speed-up", "Peak memory", "Share of TRL's"],
+        [
+            [
+                name,
+                f"{result['start_up']:.0f} s",
+                f"{result['seconds'][0]:.1f} s",
+                f"{steady[name]:.1f} s",
+                f"{steady['TRL'] / steady[name]:.1f}x",
+                f"{result['peak_gib']:.2f} GiB",
+                f"{result['peak_gib'] / results['TRL']['peak_gib']:.0%}",
+            ]
+            for name, result in results.items()
+        ],
+    )
+
+
+def compare_scaling(options):
+    """The same 40 prompts as ten steps and as one, with a cache too small to hold them all at once."""
+    common = "--data", options.data, "--cache-mb", options.cache_mb or 512
+    shapes = {prompts: measure(__file__, "treadle", *common, "--prompts", prompts, "--steps", 40 // prompts) for prompts in (4, 40)}
+    print_table(
+        ["Prompts in a step", "Step", "Peak memory"],
+        [[prompts, f"{fmean(r['seconds']):.1f} s", f"{r['peak_gib']:.2f} GiB"] for prompts, r in shapes.items()],
+    )
+
+
+if __name__ == "__main__":
+    modes = {"cpu": compare_cpu, "scaling": compare_scaling, "treadle": run_treadle, "trl": run_trl}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("mode", choices=modes)
+    parser.add_argument("--data", default="hf:openai/gsm8k:main:train", help="GSM8K's training set")
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--prompts", type=int, default=4)
+    parser.add_argument("--reward", choices=["random", "math"], default="random")
+    parser.add_argument("--cache-mb", type=float)
+    arguments = parser.parse_args()
+    modes[arguments.mode](arguments)

@@ -1,0 +1,90 @@
+"""Each fast operator against its plain twin, in value and in gradient."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from treadle.learner.packing import pack_rows
+from treadle.ops import LowRank, Ops, Span
+from treadle.ops.cpu import CpuOps
+from treadle.ops.cpu.packed import PackedWeights
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_twins(call, *inputs, atol=2e-5, fast=None):
+    results = []
+    for ops in (fast or CpuOps(), Ops()):
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        out = call(ops, *leaves)
+        upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+        with torch.no_grad():
+            results.append([call(ops, *inputs)])
+        results[-1] += [out, *torch.autograd.grad(out, leaves, upstream)]
+    torch.testing.assert_close(*results, atol=atol, rtol=1e-4)
+
+
+def test_elementwise():
+    angles = torch.randn(7, 1, 4)
+    cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+    assert_twins(lambda ops, x, w: ops.rms_norm(x, w, 1e-5), torch.randn(7, 3, 8), torch.randn(8))
+    assert_twins(lambda ops, x: ops.rope(x, cos, sin), torch.randn(7, 3, 8))
+    assert_twins(lambda ops, x: ops.swiglu(x), torch.randn(7, 16))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("rows", [1, 4, 13, 200])
+def test_linear_with_lora_on_some_parts(rows, packed):
+    weight, bias, fast = torch.randn(24, 16).bfloat16().float(), torch.randn(24), CpuOps()
+    fast.prepare([weight] if packed else [])
+
+    def call(ops, x, a, first, last):
+        lora = LowRank(a, (first, last), (slice(0, 8), slice(20, 24)), 0.5)
+        return ops.linear(x, weight, bias, [(slice(None), lora)], ops.swiglu)
+
+    assert_twins(call, torch.randn(rows, 32), torch.randn(6, 16), torch.randn(8, 3), torch.randn(4, 3), atol=2e-4, fast=fast)
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="FBGEMM runs only on x86")
+def test_only_weights_that_lose_nothing_are_packed():
+    exact = torch.randn(64, 64).bfloat16().float()
+    others = [torch.randn(64, 64), exact * 2.0**20, exact * 2.0**-20]
+    packed, x = PackedWeights(), torch.randn(5, 64)
+    packed.add([exact, *others])
+    torch.testing.assert_close(packed.product(x, exact), x @ exact.T)
+    assert [packed.product(x, weight) for weight in others] == [None] * 3
+
+
+@pytest.mark.parametrize("window", [None, 5, 100])
+@pytest.mark.parametrize("seed", range(4))
+def test_tree_attention(seed, window):
+    generator = np.random.default_rng(seed)
+    sequences = [tiny.random_tokens(600 if seed == 0 else 30, seed)]
+    for index in range(8):
+        stem = sequences[generator.integers(len(sequences))]
+        sequences.append(stem[: generator.integers(len(stem))] + tiny.random_tokens(generator.integers(2, 120), index))
+    (pack,) = pack_rows([tiny.row(tokens[:1], tokens[1:]) for tokens in sequences], 10_000)
+    q, k, v = (torch.randn(len(pack.tokens), heads, 8) for heads in (6, 2, 2))
+    assert_twins(lambda ops, *qkv: ops.tree_attention(pack.tree, window, 0.4, CPU)(*qkv), q, k, v)
+
+
+@pytest.mark.parametrize("window", [None, 6])
+@pytest.mark.parametrize("lengths", [[1], [1, 1, 1], [1, 5, 1, 3], [4, 2]])
+def test_paged_attention(lengths, window):
+    generator, starts = np.random.default_rng(0), np.cumsum([0, *lengths])
+    spans = [Span(at, n, generator.permutation(64)[: n + generator.integers(20)]) for at, n in zip(starts, lengths, strict=False)]
+    inputs = torch.randn(starts[-1], 6, 8), torch.randn(64, 2, 8), torch.randn(64, 2, 8)
+    torch.testing.assert_close(*(ops.paged_attention(spans, window, 0.4, CPU)(*inputs) for ops in (CpuOps(), Ops())))
+
+
+@pytest.mark.parametrize("output", [0, 1], ids=["logprobs", "entropy"])
+def test_frozen_head_across_tiles(output):
+    weight, targets, scale = torch.randn(2500, 8), torch.randint(2500, (2100,)), torch.rand(2100) * 2 + 0.1
+    call = lambda ops, hidden: ops.frozen_head_logprobs(weight, hidden, targets, scale)[output]  # noqa: E731
+    assert_twins(call, torch.randn(2100, 8), atol=2e-4)
