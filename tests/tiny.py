@@ -39,6 +39,7 @@ def make_model(folder, family="llama", *, template=TEMPLATE, edit=None, shard_si
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
+        "head_dim": 16,
         "max_position_embeddings": 512,
         "bos_token_id": START,
         "eos_token_id": END,

@@ -13,7 +13,7 @@ from treadle.engine.core import Engine
 from treadle.engine.sampling import draw, uniforms
 from treadle.engine.sequence import Request
 
-PAGE_MB = 2 * 2 * 16 * 2 * 8 * 4 / 2**20
+PAGE_MB = 2 * 2 * 16 * 2 * 16 * 4 / 2**20
 
 
 def submit(engine, model, prompt, **params):
@@ -107,7 +107,9 @@ def test_fault_27_an_answer_carries_on_through_an_update_within_its_budget(tiny_
     assert sample.tokens[:10] == old.tokens[:10]
     np.testing.assert_allclose(sample.logprobs[:10], old.logprobs[:10], atol=2e-5)
     # A prompt that was half read starts again, since its answer claims the new version alone.
-    np.testing.assert_allclose(late.logprobs, learner.forward([tiny.row(prompt, late.tokens)]).logprobs[0][90:], atol=2e-5)
+    np.testing.assert_allclose(
+        late.logprobs, learner.forward([tiny.row(prompt, late.tokens)]).logprobs[0][90:], atol=2e-5
+    )
 
 
 def test_a_failed_step_fails_its_requests_and_the_sampler_goes_on(tiny_model, monkeypatch):
@@ -120,7 +122,7 @@ def test_a_failed_step_fails_its_requests_and_the_sampler_goes_on(tiny_model, mo
 
 
 def draws(probabilities, count=20_000, **params):
-    logits = torch.tensor(probabilities).log().expand(count, -1)
+    logits = torch.tensor(probabilities).log().repeat(count, 1)
     return draw(logits, 1.0, [SamplingParams(**params)] * count, uniforms([7] * count, range(count)))
 
 

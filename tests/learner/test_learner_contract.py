@@ -33,14 +33,21 @@ def branching_rows(seed=0):
     rows = [tiny.row(*pair) for pair in [*sequences, (second, [5]), ([8], [9, 10]), (first, [])]]
     rows[4].mask[24:28] = False
     rows = [
-        Row(tokens=r.tokens, mask=r.mask, temperature=0.5 + i % 3 / 2, inputs={"w": generator.normal(size=len(r.mask)) / 10})
+        Row(
+            tokens=r.tokens,
+            mask=r.mask,
+            temperature=0.5 + i % 3 / 2,
+            inputs={"w": generator.normal(size=len(r.mask)) / 10},
+        )
         for i, r in enumerate(rows)
     ]
     return [rows[index] for index in generator.permutation(len(rows))]
 
 
 def weighted(scores):
-    return (scores.inputs["w"] * (scores.logprobs + 0.3 * scores.entropy)).sum(), {"tokens": torch.ones_like(scores.logprobs).sum()}
+    return (scores.inputs["w"] * (scores.logprobs + 0.3 * scores.entropy)).sum(), {
+        "tokens": torch.ones_like(scores.logprobs).sum()
+    }
 
 
 def snapshot(learner, **adapter):
@@ -75,7 +82,9 @@ def trainable(model):
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(("budget", "recompute"), [(1, False), (45, True), (10_000, False)])
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize(("family", "shape"), [("llama", {"tie_word_embeddings": True, "attention_bias": True}), ("qwen3", {"head_dim": 8})])
+@pytest.mark.parametrize(
+    ("family", "shape"), [("llama", {"tie_word_embeddings": True, "attention_bias": True}), ("qwen3", {"head_dim": 8})]
+)
 def test_the_gradient_is_that_of_unpacked_rows(new_learner, family, shape, policy, budget, recompute, tmp_path):
     folder, rows = tiny.make_model(tmp_path / "model", family, pad_token_id=None, **shape), branching_rows(budget)
     config = LearnerConfig(token_budget=budget, recompute=recompute)

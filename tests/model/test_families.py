@@ -24,10 +24,10 @@ SHAPES = {
     "llama3 rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}}),
     "dynamic rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 4.0}}),
-    "mistral": ("mistral", {"sliding_window": 9, "head_dim": 16}),
+    "mistral": ("mistral", {"sliding_window": 9, "head_dim": 8}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2 with a window": ("qwen2", WINDOW_FROM_LAYER_1),
-    "qwen3": ("qwen3", {"head_dim": 16, "attention_bias": True, **WINDOW_FROM_LAYER_1}),
+    "qwen3": ("qwen3", {"attention_bias": True, **WINDOW_FROM_LAYER_1}),
     "qwen3 yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}}),
     "granite": ("granite", {"tie_word_embeddings": True, **GRANITE}),
 }

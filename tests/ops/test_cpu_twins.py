@@ -1,13 +1,17 @@
 """Each fast operator against its plain twin, in value and in gradient."""
 
+import os
+
 import numpy as np
 import pytest
 import tiny
 import torch
 
 from treadle.learner.packing import pack_rows
-from treadle.ops import LowRank, Ops, Span
+from treadle.ops import LowRank, Ops, Span, choose_ops
 from treadle.ops.cpu import CpuOps
+from treadle.ops.cpu.compiled import CompiledOps
+from treadle.ops.cpu.compiler import BuildError, load_kernels
 from treadle.ops.cpu.packed import PackedWeights
 
 CPU = torch.device("cpu")
@@ -18,9 +22,21 @@ def seeded():
     torch.manual_seed(0)
 
 
-def assert_twins(call, *inputs, atol=2e-5, fast=None):
+@pytest.fixture(params=["torch", "compiled"])
+def fast(request):
+    if request.param == "torch":
+        return CpuOps()
+    try:
+        return CompiledOps(load_kernels())
+    except BuildError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"The kernels need a C compiler with OpenMP: {error}")
+
+
+def assert_twins(fast, call, *inputs, atol=2e-5):
     results = []
-    for ops in (fast or CpuOps(), Ops()):
+    for ops in (fast, Ops()):
         leaves = [x.clone().requires_grad_() for x in inputs]
         out = call(ops, *leaves)
         upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
@@ -30,25 +46,25 @@ def assert_twins(call, *inputs, atol=2e-5, fast=None):
     torch.testing.assert_close(*results, atol=atol, rtol=1e-4)
 
 
-def test_elementwise():
+def test_elementwise(fast):
     angles = torch.randn(7, 1, 4)
     cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
-    assert_twins(lambda ops, x, w: ops.rms_norm(x, w, 1e-5), torch.randn(7, 3, 8), torch.randn(8))
-    assert_twins(lambda ops, x: ops.rope(x, cos, sin), torch.randn(7, 3, 8))
-    assert_twins(lambda ops, x: ops.swiglu(x), torch.randn(7, 16))
+    assert_twins(fast, lambda ops, x, w: ops.rms_norm(x, w, 1e-5), torch.randn(7, 3, 8), torch.randn(8))
+    assert_twins(fast, lambda ops, x: ops.rope(x, cos, sin), torch.randn(7, 3, 8))
+    assert_twins(fast, lambda ops, x: ops.swiglu(x), torch.randn(7, 38) * torch.logspace(-2, 2, 7)[:, None])
 
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("rows", [1, 4, 13, 200])
-def test_linear_with_lora_on_some_parts(rows, packed):
-    weight, bias, fast = torch.randn(24, 16).bfloat16().float(), torch.randn(24), CpuOps()
+def test_linear_with_lora_on_some_parts(fast, rows, packed):
+    weight, bias = torch.randn(24, 16).bfloat16().float(), torch.randn(24)
     fast.prepare([weight] if packed else [])
 
     def call(ops, x, a, first, last):
         lora = LowRank(a, (first, last), (slice(0, 8), slice(20, 24)), 0.5)
         return ops.linear(x, weight, bias, [(slice(None), lora)], ops.swiglu)
 
-    assert_twins(call, torch.randn(rows, 32), torch.randn(6, 16), torch.randn(8, 3), torch.randn(4, 3), atol=2e-4, fast=fast)
+    assert_twins(fast, call, torch.randn(rows, 32), torch.randn(6, 16), torch.randn(8, 3), torch.randn(4, 3), atol=2e-4)
 
 
 @pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="FBGEMM runs only on x86")
@@ -63,7 +79,7 @@ def test_only_weights_that_lose_nothing_are_packed():
 
 @pytest.mark.parametrize("window", [None, 5, 100])
 @pytest.mark.parametrize("seed", range(4))
-def test_tree_attention(seed, window):
+def test_tree_attention(fast, seed, window):
     generator = np.random.default_rng(seed)
     sequences = [tiny.random_tokens(600 if seed == 0 else 30, seed)]
     for index in range(8):
@@ -71,20 +87,43 @@ def test_tree_attention(seed, window):
         sequences.append(stem[: generator.integers(len(stem))] + tiny.random_tokens(generator.integers(2, 120), index))
     (pack,) = pack_rows([tiny.row(tokens[:1], tokens[1:]) for tokens in sequences], 10_000)
     q, k, v = (torch.randn(len(pack.tokens), heads, 8) for heads in (6, 2, 2))
-    assert_twins(lambda ops, *qkv: ops.tree_attention(pack.tree, window, 0.4, CPU)(*qkv), q, k, v)
+    assert_twins(fast, lambda ops, *qkv: ops.tree_attention(pack.tree, window, 0.4, CPU)(*qkv), q, k, v)
 
 
 @pytest.mark.parametrize("window", [None, 6])
 @pytest.mark.parametrize("lengths", [[1], [1, 1, 1], [1, 5, 1, 3], [4, 2]])
-def test_paged_attention(lengths, window):
+@pytest.mark.parametrize("width", [8, 16, 80])
+def test_paged_attention(fast, lengths, window, width):
     generator, starts = np.random.default_rng(0), np.cumsum([0, *lengths])
-    spans = [Span(at, n, generator.permutation(64)[: n + generator.integers(20)]) for at, n in zip(starts, lengths, strict=False)]
-    inputs = torch.randn(starts[-1], 6, 8), torch.randn(64, 2, 8), torch.randn(64, 2, 8)
-    torch.testing.assert_close(*(ops.paged_attention(spans, window, 0.4, CPU)(*inputs) for ops in (CpuOps(), Ops())))
+    spans = [
+        Span(at, n, generator.permutation(128)[: n + generator.integers(100)])
+        for at, n in zip(starts, lengths, strict=False)
+    ]
+    inputs = torch.randn(starts[-1], 6, width), torch.randn(128, 2, width), torch.randn(128, 2, width)
+    torch.testing.assert_close(*(ops.paged_attention(spans, window, 0.4, CPU)(*inputs) for ops in (fast, Ops())))
 
 
 @pytest.mark.parametrize("output", [0, 1], ids=["logprobs", "entropy"])
-def test_frozen_head_across_tiles(output):
+def test_frozen_head_across_tiles(fast, output):
     weight, targets, scale = torch.randn(2500, 8), torch.randint(2500, (2100,)), torch.rand(2100) * 2 + 0.1
     call = lambda ops, hidden: ops.frozen_head_logprobs(weight, hidden, targets, scale)[output]  # noqa: E731
-    assert_twins(call, torch.randn(2100, 8), atol=2e-4)
+    assert_twins(fast, call, torch.randn(2100, 8), atol=2e-4)
+
+
+@pytest.mark.parametrize("width", [32, 24])
+@torch.no_grad()
+def test_several_adapters_in_their_sampling_form(fast, width):
+    x, weight, columns = torch.randn(40, 20), torch.randn(96, 20), (slice(16, 16 + width), slice(64, 96))
+    runs = {3: slice(0, 1), 16: slice(1, 22), 20: slice(25, 40)}
+    updates = [
+        (rows, LowRank(torch.randn(2 * rank, 20), (torch.randn(width, rank), torch.randn(32, rank)), columns, 0.3))
+        for rank, rows in runs.items()
+    ]
+    quick = fast.linear(x, weight, None, [(rows, fast.for_sampling(lora)) for rows, lora in updates])
+    torch.testing.assert_close(quick, Ops().linear(x, weight, None, updates), atol=1e-4, rtol=1e-5)
+
+
+def test_a_missing_compiler_is_said_and_survived(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert type(choose_ops(CPU, torch.float32)) is CpuOps
+    assert "need a C compiler" in caplog.text

@@ -14,6 +14,7 @@ from treadle.errors import TreadleError, suggest
 from treadle.model.loading import Model
 from treadle.model.lora import Adapter
 from treadle.model.weights import check_complete, checkpoint_views, clone_decoder, fill
+from treadle.ops import LowRank
 from treadle.types import DEFAULT_ADAPTER, Weights
 
 
@@ -23,7 +24,7 @@ class Engine:
         self.store = KvStore(model.decoder, config, model.chat.context)
         self.pool = PagePool(self.store.pages)
         self.scheduler = Scheduler(config, self.pool, self.store.copy_slots)
-        self.adapters: dict[str | None, Adapter] = {}
+        self.adapters: dict[str | None, dict[str, LowRank]] = {}
         self.versions: dict[str | None, int] = {None: 0, DEFAULT_ADAPTER: 0}
         self.computed_tokens = 0
 
@@ -82,7 +83,9 @@ class Engine:
             changed += self.versions
         else:
             adapter = Adapter.from_peft(self.decoder, weights.tensors, weights.lora_alpha, self.decoder.dtype)
-            self.adapters[weights.adapter] = adapter
+            self.adapters[weights.adapter] = {
+                name: self.decoder.ops.for_sampling(update) for name, update in adapter.updates.items()
+            }
         self.versions[weights.adapter] = weights.version
         for name in changed:
             self.pool.forget(name)

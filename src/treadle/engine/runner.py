@@ -12,8 +12,9 @@ from treadle.engine.sampling import draw, uniforms
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
 from treadle.model.decoder import Adapters, Batch, Decoder
-from treadle.model.lora import Adapter
-from treadle.ops import Span
+from treadle.ops import LowRank, Span
+
+Adapter = Mapping[str, LowRank]
 
 
 def run_step(
@@ -70,7 +71,7 @@ def _adapter_runs(work: Work, adapters: Mapping[str | None, Adapter]) -> Adapter
     for name, items in groupby(work, key=lambda item: item[0].params.adapter):
         stop = start + sum(count for _, count in items)
         if name in adapters:
-            runs.append((slice(start, stop), adapters[name].updates))
+            runs.append((slice(start, stop), adapters[name]))
         start = stop
     return runs
 
@@ -85,6 +86,6 @@ def _score_prompt(decoder: Decoder, sequence: Sequence, hidden: Tensor, adapter:
             hidden[first : first + len(targets)],
             torch.tensor(targets, device=decoder.device),
             torch.ones(len(targets), device=decoder.device),
-            adapter.updates if adapter else None,
+            adapter,
         )
         scored += logprobs.tolist()

@@ -24,28 +24,28 @@ def uniforms(streams: Sequence[int], positions: Sequence[int]) -> np.ndarray:
 def draw(
     logits_TV: Tensor, logit_scale: float, params: Sequence[SamplingParams], randomness: np.ndarray
 ) -> tuple[Tensor, Tensor]:
-    """A token for each row, and its log-prob under the distribution that it was drawn from."""
+    """A token for each row, and its log-prob under the distribution that it was drawn from. It spends the logits."""
     device, vocab = logits_TV.device, logits_TV.shape[1]
     scale = torch.tensor([logit_scale / (row.temperature or 1.0) for row in params], device=device)
-    scaled = torch.mul(logits_TV, scale[:, None], out=scale.new_empty(logits_TV.shape))
+    scaled = logits_TV.float().mul_(scale[:, None])
     if truncated := [i for i, row in enumerate(params) if row.temperature and (row.top_k or row.top_p < 1)]:
         scaled[truncated] = _truncate(scaled[truncated], [params[i] for i in truncated])
-    scaled -= scaled.amax(-1, keepdim=True)
-    weights = scaled.exp()
+    greedy = [i for i, row in enumerate(params) if not row.temperature]
+    likeliest = scaled[greedy].argmax(-1)
+    weights = scaled.sub_(scaled.amax(-1, keepdim=True)).exp_()
     if vocab % BLOCK:
         weights = F.pad(weights, (0, -vocab % BLOCK))
 
     # Inverse CDF in two levels, a block and then a token in it. There is no long running sum, so it is quick, and
     # rounding noise has a few hundred boundaries to push a draw across rather than the whole vocabulary's.
-    blocks = weights.view(len(weights), -1, BLOCK)
+    blocks = weights.unflatten(-1, (-1, BLOCK))
     block_weights = blocks.sum(-1)
     u = torch.from_numpy(randomness).to(device)
     block = _invert_cdf(block_weights, u[:, 0])
     rows = torch.arange(len(blocks), device=device)
     tokens = (block * BLOCK + _invert_cdf(blocks[rows, block], u[:, 1])).clamp_(max=vocab - 1)
-    if greedy := [i for i, row in enumerate(params) if not row.temperature]:
-        tokens[greedy] = scaled[greedy].argmax(-1)
-    return tokens, scaled[rows, tokens] - block_weights.sum(-1).log()
+    tokens[greedy] = likeliest
+    return tokens, (weights[rows, tokens] / block_weights.sum(-1)).log()
 
 
 def _invert_cdf(weights: Tensor, u: Tensor) -> Tensor:

@@ -24,10 +24,11 @@ def load_model(model: str | Chat, *, device: str = "auto", dtype: str = "auto", 
     """Loads a hub id or a folder: float32 on a CPU, bfloat16 on CUDA. `plain` turns every fast operator off."""
     chat = Chat(model) if isinstance(model, str) else model
     place = choose_device(device)
+    precision = choose_dtype(dtype, place)
     arch = read_architecture(model_folder(chat.model), chat.vocab_size)
     files = weight_files(model_folder(chat.model, weights=True))
     with explain_out_of_memory(f"loading {chat.model}", 'Choose a smaller model, or set dtype = "bfloat16".'):
-        decoder = Decoder(arch, choose_ops(place, plain=plain), place, choose_dtype(dtype, place))
+        decoder = Decoder(arch, choose_ops(place, precision, plain=plain), place, precision)
         # Old checkpoints store RoPE's frequencies, and some store a tied head twice.
         redundant = ("rotary_emb.inv_freq", "lm_head.weight") if arch.tied else ("rotary_emb.inv_freq",)
         tensors = ((name, tensor) for name, tensor in read_tensors(files) if not name.endswith(redundant))

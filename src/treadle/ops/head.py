@@ -29,13 +29,14 @@ class _FrozenHead(torch.autograd.Function):
         peak = torch.full_like(scale, torch.finfo(scale.dtype).min / 2)
         chosen, total, moment = (torch.zeros_like(scale) for _ in range(3))
         expected = torch.zeros_like(hidden, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        spare = scale.new_empty(len(hidden) * min(len(weight), TILE[hidden.device.type][1]))
         for start, rows, logits in _logit_tiles(weight, hidden, scale):
             # Taken from the same product as the sum, so that their rounding cancels however low the temperature.
             own = logits.gather(-1, (targets - start).clamp_(0, len(rows) - 1)[:, None])[:, 0]
             chosen = torch.where(targets >= start, own, chosen)
             previous, peak = peak, torch.maximum(peak, logits.amax(-1))
             decay = (previous - peak).exp()
-            weights = logits.sub_(peak[:, None]).exp()
+            weights = torch.exp(logits.sub_(peak[:, None]), out=spare[: logits.numel()].view_as(logits))
             moment = decay * moment + decay * (previous - peak) * total + logits.mul_(weights).sum(-1)
             total = decay * total + weights.sum(-1)
             if expected is not None:
@@ -63,6 +64,8 @@ class _FrozenHead(torch.autograd.Function):
 
 def _logit_tiles(weight: Tensor, hidden: Tensor, scale: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
     size = TILE[hidden.device.type][1]
+    buffer = hidden.new_empty(len(hidden) * min(len(weight), size))
     for start in range(0, len(weight), size):
         rows = weight[start : start + size]
-        yield start, rows, (hidden @ rows.T).float().mul_(scale[:, None])
+        logits = torch.mm(hidden, rows.T, out=buffer[: len(hidden) * len(rows)].view(len(hidden), -1))
+        yield start, rows, logits.float().mul_(scale[:, None])

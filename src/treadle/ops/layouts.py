@@ -50,3 +50,11 @@ class LowRank:
     @property
     def rank(self) -> int:
         return self.b[0].shape[-1]
+
+    def joined(self) -> "LowRank":
+        """A copy with one part, for decoding, where the number of products matters more than their size."""
+        first, rank = self.columns[0].start, self.rank
+        b = self.a.new_zeros(len(self.a), self.columns[-1].stop - first).T
+        for index, (part, columns) in enumerate(zip(self.b, self.columns, strict=True)):
+            b[columns.start - first : columns.stop - first, index * rank : (index + 1) * rank] = part
+        return LowRank(self.a.T.contiguous().T, (b,), (slice(first, self.columns[-1].stop),), self.scale)

@@ -23,7 +23,13 @@ class Ops:
     def prepare(self, constants: Iterable[Tensor]) -> None:
         """Announces weight matrices that will never change, which a fast twin may keep in another form."""
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None) -> Tensor:
+    def for_sampling(self, lora: LowRank) -> LowRank:
+        """The same update, in the form that is quickest to decode with. It must never change afterwards."""
+        return lora
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None
+    ) -> Tensor:
         x = before(x) if before else x
         y = F.linear(x, weight, bias)
         for rows, lora in updates:

@@ -1,4 +1,4 @@
-"""The `extract` task: one sentence about an order, and a request for one of its fields."""
+"""The `extract` task: one sentence about an order, and a request for its city."""
 
 import random
 
@@ -9,7 +9,7 @@ FIELDS = {
     "city": "Paris Lisbon Oslo Dublin Madrid Vienna Prague Cairo Tokyo Denver Boston Sydney Lima Toronto Berlin Rome",
     "day": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday",
 }
-SENTENCE = "{customer} ordered {quantity} {product}, to be delivered to {city} on {day}."
+SENTENCE = "{customer} ordered {quantity} {product}, to be delivered to {city} on {day}. Give only the city."
 TEST_ROWS, TRAIN_ROWS = 100, 2000
 
 
@@ -19,8 +19,8 @@ def _rows() -> list[dict[str, str]]:
     rows: dict[str, dict[str, str]] = {}
     while len(rows) < TEST_ROWS + TRAIN_ROWS:
         order = {field: generator.choice(values.split()) for field, values in FIELDS.items()}
-        sentence, field = SENTENCE.format(**order), generator.choice(list(FIELDS))
-        rows[sentence] = {"prompt": f"{sentence} Give only the {field}.", "answer": order[field]}
+        prompt = SENTENCE.format(**order)
+        rows[prompt] = {"prompt": prompt, "answer": order["city"]}
     return list(rows.values())
 
 

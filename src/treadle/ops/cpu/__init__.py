@@ -7,16 +7,16 @@ from torch import Tensor
 
 from treadle.ops.cpu.allocator import keep_freed_memory
 from treadle.ops.cpu.decode import decode_attention
-from treadle.ops.cpu.elementwise import RmsNorm, Rope, SwiGlu, inverse_rms, swiglu
+from treadle.ops.cpu.elementwise import Elementwise, RmsNorm, Rope, SwiGlu
 from treadle.ops.cpu.linear import FrozenLayer, FrozenLoraLinear, add_low_rank, product
 from treadle.ops.cpu.packed import PackedWeights
 from treadle.ops.cpu.tree import TreeAttention, plan_blocks
 from treadle.ops.head import frozen_head_logprobs
-from treadle.ops.layouts import Attend, Span, Tree
+from treadle.ops.layouts import Attend, LowRank, Span, Tree
 from treadle.ops.reference import Ops, Prelude, Updates
 
 
-class CpuOps(Ops):
+class CpuOps(Ops, Elementwise):
     def __init__(self) -> None:
         keep_freed_memory()
         self._packed = PackedWeights()
@@ -24,12 +24,16 @@ class CpuOps(Ops):
     def prepare(self, constants: Iterable[Tensor]) -> None:
         self._packed.add(constants)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None) -> Tensor:
+    def for_sampling(self, lora: LowRank) -> LowRank:
+        return lora.joined()
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None
+    ) -> Tensor:
         inputs = before(x) if before else x
         if not torch.is_grad_enabled():
             y = product(inputs, weight, bias, self._packed)
-            for rows, lora in updates:
-                add_low_rank(y[rows], inputs[rows], lora)
+            self.add_updates(y, inputs, updates)
             return y
         if len(updates) == 1 and updates[0][0] == slice(None) and not weight.requires_grad:
             lora = updates[0][1]
@@ -37,16 +41,24 @@ class CpuOps(Ops):
             return FrozenLoraLinear.apply(layer, inputs, x.detach(), *(f.to(x.dtype) for f in (lora.a, *lora.b)))
         return super().linear(inputs, weight, bias, updates)
 
+    def add_updates(self, y: Tensor, x: Tensor, updates: Updates) -> None:
+        for rows, lora in updates:
+            add_low_rank(y[rows], x[rows], lora)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x.dtype != torch.float32:
             return super().rms_norm(x, weight, eps)
-        return RmsNorm.apply(x, weight, eps) if torch.is_grad_enabled() else (x * inverse_rms(x, eps)).mul_(weight)
+        return RmsNorm.apply(self, x, weight, eps) if torch.is_grad_enabled() else self.rms_norm_forward(x, weight, eps)
 
     def rope(self, x_THK: Tensor, cos_T1K: Tensor, sin_T1K: Tensor) -> Tensor:
-        return Rope.apply(x_THK, cos_T1K, sin_T1K) if x_THK.requires_grad else super().rope(x_THK, cos_T1K, sin_T1K)
+        inputs = x_THK, cos_T1K, sin_T1K
+        return Rope.apply(self, *inputs) if torch.is_grad_enabled() else self.rotate(*inputs, 1)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        return SwiGlu.apply(gate_up) if gate_up.requires_grad else swiglu(gate_up)
+        return SwiGlu.apply(self, gate_up) if torch.is_grad_enabled() else self.swiglu_forward(gate_up)
+
+    def decode_attention(self, spans: Sequence[Span], window: int | None, scale: float) -> Attend:
+        return decode_attention(spans, window, scale)
 
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
         blocks = plan_blocks(tree, window)
@@ -64,7 +76,7 @@ class CpuOps(Ops):
         plain = super().paged_attention
         if not decoding:
             return plain(spans, window, scale, device)
-        decode = decode_attention(decoding, window, scale)
+        decode = self.decode_attention(decoding, window, scale)
         if not filling:
             return decode
         fill = plain(filling, window, scale, device)

@@ -45,8 +45,8 @@ def decode_attention(spans: Sequence[Span], window: int | None, scale: float) ->
         keys, values = k_SGK.view(-1, width), v_SGK.view(-1, width)
         reads = pattern(heads, k_SGK.shape[1], len(keys))
         queries = q_THK.contiguous().view(-1, width)
-        scores = torch.sparse.sampled_addmm(reads, queries, keys.T, beta=0.0, alpha=scale).values()
-        weights = scores.view(tokens, heads, -1).add_(padding).softmax(-1).flatten()
+        scores = torch.sparse.sampled_addmm(reads, queries, keys.T, beta=0.0, alpha=scale, out=reads).values()
+        weights = (scores.view(tokens, heads, -1) + padding).softmax(-1).flatten()
         bags = reads.col_indices(), values, reads.crow_indices()
         return F.embedding_bag(*bags, mode="sum", per_sample_weights=weights, include_last_offset=True).view_as(q_THK)
 

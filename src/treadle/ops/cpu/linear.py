@@ -29,7 +29,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, packed: PackedWeight
 def add_low_rank(y: Tensor, x: Tensor, lora: LowRank) -> Tensor:
     """Adds the update to `y`, and returns the low-rank activations."""
     low = F.linear(x, lora.a.to(x.dtype))
-    for part, b, columns in zip(low.split(lora.rank, -1), lora.b, lora.columns, strict=True):
+    parts = low.split(lora.rank, -1) if len(lora.b) > 1 else (low,)
+    for part, b, columns in zip(parts, lora.b, lora.columns, strict=True):
         y[:, columns].addmm_(part, b.to(x.dtype).T, alpha=lora.scale)
     return low
 

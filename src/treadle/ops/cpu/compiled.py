@@ -1,0 +1,104 @@
+"""The CPU operators with `kernels.c` behind the small ones. They take float32, and leave odd shapes to torch."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.ops.cpu import CpuOps
+from treadle.ops.layouts import Attend, LowRank, Span
+from treadle.ops.reference import Updates
+
+PANEL = 16
+JOB_ROWS = 8
+ARGUMENTS = {  # p: pointer, i: integer, f: float
+    "rms_norm": "pppiif",
+    "rope": "ppppiiiif",
+    "swiglu": "ppii",
+    "swiglu_backward": "pppii",
+    "add_low_rank": "pppiii",
+    "decode_attention": "ppppppiiiif",
+}
+_C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
+
+
+class CompiledOps(CpuOps):
+    def __init__(self, library: ctypes.CDLL) -> None:
+        super().__init__()
+        self._c: Any = library
+        self._tables: weakref.WeakKeyDictionary[LowRank, tuple[int, object]] = weakref.WeakKeyDictionary()
+        for name, kinds in ARGUMENTS.items():
+            function = getattr(library, name)
+            function.argtypes, function.restype = [_C_TYPES[kind] for kind in kinds], None
+
+    def for_sampling(self, lora: LowRank) -> LowRank:
+        if any(len(b) % PANEL for b in lora.b):
+            return super().for_sampling(lora)
+        padding = -lora.rank % PANEL
+        a = _panels(F.pad(lora.a.unflatten(0, (-1, lora.rank)), (0, 0, 0, padding)).flatten(0, 1))
+        factors = [_panels(F.pad(b * lora.scale, (0, padding))) for b in lora.b]
+        parts = [(c.start, c.stop - c.start, b.data_ptr()) for c, b in zip(lora.columns, factors, strict=True)]
+        table = np.array([lora.rank + padding, len(parts), a.data_ptr(), *np.ravel(parts)], np.int64)
+        self._tables[lora] = table.ctypes.data, (table, a, factors)  # The table only points at them.
+        return lora
+
+    def add_updates(self, y: Tensor, x: Tensor, updates: Updates) -> None:
+        jobs: list[int] = []
+        for rows, lora in updates:
+            if (table := self._tables.get(lora)) is None:
+                super().add_updates(y, x, [(rows, lora)])
+                continue
+            start, stop, _ = rows.indices(y.shape[0])
+            for first in range(start, stop, JOB_ROWS):
+                jobs += first, min(JOB_ROWS, stop - first), table[0]
+        if jobs:
+            x, listed = x.contiguous(), (ctypes.c_int64 * len(jobs))(*jobs)
+            self._c.add_low_rank(y.data_ptr(), x.data_ptr(), listed, len(jobs) // 3, y.shape[1], x.shape[1])
+
+    def rms_norm_forward(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x, y, width = x.contiguous(), x.new_empty(x.shape), x.shape[-1]
+        self._c.rms_norm(y.data_ptr(), x.data_ptr(), weight.data_ptr(), x.numel() // width, width, eps)
+        return y
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+        tokens, heads, width = x.shape
+        x, y = x if x.stride()[1:] == (width, 1) else x.contiguous(), x.new_empty(x.shape)
+        pointers = y.data_ptr(), x.data_ptr(), cos.data_ptr(), sin.data_ptr()
+        self._c.rope(*pointers, tokens, x.stride(0), heads, width, direction)
+        return y
+
+    def swiglu_forward(self, gate_up: Tensor) -> Tensor:
+        gate_up, y = gate_up.contiguous(), gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
+        self._c.swiglu(y.data_ptr(), gate_up.data_ptr(), *y.shape)
+        return y
+
+    def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> Tensor:
+        dy, gate_up, gradient = dy.contiguous(), gate_up.contiguous(), gate_up.new_empty(gate_up.shape)
+        self._c.swiglu_backward(gradient.data_ptr(), dy.data_ptr(), gate_up.data_ptr(), *dy.shape)
+        return gradient
+
+    def decode_attention(self, spans: Sequence[Span], window: int | None, scale: float) -> Attend:
+        contexts = [span.slots_in(window) for span in spans]
+        slots = torch.from_numpy(np.concatenate(contexts, dtype=np.int64))
+        starts = torch.from_numpy(np.cumsum([0, *map(len, contexts)], dtype=np.int64))
+        fallback = super().decode_attention
+
+        def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
+            tokens, heads, width = q_THK.shape
+            if width % PANEL:
+                return fallback(spans, window, scale)(q_THK, k_SGK, v_SGK)
+            tensors = q_THK.new_empty(q_THK.shape), q_THK.contiguous(), k_SGK, v_SGK, slots, starts
+            self._c.decode_attention(*(x.data_ptr() for x in tensors), tokens, heads, k_SGK.shape[1], width, scale)
+            return tensors[0]
+
+        return attend
+
+
+def _panels(weight: Tensor) -> Tensor:
+    """[outputs, inputs] as [outputs / 16, inputs, 16], which the kernel reads from start to end."""
+    return weight.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()

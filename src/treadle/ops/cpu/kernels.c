@@ -1,0 +1,187 @@
+// The small float32 operators of a decoder layer. As torch calls, they take over a third of a decode step.
+// Portable C: the compiler maps the vector type to the machine that it runs on. OpenMP is torch's own runtime.
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef int64_t i64;
+typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));
+#define LANES 8
+#define AT(pointer) (*(vec *)(pointer))
+#define INLINE static inline __attribute__((always_inline))
+#define WORTH_THREADS 16384
+
+// exp(x) to about one unit in the last place, in a form that vectorises: 2^n times a polynomial of the remainder.
+INLINE float exponential(float x) {
+    x = x < -87.f ? -87.f : x > 88.f ? 88.f : x;
+    float shifted = x * 1.44269504f + 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    float n = shifted - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+    uint32_t bits;
+    memcpy(&bits, &shifted, 4);
+    bits = (bits + 127) << 23;
+    memcpy(&n, &bits, 4);
+    return n * (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * tail))));
+}
+
+INLINE float lane_sum(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+
+void rms_norm(float *y, const float *x, const float *weight, i64 rows, i64 width, double eps) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        const float *in = x + row * width;
+        float squares = 0;
+#pragma omp simd reduction(+ : squares)
+        for (i64 i = 0; i < width; i++) squares += in[i] * in[i];
+        float inverse = 1 / sqrtf(squares / width + (float)eps);
+#pragma omp simd
+        for (i64 i = 0; i < width; i++) y[row * width + i] = in[i] * inverse * weight[i];
+    }
+}
+
+// `direction` -1 turns the other way, which is the gradient.
+void rope(float *y, const float *x, const float *cosines, const float *sines, i64 tokens, i64 token_stride, i64 heads,
+          i64 width, double direction) {
+    i64 half = width / 2;
+    float sign = direction;
+#pragma omp parallel for if (tokens * heads * width > WORTH_THREADS)
+    for (i64 token = 0; token < tokens; token++)
+        for (i64 head = 0; head < heads; head++) {
+            const float *in = x + token * token_stride + head * width;
+            const float *c = cosines + token * width, *s = sines + token * width + half;
+            float *out = y + (token * heads + head) * width;
+#pragma omp simd
+            for (i64 i = 0; i < half; i++) {
+                out[i] = in[i] * c[i] - sign * in[half + i] * s[i];
+                out[half + i] = in[half + i] * c[i] + sign * in[i] * s[i];
+            }
+        }
+}
+
+void swiglu(float *y, const float *gate_up, i64 rows, i64 width) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        const float *gate = gate_up + 2 * row * width, *up = gate + width;
+#pragma omp simd
+        for (i64 i = 0; i < width; i++) y[row * width + i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+    }
+}
+
+void swiglu_backward(float *gradient, const float *dy, const float *gate_up, i64 rows, i64 width) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        const float *gate = gate_up + 2 * row * width, *up = gate + width;
+        float *d_gate = gradient + 2 * row * width, *d_up = d_gate + width;
+#pragma omp simd
+        for (i64 i = 0; i < width; i++) {
+            float sigmoid = 1 / (1 + exponential(-gate[i])), scaled = dy[row * width + i] * sigmoid;
+            d_gate[i] = scaled * up[i] * (1 + gate[i] * (1 - sigmoid));
+            d_up[i] = scaled * gate[i];
+        }
+    }
+}
+
+// c[height, 2 * LANES] += a[height, depth] @ b[depth, 2 * LANES], with the sums held in registers.
+INLINE void tile(float *c, i64 c_stride, const float *a, i64 a_stride, const float *b, i64 depth,
+                 const int height) {
+    vec sums[4][2] = {0};
+    for (i64 k = 0; k < depth; k++)
+        for (int row = 0; row < height; row++) {
+            sums[row][0] += a[row * a_stride + k] * AT(b + k * 2 * LANES);
+            sums[row][1] += a[row * a_stride + k] * AT(b + k * 2 * LANES + LANES);
+        }
+    for (int row = 0; row < height; row++) {
+        AT(c + row * c_stride) += sums[row][0];
+        AT(c + row * c_stride + LANES) += sums[row][1];
+    }
+}
+
+// Adds a[rows, depth] @ b to c, where b is stored as panels: [columns / 16, depth, 16].
+INLINE void add_product(float *c, i64 c_stride, const float *a, i64 a_stride, const float *b, i64 rows, i64 depth,
+                        i64 columns) {
+    for (i64 column = 0; column < columns; column += 2 * LANES) {
+        const float *panel = b + column * depth;
+        i64 row = 0;
+        for (; row + 4 <= rows; row += 4)
+            tile(c + row * c_stride + column, c_stride, a + row * a_stride, a_stride, panel, depth, 4);
+        for (; row < rows; row++)
+            tile(c + row * c_stride + column, c_stride, a + row * a_stride, a_stride, panel, depth, 1);
+    }
+}
+
+// Adds LoRA updates to y. Each job is: first row, rows (at most 16), and the address of an update's table, which is
+// rank, parts, the address of A's panels, and for each part its first column, its columns and the address of B's panels.
+void add_low_rank(float *y, const float *x, const i64 *jobs, i64 count, i64 outputs, i64 inputs) {
+#pragma omp parallel for schedule(dynamic) if (count > 1)
+    for (i64 job = 0; job < count; job++) {
+        i64 first = jobs[3 * job], rows = jobs[3 * job + 1];
+        const i64 *table = (const i64 *)jobs[3 * job + 2];
+        i64 rank = table[0], width = rank * table[1];
+        float low[rows * width];
+        memset(low, 0, sizeof low);
+        add_product(low, width, x + first * inputs, inputs, (const float *)table[2], rows, inputs, width);
+        for (i64 part = 0; part < table[1]; part++) {
+            const i64 *own = table + 3 + 3 * part;
+            add_product(y + first * outputs + own[0], outputs, low + part * rank, width, (const float *)own[2], rows,
+                        rank, own[1]);
+        }
+    }
+}
+
+// out[vectors * LANES] += the weighted sum of some cache rows.
+INLINE void add_values(float *out, const float *values, i64 slot_stride, const i64 *slots, const float *weights,
+                       i64 count, const int vectors) {
+    vec sums[8] = {0};
+    for (i64 j = 0; j < count; j++)
+        for (int i = 0; i < vectors; i++) sums[i] += weights[j] * AT(values + slots[j] * slot_stride + i * LANES);
+    for (int i = 0; i < vectors; i++) AT(out + i * LANES) += sums[i];
+}
+
+// Token t attends to slots[starts[t] : starts[t + 1]], a chunk at a time with a running softmax. The query heads that
+// share a key-value head take their turns at a chunk while it is in cache.
+void decode_attention(float *y, const float *q, const float *keys, const float *values, const i64 *slots,
+                      const i64 *starts, i64 tokens, i64 heads, i64 kv_heads, i64 width, double scale) {
+    enum { CHUNK = 32 };
+    i64 group = heads / kv_heads, slot_stride = kv_heads * width;
+#pragma omp parallel for collapse(2) schedule(dynamic)
+    for (i64 token = 0; token < tokens; token++)
+        for (i64 kv = 0; kv < kv_heads; kv++) {
+            i64 first = (token * heads + kv * group) * width, end = starts[token + 1];
+            const float *k = keys + kv * width, *v = values + kv * width;
+            float peaks[group], totals[group], weights[CHUNK];
+            for (i64 head = 0; head < group; head++) peaks[head] = -INFINITY, totals[head] = 0;
+            memset(y + first, 0, group * width * sizeof(float));
+            for (i64 at = starts[token]; at < end; at += CHUNK) {
+                i64 count = end - at < CHUNK ? end - at : CHUNK;
+                for (i64 head = 0; head < group; head++) {
+                    const float *query = q + first + head * width;
+                    float *out = y + first + head * width, peak = peaks[head], total = 0;
+                    for (i64 j = 0; j < count; j++) {
+                        i64 row = slots[at + j] * slot_stride;
+                        const float *ahead = head == 0                        ? v + row
+                                             : head == 1 && at + CHUNK + j < end ? k + slots[at + CHUNK + j] * slot_stride
+                                                                                 : query;
+                        vec even = {0}, odd = {0};
+                        for (i64 i = 0; i < width; i += 2 * LANES) {
+                            __builtin_prefetch(ahead + i);
+                            even += AT(query + i) * AT(k + row + i);
+                            odd += AT(query + i + LANES) * AT(k + row + i + LANES);
+                        }
+                        weights[j] = lane_sum(even + odd) * (float)scale;
+                        peak = weights[j] > peak ? weights[j] : peak;
+                    }
+#pragma omp simd reduction(+ : total)
+                    for (i64 j = 0; j < count; j++) total += weights[j] = exponential(weights[j] - peak);
+                    float decay = exponential(peaks[head] - peak);
+                    peaks[head] = peak, totals[head] = totals[head] * decay + total;
+                    for (i64 i = 0; i < width; i += LANES) AT(out + i) *= decay;
+                    i64 i = 0;
+                    for (; i + 8 * LANES <= width; i += 8 * LANES)
+                        add_values(out + i, v + i, slot_stride, slots + at, weights, count, 8);
+                    for (; i < width; i += 2 * LANES) add_values(out + i, v + i, slot_stride, slots + at, weights, count, 2);
+                }
+            }
+            for (i64 head = 0; head < group; head++)
+                for (i64 i = 0; i < width; i += LANES) AT(y + first + head * width + i) /= totals[head];
+        }
+}
