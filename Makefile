@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint docs install
+
+demo: .venv/installed
+	$(BIN)/treadle train extract
+
+install: .venv/installed
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The table of keys ends docs/configuration.md, and is generated from the config classes.
+docs: .venv/installed
+	sed '/^| Key | Default/,$$d' docs/configuration.md > .venv/configuration.md
+	$(BIN)/treadle keys >> .venv/configuration.md
+	mv .venv/configuration.md docs/configuration.md
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Treadle needs Python 3.11 or newer: set PYTHON.")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv. The first time takes a few minutes."
+	$(PIP) --upgrade 'pip>=25.1'
+	$(PIP) --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(PIP) --group dev
+	touch $@

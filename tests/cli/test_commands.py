@@ -1,0 +1,174 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import runs
+import tiny
+
+import treadle
+from treadle.recipes import orders, recipe_names
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def config_file(run_config, tmp_path):
+    return runs.write_toml(tmp_path / "config.toml", run_config)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["keys"], ["train", "no-such-recipe"]])
+def test_help_and_early_errors_do_not_import_torch(arguments):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "treadle", *arguments], capture_output=True, text=True
+    )
+    assert "cyclopts" in result.stderr and " torch\n" not in result.stderr
+    assert result.returncode == ("no-such-recipe" in arguments)
+
+
+def test_data_and_score(command, tmp_path):
+    (tmp_path / "rows.csv").write_text("Question;Answer\r\n1+1?;2\r\nWhy?;\r\n", encoding="utf-16")
+    _, out, _ = command("data", tmp_path / "rows.csv")
+    assert tiny.read_lines(out) == [{"prompt": "1+1?", "answer": "2"}, {"prompt": "Why?", "answer": ""}]
+    rows = [{"completion": "So 1,250.", "answer": 1250, "id": "a"}, {"completion": "", "answer": "3"}]
+    file = tiny.write_lines(tmp_path / "answers.jsonl", rows)
+    assert tiny.read_lines(command("score", file, "--reward", "math")[1]) == [
+        rows[0] | {"reward": 1},
+        rows[1] | {"reward": 0},
+    ]
+    assert tiny.read_lines(command("score", file, "--reward", "{ math = { strict = true } }")[1])[0]["reward"] == 0
+
+
+def test_train_with_flags_then_rollouts(command, config_file, run_config, tmp_path):
+    flags = ["--steps", 2, "--rollout.group-size=3", "--data.shuffle", "false", "--rollout.stop", "\n\n"]
+    flags += [
+        "--data.train",
+        f"{run_config['data']['train']}@[2:]",
+        "--data.eval.held-out",
+        run_config["data"]["train"],
+    ]
+    status, _, messages = command("train", config_file, *flags)
+    assert status == 0
+    assert all(text in messages for text in ("Before", "After", "treadle export", "tokens/s", "left"))
+    lines = tiny.read_lines(command("rollouts", run_config["out"])[1])
+    assert [(line["step"], line["row"]) for line in lines[::3]] == [
+        (1, 2),
+        (1, 3),
+        (1, 4),
+        (1, 5),
+        (2, 6),
+        (2, 7),
+        (2, 2),
+        (2, 3),
+    ]
+    for line in lines:
+        assert line["prompt"] == f"question {line['row']}"
+        assert len({len(line[key]) for key in ("tokens", "mask", "logprobs", "versions")}) == 1
+        assert {"group", "completion", "status", "reward"} <= line.keys()
+    assert sum(line["advantage"] for line in lines) == pytest.approx(0, abs=1e-6) and any(
+        line["advantage"] for line in lines
+    )
+    assert len(tiny.read_lines(command("rollouts", run_config["out"], "--step", 2)[1])) == 12
+    assert "eval/held-out/score" in (tmp_path / "run/metrics.jsonl").read_text()
+
+
+def test_paths_in_a_config_are_found_beside_it(run_config, tmp_path, monkeypatch):
+    file = runs.write_toml(
+        tmp_path / "c.toml", run_config | {"reward": "reward.py:letters", "data": {"train": "train.jsonl"}}
+    )
+    monkeypatch.chdir(ROOT)
+    assert treadle.load_config(file) == treadle.load_config(run_config)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("lora", [{"rank": 4, "alpha": 6}, {"rank": 2, "targets": ["q_proj", "lm_head"]}, {"rank": 0}])
+def test_an_export_gives_the_same_logprobs_everywhere(command, run_config, lora, merge, tmp_path):
+    base = tiny.make_model(tmp_path / "tied", "qwen3", tie_word_embeddings=True)
+    run, to = treadle.train(run_config | {"model": base, "lora": lora, "steps": 2}).path, tmp_path / "export"
+    assert command("export", run, "--to", to, *["--merge"] * merge)[0] == 0
+    adapter = lora["rank"] and not merge
+    model = peft.PeftModel.from_pretrained(tiny.oracle(base), to) if adapter else tiny.oracle(to).requires_grad_(False)
+    (from_run,), (from_export,), (untrained,) = (
+        tiny.read_lines(command("sample", target, "hello", "--seed", 1, "--max-tokens", 8)[1])
+        for target in (run, to, base)
+    )
+    assert from_run["tokens"] == from_export["tokens"] and from_run["logprobs"] != untrained["logprobs"]
+    prompt = treadle.load_model(base).chat.encode("hello")
+    expected = tiny.oracle_logprobs(model, prompt + from_run["tokens"])[len(prompt) :]
+    np.testing.assert_allclose(from_run["logprobs"], expected, atol=5e-5)
+    assert "already exists" in command("export", run, "--to", to)[2]
+
+
+def test_eval_of_a_run_and_of_a_model(command, run_config, tiny_folder, tmp_path):
+    data = run_config["data"]["train"]
+    run = treadle.train(run_config, {"data.eval": {"test": data}})
+    for flags, line in (([], run.metrics[-1]), (["--step", 0], run.metrics[0])):
+        assert json.loads(command("eval", run.path, *flags)[1])["eval/test/score"] == line["eval/test/score"]
+    flags = [
+        "--data",
+        data,
+        "--data",
+        f"two={data}@[:2]",
+        "--reward",
+        run_config["reward"],
+        "--samples",
+        6,
+        "--max-tokens",
+        8,
+    ]
+    scores = json.loads(command("eval", tiny_folder, *flags, "--eval.pass-reward", 0.4, "--answers", tmp_path / "a")[1])
+    assert (scores["eval/train/episodes"], scores["eval/two/episodes"]) == (48, 12)
+    assert 0 < scores["eval/train/pass@1"] < scores["eval/train/pass@4"] <= scores["eval/train/pass@6"]
+    assert len((tmp_path / "a").read_text().splitlines()) == 60
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--rollout.groupsize", 4], "Did you mean 'rollout.group_size'"),
+        (["--lr", 1], "Did you mean 'optimizer.lr'"),
+        (["--rollout.top-p", 0.9], "top_p cannot be used in training"),  # Fault 7.
+        (["--steps", "many"], "steps = 'many'"),
+        (["--steps"], "--steps needs a value"),
+        (["--optimizer.lr", -1], "optimizer.lr = '-1'"),
+        (["--reward", "maths"], "Did you mean 'math'"),
+        (["--algorithm.loss", "pop"], "Unknown loss 'pop'"),
+        (["--data.train", "missing.jsonl"], "missing.jsonl"),
+        (["--model", "./no/such/folder"], "does not exist"),
+        (["--rollout.max-tokens", 600], "whole context is 512"),
+        (["stray"], "'stray' is not a flag"),
+    ],
+)
+def test_bad_input_gets_one_message_before_the_model_loads(
+    command, config_file, run_config, flags, message, monkeypatch
+):
+    monkeypatch.setattr("treadle.model.loading.load_model", None)
+    status, out, messages = command("train", config_file, *flags)
+    assert (status, out, messages.count("\n")) == (1, "", 1)
+    assert message in messages
+    assert not Path(run_config["out"], "config.json").exists()
+
+
+def test_text_is_shown_as_text(command, tmp_path):
+    messages = command("data", tmp_path / "[bold]\x1b[2J.jsonl")[2]
+    assert "[bold]\\x1b[2J.jsonl" in messages
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_every_recipe_trains(name, tiny_folder, run_config):
+    changes = {key: run_config[key] for key in ("model", "out")} | {"steps": 1, "rollout.max_tokens": 4}
+    if treadle.load_config(name).data.train.startswith("hf:"):
+        changes |= {"data.train": run_config["data"]["train"], "data.eval": {}}
+    assert runs.steps(treadle.train(name, changes))[0]["gap/mean_abs"] < 1e-4
+
+
+def test_extracts_evaluation_prompts_are_unseen():
+    assert len({row["prompt"] for row in orders.test()} - {row["prompt"] for row in orders.train()}) == 100
+
+
+def test_the_config_reference_is_current(command):
+    assert command("keys")[1] in (ROOT / "docs/configuration.md").read_text(), "Run `make docs`."
