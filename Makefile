@@ -10,7 +10,7 @@ demo: .venv/installed
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -33,5 +33,5 @@ docs: .venv/installed
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(PIP) --group dev
+	$(PIP) --editable '.[all]' --group dev
 	touch $@

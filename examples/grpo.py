@@ -16,7 +16,7 @@ def main(data, model="HuggingFaceTB/SmolLM2-135M-Instruct", steps=20):
 
     environment = partial(treadle.SingleTurn, grader=treadle.Grader("f1"))
     params = treadle.SamplingParams(max_tokens=16)
-    with treadle.Collector(environment, sampler, treadle.load_tasks(data), group_size=8, params=params) as collector:
+    with treadle.Collector(environment, sampler, treadle.load_tasks(data), batch_size=8, params=params) as collector:
         for step, batch in enumerate(islice(collector, int(steps)), 1):
             rows = [row for row in algorithm.rows(batch) if algorithm.has_gradient(row)]
             learner.forward_backward(rows, algorithm.loss)

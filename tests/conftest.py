@@ -6,6 +6,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 
+pytest_plugins = ["ray_fixtures"]
+
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import treadle
 from treadle.loop.folder import RunFolder
+from treadle.queue.records import read_records
 
 
 def steps(run):
@@ -26,7 +27,7 @@ def untimed(run):
 
 def records(out):
     with closing(treadle.SqliteQueue(Path(out) / "queue.sqlite")) as queue:
-        return [record.to_json() for record in queue.records()]
+        return [record.to_json() for record in read_records(queue)]
 
 
 def consumed(out):

@@ -10,11 +10,13 @@ from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
 from treadle.loop.config import Config
 from treadle.loop.config_files import load_config
+from treadle.loop.dispatch import dispatch
 from treadle.loop.exporting import export
 from treadle.loop.launch import Run, train
 from treadle.model.config import LoraConfig
 from treadle.model.loading import load_model
 from treadle.queue.sqlite import SqliteQueue
+from treadle.queue.transfer import TransferQueue
 from treadle.rewards import Grader
 from treadle.rollout.collector import Collector
 from treadle.rollout.environment import Action, Environment, Opening, SingleTurn, Step
@@ -38,5 +40,6 @@ __all__ = [
     "Action", "AdamStep", "Algorithm", "AlgorithmConfig", "Collector", "Config", "EngineConfig", "Environment",
     "Grader", "Learner", "LearnerConfig", "LocalLearner", "LoraConfig", "NativeSampler", "Opening", "PassResult",
     "Queue", "Row", "Run", "Sample", "Sampler", "SamplingParams", "Scores", "SingleTurn", "SqliteQueue", "Step", "Task",
-    "Trajectory", "TreadleError", "Turn", "Weights", "export", "load_config", "load_model", "load_tasks", "train",
+    "Trajectory", "TransferQueue", "TreadleError", "Turn", "Weights",
+    "dispatch", "export", "load_config", "load_model", "load_tasks", "train",
 ]  # fmt: skip

@@ -13,6 +13,7 @@ from treadle.types import Message
 
 Tools = list[dict[str, Any]] | None
 
+_THINK = "<think>"
 _TURN_MARK = "TREADLE0TURN0MARK"
 
 
@@ -109,6 +110,12 @@ class Chat:
         """Sampled tokens as text, less the stop token. Other special tokens, such as `</think>`, carry meaning."""
         return self.decode(tokens[:-1] if len(tokens) and tokens[-1] in self.stop_ids else tokens)
 
+    def turn_text(self, prompt: Sequence[int], tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
+        """What a grader should read: the answer up to any stop string, and `<think>` if the template wrote that."""
+        text = self.answer_text(tokens)
+        text = text[: min((text.find(string) for string in stop if string in text), default=len(text))]
+        return _THINK + text if self.decode(prompt[-len(_THINK) - 2 :]).rstrip().endswith(_THINK) else text
+
     def save(self, folder: Path) -> None:
         """Writes the tokenizer, with the template that is in use here."""
         self.tokenizer.chat_template = self._template
@@ -121,7 +128,10 @@ class Chat:
             return self.tokenizer.get_chat_template() if self.tokenizer.chat_template else None
         if not Path(choice).is_file():
             raise TreadleError(f"chat.template is {choice!r}, which is neither `model`, `none` nor a file.")
-        return Path(choice).read_text(encoding="utf-8-sig")
+        try:
+            return Path(choice).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise TreadleError(f"The chat template {choice} is not UTF-8. Save it as that.") from error
 
 
 def as_messages(prompt: str | list[Message]) -> list[Message]:

@@ -7,6 +7,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import psutil
@@ -60,7 +61,11 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
+    available = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")  # In a container, psutil reports the host's memory.
+    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+        return max(0, min(available, int(text) - psutil.Process().memory_info().rss))
+    return available
 
 
 @contextlib.contextmanager

@@ -8,6 +8,14 @@ class TreadleError(Exception):
     """A problem that the user can mend. The command line prints its message without a traceback."""
 
 
+class GradientNotFinite(TreadleError):
+    """An update was refused. The weights are as they were."""
+
+
+class Diverged(TreadleError):
+    """The weights give numbers that are not finite, so they are not worth saving."""
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `name`, or else lists them all."""
     known = sorted(choices)
@@ -21,3 +29,7 @@ def check_format(source: object, found: object, newest: int) -> None:
         raise TreadleError(f"{source} was not written by Treadle: it has no format version.")
     if found > newest:
         raise TreadleError(f"{source} has format {found}, and this Treadle reads up to {newest}. Upgrade Treadle.")
+
+
+def missing_extra(what: str, extra: str) -> TreadleError:
+    return TreadleError(f"{what} needs the `{extra}` extra. In Treadle's folder, run: pip install '.[{extra}]'")

@@ -32,11 +32,12 @@ class _Handler(logging.Handler):
 def showing_log(level: int = logging.INFO) -> Iterator[None]:
     """Shows Treadle's log here, unless the program has set up logging of its own."""
     logger, handler = logging.getLogger("treadle"), _Handler()
-    if logger.hasHandlers():
+    if logger.hasHandlers() and not any(isinstance(each, _Handler) for each in logger.handlers):
         yield
         return
     previous = logger.level
-    logger.addHandler(handler)
+    if not logger.handlers:
+        logger.addHandler(handler)
     logger.setLevel(level)
     try:
         yield

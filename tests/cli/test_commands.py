@@ -140,6 +140,7 @@ def test_eval_of_a_run_and_of_a_model(command, run_config, tiny_folder, tmp_path
         (["--data.train", "missing.jsonl"], "missing.jsonl"),
         (["--model", "./no/such/folder"], "does not exist"),
         (["--rollout.max-tokens", 600], "whole context is 512"),
+        (["--steps", 1, "--steps", 2], "given twice"),
         (["stray"], "'stray' is not a flag"),
     ],
 )

@@ -109,3 +109,21 @@ def test_changes_can_be_accepted(run_config):
 def test_a_folder_that_holds_something_else_is_refused(run_config, tiny_folder):
     with pytest.raises(TreadleError, match="not empty and holds no run"):
         treadle.train(run_config, {"out": tiny_folder})
+
+
+def test_accepted_changes_never_train_on_rollouts_from_before_them(run_config):
+    treadle.train(run_config, {"checkpoint": {"every": 2, "keep": 0}})
+    run = treadle.train(run_config, {"reward": lambda completion, answer: 100}, from_step=2, accept_changes=True)
+    assert [line["reward/mean"] for line in run.metrics[2:]] == [100, 100]
+
+
+def test_a_run_without_its_queue_is_refused(run_config):
+    RunFolder(treadle.train(run_config, {"steps": 1}).path).queue_path.unlink()
+    with pytest.raises(TreadleError, match=r"queue.sqlite is missing"):
+        treadle.train(run_config)
+
+
+def test_diverged_weights_are_not_saved(run_config):
+    with pytest.raises(TreadleError, match="not finite"):
+        treadle.train(run_config, {"optimizer.lr": 1e30})
+    assert RunFolder(run_config["out"]).checkpoint_steps() == []

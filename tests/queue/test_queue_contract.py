@@ -1,6 +1,10 @@
-"""What every Queue promises."""
+"""What every Queue and every Link promises."""
 
 import random
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,13 +12,50 @@ import tiny
 
 import treadle
 from treadle import TreadleError, Turn
+from treadle.queue import transfer
+from treadle.queue.config import QueueConfig
+from treadle.queue.link import Bulletin, Order
+from treadle.queue.opening import producer_link, trainer_link
+
+CAPACITY = 3
+PRODUCER = """
+import sys
+from pathlib import Path
+from treadle.queue.config import QueueConfig
+from treadle.queue.opening import producer_link
+from treadle.types import Trajectory
+
+link = producer_link(QueueConfig.model_validate_json(sys.argv[1]), Path(sys.argv[2]), "model")
+link.open_group("g", 2)
+version = link.bulletin().version
+link.put([Trajectory(tokens=[5, 6], mask=[0, 1], logprobs=[0, -1], versions=[-1, version], group="g", episode=1)])
+link.close()
+"""
 
 
-@pytest.fixture(params=["sqlite"])
-def queue(request, tmp_path):
-    queue = treadle.SqliteQueue(tmp_path / "queue.sqlite")
-    yield queue
-    queue.close()
+@pytest.fixture(params=["sqlite", "transfer_queue"])
+def config(request, run_id):
+    if request.param == "sqlite":
+        return QueueConfig()
+    return QueueConfig(
+        backend=request.param, address=request.getfixturevalue("transfer_service").address, run_id=run_id
+    )
+
+
+@pytest.fixture
+def queue(config, tmp_path):
+    """The trainer's end."""
+    with (
+        closing(treadle.SqliteQueue(tmp_path / "queue.sqlite", CAPACITY)) as record,
+        closing(trainer_link(config, record, "model", group_size=8, temperature=1.0)) as link,
+    ):
+        yield link
+
+
+@pytest.fixture
+def producer(config, queue, tmp_path):
+    with closing(producer_link(config, tmp_path / "queue.sqlite", "model")) as link:
+        yield link
 
 
 def test_a_trajectory_comes_back_whole(queue):
@@ -28,7 +69,7 @@ def test_a_trajectory_comes_back_whole(queue):
         "temperature": 0.7,
         "row": 41,
     }
-    sent = tiny.trajectory("it's a/group", **details)
+    sent = replace(tiny.trajectory("it's a/group"), **details)
     queue.open_group(sent.group, 1)
     queue.put([sent])
     ((got,),) = queue.take(1, step=1)
@@ -69,3 +110,46 @@ def test_a_trajectory_that_has_no_place_is_refused_with_its_batch(queue):
         with pytest.raises(TreadleError, match=message):
             queue.put([tiny.trajectory(), stray])
     assert queue.take(1, step=1) == []
+
+
+def test_a_group_keeps_its_size(queue, producer):
+    for name, end in (("a", queue), ("b", producer)):
+        end.open_group(name, 2)
+        with pytest.raises(TreadleError, match="opened with 2 episodes, not 3"):
+            end.open_group(name, 3)
+
+
+def test_a_producer_fills_a_group_that_the_trainer_opened(queue, producer):
+    queue.open_group("g", 2)
+    assert producer.put([tiny.trajectory(episode=episode) for episode in (0, 1, 1)]) == 2
+    assert [t.key for t in queue.take(1, step=1)[0]] == ["g/0/0", "g/1/0"]
+
+
+def test_a_full_queue_holds_producers_back_until_it_is_drained(queue, producer, monkeypatch):
+    monkeypatch.setattr(transfer, "BACKLOG_ROWS", 2)
+    sent = 0
+    while producer.open_group(str(sent), 1):
+        sent += producer.put([tiny.trajectory(str(sent))])
+        queue.receive()
+        assert sent <= CAPACITY + 2
+    assert sent >= CAPACITY
+    assert not queue.open_group("new", 1)
+    assert producer.open_group("0", 1)
+    assert [t.group for step in (1, 2) for (t,) in queue.take(9, step)] == [str(n) for n in range(sent)]
+    assert producer.open_group(str(sent), 1)
+
+
+def test_producers_read_the_latest_bulletin(queue, producer):
+    assert producer.bulletin() is None
+    first = Bulletin(restart=1, version=2, weights="/weights", orders=(Order("7.1", 7, (0, 3)),), digest="abc")
+    for bulletin in (first, Bulletin(restart=1, version=3, finished=True)):
+        queue.post(bulletin)
+        assert producer.bulletin() == bulletin
+
+
+def test_another_process_puts(config, queue, tmp_path):
+    queue.post(Bulletin(restart=0, version=4))
+    subprocess.run([sys.executable, "-c", PRODUCER, config.model_dump_json(), tmp_path / "queue.sqlite"], check=True)
+    queue.receive()
+    queue.put([tiny.trajectory()])
+    assert [t.version_range for t in queue.take(1, step=1)[0]] == [(0, 0), (4, 4)]

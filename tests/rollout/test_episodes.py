@@ -7,6 +7,7 @@ import tiny
 
 import treadle
 from treadle import Sample, SamplingParams, Step, Task
+from treadle.chat import Chat
 from treadle.rollout.episode import Player
 
 
@@ -103,3 +104,26 @@ def test_a_failing_environment_gives_a_masked_trajectory_and_is_closed(tiny_mode
     assert (trajectory.status, trajectory.reason, trajectory.reward) == ("failed", reason, None)
     assert error in trajectory.error
     assert Echo.closed and not trajectory.mask.any()
+
+
+def test_fault_19_reasoning_that_the_template_opened_earns_nothing_until_it_closes(tmp_path):
+    chat = Chat(tiny.make_model(tmp_path, template=tiny.TEMPLATE + "<think>\n"))
+    with treadle.Grader("math") as grader:
+        for text, reward in (("Maybe \\boxed{18}, but", 0), ("Hm.</think> \\boxed{18}", 1)):
+            player = Player(
+                partial(treadle.SingleTurn, grader=grader), Scripted(chat, chat.encode_text(text)), SamplingParams()
+            )
+            assert asyncio.run(player.play(Task("q", "18"), "g", 0, seed=0)).reward == reward
+
+
+def test_a_grader_reads_up_to_the_stop_string_and_is_not_timed_as_the_environment(tiny_model):
+    async def slow(completion, answer):
+        await asyncio.sleep(0.3)
+        return completion == answer
+
+    sampler = Scripted(tiny_model.chat, tiny_model.chat.encode_text("there\nQ:"))
+    with treadle.Grader(slow) as grader:
+        trajectory = play(
+            partial(treadle.SingleTurn, grader=grader), sampler, SamplingParams(stop=("\nQ:",)), timeout=0.1
+        )
+    assert (trajectory.reward, trajectory.completion, trajectory.mask.sum()) == (1, "there", 8)

@@ -16,7 +16,9 @@ from treadle.types import Row, Scores, Trajectory
 
 
 class Algorithm:
-    def __init__(self, config: AlgorithmConfig | None = None) -> None:
+    def __init__(self, config: AlgorithmConfig | None = None, *, stale: bool = False) -> None:
+        """With `stale`, rows may come from older weights, and the ratio is taken to the sampler's log-probs."""
+        self._stale = stale
         self.config = config = config or AlgorithmConfig()
         self._advantage = choose("advantage", config.advantage, ADVANTAGES)
         self._loss = choose("loss", config.loss, LOSSES)
@@ -44,6 +46,7 @@ class Algorithm:
                 routes=t.routes,
                 inputs={
                     "advantages": np.where(mask, advantages.get((t.group, t.episode), 0.0), 0.0),
+                    "sampler_logprobs": t.logprobs,
                     "weights": np.where(mask, weights.get((t.group, t.episode), 0.0), 0.0),
                 },
             )
@@ -55,8 +58,9 @@ class Algorithm:
         return bool(row.inputs["advantages"].any())
 
     def loss(self, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        # With one update a step, this very pass gives the old log-probs.
-        losses = self._loss(scores.logprobs, scores.logprobs.detach(), scores.inputs["advantages"], self.config)
+        # With one update a step and no staleness, this very pass gives the old log-probs.
+        old_logprobs = scores.inputs["sampler_logprobs"] if self._stale else scores.logprobs.detach()
+        losses = self._loss(scores.logprobs, old_logprobs, scores.inputs["advantages"], self.config)
         return (losses * scores.inputs["weights"]).sum(), {}
 
     def _advantages(self, trajectories: Sequence[Trajectory]) -> dict[tuple[str, int], float]:

@@ -7,7 +7,7 @@ from importlib import metadata
 
 from cyclopts import App, Parameter
 
-from treadle.cli import files, policies, training
+from treadle.cli import files, policies, queue_service, training
 from treadle.errors import TreadleError
 from treadle.terminal import say, showing_log
 
@@ -22,6 +22,8 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 app.command(training.train)
+app.command(training.dispatch)
+app.command(queue_service.queue)
 app.command(training.keys)
 app.command(files.data)
 app.command(files.score)
@@ -39,7 +41,8 @@ def main(arguments: list[str] | None = None) -> None:
     except TreadleError as error:
         _fail(str(error))
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        sys.stdout.flush()
+        os._exit(INTERRUPTED)  # All is saved and closed by now. An orderly exit would wait for a model that is loading.
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:

@@ -78,13 +78,14 @@ def rollouts(run: str, /, *, step: int | None = None) -> None:
     from contextlib import closing
 
     from treadle.loop.folder import RunFolder
+    from treadle.queue.records import read_records
     from treadle.queue.sqlite import SqliteQueue
 
     folder = RunFolder(run)
     folder.record()
     if folder.queue_path.exists():
         with closing(SqliteQueue(folder.queue_path)) as queue:
-            print_lines(record.to_json() for record in queue.records(step))
+            print_lines(record.to_json() for record in read_records(queue, step))
 
 
 def print_lines(rows: Iterable[Mapping[str, Any]]) -> None:

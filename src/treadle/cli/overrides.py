@@ -14,7 +14,7 @@ Overrides = Annotated[str, Parameter(allow_leading_hyphen=True)]
 _FLAG = re.compile(r"--(?P<key>[A-Za-z][^=]*)(=(?P<value>.*))?", re.DOTALL)
 
 
-def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -> dict[str, Any]:
     """Values stay text for the config to convert, except TOML arrays and tables. A bare flag is true."""
     from treadle.loop.config_files import config_keys
 
@@ -32,6 +32,10 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
             text = rest.pop(0)
         if text is None and key in kinds and kinds[key] is not bool:
             raise TreadleError(f"--{written} needs a value.")
+        if (table or key in kinds) and not key.startswith(applicable):
+            raise TreadleError(f"--{written} has no effect on this command.")
+        if key in overrides:
+            raise TreadleError(f'--{written} is given twice. Write several values as an array: \'["a", "b"]\'.')
         if table:
             overrides[table + written[len(table) :]] = True if text is None else toml_or_text(text)
         else:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,9 @@ from treadle.cli.files import print_lines
 from treadle.cli.overrides import Overrides, parse_overrides, toml_or_text
 from treadle.errors import TreadleError
 from treadle.terminal import say
+
+SAMPLING = ("model", "device", "dtype", "chat.", "engine.", "data.system_prompt", "data.prompt_suffix")
+EVALUATING = (*SAMPLING, "seed", "reward", "eval.", "data.", "rollout.", "environment.")
 
 
 def export(run: str, /, *, to: str, merge: bool = False, step: int | None = None) -> None:
@@ -77,16 +81,20 @@ def evaluate(
     grader = toml_or_text(reward) if reward and reward.startswith("{") else reward
     flags = {"reward": grader, "eval.reward": grader, "eval.samples": samples, "eval.temperature": temperature}
     flags |= {"eval.max_tokens": max_tokens, "data.eval": _named_sets(data) if data else None}
-    given = {key: value for key, value in flags.items() if value is not None} | parse_overrides(overrides)
+    given = {key: value for key, value in flags.items() if value is not None} | parse_overrides(overrides, EVALUATING)
     config = load_config({"data": {"train": ""}, **found.settings}, given)
     if not config.data.eval:
         raise TreadleError("There is nothing to score. Name a set with --data FILE.")
+    if answers:
+        answers.touch()  # A bad path should fail before the sampling, not after it.
     with load_inputs(config, training=False) as inputs, closing(found.sampler(config, inputs.chat)) as sampler:
         evaluation = asyncio.run(evaluate(config, inputs.eval_sets, inputs.eval_environment, sampler))
     say(describe_evaluation(evaluation.metrics()))
     print_lines([evaluation.metrics()])
     if answers:
         answers.write_text(evaluation.json_lines())
+    if all(episode.unusable for results in evaluation.sets.values() for _, group in results for episode in group):
+        raise TreadleError("No answer could be graded.")
 
 
 def sample(
@@ -109,7 +117,7 @@ def sample(
     target
         A hub id, a model folder, a run folder or an export.
     prompt
-        The user's message. A run adds its own system prompt and suffix.
+        The user's message. A run adds its system prompt, suffix and stop strings.
     overrides
         Any config key as a flag, such as `--device cpu`.
     n
@@ -139,14 +147,25 @@ def sample(
         n=n, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, stop=(*(stop or ()),), seed=seed
     )
     found = find_target(target, step)
-    config = load_config({"data": {"train": ""}, "reward": "exact", **found.settings}, parse_overrides(overrides))
+    config = load_config(
+        {"data": {"train": ""}, "reward": "exact", **found.settings}, parse_overrides(overrides, SAMPLING)
+    )
+    if stop is None:
+        params = replace(params, stop=config.rollout.stop)
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise TreadleError("The prompt is not valid UTF-8.")
     chat = Chat(config.model, config.chat)
     text, system = prompt + config.data.prompt_suffix, config.data.system_prompt
     tokens = chat.encode(with_system(text, system) if system else text)
     with closing(found.sampler(config, chat)) as sampler:
         samples = asyncio.run(sampler.sample(tokens, params))
     print_lines(
-        {"completion": chat.answer_text(s.tokens), "finish": s.finish, "tokens": s.tokens, "logprobs": s.logprobs}
+        {
+            "completion": chat.turn_text(tokens, s.tokens, params.stop),
+            "finish": s.finish,
+            "tokens": s.tokens,
+            "logprobs": s.logprobs,
+        }
         for s in samples
     )
 

@@ -10,7 +10,7 @@ from treadle.engine.pages import PAGE_TOKENS, PagePool, pages_for
 from treadle.engine.runner import run_step
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Request
-from treadle.errors import TreadleError, suggest
+from treadle.errors import Diverged, TreadleError, suggest
 from treadle.model.loading import Model
 from treadle.model.lora import Adapter
 from treadle.model.weights import check_complete, checkpoint_views, clone_decoder, fill
@@ -64,7 +64,7 @@ class Engine:
             self.computed_tokens += count
         for sequence, token, logprob in drawn:
             if not math.isfinite(logprob):
-                raise TreadleError("The model's logits are not finite. If training diverged, lower optimizer.lr.")
+                raise Diverged("The model's logits are not finite. If training diverged, lower optimizer.lr.")
             sequence.append(token, logprob, self.versions[sequence.params.adapter])
         for sequence, _ in work:
             if sequence.computed >= len(sequence.request.prompt) and (finish := sequence.finish_reason()):

@@ -27,18 +27,24 @@ class LocalLearner:
     """Trains `lora` as the default adapter, and any others that are added. The model itself is left unchanged."""
 
     def __init__(
-        self, model: Model, lora: LoraConfig | None = None, config: LearnerConfig | None = None, *, seed: int = 0
+        self,
+        model: Model,
+        lora: LoraConfig | None = None,
+        config: LearnerConfig | None = None,
+        *,
+        seed: int = 0,
+        value_head: bool = False,
     ) -> None:
         self._base, self._config = model.decoder, config or LearnerConfig()
         self._policies: dict[str, Policy] = {}
-        self.add_adapter(DEFAULT_ADAPTER, lora or LoraConfig(), seed=seed)
+        self.add_adapter(DEFAULT_ADAPTER, lora or LoraConfig(), seed=seed, value_head=value_head)
 
     @on_device_thread
-    def add_adapter(self, name: str, lora: LoraConfig, *, seed: int = 0) -> None:
+    def add_adapter(self, name: str, lora: LoraConfig, *, seed: int = 0, value_head: bool = False) -> None:
         if name in self._policies:
             raise TreadleError(f"There already is an adapter called {name!r}.")
         with explain_out_of_memory("making the trainable weights", "Set lora.rank to a small number, such as 16."):
-            self._policies[name] = Policy(self._base, lora, seed)
+            self._policies[name] = Policy(self._base, lora, seed, value_head)
 
     def forward(self, rows: Sequence[Row], *, adapter: str | None = DEFAULT_ADAPTER) -> PassResult:
         return self._run(rows, None if adapter is None else self._policy(adapter), None)
@@ -67,10 +73,10 @@ class LocalLearner:
     @on_device_thread
     def load(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER, optimizer: bool = True) -> None:
         """Makes `adapter` the saved policy, whatever its shape was before."""
-        lora, _ = read_manifest(Path(folder))
+        lora, value_head, _ = read_manifest(Path(folder))
         policy = self._policies.get(adapter)
-        if policy is None or policy.lora != lora:
-            policy = Policy(self._base, lora, seed=0)
+        if policy is None or (policy.lora, policy.value_head is not None) != (lora, value_head):
+            policy = Policy(self._base, lora, 0, value_head)
         load_policy(policy, Path(folder), optimizer)
         self._policies[adapter] = policy
 
@@ -88,6 +94,7 @@ class LocalLearner:
         result = PassResult(
             logprobs=[np.zeros(len(row.tokens), np.float32) for row in rows],
             entropy=[np.zeros(len(row.tokens), np.float32) for row in rows],
+            values=[np.zeros(len(row.tokens), np.float32) for row in rows],
             metrics=Counter(),  # type: ignore[arg-type]
             computed_tokens=sum(len(pack.tokens) for pack in packs),
         )
@@ -101,16 +108,18 @@ class LocalLearner:
     def _run_pack(
         self, pack: Pack, rows: Sequence[Row], policy: Policy | None, loss: Loss | None, result: PassResult
     ) -> None:
-        decoder, adapter = (policy.decoder, policy.adapter) if policy else (self._base, None)
         with torch.set_grad_enabled(loss is not None):
-            scores = score_pack(decoder, adapter, pack, rows, self._config.recompute and loss is not None)
+            scores = score_pack(policy or self._base, pack, rows, self._config.recompute and loss is not None)
             if loss is not None:
                 value, metrics = loss(scores)
                 value.backward()
                 for name, metric in {"loss": value, **metrics}.items():
                     result.metrics[name] += float(metric.detach())
         bounds = np.cumsum([rows[index].mask.sum() for index in pack.rows])[:-1]
-        for aligned, flat in ((result.logprobs, scores.logprobs), (result.entropy, scores.entropy)):
+        outputs = (result.logprobs, scores.logprobs), (result.entropy, scores.entropy), (result.values, scores.values)
+        for aligned, flat in outputs:
+            if flat is None:
+                continue
             for index, values in zip(pack.rows, np.split(flat.detach().cpu().numpy(), bounds), strict=True):
                 aligned[index][rows[index].mask] = values
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from treadle.errors import TreadleError
+from treadle.errors import GradientNotFinite
 from treadle.types import AdamStep
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -50,7 +50,7 @@ class MasterAdamW:
         norm = torch.nn.utils.get_total_norm([self.gradient(parameter) for parameter in self._masters])
         if not math.isfinite(norm):
             self.clear_gradients()
-            raise TreadleError("The gradient is not finite, so no update was made. Check the loss and optimizer.lr.")
+            raise GradientNotFinite("No update was made: the gradient is not finite. Check the loss and its rate.")
         if 0 < settings.clip < norm:
             torch.nn.utils.clip_grads_with_norm_(self._masters.values(), settings.clip, norm)
         self._adam.param_groups[0].update(

@@ -1,21 +1,43 @@
 """One trainable policy: an adapter, or a private copy of every weight, with its optimizer."""
 
+from pathlib import Path
+
+import torch
 from torch import Tensor
 
+from treadle.errors import TreadleError
 from treadle.learner.optimizer import MasterAdamW
 from treadle.model.config import LoraConfig
 from treadle.model.decoder import Decoder
 from treadle.model.lora import Adapter
-from treadle.model.weights import Substitute, checkpoint_views, clone_decoder
+from treadle.model.peft_files import read_peft
+from treadle.model.weights import Substitute, checkpoint_views, clone_decoder, fill
+
+VALUE_HEAD = "value_head.weight"
 
 
 class Policy:
-    def __init__(self, base: Decoder, lora: LoraConfig, seed: int) -> None:
+    def __init__(self, base: Decoder, lora: LoraConfig, seed: int, value_head: bool) -> None:
         self.lora = lora
         self.adapter = Adapter.fresh(base, lora, seed) if lora.rank else None
         self.decoder = base if self.adapter else clone_decoder(base)
-        self.optimizer = MasterAdamW((self.adapter or self.decoder).parameters())
+        # A linear read-out of the last hidden state. Its last entry is the bias.
+        self.value_head = torch.zeros(base.arch.width + 1, device=base.device) if value_head else None
+        extra = [] if self.value_head is None else [self.value_head]
+        self.optimizer = MasterAdamW([*(self.adapter or self.decoder).parameters(), *extra])
+        if lora.init:
+            self._start_from(lora.init)
 
     def views(self, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
-        """The trainable tensors, or their stand-ins, under the names that the outside world knows."""
+        """The policy's tensors, or their stand-ins, under the names that the outside world knows."""
         return self.adapter.peft_views(of) if self.adapter else checkpoint_views(self.decoder, of)
+
+    def all_views(self, of: Substitute) -> dict[str, Tensor]:
+        """The same with the value head, which is saved but never published."""
+        return self.views(of) | ({} if self.value_head is None else {VALUE_HEAD: of(self.value_head)})
+
+    def _start_from(self, folder: str) -> None:
+        weights = read_peft(Path(folder).expanduser())
+        if self.adapter is None or weights.lora_alpha != self.adapter.alpha:
+            raise TreadleError(f"lora.init has alpha {weights.lora_alpha}. Set lora.rank and lora.alpha to its own.")
+        fill(self.views(), weights.tensors.items(), f"lora.init ({folder})")

@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle.errors import check_format
 from treadle.hub import read_json
 from treadle.learner.optimizer import MOMENTS
-from treadle.learner.policy import Policy
+from treadle.learner.policy import VALUE_HEAD, Policy
 from treadle.model.config import LoraConfig
 from treadle.model.weights import check_complete, fill, read_tensors, write_tensors
 from treadle.types import Weights
@@ -20,22 +20,27 @@ MANIFEST, WEIGHTS, OPTIMIZER = "policy.json", "weights.safetensors", "optimizer.
 
 def save_policy(policy: Policy, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(policy.views(policy.optimizer.master), folder / WEIGHTS)
+    write_tensors(policy.all_views(policy.optimizer.master), folder / WEIGHTS)
     write_tensors(_moments(policy), folder / OPTIMIZER)
-    manifest = {"format": FORMAT, "updates": policy.optimizer.steps, "lora": policy.lora.model_dump(mode="json")}
+    manifest = {
+        "format": FORMAT,
+        "updates": policy.optimizer.steps,
+        "lora": policy.lora.model_dump(mode="json", exclude={"init"}),
+        "value_head": policy.value_head is not None,
+    }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
-def read_manifest(folder: Path) -> tuple[LoraConfig, int]:
-    """The saved policy's shape, and the number of updates that it has had."""
+def read_manifest(folder: Path) -> tuple[LoraConfig, bool, int]:
+    """The saved policy's shape, whether it has a value head, and the number of updates that it has had."""
     manifest = read_json(folder / MANIFEST)
     check_format(folder / MANIFEST, manifest.get("format"), FORMAT)
-    return LoraConfig.model_validate(manifest["lora"]), manifest["updates"]
+    return LoraConfig.model_validate(manifest["lora"]), manifest["value_head"], manifest["updates"]
 
 
 def load_policy(policy: Policy, folder: Path, optimizer: bool) -> None:
-    _, updates = read_manifest(folder)
-    masters, weights = policy.views(policy.optimizer.master), dict(read_tensors([folder / WEIGHTS]))
+    *_, updates = read_manifest(folder)
+    masters, weights = policy.all_views(policy.optimizer.master), dict(read_tensors([folder / WEIGHTS]))
     moments = dict(read_tensors([folder / OPTIMIZER])) if optimizer else None
     check_complete(masters, weights, str(folder / WEIGHTS))
     fill(masters, weights.items(), str(folder / WEIGHTS))
@@ -47,14 +52,15 @@ def load_policy(policy: Policy, folder: Path, optimizer: bool) -> None:
 
 def read_weights(folder: Path, version: int) -> Weights:
     """A saved policy as a sampler takes it."""
-    lora, _ = read_manifest(folder)
+    lora, *_ = read_manifest(folder)
     alpha = (lora.alpha or lora.rank) if lora.rank else None
-    return Weights(tensors=dict(read_tensors([folder / WEIGHTS])), version=version, lora_alpha=alpha)
+    tensors = {name: tensor for name, tensor in read_tensors([folder / WEIGHTS]) if name != VALUE_HEAD}
+    return Weights(tensors=tensors, version=version, lora_alpha=alpha)
 
 
 def _moments(policy: Policy) -> dict[str, Tensor]:
     return {
         f"{name}.{moment}": view
         for moment in MOMENTS
-        for name, view in policy.views(partial(policy.optimizer.moment, name=moment)).items()
+        for name, view in policy.all_views(partial(policy.optimizer.moment, name=moment)).items()
     }

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from treadle.learner.packing import Pack
+from treadle.learner.policy import Policy
 from treadle.model.decoder import Batch, Decoder
-from treadle.model.lora import Adapter
 from treadle.types import Row, Scores
 
 
-def score_pack(decoder: Decoder, adapter: Adapter | None, pack: Pack, rows: Sequence[Row], recompute: bool) -> Scores:
+def score_pack(policy: Policy | Decoder, pack: Pack, rows: Sequence[Row], recompute: bool) -> Scores:
+    decoder, adapter, value_head = (
+        (policy.decoder, policy.adapter, policy.value_head) if isinstance(policy, Policy) else (policy, None, None)
+    )
     arch, device = decoder.arch, decoder.device
     own = [rows[index] for index in pack.rows]
     scored = [np.flatnonzero(row.mask) for row in own]
@@ -37,4 +40,5 @@ def score_pack(decoder: Decoder, adapter: Adapter | None, pack: Pack, rows: Sequ
         adapter.updates if adapter else None,
     )
     inputs = {name: joined([row.inputs[name][row.mask] for row in own], torch.float32) for name in own[0].inputs}
-    return Scores(logprobs=logprobs, entropy=entropy, inputs=inputs, row=row_of_token, rows=len(own))
+    values = None if value_head is None else hidden.float() @ value_head[:-1] + value_head[-1]
+    return Scores(values=values, logprobs=logprobs, entropy=entropy, inputs=inputs, row=row_of_token, rows=len(own))

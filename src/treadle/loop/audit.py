@@ -3,14 +3,17 @@
 import logging
 from collections.abc import Sequence
 
+import numpy as np
+
 from treadle.errors import TreadleError
 from treadle.metrics import Metrics
-from treadle.types import Trajectory
+from treadle.types import Learner, Row, Sampler, SamplingParams, Trajectory
 
 log = logging.getLogger(__name__)
 
 # Well above rounding, and well below what one missed update or a wrong temperature causes.
 GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.05}
+PROBE_PROMPT, PROBE_ANSWER = 24, 4
 
 
 def audit_ledger(ledger: dict[str, int]) -> Metrics:
@@ -20,8 +23,23 @@ def audit_ledger(ledger: dict[str, int]) -> Metrics:
     return {f"ledger/{key}": count for key, count in {**ledger, "dropped": dropped}.items()}
 
 
+async def probe_gap(sampler: Sampler, learner: Learner, trajectories: Sequence[Trajectory]) -> Metrics:
+    """The gap on a few fresh tokens. Where every row is stale, staleness would otherwise hide a fault."""
+    source = next((t for t in trajectories if t.mask.any()), None)
+    if source is None:
+        return {}
+    prompt = source.tokens[: min(PROBE_PROMPT, source.mask.argmax())].tolist()
+    params = SamplingParams(max_tokens=PROBE_ANSWER, temperature=source.temperature, seed=0, stop_ids=())
+    (sample,) = await sampler.sample(prompt, params)
+    tokens = np.array(prompt + sample.tokens)
+    row = Row(
+        tokens=tokens, mask=np.arange(len(tokens)) >= len(prompt), temperature=source.temperature, routes=sample.routes
+    )
+    return {"gap/on_policy": float(abs(learner.forward([row]).logprobs[0][row.mask] - sample.logprobs).mean())}
+
+
 def audit_step(metrics: Metrics, trajectories: Sequence[Trajectory], dtype: str) -> None:
-    if (gap := metrics["gap/mean_abs"]) > GAP_LIMITS[dtype]:
+    if (gap := metrics.get("gap/on_policy", 0)) > GAP_LIMITS[dtype]:
         log.warning(
             "Step %d: SAMPLER AND LEARNER DISAGREE. Their log-probs differ by %.2g on average under the same weights, "
             "where %s explains at most %g. The updates may be wrong.",

@@ -1,8 +1,8 @@
 """The config of a run."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from treadle.algorithms.config import AlgorithmConfig
 from treadle.chat import ChatConfig
@@ -10,8 +10,9 @@ from treadle.data import DataConfig
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig, OptimizerConfig
 from treadle.model.config import LoraConfig
+from treadle.queue.config import QueueConfig
 from treadle.rewards import RewardConfig
-from treadle.rollout.config import RolloutConfig
+from treadle.rollout.config import EnvironmentConfig, RolloutConfig
 from treadle.settings import Settings
 
 
@@ -50,8 +51,9 @@ class Config(Settings):
 
     model: str = Field(min_length=1)
     """A Hugging Face hub id, or a folder."""
-    reward: RewardConfig
-    """`math`, `exact`, `f1`, `regex`, `choice`, `file.py:function`, or a weighted table of several."""
+    reward: RewardConfig | None = None
+    """`math`, `exact`, `f1`, `regex`, `choice`, `file.py:function`, or a weighted table of several. Required,
+    unless an environment gives the rewards; with both, it grades the last turn and is added."""
     out: str = Field("runs/treadle", min_length=1)
     """The run folder. For a config file or a recipe, the default is `runs/<its name>`."""
     steps: int = Field(100, ge=1)
@@ -64,11 +66,21 @@ class Config(Settings):
     """`auto` is float32 on a CPU and bfloat16 on CUDA. Trained weights always have float32 masters."""
     data: DataConfig
     chat: ChatConfig = ChatConfig()
+    environment: EnvironmentConfig = EnvironmentConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     lora: LoraConfig = LoraConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    queue: QueueConfig = QueueConfig()
     engine: EngineConfig = EngineConfig()
     learner: LearnerConfig = LearnerConfig()
+
+    @model_validator(mode="after")
+    def _check_reward(self) -> Self:
+        if self.reward is None and self.environment.use is None:
+            raise ValueError('reward is required, as in reward = "math"')
+        if self.environment.options and self.environment.use is None:
+            raise ValueError("environment.options needs environment.use")
+        return self

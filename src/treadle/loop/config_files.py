@@ -29,7 +29,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         config.setdefault("out", str(Path("runs", path.stem)))
         values = _anchored(config, path.parent)
     else:
-        values = source.model_dump(exclude_unset=True) if isinstance(source, Config) else dict(source)
+        values = source.model_dump(exclude_unset=True) if isinstance(source, Config) else _paths_as_text(source)
         name = "The config"
     for key, value in (overrides or {}).items():
         values = _with(values, key.split("."), value)
@@ -71,10 +71,18 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise TreadleError(f"{path} cannot be read as TOML: {error}") from error
 
 
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _paths_as_text(item) for key, item in value.items()}
+    return str(value) if isinstance(value, Path) else value
+
+
 def _with(values: Any, path: list[str], value: Any) -> Any:
     if not path:
-        return value
-    table = dict(values) if isinstance(values, Mapping) else {}
+        return _paths_as_text(value)
+    # A reward's name and a part's weight are short forms of tables, and keep their meaning when a key is added.
+    short = {values: 1.0} if isinstance(values, str) else {"weight": values} if isinstance(values, int | float) else {}
+    table = dict(values) if isinstance(values, Mapping) else short
     return {**table, path[0]: _with(table.get(path[0]), path[1:], value)}
 
 
@@ -94,9 +102,15 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
     def code(reference: Any) -> Any:
         return resolve_reward(reference, base)
 
-    anchors = {"model": file("config.json"), "chat.template": file(""), "data.train": source, "data.eval": source}
+    anchors = {
+        "model": file("config.json"),
+        "chat.template": file(""),
+        "lora.init": file("adapter_config.json"),
+        "data.train": source,
+        "data.eval": source,
+    }
     anchors |= dict.fromkeys(
-        ("reward", "eval.reward", "algorithm.advantage", "algorithm.loss", "algorithm.reducer"), code
+        ("reward", "eval.reward", "environment.use", "algorithm.advantage", "algorithm.loss", "algorithm.reducer"), code
     )
     for key, value in flatten(values).items():
         if key in anchors and value is not None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from treadle.loop.config import Config
@@ -13,7 +14,7 @@ from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Player
 from treadle.types import Sampler, SamplingParams, Task, Trajectory, derive_seed
 
-CONCURRENT_EPISODES = 512
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Evaluation:
         return "".join(
             json.dumps(
                 {"set": name, "row": task.row, "prompt": episode.prompt, "answer": task.answer}
-                | {key: getattr(episode, key) for key in ("completion", "status", "reward", "error")}
+                | {key: getattr(episode, key) for key in ("completion", "status", "reward", "error")},
+                default=str,
             )
             + "\n"
             for name, results in self.sets.items()
@@ -72,7 +74,8 @@ async def evaluate(
         top_p=settings.top_p,
         stop=rollout.stop,
     )
-    player, slots = Player(environment, sampler, params, rollout.timeout), asyncio.Semaphore(CONCURRENT_EPISODES)
+    player = replace(Player.from_config(rollout, environment, sampler), params=params)
+    slots = asyncio.Semaphore(rollout.concurrency)
 
     async def play(name: str, task: Task, episode: int) -> Trajectory:
         async with slots:
@@ -82,4 +85,6 @@ async def evaluate(
     for name, tasks in sets.items():
         groups = [asyncio.gather(*(play(name, task, i) for i in range(settings.samples))) for task in tasks]
         results[name] = list(zip(tasks, await asyncio.gather(*groups), strict=True))
+        if errors := [episode.error for _, group in results[name] for episode in group if episode.unusable]:
+            log.warning("%d episodes of %s were not graded. The first cause: %s", len(errors), name, errors[0])
     return Evaluation(results, settings.pass_reward)

@@ -1,49 +1,110 @@
-"""Supplies each step with its groups, and keeps the producer in work."""
+"""Supplies each step with its groups, and keeps the producers in work."""
+
+import time
 
 from treadle.errors import TreadleError
 from treadle.loop.config import Config
+from treadle.loop.inputs import Inputs
 from treadle.loop.interrupts import POLL_SECONDS, Interrupts
+from treadle.loop.outposts import Outposts
+from treadle.loop.screening import Screen
+from treadle.queue.link import Link
 from treadle.queue.orders import OrderBook
 from treadle.queue.sqlite import SqliteQueue
-from treadle.rollout.episode import Player
 from treadle.rollout.producer import Producer
 from treadle.rollout.schedule import Schedule
-from treadle.types import Trajectory
+from treadle.types import Sampler, Trajectory, Weights
 
 UNGRADED_STEPS = 3
+STALE_ATTEMPTS = 8
+POLLING_SHARE = 0.1
 
 
 class Feed:
-    def __init__(self, config: Config, queue: SqliteQueue, player: Player, schedule: Schedule, start: int) -> None:
-        self._config, self._queue, self._book = config, queue, OrderBook(queue)
-        self._restart = self._book.roll_back(start)
-        self._producer = Producer(player, schedule, self._put)
+    def __init__(
+        self, config: Config, inputs: Inputs, queue: SqliteQueue, link: Link, sampler: Sampler, start: int
+    ) -> None:
+        self._config, self._queue, self._link, self._book = config, queue, link, OrderBook(queue)
+        restart = self._book.roll_back(start)
+        self._screen = Screen(inputs, queue, grade=config.queue.source == "outside")
         self._patience = 1  # A reward that has never worked gets no second chance.
+        self._producer: Producer | Outposts
+        if config.queue.source == "local":
+            schedule = Schedule(inputs.tasks, config.seed, config.data.shuffle)
+            self._producer = Producer(inputs.player(sampler), schedule, link.put, config.rollout.concurrency, restart)
+        else:
+            self._producer = Outposts(config, inputs, link, restart)
+
+    def announce(self, weights: Weights) -> None:
+        if isinstance(self._producer, Outposts):
+            self._producer.publish(weights)
 
     def gather(self, step: int, interrupts: Interrupts) -> list[Trajectory]:
-        rollout = self._config.rollout
-        self._book.top_up(rollout.prompts, rollout.group_size, step - 1)
-        self._producer.fill(self._book.unfilled())
         groups: list[list[Trajectory]] = []
-        while len(groups := groups + self._queue.take(rollout.prompts - len(groups), step)) < rollout.prompts:
+        progress, last_progress = None, time.monotonic()
+        while True:
+            began = time.monotonic()
+            groups += self._poll(step, len(groups))
+            if len(groups) == self._config.rollout.prompts:
+                break
+            # An outside producer may send stale groups for ever, so there only a group that is taken counts.
+            outside = self._config.queue.source == "outside"
+            if progress != (progress := len(groups) if outside else self._book.arrivals()):
+                last_progress = began
+            elif began - last_progress > self._config.queue.deadline:
+                raise self._starved(step, len(groups))
             interrupts.check()
+            # The sampler needs the interpreter too, however many episodes end at once.
+            time.sleep(min(POLL_SECONDS, (time.monotonic() - began) / POLLING_SHARE))
             self._producer.wait(POLL_SECONDS)
         # Sorted, so that the order of arrival cannot reach the order of a sum.
-        trajectories = [
-            trajectory for group in sorted(groups, key=lambda group: group[0].group) for trajectory in group
-        ]
+        trajectories = [member for group in sorted(groups, key=lambda group: group[0].group) for member in group]
+        if self._config.queue.source != "local":
+            trajectories = self._screen.check(trajectories, step - 1)
         self._check_graded(step, trajectories)
         return trajectories
 
-    def close(self) -> None:
-        self._producer.close()
+    def retire(self, checkpoint: int) -> None:
+        if (keep := self._config.queue.keep_steps) is not None:
+            self._book.purge(checkpoint - keep)
 
-    def _put(self, trajectories: list[Trajectory]) -> None:
-        for trajectory in trajectories:
-            trajectory.restart = self._restart
-        self._queue.put(trajectories)
+    def finish(self) -> None:
+        if isinstance(self._producer, Outposts):
+            self._producer.finish()
+
+    def close(self) -> None:
+        if isinstance(self._producer, Producer):
+            self._producer.close()
+
+    def _poll(self, step: int, held: int) -> list[list[Trajectory]]:
+        config, rollout, version = self._config, self._config.rollout, step - 1
+        oldest_allowed = version - rollout.max_staleness
+        self._link.receive()
+        with self._queue.db.transaction():  # As one, so that no stale group can become ready in between.
+            self._book.give_up(config.queue.deadline)
+            self._book.drop_stale(oldest_allowed)
+            free = rollout.prompts - held - self._book.last_chances(oldest_allowed)
+            taken = self._queue.take(max(free, 0), step)
+            if config.queue.source != "outside":
+                steps_ahead = min(rollout.max_staleness + 1, config.steps - version)
+                self._book.top_up(steps_ahead * rollout.prompts - held - len(taken), rollout.group_size, version)
+        if self._book.most_stale_attempts() >= STALE_ATTEMPTS:
+            raise TreadleError(f"A prompt was dropped as stale {STALE_ATTEMPTS} times. Its sampler gets no weights.")
+        self._producer.fill(self._book.unfilled())
+        return taken
+
+    def _starved(self, step: int, held: int) -> TreadleError:
+        stuck = (
+            "An environment or the sampler is stuck" if self._config.queue.source == "local" else "Check the producers"
+        )
+        return TreadleError(
+            f"Step {step} expected {self._config.rollout.prompts} groups and got {held}. Nothing usable came for "
+            f"{self._config.queue.deadline:g} s (queue.deadline). {stuck}. So far: {self._queue.ledger()}"
+        )
 
     def _check_graded(self, step: int, trajectories: list[Trajectory]) -> None:
+        if all(t.unusable == "invalid" for t in trajectories):
+            return
         self._patience = self._patience - 1 if all(t.unusable for t in trajectories) else UNGRADED_STEPS
         if not self._patience:
             self._book.drop(sorted({t.group for t in trajectories}), "ungraded", redo=True)

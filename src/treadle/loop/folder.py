@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
 from treadle.errors import TreadleError, check_format
 from treadle.files import UNFINISHED, new_folder, remove_folder, write_atomically
@@ -40,7 +41,10 @@ class RunFolder:
         """Holds the folder for one trainer. The system frees it however the process ends."""
         if self.path.is_file():
             raise TreadleError(f"{self.path} is a file. Give --out a folder.")
-        others = [entry for entry in self.path.glob("*") if entry.name != LOCK and entry.suffix != UNFINISHED]
+        ours = (LOCK, self.queue_path.name)  # Producers may have started before the trainer.
+        others = [
+            entry for entry in self.path.glob("*") if not entry.name.startswith(ours) and entry.suffix != UNFINISHED
+        ]
         if others and not self.exists:
             raise TreadleError(f"{self.path} is not empty and holds no run. Choose another folder with --out.")
         self.path.mkdir(parents=True, exist_ok=True)
@@ -62,7 +66,11 @@ class RunFolder:
         return record
 
     def config(self) -> Config:
-        return Config.model_validate(self.record()["config"])
+        try:
+            return Config.model_validate(self.record()["config"])
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise TreadleError(f"{self._config_path} has a bad {key}. Is it from a newer Treadle?") from error
 
     def write_config(self, config: Config, data_digest: str) -> None:
         record = {

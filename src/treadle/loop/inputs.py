@@ -2,18 +2,22 @@
 
 import contextlib
 import hashlib
+import inspect
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.loop.config import Config
+from treadle.plugins import load_callable
 from treadle.rewards import Grader, RewardConfig
-from treadle.rollout.environment import EnvironmentFactory, SingleTurn
-from treadle.types import Task
+from treadle.rollout.config import EnvironmentConfig
+from treadle.rollout.environment import EnvironmentFactory, Graded, Prompt
+from treadle.rollout.episode import Player
+from treadle.types import Sampler, Task
 
 log = logging.getLogger(__name__)
 
@@ -22,33 +26,40 @@ log = logging.getLogger(__name__)
 class Inputs:
     chat: Chat
     tasks: list[Task]
-    environment: EnvironmentFactory
+    grader: Grader | None
+    player: Callable[[Sampler], Player]
     eval_sets: dict[str, list[Task]]
     eval_environment: EnvironmentFactory
 
+    @cached_property
     def digest(self) -> str:
         """Identifies the training rows, wherever their file lies."""
         digest = hashlib.sha256()
         for task in self.tasks:
-            digest.update(json.dumps([task.prompt, task.answer, task.tools]).encode())
+            digest.update(json.dumps([task.prompt, task.answer, task.tools], default=str).encode())
         return digest.hexdigest()
 
 
 @contextlib.contextmanager
-def load_inputs(config: Config, *, training: bool = True) -> Iterator[Inputs]:
-    """Without `training`, the training data is not read."""
+def load_inputs(config: Config, *, training: bool = True, evaluation: bool = True) -> Iterator[Inputs]:
+    """The flags say which data to read."""
     with contextlib.ExitStack() as graders:
 
-        def environment(reward: RewardConfig, *sets: list[Task]) -> EnvironmentFactory:
+        def checked(reward: RewardConfig | None, *sets: list[Task]) -> Grader | None:
+            if reward is None or not any(sets):
+                return None
             grader = graders.enter_context(Grader(reward))
             for tasks in sets:
                 grader.check(tasks)
-            return partial(SingleTurn, grader=grader)
+            return grader
 
         tasks = config.data.load(config.data.train) if training else []
-        eval_sets = {name: config.data.load(source) for name, source in config.data.eval.items()}
-        for_eval = environment(config.eval.reward or config.reward, *eval_sets.values())
-        for_training = environment(config.reward, tasks) if training else for_eval
+        eval_sets = {name: config.data.load(source) for name, source in config.data.eval.items() if evaluation}
+        grader = checked(config.reward, tasks)
+        environment = _environment(config.environment, grader)
+        eval_environment = _environment(
+            config.environment, checked(config.eval.reward or config.reward, *eval_sets.values())
+        )
 
         chat, rollout = Chat(config.model, config.chat), config.rollout
         for rows in eval_sets.values():
@@ -57,7 +68,20 @@ def load_inputs(config: Config, *, training: bool = True) -> Iterator[Inputs]:
         if training:
             room = _room(chat, rollout.max_tokens)
             tasks = _fitting(tasks, chat, min(room, rollout.max_prompt_tokens or room), rollout.skip_long_prompts)
-        yield Inputs(chat, tasks, for_training, eval_sets, for_eval)
+        player = partial(Player.from_config, rollout, environment)
+        yield Inputs(chat, tasks, grader, player, eval_sets, eval_environment)
+
+
+def _environment(config: EnvironmentConfig, grader: Grader | None) -> EnvironmentFactory:
+    factory: EnvironmentFactory = Prompt
+    if config.use:
+        own = load_callable(config.use)
+        try:
+            inspect.signature(own).bind("task", **config.options)
+        except TypeError as error:
+            raise TreadleError(f"{config.use} must take a task and environment.options: {error}.") from error
+        factory = partial(own, **config.options)
+    return partial(Graded, grader=grader, environment=factory) if grader else factory
 
 
 def _room(chat: Chat, max_tokens: int) -> int:

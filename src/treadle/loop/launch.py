@@ -11,14 +11,13 @@ from treadle.background import LoopThread
 from treadle.loop.config import Config
 from treadle.loop.config_files import ConfigSource, load_config
 from treadle.loop.display import Display
-from treadle.loop.feed import Feed
 from treadle.loop.folder import RunFolder
 from treadle.loop.inputs import Inputs, load_inputs
 from treadle.loop.resume import changes, has_trained, starting_step
 from treadle.metrics import Metrics
+from treadle.queue.opening import trainer_link
+from treadle.queue.orders import OrderBook
 from treadle.queue.sqlite import SqliteQueue
-from treadle.rollout.episode import Player
-from treadle.rollout.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ def train(
     config = load_config(config, overrides)
     folder = RunFolder(config.out)
     with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
-        start = starting_step(folder, config, inputs.digest(), from_step, accept_changes)
+        start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
         if start > config.steps:
             log.info("%s is already at step %d. Raise --steps to train on.", folder.path, start)
         else:
@@ -62,10 +61,11 @@ def _train_from(start: int, config: Config, folder: RunFolder, inputs: Inputs, d
     from treadle.algorithms.algorithm import Algorithm
     from treadle.engine.native import NativeSampler
     from treadle.learner.local import LocalLearner
+    from treadle.loop.feed import Feed
     from treadle.loop.trainer import Trainer
     from treadle.model.loading import load_model
 
-    algorithm = Algorithm(config.algorithm)
+    algorithm = Algorithm(config.algorithm, stale=config.rollout.max_staleness > 0)
     model = load_model(inputs.chat, device=config.device, dtype=config.dtype)
     dtype = str(model.decoder.dtype).removeprefix("torch.")
     log.info("%s on %s in %s, %d training rows.", config.model, model.decoder.device, dtype, len(inputs.tasks))
@@ -75,10 +75,16 @@ def _train_from(start: int, config: Config, folder: RunFolder, inputs: Inputs, d
         log.info("Resuming %s from step %d.", folder.path, start)
 
     # Nothing in the folder changes until all of the above has worked.
-    if folder.exists and not has_trained(folder) and changes(folder, config, inputs.digest()):
+    changed = folder.exists and changes(folder, config, inputs.digest)
+    if changed and not has_trained(folder):
         folder.clear()
-    folder.write_config(config, inputs.digest())
-    folder.forget_after(start)
+    if folder.exists:
+        folder.forget_after(start)
+    if changed:
+        with contextlib.closing(SqliteQueue(folder.queue_path)) as old:
+            OrderBook(old).discard_after(start)
+    folder.write_config(config, inputs.digest)
+    folder.metrics.path.touch()
 
     with contextlib.ExitStack() as stack:
 
@@ -86,10 +92,10 @@ def _train_from(start: int, config: Config, folder: RunFolder, inputs: Inputs, d
             stack.callback(_close, worker.close)
             return worker
 
-        queue = closing(SqliteQueue(folder.queue_path))
+        queue = closing(SqliteQueue(folder.queue_path, config.queue.capacity))
         sampler = closing(NativeSampler(model, config.engine))
-        player = Player(inputs.environment, sampler, config.rollout.sampling(), config.rollout.timeout)
-        schedule = Schedule(inputs.tasks, config.seed, config.data.shuffle)
+        rollout = config.rollout
+        link = closing(trainer_link(config.queue, queue, config.model, rollout.group_size, rollout.temperature))
         display.start(start, config.steps)
         Trainer(
             config=config,
@@ -99,7 +105,7 @@ def _train_from(start: int, config: Config, folder: RunFolder, inputs: Inputs, d
             sampler=sampler,
             learner=learner,
             queue=queue,
-            feed=closing(Feed(config, queue, player, schedule, start)),
+            feed=closing(Feed(config, inputs, queue, link, sampler, start)),
             background=closing(LoopThread("evaluation")),
             dtype=dtype,
             report=display.update,

@@ -9,8 +9,28 @@ from treadle.loop.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-HARMLESS = ("out", "steps", "device", "dtype", "data.train", "data.eval", "eval.", "checkpoint.", "engine.", "learner.")
-STRUCTURAL = ("seed", "lora.", "data.shuffle", "rollout.group_size")
+HARMLESS = (
+    "queue.deadline",
+    "queue.capacity",
+    "queue.keep_steps",
+    "queue.backend",
+    "queue.address",
+    "queue.run_id",
+    "rollout.concurrency",
+    "rollout.retries",
+    "rollout.timeout",
+    "out",
+    "steps",
+    "device",
+    "dtype",
+    "data.train",
+    "data.eval",
+    "eval.",
+    "checkpoint.",
+    "engine.",
+    "learner.",
+)
+STRUCTURAL = ("seed", "lora.", "data.shuffle", "rollout.group_size", "queue.source")
 
 
 def starting_step(folder: RunFolder, config: Config, digest: str, from_step: int | None, accept_changes: bool) -> int:
@@ -19,6 +39,8 @@ def starting_step(folder: RunFolder, config: Config, digest: str, from_step: int
         _check_same_run(folder, config, digest, accept_changes)
     if from_step == 0 or (from_step is None and not folder.checkpoint_steps()):
         return 0
+    if not folder.queue_path.exists():
+        raise TreadleError(f"{folder.queue_path} is missing, and with it the record of which prompts were trained.")
     return folder.choose_checkpoint(from_step)
 
 

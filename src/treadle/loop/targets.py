@@ -41,7 +41,11 @@ def find_target(name: str, step: int | None = None) -> Target:
     if step is not None:
         raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")
     if (folder.path / ADAPTER_CONFIG).is_file():
-        return Target(
-            {"model": read_json(folder.path / ADAPTER_CONFIG).get("base_model_name_or_path")}, adapter=folder.path
-        )
+        settings = {"model": read_json(folder.path / ADAPTER_CONFIG).get("base_model_name_or_path")}
+        tokenizer = folder.path / "tokenizer_config.json"
+        if (template := folder.path / "chat_template.jinja").is_file():
+            settings["chat"] = {"template": str(template)}
+        elif tokenizer.is_file() and "chat_template" not in read_json(tokenizer):
+            settings["chat"] = {"template": "none"}
+        return Target(settings, adapter=folder.path)
     return Target({"model": name})

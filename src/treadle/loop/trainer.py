@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from treadle.algorithms.algorithm import Algorithm
 from treadle.background import LoopThread
+from treadle.errors import Diverged, GradientNotFinite
 from treadle.files import write_atomically
-from treadle.loop.audit import audit_ledger, audit_step
+from treadle.loop.audit import audit_ledger, audit_step, probe_gap
 from treadle.loop.config import Config
 from treadle.loop.evaluation import evaluate
 from treadle.loop.feed import Feed
@@ -18,7 +19,7 @@ from treadle.loop.interrupts import Interrupts
 from treadle.loop.update import accumulate, apply, rollout_metrics
 from treadle.metrics import Metrics
 from treadle.queue.sqlite import SqliteQueue
-from treadle.types import Learner, Sampler
+from treadle.types import Learner, Sampler, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,9 @@ class Trainer:
         start, config = self.finished or 0, self.config
         with self.interrupts.deferred():
             try:
-                self.sampler.update_weights(self.learner.publish(start))
-                if not any(line["step"] == start and "time/eval" in line for line in self.folder.metrics.read()):
+                self._publish(start)
+                logged = {key for line in self.folder.metrics.read() if line["step"] == start for key in line}
+                if not logged.issuperset(f"eval/{name}/score" for name in self.inputs.eval_sets):
                     self._evaluate(start)
                 for step in range(start + 1, config.steps + 1):
                     self.interrupts.check()
@@ -53,7 +55,10 @@ class Trainer:
                     if step % config.checkpoint.every == 0 or step == config.steps:
                         self._save()
                     self._evaluate(step)
-            except BaseException:
+                self.feed.finish()
+            except BaseException as error:
+                if isinstance(error, Diverged):
+                    self.finished = None
                 self._save_after_failure()
                 raise
 
@@ -64,10 +69,16 @@ class Trainer:
         sampled = time.perf_counter()
 
         metrics = {"step": step, **rollout_metrics(trajectories)}
-        metrics |= accumulate(self.learner, self.algorithm, self.queue, trajectories)
+        metrics |= accumulate(self.learner, self.algorithm, self.queue, trajectories, step - 1)
+        if "gap/on_policy" not in metrics and self.config.queue.source == "local":
+            metrics |= self._probe_gap(trajectories)
         self.finished = None
-        metrics |= apply(self.learner, self.config.optimizer.at(step, self.config.steps))
-        self.sampler.update_weights(self.learner.publish(step))
+        try:
+            metrics |= apply(self.learner, self.config.optimizer.at(step, self.config.steps))
+        except GradientNotFinite:
+            self.finished = step - 1
+            raise
+        self._publish(step)
         ended = time.perf_counter()
 
         metrics |= audit_ledger(self.queue.ledger())
@@ -75,6 +86,15 @@ class Trainer:
         self._log(metrics)
         self.finished = step
         audit_step(metrics, trajectories, self.dtype)
+
+    def _publish(self, version: int) -> None:
+        weights = self.learner.publish(version)
+        self.sampler.update_weights(weights)
+        self.feed.announce(weights)
+
+    def _probe_gap(self, trajectories: list[Trajectory]) -> Metrics:
+        pending = probe_gap(self.sampler, self.learner, trajectories)
+        return self.interrupts.result(self.background.submit(pending))
 
     def _evaluate(self, step: int) -> None:
         every, inputs = self.config.eval.every, self.inputs
@@ -95,6 +115,7 @@ class Trainer:
         if self.finished and self.finished not in self.folder.checkpoint_steps():
             self.queue.db.sync()  # A checkpoint must never be on disk before the record of what it consumed.
             self.folder.save_checkpoint(self.finished, self.learner, self.config.checkpoint.keep)
+            self.feed.retire(self.finished)
 
     def _save_after_failure(self) -> None:
         try:
@@ -102,4 +123,4 @@ class Trainer:
         except Exception as error:  # The failure that brought us here is the one to raise.
             log.warning("Step %s could not be saved: %s", self.finished, error)
         if steps := self.folder.checkpoint_steps():
-            log.info("Step %d is saved. Run the same command to resume.", steps[-1])
+            log.info("Step %d is saved. Run the same command to resume, without any --from-step.", steps[-1])

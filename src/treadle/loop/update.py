@@ -14,7 +14,9 @@ from treadle.types import AdamStep, Learner, PassResult, Row, Trajectory
 Scored = list[tuple[Trajectory, Row]]
 
 
-def accumulate(learner: Learner, algorithm: Algorithm, queue: SqliteQueue, trajectories: list[Trajectory]) -> Metrics:
+def accumulate(
+    learner: Learner, algorithm: Algorithm, queue: SqliteQueue, trajectories: list[Trajectory], version: int
+) -> Metrics:
     """Gathers the step's gradient, and measures how far the learner's log-probs are from the sampler's."""
     pairs = list(zip(trajectories, algorithm.rows(trajectories), strict=True))
     queue.settle({t: (_mean_advantage(row), algorithm.left_out(t)) for t, row in pairs})
@@ -29,7 +31,8 @@ def accumulate(learner: Learner, algorithm: Algorithm, queue: SqliteQueue, traje
         "train/rows": len(training),
         "tokens/trained": sum(int(row.mask.sum()) for _, row in training),
         "tokens/computed": result.computed_tokens,
-        **_agreement(scored, result),
+        **_agreement(scored, result, version),
+        **_staleness(trajectories, version),
     }
 
 
@@ -72,15 +75,22 @@ def _probe(trajectories: list[Trajectory]) -> Scored:
     return [(t, Row(tokens=t.tokens, mask=t.mask, temperature=t.temperature, routes=t.routes)) for t in members]
 
 
-def _agreement(scored: Scored, result: PassResult) -> Metrics:
+def _agreement(scored: Scored, result: PassResult, version: int) -> Metrics:
     if not any(row.mask.any() for _, row in scored):
         return {"gap/mean_abs": np.nan}
-    gaps = np.concatenate(
-        [abs(lp - t.logprobs)[row.mask] for (t, row), lp in zip(scored, result.logprobs, strict=True)]
-    )
-    entropy = np.concatenate([values[row.mask] for (_, row), values in zip(scored, result.entropy, strict=True)])
+    gaps = [abs(lp - t.logprobs)[row.mask] for (t, row), lp in zip(scored, result.logprobs, strict=True)]
+    fresh = [
+        gap for (t, _), gap in zip(scored, gaps, strict=True) if t.version_range == (version, version) and len(gap)
+    ]
+    entropy = [values[row.mask] for (_, row), values in zip(scored, result.entropy, strict=True)]
     return {
-        "gap/mean_abs": float(gaps.mean()),
-        "gap/max_abs": float(gaps.max()),
-        "train/entropy": float(entropy.mean()),
+        "gap/mean_abs": float(np.concatenate(gaps).mean()),
+        "gap/max_abs": float(np.concatenate(gaps).max()),
+        **({"gap/on_policy": float(np.concatenate(fresh).mean())} if fresh else {}),
+        "train/entropy": float(np.concatenate(entropy).mean()),
     }
+
+
+def _staleness(trajectories: Sequence[Trajectory], version: int) -> Metrics:
+    ages = [version - drawn_by[0] for t in trajectories if (drawn_by := t.version_range)] or [0]
+    return {"staleness/mean": fmean(ages), "staleness/max": max(ages)}

@@ -22,5 +22,8 @@ class LoraConfig(Settings):
     targets: tuple[Target, ...] = Field(("attention", "mlp"), min_length=1)
     """The layers to adapt: `attention`, `mlp`, `lm_head`, or single projections such as `q_proj`."""
 
+    init: str | None = None
+    """A PEFT adapter's folder to start from. It must have this rank, alpha and targets."""
+
     def modules(self) -> set[str]:
         return {module for target in self.targets for module in TARGET_GROUPS.get(target, (target,))}

@@ -29,10 +29,12 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
     write_tensors(weights.tensors, folder / ADAPTER_WEIGHTS)
 
 
-def read_peft(folder: Path) -> Weights:
+def read_peft(folder: Path, version: int = 0) -> Weights:
     config = read_json(folder / ADAPTER_CONFIG)
     if config.get("peft_type") != "LORA":
         raise TreadleError(f"{folder} holds a {config.get('peft_type')} adapter. Only LoRA is supported.")
     if unsupported := [key for key in OTHER_ARITHMETIC if config.get(key)]:
         raise TreadleError(f"{folder} uses {unsupported[0]}, which is not supported. Merge it with PEFT first.")
-    return Weights(tensors=dict(read_tensors([folder / ADAPTER_WEIGHTS])), version=0, lora_alpha=config["lora_alpha"])
+    return Weights(
+        tensors=dict(read_tensors([folder / ADAPTER_WEIGHTS])), version=version, lora_alpha=config["lora_alpha"]
+    )

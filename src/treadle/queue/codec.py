@@ -1,5 +1,6 @@
-"""A trajectory as bytes: MessagePack, with arrays as raw little-endian data."""
+"""A trajectory as bytes: MessagePack, with arrays as raw little-endian data or as runs of one value."""
 
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -7,13 +8,17 @@ import numpy as np
 
 from treadle.types import Trajectory, Turn
 
-_ARRAYS = {"tokens": "<i4", "mask": "?", "logprobs": "<f4", "versions": "<i4"}
+_ARRAYS = {"tokens": "<i4", "logprobs": "<f4"}
+# These change only between turns. The queue's speed is bound by the bytes it writes, and they would be two fifths.
+_RUNS = ("mask", "versions")
 
 
 def encode(trajectory: Trajectory) -> bytes:
     fields = dict(vars(trajectory))
     for name, dtype in _ARRAYS.items():
         fields[name] = np.ascontiguousarray(fields[name], dtype).data
+    for name in _RUNS:
+        fields[name] = _runs(fields[name])
     if (routes := trajectory.routes) is not None:
         fields["routes"] = [routes.dtype.str, routes.shape, routes.tobytes()]
     return msgspec.msgpack.encode(fields, enc_hook=_plain_number)
@@ -23,11 +28,20 @@ def decode(payload: bytes) -> Trajectory:
     fields = msgspec.msgpack.decode(payload)
     for name, dtype in _ARRAYS.items():
         fields[name] = np.frombuffer(bytearray(fields[name]), dtype)
+    for name in _RUNS:
+        values, lengths = fields[name]
+        fields[name] = np.array(values).repeat(lengths)
     if fields["routes"] is not None:
         dtype, shape, data = fields["routes"]
         fields["routes"] = np.frombuffer(bytearray(data), dtype).reshape(shape)
     fields["turns"] = tuple(Turn(**turn) for turn in fields["turns"])
     return Trajectory(**fields)
+
+
+def _runs(array: np.ndarray) -> tuple[list[int], list[int]]:
+    """The value and length of each run."""
+    lasts = [*(array[1:] != array[:-1]).nonzero()[0].tolist(), len(array) - 1] if len(array) else []
+    return [array.item(last) for last in lasts], [last - before for before, last in pairwise([-1, *lasts])]
 
 
 def _plain_number(value: Any) -> Any:

@@ -15,12 +15,14 @@ SCHEMA = [
     # state: open (episodes are missing) -> ready -> consumed; or dropped, from any of them.
     # ticket: which draw of a prompt this is. redo: whether that prompt still has to be sampled again.
     # oldest, newest: the policy versions in the group. floor: the version that was current when it was opened.
+    # waiting_since: when its first trajectory arrived. purged: whether its tokens have been deleted.
+    # urgent: whether its prompt has been too slow before, so that the trainer waits for it and takes it first.
     """CREATE TABLE groups (
-        number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, size INTEGER NOT NULL, opened_at REAL NOT NULL,
+        number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, size INTEGER NOT NULL, waiting_since REAL,
         state TEXT NOT NULL DEFAULT 'open', arrived INTEGER NOT NULL DEFAULT 0, oldest INTEGER, newest INTEGER,
         step INTEGER, reason TEXT, ticket INTEGER, floor INTEGER, redo INTEGER NOT NULL DEFAULT 0,
-        purged INTEGER NOT NULL DEFAULT 0)""",
-    "CREATE INDEX groups_by_state ON groups (state, number)",
+        purged INTEGER NOT NULL DEFAULT 0, urgent INTEGER NOT NULL DEFAULT 0)""",
+    "CREATE INDEX groups_by_state ON groups (state, urgent DESC, number)",
     "CREATE INDEX groups_by_ticket ON groups (ticket) WHERE ticket IS NOT NULL",
     "CREATE INDEX groups_to_redo ON groups (ticket) WHERE redo",
     # left_out: why the step that consumed this trajectory did not train on it.
@@ -31,8 +33,9 @@ SCHEMA = [
     "CREATE INDEX trajectories_left_out ON trajectories (left_out) WHERE left_out IS NOT NULL",
     # Apart from the rows that change, so that consuming a trajectory does not write its tokens again.
     "CREATE TABLE payloads (id INTEGER PRIMARY KEY, data BLOB NOT NULL)",
-    # Each time the run resumed, and from which step.
-    "CREATE TABLE restarts (number INTEGER PRIMARY KEY, step INTEGER NOT NULL)",
+    # Each time the run started, and from which step.
+    "CREATE TABLE restarts (number INTEGER PRIMARY KEY, step INTEGER NOT NULL, time REAL NOT NULL)",
+    "CREATE TABLE notes (name TEXT PRIMARY KEY, value NOT NULL)",
 ]
 
 
@@ -43,6 +46,8 @@ class Database:
             self._connection = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
             # A commit then survives any crash of the process. `sync` makes it survive the machine's too.
             self._connection.execute("PRAGMA synchronous = NORMAL")
+            # Each checkpoint waits for the disk. This many pages make it one in 16 MB.
+            self._connection.execute("PRAGMA wal_autocheckpoint = 4000")
             if not self._format():
                 self._create()
             check_format(path, self._format(), FORMAT)
@@ -72,7 +77,6 @@ class Database:
         return self.query("PRAGMA user_version")[0][0]
 
     def _create(self) -> None:
-        self.query("PRAGMA page_size = 16384")
         self.query("PRAGMA journal_mode = WAL")
         with self.transaction() as db:
             if not self._format():  # Another process may have been quicker.

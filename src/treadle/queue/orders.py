@@ -1,24 +1,15 @@
-"""Which prompts a run has handed out. Kept beside the trajectories, so that none is lost or trained twice.
+"""The trainer's book-keeping. It lives beside the trajectories, so that no prompt is lost or trained twice.
 
 The n-th draw of a prompt is ticket n. A ticket has one live group at a time; when that group is discarded, the ticket
 is ordered again before any new one.
 """
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from treadle.queue.sqlite import PENDING, SqliteQueue, arrived_episodes
-
-_DROP = "UPDATE groups SET state = 'dropped', step = NULL, reason = ?, redo = ? AND ticket IS NOT NULL WHERE "
-
-
-@dataclass(frozen=True)
-class Order:
-    """Episodes that a producer is asked for."""
-
-    group: str
-    ticket: int
-    episodes: tuple[int, ...]
+from treadle.queue.link import Order
+from treadle.queue.sqlite import DROP, PENDING, SqliteQueue, arrived_episodes
+from treadle.types import Trajectory
 
 
 class OrderBook:
@@ -34,21 +25,47 @@ class OrderBook:
                     (SELECT MAX(ticket) + 1 FROM groups WHERE ticket IS NOT NULL), 0)"""
                 ).fetchone()
                 attempt = db.execute("UPDATE groups SET redo = 0 WHERE ticket = ?", (ticket,)).rowcount
-                name = f"{ticket}.{attempt}" if attempt else str(ticket)
-                self._queue.open_group(name, size)
-                db.execute("UPDATE groups SET ticket = ?, floor = ? WHERE name = ?", (ticket, version, name))
+                urgent = bool(self._db.query("SELECT 1 FROM groups WHERE ticket = ? AND reason = 'stale'", ticket))
+                db.execute(
+                    "INSERT INTO groups (name, size, ticket, floor, urgent) VALUES (?, ?, ?, ?, ?)",
+                    (f"{ticket}.{attempt}" if attempt else str(ticket), size, ticket, version, urgent),
+                )
 
-    def unfilled(self) -> list[Order]:
+    def unfilled(self) -> tuple[Order, ...]:
         with self._db.transaction(write=False) as db:
             groups = "SELECT number, name, ticket, size FROM groups WHERE state = 'open' AND ticket IS NOT NULL"
-            return [
+            return tuple(
                 Order(name, ticket, tuple(sorted(set(range(size)) - arrived_episodes(db, number))))
                 for number, name, ticket, size in db.execute(f"{groups} ORDER BY number").fetchall()
-            ]
+            )
 
     def drop(self, groups: Sequence[str], reason: str, *, redo: bool) -> None:
         with self._db.transaction() as db:
-            db.executemany(_DROP + "name = ?", ((reason, redo, name) for name in groups))
+            db.executemany(DROP + "name = ?", ((reason, redo, name) for name in groups))
+
+    def drop_stale(self, oldest_allowed: int) -> None:
+        self._db.query(f"{DROP} {PENDING} AND oldest < ?", "stale", True, oldest_allowed)
+
+    def last_chances(self, oldest_allowed: int) -> int:
+        """Unfinished groups that were too slow once already, and would be again after this step."""
+        sql = "SELECT COUNT(*) FROM groups WHERE state = 'open' AND urgent AND floor <= ?"
+        return self._db.query(sql, oldest_allowed)[0][0]
+
+    def give_up(self, seconds: float) -> None:
+        """Completes each group that has waited this long since its first trajectory, with failed episodes."""
+        with self._db.transaction() as db:
+            late = "SELECT number, name, size FROM groups WHERE state = 'open' AND waiting_since < ?"
+            for number, name, size in db.execute(late, (time.time() - seconds,)).fetchall():
+                error = f"It had not arrived {seconds:g} s after the first of its group."
+                for episode in set(range(size)) - arrived_episodes(db, number):
+                    own = "FROM trajectories WHERE grp = ? AND episode = ?"  # Some parts of it, which are of no use.
+                    db.execute(f"DELETE FROM payloads WHERE id IN (SELECT id {own})", (number, episode))
+                    db.execute(f"DELETE {own}", (number, episode))
+                    self._queue.put([Trajectory.failed(name, episode, "deadline", error)])
+
+    def arrivals(self) -> int:
+        """A number that rises whenever a trajectory arrives."""
+        return self._db.query("SELECT COALESCE(MAX(id), 0) FROM trajectories")[0][0]
 
     def roll_back(self, step: int) -> int:
         """Returns the queue to how the checkpoint of `step` knows it, and gives the number of this restart.
@@ -61,8 +78,35 @@ class OrderBook:
                 WHERE grp IN (SELECT number FROM groups WHERE step > ?)""",
                 (step,),
             )
-            db.execute(_DROP + "state != 'dropped' AND newest > ?", ("rolled_back", True, step))
-            db.execute("UPDATE groups SET state = 'ready', step = NULL WHERE state = 'consumed' AND step > ?", (step,))
+            lost = "state != 'dropped' AND (newest > ? OR floor > ? OR purged AND step > ?)"
             (restart,) = db.execute("SELECT COUNT(*) FROM restarts").fetchone()
-            db.execute("INSERT INTO restarts VALUES (?, ?)", (restart, step))
+            if restart:
+                db.execute(DROP + lost, ("rolled_back", True, step, step, step))
+            db.execute("UPDATE groups SET state = 'ready', step = NULL WHERE state = 'consumed' AND step > ?", (step,))
+            # Time spent down does not count towards a deadline.
+            db.execute("UPDATE groups SET waiting_since = NULL WHERE state = 'open' AND ticket IS NOT NULL")
+            db.execute("INSERT INTO restarts VALUES (?, ?, ?)", (restart, step, time.time()))
             return restart
+
+    def discard_after(self, step: int) -> None:
+        """Drops every group that `step` had not consumed, because it was made under other settings."""
+        self._db.query(f"{DROP} {PENDING} OR step > ?", "rolled_back", True, step)
+
+    def most_stale_attempts(self) -> int:
+        """The most times that a prompt now in play has been dropped as stale."""
+        return self._db.query(
+            """SELECT COALESCE(MAX((SELECT COUNT(*) FROM groups WHERE ticket = retry.ticket AND reason = 'stale')), 0)
+            FROM groups AS retry WHERE state = 'open' AND urgent"""
+        )[0][0]
+
+    def restart_at(self, moment: float) -> int:
+        """Which restart was running at a Unix time."""
+        return self._db.query("SELECT COALESCE(MAX(number), 0) FROM restarts WHERE time <= ?", moment)[0][0]
+
+    def purge(self, step: int) -> None:
+        """Deletes the tokens of groups that were consumed or dropped up to `step`. The ledger keeps their counts."""
+        old = f"NOT purged AND NOT {PENDING} AND COALESCE(step, newest + 1, 0) <= ?"
+        with self._db.transaction() as db:
+            members = f"SELECT id FROM trajectories WHERE grp IN (SELECT number FROM groups WHERE {old})"
+            db.execute(f"DELETE FROM payloads WHERE id IN ({members})", (step,))
+            db.execute(f"UPDATE groups SET purged = 1 WHERE {old}", (step,))

@@ -3,56 +3,47 @@
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from treadle.errors import TreadleError
 from treadle.queue.codec import decode, encode
 from treadle.queue.database import Database
+from treadle.queue.link import Bulletin
 from treadle.types import Trajectory
 
 PENDING = "state IN ('open', 'ready')"
-READ_BATCH = 256
-
-
-@dataclass(frozen=True)
-class Record:
-    """A stored trajectory, and what became of it."""
-
-    trajectory: Trajectory
-    step: int | None
-    advantage: float | None
-    dropped: str | None
-
-    def to_json(self) -> dict[str, Any]:
-        t = self.trajectory
-        described = "row group episode part prompt completion status reason error reward rewards temperature restart"
-        return {
-            "step": self.step,
-            **{name: getattr(t, name) for name in described.split()},
-            "advantage": self.advantage,
-            "dropped": self.dropped,
-            "turns": [asdict(turn) for turn in t.turns],
-            "tokens": t.tokens.tolist(),
-            "mask": t.mask.astype(int).tolist(),
-            "logprobs": t.logprobs.tolist(),
-            "versions": t.versions.tolist(),
-        }
+BY_KEY = "grp = (SELECT number FROM groups WHERE name = ?) AND episode = ? AND part = ?"
+DROP = "UPDATE groups SET state = 'dropped', step = NULL, reason = ?, redo = ? AND ticket IS NOT NULL WHERE "
 
 
 class SqliteQueue:
-    """A Queue in one file, which any number of threads and processes on one machine may share."""
+    """A Queue in one file, which any number of threads and processes on one machine may share.
 
-    def __init__(self, path: str | Path) -> None:
+    `capacity` is how many whole groups may wait. It is kept in the file, so it binds every producer.
+    """
+
+    def __init__(self, path: str | Path, capacity: int | None = None) -> None:
         self.db = Database(Path(path))
+        if capacity is not None:
+            self._write_note("capacity", capacity)
 
-    def open_group(self, group: str, size: int) -> None:
+    def open_group(self, group: str, size: int) -> bool:
         with self.db.transaction() as db:
-            db.execute(
-                "INSERT OR IGNORE INTO groups (name, size, opened_at) VALUES (?, ?, ?)", (group, size, time.time())
-            )
+            if known := db.execute("SELECT size FROM groups WHERE name = ?", (group,)).fetchone():
+                if known[0] != size:
+                    raise TreadleError(f"The group {group!r} was opened with {known[0]} episodes, not {size}.")
+            elif self.full():
+                return False
+            db.execute("INSERT OR IGNORE INTO groups (name, size) VALUES (?, ?)", (group, size))
+            return True
+
+    def full(self) -> bool:
+        # Only whole groups count. If open ones did, a queue full of them could never be drained.
+        sql = "SELECT 1 FROM notes WHERE name = 'capacity' AND value <= (SELECT COUNT(*) FROM groups WHERE state = 'ready')"
+        return bool(self.db.query(sql))
 
     def put(self, trajectories: Sequence[Trajectory]) -> int:
         by_group = defaultdict(list)
@@ -61,9 +52,34 @@ class SqliteQueue:
         with self.db.transaction() as db:
             return sum(self._put_in_group(db, group, members) for group, members in by_group.items())
 
+    def admit(self, trajectories: Sequence[Trajectory], size: int) -> int:
+        """`put` for trajectories that came by another road: it opens any group that is new, however full the queue."""
+        with self.db.transaction() as db:
+            names = dict.fromkeys(trajectory.group for trajectory in trajectories)
+            db.executemany("INSERT OR IGNORE INTO groups (name, size) VALUES (?, ?)", ((name, size) for name in names))
+            return self.put(trajectories)
+
+    def set_aside(self, key: str, error: str) -> None:
+        """Counts a record that belongs to no group of this run, and keeps the reason."""
+        with self.db.transaction() as db:
+            self.admit([Trajectory.failed(name := f"set-aside/{key}", 0, "invalid", error)], 1)
+            db.execute(DROP + "name = ?", ("invalid", False, name))
+
+    def receive(self) -> None:
+        """What is put is already here."""
+
+    def post(self, bulletin: Bulletin) -> None:
+        self._write_note("bulletin", msgspec.json.encode(bulletin))
+
+    def bulletin(self) -> Bulletin | None:
+        found = self.db.query("SELECT value FROM notes WHERE name = 'bulletin'")
+        return msgspec.json.decode(found[0][0], type=Bulletin) if found else None
+
     def take(self, groups: int, step: int) -> list[list[Trajectory]]:
         with self.db.transaction() as db:
-            ready = db.execute("SELECT number FROM groups WHERE state = 'ready' ORDER BY number LIMIT ?", (groups,))
+            ready = db.execute(
+                "SELECT number FROM groups WHERE state = 'ready' ORDER BY urgent DESC, number LIMIT ?", (groups,)
+            )
             numbers = [number for (number,) in ready]
             db.executemany(
                 "UPDATE groups SET state = 'consumed', step = ? WHERE number = ?", ((step, n) for n in numbers)
@@ -75,8 +91,7 @@ class SqliteQueue:
         """Records each consumed trajectory's advantage, and why it was left out of training if it was."""
         with self.db.transaction() as db:
             db.executemany(
-                """UPDATE trajectories SET advantage = ?, left_out = ?
-                WHERE grp = (SELECT number FROM groups WHERE name = ?) AND episode = ? AND part = ?""",
+                f"UPDATE trajectories SET advantage = ?, left_out = ? WHERE {BY_KEY}",
                 ((*outcome, t.group, t.episode, t.part) for t, outcome in outcomes.items()),
             )
 
@@ -100,20 +115,20 @@ class SqliteQueue:
             ledger[f"dropped/{reason}"] = ledger.get(f"dropped/{reason}", 0) + count
         return ledger
 
-    def records(self, step: int | None = None) -> Iterator[Record]:
-        """Every stored trajectory, or those of one step, group by group."""
-        last = (0, 0, 0)
-        while rows := self.db.query(
-            """SELECT grp, episode, part, data, step, advantage, COALESCE(reason, left_out)
-            FROM trajectories JOIN groups ON grp = number JOIN payloads USING (id)
-            WHERE (grp, episode, part) > (?, ?, ?) AND (? IS NULL OR step = ?) ORDER BY 1, 2, 3 LIMIT ?""",
-            *(*last, step, step, READ_BATCH),
-        ):
-            yield from (Record(decode(data), *fate) for _, _, _, data, *fate in rows)
-            last = rows[-1][:3]
+    def amend(self, trajectory: Trajectory) -> None:
+        """Replaces a stored trajectory, once it has been graded or found invalid."""
+        with self.db.transaction() as db:
+            (number,) = db.execute(
+                f"UPDATE trajectories SET status = ?, reward = ? WHERE {BY_KEY} RETURNING id",
+                (trajectory.status, trajectory.reward, trajectory.group, trajectory.episode, trajectory.part),
+            ).fetchall()[0]
+            db.execute("UPDATE payloads SET data = ? WHERE id = ?", (encode(trajectory), number))
 
     def close(self) -> None:
         self.db.close()
+
+    def _write_note(self, name: str, value: object) -> None:
+        self.db.query("INSERT OR REPLACE INTO notes VALUES (?, ?)", name, value)
 
     def _put_in_group(self, db: sqlite3.Connection, group: str, members: list[Trajectory]) -> int:
         found = db.execute("SELECT number, size, oldest, newest FROM groups WHERE name = ?", (group,)).fetchone()
@@ -121,6 +136,7 @@ class SqliteQueue:
             raise TreadleError(f"The group {group!r} was never opened.")
         number, size, *known = found
         versions, new = [version for version in known if version is not None], 0
+        newest_by_restart: dict[int, int] = {}
         for member in members:
             if not (0 <= member.episode < size and 0 <= member.part < member.parts):
                 raise TreadleError(f"{member.key} has no place in a group of {size} episodes.")
@@ -131,14 +147,21 @@ class SqliteQueue:
             )
             if inserted.rowcount:
                 db.execute("INSERT INTO payloads VALUES (?, ?)", (inserted.lastrowid, encode(member)))
-                versions += member.version_range or ()
+                if drawn_by := member.version_range:
+                    versions += drawn_by
+                    newest_by_restart[member.restart] = max(drawn_by[1], newest_by_restart.get(member.restart, 0))
                 new += 1
         if new:
             arrived = len(arrived_episodes(db, number))
             db.execute(
-                """UPDATE groups SET arrived = ?, oldest = ?, newest = ?,
+                """UPDATE groups SET arrived = ?, oldest = ?, newest = ?, waiting_since = COALESCE(waiting_since, ?),
                 state = IIF(state = 'open' AND size = ?, 'ready', state) WHERE number = ?""",
-                (arrived, min(versions, default=None), max(versions, default=None), arrived, number),
+                (arrived, min(versions, default=None), max(versions, default=None), time.time(), arrived, number),
+            )
+        for restart, newest in newest_by_restart.items():  # A producer may outlive the trainer whose weights it has.
+            abandoned = "EXISTS (SELECT 1 FROM restarts WHERE restarts.number > ? AND restarts.step < ?)"
+            db.execute(
+                f"{DROP} number = ? AND {PENDING} AND {abandoned}", ("rolled_back", True, number, restart, newest)
             )
         return new
 

@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from treadle.errors import TreadleError
 from treadle.background import LoopThread
-from treadle.rewards.threads import in_thread
+from treadle.errors import TreadleError
 from treadle.rewards.reward import Attempt, Reward, Ungraded, place
 from treadle.rewards.signatures import make_caller
+from treadle.rewards.threads import in_thread
 from treadle.types import Task
 
 _MAX_THREADS = 16

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from treadle.rewards.threads import in_thread
 from treadle.rewards.reward import Ungraded
+from treadle.rewards.threads import in_thread
 
 _START_SECONDS = 120.0
 

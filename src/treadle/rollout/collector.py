@@ -2,18 +2,38 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Self
+import math
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
 
 from treadle.background import LoopThread
+from treadle.errors import TreadleError, suggest
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Player
 from treadle.rollout.schedule import Schedule
-from treadle.types import Sampler, SamplingParams, Task, Trajectory, Weights
+from treadle.types import DEFAULT_ADAPTER, Queue, Sampler, SamplingParams, Task, Trajectory, Weights
+
+Unit = Literal["groups", "trajectories", "turns", "last_turns"]
+FULL_QUEUE_SECONDS = 0.1
 
 
 class Collector:
-    """An endless iterator, plain or async, over batches of `prompts` x `group_size` trajectories."""
+    """An iterator, plain or async, over lists of trajectories. Each list holds `batch_size` of what it `yields`:
+
+    - `groups`: all `group_size` episodes of a prompt.
+    - `trajectories`: episodes, as they end.
+    - `turns`: single turns, as they end. Each is the episode so far, with only that turn marked and that turn's reward.
+    - `last_turns`: episodes with only their last turn marked.
+
+    By default, episodes start only while a batch is being waited for, so those of whole-episode batches come from the
+    current weights. With `concurrency`, that many stay in play, up to one batch ahead of the reader.
+    The iteration ends after `total` units. `postprocess` maps each batch to what is yielded.
+    """
 
     def __init__(
         self,
@@ -21,29 +41,66 @@ class Collector:
         sampler: Sampler,
         tasks: Sequence[Task],
         *,
-        prompts: int = 8,
+        yields: Unit = "groups",
+        batch_size: int = 8,
         group_size: int = 8,
+        total: int | None = None,
+        concurrency: int | None = None,
         params: SamplingParams | None = None,
+        postprocess: Callable[[list[Trajectory]], Any] | None = None,
+        max_turns: int = 32,
+        timeout: float = 600.0,
+        retries: int = 2,
         seed: int = 0,
         shuffle: bool = True,
     ) -> None:
-        self._player = Player(environment, sampler, params or SamplingParams())
-        self._schedule, self._tickets = Schedule(tasks, seed, shuffle), itertools.count()
-        self._prompts, self._group_size = prompts, group_size
-        self._loop = LoopThread("collector")
+        if yields not in get_args(Unit):
+            raise TreadleError(f"A collector cannot yield {yields!r}. {suggest(yields, get_args(Unit))}")
+        if min(len(tasks), batch_size, group_size, 1 if concurrency is None else concurrency) < 1:
+            raise TreadleError("A collector needs tasks, and a batch_size, group_size and concurrency of 1 or more.")
+        self._player = Player(environment, sampler, params or SamplingParams(), timeout, max_turns, retries)
+        self._schedule, self._seed = Schedule(tasks, seed, shuffle), seed
+        self._yields, self._batch_size, self._group_size = yields, batch_size, group_size
+        self._concurrency, self._postprocess = concurrency, postprocess or (lambda batch: batch)
+        self._left = math.inf if total is None else total
+        self._upcoming = ((ticket, episode) for ticket in itertools.count() for episode in range(group_size))
+        self._loop, self._changed = LoopThread("collector", close_seconds=10), asyncio.Event()
+        self._playing: set[asyncio.Task[None]] = set()
+        self._unfinished: dict[str, list[Trajectory]] = {}
+        self._ready: deque[list[Trajectory]] = deque()
+        self._failure: BaseException | None = None
+
+    @property
+    def version(self) -> int:
+        """The policy version that new tokens get."""
+        return self._player.sampler.version(self._player.params.adapter or DEFAULT_ADAPTER)
 
     def update_weights(self, weights: Weights) -> None:
+        """Episodes that are under way carry on with the new weights."""
         self._player.sampler.update_weights(weights)
 
-    def __iter__(self) -> Iterator[list[Trajectory]]:
-        while True:
-            yield self._loop.submit(self._batch()).result()
+    def __iter__(self) -> Iterator[Any]:
+        while batch := self._loop.submit(self._next_batch()).result():
+            yield self._postprocess(batch)
 
-    async def __aiter__(self) -> AsyncIterator[list[Trajectory]]:
-        while True:
-            yield await self._loop.run(self._batch())
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        while batch := await self._loop.run(self._next_batch()):
+            yield self._postprocess(batch)
+
+    def write_to(self, queue: Queue) -> int:
+        """Puts every batch in a queue, waiting while it is full. Returns how many trajectories were new to it."""
+        if self._yields == "turns":
+            raise TreadleError("A queue assembles whole episodes, so it cannot take single turns.")
+        new = 0
+        for batch in self:
+            for group in dict.fromkeys(trajectory.group for trajectory in batch):
+                while not queue.open_group(group, self._group_size):
+                    time.sleep(FULL_QUEUE_SECONDS)
+                new += queue.put([trajectory for trajectory in batch if trajectory.group == group])
+        return new
 
     def close(self) -> None:
+        """Cancels the episodes in play, and closes their environments."""
         self._loop.close()
 
     def __enter__(self) -> Self:
@@ -52,10 +109,71 @@ class Collector:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _batch(self) -> list[Trajectory]:
-        episodes = [
-            self._player.play(self._schedule.task(ticket), str(ticket), episode, self._schedule.seed(ticket))
-            for ticket in itertools.islice(self._tickets, self._prompts)
-            for episode in range(self._group_size)
-        ]
-        return await asyncio.gather(*episodes)
+    async def _next_batch(self) -> list[Trajectory]:
+        size = int(min(self._batch_size, self._left))
+        while self._failure is None and len(self._ready) < size:
+            self._start_episodes()
+            self._changed.clear()
+            await self._changed.wait()
+        if self._failure:
+            raise self._failure
+        units = [self._ready.popleft() for _ in range(size)]
+        self._left -= size
+        if not self._left:
+            self._cancel_all()
+        elif self._concurrency:
+            self._start_episodes()
+        return [trajectory for unit in units for trajectory in unit]
+
+    def _start_episodes(self) -> None:
+        # Every episode gives at least one turn, so counting a turn as an episode never starts too few.
+        episodes_in_unit = self._group_size if self._yields == "groups" else 1
+        owed = self._left if self._concurrency else min(self._left, self._batch_size)
+        begun = len(self._playing) + sum(map(len, self._unfinished.values()))
+        room = (self._concurrency or math.inf) - len(self._playing) if len(self._ready) < self._batch_size else 0
+        for _ in range(int(min(room, (owed - len(self._ready)) * episodes_in_unit - begun))):
+            playing = asyncio.create_task(self._play(*next(self._upcoming)))
+            playing.add_done_callback(self._ended)
+            self._playing.add(playing)
+
+    async def _play(self, ticket: int, episode: int) -> None:
+        task, group, seed = self._schedule.task(ticket), f"{self._seed}-{ticket}", self._schedule.seed(ticket)
+        on_turn = self._deliver if self._yields == "turns" else None
+        trajectory = await self._player.play(task, group, episode, seed, on_turn)
+        self._playing.discard(asyncio.current_task())  # At once, so that it is never counted as playing and as ready.
+        self._deliver(trajectory)
+
+    def _deliver(self, trajectory: Trajectory) -> None:
+        if self._yields == "groups":
+            members = self._unfinished.setdefault(trajectory.group, [])
+            members.append(trajectory)
+            if len(members) == self._group_size:
+                self._ready.append(sorted(self._unfinished.pop(trajectory.group), key=lambda member: member.episode))
+        elif self._yields == "trajectories":
+            self._ready.append([trajectory])
+        else:
+            self._ready.append([_last_turn(trajectory, own_reward=self._yields == "turns")])
+        self._changed.set()
+
+    def _ended(self, playing: asyncio.Task[None]) -> None:
+        self._playing.discard(playing)
+        if playing.cancelled():
+            return
+        if error := playing.exception():
+            self._failure = self._failure or error
+            self._cancel_all()
+            self._changed.set()
+        elif self._concurrency and not self._failure:
+            self._start_episodes()
+
+    def _cancel_all(self) -> None:
+        for playing in self._playing:
+            playing.cancel()
+
+
+def _last_turn(trajectory: Trajectory, own_reward: bool) -> Trajectory:
+    if not trajectory.turns:
+        return trajectory
+    turn = trajectory.turns[-1]
+    reward = turn.reward if own_reward and trajectory.status != "failed" else trajectory.reward
+    return replace(trajectory, mask=trajectory.mask & (np.arange(len(trajectory.mask)) >= turn.start), reward=reward)

@@ -8,6 +8,15 @@ from treadle.settings import Settings
 from treadle.types import SamplingParams
 
 
+class EnvironmentConfig(Settings):
+    """An environment of your own, in place of one answer to each prompt."""
+
+    use: str | None = None
+    """`file.py:name` of a class or function that takes a task and gives an environment."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for it."""
+
+
 class RolloutConfig(Settings):
     """How answers are sampled for training."""
 
@@ -19,6 +28,14 @@ class RolloutConfig(Settings):
     """The most tokens that the model may write in one turn."""
     temperature: float = Field(1.0, gt=0)
     """Used by the sampler and the learner alike."""
+    max_staleness: int = Field(0, ge=0)
+    """How many updates old the weights behind a trained token may be. Above 0, sampling overlaps training."""
+    max_turns: int = Field(32, ge=1)
+    """The most turns of the model in one episode."""
+    concurrency: int = Field(1024, ge=1)
+    """The most episodes that one producer plays at once."""
+    retries: int = Field(2, ge=0)
+    """How often to repeat a call to the sampler that failed for a reason that may pass."""
     stop: tuple[str, ...] = ()
     """Strings that end a turn, besides the model's stop tokens."""
     max_prompt_tokens: int | None = Field(None, ge=1)

@@ -1,11 +1,15 @@
 """The protocol of environments, and the simplest one."""
 
+import asyncio
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from treadle.rewards import Grader
 from treadle.types import Message, Task
+
+CALL_DEADLINE: ContextVar[asyncio.Timeout | None] = ContextVar("deadline", default=None)
 
 
 @dataclass(frozen=True)
@@ -53,18 +57,47 @@ class Environment(Protocol):
 EnvironmentFactory = Callable[[Task], Environment]
 
 
-class SingleTurn:
-    """The task's prompt, one answer, and a grade."""
+class Prompt:
+    """The task's prompt and one answer, with no reward."""
 
-    def __init__(self, task: Task, grader: Grader) -> None:
-        self._task, self._grader = task, grader
+    def __init__(self, task: Task) -> None:
+        self._task = task
 
     async def reset(self) -> Opening:
         return Opening(self._task.prompt, self._task.tools)
 
     async def step(self, action: Action) -> Step:
-        grade = await self._grader.grade(action.text, self._task, finished=action.finished, tokens=action.tokens)
-        return Step(reward=grade.reward, rewards=grade.parts, error=grade.error)
+        return Step()
 
     async def close(self) -> None:
         pass
+
+
+class Graded:
+    """Another environment, with a grader's score of the last turn added to its rewards."""
+
+    def __init__(self, task: Task, grader: Grader, environment: EnvironmentFactory) -> None:
+        self._task, self._grader, self._inner = task, grader, environment(task)
+
+    async def reset(self) -> str | list[Message] | Opening:
+        return await self._inner.reset()
+
+    async def step(self, action: Action) -> Step:
+        step = await self._inner.step(action)
+        if step.reward is None or (action.finished and step.observation is not None):
+            return step
+        if deadline := CALL_DEADLINE.get():  # Rewards have deadlines of their own, which leave out time spent in line.
+            deadline.reschedule(None)
+        grade = await self._grader.grade(action.text, self._task, finished=action.finished, tokens=action.tokens)
+        reward = None if grade.reward is None else step.reward + grade.reward
+        return Step(reward=reward, rewards=step.rewards | grade.parts, error=grade.error)
+
+    async def close(self) -> None:
+        await self._inner.close()
+
+
+class SingleTurn(Graded):
+    """The task's prompt, one answer, and its grade."""
+
+    def __init__(self, task: Task, grader: Grader) -> None:
+        super().__init__(task, grader, Prompt)

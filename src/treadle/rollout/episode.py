@@ -4,15 +4,21 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 
 from treadle.errors import TreadleError
-from treadle.rollout.environment import Action, Environment, EnvironmentFactory, Opening, Step
+from treadle.rollout.config import RolloutConfig
+from treadle.rollout.environment import CALL_DEADLINE, Action, Environment, EnvironmentFactory, Opening, Step
 from treadle.rollout.transcript import Transcript
-from treadle.types import Message, Sampler, SamplingParams, Status, Task, Trajectory
+from treadle.types import Message, Sample, Sampler, SamplingParams, Status, Task, Trajectory
 
 log = logging.getLogger(__name__)
+
+FIRST_RETRY_SECONDS = 0.5
+
+OnTurn = Callable[[Trajectory], None] | None
+"""Called with the episode so far, after each turn that another will follow."""
 
 
 class _EnvironmentFailure(Exception):
@@ -30,19 +36,35 @@ class Player:
     params: SamplingParams
     timeout: float = 600.0
     max_turns: int = 32
+    retries: int = 0
 
-    async def play(self, task: Task, group: str, episode: int, seed: int) -> Trajectory:
+    @classmethod
+    def from_config(cls, config: RolloutConfig, environment: EnvironmentFactory, sampler: Sampler) -> "Player":
+        return cls(environment, sampler, config.sampling(), config.timeout, config.max_turns, config.retries)
+
+    async def play(self, task: Task, group: str, episode: int, seed: int, on_turn: OnTurn = None) -> Trajectory:
         """An environment that fails gives a failed trajectory. A sampler that fails raises, since all would."""
-        return await _Episode(self, task, group, episode, seed).run()
+        return await _Episode(self, task, group, episode, seed, on_turn).run()
+
+    async def sample(self, prompt: list[int], params: SamplingParams) -> Sample:
+        for attempt in range(self.retries):
+            try:
+                return (await self.sampler.sample(prompt, params))[0]
+            except (ConnectionError, TimeoutError) as error:
+                log.warning("The sampler failed (%s: %s). Trying again.", type(error).__name__, error)
+                await asyncio.sleep(FIRST_RETRY_SECONDS * 2**attempt)
+        return (await self.sampler.sample(prompt, params))[0]
 
 
 class _Episode:
-    def __init__(self, player: Player, task: Task, group: str, index: int, seed: int) -> None:
+    def __init__(self, player: Player, task: Task, group: str, index: int, seed: int, on_turn: OnTurn) -> None:
+        self.on_turn = on_turn
         self.player, self.task, self.group, self.index = player, task, group, index
         self.params = replace(player.params, n=1, seed=seed, first_index=index)
         self.chat, self.transcript = player.sampler.chat, Transcript()
         self.prompt: str | list[Message] = task.prompt
         self.steps: list[Step] = []
+        self.text = ""
 
     async def run(self) -> Trajectory:
         environment = None
@@ -67,9 +89,10 @@ class _Episode:
 
     async def _take_turns(self, environment: Environment) -> tuple[Status, str]:
         for _ in range(self.player.max_turns):
-            (sample,) = await self.player.sampler.sample(self.transcript.tokens, self.params)
+            sample = await self.player.sample(self.transcript.tokens, self.params)
+            self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, self.params.stop)
             self.transcript.act(sample)
-            action = Action(self.chat.answer_text(sample.tokens), sample.tokens, sample.finish == "stop")
+            action = Action(self.text, sample.tokens, sample.finish == "stop")
             async with self._environment_call("The environment's step"):
                 step = _checked(await environment.step(action))
                 self.steps.append(step)
@@ -81,6 +104,8 @@ class _Episode:
                 self.transcript.observe(self.chat.encode_reply(step.observation, sample.tokens))
             if len(self.transcript.tokens) >= self.chat.context:
                 return "truncated", "context"
+            if self.on_turn and len(self.steps) < self.player.max_turns:
+                self.on_turn(self._result("completed", "ongoing"))
         return "truncated", "turn_limit"
 
     async def _close(self, environment: Environment) -> None:
@@ -93,6 +118,7 @@ class _Episode:
     @contextlib.asynccontextmanager
     async def _environment_call(self, what: str) -> AsyncIterator[None]:
         deadline = asyncio.timeout(self.player.timeout)
+        CALL_DEADLINE.set(deadline)
         try:
             async with deadline:
                 yield
@@ -102,6 +128,7 @@ class _Episode:
             raise _EnvironmentFailure("error", f"{what} raised {type(error).__name__}: {error}") from error
 
     def _result(self, status: Status, reason: str, error: str | None = None) -> Trajectory:
+        several_turns = len(self.transcript.turns) > 1
         parts = {name for step in self.steps for name in step.rewards}
         return self.transcript.trajectory(
             group=self.group,
@@ -114,7 +141,7 @@ class _Episode:
             error=error or next((step.error for step in self.steps if step.error), None),
             row=self.task.row,
             prompt=self.prompt,
-            completion=self.chat.answer_text(self.transcript.answer_tokens()),
+            completion=self.chat.answer_text(self.transcript.answer_tokens()) if several_turns else self.text,
         )
 
 

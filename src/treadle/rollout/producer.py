@@ -1,11 +1,12 @@
 """Fills orders for episodes in the background, and puts each one in a queue as it ends."""
 
+import asyncio
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from treadle.background import LoopThread
-from treadle.queue.orders import Order
+from treadle.queue.link import Order
 from treadle.rollout.episode import Player
 from treadle.rollout.schedule import Schedule
 from treadle.types import Task, Trajectory
@@ -14,11 +15,22 @@ CLOSE_SECONDS = 10.0
 
 
 class Producer:
-    def __init__(self, player: Player, schedule: Schedule, put: Callable[[list[Trajectory]], object]) -> None:
-        self._player, self._schedule, self._put = player, schedule, put
-        self._loop = LoopThread("producer", CLOSE_SECONDS)
+    def __init__(
+        self,
+        player: Player,
+        schedule: Schedule,
+        put: Callable[[list[Trajectory]], object],
+        concurrency: int,
+        restart: int,
+    ) -> None:
+        self._player, self._schedule, self._put, self._restart = player, schedule, put, restart
+        self._loop, self._slots = LoopThread("producer", CLOSE_SECONDS), asyncio.Semaphore(concurrency)
         self._episodes: dict[tuple[str, int], Future[None]] = {}
         self._progress = threading.Event()
+
+    @property
+    def busy(self) -> bool:
+        return not all(future.done() for future in self._episodes.values())
 
     def fill(self, orders: Sequence[Order]) -> None:
         """Starts what is ordered and not yet under way, and cancels what is no longer wanted."""
@@ -44,7 +56,10 @@ class Producer:
         self._loop.close()
 
     async def _produce(self, task: Task, group: str, episode: int, seed: int) -> None:
-        self._put([await self._player.play(task, group, episode, seed)])
+        async with self._slots:
+            trajectory = await self._player.play(task, group, episode, seed)
+        trajectory.restart = self._restart
+        self._put([trajectory])
 
     def _raise_failure(self) -> None:
         for future in self._episodes.values():

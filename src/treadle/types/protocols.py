@@ -59,8 +59,8 @@ class Learner(Protocol):
 class Queue(Protocol):
     """Gathers trajectories into groups, and hands each group out once."""
 
-    def open_group(self, group: str, size: int) -> None:
-        """Announces a group of `size` episodes, which from now on count as started."""
+    def open_group(self, group: str, size: int) -> bool:
+        """Announces a group of `size` episodes. While the queue is full it opens nothing, and returns False."""
 
     def put(self, trajectories: Sequence[Trajectory]) -> int:
         """Stores trajectories of opened groups, and returns how many were new. A key that is there stays as it is."""

@@ -36,6 +36,8 @@ class Scores:
     row: Tensor
     """Which of the `rows` each token belongs to."""
     rows: int
+    values: Tensor | None = None
+    """The value of the state before each token, if the policy has a value head."""
 
 
 Loss = Callable[[Scores], "tuple[Tensor, dict[str, Tensor]]"]
@@ -48,6 +50,8 @@ class PassResult:
 
     logprobs: list[np.ndarray]
     entropy: list[np.ndarray]
+    values: list[np.ndarray]
+    """All 0 if the policy has no value head."""
     metrics: dict[str, float]
     computed_tokens: int
     """Tokens that went through the model, a shared prefix counting once."""

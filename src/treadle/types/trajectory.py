@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -70,6 +70,12 @@ class Trajectory:
         if self.tokens.ndim != 1 or len(set(shapes)) != 1:
             raise ValueError(f"tokens, mask, logprobs and versions must be vectors of one length, not {shapes}")
 
+    @classmethod
+    def failed(cls, group: str, episode: int, reason: str, error: str, **fields: Any) -> Trajectory:
+        """Stands in for an episode of which there are no tokens to keep."""
+        arrays = dict.fromkeys(("tokens", "mask", "logprobs", "versions"), np.empty(0))
+        return cls(group=group, episode=episode, status="failed", reason=reason, error=error, **arrays, **fields)
+
     @property
     def key(self) -> str:
         return f"{self.group}/{self.episode}/{self.part}"
@@ -77,7 +83,9 @@ class Trajectory:
     @property
     def unusable(self) -> str | None:
         """Why this trajectory has no place in its group's baseline, if it has none."""
-        return "failed" if self.status == "failed" else "ungraded" if self.reward is None else None
+        if self.status == "failed":
+            return self.reason if self.reason in ("invalid", "deadline") else "failed"
+        return "ungraded" if self.reward is None else None
 
     @property
     def version_range(self) -> tuple[int, int] | None:

@@ -1,0 +1,59 @@
+"""The trainer's side of producers in other processes: it publishes weights and orders for them."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from treadle.files import UNFINISHED, new_folder, remove_folder
+from treadle.loop.config import Config
+from treadle.loop.inputs import Inputs
+from treadle.model.peft_files import write_peft
+from treadle.model.weights import write_tensors
+from treadle.queue.link import Bulletin, Link, Order
+from treadle.rollout.follower import WHOLE_MODEL
+from treadle.types import Weights, derive_seed
+
+POLL_SECONDS = 0.02
+
+
+def orders_digest(config: Config, inputs: Inputs) -> str:
+    """Covers all that turns a ticket into an episode's prompt and random stream."""
+    deciding = [inputs.digest, config.seed, config.data.shuffle, config.rollout.temperature, config.rollout.max_tokens]
+    return f"{derive_seed(json.dumps([*deciding, Path(config.model).name])):x}"
+
+
+class Outposts:
+    def __init__(self, config: Config, inputs: Inputs, link: Link, restart: int) -> None:
+        self._link, self._model = link, config.model
+        self._folder = Path(config.out).expanduser().resolve() / "published"
+        self._bulletin = Bulletin(restart=restart, version=0, digest=orders_digest(config, inputs))
+
+    def publish(self, weights: Weights) -> None:
+        folder, previous = self._folder / f"{self._bulletin.restart}.{weights.version}", self._bulletin.weights
+        if folder.exists():
+            remove_folder(folder)
+        with new_folder(folder) as draft:
+            if weights.lora_alpha is None:
+                write_tensors(weights.tensors, draft / WHOLE_MODEL)
+            else:
+                write_peft(weights, self._model, draft)
+        self._post(replace(self._bulletin, version=weights.version, weights=str(folder)))
+        for old in list(self._folder.iterdir()):
+            if str(old) not in (str(folder), previous) and old.suffix != UNFINISHED:
+                remove_folder(old)
+
+    def fill(self, orders: Sequence[Order]) -> None:
+        self._post(replace(self._bulletin, orders=tuple(orders)))
+
+    def wait(self, seconds: float) -> None:
+        time.sleep(min(seconds, POLL_SECONDS))
+
+    def finish(self) -> None:
+        self._post(replace(self._bulletin, orders=(), finished=True))
+
+    def _post(self, bulletin: Bulletin) -> None:
+        if bulletin != self._bulletin:
+            self._link.post(bulletin)
+            self._bulletin = bulletin

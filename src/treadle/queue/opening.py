@@ -1,0 +1,29 @@
+"""Connects to the queue that a config names."""
+
+from pathlib import Path
+
+from treadle.errors import TreadleError
+from treadle.queue.config import QueueConfig
+from treadle.queue.link import Link
+from treadle.queue.sqlite import SqliteQueue
+
+
+def trainer_link(config: QueueConfig, record: SqliteQueue, model: str, group_size: int, temperature: float) -> Link:
+    if config.backend == "sqlite":
+        return record
+    from treadle.queue.transfer import TransferQueue
+
+    run_id = config.run_id or record.db.path.parent.resolve().name
+    return TransferQueue(run_id, model, config.address, record=record, group_size=group_size, temperature=temperature)
+
+
+def producer_link(config: QueueConfig, path: Path, model: str) -> Link:
+    """`path` is the run folder's queue. With TransferQueue it need not exist on this machine."""
+    if config.backend == "sqlite":
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return SqliteQueue(path)
+    if config.address is None:
+        raise TreadleError("A producer needs queue.address. `treadle queue` starts a TransferQueue and prints it.")
+    from treadle.queue.transfer import TransferQueue
+
+    return TransferQueue(config.run_id or path.parent.resolve().name, model, config.address)

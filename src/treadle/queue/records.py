@@ -1,0 +1,47 @@
+"""Reads back every stored trajectory, with what became of it."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from treadle.queue.codec import decode
+from treadle.queue.sqlite import SqliteQueue
+from treadle.types import Trajectory
+
+READ_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Record:
+    trajectory: Trajectory
+    step: int | None
+    advantage: float | None
+    dropped: str | None
+
+    def to_json(self) -> dict[str, Any]:
+        t = self.trajectory
+        described = "row group episode part prompt completion status reason error reward rewards temperature restart"
+        return {
+            "step": self.step,
+            **{name: getattr(t, name) for name in described.split()},
+            "advantage": self.advantage,
+            "dropped": self.dropped,
+            "turns": [asdict(turn) for turn in t.turns],
+            "tokens": t.tokens.tolist(),
+            "mask": t.mask.astype(int).tolist(),
+            "logprobs": t.logprobs.tolist(),
+            "versions": t.versions.tolist(),
+        }
+
+
+def read_records(queue: SqliteQueue, step: int | None = None) -> Iterator[Record]:
+    """All of them, or those of one step, group by group. It holds no transaction open, so a run can go on."""
+    last = (0, 0, 0)
+    while rows := queue.db.query(
+        """SELECT grp, episode, part, data, step, advantage, COALESCE(reason, left_out)
+        FROM trajectories JOIN groups ON grp = number JOIN payloads USING (id)
+        WHERE (grp, episode, part) > (?, ?, ?) AND (? IS NULL OR step = ?) ORDER BY 1, 2, 3 LIMIT ?""",
+        *(*last, step, step, READ_BATCH),
+    ):
+        yield from (Record(decode(data), *fate) for _, _, _, data, *fate in rows)
+        last = rows[-1][:3]

@@ -1,0 +1,69 @@
+"""Environments that tests name in configs."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from treadle import Step
+
+
+class Letters:
+    """Rewards letters, over `turns` turns."""
+
+    def __init__(self, task, turns=1):
+        self.task, self.turns = task, turns
+
+    async def reset(self):
+        return self.task.prompt
+
+    async def step(self, action):
+        self.turns -= 1
+        reward = sum(c.isascii() and c.isalpha() for c in action.text) / 8
+        return Step(reward=reward, observation="go on" if self.turns else None)
+
+    async def close(self):
+        pass
+
+
+class SlowRow(Letters):
+    """One row always takes three updates, or a second if the trainer stops to wait for it."""
+
+    def __init__(self, task, out, row):
+        super().__init__(task)
+        self.metrics, self.slow = Path(out, "metrics.jsonl"), task.row == row
+
+    async def step(self, action):
+        start, since = self._steps(), time.monotonic()
+        seen = start
+        while self.slow and seen < start + 3 and time.monotonic() - since < 1:
+            await asyncio.sleep(0.005)
+            if self._steps() != seen:
+                seen, since = self._steps(), time.monotonic()
+        return await super().step(action)
+
+    def _steps(self):
+        return self.metrics.read_text().count("\n")
+
+
+class OneFaulty(Letters):
+    """The first episode of row 1 fails in the given way."""
+
+    struck = set()  # noqa: RUF012
+
+    def __init__(self, task, fault, run):
+        super().__init__(task)
+        self.fault = fault if task.row == 1 and run not in self.struck else None
+        if self.fault:
+            self.struck.add(run)
+
+    async def step(self, action):
+        if self.fault == "raise":
+            raise OSError("the tool is gone")
+        if self.fault == "hang":
+            await asyncio.Event().wait()
+        return await super().step(action)
+
+
+class Stuck(Letters):
+    async def reset(self):
+        await asyncio.Event().wait()
