@@ -9,7 +9,7 @@ from typing import Any
 from treadle.errors import TreadleError
 from treadle.hub import model_folder, read_json
 from treadle.settings import Settings
-from treadle.types import Message
+from treadle.types import Message, read_routing
 
 Tools = list[dict[str, Any]] | None
 
@@ -52,6 +52,7 @@ class Chat:
         # Heads are often padded past the tokenizer. Those rows are not tokens, so nothing samples or scores them.
         self.vocab_size: int = min(known, shape.get("vocab_size", known))
         self.context: int = shape.get("max_position_embeddings") or shape.get("n_positions") or 2**31 - 1
+        self.routing = read_routing(shape)
         generation = folder / "generation_config.json"
         declared = read_json(generation).get("eos_token_id") if generation.is_file() else None
         stops = [declared, shape.get("eos_token_id"), self.tokenizer.eos_token_id]

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from treadle.device import choose_dtype
 from treadle.engine.config import EngineConfig
 from treadle.engine.kv import KvStore
 from treadle.engine.pages import PAGE_TOKENS, PagePool, pages_for
@@ -21,9 +22,12 @@ from treadle.types import DEFAULT_ADAPTER, Weights
 class Engine:
     def __init__(self, model: Model, config: EngineConfig) -> None:
         self.decoder, self._owns_decoder = model.decoder, False
-        self.store = KvStore(model.decoder, config, model.chat.context)
+        if config.dtype != "auto" and (dtype := choose_dtype(config.dtype, self.decoder.device)) != self.decoder.dtype:
+            self.decoder = clone_decoder(self.decoder, dtype)
+        self.decoder.prepare()
+        self.store = KvStore(self.decoder, config, model.chat)
         self.pool = PagePool(self.store.pages)
-        self.scheduler = Scheduler(config, self.pool, self.store.copy_slots)
+        self.scheduler = Scheduler(config, self.pool, self.store)
         self.adapters: dict[str | None, dict[str, LowRank]] = {}
         self.versions: dict[str | None, int] = {None: 0, DEFAULT_ADAPTER: 0}
         self.computed_tokens = 0
@@ -41,6 +45,10 @@ class Engine:
             raise TreadleError(f"The prompt has token ids outside the vocabulary of {chat.vocab_size}.")
         if len(prompt) > chat.context:
             raise TreadleError(f"The prompt has {len(prompt)} tokens, but the model's context is {chat.context}.")
+        if (routes := request.params.prompt_routes) is not None:
+            fault = chat.routing.fault(routes, min(len(routes), len(prompt))) if chat.routing else "it has no experts"
+            if fault:
+                raise TreadleError(f"The model cannot use prompt_routes: {fault}.")
         if adapter not in self.versions:
             known = [name for name in self.versions if name is not None]
             raise TreadleError(f"No weights were published as {adapter!r}. {suggest(str(adapter), known)}")
@@ -83,9 +91,7 @@ class Engine:
             changed += self.versions
         else:
             adapter = Adapter.from_peft(self.decoder, weights.tensors, weights.lora_alpha, self.decoder.dtype)
-            self.adapters[weights.adapter] = {
-                name: self.decoder.ops.for_sampling(update) for name, update in adapter.updates.items()
-            }
+            self.adapters[weights.adapter] = adapter.for_sampling(self.decoder)
         self.versions[weights.adapter] = weights.version
         for name in changed:
             self.pool.forget(name)
@@ -94,6 +100,7 @@ class Engine:
         for sequence in self.scheduler.running[::-1]:
             if sequence.params.adapter in changed and not sequence.logprobs:
                 self.scheduler.restart(sequence)
+                sequence.forget_routes()
 
     def release_memory(self) -> None:
         if not self.busy:

@@ -20,7 +20,8 @@ class NativeSampler:
 
     def __init__(self, model: Model, config: EngineConfig | None = None) -> None:
         self.chat = model.chat
-        self._engine = Engine(model, config or EngineConfig())
+        with explain_out_of_memory("starting the sampler", 'Choose a smaller model, or set dtype = "bfloat16".'):
+            self._engine = on_device_thread(Engine)(model, config or EngineConfig())
         self._inbox: deque[Request] = deque()
         self._lock = threading.Lock()
         self._stepping = self._closed = False

@@ -10,6 +10,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 PAGE_TOKENS = 16
 
 
@@ -36,6 +38,10 @@ class Match:
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def slots_of(pages: list[Page]) -> np.ndarray:
+    return (np.array([page.index for page in pages])[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()
 
 
 class PagePool:

@@ -11,7 +11,9 @@ from treadle.engine.kv import KvStore
 from treadle.engine.sampling import draw, uniforms
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
-from treadle.model.decoder import Adapters, Batch, Decoder
+from treadle.model.decoder import Decoder
+from treadle.model.parts import Adapters, Batch
+from treadle.model.routes import Router
 from treadle.ops import LowRank, Span
 
 Adapter = Mapping[str, LowRank]
@@ -26,7 +28,13 @@ def run_step(
     for sequence, count in work:
         spans.append(Span(start, count, sequence.slots[: sequence.computed + count]))
         start += count
-    hidden = decoder(_batch(decoder, store, work, spans, _adapter_runs(work, adapters)))
+    router = _router(decoder, work, spans)
+    hidden = decoder(_batch(decoder, store, work, spans, router, _adapter_runs(work, adapters)))
+    if store.routes is not None:
+        used = router.used().astype(store.routes.dtype)
+        for (sequence, count), span in zip(work, spans, strict=True):
+            own = store.routes[span.slots[-count:]] = used[span.start : span.start + count]
+            sequence.routes[sequence.computed : sequence.computed + count] = list(own)
 
     ready, last_rows = [], []
     for (sequence, count), span in zip(work, spans, strict=True):
@@ -44,7 +52,19 @@ def run_step(
     return list(zip(ready, tokens.tolist(), logprobs.tolist(), strict=True))
 
 
-def _batch(decoder: Decoder, store: KvStore, work: Work, spans: list[Span], adapters: Adapters) -> Batch:
+def _router(decoder: Decoder, work: Work, spans: list[Span]) -> Router:
+    arch, replayed = decoder.arch, None
+    for (sequence, count), span in zip(work, spans, strict=True):
+        if known := sequence.routes[sequence.computed : sequence.computed + count]:
+            if replayed is None:
+                replayed = np.full((spans[-1].start + spans[-1].length, arch.layers, arch.top_k), -1)
+            replayed[span.start : span.start + len(known)] = known
+    return Router(arch, decoder.device, replayed)
+
+
+def _batch(
+    decoder: Decoder, store: KvStore, work: Work, spans: list[Span], router: Router, adapters: Adapters
+) -> Batch:
     store.reserve(max(int(span.slots[-span.length :].max()) for span in spans) + 1)
     arch, device, cache = decoder.arch, decoder.device, store.layers
     tokens = [token for sequence, count in work for token in sequence.tokens[sequence.computed :][:count]]
@@ -62,6 +82,7 @@ def _batch(decoder: Decoder, store: KvStore, work: Work, spans: list[Span], adap
         tokens=torch.tensor(tokens, device=device),
         positions=torch.tensor(positions, device=device),
         attend=attend,
+        route=router,
         adapters=adapters,
     )
 

@@ -1,12 +1,13 @@
 """Decides which tokens each engine step computes. When pages run out, the youngest sequences give way."""
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import numpy as np
 
 from treadle.engine.config import EngineConfig
-from treadle.engine.pages import PAGE_TOKENS, Match, PagePool, pages_for
+from treadle.engine.kv import KvStore
+from treadle.engine.pages import PAGE_TOKENS, Match, PagePool, pages_for, slots_of
 from treadle.engine.sequence import Sequence
 
 Work = list[tuple[Sequence, int]]
@@ -16,8 +17,8 @@ WORTH_WAITING = 8  # Tokens in common that make a sequence wait a step for anoth
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, pool: PagePool, copy_slots: Callable[[int, int, int], None]) -> None:
-        self.config, self.pool, self._copy_slots = config, pool, copy_slots
+    def __init__(self, config: EngineConfig, pool: PagePool, store: KvStore) -> None:
+        self.config, self.pool, self._store = config, pool, store
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -70,7 +71,7 @@ class Scheduler:
             sequence = self.waiting.popleft()
             if sequence.request.future.done():
                 continue
-            match = self.pool.match(sequence.params.adapter, sequence.reusable_tokens())
+            match = self._match(sequence)
             upcoming = self._next_tokens(sequence, match.length)
             remaining = len(sequence.tokens) - match.length
             if remaining > 1 and upcoming in being_read:
@@ -88,6 +89,20 @@ class Scheduler:
             budget -= count - 1
         self.waiting.extendleft(reversed(deferred))
 
+    def _match(self, sequence: Sequence) -> Match:
+        tokens = sequence.reusable_tokens()
+        while True:
+            match = self.pool.match(sequence.params.adapter, tokens)
+            known = min(match.length, len(sequence.routes))
+            if self._store.routes is None or not known:
+                return match
+            # The same tokens through other experts are another prefix.
+            cached = self._store.routes[slots_of([*match.pages, *filter(None, [match.partial])])[:known]]
+            differing = np.flatnonzero((cached != np.array(sequence.routes[:known])).any((1, 2)))
+            if not len(differing):
+                return match
+            tokens = tokens[: differing[0]]
+
     def _start(self, sequence: Sequence, match: Match, count: int) -> None:
         self.pool.share(match.pages)
         sequence.pages, sequence.computed = list(match.pages), len(match.pages) * PAGE_TOKENS
@@ -95,8 +110,10 @@ class Scheduler:
         if match.partial is not None:
             # Growing may have evicted the source, but nothing writes to a page before this copy.
             target, tokens = sequence.pages[len(match.pages)], match.length - sequence.computed
-            self._copy_slots(match.partial.index * PAGE_TOKENS, target.index * PAGE_TOKENS, tokens)
+            self._store.copy_slots(match.partial.index * PAGE_TOKENS, target.index * PAGE_TOKENS, tokens)
             self.mark_computed(sequence, tokens)
+        if self._store.routes is not None:
+            sequence.routes += list(self._store.routes[sequence.slots[len(sequence.routes) : match.length]])
         if not sequence.logprobs:
             sequence.cached_tokens = match.length
         self.running.append(sequence)
@@ -107,8 +124,7 @@ class Scheduler:
             return
         while len(pages) < pages_for(tokens):
             pages.append(self.pool.allocate(pages[-1] if pages else self.pool.root(sequence.params.adapter)))
-        starts = np.array([page.index for page in pages]) * PAGE_TOKENS
-        sequence.slots = (starts[:, None] + np.arange(PAGE_TOKENS)).ravel()
+        sequence.slots = slots_of(pages)
 
     @staticmethod
     def _next_tokens(sequence: Sequence, start: int) -> Hashable:

@@ -52,6 +52,12 @@ class Sequence:
         self.cached_tokens = 0
         self.pages: list[Page] = []
         self.slots = np.empty(0, np.int64)
+        self.forget_routes()
+
+    def forget_routes(self) -> None:
+        given = self.params.prompt_routes
+        self.routes: list[np.ndarray] = [] if given is None else list(given)
+        """The experts of each token so far. A token that is computed again uses the same ones."""
 
     @property
     def scores_prompt(self) -> bool:
@@ -81,8 +87,13 @@ class Sequence:
             versions=self.versions,
             finish=finish,
             prompt_logprobs=self.request.prompt_logprobs,
+            routes=self._final_routes(),
             cached_tokens=self.cached_tokens,
         )
+
+    def _final_routes(self) -> np.ndarray | None:
+        routing = self.request.chat.routing
+        return routing and np.array(self.routes, routing.dtype)[: len(self.tokens) - 1]
 
     def _wrote_stop_string(self) -> bool:
         if not self.params.stop:

@@ -19,6 +19,8 @@ class LearnerConfig(Settings):
     the model and the device."""
     recompute: bool = False
     """Recompute each layer's activations in the backward pass: far less memory, and about half as much time again."""
+    replay_routes: bool = True
+    """In a mixture of experts, use the experts that the sampler used. This one does change the gradient."""
 
 
 class OptimizerConfig(Settings):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,11 @@ from treadle.learner.scoring import score_pack
 from treadle.model.config import LoraConfig
 from treadle.model.decoder import Decoder
 from treadle.model.loading import Model
+from treadle.model.routes import RouteCounts, routing_metrics
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Weights
 
 # A CPU's matrix products are at full speed by about a thousand rows, so a larger batch would only take memory.
-MOST_TOKENS = {"cpu": 1280, "cuda": 32768}
+MOST_TOKENS = {"cpu": 1280, "cuda": 4096}
 
 
 class LocalLearner:
@@ -36,6 +38,7 @@ class LocalLearner:
         value_head: bool = False,
     ) -> None:
         self._base, self._config = model.decoder, config or LearnerConfig()
+        self._routing = model.chat.routing
         self._policies: dict[str, Policy] = {}
         self.add_adapter(DEFAULT_ADAPTER, lora or LoraConfig(), seed=seed, value_head=value_head)
 
@@ -89,6 +92,14 @@ class LocalLearner:
         for index, row in enumerate(rows):
             if fault := _fault(row, rows[0], self._base.arch.vocab):
                 raise TreadleError(f"Row {index} cannot be scored: {fault}.")
+            if (
+                row.routes is not None
+                and row.mask.any()
+                and (fault := self._routing_fault(row.routes, len(row.tokens)))
+            ):
+                raise TreadleError(f"Row {index} cannot be scored: {fault}.")
+        if policy is None or not self._config.replay_routes:  # A reference is another policy, with its own routes.
+            rows = [replace(row, routes=None) for row in rows]
         budget = self._config.token_budget or default_token_budget(self._base, self._config.recompute)
         packs = pack_rows(rows, budget)
         result = PassResult(
@@ -96,20 +107,25 @@ class LocalLearner:
             entropy=[np.zeros(len(row.tokens), np.float32) for row in rows],
             values=[np.zeros(len(row.tokens), np.float32) for row in rows],
             metrics=Counter(),  # type: ignore[arg-type]
+            routing={},
             computed_tokens=sum(len(pack.tokens) for pack in packs),
         )
         remedy = f"Lower learner.token_budget (now {budget}) or rollout.max_tokens, or set learner.recompute = true."
         with explain_out_of_memory("training", remedy):
-            for pack in packs:
-                self._run_pack(pack, rows, policy, loss, result)
+            counts = [self._run_pack(pack, rows, policy, loss, result) for pack in packs]
+        if self._routing and counts:
+            result.routing.update(routing_metrics(counts))
         return result
+
+    def _routing_fault(self, routes: np.ndarray, tokens: int) -> str | None:
+        return self._routing.fault(routes, tokens) if self._routing else "it has routes, and the model has no experts"
 
     @on_device_thread
     def _run_pack(
         self, pack: Pack, rows: Sequence[Row], policy: Policy | None, loss: Loss | None, result: PassResult
-    ) -> None:
+    ) -> RouteCounts:
         with torch.set_grad_enabled(loss is not None):
-            scores = score_pack(policy or self._base, pack, rows, self._config.recompute and loss is not None)
+            scores, router = score_pack(policy or self._base, pack, rows, self._config.recompute and loss is not None)
             if loss is not None:
                 value, metrics = loss(scores)
                 value.backward()
@@ -122,12 +138,17 @@ class LocalLearner:
                 continue
             for index, values in zip(pack.rows, np.split(flat.detach().cpu().numpy(), bounds), strict=True):
                 aligned[index][rows[index].mask] = values
+        return router.counts()
 
 
 def default_token_budget(decoder: Decoder, recompute: bool) -> int:
     """As many tokens as are useful, if their activations fit in half of the free memory."""
     arch = decoder.arch
-    layer = 4 * arch.width + 2 * (arch.heads + arch.kv_heads) * arch.head_width + 4 * arch.mlp_width
+    layer = (
+        4 * arch.width
+        + 2 * (arch.heads + arch.kv_heads) * arch.head_width
+        + 4 * max(arch.mlp_width, arch.top_k * (arch.expert_width + arch.width))
+    )
     numbers = arch.layers * arch.width + 2 * layer if recompute else (arch.layers + 1) * layer
     fitting = free_memory(decoder.device) // 2 // (numbers * decoder.dtype.itemsize)
     return max(1, min(MOST_TOKENS[decoder.device.type], fitting))

@@ -4,6 +4,7 @@ Sorted by their tokens, rows are already a depth-first walk of their tree: each 
 the row before it. What remains is to choose where to cut the list.
 """
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -28,12 +29,20 @@ class Pack:
 
 def pack_rows(rows: Sequence[Row], budget: int) -> list[Pack]:
     """Every row with a token to score goes whole into exactly one pack."""
-    inputs = {index: row.tokens[: np.flatnonzero(row.mask)[-1]] for index, row in enumerate(rows) if row.mask.any()}
+    inputs = {index: _keys(row)[: np.flatnonzero(row.mask)[-1]] for index, row in enumerate(rows) if row.mask.any()}
     order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
     walk = [inputs[index] for index in order]
     shared = [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]
     cuts = _cheapest_cuts(np.array([len(tokens) for tokens in walk]), np.array(shared), budget)
     return [_build(order[a:b], walk[a:b], [0, *shared[a + 1 : b]]) for a, b in pairwise(cuts)]
+
+
+def _keys(row: Row) -> np.ndarray:
+    """Each token, with a digest of its experts in the high bits: prefixes that were routed differently never merge."""
+    if row.routes is None:
+        return row.tokens.astype(np.int64)
+    digests = [zlib.crc32(route) >> 1 for route in np.sort(row.routes, -1).astype(np.int16, order="C")]
+    return row.tokens[: len(digests)] + (np.array(digests, np.int64) << 32)
 
 
 def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
@@ -69,4 +78,4 @@ def _build(rows: list[int], walk: list[np.ndarray], shared: list[int]) -> Pack:
         path, size = np.concatenate([path[:common], new]), size + len(new)
         tokens[new], positions[new], ends[path] = own[common:], np.arange(common, len(own)), size
         paths.append(path)
-    return Pack(rows, tokens, Tree(positions, ends), paths)
+    return Pack(rows, tokens & 0xFFFFFFFF, Tree(positions, ends), paths)

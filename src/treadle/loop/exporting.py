@@ -9,15 +9,14 @@ from torch import Tensor
 from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.files import new_folder
-from treadle.hub import model_folder, read_json, weight_files
+from treadle.hub import model_folder, read_json
 from treadle.learner.saving import read_weights
 from treadle.loop.folder import RunFolder
-from treadle.model.lora import PEFT_PREFIX
+from treadle.model.loading import load_model
+from treadle.model.lora import PEFT_PREFIX, Adapter
 from treadle.model.peft_files import write_peft
-from treadle.model.weights import read_tensors, write_tensors
+from treadle.model.weights import checkpoint_views, write_tensors
 from treadle.types import Weights
-
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def export(run: str | Path, to: str | Path, *, merge: bool = False, step: int | None = None) -> Path:
@@ -54,11 +53,6 @@ def _write_model(weights: Weights, model: str, to: Path) -> None:
 
 def _merged(adapter: Weights, model: str) -> dict[str, Tensor]:
     assert adapter.lora_alpha is not None
-    tensors = {name: tensor.float() for name, tensor in read_tensors(weight_files(model_folder(model, weights=True)))}
-    for name, a in adapter.tensors.items():
-        if name.endswith(".lora_A.weight"):
-            target = name.removeprefix(PEFT_PREFIX).replace(".lora_A", "")
-            base = tensors.get(HEAD, tensors[EMBEDDING]) if target == HEAD else tensors[target]
-            b = adapter.tensors[name.replace(".lora_A.", ".lora_B.")]
-            tensors[target] = base.addmm(b, a, alpha=adapter.lora_alpha / len(a))
-    return tensors
+    decoder = load_model(model, device="cpu", dtype="float32", plain=True).decoder
+    Adapter.from_peft(decoder, adapter.tensors, adapter.lora_alpha, decoder.dtype).merge_into(decoder)
+    return checkpoint_views(decoder)

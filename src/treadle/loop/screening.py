@@ -57,6 +57,12 @@ class Screen:
             return f"It has {len(t.tokens)} tokens, and the model's context is {self._chat.context}."
         if not np.isfinite(t.logprobs[t.mask]).all() or not math.isfinite(t.reward or 0):
             return "Its log-probs or its reward are not finite."
+        if (
+            t.routes is not None
+            and (routing := self._chat.routing)
+            and (fault := routing.fault(t.routes, len(t.tokens)))
+        ):
+            return f"It cannot be replayed: {fault}."
         if not 0 < t.temperature < math.inf:
             return f"Its temperature is {t.temperature}."
         if (t.versions[t.mask] < 0).any() or t.versions.max() > version:

@@ -11,6 +11,19 @@ from treadle.hub import read_json
 
 
 @dataclass(frozen=True)
+class ExpertNames:
+    """Where a checkpoint keeps a layer's experts."""
+
+    block: str = "mlp"
+    router: str = "gate"
+    gate_up: tuple[str, ...] = ("experts.{}.gate_proj", "experts.{}.up_proj")
+    down: tuple[str, ...] = ("experts.{}.down_proj",)
+    """With `{}`, each expert has a tensor of its own. Without, they are stacked."""
+    peft_block: str = "mlp"
+    """The block's name once transformers has loaded it, which is what PEFT goes by."""
+
+
+@dataclass(frozen=True)
 class Family:
     """What sets a family apart from Llama, beyond what its config says."""
 
@@ -21,6 +34,7 @@ class Family:
     """Whether the config scales embeddings, attention, residuals and logits."""
     sliding: bool = False
     """Whether the config's `sliding_window` is honoured."""
+    experts: ExpertNames | None = None
 
 
 FAMILIES = {
@@ -29,6 +43,18 @@ FAMILIES = {
     "qwen2": Family(qkv_bias=True, sliding=True),
     "qwen3": Family(qk_norm="head", sliding=True),
     "granite": Family(multipliers=True),
+    "qwen3_moe": Family(qk_norm="head", sliding=True, experts=ExpertNames()),
+    "olmoe": Family(qk_norm="all", experts=ExpertNames()),
+    "mixtral": Family(
+        sliding=True,
+        experts=ExpertNames("block_sparse_moe", "gate", ("experts.{}.w1", "experts.{}.w3"), ("experts.{}.w2",)),
+    ),
+    "granitemoe": Family(
+        multipliers=True,
+        experts=ExpertNames(
+            "block_sparse_moe", "router.layer", ("input_linear",), ("output_linear",), "block_sparse_moe"
+        ),
+    ),
 }
 
 
@@ -56,6 +82,13 @@ class Architecture:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    qkv_limit: float | None = None
+    expert_layers: tuple[int, ...] = ()
+    experts: int = 0
+    top_k: int = 0
+    expert_width: int = 0
+    normalise_gates: bool = True
+    """Whether a token's gates are a softmax over its chosen experts, or over all of them."""
 
     @property
     def layers(self) -> int:
@@ -84,7 +117,7 @@ def read_architecture(folder: Path, vocab: int) -> Architecture:
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     frequencies, rope_scale = _rope(config, head_width)
     attention_bias = getattr(config, "attention_bias", False) and not family.qkv_bias
-    scales = {"attention_scale": head_width**-0.5}
+    scales: dict[str, Any] = {"attention_scale": head_width**-0.5}
     if family.multipliers:
         scales = {
             "attention_scale": config.attention_multiplier,
@@ -109,8 +142,21 @@ def read_architecture(folder: Path, vocab: int) -> Architecture:
         mlp_bias=getattr(config, "mlp_bias", False),
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=rope_scale,
+        qkv_limit=getattr(config, "clip_qkv", None),
         **scales,
+        **(_experts(config) if family.experts else {}),
     )
+
+
+def _experts(config: Any) -> dict[str, Any]:
+    dense, step = getattr(config, "mlp_only_layers", None) or (), getattr(config, "decoder_sparse_step", 1)
+    return {
+        "expert_layers": tuple(n for n in range(config.num_hidden_layers) if n not in dense and (n + 1) % step == 0),
+        "experts": getattr(config, "num_local_experts", None) or config.num_experts,
+        "top_k": config.num_experts_per_tok,
+        "expert_width": getattr(config, "moe_intermediate_size", config.intermediate_size),
+        "normalise_gates": getattr(config, "norm_topk_prob", True),
+    }
 
 
 def _rope(config: Any, head_width: int) -> tuple[torch.Tensor, float]:

@@ -7,7 +7,17 @@ from pydantic import Field
 from treadle.settings import Settings
 
 Target = Literal[
-    "attention", "mlp", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"
+    "attention",
+    "mlp",
+    "experts",
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "o_proj",
+    "gate_proj",
+    "up_proj",
+    "down_proj",
+    "lm_head",
 ]
 TARGET_GROUPS = {"attention": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
 
@@ -20,7 +30,8 @@ class LoraConfig(Settings):
     alpha: float | None = Field(None, gt=0)
     """The update is scaled by alpha / rank. The default is the rank, for a scale of 1."""
     targets: tuple[Target, ...] = Field(("attention", "mlp"), min_length=1)
-    """The layers to adapt: `attention`, `mlp`, `lm_head`, or single projections such as `q_proj`."""
+    """The layers to adapt: `attention`, `mlp` (dense layers only), `experts`, `lm_head`, or single projections such
+    as `q_proj`. A router is never adapted."""
 
     init: str | None = None
     """A PEFT adapter's folder to start from. It must have this rank, alpha and targets."""

@@ -1,9 +1,8 @@
-"""The decoder. All that varies between calls, adapters and attention included, arrives in the batch."""
+"""The decoder. All that varies between calls, adapters, attention and routes included, arrives in the batch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -11,51 +10,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.model.architecture import Architecture
-from treadle.ops import LowRank, Ops, Prelude
-
-Adapters = Sequence[tuple[slice, Mapping[str, LowRank]]]
-"""The adapter of each run of tokens that has one, as updates by projection name."""
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Batch:
-    """Tokens of any number of sequences, end to end."""
-
-    tokens: Tensor
-    positions: Tensor
-    attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
-    """(layer, queries, keys, values) -> outputs. It alone knows which tokens see each other."""
-    adapters: Adapters = ()
-
-
-class Projection(nn.Module):
-    """Linear layers that read the same input, fused. `parts` gives their checkpoint names and widths."""
-
-    def __init__(self, ops: Ops, inputs: int, parts: dict[str, int], bias: bool = False) -> None:
-        super().__init__()
-        self.ops, self.parts, self.name = ops, parts, next(iter(parts))
-        self.weight = nn.Parameter(torch.empty(sum(parts.values()), inputs))
-        self.bias = nn.Parameter(torch.empty(len(self.weight))) if bias else None
-
-    def columns(self) -> dict[str, slice]:
-        columns, start = {}, 0
-        for name, width in self.parts.items():
-            columns[name], start = slice(start, start + width), start + width
-        return columns
-
-    def forward(self, x: Tensor, adapters: Adapters, before: Prelude = None) -> Tensor:
-        updates = [(rows, adapter[self.name]) for rows, adapter in adapters if self.name in adapter]
-        return self.ops.linear(x, self.weight, self.bias, updates, before)
-
-
-class Norm(nn.Module):
-    def __init__(self, ops: Ops, name: str, width: int, eps: float) -> None:
-        super().__init__()
-        self.ops, self.name, self.eps = ops, name, eps
-        self.weight = nn.Parameter(torch.empty(width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.weight, self.eps)
+from treadle.model.experts import Experts, ExpertStack
+from treadle.model.parts import Adapters, Batch, Norm, Projection
+from treadle.ops import LowRank, Ops
 
 
 class Attention(nn.Module):
@@ -78,6 +35,8 @@ class Attention(nn.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         elif arch.family.qk_norm == "all":
             q, k = self.q_norm(q.flatten(1)).view_as(q), self.k_norm(k.flatten(1)).view_as(k)
+        if arch.qkv_limit is not None:
+            q, k, v = (x.clamp(-arch.qkv_limit, arch.qkv_limit) for x in (q, k, v))
         attended = batch.attend(self.layer, self.ops.rope(q, *rotation), self.ops.rope(k, *rotation), v)
         return self.out(attended.flatten(1), batch.adapters)
 
@@ -102,7 +61,7 @@ class Layer(nn.Module):
         self.attention_norm = Norm(ops, f"{name}.input_layernorm", arch.width, arch.norm_eps)
         self.attention = Attention(arch, ops, f"{name}.self_attn", index)
         self.mlp_norm = Norm(ops, f"{name}.post_attention_layernorm", arch.width, arch.norm_eps)
-        self.mlp = Mlp(arch, ops, f"{name}.mlp")
+        self.mlp = Experts(arch, ops, index) if index in arch.expert_layers else Mlp(arch, ops, f"{name}.mlp")
 
     def forward(self, x_TD: Tensor, rotation: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
         x_TD = x_TD.add(self.attention(x_TD, self.attention_norm, rotation, batch), alpha=self.residual_scale)
@@ -136,6 +95,10 @@ class Decoder(nn.Module):
             inputs = x_TD, rotation, batch
             x_TD = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
         return self.norm(x_TD)
+
+    def prepare(self) -> None:
+        """Promises that the weights will not change, so that the operators may keep them in a quicker form."""
+        self.ops.prepare(module.weight for module in self.modules() if isinstance(module, Projection | ExpertStack))
 
     def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
         """Logits before `arch.logit_scale`, which callers fold into their temperature."""

@@ -6,7 +6,7 @@ from treadle.chat import Chat
 from treadle.device import choose_device, choose_dtype, explain_out_of_memory, on_device_thread
 from treadle.hub import model_folder, weight_files
 from treadle.model.architecture import read_architecture
-from treadle.model.decoder import Decoder, Projection
+from treadle.model.decoder import Decoder
 from treadle.model.weights import checkpoint_views, fill, read_tensors
 from treadle.ops import choose_ops
 
@@ -33,5 +33,4 @@ def load_model(model: str | Chat, *, device: str = "auto", dtype: str = "auto", 
         redundant = ("rotary_emb.inv_freq", "lm_head.weight") if arch.tied else ("rotary_emb.inv_freq",)
         tensors = ((name, tensor) for name, tensor in read_tensors(files) if not name.endswith(redundant))
         fill(checkpoint_views(decoder), tensors, chat.model)
-        decoder.ops.prepare(module.weight for module in decoder.modules() if isinstance(module, Projection))
     return Model(chat, decoder)

@@ -9,11 +9,24 @@ from torch import Tensor
 
 from treadle.errors import TreadleError
 from treadle.model.config import LoraConfig
-from treadle.model.decoder import Decoder, Projection
+from treadle.model.decoder import Decoder
+from treadle.model.experts import ExpertStack
+from treadle.model.parts import Projection
 from treadle.model.weights import Substitute, fill
 from treadle.ops import LowRank
 
 PEFT_PREFIX = "base_model.model."
+
+
+def target_of(module: str) -> str:
+    return "experts" if ".experts" in module else module.rpartition(".")[2]
+
+
+def peft_rank(tensors: Mapping[str, Tensor], experts: int) -> int:
+    for name, tensor in tensors.items():
+        if name.endswith(".lora_B.weight"):
+            return tensor.shape[-1] // (max(experts, 1) if target_of(name) == "experts" else 1)
+    raise TreadleError("The adapter holds no LoRA weights.")
 
 
 class Adapter:
@@ -25,22 +38,25 @@ class Adapter:
         self.rank, self.alpha = rank, alpha
         self.updates: dict[str, LowRank] = {}
         self._modules: dict[str, list[str]] = {}
-        for projection in decoder.modules():
-            if not isinstance(projection, Projection):
+        for layer in decoder.modules():
+            if not isinstance(layer, Projection | ExpertStack):
                 continue
-            columns = {name: span for name, span in projection.columns().items() if adapts(name)}
-            if columns:
-                a = projection.weight.new_zeros(len(columns) * rank, projection.weight.shape[1], dtype=dtype)
-                b = tuple(a.new_zeros(span.stop - span.start, rank) for span in columns.values())
-                self.updates[projection.name] = LowRank(a, b, tuple(columns.values()), alpha / rank)
-                self._modules[projection.name] = list(columns)
+            if columns := {name: span for name, span in layer.columns().items() if adapts(name)}:
+                # Experts' factors lie side by side, as PEFT has them: each expert has `rank` of its own.
+                width = rank * (len(layer.weight) if isinstance(layer, ExpertStack) else 1)
+                a = layer.weight.new_zeros(len(columns) * width, layer.weight.shape[-1], dtype=dtype)
+                b = tuple(a.new_zeros(span.stop - span.start, width) for span in columns.values())
+                self.updates[layer.name] = LowRank(a, b, tuple(columns.values()), alpha / rank)
+                self._modules[layer.name] = list(columns)
 
     @classmethod
     def fresh(cls, decoder: Decoder, config: LoraConfig, seed: int) -> Adapter:
         """A float32 adapter that changes nothing yet, drawn from the same distribution as PEFT's."""
         modules = config.modules()
         alpha = config.alpha or config.rank
-        adapter = cls(decoder, config.rank, alpha, lambda name: name.rpartition(".")[2] in modules, torch.float32)
+        adapter = cls(decoder, config.rank, alpha, lambda name: target_of(name) in modules, torch.float32)
+        if not adapter.updates or ("experts" in modules and not decoder.arch.experts):
+            raise TreadleError(f"lora.targets is {list(config.targets)}, but the model has no such layers.")
         generator = torch.Generator().manual_seed(seed)
         for update in adapter.updates.values():
             bound = update.a.shape[-1] ** -0.5
@@ -50,12 +66,28 @@ class Adapter:
     @classmethod
     def from_peft(cls, decoder: Decoder, tensors: Mapping[str, Tensor], alpha: float, dtype: torch.dtype) -> Adapter:
         """A copy of PEFT-named tensors."""
-        ranks = [tensor.shape[-1] for name, tensor in tensors.items() if name.endswith(".lora_B.weight")]
-        if not ranks:
-            raise TreadleError("The adapter holds no LoRA weights.")
-        adapter = cls(decoder, ranks[0], alpha, lambda name: f"{PEFT_PREFIX}{name}.lora_A.weight" in tensors, dtype)
+        rank = peft_rank(tensors, decoder.arch.experts)
+        adapter = cls(decoder, rank, alpha, lambda name: f"{PEFT_PREFIX}{name}.lora_A.weight" in tensors, dtype)
         fill(adapter.peft_views(), tensors.items(), "The adapter")
         return adapter
+
+    def for_sampling(self, decoder: Decoder) -> dict[str, LowRank]:
+        """The updates in the form that is quickest to decode with. The adapter must never change afterwards."""
+        quicker = decoder.ops.for_sampling
+        return {name: u if target_of(name) == "experts" else quicker(u) for name, u in self.updates.items()}
+
+    @torch.no_grad()
+    def merge_into(self, decoder: Decoder) -> None:
+        """Adds the updates to the weights. An adapted head stops being tied to the embedding."""
+        if decoder.head.name in self.updates:
+            decoder.head.weight = torch.nn.Parameter(decoder.head.weight.clone(), requires_grad=False)
+        for layer in decoder.modules():
+            if isinstance(layer, ExpertStack) and (update := self.updates.get(layer.name)):
+                a, b = layer.factors(update)
+                layer.weight.baddbmm_(b, a, alpha=update.scale)
+            elif isinstance(layer, Projection) and (update := self.updates.get(layer.name)):
+                for a, b, columns in zip(update.a.split(update.rank), update.b, update.columns, strict=True):
+                    layer.weight[columns].addmm_(b, a, alpha=update.scale)
 
     def parameters(self) -> list[Tensor]:
         return [factor for update in self.updates.values() for factor in (update.a, *update.b)]
@@ -63,7 +95,7 @@ class Adapter:
     def peft_views(self, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
         views = {}
         for projection, update in self.updates.items():
-            for name, a, b in zip(self._modules[projection], of(update.a).split(self.rank), update.b, strict=True):
+            for name, a, b in zip(self._modules[projection], of(update.a).split(update.rank), update.b, strict=True):
                 views[f"{PEFT_PREFIX}{name}.lora_A.weight"] = a
                 views[f"{PEFT_PREFIX}{name}.lora_B.weight"] = of(b)
         return views

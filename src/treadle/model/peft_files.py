@@ -4,27 +4,36 @@ import json
 from pathlib import Path
 
 from treadle.errors import TreadleError
-from treadle.hub import ADAPTER_CONFIG, read_json
+from treadle.hub import ADAPTER_CONFIG, model_folder, read_json
+from treadle.model.lora import PEFT_PREFIX, peft_rank, target_of
 from treadle.model.weights import read_tensors, write_tensors
-from treadle.types import Weights
+from treadle.types import Weights, read_routing
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 OTHER_ARITHMETIC = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
 
 
 def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
-    factors = {name: tensor for name, tensor in weights.tensors.items() if name.endswith(".lora_B.weight")}
     assert weights.lora_alpha is not None
+    routing = read_routing(read_json(model_folder(base_model) / "config.json"))
+    modules = {name.removeprefix(PEFT_PREFIX).rpartition(".lora_")[0] for name in weights.tensors}
+    # Where there are experts, PEFT would take a bare `up_proj` to mean theirs too.
+    targets = {
+        module if routing and ".mlp." in module and target_of(module) != "experts" else target_of(module)
+        for module in modules
+    }
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
-        "r": next(iter(factors.values())).shape[-1],
+        "r": peft_rank(weights.tensors, routing.experts if routing else 0),
         "lora_alpha": int(weights.lora_alpha) if weights.lora_alpha % 1 == 0 else weights.lora_alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted({name.split(".")[-3] for name in factors}),
+        "target_modules": sorted(targets - {"experts"}),
     }
+    if "experts" in targets:
+        config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     write_tensors(weights.tensors, folder / ADAPTER_WEIGHTS)
 

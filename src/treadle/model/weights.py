@@ -9,7 +9,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.model.decoder import Decoder, Norm, Projection
+from treadle.model.decoder import Decoder
+from treadle.model.experts import ExpertStack
+from treadle.model.parts import Norm, Projection
+from treadle.ops import Ops, choose_ops
 
 Substitute = Callable[[Tensor], Tensor]
 """Maps a parameter to a tensor of its shape, such as its gradient or its optimizer state."""
@@ -21,6 +24,8 @@ def checkpoint_views(decoder: Decoder, of: Substitute = Tensor.detach) -> dict[s
     for module in decoder.modules():
         if isinstance(module, Norm):
             views[f"{module.name}.weight"] = of(module.weight)
+        elif isinstance(module, ExpertStack):
+            views |= module.checkpoint_views(of(module.weight))
         elif isinstance(module, Projection) and module.weight is not decoder.embedding:
             for kind, parameter in module.named_parameters():
                 fused = of(parameter)
@@ -64,7 +69,8 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def clone_decoder(decoder: Decoder, dtype: torch.dtype | None = None) -> Decoder:
-    twin = Decoder(decoder.arch, decoder.ops, decoder.device, dtype or decoder.dtype)
+    ops = choose_ops(decoder.device, dtype, plain=type(decoder.ops) is Ops) if dtype else decoder.ops
+    twin = Decoder(decoder.arch, ops, decoder.device, dtype or decoder.dtype)
     twin.load_state_dict(decoder.state_dict())
     return twin
 

@@ -38,6 +38,10 @@ class Ops:
                 y[rows, columns] += F.linear(part, b.to(x.dtype))
         return y
 
+    def grouped_linear(self, x: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
+        """Rows sorted by expert, each run times its expert's matrix. `ends` says where each run stops."""
+        return torch.cat([F.linear(*pair) for pair in zip(x.split(group_sizes(ends_E)), weight_EOI, strict=True)])
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
@@ -92,6 +96,10 @@ class Ops:
     ) -> tuple[Tensor, Tensor]:
         """The same for a head that needs no gradient of its own."""
         return self.head_logprobs(lambda x: F.linear(x, weight_VD), len(weight_VD), hidden_TD, targets_T, scale_T)
+
+
+def group_sizes(ends: Tensor) -> list[int]:
+    return np.diff(ends.tolist(), prepend=0).tolist()
 
 
 def _masked_attention(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, mask_TS: Tensor, scale: float) -> Tensor:

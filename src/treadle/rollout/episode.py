@@ -61,7 +61,7 @@ class _Episode:
         self.on_turn = on_turn
         self.player, self.task, self.group, self.index = player, task, group, index
         self.params = replace(player.params, n=1, seed=seed, first_index=index)
-        self.chat, self.transcript = player.sampler.chat, Transcript()
+        self.chat, self.transcript = player.sampler.chat, Transcript(player.sampler.chat.routing)
         self.prompt: str | list[Message] = task.prompt
         self.steps: list[Step] = []
         self.text = ""
@@ -89,7 +89,8 @@ class _Episode:
 
     async def _take_turns(self, environment: Environment) -> tuple[Status, str]:
         for _ in range(self.player.max_turns):
-            sample = await self.player.sample(self.transcript.tokens, self.params)
+            params = replace(self.params, prompt_routes=self.transcript.routes)
+            sample = await self.player.sample(self.transcript.tokens, params)
             self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, self.params.stop)
             self.transcript.act(sample)
             action = Action(self.text, sample.tokens, sample.finish == "stop")

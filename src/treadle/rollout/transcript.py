@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from treadle.types import UNSAMPLED, Sample, Trajectory, Turn
+from treadle.types import UNSAMPLED, Routing, Sample, Trajectory, Turn
 
 
 class Transcript:
-    def __init__(self) -> None:
+    def __init__(self, routing: Routing | None) -> None:
+        self._routing = routing
         self.tokens: list[int] = []
         self.turns: list[Turn] = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
-        self._routes: np.ndarray | None = None
+        self.routes: np.ndarray | None = None
 
     def observe(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
@@ -26,7 +27,7 @@ class Transcript:
         self.tokens += sample.tokens
         self._logprobs += sample.logprobs
         self._versions += sample.versions
-        self._routes = sample.routes
+        self.routes = sample.routes
 
     def reward_last_turn(self, reward: float | None) -> None:
         self.turns[-1] = Turn(self.turns[-1].start, self.turns[-1].end, reward)
@@ -38,12 +39,14 @@ class Transcript:
     def trajectory(self, **fields: Any) -> Trajectory:
         end = self.turns[-1].end if self.turns else len(self.tokens)
         versions = np.array(self._versions[:end], np.int32)
+        # An episode that never sampled gets filler, so that every trajectory of a model has routes of one shape.
+        routes = self._routing.filler(end) if self._routing and not self.turns else self.routes
         return Trajectory(
             tokens=np.array(self.tokens[:end]),
             mask=(versions != UNSAMPLED) & (fields["status"] != "failed"),
             logprobs=np.array(self._logprobs[:end]),
             versions=versions,
             turns=tuple(self.turns),
-            routes=self._routes,
+            routes=routes,
             **fields,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from treadle.errors import TreadleError
@@ -42,6 +42,8 @@ class SamplingParams:
     prompt_logprobs: bool = False
     adapter: str | None = DEFAULT_ADAPTER
     """The published weights to use. None samples without an adapter."""
+    prompt_routes: np.ndarray | None = field(default=None, compare=False)
+    """Experts that the prompt's first tokens must use: those of the episode's earlier turns."""
 
     def __post_init__(self) -> None:
         rules = {

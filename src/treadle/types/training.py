@@ -24,6 +24,7 @@ class Row:
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     """Per-token numbers that the loss reads, such as advantages."""
     routes: np.ndarray | None = None
+    """Experts to replay: [tokens or tokens - 1, layers, top_k]. Where they are filler, the router chooses."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,6 +54,8 @@ class PassResult:
     values: list[np.ndarray]
     """All 0 if the policy has no value head."""
     metrics: dict[str, float]
+    routing: dict[str, float]
+    """Metrics of expert routing, or none for a dense model."""
     computed_tokens: int
     """Tokens that went through the model, a shared prefix counting once."""
 

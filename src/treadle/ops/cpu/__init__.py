@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops.cpu.allocator import keep_freed_memory
 from treadle.ops.cpu.decode import decode_attention
 from treadle.ops.cpu.elementwise import Elementwise, RmsNorm, Rope, SwiGlu
-from treadle.ops.cpu.linear import FrozenLayer, FrozenLoraLinear, add_low_rank, product
+from treadle.ops.cpu.linear import FrozenGroupedLinear, FrozenLayer, FrozenLoraLinear, add_low_rank, product
 from treadle.ops.cpu.packed import PackedWeights
 from treadle.ops.cpu.tree import TreeAttention, plan_blocks
 from treadle.ops.head import frozen_head_logprobs
@@ -40,6 +41,13 @@ class CpuOps(Ops, Elementwise):
             layer = FrozenLayer(weight, bias, self._packed, lora, before)
             return FrozenLoraLinear.apply(layer, inputs, x.detach(), *(f.to(x.dtype) for f in (lora.a, *lora.b)))
         return super().linear(inputs, weight, bias, updates)
+
+    def grouped_linear(self, x: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
+        if weight_EOI in self._packed:
+            return FrozenGroupedLinear.apply(x, weight_EOI, ends_E, self._packed)
+        if any(size * x.itemsize % 16 for size in weight_EOI.shape[1:]):  # The grouped product needs aligned rows.
+            return super().grouped_linear(x, weight_EOI, ends_E)
+        return F.grouped_mm(x.contiguous(), weight_EOI.contiguous().mT, offs=ends_E)
 
     def add_updates(self, y: Tensor, x: Tensor, updates: Updates) -> None:
         for rows, lora in updates:

@@ -42,8 +42,8 @@ class CompiledOps(CpuOps):
         padding = -lora.rank % PANEL
         a = _panels(F.pad(lora.a.unflatten(0, (-1, lora.rank)), (0, 0, 0, padding)).flatten(0, 1))
         factors = [_panels(F.pad(b * lora.scale, (0, padding))) for b in lora.b]
-        parts = [(c.start, c.stop - c.start, b.data_ptr()) for c, b in zip(lora.columns, factors, strict=True)]
-        table = np.array([lora.rank + padding, len(parts), a.data_ptr(), *np.ravel(parts)], np.int64)
+        parts = [(c.start, c.stop - c.start, _address(b)) for c, b in zip(lora.columns, factors, strict=True)]
+        table = np.array([lora.rank + padding, len(parts), _address(a), *np.ravel(parts)], np.int64)
         self._tables[lora] = table.ctypes.data, (table, a, factors)  # The table only points at them.
         return lora
 
@@ -58,28 +58,28 @@ class CompiledOps(CpuOps):
                 jobs += first, min(JOB_ROWS, stop - first), table[0]
         if jobs:
             x, listed = x.contiguous(), (ctypes.c_int64 * len(jobs))(*jobs)
-            self._c.add_low_rank(y.data_ptr(), x.data_ptr(), listed, len(jobs) // 3, y.shape[1], x.shape[1])
+            self._c.add_low_rank(_address(y), _address(x), listed, len(jobs) // 3, y.shape[1], x.shape[1])
 
     def rms_norm_forward(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, y, width = x.contiguous(), x.new_empty(x.shape), x.shape[-1]
-        self._c.rms_norm(y.data_ptr(), x.data_ptr(), weight.data_ptr(), x.numel() // width, width, eps)
+        self._c.rms_norm(_address(y), _address(x), _address(weight), x.numel() // width, width, eps)
         return y
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
         tokens, heads, width = x.shape
         x, y = x if x.stride()[1:] == (width, 1) else x.contiguous(), x.new_empty(x.shape)
-        pointers = y.data_ptr(), x.data_ptr(), cos.data_ptr(), sin.data_ptr()
+        pointers = _address(y), _address(x), _address(cos), _address(sin)
         self._c.rope(*pointers, tokens, x.stride(0), heads, width, direction)
         return y
 
     def swiglu_forward(self, gate_up: Tensor) -> Tensor:
         gate_up, y = gate_up.contiguous(), gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        self._c.swiglu(y.data_ptr(), gate_up.data_ptr(), *y.shape)
+        self._c.swiglu(_address(y), _address(gate_up), *y.shape)
         return y
 
     def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> Tensor:
         dy, gate_up, gradient = dy.contiguous(), gate_up.contiguous(), gate_up.new_empty(gate_up.shape)
-        self._c.swiglu_backward(gradient.data_ptr(), dy.data_ptr(), gate_up.data_ptr(), *dy.shape)
+        self._c.swiglu_backward(_address(gradient), _address(dy), _address(gate_up), *dy.shape)
         return gradient
 
     def decode_attention(self, spans: Sequence[Span], window: int | None, scale: float) -> Attend:
@@ -92,11 +92,26 @@ class CompiledOps(CpuOps):
             tokens, heads, width = q_THK.shape
             if width % PANEL:
                 return fallback(spans, window, scale)(q_THK, k_SGK, v_SGK)
-            tensors = q_THK.new_empty(q_THK.shape), q_THK.contiguous(), k_SGK, v_SGK, slots, starts
-            self._c.decode_attention(*(x.data_ptr() for x in tensors), tokens, heads, k_SGK.shape[1], width, scale)
+            tensors = q_THK.new_empty(q_THK.shape), q_THK.contiguous(), k_SGK, v_SGK
+            self._c.decode_attention(
+                *map(_address, tensors),
+                slots.data_ptr(),
+                starts.data_ptr(),
+                tokens,
+                heads,
+                k_SGK.shape[1],
+                width,
+                scale,
+            )
             return tensors[0]
 
         return attend
+
+
+def _address(tensor: Tensor) -> int:
+    if tensor.dtype is not torch.float32:  # A kernel would read and write past the end of anything narrower.
+        raise TypeError(f"The compiled kernels take float32, not {tensor.dtype}")
+    return tensor.data_ptr()
 
 
 def _panels(weight: Tensor) -> Tensor:

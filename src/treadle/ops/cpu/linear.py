@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.ops.cpu.packed import PackedWeights
 from treadle.ops.layouts import LowRank
-from treadle.ops.reference import Prelude
+from treadle.ops.reference import Prelude, group_sizes
 
 FEW_ROWS = range(3, 129)
 ROW_MULTIPLE = 8
@@ -66,3 +66,19 @@ class FrozenLoraLinear(torch.autograd.Function):
         d_factors = [(part.T @ dy_part).T for dy_part, part in zip(dy_parts, low_parts, strict=True)]
         dx = (dy @ weight).addmm_(d_low, a) if ctx.needs_input_grad[1] else None
         return None, dx, None, d_low.T @ (before(source) if before else source), *d_factors
+
+
+class FrozenGroupedLinear(torch.autograd.Function):
+    """Experts' products over packed weights. It keeps nothing but the sizes of the groups."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, packed: PackedWeights) -> Tensor:
+        ctx.weight, ctx.counts = weight, group_sizes(ends)
+        return packed.grouped_product(x, weight, ctx.counts)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx = dy.new_empty(len(dy), ctx.weight.shape[-1])
+        for rows, matrix, out in zip(dy.split(ctx.counts), ctx.weight, dx.split(ctx.counts), strict=True):
+            torch.mm(rows, matrix, out=out)
+        return dx, None, None, None

@@ -1,0 +1,41 @@
+"""The shape of a mixture-of-experts model's routes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Routes are [tokens - 1, layers, top_k]. Row t holds the experts that token t went through as an input."""
+
+    layers: int
+    """All of the model's layers. A dense one has filler."""
+    experts: int
+    top_k: int
+
+    @property
+    def dtype(self) -> type:
+        return np.uint8 if self.experts <= 256 else np.int16
+
+    def filler(self, tokens: int) -> np.ndarray:
+        return np.zeros((max(tokens - 1, 0), self.layers, self.top_k), self.dtype)
+
+    def fault(self, routes: np.ndarray, tokens: int) -> str | None:
+        """What is wrong with the routes of so many tokens. A row for the last token is allowed, and never read."""
+        if routes.shape[1:] != (self.layers, self.top_k) or len(routes) not in (tokens - 1, tokens):
+            return f"the routes are {list(routes.shape)}, not {[tokens - 1, self.layers, self.top_k]}"
+        if routes.dtype.kind not in "iu" or (routes.size and not 0 <= routes.min() <= routes.max() < self.experts):
+            return f"the routes must be whole numbers from 0 to {self.experts - 1}"
+        return None
+
+
+def read_routing(config: Mapping[str, Any]) -> Routing | None:
+    """From a model's config.json. None for a dense model."""
+    config = {**config, **config.get("text_config", {})}
+    experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts")
+    if not experts or not config.get("num_experts_per_tok"):
+        return None
+    return Routing(config["num_hidden_layers"], experts, config["num_experts_per_tok"])
