@@ -1,22 +1,174 @@
-"""Settings of the algorithm."""
+"""Settings of the algorithm, and the combinations of them that are refused."""
 
-from pydantic import Field
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
 
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
+
+from treadle.algorithms.presets import PRESETS, Preset
 from treadle.settings import Settings
+
+Level = Literal["token", "sequence", "geometric"]
+
+GROUP_ESTIMATORS = ("grpo", "dr_grpo", "rloo", "reinforce++_baseline")
+CLIP_KEYS = ("clip_low", "clip_high", "dual_clip")
+DISCOUNT_KEYS = ("gamma", "gae_lambda")
+VALUE_KEYS = ("value_coef", "value_clip")
+_WEIGHT_KEYS = ("weight_mode", "weight_level", "weight_low", "weight_high")
+_REWARD_KEYS = ("advantage", "whiten", "overlong_penalty", "dynamic_sampling", "kl_in", "teacher")
 
 
 class AlgorithmConfig(Settings):
     """How rewards become a gradient."""
 
+    preset: Preset | None = None
+    """A paper's whole setting: `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `ppo` or `sft`. Your own keys win."""
     advantage: str = "grpo"
-    """How a group's rewards become advantages."""
+    """`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `reinforce++_baseline`, `gae` or `file.py:function`."""
     loss: str = "ppo"
-    """The policy loss."""
+    """`ppo`, `gspo`, `cispo`, `importance_sampling`, `reinforce`, `sft` or `file.py:function`."""
     reducer: str = "token_mean"
-    """How token losses are averaged over a step."""
+    """How an update averages its token losses: `token_mean`, `sequence_mean`, `constant` or `file.py:function`."""
+    mini_batches: int = Field(1, ge=1)
+    """Updates in each pass over a step's episodes."""
+    epochs: int = Field(1, ge=1)
+    """Passes over a step's episodes."""
+
     clip_low: float = Field(0.2, ge=0)
     """The ratio is clipped below at 1 - clip_low."""
     clip_high: float = Field(0.2, ge=0)
     """The ratio is clipped above at 1 + clip_high."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Where the advantage is negative, a ratio above this has no gradient."""
+    entropy_coef: float = Field(0.0, ge=0)
+    """The weight of the entropy bonus."""
+    kl_coef: float = Field(0.0, ge=0)
+    """The weight of the KL divergence from the policy that the run started with."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Where the KL term goes."""
+    kl_estimator: Literal["k1", "k2", "k3"] | None = None
+    """The default is `k3` in the loss and `k1` in the reward."""
+
+    whiten: bool | None = None
+    """Scale a step's token advantages to mean 0 and variance 1. The default does so for REINFORCE++ and `gae`."""
+    gamma: float = Field(1.0, ge=0, le=1)
+    """The discount for each trained token, in `reinforce++` and `gae`."""
+    gae_lambda: float = Field(1.0, ge=0, le=1)
+    """At 1, `gae` trusts the rewards that followed; at 0, the next token's value."""
+    value_coef: float = Field(0.1, gt=0)
+    """The weight of the value loss."""
+    value_clip: float = Field(0.2, ge=0)
+    """How far a step may move a value before its loss is clipped. 0 does not clip."""
+
+    off_policy: Literal["auto", "decoupled", "bypass"] = "auto"
+    """`decoupled` takes the ratio to the learner's log-probs from before the step, and weights each token by
+    learner / sampler. `bypass` takes it to the sampler's. `auto` is `bypass` if rows may be stale, and otherwise
+    takes it to the learner's with no weight."""
+    weight_mode: Literal["truncate", "mask"] = "truncate"
+    """An importance weight outside its bounds becomes the bound, or 0."""
+    weight_level: Level = "token"
+    """Each `token`'s own ratio, the product over the `sequence`, or its `geometric` mean."""
+    weight_low: float = Field(0.0, ge=0, le=1)
+    """The lower bound of an importance weight."""
+    weight_high: float = Field(2.0, ge=1)
+    """The upper bound of an importance weight."""
+    reject: Level | None = None
+    """Train nothing where learner / sampler is out of bounds, at `token`, `sequence` or `geometric` level."""
+    reject_low: float = Field(0.5, ge=0, lt=1)
+    """The lowest ratio that is kept. A geometric mean wants a much narrower band, such as 0.99 to 1.01."""
+    reject_high: float = Field(2.0, gt=1)
+    """The highest ratio that is kept."""
+
     mask_truncated: bool = False
     """Train nothing of an answer that was cut off. Its reward still counts in its group's baseline."""
+    overlong_penalty: float = Field(0.0, ge=0)
+    """What an answer of `rollout.max_tokens` loses of its reward. The penalty rises from 0 across the buffer."""
+    overlong_buffer: int | None = Field(None, ge=1)
+    """How many tokens before the limit the penalty starts. The default is a fifth of the limit."""
+    dynamic_sampling: bool = False
+    """Replace each group whose rewards are all equal with a new one."""
+    teacher: str | None = Field(None, min_length=1)
+    """A model to distil from, with the same vocabulary: a hub id, a model folder, a run or an export."""
+    teacher_coef: float = Field(1.0, gt=0)
+    """Each token's advantage gains this times (the teacher's log-prob - the policy's)."""
+
+    @property
+    def supervised(self) -> bool:
+        return self.loss == "sft"
+
+    @property
+    def updates(self) -> int:
+        """Optimizer steps in each training step."""
+        return self.mini_batches * self.epochs
+
+    def check_run(self, *, group_size: int, prompts: int, max_tokens: int, max_staleness: int) -> None:
+        """Raises ValueError if the rollout's settings contradict these."""
+        if group_size == 1 and self.advantage in GROUP_ESTIMATORS and not (self.teacher or self.supervised):
+            raise ValueError(
+                f"algorithm.advantage = {self.advantage!r} compares the answers of a group, so rollout.group_size = 1 "
+                "would learn nothing. Raise it, or choose 'reinforce++' or 'gae'"
+            )
+        if group_size == 1 and self.dynamic_sampling:
+            raise ValueError("algorithm.dynamic_sampling would drop every group when rollout.group_size is 1")
+        if self.mini_batches > (episodes := prompts * group_size):
+            raise ValueError(f"algorithm.mini_batches is {self.mini_batches}, but a step has only {episodes} episodes")
+        if (self.overlong_buffer or 0) > max_tokens:
+            raise ValueError(f"algorithm.overlong_buffer is above rollout.max_tokens, which is {max_tokens}")
+        if max_staleness and self.loss == "reinforce" and self.off_policy != "decoupled":
+            raise ValueError(
+                "the 'reinforce' loss has no ratio to correct for rollout.max_staleness. "
+                "Set algorithm.off_policy = 'decoupled'"
+            )
+        if self.updates == 1 and not self.bypasses(stale=max_staleness > 0):
+            reason = "with one update a step the ratio is always 1. Raise algorithm.mini_batches or algorithm.epochs"
+            self.refuse_idle(CLIP_KEYS, reason)
+
+    def bypasses(self, *, stale: bool) -> bool:
+        """Whether the ratio is taken to the sampler's log-probs."""
+        return self.off_policy == "bypass" or (self.off_policy == "auto" and stale)
+
+    def refuse_idle(self, keys: Iterable[str], reason: str) -> None:
+        """Goes by values and not by which keys were written, since a run's saved config writes them all."""
+        preset = PRESETS.get(self.preset or "", {})
+        for key in keys:
+            default = type(self).model_fields[key].default
+            if (value := getattr(self, key)) not in (default, preset.get(key, default)):
+                raise ValueError(f"algorithm.{key} = {value!r} would do nothing: {reason}")
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _apply_preset(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(given, Mapping):
+            return validate(given)
+        config = validate({**PRESETS.get(str(given.get("preset")), {}), **given})
+        config.model_fields_set.intersection_update(given)  # So that overriding the preset replaces all of it.
+        config._refuse_contradictions()
+        config._refuse_idle_keys()
+        return config
+
+    def _refuse_contradictions(self) -> None:
+        if self.preset and self.supervised != (self.preset == "sft"):
+            raise ValueError(f"of preset {self.preset!r} and loss {self.loss!r}, only one is supervised")
+        if self.kl_estimator == "k1" and self.kl_in == "loss":
+            raise ValueError("k1 in the loss has an expected gradient of 0. Choose 'k2' or 'k3', or kl_in = 'reward'")
+        if self.off_policy == "bypass" and self.loss == "reinforce":
+            raise ValueError("'bypass' changes the ratio, and the 'reinforce' loss has none. Choose 'decoupled'")
+
+    def _refuse_idle_keys(self) -> None:
+        estimator, loss = f"the advantage is {self.advantage!r}", f"the loss is {self.loss!r}"
+        for idle, keys, reason in (
+            (self.supervised, _REWARD_KEYS, "supervised training has no rewards or advantages"),
+            (self.supervised, ("off_policy", "reject"), "supervised training has no sampler"),
+            (self.loss in ("importance_sampling", "reinforce", "sft"), CLIP_KEYS, f"{loss}, which does not clip"),
+            (self.loss == "cispo", ("dual_clip",), f"{loss}, whose ratio clip_high already bounds"),
+            (self.advantage in GROUP_ESTIMATORS, DISCOUNT_KEYS + VALUE_KEYS, f"{estimator}, and not 'gae'"),
+            (self.advantage == "reinforce++", ("gae_lambda", *VALUE_KEYS), f"{estimator}, and not 'gae'"),
+            (self.updates == 1, ("value_clip",), "with one update a step no value has moved yet"),
+            (not self.kl_coef, ("kl_in", "kl_estimator"), "kl_coef is 0"),
+            (self.off_policy != "decoupled", _WEIGHT_KEYS, "importance weights need off_policy = 'decoupled'"),
+            (not self.reject, ("reject_low", "reject_high"), "reject names no level"),
+            (not self.overlong_penalty, ("overlong_buffer",), "overlong_penalty is 0"),
+            (not self.teacher, ("teacher_coef",), "there is no teacher"),
+        ):
+            if idle:
+                self.refuse_idle(keys, reason)
