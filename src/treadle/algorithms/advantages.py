@@ -1,6 +1,20 @@
-"""Group estimators: the rewards of one group's graded episodes in, their advantages out."""
+"""Advantage estimators, of two kinds.
 
+One that takes `rewards` sees the graded episodes of a group, and gives each episode one advantage.
+One that takes `token_rewards` sees the trained tokens of an episode, tool output deleted, and gives each token one.
+"""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
 from torch import Tensor
+
+from treadle.algorithms.config import AlgorithmConfig
+
+GROUP_ARGUMENTS = ("rewards", "lengths", "config")
+TOKEN_ARGUMENTS = ("token_rewards", "values", "config")
 
 
 def centred(rewards: Tensor) -> Tensor:
@@ -14,4 +28,37 @@ def grpo(rewards: Tensor) -> Tensor:
     return centred(rewards) / (rewards.std() + 1e-6) if len(rewards) > 1 else centred(rewards)
 
 
-ADVANTAGES = {"grpo": grpo, "dr_grpo": centred}
+def rloo(rewards: Tensor) -> Tensor:
+    """Each reward less the mean of the others."""
+    return centred(rewards) * len(rewards) / max(len(rewards) - 1, 1)
+
+
+def returns(token_rewards: np.ndarray, config: AlgorithmConfig) -> np.ndarray:
+    return _sums_to_go(token_rewards, config.gamma)
+
+
+def gae(token_rewards: np.ndarray, values: np.ndarray, config: AlgorithmConfig) -> np.ndarray:
+    surprises = token_rewards + config.gamma * np.append(values[1:], 0.0) - values
+    return _sums_to_go(surprises, config.gamma * config.gae_lambda)
+
+
+def overlong_share(length: int, limit: int, buffer: float) -> float:
+    """0 up to `buffer` tokens before the limit, rising to 1 at it."""
+    return min(max(1 - (limit - length) / buffer, 0.0), 1.0)
+
+
+def _sums_to_go(terms: np.ndarray, decay: float) -> np.ndarray:
+    if decay == 1:
+        return terms[::-1].cumsum()[::-1]
+    return np.array(list(accumulate(terms[::-1].tolist(), lambda later, term: term + decay * later)))[::-1]
+
+
+ADVANTAGES: dict[str, Callable[..., Any]] = {
+    "grpo": grpo,
+    "dr_grpo": centred,
+    "rloo": rloo,
+    "reinforce++": returns,
+    "reinforce++_baseline": centred,
+    "gae": gae,
+}
+WHITENED = ("reinforce++", "reinforce++_baseline", "gae")

@@ -1,28 +1,60 @@
 """Turns scored trajectories into rows for a learner, and gives the loss to train them with."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.algorithms.advantages import ADVANTAGES
-from treadle.algorithms.config import AlgorithmConfig
-from treadle.algorithms.losses import LOSSES
-from treadle.algorithms.reducers import REDUCERS
-from treadle.plugins import choose
-from treadle.types import Row, Scores, Trajectory
+from treadle.algorithms.config import CLIP_KEYS, DISCOUNT_KEYS, VALUE_KEYS, AlgorithmConfig
+from treadle.algorithms.credit import Credit
+from treadle.algorithms.episodes import Episode, by_group, graded_episodes
+from treadle.algorithms.method import Method
+from treadle.algorithms.objective import Objective
+from treadle.algorithms.reducers import REDUCER_ARGUMENTS, REDUCERS
+from treadle.errors import TreadleError
+from treadle.types import Learner, PassResult, Row, Scores, Trajectory
+
+
+@dataclass(eq=False)
+class Plan:
+    """A step's work. Iterating over it gives the rows of each optimizer step in turn."""
+
+    rows: list[Row]
+    """One for each trajectory, with its advantages."""
+    updates: list[dict[int, Row]] = field(default_factory=list)
+    """For each optimizer step, the rows that have a gradient, by their index, with that step's divisors."""
+    before: tuple[list[int], PassResult] | None = None
+    """The rows that had to be scored before any update, and their scores."""
+    computed_tokens: int = 0
+
+    def __iter__(self) -> Iterator[list[Row]]:
+        return (list(update.values()) for update in self.updates)
 
 
 class Algorithm:
-    def __init__(self, config: AlgorithmConfig | None = None, *, stale: bool = False) -> None:
-        """With `stale`, rows may come from older weights, and the ratio is taken to the sampler's log-probs."""
-        self._stale = stale
+    def __init__(
+        self, config: AlgorithmConfig | None = None, *, stale: bool = False, max_tokens: int | None = None
+    ) -> None:
+        """With `stale`, rows may come from older weights. `max_tokens` is the limit on an answer's length."""
         self.config = config = config or AlgorithmConfig()
-        self._advantage = choose("advantage", config.advantage, ADVANTAGES)
-        self._loss = choose("loss", config.loss, LOSSES)
-        self._reducer = choose("reducer", config.reducer, REDUCERS)
+        self._bypass, self._max_tokens = config.bypasses(stale=stale), max_tokens
+        self._credit = Credit(config, max_tokens)
+        self._objective = Objective(config, self._bypass)
+        self._reducer = Method("reducer", config.reducer, REDUCERS, REDUCER_ARGUMENTS)
+        if max_tokens is None and (config.overlong_penalty or "max_tokens" in self._reducer.takes):
+            user = "The overlong penalty" if config.overlong_penalty else self._reducer.title
+            raise TreadleError(f"{user} needs the limit on an answer's length: pass Algorithm(..., max_tokens=N).")
+        self._refuse_unread_keys()
+
+    @property
+    def needs_value_head(self) -> bool:
+        return self._credit.uses_values
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.config.kl_coef > 0
 
     def left_out(self, trajectory: Trajectory) -> str | None:
         """Why a trajectory is not trained on, if it is not."""
@@ -30,50 +62,123 @@ class Algorithm:
         return trajectory.unusable or ("cut_off" if cut_off else None)
 
     def rows(self, trajectories: Sequence[Trajectory]) -> list[Row]:
-        """One row for each trajectory of an optimizer step. Groups go by their ids, in any order."""
-        advantages = self._advantages(trajectories)
-        masks = [t.mask & (self.left_out(t) is None) for t in trajectories]
-        lengths: dict[tuple[str, int], int] = defaultdict(int)
-        for trajectory, mask in zip(trajectories, masks, strict=True):
-            if mask.any():
-                lengths[trajectory.group, trajectory.episode] += int(mask.sum())
-        weights = dict(zip(lengths, self._reducer(_tensor(lengths.values())).tolist(), strict=True))
-        return [
-            Row(
-                tokens=t.tokens,
-                mask=mask,
-                temperature=t.temperature,
-                routes=t.routes,
-                inputs={
-                    "advantages": np.where(mask, advantages.get((t.group, t.episode), 0.0), 0.0),
-                    "sampler_logprobs": t.logprobs,
-                    "weights": np.where(mask, weights.get((t.group, t.episode), 0.0), 0.0),
-                },
-            )
-            for t, mask in zip(trajectories, masks, strict=True)
-        ]
+        """One row for each trajectory of a single optimizer step. Groups go by their ids, in any order."""
+        if self.config.updates > 1 or self.needs_value_head or self.needs_reference or self.config.teacher:
+            raise TreadleError("Several updates, values, KL and a teacher need more than rows(). Use plan().")
+        rows = [self._blank_row(trajectory) for trajectory in trajectories]
+        episodes = self._assign_credit(trajectories, rows, "sampler_logprobs")
+        weighted = self._weighted([episode for episode in episodes if episode.length])
+        return [weighted.get(index, row) for index, row in enumerate(rows)]
+
+    def plan(
+        self,
+        learner: Learner,
+        trajectories: Sequence[Trajectory],
+        *,
+        seed: int = 0,
+        reference: str | None = None,
+        teacher_logprobs: Sequence[np.ndarray] | None = None,
+    ) -> Plan:
+        """Scores what must be known before the first update, and deals the episodes into mini-batches.
+
+        `reference` is the learner's adapter for KL; None is the model as loaded. `seed` decides the deal.
+        """
+        config = self.config
+        plan = Plan([self._blank_row(trajectory) for trajectory in trajectories])
+        if (teacher_logprobs is None) != (config.teacher is None):
+            raise TreadleError("algorithm.teacher and teacher_logprobs go together: give both or neither.")
+        if teacher_logprobs is not None:
+            _attach(plan.rows, "teacher_logprobs", teacher_logprobs)
+        if self.needs_reference:
+            result = learner.forward(plan.rows, adapter=reference)
+            _attach(plan.rows, "reference_logprobs", result.logprobs)
+            plan.computed_tokens += result.computed_tokens
+
+        # Advantages that read the old log-probs make do with the sampler's, unless a pass is due anyway.
+        reads_old = self._credit.kl_in_reward or config.teacher is not None
+        pass_is_due = not self._bypass and (config.updates > 1 or config.off_policy == "decoupled")
+        if self.needs_value_head or (reads_old and pass_is_due):
+            self._score_before(learner, plan, list(range(len(plan.rows))))
+        old_logprobs = "learner_logprobs" if plan.before and not self._bypass else "sampler_logprobs"
+        episodes = self._assign_credit(trajectories, plan.rows, old_logprobs)
+
+        batches = self._deal([episode for episode in episodes if episode.length], seed)
+        if not (plan.before or self._bypass or config.supervised):
+            later = {index for batch in batches[1:] for episode in batch for index in episode.indices}
+            if needed := [index for index in sorted(later) if self.has_gradient(plan.rows[index])]:
+                self._score_before(learner, plan, needed)
+        plan.updates = [{i: row for i, row in self._weighted(b).items() if self.has_gradient(row)} for b in batches]
+        return plan
 
     def has_gradient(self, row: Row) -> bool:
         """False where the gradient is exactly zero, so that the row need not be computed at all."""
+        config = self.config
+        regularised = config.entropy_coef or (config.kl_coef and config.kl_in == "loss") or self.needs_value_head
+        if regularised or config.supervised or not self._objective.method.built_in:
+            return bool(row.mask.any())
         return bool(row.inputs["advantages"].any())
 
     def loss(self, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        # With one update a step and no staleness, this very pass gives the old log-probs.
-        old_logprobs = scores.inputs["sampler_logprobs"] if self._stale else scores.logprobs.detach()
-        losses = self._loss(scores.logprobs, old_logprobs, scores.inputs["advantages"], self.config)
-        return (losses * scores.inputs["weights"]).sum(), {}
+        """For `Learner.forward_backward`. Its figures are sums over the tokens."""
+        return self._objective(scores)
 
-    def _advantages(self, trajectories: Sequence[Trajectory]) -> dict[tuple[str, int], float]:
-        groups: dict[str, dict[int, float]] = defaultdict(dict)
-        for t in trajectories:
-            if t.reward is not None and not t.unusable:
-                groups[t.group][t.episode] = t.reward
+    def _refuse_unread_keys(self) -> None:
+        try:
+            for method, keys in (self._objective.method, CLIP_KEYS), (self._credit.method, DISCOUNT_KEYS):
+                if "config" not in method.takes:
+                    self.config.refuse_idle(keys, "your function does not take config")
+            if not self.needs_value_head:
+                self.config.refuse_idle(VALUE_KEYS, "your advantage does not take values")
+        except ValueError as error:
+            raise TreadleError(f"{error}.") from error
+
+    def _blank_row(self, t: Trajectory) -> Row:
+        names = ("advantages", "weights", *(["returns"] if self.needs_value_head else []))
+        inputs = {"sampler_logprobs": t.logprobs, **{name: np.zeros(len(t.tokens)) for name in names}}
+        mask = t.mask & (self.left_out(t) is None)
+        return Row(tokens=t.tokens, mask=mask, temperature=t.temperature, routes=t.routes, inputs=inputs)
+
+    def _assign_credit(self, trajectories: Sequence[Trajectory], rows: list[Row], old_logprobs: str) -> list[Episode]:
+        episodes = graded_episodes(trajectories, rows)
+        if not self.config.supervised:
+            self._credit.assign(episodes, old_logprobs)
+        return episodes
+
+    def _score_before(self, learner: Learner, plan: Plan, indices: list[int]) -> None:
+        rows = [plan.rows[index] for index in indices]
+        result = learner.forward(rows)
+        _attach(rows, "learner_logprobs", result.logprobs)
+        if self.needs_value_head:
+            _attach(rows, "values", result.values)
+        plan.before = indices, result
+        plan.computed_tokens += result.computed_tokens
+
+    def _deal(self, episodes: list[Episode], seed: int) -> list[list[Episode]]:
+        """Groups are shuffled whole, so that their members share a mini-batch and with it their prompt's work."""
+        if not episodes:
+            return [[]]
+        groups, random = by_group(episodes), np.random.default_rng(seed)
+        shares = np.array_split(np.arange(len(episodes)), min(self.config.mini_batches, len(episodes)))
+        orders = ([e for g in random.permutation(len(groups)) for e in groups[g]] for _ in range(self.config.epochs))
+        return [[order[index] for index in share] for order in orders for share in shares]
+
+    def _weighted(self, episodes: list[Episode]) -> dict[int, Row]:
+        """The rows of one optimizer step, with its divisors."""
+        if not episodes:
+            return {}
+        lengths = torch.tensor([episode.length for episode in episodes], dtype=torch.float64)
+        weights = self._reducer.numbers(
+            len(episodes), "episode", lengths=lengths, max_tokens=self._max_tokens, config=self.config
+        )
         return {
-            (group, episode): advantage
-            for group, rewards in groups.items()
-            for episode, advantage in zip(rewards, self._advantage(_tensor(rewards.values())).tolist(), strict=True)
+            index: replace(row, inputs=row.inputs | {"weights": row.mask * weight})
+            for episode, weight in zip(episodes, weights, strict=True)
+            for index, (_, row) in zip(episode.indices, episode.parts, strict=True)
         }
 
 
-def _tensor(values: Iterable[float]) -> Tensor:
-    return torch.tensor(list(values), dtype=torch.float64)
+def _attach(rows: Sequence[Row], name: str, arrays: Sequence[np.ndarray]) -> None:
+    if [len(array) for array in arrays] != [len(row.tokens) for row in rows]:
+        raise TreadleError(f"{name} must hold one array for each trajectory, as long as its tokens.")
+    for row, array in zip(rows, arrays, strict=True):
+        row.inputs[name] = array

@@ -1,16 +1,80 @@
-"""Policy losses, per token, to be minimised."""
+"""Losses, per token, to be minimised. A policy loss may also return per-token figures, whose means are logged."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.algorithms.config import AlgorithmConfig
 
+LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "entropy", "sequence_mean", "config")
 LOG_RATIO_LIMIT = 20.0  # Clamped before the exponential: a clip after it gives a finite loss but a NaN gradient.
 
-
-def ppo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Tensor:
-    ratio = (logprobs - old_logprobs).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp()
-    return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - config.clip_low, 1 + config.clip_high))
+WithFigures = tuple[Tensor, dict[str, Tensor]]
 
 
-LOSSES = {"ppo": ppo}
+def log_ratio(logprobs: Tensor, others: Tensor) -> Tensor:
+    return (logprobs - others).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+
+
+def ppo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> WithFigures:
+    return _clipped(log_ratio(logprobs, old_logprobs).exp(), advantages, config)
+
+
+def gspo(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    sequence_mean: Callable[[Tensor], Tensor],
+    config: AlgorithmConfig,
+) -> WithFigures:
+    # The sequence's ratio with each token's own gradient, so that advantages may differ between tokens.
+    shared = sequence_mean(log_ratio(logprobs.detach(), old_logprobs))
+    return _clipped((shared + (logprobs - logprobs.detach())).exp(), advantages, config)
+
+
+def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> WithFigures:
+    ratio = log_ratio(logprobs.detach(), old_logprobs).exp()
+    weight = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    return -weight * advantages * logprobs, {"clip_fraction": weight != ratio}
+
+
+def importance_sampling(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -> Tensor:
+    return -advantages * log_ratio(logprobs, old_logprobs).exp()
+
+
+def reinforce(logprobs: Tensor, advantages: Tensor) -> Tensor:
+    return -advantages * logprobs
+
+
+def sft(logprobs: Tensor) -> Tensor:
+    return -logprobs
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    held = old_values + (values - old_values).clamp(-clip, clip) if clip else values
+    return torch.maximum((values - returns).square(), (held - returns).square()) / 2
+
+
+def kl(logprobs: Tensor, reference_logprobs: Tensor, config: AlgorithmConfig) -> Tensor:
+    estimator = config.kl_estimator or {"loss": "k3", "reward": "k1"}[config.kl_in]
+    return KL_ESTIMATORS[estimator](log_ratio(logprobs, reference_logprobs))
+
+
+def _clipped(ratio: Tensor, advantages: Tensor, config: AlgorithmConfig) -> WithFigures:
+    """PPO's pessimistic bound: the ratio stops counting once it has moved far enough the advantage's way."""
+    held = torch.where(
+        advantages >= 0, ratio.clamp(max=1 + config.clip_high), ratio.clamp(1 - config.clip_low, config.dual_clip)
+    )
+    return -advantages * held, {"clip_fraction": (held != ratio) & (advantages != 0)}
+
+
+LOSSES: dict[str, Callable[..., Any]] = {
+    loss.__name__: loss for loss in (ppo, gspo, cispo, importance_sampling, reinforce, sft)
+}
+KL_ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
+    "k1": lambda difference: difference,
+    "k2": lambda difference: difference.square() / 2,
+    "k3": lambda difference: (-difference).expm1() + difference,
+}

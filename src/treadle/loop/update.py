@@ -1,39 +1,83 @@
-"""One step's learning: trajectories in, an update made, metrics out."""
+"""One step's learning: trajectories in, updates made, metrics out."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, pstdev
 
 import numpy as np
 
-from treadle.algorithms.algorithm import Algorithm
+from treadle.algorithms.algorithm import Algorithm, Plan
+from treadle.algorithms.losses import LOG_RATIO_LIMIT
+from treadle.errors import Diverged, GradientNotFinite
 from treadle.metrics import Metrics
 from treadle.queue.sqlite import SqliteQueue
 from treadle.types import AdamStep, Learner, PassResult, Row, Trajectory
 
-Scored = list[tuple[Trajectory, Row]]
+Scored = dict[int, tuple[np.ndarray, np.ndarray]]
+"""Log-probs and entropies under the weights from before the step, by the index of their trajectory."""
+
+
+def learn(
+    learner: Learner,
+    algorithm: Algorithm,
+    queue: SqliteQueue,
+    trajectories: list[Trajectory],
+    *,
+    version: int,
+    adam: AdamStep,
+    reference: str | None,
+    teacher_logprobs: list[np.ndarray] | None,
+    before_update: Callable[[], None],
+) -> Metrics:
+    """Makes the step's updates, and measures how far the learner's log-probs were from the sampler's."""
+    plan = algorithm.plan(learner, trajectories, seed=version, reference=reference, teacher_logprobs=teacher_logprobs)
+    pairs = zip(trajectories, plan.rows, strict=True)
+    queue.settle({t: (_mean_advantage(row), algorithm.left_out(t)) for t, row in pairs})
+    scored, computed = _scored(*plan.before) if plan.before else {}, plan.computed_tokens
+    results: list[PassResult] = []
+    norms: list[float] = []
+    for update in plan.updates:
+        results.append(learner.forward_backward(list(update.values()), algorithm.loss))
+        if not norms:
+            scored |= _scored(update, results[0])
+            scored = {index: own for index, own in scored.items() if plan.rows[index].mask.any()}
+            if not scored:
+                scored, probe_tokens = _probe(learner, trajectories)
+                computed += probe_tokens
+        before_update()
+        try:
+            norms.append(learner.optim_step(adam))
+        except GradientNotFinite as error:
+            if not norms:
+                raise
+            raise Diverged(f"The gradient of update {len(norms) + 1} is not finite. Lower optimizer.lr.") from error
+
+    metrics = {
+        **_training(plan, results),
+        "train/grad_norm": fmean(norms),
+        "train/lr": adam.lr,
+        "tokens/computed": computed + sum(result.computed_tokens for result in results),
+    }
+    if scored:
+        metrics["train/entropy"] = float(
+            np.concatenate([e[trajectories[i].mask] for i, (_, e) in scored.items()]).mean()
+        )
+    if algorithm.config.supervised:
+        return metrics
+    return metrics | _agreement(trajectories, scored, version) | _staleness(trajectories, version)
 
 
 def accumulate(
     learner: Learner, algorithm: Algorithm, queue: SqliteQueue, trajectories: list[Trajectory], version: int
 ) -> Metrics:
-    """Gathers the step's gradient, and measures how far the learner's log-probs are from the sampler's."""
-    pairs = list(zip(trajectories, algorithm.rows(trajectories), strict=True))
-    queue.settle({t: (_mean_advantage(row), algorithm.left_out(t)) for t, row in pairs})
-    training = [(t, row) for t, row in pairs if algorithm.has_gradient(row)]
-    if scored := training:
-        result = learner.forward_backward([row for _, row in training], algorithm.loss)
-    else:
-        scored = _probe(trajectories)
-        result = learner.forward([row for _, row in scored])
-    return {
-        **{f"train/{name}": value for name, value in {"loss": 0.0, **result.metrics}.items()},
-        "train/rows": len(training),
-        "tokens/trained": sum(int(row.mask.sum()) for _, row in training),
-        "tokens/computed": result.computed_tokens,
-        **_agreement(scored, result, version),
-        **_staleness(trajectories, version),
-    }
+    class Gathering:
+        forward, forward_backward = learner.forward, learner.forward_backward
+
+        def optim_step(self, adam: AdamStep) -> float:
+            return 0.0
+
+    options = {"adam": AdamStep(), "reference": None, "teacher_logprobs": None, "before_update": lambda: None}
+    return learn(Gathering(), algorithm, queue, trajectories, version=version, **options)  # type: ignore[arg-type]
 
 
 def apply(learner: Learner, settings: AdamStep) -> Metrics:
@@ -41,6 +85,8 @@ def apply(learner: Learner, settings: AdamStep) -> Metrics:
 
 
 def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
+    if all(t.reward == 0 and t.version_range is None and not t.logprobs.any() for t in trajectories):
+        return {}  # Supervised rows were neither sampled nor graded.
     episodes = list({(t.group, t.episode): t for t in trajectories}.values())
     groups: dict[str, list[float]] = defaultdict(list)
     parts: dict[str, list[float]] = defaultdict(list)
@@ -64,30 +110,57 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
     }
 
 
+def _training(plan: Plan, results: list[PassResult]) -> Metrics:
+    trained = {index: row for update in plan.updates for index, row in update.items()}
+    visits = sum(int(row.mask.sum()) for rows in plan for row in rows)
+    sums: dict[str, float] = defaultdict(float)
+    routing: dict[str, list[float]] = defaultdict(list)
+    for result in results:
+        for name, value in result.metrics.items():
+            sums[name] += value
+        for name, value in result.routing.items():
+            routing[name].append(value)
+    return {
+        "train/loss": sums.pop("loss", 0.0) / len(results),
+        **{f"train/{name}": total / visits for name, total in sums.items()},
+        **{name: fmean(values) for name, values in routing.items()},
+        "train/rows": len(trained),
+        "tokens/trained": sum(int(row.mask.sum()) for row in trained.values()),
+    }
+
+
 def _mean_advantage(row: Row) -> float:
     return float(row.inputs["advantages"][row.mask].mean()) if row.mask.any() else 0.0
 
 
-def _probe(trajectories: list[Trajectory]) -> Scored:
-    """One group to score when no row trains, so that even such a step proves that sampler and learner agree."""
+def _scored(indices: Iterable[int], result: PassResult) -> Scored:
+    return dict(zip(indices, zip(result.logprobs, result.entropy, strict=True), strict=True))
+
+
+def _probe(learner: Learner, trajectories: list[Trajectory]) -> tuple[Scored, int]:
+    """Scores one group when no row was, so that even such a step proves that sampler and learner agree."""
     group = next((t.group for t in trajectories if t.mask.any()), None)
-    members = [t for t in trajectories if t.group == group]
-    return [(t, Row(tokens=t.tokens, mask=t.mask, temperature=t.temperature, routes=t.routes)) for t in members]
+    members = {index: t for index, t in enumerate(trajectories) if t.group == group and t.mask.any()}
+    rows = [Row(tokens=t.tokens, mask=t.mask, temperature=t.temperature, routes=t.routes) for t in members.values()]
+    result = learner.forward(rows)
+    return _scored(members, result), result.computed_tokens
 
 
-def _agreement(scored: Scored, result: PassResult, version: int) -> Metrics:
-    if not any(row.mask.any() for _, row in scored):
+def _agreement(trajectories: list[Trajectory], scored: Scored, version: int) -> Metrics:
+    if not scored:
         return {"gap/mean_abs": np.nan}
-    gaps = [abs(lp - t.logprobs)[row.mask] for (t, row), lp in zip(scored, result.logprobs, strict=True)]
-    fresh = [
-        gap for (t, _), gap in zip(scored, gaps, strict=True) if t.version_range == (version, version) and len(gap)
-    ]
-    entropy = [values[row.mask] for (_, row), values in zip(scored, result.entropy, strict=True)]
+    learned = {trajectories[index]: logprobs for index, (logprobs, _) in scored.items()}
+    drifts = {t: logprobs[t.mask] - t.logprobs[t.mask] for t, logprobs in learned.items()}
+    fresh = [drift for t, drift in drifts.items() if t.version_range == (version, version)]
+    drift = np.concatenate(list(drifts.values()), dtype=np.float64)
+    log_ratio = drift.clip(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
     return {
-        "gap/mean_abs": float(np.concatenate(gaps).mean()),
-        "gap/max_abs": float(np.concatenate(gaps).max()),
-        **({"gap/on_policy": float(np.concatenate(fresh).mean())} if fresh else {}),
-        "train/entropy": float(np.concatenate(entropy).mean()),
+        "gap/mean_abs": float(abs(drift).mean()),
+        "gap/max_abs": float(abs(drift).max()),
+        **({"gap/on_policy": float(abs(np.concatenate(fresh)).mean())} if fresh else {}),
+        "gap/k1": float(-log_ratio.mean()),
+        "gap/k3": float((np.expm1(log_ratio) - log_ratio).mean()),
+        "gap/chi2": float(np.expm1(2 * log_ratio).mean()),
     }
 
 

@@ -1,0 +1,82 @@
+"""Gives each trained token its advantage: penalties, then the estimator, then the teacher, then whitening."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from treadle.algorithms.advantages import ADVANTAGES, GROUP_ARGUMENTS, TOKEN_ARGUMENTS, WHITENED, overlong_share
+from treadle.algorithms.config import AlgorithmConfig
+from treadle.algorithms.episodes import Episode, by_group
+from treadle.algorithms.losses import kl
+from treadle.algorithms.method import Method
+from treadle.errors import TreadleError
+
+
+class Credit:
+    def __init__(self, config: AlgorithmConfig, max_tokens: int | None) -> None:
+        self._config, self._max_tokens = config, max_tokens
+        self.method = Method("advantage", config.advantage, ADVANTAGES, sorted({*GROUP_ARGUMENTS, *TOKEN_ARGUMENTS}))
+        self._per_token = "token_rewards" in self.method.takes
+        arguments = TOKEN_ARGUMENTS if self._per_token else GROUP_ARGUMENTS
+        if arguments[0] not in self.method.takes or not self.method.takes <= set(arguments):
+            raise TreadleError(
+                f"{self.method.title} must take either rewards (and perhaps lengths and config), "
+                "or token_rewards (and perhaps values and config)."
+            )
+        self.uses_values = "values" in self.method.takes
+        self.kl_in_reward = config.kl_coef > 0 and config.kl_in == "reward"
+
+    def assign(self, episodes: Sequence[Episode], old_logprobs: str) -> None:
+        """Fills the rows' `advantages`, and `returns` if there are values. `old_logprobs` names an input."""
+        config, trained = self._config, [episode for episode in episodes if episode.length]
+        if self._per_token:
+            advantages = {episode: self._of_tokens(episode, old_logprobs) for episode in trained}
+        else:
+            advantages = {e: a for group in by_group(episodes) for e, a in self._of_group(group, old_logprobs).items()}
+        if config.teacher:
+            for episode in trained:
+                shortfall = episode.read("teacher_logprobs") - episode.read(old_logprobs)
+                advantages[episode] = advantages[episode] + config.teacher_coef * shortfall
+        if trained and (config.advantage in WHITENED if config.whiten is None else config.whiten):
+            everything = np.concatenate(list(advantages.values()))
+            mean, variance = everything.mean(), everything.var(ddof=1) if len(everything) > 1 else 0.0
+            advantages = {episode: (own - mean) / np.sqrt(variance + 1e-8) for episode, own in advantages.items()}
+        for episode in trained:
+            episode.write("advantages", advantages[episode])
+
+    def _of_group(self, group: list[Episode], old_logprobs: str) -> dict[Episode, np.ndarray]:
+        rewards = [e.reward - self._overlong_penalty(e) - self._kl_penalties(e, old_logprobs).sum() for e in group]
+        advantages = self.method.numbers(
+            len(group),
+            "episode",
+            rewards=torch.tensor(rewards, dtype=torch.float64),
+            lengths=torch.tensor([episode.length for episode in group], dtype=torch.float64),
+            config=self._config,
+        )
+        return {episode: np.full(episode.length, own) for episode, own in zip(group, advantages, strict=True)}
+
+    def _of_tokens(self, episode: Episode, old_logprobs: str) -> np.ndarray:
+        rewards = episode.token_rewards() - self._kl_penalties(episode, old_logprobs)
+        rewards[-1] -= self._overlong_penalty(episode)
+        values = episode.read("values") if self.uses_values else None
+        advantages = self.method.numbers(
+            len(rewards), "token", token_rewards=rewards, values=values, config=self._config
+        )
+        if values is not None:
+            episode.write("returns", advantages + values)
+        return advantages
+
+    def _overlong_penalty(self, episode: Episode) -> float:
+        config, limit = self._config, self._max_tokens
+        if not config.overlong_penalty:
+            return 0.0
+        assert limit is not None
+        buffer = config.overlong_buffer or limit / 5
+        return config.overlong_penalty * overlong_share(episode.longest_turn, limit, buffer)
+
+    def _kl_penalties(self, episode: Episode, old_logprobs: str) -> np.ndarray:
+        if not self.kl_in_reward:
+            return np.zeros(episode.length)
+        old, reference = (torch.from_numpy(episode.read(name)) for name in (old_logprobs, "reference_logprobs"))
+        return self._config.kl_coef * kl(old, reference, self._config).numpy()

@@ -1,0 +1,67 @@
+"""An episode as the estimators see it: its trained tokens end to end, with nothing between them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.types import Row, Trajectory
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    group: str
+    reward: float
+    indices: list[int]
+    """Where its parts are among the step's trajectories."""
+    parts: list[tuple[Trajectory, Row]]
+
+    @property
+    def length(self) -> int:
+        return sum(int(row.mask.sum()) for _, row in self.parts)
+
+    @property
+    def longest_turn(self) -> int:
+        """The token limit applies to each turn."""
+        return max(max((u.end - u.start for u in t.turns), default=int(t.mask.sum())) for t, _ in self.parts)
+
+    def read(self, name: str) -> np.ndarray:
+        return np.concatenate([row.inputs[name][row.mask] for _, row in self.parts], dtype=np.float64)
+
+    def write(self, name: str, numbers: np.ndarray) -> None:
+        bounds = np.cumsum([row.mask.sum() for _, row in self.parts])[:-1]
+        for (_, row), own in zip(self.parts, np.split(numbers, bounds), strict=True):
+            row.inputs[name][row.mask] = own
+
+    def token_rewards(self) -> np.ndarray:
+        """Each turn's reward on its last trained token, and whatever remains of the episode's on the very last."""
+        pieces = []
+        for trajectory, row in self.parts:
+            rewards = np.zeros(len(row.mask))
+            for turn in trajectory.turns:
+                if turn.reward and len(trained := np.flatnonzero(row.mask[turn.start : turn.end])):
+                    rewards[turn.start + trained[-1]] += turn.reward
+            pieces.append(rewards[row.mask])
+        rewards = np.concatenate(pieces)
+        rewards[-1] += self.reward - rewards.sum()
+        return rewards
+
+
+def graded_episodes(trajectories: Sequence[Trajectory], rows: Sequence[Row]) -> list[Episode]:
+    """Sorted by their ids, so that the order of arrival changes nothing."""
+    members: dict[tuple[str, int], list[int]] = defaultdict(list)
+    for index, t in sorted(enumerate(trajectories), key=lambda pair: (pair[1].group, pair[1].episode, pair[1].part)):
+        if not t.unusable:
+            members[t.group, t.episode].append(index)
+    return [
+        Episode(group, trajectories[own[-1]].reward or 0.0, own, [(trajectories[i], rows[i]) for i in own])
+        for (group, _), own in members.items()
+    ]
+
+
+def by_group(episodes: Sequence[Episode]) -> list[list[Episode]]:
+    groups: dict[str, list[Episode]] = defaultdict(list)
+    for episode in episodes:
+        groups[episode.group].append(episode)
+    return list(groups.values())
