@@ -1,4 +1,7 @@
-"""A trajectory as bytes: MessagePack, with arrays as raw little-endian data or as runs of one value."""
+"""A trajectory as bytes: MessagePack, with arrays as raw little-endian data.
+
+The queue's speed is bound by the bytes it writes, so the mask is stored as bits, and the versions as runs.
+"""
 
 from itertools import pairwise
 from typing import Any
@@ -9,16 +12,12 @@ import numpy as np
 from treadle.types import Trajectory, Turn
 
 _ARRAYS = {"tokens": "<i4", "logprobs": "<f4"}
-# These change only between turns. The queue's speed is bound by the bytes it writes, and they would be two fifths.
-_RUNS = ("mask", "versions")
 
 
 def encode(trajectory: Trajectory) -> bytes:
-    fields = dict(vars(trajectory))
+    fields = dict(vars(trajectory), mask=np.packbits(trajectory.mask).data, versions=_runs(trajectory.versions))
     for name, dtype in _ARRAYS.items():
         fields[name] = np.ascontiguousarray(fields[name], dtype).data
-    for name in _RUNS:
-        fields[name] = _runs(fields[name])
     if (routes := trajectory.routes) is not None:
         fields["routes"] = [routes.dtype.str, routes.shape, routes.tobytes()]
     return msgspec.msgpack.encode(fields, enc_hook=_plain_number)
@@ -28,9 +27,9 @@ def decode(payload: bytes) -> Trajectory:
     fields = msgspec.msgpack.decode(payload)
     for name, dtype in _ARRAYS.items():
         fields[name] = np.frombuffer(bytearray(fields[name]), dtype)
-    for name in _RUNS:
-        values, lengths = fields[name]
-        fields[name] = np.array(values).repeat(lengths)
+    fields["mask"] = np.unpackbits(np.frombuffer(fields["mask"], np.uint8))[: len(fields["tokens"])]
+    values, lengths = fields["versions"]
+    fields["versions"] = np.array(values, np.int32).repeat(lengths)
     if fields["routes"] is not None:
         dtype, shape, data = fields["routes"]
         fields["routes"] = np.frombuffer(bytearray(data), dtype).reshape(shape)
@@ -39,7 +38,7 @@ def decode(payload: bytes) -> Trajectory:
 
 
 def _runs(array: np.ndarray) -> tuple[list[int], list[int]]:
-    """The value and length of each run."""
+    """The value and the length of each run."""
     lasts = [*(array[1:] != array[:-1]).nonzero()[0].tolist(), len(array) - 1] if len(array) else []
     return [array.item(last) for last in lasts], [last - before for before, last in pairwise([-1, *lasts])]
 

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from treadle.errors import TreadleError
 from treadle.queue.codec import decode, encode
 from treadle.queue.database import Database
 from treadle.queue.link import Bulletin
-from treadle.types import Trajectory
+from treadle.types import UNSAMPLED, Trajectory
 
 PENDING = "state IN ('open', 'ready')"
 BY_KEY = "grp = (SELECT number FROM groups WHERE name = ?) AND episode = ? AND part = ?"
@@ -42,8 +43,8 @@ class SqliteQueue:
 
     def full(self) -> bool:
         # Only whole groups count. If open ones did, a queue full of them could never be drained.
-        sql = "SELECT 1 FROM notes WHERE name = 'capacity' AND value <= (SELECT COUNT(*) FROM groups WHERE state = 'ready')"
-        return bool(self.db.query(sql))
+        ready = "SELECT COUNT(*) FROM groups WHERE state = 'ready'"
+        return bool(self.db.query(f"SELECT 1 FROM notes WHERE name = 'capacity' AND value <= ({ready})"))
 
     def put(self, trajectories: Sequence[Trajectory]) -> int:
         by_group = defaultdict(list)
@@ -135,8 +136,7 @@ class SqliteQueue:
         if found is None:
             raise TreadleError(f"The group {group!r} was never opened.")
         number, size, *known = found
-        versions, new = [version for version in known if version is not None], 0
-        newest_by_restart: dict[int, int] = {}
+        new: dict[int, Trajectory] = {}
         for member in members:
             if not (0 <= member.episode < size and 0 <= member.part < member.parts):
                 raise TreadleError(f"{member.key} has no place in a group of {size} episodes.")
@@ -146,24 +146,33 @@ class SqliteQueue:
                 (number, member.episode, member.part, member.parts, member.status, member.reward),
             )
             if inserted.rowcount:
-                db.execute("INSERT INTO payloads VALUES (?, ?)", (inserted.lastrowid, encode(member)))
-                if drawn_by := member.version_range:
-                    versions += drawn_by
-                    newest_by_restart[member.restart] = max(drawn_by[1], newest_by_restart.get(member.restart, 0))
-                new += 1
+                new[inserted.lastrowid or 0] = member
+        ranges = _version_ranges(list(new.values()))
         if new:
+            db.executemany("INSERT INTO payloads VALUES (?, ?)", [(row, encode(member)) for row, member in new.items()])
+            versions = [version for pair in (known, *ranges.values()) for version in pair if version is not None]
             arrived = len(arrived_episodes(db, number))
             db.execute(
                 """UPDATE groups SET arrived = ?, oldest = ?, newest = ?, waiting_since = COALESCE(waiting_since, ?),
                 state = IIF(state = 'open' AND size = ?, 'ready', state) WHERE number = ?""",
                 (arrived, min(versions, default=None), max(versions, default=None), time.time(), arrived, number),
             )
-        for restart, newest in newest_by_restart.items():  # A producer may outlive the trainer whose weights it has.
+        for restart, (_, newest) in ranges.items():  # A producer may outlive the trainer whose weights it has.
             abandoned = "EXISTS (SELECT 1 FROM restarts WHERE restarts.number > ? AND restarts.step < ?)"
             db.execute(
                 f"{DROP} number = ? AND {PENDING} AND {abandoned}", ("rolled_back", True, number, restart, newest)
             )
-        return new
+        return len(new)
+
+
+def _version_ranges(trajectories: list[Trajectory]) -> dict[int, tuple[int, int]]:
+    """The oldest and newest version under each restart. One pass over them all is quicker than one over each."""
+    ranges = {}
+    for restart in {t.restart for t in trajectories}:
+        versions = np.concatenate([t.versions for t in trajectories if t.restart == restart])
+        if len(sampled := versions[versions != UNSAMPLED]):
+            ranges[restart] = int(sampled.min()), int(sampled.max())
+    return ranges
 
 
 def arrived_episodes(db: sqlite3.Connection, number: int) -> set[int]:
