@@ -25,7 +25,7 @@ class DataConfig(Settings):
     prompt_suffix: str = ""
     """Text appended to each text prompt, or to the last user message of a chat."""
 
-    def load(self, source: str) -> list[Task]:
+    def load(self, source: str, *, supervised: bool = False) -> list[Task]:
         """The tasks of `source`, read with these settings."""
         return load_tasks(
             source,
@@ -33,4 +33,5 @@ class DataConfig(Settings):
             answer_column=self.answer_column,
             system_prompt=self.system_prompt,
             prompt_suffix=self.prompt_suffix,
+            supervised=supervised,
         )

@@ -33,6 +33,17 @@ def read_prompt(cell: Cell, row_place: str) -> Prompt:
     return plain(prompt)
 
 
+def read_replies(cell: Cell | None, row_place: str) -> list[Message]:
+    """The messages in an answer column. Any other answer has none."""
+    if cell is None or not isinstance(cell.value, list):
+        return []
+    if not any(isinstance(message, dict) and "role" in message for message in cell.value):
+        return []
+    for number, message in enumerate(cell.value, 1):
+        _check_message(message, f"{row_place}, column {cell.column!r}, message {number}")
+    return plain(cell.value)
+
+
 def read_tools(cell: Cell | None, row_place: str) -> list[dict[str, Any]] | None:
     if cell is None or _is_blank(cell.value):
         return None

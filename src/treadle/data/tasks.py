@@ -7,15 +7,18 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from treadle.chat import as_messages
 from treadle.data import columns
 from treadle.data.columns import ANSWER_NAMES, PROMPT_NAMES, USUAL_NAMES, Cell, find, fold
-from treadle.data.prompts import read_prompt, read_tools, with_suffix, with_system
+from treadle.data.prompts import read_prompt, read_replies, read_tools, with_suffix, with_system
 from treadle.data.rows import Row, WrittenFloat, plain
 from treadle.data.sources import read_rows_expecting
 from treadle.errors import TreadleError
 from treadle.types import Message, Task
 
 log = logging.getLogger(__name__)
+
+REPLY_NAMES = ("completion", "response", *ANSWER_NAMES)
 
 
 def load_tasks(
@@ -25,8 +28,12 @@ def load_tasks(
     answer_column: str | None = None,
     system_prompt: str | None = None,
     prompt_suffix: str = "",
+    supervised: bool = False,
 ) -> list[Task]:
-    """One task for each row of `source`. The keywords are the fields of `DataConfig`."""
+    """One task for each row of `source`. The keywords are the fields of `DataConfig`.
+
+    With `supervised`, a chat keeps its last reply, and `answer` is a reply still to be added to it.
+    """
     chosen = {fold(part) for name in (prompt_column, answer_column) if name for part in (name, name.partition(".")[0])}
     rows = read_rows_expecting(source, USUAL_NAMES | chosen)
     shapes = columns.one_of_each_shape(rows)
@@ -35,7 +42,11 @@ def load_tasks(
     else:
         prompt_names = columns.require(rows, prompt_column, "data.prompt_column")
     if answer_column is None:
-        answer_names, _ = columns.recognise(shapes, [name for name in ANSWER_NAMES if name not in chosen])
+        usual = REPLY_NAMES if supervised else ANSWER_NAMES
+        answer_names, rivals = columns.recognise(shapes, [name for name in usual if name not in chosen])
+        if supervised and rivals:
+            message = "%s: the reply is read from %r, not %r. Set data.answer_column to choose."
+            log.warning(message, source, answer_names[0], rivals[0])
     else:
         answer_names = columns.require(rows, answer_column, "data.answer_column")
     input_names = [] if prompt_column else [name for name in ("input", "context") if name not in chosen]
@@ -44,7 +55,9 @@ def load_tasks(
     for row in rows:
         task = _task(row, prompt_names, answer_names, input_names)
         prompt, answer = task.prompt, task.answer
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        if supervised:
+            prompt, answer = _with_replies(task, read_replies(_first(row, answer_names), row.where))
+        elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             *prompt, reply = prompt
             if answer_names:
                 unused_replies += 1
@@ -54,7 +67,7 @@ def load_tasks(
             prompt = with_suffix(prompt, prompt_suffix)
         if system_prompt:
             prompt = with_system(prompt, system_prompt)
-        tasks.append(task if prompt is task.prompt else replace(task, prompt=prompt, answer=answer))
+        tasks.append(replace(task, prompt=prompt, answer=answer) if supervised or prompt is not task.prompt else task)
     if unused_replies:
         log.warning(
             "%s: %d chat(s) end with an assistant message. It is left out, and the answer is read from %r.",
@@ -123,6 +136,12 @@ def _first(row: Row, names: list[str]) -> Cell | None:
         if cell := find(row, name):
             return cell
     return None
+
+
+def _with_replies(task: Task, replies: list[Message]) -> tuple[str | list[Message], str]:
+    """The answer of a chat that already has its reply is there for a grader, not to be trained on."""
+    messages = [*as_messages(task.prompt), *replies]
+    return (messages, "") if replies or messages[-1]["role"] == "assistant" else (task.prompt, task.answer)
 
 
 def _reply_text(reply: Message) -> str:

@@ -23,8 +23,12 @@ def audit_ledger(ledger: dict[str, int]) -> Metrics:
     return {f"ledger/{key}": count for key, count in {**ledger, "dropped": dropped}.items()}
 
 
+def any_stale(trajectories: Sequence[Trajectory], version: int) -> bool:
+    return any(t.version_range and t.version_range[0] < version for t in trajectories)
+
+
 async def probe_gap(sampler: Sampler, learner: Learner, trajectories: Sequence[Trajectory]) -> Metrics:
-    """The gap on a few fresh tokens. Where every row is stale, staleness would otherwise hide a fault."""
+    """The gap on a few fresh tokens. Where no fresh row is scored, staleness would otherwise hide a fault."""
     source = next((t for t in trajectories if t.mask.any()), None)
     if source is None:
         return {}
@@ -36,6 +40,11 @@ async def probe_gap(sampler: Sampler, learner: Learner, trajectories: Sequence[T
         tokens=tokens, mask=np.arange(len(tokens)) >= len(prompt), temperature=source.temperature, routes=sample.routes
     )
     return {"gap/on_policy": float(abs(learner.forward([row]).logprobs[0][row.mask] - sample.logprobs).mean())}
+
+
+def coarsest(*dtypes: str) -> str:
+    """The precision whose rounding decides how closely sampler and learner can agree."""
+    return max((dtype for dtype in dtypes if dtype != "auto"), key=GAP_LIMITS.__getitem__)
 
 
 def audit_step(metrics: Metrics, trajectories: Sequence[Trajectory], dtype: str) -> None:

@@ -1,5 +1,6 @@
 """The config of a run."""
 
+from collections.abc import Iterator
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -14,6 +15,16 @@ from treadle.queue.config import QueueConfig
 from treadle.rewards import RewardConfig
 from treadle.rollout.config import EnvironmentConfig, RolloutConfig
 from treadle.settings import Settings
+
+# Keys, and sections with their dot, that supervised training has no use for; and those that only a graded set uses.
+UNUSED_IN_SFT = (
+    "rollout.group_size", "rollout.temperature", "rollout.max_staleness", "rollout.max_turns", "environment.",
+    "queue.source", "queue.backend", "queue.capacity", "queue.deadline",
+)  # fmt: skip
+ONLY_FOR_GRADING = (
+    "rollout.max_tokens", "rollout.stop", "rollout.concurrency", "rollout.retries", "rollout.timeout", "eval.samples",
+    "eval.temperature", "eval.top_k", "eval.top_p", "eval.max_tokens", "eval.pass_reward",
+)  # fmt: skip
 
 
 class EvalConfig(Settings):
@@ -53,7 +64,8 @@ class Config(Settings):
     """A Hugging Face hub id, or a folder."""
     reward: RewardConfig | None = None
     """`math`, `exact`, `f1`, `regex`, `choice`, `file.py:function`, or a weighted table of several. Required,
-    unless an environment gives the rewards; with both, it grades the last turn and is added."""
+    unless the run is supervised or has a teacher, or an environment gives the rewards; with an environment, it grades
+    the last turn and is added."""
     out: str = Field("runs/treadle", min_length=1)
     """The run folder. For a config file or a recipe, the default is `runs/<its name>`."""
     steps: int = Field(100, ge=1)
@@ -64,6 +76,9 @@ class Config(Settings):
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is float32 on a CPU and bfloat16 on CUDA. Trained weights always have float32 masters."""
+    max_flat_groups: int | None = Field(None, ge=1)
+    """With `algorithm.dynamic_sampling`, the run ends when one step has dropped this many groups. The default is 16
+    times `rollout.prompts`, and at least 64."""
     data: DataConfig
     chat: ChatConfig = ChatConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
@@ -77,10 +92,56 @@ class Config(Settings):
     engine: EngineConfig = EngineConfig()
     learner: LearnerConfig = LearnerConfig()
 
+    @property
+    def group_size(self) -> int:
+        """Episodes in a group. A supervised row is a group of one."""
+        return 1 if self.algorithm.supervised else self.rollout.group_size
+
+    @property
+    def grades_evaluations(self) -> bool:
+        return any(source is not None for source in (self.eval.reward, self.reward, self.environment.use))
+
     @model_validator(mode="after")
     def _check_reward(self) -> Self:
+        algorithm = self.algorithm
         if self.reward is None and self.environment.use is None:
-            raise ValueError('reward is required, as in reward = "math"')
+            if not (algorithm.supervised or algorithm.teacher):
+                raise ValueError('reward is required, as in reward = "math"')
+            if algorithm.dynamic_sampling:
+                raise ValueError("algorithm.dynamic_sampling needs a reward, or every group would be flat")
         if self.environment.options and self.environment.use is None:
             raise ValueError("environment.options needs environment.use")
         return self
+
+    @model_validator(mode="after")
+    def _check_algorithm(self) -> Self:
+        algorithm, rollout = self.algorithm, self.rollout
+        if algorithm.supervised and (unused := list(self._unused_in_sft())):
+            raise ValueError(f"supervised training samples no episodes, so it has no use for {', '.join(unused)}")
+        algorithm.check_run(
+            group_size=self.group_size,
+            prompts=rollout.prompts,
+            max_tokens=rollout.max_tokens,
+            max_staleness=rollout.max_staleness,
+        )
+        if self.max_flat_groups and not algorithm.dynamic_sampling:
+            raise ValueError("max_flat_groups needs algorithm.dynamic_sampling")
+        if algorithm.teacher and rollout.temperature != 1:
+            raise ValueError(
+                "a teacher scores tokens at temperature 1, so rollout.temperature must be 1. At another, the student "
+                "would match the teacher only when it is sampled at that temperature"
+            )
+        if algorithm.teacher and self.data.eval and not self.grades_evaluations:
+            raise ValueError("data.eval needs eval.reward, since this run has no reward")
+        return self
+
+    def _unused_in_sft(self) -> Iterator[str]:
+        unused = UNUSED_IN_SFT + (() if self.grades_evaluations else ONLY_FOR_GRADING)
+        for name in ("rollout", "environment", "queue", "eval"):
+            section = getattr(self, name)
+            for key, field in type(section).model_fields.items():
+                changed = getattr(section, key) != field.get_default(call_default_factory=True)
+                if changed and f"{name}.{key}".startswith(unused):
+                    yield f"{name}.{key}"
+        if self.reward is not None and not self.data.eval:
+            yield "reward without data.eval"

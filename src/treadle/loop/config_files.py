@@ -25,7 +25,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     """
     if isinstance(source, str | Path):
         path = find_config(str(source))
-        config, name = _read_toml(path), str(source)
+        config, name = read_toml(path), str(source)
         config.setdefault("out", str(Path("runs", path.stem)))
         values = _anchored(config, path.parent)
     else:
@@ -36,7 +36,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     try:
         return Config.model_validate(_anchored(values, Path.cwd()))
     except ValidationError as error:
-        raise TreadleError(f"{name}: {' '.join(map(_explain, error.errors()))}") from error
+        raise TreadleError(f"{name}: {' '.join(map(explain, error.errors()))}") from error
 
 
 def config_keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -63,7 +63,7 @@ def _section(field: FieldInfo) -> type[BaseModel] | None:
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
         return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
@@ -106,6 +106,7 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
         "model": file("config.json"),
         "chat.template": file(""),
         "lora.init": file("adapter_config.json"),
+        "algorithm.teacher": lambda text: file("config.json")(file("adapter_config.json")(text)),
         "data.train": source,
         "data.eval": source,
     }
@@ -118,10 +119,10 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
     return values
 
 
-def _explain(error: Any) -> str:
+def explain(error: Any, model: type[BaseModel] = Config) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
-        keys = [known for known, _ in config_keys()]
+        keys = [known for known, _ in config_keys(model)]
         elsewhere = [known for known in keys if known.rpartition(".")[2] == error["loc"][-1]]
         sections = {known.partition(".")[0] for known in keys}
         beside = {known for known in keys if len(error["loc"]) > 1 and known.startswith(f"{error['loc'][0]}.")}

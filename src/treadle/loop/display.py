@@ -19,6 +19,7 @@ from treadle.terminal import console, plain, say, showing_log
 EXAMPLES = 4
 EXAMPLE_CHARACTERS = 160
 RECENT_STEPS = 10
+EXTRAS = {"teacher/kl": "teacher KL {:.3f}", "reward/dropped_groups": "{:.0%} flat"}
 
 
 class Display(contextlib.ExitStack):
@@ -50,11 +51,15 @@ class Display(contextlib.ExitStack):
             return
         self._seconds = [*self._seconds, metrics["time/step"]][-RECENT_STEPS:]
         left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - step)))
-        speed = metrics["tokens/sampled"] / metrics["time/step"]
-        status = (
-            f"reward {metrics['reward/mean']:.3f}  gap {metrics['gap/mean_abs']:.0e}  "
-            f"{metrics['time/step']:.1f} s/step  {speed:.0f} tokens/s  {left} left"
-        )
+        if "reward/mean" in metrics:
+            reward = metrics.get("reward/unfiltered_mean", metrics["reward/mean"])
+            progress = f"reward {reward:.3f}  gap {metrics['gap/mean_abs']:.0e}"
+            tokens = metrics["tokens/sampled"] + metrics.get("tokens/dropped", 0)
+        else:
+            progress, tokens = f"loss {metrics['train/loss']:.3f}", metrics["tokens/trained"]
+        progress += "".join(f"  {words.format(metrics[key])}" for key, words in EXTRAS.items() if key in metrics)
+        seconds = metrics["time/step"]
+        status = f"{progress}  {seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=step, description=status, refresh=True)
         if self._bar.disable:
             say(f"step {step}/{self._steps}  {status}")
@@ -73,7 +78,8 @@ class Display(contextlib.ExitStack):
 
 def describe_evaluation(metrics: Metrics) -> str:
     sets = [key.removesuffix("/score") for key in metrics if key.startswith("eval/") and key.endswith("/score")]
-    descriptions = []
+    losses = [key for key in metrics if key.startswith("eval/") and key.endswith("/loss")]
+    descriptions = [f"{key} {metrics[key]:.3f}" for key in losses]
     for name in sets:
         passes = [f"{key.rpartition('/')[2]} {metrics[key]:.3f}" for key in metrics if key.startswith(f"{name}/pass@")]
         counts = f"{metrics[f'{name}/episodes']} episodes, {metrics[f'{name}/failures']} failures"

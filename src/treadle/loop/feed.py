@@ -4,10 +4,13 @@ import time
 
 from treadle.errors import TreadleError
 from treadle.loop.config import Config
+from treadle.loop.flat_groups import Group, OnlyFlatGroups, flat_metrics, is_flat
 from treadle.loop.inputs import Inputs
 from treadle.loop.interrupts import POLL_SECONDS, Interrupts
 from treadle.loop.outposts import Outposts
 from treadle.loop.screening import Screen
+from treadle.loop.supervised import Reader
+from treadle.metrics import Metrics
 from treadle.queue.link import Link
 from treadle.queue.orders import OrderBook
 from treadle.queue.sqlite import SqliteQueue
@@ -18,6 +21,7 @@ from treadle.types import Sampler, Trajectory, Weights
 UNGRADED_STEPS = 3
 STALE_ATTEMPTS = 8
 POLLING_SHARE = 0.1
+FLAT_BATCHES, FLAT_GROUPS = 16, 64
 
 
 class Feed:
@@ -28,9 +32,12 @@ class Feed:
         restart = self._book.roll_back(start)
         self._screen = Screen(inputs, queue, grade=config.queue.source == "outside")
         self._patience = 1  # A reward that has never worked gets no second chance.
-        self._producer: Producer | Outposts
-        if config.queue.source == "local":
-            schedule = Schedule(inputs.tasks, config.seed, config.data.shuffle)
+        self._most_flat = config.max_flat_groups or max(FLAT_GROUPS, FLAT_BATCHES * config.rollout.prompts)
+        self._producer: Reader | Producer | Outposts
+        schedule = Schedule(inputs.tasks, config.seed, config.data.shuffle)
+        if config.algorithm.supervised:
+            self._producer = Reader(inputs.demonstrator, schedule, link.put)
+        elif config.queue.source == "local":
             self._producer = Producer(inputs.player(sampler), schedule, link.put, config.rollout.concurrency, restart)
         else:
             self._producer = Outposts(config, inputs, link, restart)
@@ -39,30 +46,39 @@ class Feed:
         if isinstance(self._producer, Outposts):
             self._producer.publish(weights)
 
-    def gather(self, step: int, interrupts: Interrupts) -> list[Trajectory]:
-        groups: list[list[Trajectory]] = []
+    def gather(self, step: int, interrupts: Interrupts) -> tuple[list[Trajectory], Metrics]:
+        """The step's trajectories, and with dynamic sampling what was dropped to find them."""
+        groups: list[Group] = []
+        flat: list[Group] = []
         progress, last_progress = None, time.monotonic()
         while True:
+            interrupts.check()
             began = time.monotonic()
-            groups += self._poll(step, len(groups))
+            kept, dropped = self._sift(self._poll(step, len(groups)), step)
+            groups += kept
+            flat += dropped
             if len(groups) == self._config.rollout.prompts:
                 break
+            if len(flat) >= self._most_flat:
+                self._book.put_back(step - 1)
+                raise OnlyFlatGroups(step, groups, flat)
+            if dropped:  # Their slots are free, and there may be nothing under way to wait for.
+                last_progress = time.monotonic()
+                continue
             # An outside producer may send stale groups for ever, so there only a group that is taken counts.
             outside = self._config.queue.source == "outside"
             if progress != (progress := len(groups) if outside else self._book.arrivals()):
-                last_progress = began
+                last_progress = time.monotonic()
             elif began - last_progress > self._config.queue.deadline:
                 raise self._starved(step, len(groups))
-            interrupts.check()
-            # The sampler needs the interpreter too, however many episodes end at once.
-            time.sleep(min(POLL_SECONDS, (time.monotonic() - began) / POLLING_SHARE))
-            self._producer.wait(POLL_SECONDS)
+            if not isinstance(self._producer, Reader):
+                # The sampler needs the interpreter too, however many episodes end at once.
+                time.sleep(min(POLL_SECONDS, (time.monotonic() - began) / POLLING_SHARE))
+                self._producer.wait(POLL_SECONDS)
         # Sorted, so that the order of arrival cannot reach the order of a sum.
         trajectories = [member for group in sorted(groups, key=lambda group: group[0].group) for member in group]
-        if self._config.queue.source != "local":
-            trajectories = self._screen.check(trajectories, step - 1)
         self._check_graded(step, trajectories)
-        return trajectories
+        return trajectories, flat_metrics(groups, flat) if self._config.algorithm.dynamic_sampling else {}
 
     def retire(self, checkpoint: int) -> None:
         if (keep := self._config.queue.keep_steps) is not None:
@@ -71,12 +87,14 @@ class Feed:
     def finish(self) -> None:
         if isinstance(self._producer, Outposts):
             self._producer.finish()
+        else:
+            self._producer.fill(())
 
     def close(self) -> None:
         if isinstance(self._producer, Producer):
             self._producer.close()
 
-    def _poll(self, step: int, held: int) -> list[list[Trajectory]]:
+    def _poll(self, step: int, held: int) -> list[Group]:
         config, rollout, version = self._config, self._config.rollout, step - 1
         oldest_allowed = version - rollout.max_staleness
         self._link.receive()
@@ -87,11 +105,21 @@ class Feed:
             taken = self._queue.take(max(free, 0), step)
             if config.queue.source != "outside":
                 steps_ahead = min(rollout.max_staleness + 1, config.steps - version)
-                self._book.top_up(steps_ahead * rollout.prompts - held - len(taken), rollout.group_size, version)
+                self._book.top_up(steps_ahead * rollout.prompts - held - len(taken), config.group_size, version)
         if self._book.most_stale_attempts() >= STALE_ATTEMPTS:
             raise TreadleError(f"A prompt was dropped as stale {STALE_ATTEMPTS} times. Its sampler gets no weights.")
         self._producer.fill(self._book.unfilled())
         return taken
+
+    def _sift(self, taken: list[Group], step: int) -> tuple[list[Group], list[Group]]:
+        """The groups to train on, and those that are hereby dropped as flat."""
+        if taken and self._config.queue.source != "local":
+            checked = iter(self._screen.check([member for group in taken for member in group], step - 1))
+            taken = [[next(checked) for _ in group] for group in taken]
+        flat = [group for group in taken if self._config.algorithm.dynamic_sampling and is_flat(group)]
+        if flat:
+            self._book.drop([group[0].group for group in flat], "flat", redo=False)
+        return [group for group in taken if group not in flat], flat
 
     def _starved(self, step: int, held: int) -> TreadleError:
         stuck = (

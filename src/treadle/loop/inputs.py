@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from treadle.chat import Chat
+from treadle.data.demonstrations import Demonstrator
 from treadle.errors import TreadleError
 from treadle.loop.config import Config
+from treadle.loop.supervised import usable_rows
 from treadle.plugins import load_callable
 from treadle.rewards import Grader, RewardConfig
 from treadle.rollout.config import EnvironmentConfig
@@ -30,6 +32,7 @@ class Inputs:
     player: Callable[[Sampler], Player]
     eval_sets: dict[str, list[Task]]
     eval_environment: EnvironmentFactory
+    demonstrator: Demonstrator
 
     @cached_property
     def digest(self) -> str:
@@ -43,6 +46,9 @@ class Inputs:
 @contextlib.contextmanager
 def load_inputs(config: Config, *, training: bool = True, evaluation: bool = True) -> Iterator[Inputs]:
     """The flags say which data to read."""
+    supervised, held_out = config.algorithm.supervised, not config.grades_evaluations
+    if held_out and not training:
+        raise TreadleError("The run has no reward to score answers with. Name one with --reward.")
     with contextlib.ExitStack() as graders:
 
         def checked(reward: RewardConfig | None, *sets: list[Task]) -> Grader | None:
@@ -53,23 +59,35 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
                 grader.check(tasks)
             return grader
 
-        tasks = config.data.load(config.data.train) if training else []
-        eval_sets = {name: config.data.load(source) for name, source in config.data.eval.items() if evaluation}
-        grader = checked(config.reward, tasks)
+        data = config.data
+        tasks = data.load(data.train, supervised=supervised) if training else []
+        eval_sets = {name: data.load(source, supervised=held_out) for name, source in data.eval.items() if evaluation}
+        grader = None if supervised else checked(config.reward, tasks)
         environment = _environment(config.environment, grader)
         eval_environment = _environment(
             config.environment, checked(config.eval.reward or config.reward, *eval_sets.values())
         )
 
         chat, rollout = Chat(config.model, config.chat), config.rollout
+        templated = config.chat.template != "none" and bool(
+            config.chat.template != "model" or chat.tokenizer.chat_template
+        )
+        demonstrator = Demonstrator(chat, templated)
         for rows in eval_sets.values():
-            room = _room(chat, config.eval.max_tokens or rollout.max_tokens)
-            _refuse_long(_too_long(rows, chat, room), room, "Shorten them or lower eval.max_tokens.")
-        if training:
+            if held_out:
+                usable_rows(rows, demonstrator, chat.context, "Shorten them.", skip_long=False)
+            else:
+                room = _room(chat, config.eval.max_tokens or rollout.max_tokens)
+                _refuse_long(_too_long(rows, chat, room), room, "Shorten them or lower eval.max_tokens.")
+        if training and supervised:
+            limit = min(chat.context, rollout.max_prompt_tokens or chat.context)
+            remedy = "Shorten them, raise any rollout.max_prompt_tokens or set rollout.skip_long_prompts = true."
+            tasks = usable_rows(tasks, demonstrator, limit, remedy, rollout.skip_long_prompts)
+        elif training:
             room = _room(chat, rollout.max_tokens)
             tasks = _fitting(tasks, chat, min(room, rollout.max_prompt_tokens or room), rollout.skip_long_prompts)
         player = partial(Player.from_config, rollout, environment)
-        yield Inputs(chat, tasks, grader, player, eval_sets, eval_environment)
+        yield Inputs(chat, tasks, grader, player, eval_sets, eval_environment, demonstrator)
 
 
 def _environment(config: EnvironmentConfig, grader: Grader | None) -> EnvironmentFactory:

@@ -2,22 +2,26 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from treadle.background import LoopThread
+from treadle.loop.audit import coarsest
 from treadle.loop.config import Config
 from treadle.loop.config_files import ConfigSource, load_config
 from treadle.loop.display import Display
+from treadle.loop.examiner import Examiner
 from treadle.loop.folder import RunFolder
 from treadle.loop.inputs import Inputs, load_inputs
 from treadle.loop.resume import changes, has_trained, starting_step
+from treadle.loop.teacher import GIVEN_IN_PYTHON, Teacher, check_teacher, load_teacher
 from treadle.metrics import Metrics
 from treadle.queue.opening import trainer_link
 from treadle.queue.orders import OrderBook
 from treadle.queue.sqlite import SqliteQueue
+from treadle.types import Sampler
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +39,7 @@ def train(
     config: ConfigSource,
     overrides: Mapping[str, Any] | None = None,
     *,
+    teacher: Sampler | None = None,
     from_step: int | None = None,
     accept_changes: bool = False,
     quiet: bool = False,
@@ -42,8 +47,11 @@ def train(
     """Does what `treadle train` does: trains, or resumes the run that is in `out`.
 
     `config` is a Config, a mapping, a TOML file or a recipe's name, and `overrides` has dotted keys.
+    `teacher` takes the place of `algorithm.teacher`, and is left open.
     Ctrl-C saves the last whole step and raises KeyboardInterrupt.
     """
+    if teacher is not None:
+        overrides = {**(overrides or {}), "algorithm.teacher": GIVEN_IN_PYTHON + teacher.chat.model}
     config = load_config(config, overrides)
     folder = RunFolder(config.out)
     with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
@@ -51,12 +59,26 @@ def train(
         if start > config.steps:
             log.info("%s is already at step %d. Raise --steps to train on.", folder.path, start)
         else:
-            _train_from(start, config, folder, inputs, display)
+            with _teaching(config, inputs, teacher) as tutor:
+                _train_from(start, config, folder, inputs, tutor, display)
         display.finish(folder)
     return Run(folder.path, folder.metrics.read())
 
 
-def _train_from(start: int, config: Config, folder: RunFolder, inputs: Inputs, display: Display) -> None:
+@contextlib.contextmanager
+def _teaching(config: Config, inputs: Inputs, sampler: Sampler | None) -> Iterator[Teacher | None]:
+    with contextlib.ExitStack() as stack:
+        if sampler is not None:
+            check_teacher(sampler.chat, config, inputs)
+        elif config.algorithm.teacher:
+            sampler = load_teacher(config.algorithm.teacher, config, inputs)
+            stack.callback(_close, sampler.close)
+        yield None if sampler is None else Teacher(inputs.player(sampler), config.rollout.concurrency)
+
+
+def _train_from(
+    start: int, config: Config, folder: RunFolder, inputs: Inputs, teacher: Teacher | None, display: Display
+) -> None:
     # Imported late, so that bad input is reported without the wait for torch.
     from treadle.algorithms.algorithm import Algorithm
     from treadle.engine.native import NativeSampler
@@ -65,11 +87,15 @@ def _train_from(start: int, config: Config, folder: RunFolder, inputs: Inputs, d
     from treadle.loop.trainer import Trainer
     from treadle.model.loading import load_model
 
-    algorithm = Algorithm(config.algorithm, stale=config.rollout.max_staleness > 0)
+    rollout = config.rollout
+    algorithm = Algorithm(config.algorithm, stale=rollout.max_staleness > 0, max_tokens=rollout.max_tokens)
     model = load_model(inputs.chat, device=config.device, dtype=config.dtype)
     dtype = str(model.decoder.dtype).removeprefix("torch.")
     log.info("%s on %s in %s, %d training rows.", config.model, model.decoder.device, dtype, len(inputs.tasks))
-    learner = LocalLearner(model, config.lora, config.learner, seed=config.seed)
+    learner = LocalLearner(model, config.lora, config.learner, seed=config.seed, value_head=algorithm.needs_value_head)
+    reference = "reference" if algorithm.needs_reference and config.lora.init else None
+    if reference:
+        learner.add_adapter(reference, config.lora)
     if start:
         learner.load(folder.checkpoint(start))
         log.info("Resuming %s from step %d.", folder.path, start)
@@ -94,20 +120,22 @@ def _train_from(start: int, config: Config, folder: RunFolder, inputs: Inputs, d
 
         queue = closing(SqliteQueue(folder.queue_path, config.queue.capacity))
         sampler = closing(NativeSampler(model, config.engine))
-        rollout = config.rollout
-        link = closing(trainer_link(config.queue, queue, config.model, rollout.group_size, rollout.temperature))
+        link = closing(trainer_link(config.queue, queue, config.model, config.group_size, rollout.temperature))
+        background = closing(LoopThread("evaluation"))
         display.start(start, config.steps)
         Trainer(
             config=config,
             folder=folder,
-            inputs=inputs,
             algorithm=algorithm,
             sampler=sampler,
             learner=learner,
+            reference=reference,
+            teacher=teacher,
             queue=queue,
             feed=closing(Feed(config, inputs, queue, link, sampler, start)),
-            background=closing(LoopThread("evaluation")),
-            dtype=dtype,
+            examiner=Examiner(config, folder, inputs, sampler, learner, background),
+            background=background,
+            dtype=coarsest(dtype, config.engine.dtype),
             report=display.update,
             finished=start,
         ).run()

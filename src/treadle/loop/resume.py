@@ -21,6 +21,7 @@ HARMLESS = (
     "rollout.timeout",
     "out",
     "steps",
+    "max_flat_groups",
     "device",
     "dtype",
     "data.train",

@@ -2,24 +2,27 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from treadle.algorithms.algorithm import Algorithm
 from treadle.background import LoopThread
 from treadle.errors import Diverged, GradientNotFinite
-from treadle.files import write_atomically
-from treadle.loop.audit import audit_ledger, audit_step, probe_gap
+from treadle.loop.audit import any_stale, audit_ledger, audit_step, probe_gap
 from treadle.loop.config import Config
-from treadle.loop.evaluation import evaluate
+from treadle.loop.examiner import Examiner
 from treadle.loop.feed import Feed
+from treadle.loop.flat_groups import OnlyFlatGroups
 from treadle.loop.folder import RunFolder
-from treadle.loop.inputs import Inputs
 from treadle.loop.interrupts import Interrupts
-from treadle.loop.update import accumulate, apply, rollout_metrics
+from treadle.loop.teacher import Teacher, teacher_metrics
+from treadle.loop.update import learn, rollout_metrics
 from treadle.metrics import Metrics
 from treadle.queue.sqlite import SqliteQueue
-from treadle.types import Learner, Sampler, Trajectory
+from treadle.types import Learner, Sampler
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +31,15 @@ log = logging.getLogger(__name__)
 class Trainer:
     config: Config
     folder: RunFolder
-    inputs: Inputs
     algorithm: Algorithm
     sampler: Sampler
     learner: Learner
+    reference: str | None
+    """The learner's adapter that holds the step-0 policy. None is the model as loaded."""
+    teacher: Teacher | None
     queue: SqliteQueue
     feed: Feed
+    examiner: Examiner
     background: LoopThread
     dtype: str
     report: Callable[[Metrics], None]
@@ -42,39 +48,56 @@ class Trainer:
     interrupts: Interrupts = field(default_factory=Interrupts)
 
     def run(self) -> None:
-        start, config = self.finished or 0, self.config
+        start = self.finished or 0
         with self.interrupts.deferred():
             try:
                 self._publish(start)
-                logged = {key for line in self.folder.metrics.read() if line["step"] == start for key in line}
-                if not logged.issuperset(f"eval/{name}/score" for name in self.inputs.eval_sets):
-                    self._evaluate(start)
-                for step in range(start + 1, config.steps + 1):
-                    self.interrupts.check()
-                    self._step(step)
-                    if step % config.checkpoint.every == 0 or step == config.steps:
-                        self._save()
-                    self._evaluate(step)
+                self._evaluate(start)
+                last = self._train(start)
                 self.feed.finish()
+                self._save()
+                self._evaluate(last, last=True)
             except BaseException as error:
                 if isinstance(error, Diverged):
                     self.finished = None
                 self._save_after_failure()
                 raise
 
+    def _train(self, start: int) -> int:
+        """Returns the last step that was made."""
+        for step in range(start + 1, self.config.steps + 1):
+            try:
+                self._step(step)
+            except OnlyFlatGroups as stop:
+                if not stop.follows_learning(self.folder.metrics.read()):
+                    raise
+                log.warning("Ending at step %d, as these prompts have no more to teach: %s.", step - 1, stop.finding)
+                return step - 1
+            if step % self.config.checkpoint.every == 0 or step == self.config.steps:
+                self._save()
+            self._evaluate(step)
+        return self.config.steps
+
     def _step(self, step: int) -> None:
-        began = time.perf_counter()
-        trajectories = self.feed.gather(step, self.interrupts)
+        config, began = self.config, time.perf_counter()
+        trajectories, dropped = self.feed.gather(step, self.interrupts)
         self.sampler.release_memory()
+        teacher_logprobs = self._wait(self.teacher.logprobs(trajectories)) if self.teacher else None
         sampled = time.perf_counter()
 
-        metrics = {"step": step, **rollout_metrics(trajectories)}
-        metrics |= accumulate(self.learner, self.algorithm, self.queue, trajectories, step - 1)
-        if "gap/on_policy" not in metrics and self.config.queue.source == "local":
-            metrics |= self._probe_gap(trajectories)
-        self.finished = None
+        metrics = {"step": step, **rollout_metrics(trajectories), **dropped}
+        metrics |= teacher_metrics(trajectories, teacher_logprobs)
+        if config.queue.source == "local" and any_stale(trajectories, step - 1):
+            metrics |= self._wait(probe_gap(self.sampler, self.learner, trajectories))
         try:
-            metrics |= apply(self.learner, self.config.optimizer.at(step, self.config.steps))
+            metrics |= learn(
+                *(self.learner, self.algorithm, self.queue, trajectories),
+                version=step - 1,
+                adam=config.optimizer.at(step, config.steps),
+                reference=self.reference,
+                teacher_logprobs=teacher_logprobs,
+                before_update=self._leave_step,
+            )
         except GradientNotFinite:
             self.finished = step - 1
             raise
@@ -92,20 +115,15 @@ class Trainer:
         self.sampler.update_weights(weights)
         self.feed.announce(weights)
 
-    def _probe_gap(self, trajectories: list[Trajectory]) -> Metrics:
-        pending = probe_gap(self.sampler, self.learner, trajectories)
+    def _leave_step(self) -> None:
+        self.finished = None
+
+    def _wait(self, pending: Coroutine[Any, Any, T]) -> T:
         return self.interrupts.result(self.background.submit(pending))
 
-    def _evaluate(self, step: int) -> None:
-        every, inputs = self.config.eval.every, self.inputs
-        if not inputs.eval_sets or not (step in (0, self.config.steps) or (every and step % every == 0)):
-            return
-        began = time.perf_counter()
-        pending = evaluate(self.config, inputs.eval_sets, inputs.eval_environment, self.sampler)
-        evaluation = self.interrupts.result(self.background.submit(pending))
-        self.folder.evaluation(step).parent.mkdir(exist_ok=True)
-        write_atomically(self.folder.evaluation(step), evaluation.json_lines())
-        self._log({"step": step, **evaluation.metrics(), "time/eval": time.perf_counter() - began})
+    def _evaluate(self, step: int, *, last: bool = False) -> None:
+        if self.examiner.due(step, last=last):
+            self._log(self.examiner.run(step, self.interrupts))
 
     def _log(self, metrics: Metrics) -> None:
         self.folder.metrics.append(metrics)

@@ -1,7 +1,7 @@
 """The trainer's book-keeping. It lives beside the trajectories, so that no prompt is lost or trained twice.
 
 The n-th draw of a prompt is ticket n. A ticket has one live group at a time; when that group is discarded, the ticket
-is ordered again before any new one.
+is ordered again before any new one. A group that is dropped as flat uses its ticket up.
 """
 
 import time
@@ -73,6 +73,7 @@ class OrderBook:
         Rollouts from that step's weights or older ones wait to be consumed again. Those from newer weights are dropped.
         """
         with self._db.transaction() as db:
+            self._recall_flat(step)
             db.execute(
                 """UPDATE trajectories SET advantage = NULL, left_out = NULL
                 WHERE grp IN (SELECT number FROM groups WHERE step > ?)""",
@@ -82,15 +83,21 @@ class OrderBook:
             (restart,) = db.execute("SELECT COUNT(*) FROM restarts").fetchone()
             if restart:
                 db.execute(DROP + lost, ("rolled_back", True, step, step, step))
-            db.execute("UPDATE groups SET state = 'ready', step = NULL WHERE state = 'consumed' AND step > ?", (step,))
+            self.put_back(step)
             # Time spent down does not count towards a deadline.
             db.execute("UPDATE groups SET waiting_since = NULL WHERE state = 'open' AND ticket IS NOT NULL")
             db.execute("INSERT INTO restarts VALUES (?, ?, ?)", (restart, step, time.time()))
             return restart
 
+    def put_back(self, step: int) -> None:
+        """Offers again the groups that were taken after `step`."""
+        self._db.query("UPDATE groups SET state = 'ready', step = NULL WHERE state = 'consumed' AND step > ?", step)
+
     def discard_after(self, step: int) -> None:
         """Drops every group that `step` had not consumed, because it was made under other settings."""
-        self._db.query(f"{DROP} {PENDING} OR step > ?", "rolled_back", True, step)
+        with self._db.transaction():
+            self._recall_flat(step)
+            self._db.query(f"{DROP} {PENDING} OR step > ?", "rolled_back", True, step)
 
     def most_stale_attempts(self) -> int:
         """The most times that a prompt now in play has been dropped as stale."""
@@ -110,3 +117,11 @@ class OrderBook:
             members = f"SELECT id FROM trajectories WHERE grp IN (SELECT number FROM groups WHERE {old})"
             db.execute(f"DELETE FROM payloads WHERE id IN ({members})", (step,))
             db.execute(f"UPDATE groups SET purged = 1 WHERE {old}", (step,))
+
+    def _recall_flat(self, step: int) -> None:
+        """Groups that a step after `step` found flat go back to being taken by it, and share the fate of its others."""
+        self._db.query(
+            """UPDATE groups SET state = 'consumed', reason = NULL, step = ? + 1
+            WHERE state = 'dropped' AND reason = 'flat' AND (newest >= ? OR floor >= ?)""",
+            *(step, step, step),
+        )
