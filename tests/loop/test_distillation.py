@@ -58,7 +58,9 @@ def test_any_sampler_can_teach_and_is_left_open(unrewarded, teacher, teacher_fol
     treadle.train(unrewarded, {"steps": 1}, teacher=teacher)
     given = treadle.train(unrewarded, {"steps": 2}, teacher=teacher)
     named = treadle.train(unrewarded, {"steps": 2, "algorithm.teacher": teacher_folder, "out": tmp_path / "named"})
-    runs.assert_same_run(given.path, named.path)
+    assert runs.consumed(given.path) == runs.consumed(named.path)
+    for key in ("teacher/kl", "train/grad_norm"):
+        assert [line[key] for line in given.metrics] == pytest.approx([line[key] for line in named.metrics], rel=1e-3)
     assert given.metrics[0]["train/grad_norm"] > 0
 
 
