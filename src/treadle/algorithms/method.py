@@ -33,13 +33,10 @@ class Method:
             raise
 
     def check_shape(self, result: Any, length: int, each: str, kinds: tuple[type, ...] = (Tensor,)) -> None:
-        if not isinstance(result, kinds):
-            found = type(result).__name__
-        elif (shape := tuple(np.shape(result))) != (length,):
-            found = f"shape {shape}"
-        else:
-            return
-        raise TreadleError(f"{self.title} must return one number for each {each}, in shape ({length},), not {found}.")
+        shape = tuple(np.shape(result)) if issubclass(type(result), kinds) else None
+        if shape != (length,):
+            found = type(result).__name__ if shape is None else f"shape {shape}"
+            raise TreadleError(f"{self.title} must return a number for each {each}, in shape ({length},), not {found}.")
 
     def numbers(self, length: int, each: str, **offered: Any) -> np.ndarray:
         """Calls a function that gives `length` finite numbers and no gradient."""

@@ -67,23 +67,6 @@ def learn(
     return metrics | _agreement(trajectories, scored, version) | _staleness(trajectories, version)
 
 
-def accumulate(
-    learner: Learner, algorithm: Algorithm, queue: SqliteQueue, trajectories: list[Trajectory], version: int
-) -> Metrics:
-    class Gathering:
-        forward, forward_backward = learner.forward, learner.forward_backward
-
-        def optim_step(self, adam: AdamStep) -> float:
-            return 0.0
-
-    options = {"adam": AdamStep(), "reference": None, "teacher_logprobs": None, "before_update": lambda: None}
-    return learn(Gathering(), algorithm, queue, trajectories, version=version, **options)  # type: ignore[arg-type]
-
-
-def apply(learner: Learner, settings: AdamStep) -> Metrics:
-    return {"train/grad_norm": learner.optim_step(settings), "train/lr": settings.lr}
-
-
 def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
     if all(t.reward == 0 and t.version_range is None and not t.logprobs.any() for t in trajectories):
         return {}  # Supervised rows were neither sampled nor graded.
