@@ -17,6 +17,9 @@ from treadle.model.config import LoraConfig
 from treadle.model.loading import load_model
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.transfer import TransferQueue
+from treadle.remote.connection import Connection
+from treadle.remote.learner import RemoteLearner
+from treadle.remote.sampler import RemoteSampler
 from treadle.rewards import Grader
 from treadle.rollout.collector import Collector
 from treadle.rollout.environment import Action, Environment, Opening, SingleTurn, Step
@@ -37,9 +40,45 @@ from treadle.types import (
 )
 
 __all__ = [
-    "Action", "AdamStep", "Algorithm", "AlgorithmConfig", "Collector", "Config", "EngineConfig", "Environment",
-    "Grader", "Learner", "LearnerConfig", "LocalLearner", "LoraConfig", "NativeSampler", "Opening", "PassResult",
-    "Queue", "Row", "Run", "Sample", "Sampler", "SamplingParams", "Scores", "SingleTurn", "SqliteQueue", "Step", "Task",
-    "Trajectory", "TransferQueue", "TreadleError", "Turn", "Weights",
-    "dispatch", "export", "load_config", "load_model", "load_tasks", "train",
+    "Action",
+    "AdamStep",
+    "Algorithm",
+    "AlgorithmConfig",
+    "Collector",
+    "Config",
+    "Connection",
+    "EngineConfig",
+    "Environment",
+    "Grader",
+    "Learner",
+    "LearnerConfig",
+    "LocalLearner",
+    "LoraConfig",
+    "NativeSampler",
+    "Opening",
+    "PassResult",
+    "Queue",
+    "RemoteLearner",
+    "RemoteSampler",
+    "Row",
+    "Run",
+    "Sample",
+    "Sampler",
+    "SamplingParams",
+    "Scores",
+    "SingleTurn",
+    "SqliteQueue",
+    "Step",
+    "Task",
+    "Trajectory",
+    "TransferQueue",
+    "TreadleError",
+    "Turn",
+    "Weights",
+    "dispatch",
+    "export",
+    "load_config",
+    "load_model",
+    "load_tasks",
+    "train",
 ]  # fmt: skip

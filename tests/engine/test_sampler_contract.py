@@ -1,10 +1,12 @@
 """What every Sampler promises."""
 
 import asyncio
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import servers
 import tiny
 
 import treadle
@@ -12,15 +14,30 @@ from treadle import LoraConfig, SamplingParams, TreadleError
 
 PROMPT = tiny.random_tokens(40)
 PARAMS = SamplingParams(max_tokens=12, seed=5, stop_ids=())
-SAMPLERS = {"native": treadle.NativeSampler}
 
 
-@pytest.fixture(params=SAMPLERS)
+@pytest.fixture(scope="module")
+def server(tiny_folder, tmp_path_factory):
+    with servers.in_thread(tiny_folder, tmp_path_factory.mktemp("state")) as served:
+        yield served
+
+
+@pytest.fixture(params=["native", "remote"])
 def new_sampler(request, tiny_model):
-    made = []
-    yield lambda: made.append(SAMPLERS[request.param](tiny_model)) or made[-1]
-    for each in made:
-        each.close()
+    def make():
+        if request.param == "native":
+            return stack.enter_context(closing(treadle.NativeSampler(tiny_model)))
+        server = request.getfixturevalue("server")
+        connection = stack.enter_context(closing(treadle.Connection(server.url, server.model)))
+        return treadle.RemoteSampler(connection, tiny_model.chat)
+
+    with ExitStack() as stack:
+        yield make
+
+
+def ranks(sampler):
+    """A server takes only adapters."""
+    return (4,) if isinstance(sampler, treadle.RemoteSampler) else (4, 0)
 
 
 @pytest.fixture
@@ -88,6 +105,10 @@ def test_fault_41_each_member_has_its_own_repeatable_stream(new_sampler):
 @pytest.mark.parametrize("lora", [LoraConfig(rank=4, targets=("attention", "mlp", "lm_head")), LoraConfig(rank=0)])
 def test_fault_32_and_33_new_weights_arrive_and_no_old_prefix_survives(new_sampler, tiny_model, lora):
     sampler, fresh, learner = new_sampler(), new_sampler(), treadle.LocalLearner(tiny_model, lora)
+    if lora.rank not in ranks(sampler):
+        with pytest.raises(TreadleError, match="only LoRA"):
+            sampler.update_weights(learner.publish())
+        return
     for version in (1, 2):
         (before,) = draw(sampler)
         learner.forward_backward([tiny.row(PROMPT, before.tokens)], lambda scores: (scores.logprobs.sum(), {}))
@@ -102,14 +123,24 @@ def test_fault_32_and_33_new_weights_arrive_and_no_old_prefix_survives(new_sampl
     np.testing.assert_allclose(draw(fresh)[0].logprobs, after.logprobs, atol=2e-5)
 
 
-@pytest.mark.parametrize("rank", [0, 4])
-def test_fault_34_released_memory_comes_back_with_the_policy(sampler, tiny_model, rank):
-    learner = tiny.disturb(treadle.LocalLearner(tiny_model, LoraConfig(rank=rank)))
-    sampler.update_weights(learner.publish(3))
-    draw(sampler)
-    sampler.release_memory()
-    (sample,) = draw(sampler)
-    np.testing.assert_allclose(sample.logprobs, learner_logprobs(learner, sample), atol=2e-5)
+def test_fault_34_released_memory_comes_back_with_the_policy(sampler, tiny_model):
+    for rank in ranks(sampler):
+        learner = tiny.disturb(treadle.LocalLearner(tiny_model, LoraConfig(rank=rank)))
+        sampler.update_weights(learner.publish(3))
+        draw(sampler)
+        sampler.release_memory()
+        (sample,) = draw(sampler)
+        np.testing.assert_allclose(sample.logprobs, learner_logprobs(learner, sample), atol=2e-5)
+
+
+def test_the_likeliest_tokens_are_reported(sampler, tiny_oracle):
+    (sample,) = draw(sampler, temperature=0.5, top_logprobs=3, prompt_logprobs=True, prompt_top_logprobs=2)
+    for reported, temperature, first in ((sample.top_logprobs, 0.5, 39), (sample.prompt_top_logprobs[1:], 1.0, 0)):
+        distribution = tiny.oracle_distribution(tiny_oracle, PROMPT + sample.tokens, temperature)
+        best = distribution[first : first + len(reported)].topk(len(reported[0]))
+        assert np.array(reported)[..., 0].tolist() == best.indices.tolist()
+        np.testing.assert_allclose(np.array(reported)[..., 1], best.values, atol=5e-5)
+    assert (np.shape(sample.top_logprobs), len(sample.prompt_top_logprobs)) == ((12, 3, 2), 40)
 
 
 def test_each_request_has_its_own_adapter(sampler, tiny_model):
@@ -130,7 +161,7 @@ def test_each_request_has_its_own_adapter(sampler, tiny_model):
 
 def test_incomplete_weights_are_refused_and_change_nothing(sampler, tiny_model):
     before = draw(sampler)[0].tokens
-    for rank in (0, 4):
+    for rank in ranks(sampler):
         weights = tiny.disturb(treadle.LocalLearner(tiny_model, LoraConfig(rank=rank)), 0.5).publish(1)
         weights.tensors.popitem()
         with pytest.raises(TreadleError, match="lacks 1 of"):
@@ -143,7 +174,7 @@ def test_incomplete_weights_are_refused_and_change_nothing(sampler, tiny_model):
     [
         ([], {}, "no tokens"),
         ([tiny.VOCAB], {}, "outside the vocabulary"),
-        ([5] * 513, {}, "context is 512"),
+        ([5] * 513, {}, "512"),
         ([5], {"adapter": "defualt"}, "Did you mean 'default'"),
         ([5], {"top_p": 0}, "top_p must be"),
     ],

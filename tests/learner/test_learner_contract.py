@@ -1,8 +1,11 @@
 """What every Learner promises, with unpacked transformers + PEFT rows as the oracle."""
 
+from contextlib import ExitStack, closing
+
 import numpy as np
 import peft
 import pytest
+import servers
 import tiny
 import torch
 
@@ -10,7 +13,6 @@ import treadle
 from treadle import AdamStep, LearnerConfig, LoraConfig, Row, TreadleError
 from treadle.model.peft_files import write_peft
 
-LEARNERS = {"local": treadle.LocalLearner}
 POLICIES = {
     "lora": LoraConfig(rank=4, alpha=8),
     "some targets and the head": LoraConfig(rank=2, targets=("q_proj", "v_proj", "up_proj", "lm_head")),
@@ -20,9 +22,25 @@ POLICIES = {
 PLAIN_DESCENT = AdamStep(lr=1e6, betas=(0.0, 0.0), eps=1e6, clip=0)
 
 
-@pytest.fixture(params=LEARNERS)
-def new_learner(request):
-    return LEARNERS[request.param]
+@pytest.fixture(params=["local", "remote"])
+def new_learner(request, tmp_path_factory):
+    def make(model, lora=None, config=None):
+        if request.param == "local":
+            return treadle.LocalLearner(model, lora, config)
+        if lora and not lora.rank:
+            pytest.skip("A server trains only adapters.")
+        settings = {"dtype": str(model.decoder.dtype).removeprefix("torch."), "learner": config or {}}
+        server = stack.enter_context(servers.in_thread(model.chat.model, tmp_path_factory.mktemp("state"), **settings))
+        return treadle.RemoteLearner(stack.enter_context(closing(treadle.Connection(server.url, server.model))), lora)
+
+    with ExitStack() as stack:
+        yield make
+
+
+def disturbed(learner, model, lora, folder):
+    tiny.disturb(treadle.LocalLearner(model, lora)).save(folder)
+    learner.load(folder)
+    return learner
 
 
 def branching_rows(seed=0):
@@ -88,7 +106,8 @@ def trainable(model):
 def test_the_gradient_is_that_of_unpacked_rows(new_learner, family, shape, policy, budget, recompute, tmp_path):
     folder, rows = tiny.make_model(tmp_path / "model", family, pad_token_id=None, **shape), branching_rows(budget)
     config = LearnerConfig(token_budget=budget, recompute=recompute)
-    learner = tiny.disturb(new_learner(treadle.load_model(folder), POLICIES[policy], config))
+    model, lora = treadle.load_model(folder), POLICIES[policy]
+    learner = disturbed(new_learner(model, lora, config), model, lora, tmp_path)
     reference, before = as_transformers(learner, folder, tmp_path), snapshot(learner)
     result = learner.forward_backward(rows, weighted)
     norm = learner.optim_step(PLAIN_DESCENT)
@@ -102,7 +121,7 @@ def test_the_gradient_is_that_of_unpacked_rows(new_learner, family, shape, polic
 
 
 def test_updates_are_those_of_torch_adamw_with_clipping(new_learner, tiny_model, tiny_folder, tmp_path):
-    learner, rows = tiny.disturb(new_learner(tiny_model, POLICIES["lora"])), branching_rows()
+    learner, rows = disturbed(new_learner(tiny_model), tiny_model, POLICIES["lora"], tmp_path), branching_rows()
     reference = as_transformers(learner, tiny_folder, tmp_path)
     adam = torch.optim.AdamW(trainable(reference).values(), lr=0.01, betas=(0.8, 0.9), eps=1e-4, weight_decay=0.1)
     for _ in range(3):
@@ -182,7 +201,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(new_learner, tiny_model):
     [
         (tiny.row([], [5, 6]), "first token"),
         (tiny.row([5], [tiny.VOCAB]), "outside the vocabulary"),
-        (tiny.row([5], [6], inputs={"w": np.ones(3)}), "differ in length"),
+        (tiny.row([5], [6], targets=np.ones(3, int)), "differ in length"),
         (tiny.row([5], [6], temperature=0), "temperature"),
     ],
 )

@@ -7,7 +7,7 @@ from importlib import metadata
 
 from cyclopts import App, Parameter
 
-from treadle.cli import files, policies, queue_service, training
+from treadle.cli import files, policies, queue_service, serving, training
 from treadle.errors import TreadleError
 from treadle.terminal import say, showing_log
 
@@ -25,6 +25,9 @@ app.command(training.train)
 app.command(training.dispatch)
 app.command(queue_service.queue)
 app.command(training.keys)
+app.command(serving.serve)
+app.command(serving.issue_key)
+app.command(serving.revoke_key)
 app.command(files.data)
 app.command(files.score)
 app.command(files.rollouts)

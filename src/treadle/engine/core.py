@@ -71,9 +71,10 @@ class Engine:
             self.scheduler.mark_computed(sequence, count)
             self.computed_tokens += count
         for sequence, token, logprob in drawn:
-            if not math.isfinite(logprob):
-                raise Diverged("The model's logits are not finite. If training diverged, lower optimizer.lr.")
-            sequence.append(token, logprob, self.versions[sequence.params.adapter])
+            if math.isfinite(logprob):
+                sequence.append(token, logprob, self.versions[sequence.params.adapter])
+            else:  # Only this request fails: the others in the batch may have healthy adapters.
+                sequence.request.fail(Diverged("The logits are not finite. If training diverged, lower optimizer.lr."))
         for sequence, _ in work:
             if sequence.computed >= len(sequence.request.prompt) and (finish := sequence.finish_reason()):
                 self.scheduler.remove(sequence)
@@ -101,6 +102,14 @@ class Engine:
             if sequence.params.adapter in changed and not sequence.logprobs:
                 self.scheduler.restart(sequence)
                 sequence.forget_routes()
+
+    def remove_adapter(self, name: str) -> None:
+        for sequence in (*self.scheduler.running, *self.scheduler.waiting):
+            if sequence.params.adapter == name:
+                sequence.request.fail(TreadleError(f"The adapter {name!r} was removed."))
+        self.adapters.pop(name, None)
+        self.versions.pop(name, None)
+        self.pool.forget(name)
 
     def release_memory(self) -> None:
         if not self.busy:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -9,7 +10,7 @@ from concurrent.futures import Future
 from treadle.device import device_thread, explain_out_of_memory, on_device_thread
 from treadle.engine.config import EngineConfig
 from treadle.engine.core import Engine
-from treadle.engine.sequence import Request
+from treadle.engine.sequence import OnToken, Request
 from treadle.errors import TreadleError
 from treadle.model.loading import Model
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
@@ -18,8 +19,9 @@ from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
 class NativeSampler:
     """Samples in this process. Any thread or event loop may call it, and all their requests share batches."""
 
-    def __init__(self, model: Model, config: EngineConfig | None = None) -> None:
-        self.chat = model.chat
+    def __init__(self, model: Model, config: EngineConfig | None = None, *, time_slice: float = 0.0) -> None:
+        """After waiting for a learner, the sampler keeps the device for as long, up to `time_slice` seconds."""
+        self.chat, self._time_slice = model.chat, time_slice
         with explain_out_of_memory("starting the sampler", 'Choose a smaller model, or set dtype = "bfloat16".'):
             self._engine = on_device_thread(Engine)(model, config or EngineConfig())
         self._inbox: deque[Request] = deque()
@@ -29,9 +31,11 @@ class NativeSampler:
     async def sample(self, prompt: Sequence[int], params: SamplingParams) -> list[Sample]:
         return await asyncio.wrap_future(self.submit(prompt, params))
 
-    def submit(self, prompt: Sequence[int], params: SamplingParams) -> Future[list[Sample]]:
+    def submit(
+        self, prompt: Sequence[int], params: SamplingParams, on_token: OnToken | None = None
+    ) -> Future[list[Sample]]:
         """`sample` for code with no event loop. Cancelling the future ends the work."""
-        request = Request([int(token) for token in prompt], params, self.chat)
+        request = Request([int(token) for token in prompt], params, self.chat, on_token)
         self._engine.check(request)
         with self._lock:
             if self._closed:
@@ -39,13 +43,18 @@ class NativeSampler:
             self._inbox.append(request)
             if not self._stepping:
                 self._stepping = True
-                device_thread.submit(self._step)
+                device_thread.submit(self._step, time.monotonic())
         return request.future
 
     @on_device_thread
     def update_weights(self, weights: Weights) -> None:
         with explain_out_of_memory("taking new weights", "Lower engine.cache_mb."):
             self._engine.update_weights(weights)
+
+    @on_device_thread
+    def remove_adapter(self, name: str) -> None:
+        self._receive()
+        self._engine.remove_adapter(name)
 
     def version(self, adapter: str = DEFAULT_ADAPTER) -> int:
         return self._engine.versions.get(adapter, 0)
@@ -65,15 +74,20 @@ class NativeSampler:
         while self._inbox:
             self._engine.add(self._inbox.popleft())
 
-    def _step(self) -> None:
+    def _step(self, queued_at: float) -> None:
+        now = time.monotonic()
+        until = now + min(now - queued_at, self._time_slice)
         try:
-            self._receive()
             with explain_out_of_memory("sampling", "Lower engine.cache_mb, max_sequences or prefill_tokens."):
-                self._engine.step()
+                while True:
+                    self._receive()
+                    self._engine.step()
+                    if time.monotonic() >= until or not self._engine.busy:
+                        break
         except Exception as error:
             self._engine.abort(error)
         # One step at a time, so that the learner and weight updates get their turns in between.
         with self._lock:
             self._stepping = self._engine.busy or bool(self._inbox)
             if self._stepping:
-                device_thread.submit(self._step)
+                device_thread.submit(self._step, time.monotonic())

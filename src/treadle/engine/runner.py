@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.kv import KvStore
-from treadle.engine.sampling import draw, uniforms
+from treadle.engine.sampling import draw, likeliest, shape_logits, uniforms
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
 from treadle.model.decoder import Decoder
@@ -17,6 +17,8 @@ from treadle.model.routes import Router
 from treadle.ops import LowRank, Span
 
 Adapter = Mapping[str, LowRank]
+
+TOP_TILE = 128
 
 
 def run_step(
@@ -47,6 +49,10 @@ def run_step(
     if not ready:
         return []
     logits = decoder.logits(hidden[last_rows], _adapter_runs([(sequence, 1) for sequence in ready], adapters))
+    for row, sequence in enumerate(ready):
+        if count := sequence.params.top_logprobs:
+            shaped = shape_logits(logits[[row]], decoder.arch.logit_scale, [sequence.params])
+            sequence.top_logprobs += likeliest(shaped, count)
     randomness = uniforms([sequence.stream for sequence in ready], [len(sequence.tokens) for sequence in ready])
     tokens, logprobs = draw(logits, decoder.arch.logit_scale, [sequence.params for sequence in ready], randomness)
     return list(zip(ready, tokens.tolist(), logprobs.tolist(), strict=True))
@@ -110,3 +116,7 @@ def _score_prompt(decoder: Decoder, sequence: Sequence, hidden: Tensor, adapter:
             adapter,
         )
         scored += logprobs.tolist()
+        if count := sequence.params.prompt_top_logprobs:
+            for tile in hidden[first : first + len(targets)].split(TOP_TILE):
+                logits = decoder.logits(tile, [(slice(None), adapter)] if adapter else ()).float()
+                sequence.request.prompt_top_logprobs += likeliest(logits * decoder.arch.logit_scale, count)

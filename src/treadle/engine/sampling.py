@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.types import SamplingParams
+from treadle.types.sampling import TopLogprobs
 
 BLOCK = 256
 
@@ -21,17 +22,30 @@ def uniforms(streams: Sequence[int], positions: Sequence[int]) -> np.ndarray:
     return ((x ^ (x >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
 
 
+def shape_logits(logits_TV: Tensor, logit_scale: float, params: Sequence[SamplingParams]) -> Tensor:
+    """Applies each row's temperature, top-k and top-p, in place where it can."""
+    scale = torch.tensor([logit_scale / (row.temperature or 1.0) for row in params], device=logits_TV.device)
+    scaled = logits_TV.float().mul_(scale[:, None])
+    if truncated := [i for i, row in enumerate(params) if row.temperature and (row.top_k or row.top_p < 1)]:
+        scaled[truncated] = _truncate(scaled[truncated], [params[i] for i in truncated])
+    return scaled
+
+
+def likeliest(logits_TV: Tensor, count: int) -> list[TopLogprobs]:
+    """Fewer than `count` where truncation left fewer."""
+    best = logits_TV.log_softmax(-1).topk(min(count, logits_TV.shape[1]))
+    rows = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return [[pair for pair in zip(*row, strict=True) if pair[1] > -torch.inf] for row in rows]
+
+
 def draw(
     logits_TV: Tensor, logit_scale: float, params: Sequence[SamplingParams], randomness: np.ndarray
 ) -> tuple[Tensor, Tensor]:
     """A token for each row, and its log-prob under the distribution that it was drawn from. It spends the logits."""
     device, vocab = logits_TV.device, logits_TV.shape[1]
-    scale = torch.tensor([logit_scale / (row.temperature or 1.0) for row in params], device=device)
-    scaled = logits_TV.float().mul_(scale[:, None])
-    if truncated := [i for i, row in enumerate(params) if row.temperature and (row.top_k or row.top_p < 1)]:
-        scaled[truncated] = _truncate(scaled[truncated], [params[i] for i in truncated])
+    scaled = shape_logits(logits_TV, logit_scale, params)
     greedy = [i for i, row in enumerate(params) if not row.temperature]
-    likeliest = scaled[greedy].argmax(-1)
+    peaks = scaled[greedy].argmax(-1)
     weights = scaled.sub_(scaled.amax(-1, keepdim=True)).exp_()
     if vocab % BLOCK:
         weights = F.pad(weights, (0, -vocab % BLOCK))
@@ -44,7 +58,7 @@ def draw(
     block = _invert_cdf(block_weights, u[:, 0])
     rows = torch.arange(len(blocks), device=device)
     tokens = (block * BLOCK + _invert_cdf(blocks[rows, block], u[:, 1])).clamp_(max=vocab - 1)
-    tokens[greedy] = likeliest
+    tokens[greedy] = peaks
     return tokens, (weights[rows, tokens] / block_weights.sum(-1)).log()
 
 

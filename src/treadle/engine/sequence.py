@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
+from collections.abc import Callable
 from collections.abc import Sequence as Ids
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -14,10 +15,16 @@ import numpy as np
 from treadle.chat import Chat
 from treadle.engine.pages import Page
 from treadle.types import Sample, SamplingParams, derive_seed
+from treadle.types.sampling import TopLogprobs
+
+OnToken = Callable[[int, int, float, TopLogprobs], None]
+"""(sample index, token, log-prob, likeliest tokens). It runs on the engine's thread, so it must be quick."""
 
 
 class Request:
-    def __init__(self, prompt: Ids[int], params: SamplingParams, chat: Chat) -> None:
+    def __init__(self, prompt: Ids[int], params: SamplingParams, chat: Chat, on_token: OnToken | None = None) -> None:
+        self.on_token = on_token
+        self.prompt_top_logprobs: list[TopLogprobs] = [[]]
         self.prompt, self.params, self.chat = list(prompt), params, chat
         self.stop_ids = frozenset(chat.stop_ids if params.stop_ids is None else params.stop_ids)
         self.max_length = min(len(prompt) + params.max_tokens, chat.context)
@@ -47,6 +54,7 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.logprobs: list[float] = []
         self.versions: list[int] = []
+        self.top_logprobs: list[TopLogprobs] = []
         self.computed = 0
         """How many tokens have their keys and values in the cache."""
         self.cached_tokens = 0
@@ -74,6 +82,8 @@ class Sequence:
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
+        if self.request.on_token:
+            self.request.on_token(self.index, token, logprob, self.top_logprobs[-1] if self.top_logprobs else [])
 
     def finish_reason(self) -> Literal["stop", "length"] | None:
         if self.logprobs and (self.tokens[-1] in self.request.stop_ids or self._wrote_stop_string()):
@@ -87,6 +97,8 @@ class Sequence:
             versions=self.versions,
             finish=finish,
             prompt_logprobs=self.request.prompt_logprobs,
+            top_logprobs=self.top_logprobs if self.params.top_logprobs else None,
+            prompt_top_logprobs=self.request.prompt_top_logprobs if self.params.prompt_top_logprobs else None,
             routes=self._final_routes(),
             cached_tokens=self.cached_tokens,
         )

@@ -13,11 +13,12 @@ from treadle.errors import TreadleError, suggest
 from treadle.learner.config import LearnerConfig
 from treadle.learner.packing import Pack, pack_rows
 from treadle.learner.policy import Policy
-from treadle.learner.saving import load_policy, read_manifest, save_policy
+from treadle.learner.saving import load_policy, save_policy
 from treadle.learner.scoring import score_pack
 from treadle.model.config import LoraConfig
 from treadle.model.decoder import Decoder
 from treadle.model.loading import Model
+from treadle.model.policy_files import read_manifest
 from treadle.model.routes import RouteCounts, routing_metrics
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Weights
 
@@ -48,6 +49,10 @@ class LocalLearner:
             raise TreadleError(f"There already is an adapter called {name!r}.")
         with explain_out_of_memory("making the trainable weights", "Set lora.rank to a small number, such as 16."):
             self._policies[name] = Policy(self._base, lora, seed, value_head)
+
+    def remove_adapter(self, name: str) -> None:
+        self._policy(name)
+        del self._policies[name]
 
     def forward(self, rows: Sequence[Row], *, adapter: str | None = DEFAULT_ADAPTER) -> PassResult:
         return self._run(rows, None if adapter is None else self._policy(adapter), None)
@@ -157,12 +162,15 @@ def default_token_budget(decoder: Decoder, recompute: bool) -> int:
 def _fault(row: Row, first: Row, vocab: int) -> str | None:
     if row.mask.dtype != np.bool_:
         return "its mask must be boolean"
-    if any(array.shape != row.tokens.shape for array in (row.mask, *row.inputs.values())):
+    if row.tokens.ndim != 1 or row.tokens.dtype.kind not in "iu":
+        return "its tokens must be a vector of integers"
+    ids = [row.tokens] if row.targets is None else [row.tokens, row.targets]
+    if any(array.shape != row.tokens.shape for array in (*ids, row.mask, *row.inputs.values())):
         return "its tokens, mask and inputs differ in length"
     if row.inputs.keys() != first.inputs.keys():
         return f"its inputs are {sorted(row.inputs)}, but the first row's are {sorted(first.inputs)}"
     if row.mask[:1].any():
         return "its first token is marked, but nothing comes before it"
-    if len(row.tokens) and not 0 <= row.tokens.min() <= row.tokens.max() < vocab:
+    if len(row.tokens) and not 0 <= np.min(ids) <= np.max(ids) < vocab:
         return f"it has token ids outside the vocabulary of {vocab}"
     return None if row.temperature > 0 else "its temperature must be above 0"

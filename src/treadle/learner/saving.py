@@ -1,41 +1,22 @@
 """A policy on disk: safetensors and JSON, under names that do not depend on how the decoder fuses or shards."""
 
-import json
 from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
-from treadle.errors import check_format
-from treadle.hub import read_json
 from treadle.learner.optimizer import MOMENTS
 from treadle.learner.policy import VALUE_HEAD, Policy
-from treadle.model.config import LoraConfig
+from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
 from treadle.model.weights import check_complete, fill, read_tensors, write_tensors
 from treadle.types import Weights
-
-FORMAT = 1
-MANIFEST, WEIGHTS, OPTIMIZER = "policy.json", "weights.safetensors", "optimizer.safetensors"
 
 
 def save_policy(policy: Policy, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(policy.all_views(policy.optimizer.master), folder / WEIGHTS)
     write_tensors(_moments(policy), folder / OPTIMIZER)
-    manifest = {
-        "format": FORMAT,
-        "updates": policy.optimizer.steps,
-        "lora": policy.lora.model_dump(mode="json", exclude={"init"}),
-        "value_head": policy.value_head is not None,
-    }
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
-
-
-def read_manifest(folder: Path) -> tuple[LoraConfig, bool, int]:
-    """The saved policy's shape, whether it has a value head, and the number of updates that it has had."""
-    manifest = read_json(folder / MANIFEST)
-    check_format(folder / MANIFEST, manifest.get("format"), FORMAT)
-    return LoraConfig.model_validate(manifest["lora"]), manifest["value_head"], manifest["updates"]
+    write_manifest(folder, policy.lora, policy.value_head is not None, policy.optimizer.steps)
 
 
 def load_policy(policy: Policy, folder: Path, optimizer: bool) -> None:

@@ -39,7 +39,7 @@ def score_pack(policy: Policy | Decoder, pack: Pack, rows: Sequence[Row], recomp
     row_of_token = joined([np.full(len(at), index) for index, at in enumerate(scored)], torch.long)
     logprobs, entropy = decoder.logprobs(
         hidden,
-        joined([row.tokens[row.mask] for row in own], torch.long),
+        joined([(row.tokens if row.targets is None else row.targets)[row.mask] for row in own], torch.long),
         torch.tensor([row.temperature for row in own], dtype=torch.float32, device=device)[row_of_token],
         adapter.updates if adapter else None,
     )

@@ -5,14 +5,16 @@ from __future__ import annotations
 import hashlib
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
+
+import numpy as np
 
 from treadle.errors import TreadleError
 
-if TYPE_CHECKING:
-    import numpy as np
-
 DEFAULT_ADAPTER = "default"
+
+TopLogprobs = list[tuple[int, float]]
+"""Token ids with their log-probs, the likeliest first."""
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -40,6 +42,10 @@ class SamplingParams:
     first_index: int = 0
     """The index of the first sample, so that a group can be drawn in several requests."""
     prompt_logprobs: bool = False
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to report at each sampled position."""
+    prompt_top_logprobs: int = 0
+    """The same at each prompt position. It needs `prompt_logprobs`."""
     adapter: str | None = DEFAULT_ADAPTER
     """The published weights to use. None samples without an adapter."""
     prompt_routes: np.ndarray | None = field(default=None, compare=False)
@@ -51,6 +57,8 @@ class SamplingParams:
             "n must be 1 or more": self.n >= 1,
             "temperature must be 0 or more": 0 <= self.temperature < math.inf,
             "top_k must be 0 or more": self.top_k >= 0,
+            "top_logprobs must be 0 or more": min(self.top_logprobs, self.prompt_top_logprobs) >= 0,
+            "prompt_top_logprobs needs prompt_logprobs": self.prompt_logprobs or not self.prompt_top_logprobs,
             "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
             "stop must be a tuple of non-empty strings": not isinstance(self.stop, str) and all(self.stop),
         }
@@ -69,6 +77,9 @@ class Sample:
     finish: Literal["stop", "length"]
     prompt_logprobs: list[float] | None = None
     """At temperature 1, one for each prompt token. The first is NaN."""
+    top_logprobs: list[TopLogprobs] | None = None
+    prompt_top_logprobs: list[TopLogprobs] | None = None
+    """The first is empty."""
     routes: np.ndarray | None = None
     """The experts of every token but the last, prompt included: [tokens - 1, layers, top_k]."""
     cached_tokens: int = 0

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from treadle.errors import TreadleError
 from treadle.types.sampling import DEFAULT_ADAPTER
 
 if TYPE_CHECKING:
-    import numpy as np
     from torch import Tensor
 
 
@@ -20,6 +23,8 @@ class Row:
     tokens: np.ndarray
     mask: np.ndarray
     """True at the tokens to score. The first token has no score."""
+    targets: np.ndarray | None = None
+    """The ids to score in place of the tokens themselves."""
     temperature: float = 1.0
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     """Per-token numbers that the loss reads, such as advantages."""
@@ -71,12 +76,17 @@ class AdamStep:
     clip: float = 1.0
     """The largest gradient norm. 0 does not clip."""
 
+    def __post_init__(self) -> None:
+        sizes = (self.lr, self.eps, self.weight_decay, self.clip)
+        if not (all(0 <= size < math.inf for size in sizes) and all(0 <= beta < 1 for beta in self.betas)):
+            raise TreadleError(f"Adam's settings must be finite and 0 or more, with betas below 1: {self}")
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Weights:
     """A published policy. The tensors may be the learner's own: whoever keeps them past its next update copies them."""
 
-    tensors: dict[str, Tensor]
+    tensors: Mapping[str, Tensor]
     """Named as in a PEFT adapter if there is a `lora_alpha`, and else as in a Hugging Face checkpoint."""
     version: int
     lora_alpha: float | None = None

@@ -1,0 +1,24 @@
+"""The files of a saved policy, and its manifest."""
+
+import json
+from pathlib import Path
+
+from treadle.errors import check_format
+from treadle.hub import read_json
+from treadle.model.config import LoraConfig
+
+FORMAT = 1
+MANIFEST, WEIGHTS, OPTIMIZER = "policy.json", "weights.safetensors", "optimizer.safetensors"
+
+
+def write_manifest(folder: Path, lora: LoraConfig, value_head: bool, updates: int) -> None:
+    shape = lora.model_dump(mode="json", exclude={"init"})
+    manifest = {"format": FORMAT, "updates": updates, "lora": shape, "value_head": value_head}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+def read_manifest(folder: Path) -> tuple[LoraConfig, bool, int]:
+    """The policy's shape, whether it has a value head, and the number of updates that it has had."""
+    manifest = read_json(folder / MANIFEST)
+    check_format(folder / MANIFEST, manifest.get("format"), FORMAT)
+    return LoraConfig.model_validate(manifest["lora"]), manifest["value_head"], manifest["updates"]

@@ -1,0 +1,1 @@
+"""A Sampler and a Learner whose work is done by `treadle serve`."""

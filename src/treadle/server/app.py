@@ -1,0 +1,89 @@
+"""Puts the routes, the limits and the service together, and runs them."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from filelock import FileLock, Timeout
+
+from treadle.errors import TreadleError
+from treadle.remote.wire import ERROR_HEADER
+from treadle.server import monitoring, remote_api, sampler_api
+from treadle.server.config import ServerConfig
+from treadle.server.keys import Keys
+from treadle.server.requests import BoundedBody, error_response
+from treadle.server.service import Service
+
+log = logging.getLogger(__name__)
+
+SHUTDOWN_SECONDS = 10
+ROUTERS = [
+    monitoring.router,
+    sampler_api.router,
+    remote_api.router,
+]
+
+
+def create_app(service: Service) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        tidying = asyncio.create_task(service.keep_tidy())
+        yield
+        tidying.cancel()
+
+    # The interactive pages would load scripts from other hosts.
+    app = FastAPI(title="Treadle", lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.state.service, app.state.keys = service, Keys(Path(service.config.state).expanduser())
+    app.add_middleware(BoundedBody, limit=int(service.limits.body_mb * 2**20))
+    for router in ROUTERS:
+        app.include_router(router)
+
+    @app.exception_handler(TreadleError)
+    async def refuse(_: Request, error: TreadleError) -> Response:
+        response = error_response(getattr(error, "status", 400), str(error))
+        response.headers[ERROR_HEADER] = type(error).__name__
+        return response
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_shape(_: Request, error: RequestValidationError) -> Response:
+        faults = (f"{'.'.join(map(str, fault['loc'][1:])) or 'body'}: {fault['msg']}" for fault in error.errors()[:5])
+        return error_response(400, "; ".join(faults))
+
+    return app
+
+
+def serve(config: ServerConfig) -> None:
+    """Runs until Ctrl-C or SIGTERM, then lets the requests under way finish."""
+    state = Path(config.state).expanduser()
+    if config.needs_issued_keys and not Keys(state).names():
+        raise TreadleError(f"Serving on {config.host} needs issued keys. Run: treadle issue-key NAME --state {state}")
+    state.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(state / "lock", blocking=False))
+        except Timeout:
+            raise TreadleError(f"Another server is using {state}. Stop it, or choose another --state.") from None
+        listener = stack.enter_context(_listen(config))
+        service = stack.enter_context(contextlib.closing(Service(config)))
+        settings = uvicorn.Config(
+            create_app(service), log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS, timeout_keep_alive=120
+        )
+        host = f"[{config.host}]" if ":" in config.host else config.host
+        log.info("Serving %s at http://%s:%d", config.model, host, listener.getsockname()[1])
+        uvicorn.Server(settings).run([listener])
+
+
+def _listen(config: ServerConfig) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+        listener = socket.create_server((config.host, config.port), family=family, backlog=4096)
+    except OSError as error:
+        raise TreadleError(f"Cannot listen on {config.host}:{config.port}: {error}. Choose another --port.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Inherited by connections. Without it replies lag.
+    return listener

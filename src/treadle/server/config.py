@@ -1,0 +1,73 @@
+"""Settings of the server."""
+
+import ipaddress
+
+from pydantic import Field
+
+from treadle.chat import ChatConfig
+from treadle.engine.config import EngineConfig
+from treadle.learner.config import LearnerConfig
+from treadle.settings import Settings
+
+
+class Limits(Settings):
+    """What one key may ask for. Going over one is refused at once, by name."""
+
+    body_mb: float = Field(64, gt=0)
+    """A request's body in MiB, before and after decompression."""
+    tokens: int | None = Field(None, ge=2)
+    """A sequence, prompt and answer together. The default is the model's context."""
+    samples: int = Field(128, ge=1)
+    """Samples in one request."""
+    top_logprobs: int = Field(64, ge=0)
+    """Likeliest tokens reported for one position."""
+    queue: int = Field(4096, ge=1)
+    """Requests that a key may have unfinished."""
+    adapters: int = Field(8, ge=1)
+    """Adapters that a key may be training at once."""
+    rank: int = Field(128, ge=1)
+    """An adapter's rank."""
+    snapshots: int = Field(256, ge=1)
+    """Unnamed snapshots of a key. Past it, the least recently used is forgotten."""
+    sessions: int = Field(256, ge=1)
+    """Open sessions of a key."""
+    checkpoints: int = Field(1024, ge=1)
+    """Saved checkpoints of a key."""
+
+
+class ServerConfig(Settings):
+    """Everything that `treadle serve` needs."""
+
+    model: str = Field(min_length=1)
+    """A Hugging Face hub id, or a folder. Clients ask for it by this name."""
+    state: str = Field("treadle-server", min_length=1)
+    """The folder for checkpoints and keys."""
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs issued keys."""
+    port: int = Field(8000, ge=0, le=65535)
+    """0 takes a free port."""
+    require_keys: bool = False
+    """Demand issued keys on loopback too, as behind a proxy."""
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`."""
+    dtype: str = "auto"
+    """`float32` or `bfloat16`."""
+    datasets: dict[str, str] = Field(default_factory=dict)
+    """Data sets that every key may use, by name. Each is a source like a run's `data.train`."""
+    session_seconds: float = Field(1800, gt=0)
+    """A session that is silent for this long is closed, and its unsaved adapters are freed."""
+    idle_seconds: float = Field(300, gt=0)
+    """An adapter or snapshot that is unused for this long leaves memory, until it is used again."""
+    resident_snapshots: int = Field(16, ge=1)
+    """The most unused snapshots to keep in memory."""
+    limits: Limits = Limits()
+    chat: ChatConfig = ChatConfig()
+    engine: EngineConfig = EngineConfig()
+    learner: LearnerConfig = LearnerConfig()
+
+    @property
+    def needs_issued_keys(self) -> bool:
+        try:
+            return self.require_keys or not ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.require_keys or self.host != "localhost"

@@ -1,0 +1,33 @@
+"""Health and Prometheus metrics. They need no key, and say nothing about any tenant."""
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
+
+from treadle.server.requests import TheService
+
+router = APIRouter()
+
+
+@router.get("/health")
+@router.get("/api/v1/healthz")
+async def health() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@router.get("/metrics")
+async def metrics(service: TheService) -> Response:
+    registry, policies = CollectorRegistry(), service.policies.live.values()
+    ProcessCollector(registry=registry)
+    Counter("treadle_sampled_tokens", "Tokens in finished samples", registry=registry).inc(service.sampled_tokens)
+    gauges = {
+        "sessions": ("Open sessions", len(service.sessions)),
+        "adapters": ("Adapters in training", len(policies)),
+        "resident_adapters": ("Those of them in memory", sum(policy.resident for policy in policies)),
+        "snapshots": ("Weights that can be sampled", len(service.snapshots.live)),
+        "resident_snapshots": ("Those of them in memory", len(service.snapshots.resident())),
+        "unfinished_requests": ("Requests that are waiting or running", service.unfinished.total()),
+        "running_sequences": ("Sequences in the engine", service.gate.running.total()),
+    }
+    for name, (meaning, value) in gauges.items():
+        Gauge(f"treadle_{name}", meaning, registry=registry).set(value)
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,145 @@
+"""The adapters that tenants are training. An idle one waits on disk, optimizer and all."""
+
+import asyncio
+import contextlib
+import shutil
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from treadle.device import on_device_thread
+from treadle.learner.local import LocalLearner
+from treadle.model.config import LoraConfig
+from treadle.server.config import Limits
+from treadle.server.refusals import NotFound, Refusal
+from treadle.server.sessions import Session
+from treadle.types import AdamStep, Loss, PassResult, Row, Weights
+
+
+@dataclass(eq=False)
+class Policy:
+    id: str
+    session: Session
+    lora: LoraConfig
+    metadata: dict[str, Any]
+    value_head: bool = False
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Its name in the learner."""
+    last_used: float = field(default_factory=time.time)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    resident: bool = False
+    has_gradient: bool = False
+
+
+class Policies:
+    """Calls on one policy run one at a time, in the order that they were made."""
+
+    def __init__(self, learner: LocalLearner, limits: Limits, spill: Path) -> None:
+        self._learner, self._limits, self._spill = learner, limits, spill
+        self.live: dict[str, Policy] = {}
+
+    def of(self, tenant: str) -> list[Policy]:
+        return [policy for policy in self.live.values() if policy.session.tenant == tenant]
+
+    def get(self, tenant: str, id: str) -> Policy:
+        policy = self.live.get(id)
+        if policy is None or policy.session.tenant != tenant:
+            raise NotFound(f"This key has no model {id!r}. Its session may have been closed, or silent for too long.")
+        policy.session.touch()
+        return policy
+
+    async def create(
+        self,
+        session: Session,
+        id: str,
+        lora: LoraConfig,
+        *,
+        seed: int = 0,
+        metadata: dict[str, Any] | None = None,
+        value_head: bool = False,
+    ) -> Policy:
+        """`id` must start with the session's own, so that no tenant can take or probe another's."""
+        if not id.startswith(session.id) or id in self.live:
+            raise Refusal(f"The model id {id!r} is taken, or is not this session's.")
+        if not 1 <= lora.rank <= self._limits.rank or lora.init:
+            raise Refusal(f"The server trains new LoRA adapters of rank 1 to {self._limits.rank} (limits.rank).")
+        if len(self.of(session.tenant)) >= self._limits.adapters:
+            raise Refusal(f"This key is training {self._limits.adapters} adapters, which is limits.adapters.")
+        policy = self.live[id] = Policy(id, session, lora, metadata or {}, value_head)
+        try:
+            async with policy.lock:
+                await asyncio.to_thread(
+                    self._learner.add_adapter, policy.name, lora, seed=seed % 2**63, value_head=value_head
+                )
+                policy.resident = True
+        except BaseException:
+            self.live.pop(id, None)
+            raise
+        return policy
+
+    async def run(self, policy: Policy | None, rows: Sequence[Row], loss: Loss | None = None) -> PassResult:
+        """A forward pass, and with a loss the backward pass too. With no policy, the base model scores the rows."""
+        if policy is None:
+            return await asyncio.to_thread(self._learner.forward, rows, adapter=None)
+        async with self._using(policy):
+            if loss is None:
+                return await asyncio.to_thread(self._learner.forward, rows, adapter=policy.name)
+            policy.has_gradient = True
+            return await asyncio.to_thread(self._learner.forward_backward, rows, loss, adapter=policy.name)
+
+    async def optim_step(self, policy: Policy, step: AdamStep) -> float:
+        async with self._using(policy):
+            policy.has_gradient = False
+            return await asyncio.to_thread(self._learner.optim_step, step, adapter=policy.name)
+
+    async def weights(self, policy: Policy, version: int | None = None) -> Weights:
+        """A copy, which later updates leave alone."""
+        async with self._using(policy):
+            return await asyncio.to_thread(_copied, self._learner.publish(version, adapter=policy.name))
+
+    async def save(self, policy: Policy, write: Callable[[Callable[[Path], None]], None]) -> None:
+        """Calls `write(fill)` on a thread, where `fill(folder)` saves the weights and the optimizer."""
+        async with self._using(policy):
+            await asyncio.to_thread(write, lambda folder: self._learner.save(folder, adapter=policy.name))
+
+    async def load(self, policy: Policy, folder: Path, *, optimizer: bool) -> None:
+        async with self._using(policy):
+            await asyncio.to_thread(self._learner.load, folder, adapter=policy.name, optimizer=optimizer)
+            policy.has_gradient = False
+
+    async def remove(self, policy: Policy) -> None:
+        if self.live.pop(policy.id, None) is policy:
+            async with policy.lock:
+                if policy.resident:
+                    self._learner.remove_adapter(policy.name)
+                await asyncio.to_thread(shutil.rmtree, self._spill / policy.name, ignore_errors=True)
+
+    async def evict_idle(self, seconds: float) -> None:
+        for policy in list(self.live.values()):
+            # A saved policy has no gradient, so one that is between its backward pass and its update stays.
+            busy = policy.lock.locked() or policy.has_gradient or policy.id not in self.live
+            if policy.resident and not busy and time.time() - policy.last_used > seconds:
+                async with policy.lock:
+                    await asyncio.to_thread(self._learner.save, self._spill / policy.name, adapter=policy.name)
+                    self._learner.remove_adapter(policy.name)
+                    policy.resident = False
+
+    @contextlib.asynccontextmanager
+    async def _using(self, policy: Policy) -> AsyncIterator[None]:
+        async with policy.lock:
+            self.get(policy.session.tenant, policy.id)
+            if not policy.resident:
+                await asyncio.to_thread(self._learner.load, self._spill / policy.name, adapter=policy.name)
+                policy.resident = True
+            try:
+                yield
+            finally:
+                policy.last_used = time.time()
+
+
+@on_device_thread
+def _copied(weights: Weights) -> Weights:
+    return replace(weights, tensors={name: tensor.to("cpu", copy=True) for name, tensor in weights.tensors.items()})

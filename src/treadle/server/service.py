@@ -1,0 +1,215 @@
+"""What the server can do, whichever API asks. Every look-up takes the tenant, and finds only that tenant's things.
+
+All of it belongs to the event loop. Whatever blocks is sent to a thread.
+"""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from treadle.chat import Chat
+from treadle.device import on_device_thread
+from treadle.engine.native import NativeSampler
+from treadle.engine.sequence import OnToken
+from treadle.learner.local import LocalLearner
+from treadle.learner.saving import read_weights
+from treadle.model.config import LoraConfig
+from treadle.model.loading import load_model
+from treadle.model.lora import Adapter, peft_rank
+from treadle.model.peft_files import read_peft, write_peft
+from treadle.server.checkpoints import Checkpoint, CheckpointStore, Kind, check_name
+from treadle.server.config import ServerConfig
+from treadle.server.fairness import FairGate
+from treadle.server.policies import Policies, Policy
+from treadle.server.refusals import Refusal
+from treadle.server.sessions import Session, Sessions
+from treadle.server.snapshots import Snapshot, Snapshots
+from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
+
+log = logging.getLogger(__name__)
+
+SAMPLING_SLICE_SECONDS = 1.0
+TIDY_SECONDS = 0.25
+
+
+class Service:
+    def __init__(self, config: ServerConfig) -> None:
+        self.config, self.limits, state = config, config.limits, Path(config.state).expanduser()
+        self.chat = Chat(config.model, config.chat)
+        self.max_tokens = min(self.chat.context, config.limits.tokens or self.chat.context)
+        model = load_model(self.chat, device=config.device, dtype=config.dtype)
+        self._decoder, self.dtype = model.decoder, str(model.decoder.dtype).removeprefix("torch.")
+        self._sampler = NativeSampler(model, config.engine, time_slice=SAMPLING_SLICE_SECONDS)
+        learner = LocalLearner(model, LoraConfig(rank=1), config.learner)
+        learner.remove_adapter(DEFAULT_ADAPTER)
+
+        self.spill = state / "idle"  # Nothing in it outlives its session, so nothing in it outlives the server.
+        shutil.rmtree(self.spill, ignore_errors=True)
+        self.spill.mkdir(parents=True)
+        self.sessions = Sessions(config.limits.sessions)
+        self.policies = Policies(learner, config.limits, self.spill)
+        self.snapshots = Snapshots(self._sampler, config.limits.snapshots, self.spill)
+        self.checkpoints = CheckpointStore(state / "checkpoints")
+        self.gate = FairGate(config.engine.max_sequences)
+        self.unfinished: Counter[str] = Counter()
+        self.sampled_tokens = 0
+
+    def check_model(self, name: str) -> None:
+        if name != self.config.model:
+            raise Refusal(f"This server has the model {self.config.model!r}, not {name!r}.")
+
+    def check_length(self, tokens: int) -> None:
+        if tokens > self.max_tokens:
+            raise Refusal(f"A sequence of {tokens} tokens is over the limit of {self.max_tokens} (limits.tokens).")
+
+    @on_device_thread
+    def check_adapter(self, weights: Weights) -> None:
+        """Of weights that a client sent."""
+        if not 1 <= peft_rank(weights.tensors, self._decoder.arch.experts) <= self.limits.rank:
+            raise Refusal(f"An adapter's rank must be from 1 to {self.limits.rank} (limits.rank).")
+        Adapter.from_peft(self._decoder, weights.tensors, 1.0, self._decoder.dtype)
+
+    @contextlib.contextmanager
+    def queued(self, tenant: str) -> Iterator[None]:
+        """Counts a request against the tenant's queue for as long as the block lasts. `sample` does so itself."""
+        if self.unfinished[tenant] >= self.limits.queue:
+            raise Refusal(f"This key has {self.limits.queue} unfinished requests, which is limits.queue.")
+        self.unfinished[tenant] += 1
+        try:
+            yield
+        finally:
+            self.unfinished -= Counter([tenant])
+
+    def check_sampling(self, prompt: Sequence[int], params: SamplingParams) -> None:
+        self.check_length(len(prompt) + params.max_tokens)
+        if params.n > self.limits.samples:
+            raise Refusal(f"{params.n} samples are over the limit of {self.limits.samples} (limits.samples).")
+        if max(params.top_logprobs, params.prompt_top_logprobs) > self.limits.top_logprobs:
+            raise Refusal(f"At most {self.limits.top_logprobs} top log-probs can be reported (limits.top_logprobs).")
+
+    async def sample(
+        self,
+        tenant: str,
+        snapshot: Snapshot | None,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        on_token: OnToken | None = None,
+    ) -> list[Sample]:
+        """With no snapshot, the base model samples. Cancelling the call ends the work."""
+        self.check_sampling(prompt, params)
+        with self.queued(tenant):
+            async with self.gate.admitted(tenant, params.n), contextlib.AsyncExitStack() as stack:
+                name = await stack.enter_async_context(self.snapshots.loaded(snapshot)) if snapshot else None
+                pending = self._sampler.submit(prompt, replace(params, adapter=name), on_token)
+                samples = await asyncio.wrap_future(pending)
+        self.sampled_tokens += sum(len(sample.tokens) for sample in samples)
+        return samples
+
+    def snapshot_of(self, tenant: str, uri: str) -> Snapshot:
+        checkpoint = self._usable(tenant, uri)
+        folder = self.checkpoints.folder(checkpoint)
+        read = partial(read_weights if checkpoint.kind == "weights" else read_peft, folder, 0)
+        return self.snapshots.backed_by(tenant, checkpoint.id, read)
+
+    async def save(
+        self,
+        policy: Policy,
+        kind: Kind,
+        name: str,
+        *,
+        overwrite: bool = False,
+        ttl_seconds: float | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> Checkpoint:
+        """Once this returns, the checkpoint survives any crash."""
+        check_name(name)
+        tenant = policy.session.tenant
+        checkpoint = Checkpoint(
+            tenant=tenant,
+            model_id=policy.id,
+            kind=kind,
+            name=name,
+            base_model=self.config.model,
+            lora=policy.lora.model_dump(mode="json"),
+            run_metadata=policy.metadata,
+            metadata=metadata or {},
+            expires=None if ttl_seconds is None else time.time() + ttl_seconds,
+        )
+        if self.checkpoints.find(tenant, checkpoint.uri):
+            if not overwrite:
+                raise Refusal(f"{checkpoint.uri} exists already. Choose another name, or overwrite it.")
+        elif len(self.checkpoints.of(tenant)) >= self.limits.checkpoints:
+            raise Refusal(f"This key has {self.limits.checkpoints} checkpoints, which is limits.checkpoints.")
+        write = partial(self.checkpoints.write, checkpoint)
+        if kind == "weights":
+            await self.policies.save(policy, write)
+        else:
+            await asyncio.to_thread(write, partial(write_peft, await self.policies.weights(policy), self.config.model))
+        if replaced := self.checkpoints.add(checkpoint):
+            await self._erase(replaced)
+        return checkpoint
+
+    async def restore(
+        self, session: Session, id: str, uri: str, *, optimizer: bool, metadata: dict[str, Any] | None = None
+    ) -> Policy:
+        """A new policy from a checkpoint of kind `weights`."""
+        checkpoint = self._usable(session.tenant, uri)
+        if checkpoint.kind != "weights":
+            raise Refusal(f"{uri} is for sampling. Training resumes from a checkpoint of kind `weights`.")
+        lora = LoraConfig.model_validate(checkpoint.lora)
+        policy = await self.policies.create(session, id, lora, metadata=metadata or checkpoint.run_metadata)
+        try:
+            await self.policies.load(policy, self.checkpoints.folder(checkpoint), optimizer=optimizer)
+        except BaseException:
+            await self.policies.remove(policy)
+            raise
+        return policy
+
+    async def delete(self, checkpoint: Checkpoint) -> None:
+        if self.checkpoints.forget(checkpoint):
+            await self._erase(checkpoint)
+
+    async def close_session(self, session: Session) -> None:
+        self.sessions.forget(session)
+        for policy in [policy for policy in self.policies.live.values() if policy.session is session]:
+            await self.policies.remove(policy)
+        for snapshot in [snapshot for snapshot in self.snapshots.live.values() if snapshot.session is session]:
+            await self.snapshots.remove(snapshot)
+
+    async def keep_tidy(self) -> None:
+        """Frees what is silent, idle or expired, until it is cancelled."""
+        config = self.config
+        while True:
+            await asyncio.sleep(TIDY_SECONDS)
+            try:
+                for session in self.sessions.silent_for(config.session_seconds):
+                    await self.close_session(session)
+                for checkpoint in self.checkpoints.expired():
+                    await self.delete(checkpoint)
+                await self.policies.evict_idle(config.idle_seconds)
+                await self.snapshots.evict(config.idle_seconds, config.resident_snapshots)
+            except Exception as error:  # A full disk, say. What could not leave memory is still there, and still works.
+                log.warning("Freeing idle resources failed: %s", error)
+                await asyncio.sleep(config.idle_seconds / 10)
+
+    def close(self) -> None:
+        self._sampler.close()
+        shutil.rmtree(self.spill, ignore_errors=True)
+
+    def _usable(self, tenant: str, uri: str) -> Checkpoint:
+        checkpoint = self.checkpoints.get(tenant, uri)
+        self.check_model(checkpoint.base_model)
+        return checkpoint
+
+    async def _erase(self, checkpoint: Checkpoint) -> None:
+        if snapshot := self.snapshots.live.get(checkpoint.id):
+            await self.snapshots.remove(snapshot)
+        await asyncio.to_thread(self.checkpoints.erase, checkpoint)
