@@ -4,6 +4,7 @@ Only a child process talks to Ray, whose driver takes over signals, retries a wr
 process when the cluster dies. The child reports the queue's sockets, and those are all that a client needs.
 """
 
+import contextlib
 import json
 import os
 import select
@@ -84,10 +85,11 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     for pipe in (process.stdin, process.stdout):
         assert pipe is not None
         pipe.close()
-    try:
+    with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()  # Ray's processes share its fate.
+    if process.returncode != 0:  # It is stuck or was killed, and Ray's agents would linger in its process group.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
@@ -122,7 +124,7 @@ def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # The parent writes nothing, so this returns when its end closes.
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(STOP_SECONDS)
-    os._exit(1)  # The main thread is stuck inside Ray.
+    os.killpg(os.getpid(), signal.SIGKILL)  # The main thread is stuck inside Ray.
 
 
 if __name__ == "__main__":
