@@ -21,7 +21,7 @@ lint: .venv/installed-dev
 # The table of keys ends docs/configuration.md, and is generated from the config classes.
 docs: .venv/installed
 	sed '/^| Key | Default/,$$d' docs/configuration.md > .venv/configuration.md
-	$(BIN)/treadle keys >> .venv/configuration.md
+	$(BIN)/treadle settings >> .venv/configuration.md
 	mv .venv/configuration.md docs/configuration.md
 
 .venv/installed: pyproject.toml constraints.txt

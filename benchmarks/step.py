@@ -120,11 +120,11 @@ def compare_cpu(options):
 
 
 def compare_scaling(options):
-    """The same 40 prompts as ten steps and as one, with a cache too small to hold them all at once."""
+    """The same 20 prompts as ten steps and as one, with a cache too small to hold them all at once."""
     common = "--data", options.data, "--cache-mb", options.cache_mb or 512
     shapes = {
-        prompts: measure(__file__, "treadle", *common, "--prompts", prompts, "--steps", 40 // prompts)
-        for prompts in (4, 40)
+        prompts: measure(__file__, "treadle", *common, "--prompts", prompts, "--steps", 20 // prompts)
+        for prompts in (2, 20)
     }
     print_table(
         ["Prompts in a step", "Step", "Peak memory"],

@@ -59,6 +59,10 @@ class Chat:
         flat = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])}
         self.stop_ids: tuple[int, ...] = tuple(sorted(token for token in flat if token is not None))
 
+    @property
+    def templated(self) -> bool:
+        return self._template is not None
+
     def encode(self, prompt: str | list[Message], tools: Tools = None) -> list[int]:
         """The ids to send for a prompt, up to where the model starts to write."""
         if self._template is not None:

@@ -20,7 +20,7 @@ def config_file(run_config, tmp_path):
     return runs.write_toml(tmp_path / "config.toml", run_config)
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["keys"], ["train", "no-such-recipe"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["settings"], ["train", "no-such-recipe"]])
 def test_help_and_early_errors_do_not_import_torch(arguments):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "treadle", *arguments], capture_output=True, text=True
@@ -160,8 +160,10 @@ def test_text_is_shown_as_text(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", recipe_names())
-def test_every_recipe_trains(name, tiny_folder, run_config):
+def test_every_recipe_trains(name, run_config, tmp_path):
     changes = {key: run_config[key] for key in ("model", "out")} | {"steps": 1, "rollout.max_tokens": 4}
+    if "experts" in treadle.load_config(name).lora.targets:
+        changes["model"] = tiny.make_model(tmp_path / "moe", "granitemoe", num_local_experts=4, num_experts_per_tok=2)
     if treadle.load_config(name).data.train.startswith("hf:"):
         changes |= {"data.train": run_config["data"]["train"], "data.eval": {}}
     assert runs.steps(treadle.train(name, changes))[0]["gap/mean_abs"] < 1e-4
@@ -172,4 +174,4 @@ def test_extracts_evaluation_prompts_are_unseen():
 
 
 def test_the_config_reference_is_current(command):
-    assert command("keys")[1] in (ROOT / "docs/configuration.md").read_text(), "Run `make docs`."
+    assert command("settings")[1] in (ROOT / "docs/configuration.md").read_text(), "Run `make docs`."

@@ -55,7 +55,7 @@ def test_going_back_draws_the_flat_groups_of_abandoned_weights_again(dynamic, tm
 
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_fault_25_a_run_of_only_flat_groups_stops_with_that_reason(dynamic, staleness):
-    changes = {"reward": lambda completion, answer: 0, "max_flat_groups": 8, "rollout.max_staleness": staleness}
+    changes = {"reward": lambda completion, answer: 0, "rollout.max_flat_groups": 8, "rollout.max_staleness": staleness}
     with pytest.raises(TreadleError, match=r"groups for step 1 were flat.*raise rollout.group_size"):
         treadle.train(dynamic, changes)
 
@@ -69,7 +69,7 @@ def test_flat_groups_end_a_run_that_has_learned_and_fail_one_that_has_collapsed(
     def reward(completion, answer):
         return final_reward if runs.last_step(out) >= 2 and answer != "0" else rare(completion, answer)
 
-    changes = {"reward": reward, "max_flat_groups": 12, "data.eval": {"test": run_config["data"]["train"]}}
+    changes = {"reward": reward, "rollout.max_flat_groups": 12, "data.eval": {"test": run_config["data"]["train"]}}
     if final_reward:
         run = treadle.train(dynamic, changes)
         assert [line["step"] for line in run.metrics if "eval/test/score" in line] == [0, 2]

@@ -22,7 +22,7 @@ def shown(model, task, template=None, folder=None):
     if template:
         (folder / "template.jinja").write_text(template)
     reader = Chat(model, ChatConfig(template=str(folder / "template.jinja")) if template else None)
-    return [marked(reader, part.tokens.tolist(), part.mask) for part in Demonstrator(reader, True).trajectories(task)]
+    return [marked(reader, part.tokens.tolist(), part.mask) for part in Demonstrator(reader).trajectories(task)]
 
 
 def marked(reader, tokens, mask):

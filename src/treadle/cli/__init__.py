@@ -24,7 +24,7 @@ app = App(
 app.command(training.train)
 app.command(training.dispatch)
 app.command(queue_service.queue)
-app.command(training.keys)
+app.command(training.settings)
 app.command(serving.serve)
 app.command(serving.issue_key)
 app.command(serving.revoke_key)

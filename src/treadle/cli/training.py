@@ -19,7 +19,7 @@ def train(
     config
         A TOML file, or the name of a recipe such as `extract` or `gsm8k`.
     overrides
-        Any config key as a flag, such as `--steps 5 --rollout.group-size 4 --out DIR`. `treadle keys` lists them.
+        Any config key as a flag, such as `--steps 5 --rollout.group-size 4 --out DIR`. `treadle settings` lists them.
     from_step
         Go back to this checkpoint, and discard the steps after it.
     accept_changes
@@ -58,7 +58,7 @@ def dispatch(config: str, /, *overrides: Overrides, shard: str = "0/1", groups: 
     dispatch(load_config(config, parse_overrides(overrides)), shard=(int(index), int(count)), groups=groups)
 
 
-def keys() -> None:
+def settings() -> None:
     """List every config key with its default and meaning, as a Markdown table."""
     import json
 

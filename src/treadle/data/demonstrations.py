@@ -18,7 +18,6 @@ class Demonstrator:
     """Each reply trains after exactly the ids that would prompt it, so a template needs no `generation` marks."""
 
     chat: Chat
-    templated: bool
 
     def trajectories(self, task: Task, group: str = "") -> list[Trajectory]:
         """One episode. It has a new part wherever the template rewrites what came before."""
@@ -56,7 +55,7 @@ class Demonstrator:
             for stop in (self.chat.decode([token]) for token in self.chat.stop_ids):
                 if stop in str(messages[at]):
                     raise TreadleError(f"a reply holds the stop token {stop}, where the model would end. Remove it.")
-            yield self._turn(messages[: at + 1], task.tools) if self.templated else self._plain(task)
+            yield self._turn(messages[: at + 1], task.tools) if self.chat.templated else self._plain(task)
 
     def _plain(self, task: Task) -> Exchange:
         prompt = self.chat.encode(task.prompt, task.tools)

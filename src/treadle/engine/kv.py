@@ -30,7 +30,6 @@ class KvStore:
         held = self.layers[-1].shape[1]
         if slots > held:
             size = min(pages_for(int(slots * GROWTH)), self.pages) * PAGE_TOKENS
-            # Padded with zeros, because padded reads multiply by 0 and garbage may be NaN.
             for index, layer in enumerate(self.layers):
                 self.layers[index] = F.pad(layer, (0, 0, 0, 0, 0, size - held))
 

@@ -105,7 +105,7 @@ class Sequence:
 
     def _final_routes(self) -> np.ndarray | None:
         routing = self.request.chat.routing
-        return routing and np.array(self.routes, routing.dtype)[: len(self.tokens) - 1]
+        return np.array(self.routes, routing.dtype)[: len(self.tokens) - 1] if routing else None
 
     def _wrote_stop_string(self) -> bool:
         if not self.params.stop:

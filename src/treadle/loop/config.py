@@ -76,9 +76,8 @@ class Config(Settings):
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is float32 on a CPU and bfloat16 on CUDA. Trained weights always have float32 masters."""
-    max_flat_groups: int | None = Field(None, ge=1)
-    """With `algorithm.dynamic_sampling`, the run ends when one step has dropped this many groups. The default is 16
-    times `rollout.prompts`, and at least 64."""
+    server: str | None = Field(None, pattern="^https?://")
+    """The URL of a `treadle serve` to sample and train on. The key is read from `TREADLE_API_KEY`."""
     data: DataConfig
     chat: ChatConfig = ChatConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
@@ -124,8 +123,8 @@ class Config(Settings):
             max_tokens=rollout.max_tokens,
             max_staleness=rollout.max_staleness,
         )
-        if self.max_flat_groups and not algorithm.dynamic_sampling:
-            raise ValueError("max_flat_groups needs algorithm.dynamic_sampling")
+        if rollout.max_flat_groups and not algorithm.dynamic_sampling:
+            raise ValueError("rollout.max_flat_groups needs algorithm.dynamic_sampling")
         if algorithm.teacher and rollout.temperature != 1:
             raise ValueError(
                 "a teacher scores tokens at temperature 1, so rollout.temperature must be 1. At another, the student "
@@ -133,6 +132,14 @@ class Config(Settings):
             )
         if algorithm.teacher and self.data.eval and not self.grades_evaluations:
             raise ValueError("data.eval needs eval.reward, since this run has no reward")
+        return self
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        fields = type(self).model_fields
+        theirs = [key for key in ("device", "dtype", "engine", "learner") if getattr(self, key) != fields[key].default]
+        if self.server and theirs:
+            raise ValueError(f"{theirs[0]} is the server's to choose, so it cannot be set together with server")
         return self
 
     def _unused_in_sft(self) -> Iterator[str]:

@@ -32,7 +32,7 @@ class Feed:
         restart = self._book.roll_back(start)
         self._screen = Screen(inputs, queue, grade=config.queue.source == "outside")
         self._patience = 1  # A reward that has never worked gets no second chance.
-        self._most_flat = config.max_flat_groups or max(FLAT_GROUPS, FLAT_BATCHES * config.rollout.prompts)
+        self._most_flat = config.rollout.max_flat_groups or max(FLAT_GROUPS, FLAT_BATCHES * config.rollout.prompts)
         self._producer: Reader | Producer | Outposts
         schedule = Schedule(inputs.tasks, config.seed, config.data.shuffle)
         if config.algorithm.supervised:

@@ -21,7 +21,7 @@ class OnlyFlatGroups(TreadleError):
         )
         super().__init__(
             f"Dynamic sampling cannot fill a step: {self.finding}. Use prompts that the model solves only some of "
-            "the time or a reward with partial credit, or raise rollout.group_size or max_flat_groups."
+            "the time or a reward with partial credit, or raise rollout.group_size or its max_flat_groups."
         )
 
     def follows_learning(self, history: Sequence[Metrics]) -> bool:

@@ -69,10 +69,7 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         )
 
         chat, rollout = Chat(config.model, config.chat), config.rollout
-        templated = config.chat.template != "none" and bool(
-            config.chat.template != "model" or chat.tokenizer.chat_template
-        )
-        demonstrator = Demonstrator(chat, templated)
+        demonstrator = Demonstrator(chat)
         for rows in eval_sets.values():
             if held_out:
                 usable_rows(rows, demonstrator, chat.context, "Shorten them.", skip_long=False)

@@ -8,18 +8,16 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from treadle.background import LoopThread
-from treadle.loop.audit import coarsest
 from treadle.loop.config import Config
 from treadle.loop.config_files import ConfigSource, load_config
 from treadle.loop.display import Display
 from treadle.loop.examiner import Examiner
 from treadle.loop.folder import RunFolder
 from treadle.loop.inputs import Inputs, load_inputs
-from treadle.loop.resume import changes, has_trained, starting_step
+from treadle.loop.resume import prepare_folder, starting_step
 from treadle.loop.teacher import GIVEN_IN_PYTHON, Teacher, check_teacher, load_teacher
 from treadle.metrics import Metrics
 from treadle.queue.opening import trainer_link
-from treadle.queue.orders import OrderBook
 from treadle.queue.sqlite import SqliteQueue
 from treadle.types import Sampler
 
@@ -81,45 +79,29 @@ def _train_from(
 ) -> None:
     # Imported late, so that bad input is reported without the wait for torch.
     from treadle.algorithms.algorithm import Algorithm
-    from treadle.engine.native import NativeSampler
-    from treadle.learner.local import LocalLearner
     from treadle.loop.feed import Feed
     from treadle.loop.trainer import Trainer
-    from treadle.model.loading import load_model
+    from treadle.loop.workers import start_workers
 
     rollout = config.rollout
     algorithm = Algorithm(config.algorithm, stale=rollout.max_staleness > 0, max_tokens=rollout.max_tokens)
-    model = load_model(inputs.chat, device=config.device, dtype=config.dtype)
-    dtype = str(model.decoder.dtype).removeprefix("torch.")
-    log.info("%s on %s in %s, %d training rows.", config.model, model.decoder.device, dtype, len(inputs.tasks))
-    learner = LocalLearner(model, config.lora, config.learner, seed=config.seed, value_head=algorithm.needs_value_head)
-    reference = "reference" if algorithm.needs_reference and config.lora.init else None
-    if reference:
-        learner.add_adapter(reference, config.lora)
-    if start:
-        learner.load(folder.checkpoint(start))
-        log.info("Resuming %s from step %d.", folder.path, start)
-
-    # Nothing in the folder changes until all of the above has worked.
-    changed = folder.exists and changes(folder, config, inputs.digest)
-    if changed and not has_trained(folder):
-        folder.clear()
-    if folder.exists:
-        folder.forget_after(start)
-    if changed:
-        with contextlib.closing(SqliteQueue(folder.queue_path)) as old:
-            OrderBook(old).discard_after(start)
-    folder.write_config(config, inputs.digest)
-    folder.metrics.path.touch()
-
     with contextlib.ExitStack() as stack:
 
         def closing(worker: _Closes) -> _Closes:
             stack.callback(_close, worker.close)
             return worker
 
+        workers = closing(start_workers(config, inputs.chat, value_head=algorithm.needs_value_head))
+        sampler, learner = workers.sampler, workers.learner
+        reference = "reference" if algorithm.needs_reference and config.lora.init else None
+        if reference:
+            learner.add_adapter(reference, config.lora)
+        if start:
+            learner.load(folder.checkpoint(start))
+            log.info("Resuming %s from step %d.", folder.path, start)
+
+        prepare_folder(folder, config, inputs.digest, start)  # Only now that all of the above has worked.
         queue = closing(SqliteQueue(folder.queue_path, config.queue.capacity))
-        sampler = closing(NativeSampler(model, config.engine))
         link = closing(trainer_link(config.queue, queue, config.model, config.group_size, rollout.temperature))
         background = closing(LoopThread("evaluation"))
         display.start(start, config.steps)
@@ -135,14 +117,15 @@ def _train_from(
             feed=closing(Feed(config, inputs, queue, link, sampler, start)),
             examiner=Examiner(config, folder, inputs, sampler, learner, background),
             background=background,
-            dtype=coarsest(dtype, config.engine.dtype),
+            dtype=workers.dtype,
             report=display.update,
             finished=start,
         ).run()
 
 
 class _Closable(Protocol):
-    def close(self) -> None: ...
+    @property
+    def close(self) -> Callable[[], None]: ...
 
 
 _Closes = TypeVar("_Closes", bound=_Closable)

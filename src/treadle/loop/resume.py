@@ -1,11 +1,14 @@
 """Decides where a run starts, and refuses to mix two runs in one folder."""
 
 import logging
+from contextlib import closing
 
 from treadle.errors import TreadleError
 from treadle.loop.config import Config
 from treadle.loop.config_files import flatten
 from treadle.loop.folder import RunFolder
+from treadle.queue.orders import OrderBook
+from treadle.queue.sqlite import SqliteQueue
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +24,8 @@ HARMLESS = (
     "rollout.timeout",
     "out",
     "steps",
-    "max_flat_groups",
+    "rollout.max_flat_groups",
+    "server",
     "device",
     "dtype",
     "data.train",
@@ -29,7 +33,8 @@ HARMLESS = (
     "eval.",
     "checkpoint.",
     "engine.",
-    "learner.",
+    "learner.token_budget",
+    "learner.recompute",
 )
 STRUCTURAL = ("seed", "lora.", "data.shuffle", "rollout.group_size", "queue.source")
 
@@ -43,6 +48,20 @@ def starting_step(folder: RunFolder, config: Config, digest: str, from_step: int
     if not folder.queue_path.exists():
         raise TreadleError(f"{folder.queue_path} is missing, and with it the record of which prompts were trained.")
     return folder.choose_checkpoint(from_step)
+
+
+def prepare_folder(folder: RunFolder, config: Config, digest: str, start: int) -> None:
+    """Removes what came after `start`, and whatever was sampled under settings that no longer hold."""
+    changed = folder.exists and changes(folder, config, digest)
+    if changed and not has_trained(folder):
+        folder.clear()
+    if folder.exists:
+        folder.forget_after(start)
+    if changed:
+        with closing(SqliteQueue(folder.queue_path)) as queue:
+            OrderBook(queue).discard_after(start)
+    folder.write_config(config, digest)
+    folder.metrics.path.touch()
 
 
 def has_trained(folder: RunFolder) -> bool:

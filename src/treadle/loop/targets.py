@@ -25,6 +25,8 @@ class Target:
         from treadle.model.loading import load_model
         from treadle.model.peft_files import read_peft
 
+        if config.server:
+            raise TreadleError("Only `treadle train` uses a server. Leave `server` out to sample here.")
         sampler = NativeSampler(load_model(chat, device=config.device, dtype=config.dtype), config.engine)
         if self.checkpoint:
             sampler.update_weights(read_weights(self.checkpoint, version=0))
@@ -37,7 +39,7 @@ def find_target(name: str, step: int | None = None) -> Target:
     folder = RunFolder(name)
     if folder.exists:
         checkpoint = None if step == 0 else folder.checkpoint(folder.choose_checkpoint(step))
-        return Target(folder.record()["config"], checkpoint=checkpoint)
+        return Target(folder.record()["config"] | {"server": None}, checkpoint=checkpoint)
     if step is not None:
         raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")
     if (folder.path / ADAPTER_CONFIG).is_file():

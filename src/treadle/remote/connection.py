@@ -77,7 +77,7 @@ class Connection:
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise Unreachable(f"The server at {self.url} did not answer: {error or type(error).__name__}") from error
         if response.is_success:
-            return decode(response.content, Any if reply is object else reply)  # type: ignore[arg-type]
+            return decode(response.content, Any if reply is object else reply)
         detail = response.json().get("detail") if "json" in response.headers.get("content-type", "") else response.text
         kind = _ERRORS.get(response.headers.get(ERROR_HEADER, ""), TreadleError)
         raise kind(f"The server at {self.url} answered {response.status_code}: {detail}")

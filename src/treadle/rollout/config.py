@@ -30,6 +30,9 @@ class RolloutConfig(Settings):
     """Used by the sampler and the learner alike."""
     max_staleness: int = Field(0, ge=0)
     """How many updates old the weights behind a trained token may be. Above 0, sampling overlaps training."""
+    max_flat_groups: int | None = Field(None, ge=1)
+    """With `algorithm.dynamic_sampling`, the run ends when one step has dropped this many groups. The default is 16
+    times `prompts`, and at least 64."""
     max_turns: int = Field(32, ge=1)
     """The most turns of the model in one episode."""
     concurrency: int = Field(1024, ge=1)

@@ -12,6 +12,7 @@ from treadle.types.trajectory import Trajectory
 
 if TYPE_CHECKING:
     from treadle.chat import Chat
+    from treadle.model.config import LoraConfig
 
 
 class Sampler(Protocol):
@@ -38,6 +39,8 @@ class Sampler(Protocol):
 
 class Learner(Protocol):
     """Holds trainable adapters, each with its own optimizer."""
+
+    def add_adapter(self, name: str, lora: LoraConfig, *, seed: int = 0, value_head: bool = False) -> None: ...
 
     def forward(self, rows: Sequence[Row], *, adapter: str | None = DEFAULT_ADAPTER) -> PassResult:
         """Scores rows without a gradient. With no adapter, it is the model as loaded that scores them."""

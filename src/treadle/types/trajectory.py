@@ -73,7 +73,7 @@ class Trajectory:
     @classmethod
     def failed(cls, group: str, episode: int, reason: str, error: str, **fields: Any) -> Trajectory:
         """Stands in for an episode of which there are no tokens to keep."""
-        arrays = dict.fromkeys(("tokens", "mask", "logprobs", "versions"), np.empty(0))
+        arrays: dict[str, Any] = dict.fromkeys(("tokens", "mask", "logprobs", "versions"), np.empty(0))
         return cls(group=group, episode=episode, status="failed", reason=reason, error=error, **arrays, **fields)
 
     @property
