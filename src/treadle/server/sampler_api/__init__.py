@@ -1,0 +1,9 @@
+"""Sampling and training in plain JSON, for clients that have an HTTP library and no tokenizer."""
+
+from fastapi import APIRouter
+
+from treadle.server.sampler_api import sampling
+
+router = APIRouter(tags=["Sampler API"])
+for routes in (sampling,):
+    router.include_router(routes.router)

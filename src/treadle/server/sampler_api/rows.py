@@ -1,0 +1,44 @@
+"""The row that a sample hands out, and that training takes back."""
+
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from treadle.server.refusals import Refusal
+from treadle.server.sampler_api.prompts import TokenIds
+from treadle.settings import Settings
+from treadle.types import Row, Sample
+
+
+class SampledRow(Settings):
+    tokens: TokenIds
+    """The prompt, then the answer."""
+    logprobs: list[float] = Field(min_length=1)
+    """The sampler's, for the answer: so many of the last tokens are trained on."""
+    temperature: float = Field(1.0, gt=0)
+    routes: list[list[TokenIds]] | None = None
+    """The experts to replay, if the model has any."""
+
+    @model_validator(mode="after")
+    def _has_prompt(self) -> Self:
+        if len(self.logprobs) >= len(self.tokens):
+            raise ValueError("tokens must hold a prompt, and then one token for each of logprobs")
+        return self
+
+    def for_learner(self, advantage: float, weight: float) -> Row:
+        start = len(self.tokens) - len(self.logprobs)
+        mask = np.arange(len(self.tokens)) >= start
+        logprobs = np.pad(self.logprobs, (start, 0))
+        inputs = {"sampler_logprobs": logprobs, "advantages": mask * advantage, "weights": mask * weight}
+        try:
+            routes = None if self.routes is None else np.array(self.routes)
+        except ValueError as error:
+            raise Refusal("A row's routes must be shaped [tokens - 1, layers, top_k].") from error
+        return Row(tokens=np.array(self.tokens), mask=mask, temperature=self.temperature, inputs=inputs, routes=routes)
+
+
+def sampled_row(prompt: list[int], sample: Sample, temperature: float) -> dict[str, Any]:
+    """The fields of a SampledRow. A greedy sample's log-probs are at temperature 1."""
+    row = {"tokens": prompt + sample.tokens, "logprobs": sample.logprobs, "temperature": temperature or 1.0}
+    return row if sample.routes is None else row | {"routes": sample.routes.tolist()}

@@ -1,0 +1,85 @@
+"""The route that samples."""
+
+import asyncio
+from typing import Any, Self
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, model_validator
+
+from treadle.chat import Chat
+from treadle.server.requests import Tenant, TheService
+from treadle.server.sampler_api.adapter_uris import snapshot_at
+from treadle.server.sampler_api.prompts import Messages, StopStrings, TokenIds, tokenized
+from treadle.server.sampler_api.replies import json_reply, while_connected
+from treadle.server.sampler_api.rows import sampled_row
+from treadle.settings import Settings
+from treadle.types import Sample, SamplingParams
+
+INLINE_TOKENS = 8192
+
+router = APIRouter()
+
+
+class SampleRequest(Settings):
+    messages: Messages | None = None
+    prompt: str | None = None
+    """A user's message; or plain text, if the model is used without a chat template."""
+    token_ids: TokenIds | None = None
+    tools: list[dict[str, Any]] | None = None
+    adapter_uri: str | None = None
+    """From a publish or a save. Without it, the base model samples."""
+    num_samples: int = Field(1, ge=1)
+    max_tokens: int = Field(256, ge=1)
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    stop: StopStrings = ()
+    stop_ids: TokenIds | None = None
+    seed: int | None = None
+
+    @model_validator(mode="after")
+    def _has_one_prompt(self) -> Self:
+        if sum(form is not None for form in (self.messages, self.prompt, self.token_ids)) != 1:
+            raise ValueError("give exactly one of messages, prompt and token_ids")
+        if self.tools and self.token_ids is not None:
+            raise ValueError("tools are for the chat template, which token_ids do not go through")
+        return self
+
+    def params(self) -> SamplingParams:
+        return SamplingParams(
+            n=self.num_samples,
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            stop=self.stop,
+            stop_ids=None if self.stop_ids is None else tuple(self.stop_ids),
+            seed=self.seed,
+        )
+
+
+@router.post("/samplers/{model:path}/sample")
+async def sample(model: str, body: SampleRequest, request: Request, tenant: Tenant, service: TheService) -> Response:
+    service.check_model(model)
+    chat, params, prompt = service.chat, body.params(), body.token_ids
+    snapshot = None if body.adapter_uri is None else snapshot_at(service, tenant, body.adapter_uri)
+    if prompt is None:
+        prompt = await tokenized(chat.encode, body.messages or body.prompt, body.tools, max_tokens=service.max_tokens)
+    samples = await while_connected(request.receive, service.sample(tenant, snapshot, prompt, params))
+    if sum(len(prompt) + len(each.tokens) for each in samples) <= INLINE_TOKENS:
+        return _reply(chat, prompt, params, samples)
+    return await asyncio.to_thread(_reply, chat, prompt, params, samples)
+
+
+def _reply(chat: Chat, prompt: list[int], params: SamplingParams, samples: list[Sample]) -> Response:
+    sequences = [
+        {
+            "tokens": each.tokens,
+            "logprobs": each.logprobs,
+            "stop_reason": each.finish,
+            "text": chat.turn_text(prompt, each.tokens, params.stop),
+            "row": sampled_row(prompt, each, params.temperature),
+        }
+        for each in samples
+    ]
+    return json_reply({"sequences": sequences})
