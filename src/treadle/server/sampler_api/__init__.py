@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter
 
-from treadle.server.sampler_api import sampling
+from treadle.server.sampler_api import datasets, sampling, training
 
 router = APIRouter(tags=["Sampler API"])
-for routes in (sampling,):
+for routes in (sampling, training, datasets):
     router.include_router(routes.router)
