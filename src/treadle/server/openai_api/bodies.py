@@ -1,0 +1,157 @@
+"""OpenAI's requests. An option that is not supported is accepted only where its value asks for nothing."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from treadle.chat import Chat
+from treadle.server.sampler_api.prompts import Messages, StopStrings, TokenIds, tokenized
+from treadle.settings import Settings
+from treadle.types import SamplingParams
+
+DEFAULT_CHAT_TOKENS = 4096
+
+
+class StreamOptions(Settings):
+    include_usage: bool = False
+
+
+class Body(Settings):
+    """What both kinds of request have."""
+
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "frequency_penalty": (0,),
+        "presence_penalty": (0,),
+        "logit_bias": ({},),
+    }
+    """For each unsupported option, the values other than null that change nothing."""
+
+    model: str
+    max_tokens: int | None = Field(None, ge=0)
+    n: int = Field(1, ge=1)
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop: StopStrings = ()
+    seed: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: str | None = None
+    """A label for OpenAI's own monitoring, which has no bearing on the reply."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_for_nothing(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        given = {name: value for name, value in body.items() if value not in (None, *cls.neutral.get(name, ()))}
+        if unsupported := [name for name in given if name not in cls.model_fields]:
+            raise ValueError(f"this server does not support {', '.join(unsupported)}")
+        return given
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @property
+    @abstractmethod
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report, or None for no log-probs at all."""
+
+    @abstractmethod
+    async def prompt_tokens(self, chat: Chat, max_tokens: int) -> list[int]: ...
+
+    def params(self, room: int) -> SamplingParams:
+        """`room` is how many tokens may follow the prompt."""
+        return SamplingParams(
+            n=self.n,
+            max_tokens=min(max(room, 1), DEFAULT_CHAT_TOKENS) if self.max_tokens is None else self.max_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            stop=self.stop,
+            seed=self.seed,
+            top_logprobs=self.alternatives or 0,
+        )
+
+
+class ChatBody(Body):
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = Body.neutral | {
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "parallel_tool_calls": (False, True),
+        "response_format": ({"type": "text"},),
+        "modalities": (["text"],),
+        "store": (False,),
+    }
+
+    messages: Messages
+    max_completion_tokens: int | None = Field(None, ge=0)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs")
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ValueError("max_tokens and max_completion_tokens differ")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    async def prompt_tokens(self, chat: Chat, max_tokens: int) -> list[int]:
+        # `developer` is OpenAI's newer name for the role that templates know as `system`.
+        messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in self.messages]
+        return await tokenized(chat.encode, messages, max_tokens=max_tokens)
+
+    def params(self, room: int) -> SamplingParams:
+        params = super().params(room)
+        return params if self.max_completion_tokens is None else replace(params, max_tokens=self.max_completion_tokens)
+
+
+class TextBody(Body):
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = Body.neutral | {"best_of": (1,), "suffix": ("",)}
+
+    prompt: str | TokenIds
+    max_tokens: int | None = Field(16, ge=0)
+    logprobs: int | None = Field(None, ge=0)
+    echo: bool = False
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _only_one(cls, prompt: Any) -> Any:
+        is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        if is_batch and len(prompt) > 1:
+            raise ValueError("send one prompt in each request; those sent at once share a batch")
+        return prompt[0] if is_batch else prompt
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.echo and self.stream:
+            raise ValueError("this server does not support echo with stream")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    async def prompt_tokens(self, chat: Chat, max_tokens: int) -> list[int]:
+        if not isinstance(self.prompt, str):
+            return self.prompt
+        start = chat.tokenizer.bos_token
+        has_start = bool(start) and self.prompt.startswith(start)
+        encode = partial(chat.tokenizer.encode, add_special_tokens=not has_start, verbose=False)
+        return await tokenized(encode, self.prompt, max_tokens=max_tokens)
+
+    def params(self, room: int) -> SamplingParams:
+        params = super().params(room)
+        if self.echo and self.logprobs is not None:
+            return replace(params, prompt_logprobs=True, prompt_top_logprobs=self.logprobs)
+        return params

@@ -1,0 +1,109 @@
+"""Answers one request, whole or as a stream. It knows a Chat and a way to sample, and nothing of the server."""
+
+import asyncio
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from itertools import repeat
+from typing import Any
+
+from treadle.chat import Chat
+from treadle.engine.sequence import OnToken
+from treadle.server.openai_api.bodies import Body, ChatBody, TextBody
+from treadle.server.openai_api.formats import ChatFormat, Format, Json, Piece, Scored, TextFormat
+from treadle.server.openai_api.text import Decoder, TextStream
+from treadle.types import Sample, SamplingParams
+from treadle.types.sampling import TopLogprobs
+
+INLINE_TOKENS = 1024
+
+SampleCall = Callable[[list[int], SamplingParams, OnToken | None], Coroutine[Any, Any, list[Sample]]]
+Drawn = tuple[int, float, TopLogprobs]
+
+
+class Completion:
+    def __init__(self, body: Body, prompt: list[int], chat: Chat, max_tokens: int) -> None:
+        """`max_tokens` is the limit on the prompt and an answer together."""
+        self._body, self._prompt, self._chat = body, prompt, chat
+        self._params = body.params(max_tokens - len(prompt))
+        self._format: Format = ChatFormat() if isinstance(body, ChatBody) else TextFormat()
+        self._decoder = Decoder(chat)
+        self._texts: dict[int, TextStream] = defaultdict(lambda: TextStream(self._decoder, body.stop))
+        self._begun: set[int] = set()
+        id = f"{self._format.id_prefix}-{uuid.uuid4().hex}"
+        self._head = {"id": id, "created": int(time.time()), "model": body.model}
+
+    async def whole(self, sample: SampleCall) -> Json:
+        samples = await sample(self._prompt, self._params, None)
+        tokens = sum(len(each.tokens) + len(each.prompt_logprobs or ()) for each in samples)
+        if tokens * (1 + self._params.top_logprobs) <= INLINE_TOKENS:
+            return self._reply(samples)
+        return await asyncio.to_thread(self._reply, samples)
+
+    async def chunks(self, sample: SampleCall) -> AsyncGenerator[Json, None]:
+        """A refusal is raised before the first chunk. Closing the generator ends the sampling."""
+        loop = asyncio.get_running_loop()
+        drawn: asyncio.Queue[tuple[int, Drawn] | None] = asyncio.Queue()
+
+        def on_token(index: int, token: int, logprob: float, likeliest: TopLogprobs) -> None:
+            loop.call_soon_threadsafe(drawn.put_nowait, (index, (token, logprob, likeliest)))
+
+        sampling = asyncio.create_task(sample(self._prompt, self._params, on_token))
+        sampling.add_done_callback(lambda _: drawn.put_nowait(None))
+        try:
+            while event := await drawn.get():
+                index, token = event
+                piece = self._write(Piece(), self._texts[index], [token])
+                if piece.text or piece.tokens:
+                    yield self._chunk(index, piece, None)
+            samples = sampling.result()
+        finally:
+            sampling.cancel()
+        for index, each in enumerate(samples):
+            yield self._chunk(index, Piece(self._texts[index].finish()), each.finish)
+        if self._body.stream_options.include_usage:
+            yield self._head | {"object": self._format.chunk_object, "choices": [], "usage": self._usage(samples)}
+
+    def _reply(self, samples: list[Sample]) -> Json:
+        echo, choices = self._echo(samples[0]), []
+        for index, each in enumerate(samples):
+            text = self._texts[index]
+            text.decoded = len(echo.text)
+            drawn = zip(each.tokens, each.logprobs, each.top_logprobs or repeat([]), strict=False)
+            piece = self._write(Piece(echo.text, [*echo.tokens]), text, drawn)
+            choices.append(self._format.whole(piece.text + text.finish()) | self._choice(index, piece, each.finish))
+        return self._head | {"object": self._format.whole_object, "choices": choices, "usage": self._usage(samples)}
+
+    def _echo(self, sample: Sample) -> Piece:
+        body = self._body
+        if not (isinstance(body, TextBody) and body.echo):
+            return Piece()
+        likeliest: Iterable[TopLogprobs] = sample.prompt_top_logprobs or repeat([])
+        given = list(zip(self._prompt, sample.prompt_logprobs or repeat(0.0), likeliest, strict=False))
+        if isinstance(body.prompt, str) and self._prompt[1:] == self._chat.encode_text(body.prompt):
+            del given[0]  # The tokenizer added a start token, which the client did not send.
+        piece = self._write(Piece(), TextStream(self._decoder), given, hide_stop_ids=False)
+        return Piece(body.prompt if isinstance(body.prompt, str) else self._decoder.text(body.prompt), piece.tokens)
+
+    def _write(self, piece: Piece, text: TextStream, drawn: Iterable[Drawn], *, hide_stop_ids: bool = True) -> Piece:
+        for token, logprob, likeliest in drawn:
+            if hide_stop_ids and token in self._chat.stop_ids:
+                continue
+            if self._body.alternatives is not None:
+                piece.tokens.append(Scored(token, logprob, likeliest, text.decoded))
+            piece.text += text.add(token)
+        return piece
+
+    def _chunk(self, index: int, piece: Piece, finish: str | None) -> Json:
+        choice = self._format.chunk(piece.text, first=index not in self._begun) | self._choice(index, piece, finish)
+        self._begun.add(index)
+        return self._head | {"object": self._format.chunk_object, "choices": [choice]}
+
+    def _choice(self, index: int, piece: Piece, finish: str | None) -> Json:
+        logprobs = None if self._body.alternatives is None else self._format.logprobs(piece.tokens, self._decoder)
+        return {"index": index, "logprobs": logprobs, "finish_reason": finish}
+
+    def _usage(self, samples: list[Sample]) -> Json:
+        read, written = len(self._prompt), sum(len(each.tokens) for each in samples)
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
