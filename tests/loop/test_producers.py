@@ -1,5 +1,6 @@
 """Trainers whose trajectories come from elsewhere."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +12,7 @@ import tiny
 
 import treadle
 from treadle import TreadleError
+from treadle.queue.orders import OrderBook
 
 
 def configured(run_config, source, **changes):
@@ -39,8 +41,29 @@ def test_two_dispatchers_give_the_run_that_the_trainer_gives_alone(run_config, r
 def test_a_dispatcher_with_other_data_is_refused(run_config):
     with pytest.raises(TreadleError, match="expected 4 groups and got 0"):
         treadle.train(configured(run_config, "dispatch", **{"queue.deadline": 0.1}))
-    with pytest.raises(TreadleError, match="Use its config"):
-        treadle.dispatch(configured(run_config, "dispatch", seed=1))
+    for change in ({"seed": 1}, {"reward": "exact"}):
+        with pytest.raises(TreadleError, match="Use its config"):
+            treadle.dispatch(configured(run_config, "dispatch", **change))
+
+
+def test_a_dispatcher_waits_for_a_finished_run_to_be_extended(run_config):
+    for steps in (1, 2):
+        config = configured(run_config, "dispatch", steps=steps)
+        with ThreadPoolExecutor() as threads:
+            producer = threads.submit(treadle.dispatch, config)
+            time.sleep(0.5)
+            assert len(treadle.train(config).metrics) == steps
+            producer.result()
+
+
+def test_a_part_that_comes_after_the_deadline_leaves_the_ledger_whole(tmp_path):
+    queue = treadle.SqliteQueue(tmp_path / "queue.sqlite")
+    queue.open_group("g", 1)
+    queue.put([tiny.trajectory(part=0, parts=3)])
+    OrderBook(queue).give_up(-1)
+    assert [t.reason for t in queue.take(1, step=1)[0]] == ["deadline"]
+    assert queue.put([tiny.trajectory(part=2, parts=3)]) == 0
+    assert queue.ledger() == {"started": 1, "trained": 1, "pending": 0}
 
 
 def test_free_producers_may_start_first_and_a_short_stream_is_reported(run_config):
@@ -104,13 +127,16 @@ def test_bad_records_are_set_aside_and_ungraded_ones_are_graded(run_config, tiny
         tiny.trajectory("bad", 2, np.inf),
         tiny.trajectory("bad", 3, prompt=[]),
         tiny.trajectory("bad", 4, version=7),
+        tiny.trajectory("bad", 5, routes=np.zeros((3, 2, 2), np.uint8)),
+        tiny.trajectory("bad", 6, None, answer=[tiny.VOCAB], status="failed"),
+        tiny.trajectory("bad", 7, turns=(treadle.Turn(2, 4, np.nan),)),
     ]
     put_groups(run_config, bad, good)
     run = treadle.train(configured(run_config, "outside", steps=1, reward="exact", **{"rollout.prompts": 2}))
     records = runs.records(run.path)
-    assert [r["dropped"] for r in records] == ["invalid"] * 5 + [None, None, None, "ungraded"]
+    assert [r["dropped"] for r in records] == ["invalid"] * 8 + [None, None, None, "ungraded"]
     assert "outside the vocabulary" in records[0]["error"] and "no such row or prompt" in records[-1]["error"]
-    assert [(r["reward"], r["row"]) for r in records[5:7]] == [(1, 3), (0, 5)]
+    assert [(r["reward"], r["row"]) for r in records[8:10]] == [(1, 3), (0, 5)]
     assert 0 < run.metrics[0]["train/grad_norm"] < np.inf
 
 

@@ -86,6 +86,10 @@ async def crash():
     raise OSError("the tool is gone")
 
 
+async def cancel_itself():
+    raise asyncio.CancelledError
+
+
 async def cheat():
     return Step(reward=float("nan"))
 
@@ -96,6 +100,7 @@ async def cheat():
         (crash, "error", "the tool is gone"),
         (partial(asyncio.sleep, 60), "timeout", "0.2 s"),
         (cheat, "error", "finite"),
+        (cancel_itself, "error", "Cancelled"),
     ],
 )
 def test_a_failing_environment_gives_a_masked_trajectory_and_is_closed(tiny_model, fault, reason, error):

@@ -200,6 +200,12 @@ def test_one_tenants_broken_adapter_does_not_fail_anothers_samples(serve, tiny_m
             assert "not finite" in str(error) and np.isfinite(sample.logprobs).all()
 
 
+def test_a_cache_hit_never_comes_from_another_key(serve):
+    with serve() as server, connect(server) as first, connect(server, "tml-b") as second:
+        samplers = [treadle.RemoteSampler(connection) for connection in (first, second, first)]
+        assert [draw(sampler).cached_tokens for sampler in samplers] == [0, 0, 1]
+
+
 def test_a_latecomer_does_not_wait_behind_a_flood():
     async def scenario():
         gate, order = FairGate(2), []

@@ -32,10 +32,13 @@ class NativeSampler:
         return await asyncio.wrap_future(self.submit(prompt, params))
 
     def submit(
-        self, prompt: Sequence[int], params: SamplingParams, on_token: OnToken | None = None
+        self, prompt: Sequence[int], params: SamplingParams, on_token: OnToken | None = None, scope: str = ""
     ) -> Future[list[Sample]]:
-        """`sample` for code with no event loop. Cancelling the future ends the work."""
-        request = Request([int(token) for token in prompt], params, self.chat, on_token)
+        """`sample` for code with no event loop. Cancelling the future ends the work.
+
+        Cached prefixes are shared only within a `scope`, since a cache hit tells what somebody else has sent.
+        """
+        request = Request([int(token) for token in prompt], params, self.chat, on_token, scope)
         self._engine.check(request)
         with self._lock:
             if self._closed:

@@ -7,12 +7,15 @@ stays in the tree until its space is needed, so that a later request with the sa
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 PAGE_TOKENS = 16
+
+CacheKey = tuple[str | None, str]
+"""An adapter, and a scope within which its prefixes are shared."""
 
 
 @dataclass(eq=False)
@@ -49,21 +52,21 @@ class PagePool:
         self.size = size
         self._unused = list(range(size - 1, -1, -1))  # A stack, so that the store grows no further than it must.
         self._idle: OrderedDict[Page, None] = OrderedDict()  # Oldest first, and children before their parents.
-        self._roots: dict[Hashable, Page] = {}
+        self._roots: dict[CacheKey, Page] = {}
 
     @property
     def available(self) -> int:
         return len(self._unused) + len(self._idle)
 
-    def root(self, policy: Hashable) -> Page:
-        if policy not in self._roots:
-            root = self._roots[policy] = Page(-1, users=1)
+    def root(self, key: CacheKey) -> Page:
+        if key not in self._roots:
+            root = self._roots[key] = Page(-1, users=1)
             root.root = root
-        return self._roots[policy]
+        return self._roots[key]
 
-    def match(self, policy: Hashable, tokens: Sequence[int]) -> Match:
+    def match(self, key: CacheKey, tokens: Sequence[int]) -> Match:
         # Sequences that wrote the same tokens at the same time have a page each, so several paths may fit.
-        frontier, length = [self.root(policy)], 0
+        frontier, length = [self.root(key)], 0
         while True:
             wanted = list(tokens[length : length + PAGE_TOKENS])
             candidates = [page for parent in frontier for page in parent.children.get(wanted[0], ())] if wanted else []
@@ -104,16 +107,17 @@ class PagePool:
                 else:
                     self._discard(page)
 
-    def forget(self, policy: Hashable) -> None:
-        """Makes a policy's pages unfindable. Sequences that hold some keep them until they end."""
-        if root := self._roots.pop(policy, None):
+    def forget(self, adapter: str | None) -> None:
+        """Makes an adapter's pages unfindable. Sequences that hold some keep them until they end."""
+        for key in [key for key in self._roots if key[0] == adapter]:
+            root = self._roots.pop(key)
             root.users = 0
             for page in [page for page in self._idle if page.root is root]:
                 self._discard(page)
 
     def forget_all(self) -> None:
-        for policy in list(self._roots):
-            self.forget(policy)
+        for adapter, _ in list(self._roots):
+            self.forget(adapter)
         self._unused.sort(reverse=True)
 
     def _discard(self, page: Page) -> None:

@@ -92,7 +92,7 @@ class Scheduler:
     def _match(self, sequence: Sequence) -> Match:
         tokens = sequence.reusable_tokens()
         while True:
-            match = self.pool.match(sequence.params.adapter, tokens)
+            match = self.pool.match(sequence.request.cache_key, tokens)
             known = min(match.length, len(sequence.routes))
             if self._store.routes is None or not known:
                 return match
@@ -123,9 +123,9 @@ class Scheduler:
         if len(pages) >= pages_for(tokens):
             return
         while len(pages) < pages_for(tokens):
-            pages.append(self.pool.allocate(pages[-1] if pages else self.pool.root(sequence.params.adapter)))
+            pages.append(self.pool.allocate(pages[-1] if pages else self.pool.root(sequence.request.cache_key)))
         sequence.slots = slots_of(pages)
 
     @staticmethod
     def _next_tokens(sequence: Sequence, start: int) -> Hashable:
-        return sequence.params.adapter, hash(tuple(sequence.tokens[: start + WORTH_WAITING]))
+        return sequence.request.cache_key, hash(tuple(sequence.tokens[: start + WORTH_WAITING]))

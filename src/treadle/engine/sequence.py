@@ -22,7 +22,10 @@ OnToken = Callable[[int, int, float, TopLogprobs], None]
 
 
 class Request:
-    def __init__(self, prompt: Ids[int], params: SamplingParams, chat: Chat, on_token: OnToken | None = None) -> None:
+    def __init__(
+        self, prompt: Ids[int], params: SamplingParams, chat: Chat, on_token: OnToken | None = None, scope: str = ""
+    ) -> None:
+        self.cache_key = params.adapter, scope
         self.on_token = on_token
         self.prompt_top_logprobs: list[TopLogprobs] = [[]]
         self.prompt, self.params, self.chat = list(prompt), params, chat

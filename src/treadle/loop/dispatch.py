@@ -43,7 +43,7 @@ def dispatch(
 def _fill_orders(config: Config, inputs: Inputs, link: Link, sampler: Sampler, shard: tuple[int, int]) -> None:
     from treadle.loop.outposts import orders_digest
 
-    follower, schedule = Follower(link, sampler), Schedule(inputs.tasks, config.seed, config.data.shuffle)
+    follower, schedule = Follower(link, sampler, config.steps), Schedule(inputs.tasks, config.seed, config.data.shuffle)
     digest, deadline = orders_digest(config, inputs), config.queue.deadline
     previous, last_news = None, time.monotonic()
     producer: Producer | None = None
@@ -58,9 +58,7 @@ def _fill_orders(config: Config, inputs: Inputs, link: Link, sampler: Sampler, s
                 time.sleep(POLL_SECONDS)
                 continue
             if bulletin.digest != digest:
-                raise TreadleError(
-                    "The trainer has another model, data, seed, temperature or max_tokens. Use its config."
-                )
+                raise TreadleError("The trainer has another model, data, seed, reward or sampling. Use its config.")
             if producer is None or previous is None or previous.restart != bulletin.restart:
                 if producer:
                     producer.close()  # Its episodes may hold tokens from weights that were abandoned.
@@ -78,7 +76,7 @@ def _fill_orders(config: Config, inputs: Inputs, link: Link, sampler: Sampler, s
 def _sample_freely(
     config: Config, inputs: Inputs, link: Link, sampler: Sampler, shard: tuple[int, int], groups: int | None
 ) -> None:
-    rollout, tasks, follower = config.rollout, inputs.tasks[shard[0] :: shard[1]], Follower(link, sampler)
+    rollout, tasks, follower = config.rollout, inputs.tasks[shard[0] :: shard[1]], Follower(link, sampler, config.steps)
     collector = Collector(
         inputs.player(sampler).environment,
         sampler,
@@ -98,9 +96,11 @@ def _sample_freely(
     sent, restart = 0, first.restart if first else 0
     with collector:
         for group in collector:
+            # What was sent before a restart may have been dropped, and a dropped group takes nothing more.
+            name = f"{group[0].group}.{restart}" if restart else group[0].group
             waiting_since = time.monotonic()
             while not ((bulletin := follower.catch_up()) and bulletin.finished):
-                if link.open_group(group[0].group, rollout.group_size):
+                if link.open_group(name, rollout.group_size):
                     break
                 if time.monotonic() - waiting_since > config.queue.deadline:
                     raise TreadleError(
@@ -111,6 +111,8 @@ def _sample_freely(
                 break
             if bulletin and bulletin.restart != restart:
                 raise TreadleError(f"The trainer has restarted, after {sent} groups. Start this producer again.")
-            link.put([replace(trajectory, restart=restart) for trajectory in group])
-            sent += 1
+            if link.put([replace(trajectory, group=name, restart=restart) for trajectory in group]):
+                sent += 1
+            else:
+                log.warning("The queue has the group %s already. Give this producer another --seed for new ones.", name)
     log.info("Sent %d groups.", sent)

@@ -30,7 +30,9 @@ class Feed:
     ) -> None:
         self._config, self._queue, self._link, self._book = config, queue, link, OrderBook(queue)
         restart = self._book.roll_back(start)
-        self._screen = Screen(inputs, queue, grade=config.queue.source == "outside")
+        self._screen = Screen(
+            inputs, queue, grade=config.queue.source == "outside", has_teacher=bool(config.algorithm.teacher)
+        )
         self._patience = 1  # A reward that has never worked gets no second chance.
         self._most_flat = config.rollout.max_flat_groups or max(FLAT_GROUPS, FLAT_BATCHES * config.rollout.prompts)
         self._producer: Reader | Producer | Outposts

@@ -1,10 +1,11 @@
 """The trainer's side of producers in other processes: it publishes weights and orders for them."""
 
-import json
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from treadle.files import UNFINISHED, new_folder, remove_folder
 from treadle.loop.config import Config
@@ -19,9 +20,13 @@ POLL_SECONDS = 0.02
 
 
 def orders_digest(config: Config, inputs: Inputs) -> str:
-    """Covers all that turns a ticket into an episode's prompt and random stream."""
-    deciding = [inputs.digest, config.seed, config.data.shuffle, config.rollout.temperature, config.rollout.max_tokens]
-    return f"{derive_seed(json.dumps([*deciding, Path(config.model).name])):x}"
+    """Covers all that turns a ticket into a graded episode. Of a path only the last part counts, as machines differ."""
+    rollout = {"temperature", "max_tokens", "stop", "max_turns"}
+    keys: Any = {"data": {"shuffle"}, "rollout": rollout} | dict.fromkeys(
+        ("model", "seed", "reward", "environment", "chat"), True
+    )
+    settings = re.sub(r'"[^"]*/', '"', config.model_dump_json(include=keys))
+    return f"{derive_seed(inputs.digest, settings):x}"
 
 
 class Outposts:

@@ -14,7 +14,8 @@ from treadle.types import Task, Trajectory
 
 
 class Screen:
-    def __init__(self, inputs: Inputs, queue: SqliteQueue, *, grade: bool) -> None:
+    def __init__(self, inputs: Inputs, queue: SqliteQueue, *, grade: bool, has_teacher: bool) -> None:
+        self._needs_temperature_1 = has_teacher
         self._inputs, self._chat, self._queue, self._grades = inputs, inputs.chat, queue, grade
 
     def check(self, trajectories: list[Trajectory], version: int) -> list[Trajectory]:
@@ -31,10 +32,12 @@ class Screen:
         return checked
 
     async def _check(self, t: Trajectory, version: int) -> Trajectory:
-        if t.status == "failed":
+        if t.status == "failed" and not len(t.tokens):
             return t
         if fault := self._fault(t, version):
             return Trajectory.failed(t.group, t.episode, "invalid", fault, part=t.part, parts=t.parts, row=t.row)
+        if t.status == "failed":
+            return t
         start = t.turns[0].start if t.turns else int(t.mask.argmax()) if t.mask.any() else len(t.tokens)
         prompt, answer = t.tokens[:start].tolist(), t.tokens[start:].tolist()
         if not t.prompt:
@@ -55,7 +58,14 @@ class Screen:
             return f"It has token ids outside the vocabulary of {self._chat.vocab_size}."
         if len(t.tokens) > self._chat.context:
             return f"It has {len(t.tokens)} tokens, and the model's context is {self._chat.context}."
-        if not np.isfinite(t.logprobs[t.mask]).all() or not math.isfinite(t.reward or 0):
+        rewards = t.reward, *t.rewards.values(), *(turn.reward for turn in t.turns)
+        if not all(0 <= turn.start <= turn.end <= len(t.tokens) for turn in t.turns):
+            return "Its turns lie outside its tokens."
+        if t.routes is not None and self._chat.routing is None:
+            return "It has routes, and the model has no experts."
+        if self._needs_temperature_1 and t.temperature != 1:
+            return f"Its temperature is {t.temperature}, and a teacher scores at 1."
+        if not np.isfinite(t.logprobs[t.mask]).all() or not all(math.isfinite(reward or 0) for reward in rewards):
             return "Its log-probs or its reward are not finite."
         if (
             t.routes is not None

@@ -59,7 +59,7 @@ def load_teacher(name: str, config: Config, inputs: Inputs) -> Sampler:
     target = find_target(name)
     chat = Chat(target.settings["model"])
     check_teacher(chat, config, inputs)
-    return target.sampler(config, chat)
+    return target.sampler(config.model_copy(update={"server": None}), chat)
 
 
 def check_teacher(teacher: Chat, config: Config, inputs: Inputs) -> None:

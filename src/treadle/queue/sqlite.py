@@ -132,14 +132,18 @@ class SqliteQueue:
         self.db.query("INSERT OR REPLACE INTO notes VALUES (?, ?)", name, value)
 
     def _put_in_group(self, db: sqlite3.Connection, group: str, members: list[Trajectory]) -> int:
-        found = db.execute("SELECT number, size, oldest, newest FROM groups WHERE name = ?", (group,)).fetchone()
+        found = db.execute(
+            "SELECT number, size, arrived, oldest, newest FROM groups WHERE name = ?", (group,)
+        ).fetchone()
         if found is None:
             raise TreadleError(f"The group {group!r} was never opened.")
-        number, size, *known = found
+        number, size, arrived, *known = found
         new: dict[int, Trajectory] = {}
         for member in members:
             if not (0 <= member.episode < size and 0 <= member.part < member.parts):
                 raise TreadleError(f"{member.key} has no place in a group of {size} episodes.")
+            if arrived == size or (member.parts > 1 and _disagrees(db, number, member)):
+                continue  # It is late, and something already stands in its place.
             inserted = db.execute(
                 """INSERT OR IGNORE INTO trajectories (grp, episode, part, parts, status, reward)
                 VALUES (?, ?, ?, ?, ?, ?)""",
@@ -173,6 +177,11 @@ def _version_ranges(trajectories: list[Trajectory]) -> dict[int, tuple[int, int]
         if len(sampled := versions[versions != UNSAMPLED]):
             ranges[restart] = int(sampled.min()), int(sampled.max())
     return ranges
+
+
+def _disagrees(db: sqlite3.Connection, number: int, member: Trajectory) -> bool:
+    other = "SELECT 1 FROM trajectories WHERE grp = ? AND episode = ? AND parts != ?"
+    return db.execute(other, (number, member.episode, member.parts)).fetchone() is not None
 
 
 def arrived_episodes(db: sqlite3.Connection, number: int) -> set[int]:

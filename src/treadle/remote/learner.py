@@ -1,5 +1,6 @@
 """The Learner whose weights are on a server."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +17,8 @@ from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_
 from treadle.remote.connection import Connection
 from treadle.remote.wire import Create, Saved, Score, Update
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Scores, Weights
+
+log = logging.getLogger(__name__)
 
 
 class RemoteTensors(Mapping[str, Tensor]):
@@ -97,6 +100,8 @@ class RemoteLearner:
 
     def save(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER) -> None:
         saved, folder = self._connection.call(f"policies/{self._id(adapter)}/save", None, Saved), Path(folder)
+        if (size := (len(saved.weights) + len(saved.optimizer or b"")) / 2**20) > self._connection.body_mb:
+            log.warning("To resume from this checkpoint there, the server needs limits.body_mb above %.0f.", size + 1)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / WEIGHTS).write_bytes(saved.weights)
         (folder / OPTIMIZER).write_bytes(saved.optimizer or b"")

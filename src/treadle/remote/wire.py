@@ -23,6 +23,7 @@ class Welcome(msgspec.Struct):
     session: str
     dtype: str
     session_seconds: float
+    body_mb: float
 
 
 class Draw(Message):

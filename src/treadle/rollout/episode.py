@@ -123,7 +123,9 @@ class _Episode:
         try:
             async with deadline:
                 yield
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():  # Not the environment's own, but meant for us.
+                raise
             if deadline.expired():
                 raise _EnvironmentFailure("timeout", f"{what} took over {self.player.timeout:g} s.") from error
             raise _EnvironmentFailure("error", f"{what} raised {type(error).__name__}: {error}") from error

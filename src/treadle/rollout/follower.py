@@ -11,13 +11,15 @@ WHOLE_MODEL = "model.safetensors"
 
 
 class Follower:
-    def __init__(self, link: Link, sampler: Sampler) -> None:
-        self._link, self._sampler = link, sampler
+    def __init__(self, link: Link, sampler: Sampler, steps: int) -> None:
+        self._link, self._sampler, self._steps = link, sampler, steps
         self._loaded: tuple[int, int] | None = None
 
     def catch_up(self) -> Bulletin | None:
         """The latest bulletin, whose weights the sampler now has."""
         bulletin = self._link.bulletin()
+        if bulletin and bulletin.finished and self._loaded is None and bulletin.version < self._steps:
+            return None  # It is left from a shorter run, which the trainer is about to extend.
         while bulletin and bulletin.weights and (bulletin.restart, bulletin.version) != self._loaded:
             try:
                 self._sampler.update_weights(_read(Path(bulletin.weights), bulletin.version))

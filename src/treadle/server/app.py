@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from treadle.errors import TreadleError
 from treadle.remote.wire import ERROR_HEADER
-from treadle.server import monitoring, remote_api, sampler_api
+from treadle.server import monitoring, openai_api, remote_api, sampler_api, tinker_api
 from treadle.server.config import ServerConfig
 from treadle.server.keys import Keys
 from treadle.server.requests import BoundedBody, error_response
@@ -26,7 +26,9 @@ SHUTDOWN_SECONDS = 10
 ROUTERS = [
     monitoring.router,
     sampler_api.router,
+    openai_api.router,
     remote_api.router,
+    tinker_api.router,
 ]
 
 

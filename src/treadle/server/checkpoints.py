@@ -76,6 +76,10 @@ class CheckpointStore:
         form = f"tinker://<model id>/<{'|'.join(get_args(Kind))}>/<name>"
         raise NotFound(f"This key has no checkpoint {uri!r}. A save returns one, as {form}.")
 
+    def with_id(self, id: str) -> Checkpoint | None:
+        """Whoever owns it: for a link that proves its own right."""
+        return next((checkpoint for checkpoint in self._known.values() if checkpoint.id == id), None)
+
     def expired(self) -> list[Checkpoint]:
         return [each for each in self._known.values() if each.expires is not None and each.expires < time.time()]
 

@@ -1,4 +1,4 @@
-"""Shares the engine's batch among tenants."""
+"""Shares the engine's batch, or the learner's time, among tenants."""
 
 import asyncio
 import contextlib

@@ -14,9 +14,12 @@ from treadle.device import on_device_thread
 from treadle.learner.local import LocalLearner
 from treadle.model.config import LoraConfig
 from treadle.server.config import Limits
+from treadle.server.fairness import FairGate
 from treadle.server.refusals import NotFound, Refusal
 from treadle.server.sessions import Session
 from treadle.types import AdamStep, Loss, PassResult, Row, Weights
+
+CONCURRENT_PASSES = 3  # They take turns on the device. Fewer than the threads of the event loop, which others need.
 
 
 @dataclass(eq=False)
@@ -39,6 +42,7 @@ class Policies:
 
     def __init__(self, learner: LocalLearner, limits: Limits, spill: Path) -> None:
         self._learner, self._limits, self._spill = learner, limits, spill
+        self._gate = FairGate(CONCURRENT_PASSES)
         self.live: dict[str, Policy] = {}
 
     def of(self, tenant: str) -> list[Policy]:
@@ -60,6 +64,7 @@ class Policies:
         seed: int = 0,
         metadata: dict[str, Any] | None = None,
         value_head: bool = False,
+        peft_folder: Path | None = None,
     ) -> Policy:
         """`id` must start with the session's own, so that no tenant can take or probe another's."""
         if not id.startswith(session.id) or id in self.live:
@@ -69,10 +74,11 @@ class Policies:
         if len(self.of(session.tenant)) >= self._limits.adapters:
             raise Refusal(f"This key is training {self._limits.adapters} adapters, which is limits.adapters.")
         policy = self.live[id] = Policy(id, session, lora, metadata or {}, value_head)
+        start = lora.model_copy(update={"init": str(peft_folder)}) if peft_folder else lora
         try:
             async with policy.lock:
                 await asyncio.to_thread(
-                    self._learner.add_adapter, policy.name, lora, seed=seed % 2**63, value_head=value_head
+                    self._learner.add_adapter, policy.name, start, seed=seed % 2**63, value_head=value_head
                 )
                 policy.resident = True
         except BaseException:
@@ -80,11 +86,14 @@ class Policies:
             raise
         return policy
 
-    async def run(self, policy: Policy | None, rows: Sequence[Row], loss: Loss | None = None) -> PassResult:
+    async def run(
+        self, policy: Policy | None, rows: Sequence[Row], loss: Loss | None = None, *, tenant: str = ""
+    ) -> PassResult:
         """A forward pass, and with a loss the backward pass too. With no policy, the base model scores the rows."""
         if policy is None:
-            return await asyncio.to_thread(self._learner.forward, rows, adapter=None)
-        async with self._using(policy):
+            async with self._gate.admitted(tenant, 1):
+                return await asyncio.to_thread(self._learner.forward, rows, adapter=None)
+        async with self._using(policy), self._gate.admitted(policy.session.tenant, 1):
             if loss is None:
                 return await asyncio.to_thread(self._learner.forward, rows, adapter=policy.name)
             policy.has_gradient = True

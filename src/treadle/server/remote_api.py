@@ -43,7 +43,9 @@ def _reply(message: object = None) -> Response:
 @router.post("")
 async def open_session(service: TheService, tenant: Tenant, body: Body) -> Response:
     service.check_model(decode(body, str))
-    return _reply(Welcome(service.sessions.open(tenant).id, service.dtype, service.config.session_seconds))
+    return _reply(
+        Welcome(service.sessions.open(tenant).id, service.dtype, service.config.session_seconds, service.limits.body_mb)
+    )
 
 
 @router.post("/{session_id}/heartbeat")
@@ -106,7 +108,9 @@ async def score(service: TheService, session: Own, body: Body) -> Response:
     if message.backward and not (policy and all(row.inputs and row.inputs.keys() <= scores for row in message.rows)):
         raise Refusal(f"A backward pass needs a policy, and rows with gradients for some of {sorted(scores)}.")
     with service.queued(session.tenant):
-        result = await service.policies.run(policy, message.rows, _linear_loss if message.backward else None)
+        result = await service.policies.run(
+            policy, message.rows, _linear_loss if message.backward else None, tenant=session.tenant
+        )
     return _reply(None if message.backward else result)
 
 

@@ -108,7 +108,7 @@ class Service:
         with self.queued(tenant):
             async with self.gate.admitted(tenant, params.n), contextlib.AsyncExitStack() as stack:
                 name = await stack.enter_async_context(self.snapshots.loaded(snapshot)) if snapshot else None
-                pending = self._sampler.submit(prompt, replace(params, adapter=name), on_token)
+                pending = self._sampler.submit(prompt, replace(params, adapter=name), on_token, scope=tenant)
                 samples = await asyncio.wrap_future(pending)
         self.sampled_tokens += sum(len(sample.tokens) for sample in samples)
         return samples
@@ -160,14 +160,17 @@ class Service:
     async def restore(
         self, session: Session, id: str, uri: str, *, optimizer: bool, metadata: dict[str, Any] | None = None
     ) -> Policy:
-        """A new policy from a checkpoint of kind `weights`."""
+        """A new policy from a checkpoint."""
         checkpoint = self._usable(session.tenant, uri)
+        lora, folder = LoraConfig.model_validate(checkpoint.lora), self.checkpoints.folder(checkpoint)
+        create = partial(self.policies.create, session, id, lora, metadata=metadata or checkpoint.run_metadata)
         if checkpoint.kind != "weights":
-            raise Refusal(f"{uri} is for sampling. Training resumes from a checkpoint of kind `weights`.")
-        lora = LoraConfig.model_validate(checkpoint.lora)
-        policy = await self.policies.create(session, id, lora, metadata=metadata or checkpoint.run_metadata)
+            if optimizer:
+                raise Refusal(f"{uri} has no optimizer. Only a checkpoint of kind `weights` has one.")
+            return await create(peft_folder=folder)
+        policy = await create()
         try:
-            await self.policies.load(policy, self.checkpoints.folder(checkpoint), optimizer=optimizer)
+            await self.policies.load(policy, folder, optimizer=optimizer)
         except BaseException:
             await self.policies.remove(policy)
             raise

@@ -65,10 +65,9 @@ class Snapshots:
         """Yields the snapshot's name in the engine, where it stays until the block ends."""
         snapshot.users += 1
         try:
-            async with snapshot.lock:
-                self.get(snapshot.tenant, snapshot.id)
-                if not snapshot.in_engine:
-                    await asyncio.to_thread(self._load, snapshot)
+            if not snapshot.in_engine or snapshot.lock.locked():
+                # Shielded: a thread cannot be cancelled, so the lock must be held until it ends.
+                await asyncio.shield(self._bring_in(snapshot))
             yield snapshot.id
         finally:
             snapshot.users -= 1
@@ -90,6 +89,12 @@ class Snapshots:
                 async with snapshot.lock:
                     if not snapshot.users and snapshot.id in self.live:
                         await asyncio.to_thread(self._spill_out, snapshot)
+
+    async def _bring_in(self, snapshot: Snapshot) -> None:
+        async with snapshot.lock:
+            self.get(snapshot.tenant, snapshot.id)
+            if not snapshot.in_engine:
+                await asyncio.to_thread(self._load, snapshot)
 
     def _load(self, snapshot: Snapshot) -> None:
         weights = snapshot.weights or (snapshot.read and snapshot.read())

@@ -61,6 +61,7 @@ class SamplingParams:
             "prompt_top_logprobs needs prompt_logprobs": self.prompt_logprobs or not self.prompt_top_logprobs,
             "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
             "stop must be a tuple of non-empty strings": not isinstance(self.stop, str) and all(self.stop),
+            "stop must be valid Unicode": not any("\ud800" <= c <= "\udfff" for text in self.stop for c in text),
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise TreadleError(f"Cannot sample: {'; '.join(broken)}.")
