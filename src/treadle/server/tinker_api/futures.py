@@ -1,0 +1,104 @@
+"""Work that a client submits in one request, and collects in another."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic import ValidationError
+
+from treadle.errors import TreadleError
+from treadle.server.refusals import Refusal
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 30.0  # The SDK gives up on a poll after 45.
+# A reply may be lost, so a result outlives its first reading.
+MOST_READ, READ_SECONDS = 256, 120.0
+UNREAD_SECONDS = 3600.0
+
+Result = dict[str, Any] | bytes
+"""JSON, or a protobuf message."""
+
+
+class Gone(Refusal):
+    """On this status the SDK submits a sample again, or stops a heartbeat."""
+
+    status = 410
+
+
+class Futures:
+    """One session's. An id is made of its request's sequence numbers, so a repeated request finds the first one."""
+
+    def __init__(self, most_unfinished: int) -> None:
+        self._most_unread = most_unfinished + MOST_READ  # A whole queue may finish at once, with refusals besides.
+        self._tasks: dict[str, asyncio.Task[Result]] = {}
+        self._cancellable: set[str] = set()
+        self._unread: OrderedDict[str, float] = OrderedDict()
+        self._read: OrderedDict[str, float] = OrderedDict()
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._tasks
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def start(self, id: str, work: Callable[[], Awaitable[Result]], *, cancellable: bool = False) -> dict[str, Any]:
+        if id not in self._tasks:
+            self._tasks[id] = asyncio.create_task(_outcome(work))
+            self._tasks[id].add_done_callback(lambda _: self._finished(id))
+            if cancellable:
+                self._cancellable.add(id)
+        return {"request_id": id}
+
+    async def result(self, id: str) -> Result | None:
+        """None if there is none yet."""
+        if (task := self._tasks.get(id)) is None:
+            raise Gone(f"The result of {id} is no longer kept.")
+        done, _ = await asyncio.wait([task], timeout=POLL_SECONDS)  # Even if it is done, `_finished` must run first.
+        if not done:
+            return None
+        if self._unread.pop(id, None) is not None:
+            self._read[id] = time.monotonic()
+            self.forget_old()
+        return _failure("The request was cancelled.", "user") if task.cancelled() else task.result()
+
+    def cancel(self, id: str) -> None:
+        if id in self._cancellable:
+            self._tasks[id].cancel()
+
+    def cancel_all(self) -> None:
+        for id in self._cancellable:
+            self.cancel(id)
+
+    def forget_old(self) -> None:
+        for since, most, seconds in (
+            (self._read, MOST_READ, READ_SECONDS),
+            (self._unread, self._most_unread, UNREAD_SECONDS),
+        ):
+            while since and (len(since) > most or time.monotonic() - next(iter(since.values())) > seconds):
+                del self._tasks[since.popitem(last=False)[0]]
+
+    def _finished(self, id: str) -> None:
+        self._cancellable.discard(id)
+        self._unread[id] = time.monotonic()
+        self.forget_old()
+
+
+async def _outcome(work: Callable[[], Awaitable[Result]]) -> Result:
+    """A failure is a result too: the SDK would poll an error status again, without pause or end."""
+    try:
+        return await work()
+    except TreadleError as error:
+        return _failure(str(error), "user")
+    except ValidationError as error:
+        return _failure("; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors()), "user")
+    except Exception as error:
+        log.exception("A request failed")
+        return _failure(f"The server failed with {type(error).__name__}. Its log has the details.", "server")
+
+
+def _failure(message: str, category: str) -> Result:
+    return {"error": message.encode(errors="backslashreplace").decode(), "category": category}
