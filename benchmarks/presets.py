@@ -21,7 +21,7 @@ def run(preset, steps):
         lines = treadle.train("extract", changes, quiet=True).metrics
     before, after = (line["eval/test/score"] for line in lines if "eval/test/score" in line)
     rewards = [round(line["reward/mean"], 2) for line in lines if "reward/mean" in line]
-    report(preset=preset, before=before, after=after, steps=steps, rewards=rewards)
+    report(preset=preset, before=before, after=after, steps=len(rewards), rewards=rewards)
 
 
 if __name__ == "__main__":

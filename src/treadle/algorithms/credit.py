@@ -33,7 +33,8 @@ class Credit:
         if self._per_token:
             advantages = {episode: self._of_tokens(episode, old_logprobs) for episode in trained}
         else:
-            advantages = {e: a for group in by_group(episodes) for e, a in self._of_group(group, old_logprobs).items()}
+            groups = [group for group in by_group(episodes) if any(episode.length for episode in group)]
+            advantages = {e: own for group in groups for e, own in self._of_group(group, old_logprobs).items()}
         if config.teacher:
             for episode in trained:
                 shortfall = episode.read("teacher_logprobs") - episode.read(old_logprobs)
