@@ -20,5 +20,9 @@ class NotFound(Refusal):
     status = 404
 
 
+class Disconnected(Refusal):
+    """Nobody will read this one."""
+
+
 class TooLarge(Refusal):
     status = 413

@@ -65,7 +65,7 @@ async def sample(service: TheService, session: Own, body: Body, request: Request
     snapshot = service.snapshots.get(session.tenant, draw.snapshot) if draw.snapshot else None
     room = max(0, service.chat.context - len(draw.prompt))  # As in one process, an answer ends at the context.
     params = replace(draw.params, max_tokens=min(draw.params.max_tokens, room))
-    return _reply(await while_connected(request, service.sample(session.tenant, snapshot, draw.prompt, params)))
+    return _reply(await while_connected(request.receive, service.sample(session.tenant, snapshot, draw.prompt, params)))
 
 
 @router.post("/{session_id}/publish")

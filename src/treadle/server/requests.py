@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from treadle.server.refusals import Refusal, TooLarge
+from treadle.server.refusals import Disconnected, Refusal, TooLarge
 from treadle.server.service import Service
 
 T = TypeVar("T")
@@ -33,13 +33,13 @@ TheService = Annotated[Service, Depends(_service)]
 Tenant = Annotated[str, Depends(_tenant)]
 
 
-async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     """Cancels the work if the client goes away. The request's body must have been read."""
-    task, gone = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    task, gone = asyncio.create_task(work), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
-            raise Refusal("The client went away.")
+            raise Disconnected("The client went away.")
         return task.result()
     finally:
         task.cancel()

@@ -10,7 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from treadle.errors import TreadleError
 from treadle.server.openai_api.formats import Json
-from treadle.server.sampler_api.replies import Disconnected, while_connected
+from treadle.server.refusals import Disconnected
+from treadle.server.requests import while_connected
 
 HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 

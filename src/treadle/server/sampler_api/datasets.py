@@ -9,9 +9,9 @@ from pydantic import Field
 
 from treadle.rewards import Grader
 from treadle.server.refusals import NotFound, Refusal
-from treadle.server.requests import Tenant, TheService
+from treadle.server.requests import Tenant, TheService, while_connected
 from treadle.server.sampler_api.graded_tasks import GradedTasks, GradedText, NewDataset
-from treadle.server.sampler_api.replies import json_reply, while_connected
+from treadle.server.sampler_api.replies import json_reply
 from treadle.server.service import Service
 from treadle.server.sessions import Session
 from treadle.settings import Settings
