@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint docs install
+.PHONY: demo test test-cookbook lint docs install
 
 demo: .venv/installed
 	$(BIN)/treadle train extract
@@ -10,7 +10,12 @@ demo: .venv/installed
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/cookbook
+
+# tinker-cookbook's own recipes against the server, with its price look-up and telemetry switched off.
+test-cookbook: .venv/installed-dev
+	$(PIP) 'tinker-cookbook[math-rl]'
+	$(BIN)/pytest tests/cookbook
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

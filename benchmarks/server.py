@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from statistics import median
 
 import harness
 import httpx
@@ -91,7 +92,9 @@ def load():
         answered = sum(lengths == [64] for lengths in asyncio.run(post_all(url, folder, bodies)))
         stop.set()
         watcher.join()
-        slowest = f"{max(latencies) * 1000:.0f} ms, of {len(latencies)}"
+        slowest = (
+            f"{max(latencies) * 1000:.0f} ms, of {len(latencies)} with a median of {median(latencies) * 1000:.0f} ms"
+        )
     return [["Of 512 concurrent requests, answered in full", answered], ["Slowest health check meanwhile", slowest]]
 
 

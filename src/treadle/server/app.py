@@ -17,6 +17,7 @@ from treadle.remote.wire import ERROR_HEADER
 from treadle.server import monitoring, openai_api, remote_api, sampler_api, tinker_api
 from treadle.server.config import ServerConfig
 from treadle.server.keys import Keys
+from treadle.server.pacing import Turnstile, tune_interpreter
 from treadle.server.requests import BoundedBody, error_response
 from treadle.server.service import Service
 
@@ -43,6 +44,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Treadle", lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.service, app.state.keys = service, Keys(Path(service.config.state).expanduser())
     app.add_middleware(BoundedBody, limit=int(service.limits.body_mb * 2**20))
+    app.add_middleware(Turnstile, exempt=monitoring.HEALTH_PATHS)
     for router in ROUTERS:
         app.include_router(router)
 
@@ -78,6 +80,7 @@ def serve(config: ServerConfig) -> None:
         )
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("Serving %s at http://%s:%d", config.model, host, listener.getsockname()[1])
+        tune_interpreter()
         uvicorn.Server(settings).run([listener])
 
 

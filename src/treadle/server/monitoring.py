@@ -5,11 +5,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, G
 
 from treadle.server.requests import TheService
 
+HEALTH_PATHS = ("/health", "/api/v1/healthz")
+
 router = APIRouter()
 
 
-@router.get("/health")
-@router.get("/api/v1/healthz")
+@router.get(HEALTH_PATHS[0])
+@router.get(HEALTH_PATHS[1])
 async def health() -> dict[str, str]:
     return {"status": "ok"}
 
