@@ -167,7 +167,7 @@ def test_neutral_options_and_other_spellings_change_nothing(client, server):
 def test_a_failure_in_the_middle_of_a_stream_reaches_the_client(client, server, monkeypatch):
     pending = Future()
 
-    def submit(self, prompt, params, on_token):
+    def submit(self, prompt, params, on_token, scope):
         on_token(0, 70, -1.0, [])
         return pending
 

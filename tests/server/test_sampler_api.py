@@ -134,7 +134,7 @@ def test_half_a_character_and_another_model_are_refused(client):
 def test_a_client_that_leaves_ends_its_sampling(client, server, monkeypatch, route):
     endless, asked = Future(), threading.Event()
 
-    def submit(self, prompt, params, on_token):
+    def submit(self, prompt, params, on_token, scope):
         if route == "begun stream":
             on_token(0, 70, -1.0, [])
         asked.set()

@@ -111,7 +111,7 @@ def test_issued_keys_are_demanded_stored_hashed_and_can_be_revoked(serve, comman
 
 
 def test_limits_are_refused_by_name_and_allocate_nothing(serve):
-    limits = {"adapters": 2, "rank": 16, "tokens": 20, "samples": 2, "body_mb": 0.5}
+    limits = {"adapters": 2, "rank": 16, "tokens": 20, "samples": 2, "body_mb": 0.5, "rows": 3, "reply_logprobs": 40}
     with serve(limits=limits) as server, connect(server) as connection:
 
         def create(rank=4):
@@ -125,10 +125,14 @@ def test_limits_are_refused_by_name_and_allocate_nothing(serve):
         for name, call in (
             ("rank", lambda: create(17)),
             ("tokens", lambda: draw(sampler, max_tokens=19)),
+            ("rows", lambda: connection.call("score", Score(policy=None, rows=ROWS * 4), object)),
+            ("reply_logprobs", lambda: draw(sampler, top_logprobs=9)),
             ("samples", lambda: draw(sampler, n=3)),
         ):
             with pytest.raises(TreadleError, match=f"400.*limits.{name}"):
                 call()
+        with pytest.raises(TreadleError, match="16 stop strings"):
+            draw(sampler, stop=("x",) * 17)
         for encoding, pack in (("identity", bytes), ("gzip", gzip.compress), ("zstd", zstandard.compress)):
             headers = {"x-api-key": "tml-a", "content-encoding": encoding}
             post = lambda body: httpx.post(f"{server.url}/treadle/v1/sessions", content=pack(body), headers=headers)  # noqa: B023, E731

@@ -15,6 +15,7 @@ from treadle.ops import Tree
 from treadle.types import Row
 
 PACK_OVERHEAD = 32  # A micro-batch's fixed cost, in tokens.
+TARGETS_PER_TOKEN = 16  # Rows that are all alike add no tokens, but each of their targets takes memory.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,8 @@ def pack_rows(rows: Sequence[Row], budget: int) -> list[Pack]:
     order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
     walk = [inputs[index] for index in order]
     shared = [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]
-    cuts = _cheapest_cuts(np.array([len(tokens) for tokens in walk]), np.array(shared), budget)
+    scored = np.array([rows[index].mask.sum() for index in order])
+    cuts = _cheapest_cuts(np.array([len(tokens) for tokens in walk]), np.array(shared), scored, budget)
     return [_build(order[a:b], walk[a:b], [0, *shared[a + 1 : b]]) for a, b in pairwise(cuts)]
 
 
@@ -51,13 +53,14 @@ def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return int(differing[0]) if len(differing) else length
 
 
-def _cheapest_cuts(lengths: np.ndarray, shared: np.ndarray, budget: int) -> list[int]:
+def _cheapest_cuts(lengths: np.ndarray, shared: np.ndarray, scored: np.ndarray, budget: int) -> list[int]:
     """A cut costs the prefix that it makes us compute again. Dynamic programming finds the cheapest that fit."""
     added = np.concatenate([[0], np.cumsum(lengths - shared)])
+    targets = np.concatenate([[0], np.cumsum(scored)])
     cost, previous = np.zeros(len(lengths) + 1), [0] * (len(lengths) + 1)
     for end in range(1, len(lengths) + 1):
         sizes = added[end] - added[:end] + shared[:end]
-        fits = sizes <= budget
+        fits = (sizes <= budget) & (targets[end] - targets[:end] <= TARGETS_PER_TOKEN * budget)
         fits[-1] = True
         # Among equal costs, the small quadratic term prefers even packs, and so a lower peak of memory.
         options = np.where(fits, cost[:end] + shared[:end] + PACK_OVERHEAD + np.minimum(sizes / budget, 1) ** 2, np.inf)

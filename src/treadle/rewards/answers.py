@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
+_LONGEST_PLAIN = 10_000  # A Fraction takes quadratic time, so a longer number goes where there is a deadline.
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(?P<answer>.*)(?P<newline>\n?)")
@@ -36,12 +37,19 @@ def final_number(text: str) -> str | None:
 
 def plain_number(text: str) -> Fraction | None:
     """The value of a text such as `-7`, `$1,250.00`, `3/4` or `18 eggs`. None for anything harder."""
-    match = _PLAIN.fullmatch(_undecorated(text).strip())
+    match = _PLAIN.fullmatch(_undecorated(text).strip()) if len(text) <= _LONGEST_PLAIN else None
     if match is None:
         return None
     # Decimal, unlike int, reads any number of digits.
     top, bottom = Decimal(match["sign"] + match["top"].replace(",", "")), Decimal(match["bottom"] or 1)
     return Fraction(top) / Fraction(bottom)
+
+
+def readings(text: str) -> list[Fraction]:
+    """The values that a plain number or a percentage may mean: `25%` is 25 or 1/4."""
+    bare, signs = re.subn(r"\\?%$", "", text.strip())
+    number = plain_number(bare)
+    return [] if number is None else [number, number / 100] if signs else [number]
 
 
 def _undecorated(text: str) -> str:

@@ -9,7 +9,7 @@ from fractions import Fraction
 from pydantic import validate_call
 
 from treadle.errors import TreadleError
-from treadle.rewards.answers import final_number, marked_answer, plain_number
+from treadle.rewards.answers import final_number, marked_answer, plain_number, readings
 from treadle.rewards.reward import Attempt, Reward, place
 from treadle.rewards.worker import Worker
 from treadle.types import Task
@@ -34,6 +34,11 @@ class Math(Reward):
         gold_number, given_number = plain_number(gold), plain_number(given)
         if gold_number is not None and given_number is not None:
             return float(self._same_number(gold_number, given_number))
+        # math-verify reads a percentage only with some versions of its parser's runtime.
+        if ("%" in gold) != ("%" in given) and any(
+            self._same_number(a, b) for a in readings(gold) for b in readings(given)
+        ):
+            return 1.0
         return float(given == gold or await self._worker.matches(gold, given))
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import uvicorn
@@ -24,6 +25,7 @@ from treadle.server.service import Service
 log = logging.getLogger(__name__)
 
 SHUTDOWN_SECONDS = 10
+THREADS = 64
 ROUTERS = [
     monitoring.router,
     sampler_api.router,
@@ -37,11 +39,16 @@ def create_app(service: Service) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         tidying = asyncio.create_task(service.keep_tidy())
+        # These threads mostly wait for the device, so there can be many more of them than cores.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
         yield
         tidying.cancel()
+        try:
+            await asyncio.wait_for(service.finish_training(), SHUTDOWN_SECONDS)
+        except TimeoutError:
+            log.warning("Stopping while training requests are still running.")
 
-    # The interactive pages would load scripts from other hosts.
-    app = FastAPI(title="Treadle", lifespan=lifespan, docs_url=None, redoc_url=None)
+    app = FastAPI(title="Treadle", lifespan=lifespan, openapi_url=None)
     app.state.service, app.state.keys = service, Keys(Path(service.config.state).expanduser())
     app.add_middleware(BoundedBody, limit=int(service.limits.body_mb * 2**20))
     app.add_middleware(Turnstile, exempt=monitoring.HEALTH_PATHS)

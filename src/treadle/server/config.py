@@ -23,6 +23,12 @@ class Limits(Settings):
     """Likeliest tokens reported for one position."""
     queue: int = Field(4096, ge=1)
     """Requests that a key may have unfinished."""
+    queue_mb: float = Field(1024, gt=0)
+    """MiB of training batches that a key may have waiting."""
+    rows: int = Field(8192, ge=1)
+    """Rows in one training request."""
+    reply_logprobs: int = Field(2_000_000, ge=1)
+    """Prompt and top log-probs in one reply, over all its samples."""
     adapters: int = Field(8, ge=1)
     """Adapters that a key may be training at once."""
     rank: int = Field(128, ge=1)

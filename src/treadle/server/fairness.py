@@ -28,8 +28,11 @@ class FairGate:
             self._admit()
 
     def _admit(self) -> None:
-        while self._waiting and self.running.total() < self._capacity:
+        while self._waiting:
             tenant = min(self._waiting, key=self.running.__getitem__)
+            # A request holds its places until its last sequence ends, so a tenant with none is never kept out.
+            if self.running[tenant] and self.running.total() >= self._capacity:
+                return
             line = self._waiting.pop(tenant)  # Popped and put back, so that ties go round.
             sequences, turn = line.popleft()
             if line:

@@ -16,10 +16,10 @@ from treadle.model.config import LoraConfig
 from treadle.server.config import Limits
 from treadle.server.fairness import FairGate
 from treadle.server.refusals import NotFound, Refusal
-from treadle.server.sessions import Session
+from treadle.server.sessions import Session, checked_metadata
 from treadle.types import AdamStep, Loss, PassResult, Row, Weights
 
-CONCURRENT_PASSES = 3  # They take turns on the device. Fewer than the threads of the event loop, which others need.
+CONCURRENT_PASSES = 3  # They take turns on the device.
 
 
 @dataclass(eq=False)
@@ -73,7 +73,7 @@ class Policies:
             raise Refusal(f"The server trains new LoRA adapters of rank 1 to {self._limits.rank} (limits.rank).")
         if len(self.of(session.tenant)) >= self._limits.adapters:
             raise Refusal(f"This key is training {self._limits.adapters} adapters, which is limits.adapters.")
-        policy = self.live[id] = Policy(id, session, lora, metadata or {}, value_head)
+        policy = self.live[id] = Policy(id, session, lora, checked_metadata(metadata), value_head)
         start = lora.model_copy(update={"init": str(peft_folder)}) if peft_folder else lora
         try:
             async with policy.lock:
@@ -90,6 +90,8 @@ class Policies:
         self, policy: Policy | None, rows: Sequence[Row], loss: Loss | None = None, *, tenant: str = ""
     ) -> PassResult:
         """A forward pass, and with a loss the backward pass too. With no policy, the base model scores the rows."""
+        if len(rows) > self._limits.rows:
+            raise Refusal(f"{len(rows)} rows are over the limit of {self._limits.rows} (limits.rows).")
         if policy is None:
             async with self._gate.admitted(tenant, 1):
                 return await asyncio.to_thread(self._learner.forward, rows, adapter=None)

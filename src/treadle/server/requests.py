@@ -23,10 +23,14 @@ async def _service(request: Request) -> Service:
     return request.app.state.service
 
 
-async def _tenant(request: Request) -> str:
-    headers, state = request.headers, request.app.state
+def tenant_of(scope: Scope) -> str:
+    headers, state = Headers(scope=scope), scope["app"].state
     key = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
     return state.keys.tenant(key, issued_only=state.service.config.needs_issued_keys)
+
+
+async def _tenant(request: Request) -> str:
+    return tenant_of(request.scope)
 
 
 TheService = Annotated[Service, Depends(_service)]
@@ -62,9 +66,10 @@ class BoundedBody:
         self._app, self._limit = app, limit
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] != "http" or scope["method"] == "GET":
             return await self._app(scope, receive, send)
         try:
+            tenant_of(scope)  # Somebody with no key must not make us inflate or parse anything.
             body = await self._read(receive)
             if body and (encoding := Headers(scope=scope).get("content-encoding", "identity")) != "identity":
                 body = await asyncio.to_thread(self._decompress, body, encoding)

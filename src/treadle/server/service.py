@@ -30,7 +30,7 @@ from treadle.server.config import ServerConfig
 from treadle.server.fairness import FairGate
 from treadle.server.policies import Policies, Policy
 from treadle.server.refusals import Refusal
-from treadle.server.sessions import Session, Sessions
+from treadle.server.sessions import Session, Sessions, checked_metadata
 from treadle.server.snapshots import Snapshot, Snapshots
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
 
@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 SAMPLING_SLICE_SECONDS = 1.0
 TIDY_SECONDS = 0.25
+MOST_STOPS, LONGEST_STOP = 16, 256
 
 
 class Service:
@@ -60,6 +61,7 @@ class Service:
         self.checkpoints = CheckpointStore(state / "checkpoints")
         self.gate = FairGate(config.engine.max_sequences)
         self.unfinished: Counter[str] = Counter()
+        self._waiting_bytes: Counter[str] = Counter()
         self.sampled_tokens = 0
 
     def check_model(self, name: str) -> None:
@@ -78,15 +80,19 @@ class Service:
         Adapter.from_peft(self._decoder, weights.tensors, 1.0, self._decoder.dtype)
 
     @contextlib.contextmanager
-    def queued(self, tenant: str) -> Iterator[None]:
+    def queued(self, tenant: str, size: int = 0) -> Iterator[None]:
         """Counts a request against the tenant's queue for as long as the block lasts. `sample` does so itself."""
         if self.unfinished[tenant] >= self.limits.queue:
             raise Refusal(f"This key has {self.limits.queue} unfinished requests, which is limits.queue.")
+        if self._waiting_bytes[tenant] + size > self.limits.queue_mb * 2**20:
+            raise Refusal(f"This key's waiting batches are over {self.limits.queue_mb:g} MiB (limits.queue_mb).")
         self.unfinished[tenant] += 1
+        self._waiting_bytes[tenant] += size
         try:
             yield
         finally:
             self.unfinished -= Counter([tenant])
+            self._waiting_bytes -= Counter({tenant: size})
 
     def check_sampling(self, prompt: Sequence[int], params: SamplingParams) -> None:
         self.check_length(len(prompt) + params.max_tokens)
@@ -94,6 +100,12 @@ class Service:
             raise Refusal(f"{params.n} samples are over the limit of {self.limits.samples} (limits.samples).")
         if max(params.top_logprobs, params.prompt_top_logprobs) > self.limits.top_logprobs:
             raise Refusal(f"At most {self.limits.top_logprobs} top log-probs can be reported (limits.top_logprobs).")
+        of_prompt = len(prompt) * (1 + params.prompt_top_logprobs) if params.prompt_logprobs else 0
+        if params.n * (of_prompt + params.max_tokens * params.top_logprobs) > self.limits.reply_logprobs:
+            raise Refusal(f"The reply could hold over {self.limits.reply_logprobs} log-probs (limits.reply_logprobs).")
+        # The engine looks for these after every token, on everybody's time.
+        if len(params.stop) > MOST_STOPS or any(len(stop) > LONGEST_STOP for stop in params.stop):
+            raise Refusal(f"A request can have {MOST_STOPS} stop strings of up to {LONGEST_STOP} characters.")
 
     async def sample(
         self,
@@ -140,7 +152,7 @@ class Service:
             base_model=self.config.model,
             lora=policy.lora.model_dump(mode="json"),
             run_metadata=policy.metadata,
-            metadata=metadata or {},
+            metadata=checked_metadata(metadata),
             expires=None if ttl_seconds is None else time.time() + ttl_seconds,
         )
         if self.checkpoints.find(tenant, checkpoint.uri):
@@ -202,6 +214,13 @@ class Service:
             except Exception as error:  # A full disk, say. What could not leave memory is still there, and still works.
                 log.warning("Freeing idle resources failed: %s", error)
                 await asyncio.sleep(config.idle_seconds / 10)
+
+    async def finish_training(self) -> None:
+        """Returns once no training request is running. One may have been accepted with nobody waiting for it."""
+        quiet = 0
+        while quiet < 3:  # Between two requests of one model, its lock is free for a moment.
+            quiet = 0 if any(policy.lock.locked() for policy in self.policies.live.values()) else quiet + 1
+            await asyncio.sleep(0.02)
 
     def close(self) -> None:
         self._sampler.close()

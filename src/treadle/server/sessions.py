@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.server.refusals import NotFound, Refusal
+
+METADATA_BYTES = 2**16
+
+
+def checked_metadata(metadata: dict[str, Any] | None) -> dict[str, Any]:
+    if len(json.dumps(metadata)) > METADATA_BYTES:
+        raise Refusal(f"Metadata can be at most {METADATA_BYTES} bytes of JSON.")
+    return metadata or {}
 
 
 @dataclass(eq=False)
@@ -18,6 +28,7 @@ class Session:
     last_seen: float = field(default_factory=time.monotonic)
     held: dict[Any, Any] = field(default_factory=dict)
     """Whatever a set of routes keeps for this session, under keys of its own. It goes when the session does."""
+    on_close: list[Callable[[], None]] = field(default_factory=list)
 
     def touch(self) -> None:
         self.last_seen = time.monotonic()
@@ -34,7 +45,7 @@ class Sessions:
     def open(self, tenant: str, metadata: dict[str, Any] | None = None) -> Session:
         if len(self.of(tenant)) >= self._limit:
             raise Refusal(f"This key has {self._limit} open sessions, which is limits.sessions. Close one.")
-        session = Session(tenant, metadata or {})
+        session = Session(tenant, checked_metadata(metadata))
         self._open[session.id] = session
         return session
 
@@ -54,4 +65,6 @@ class Sessions:
 
     def forget(self, session: Session) -> None:
         self._open.pop(session.id, None)
+        while session.on_close:
+            session.on_close.pop()()
         session.held.clear()

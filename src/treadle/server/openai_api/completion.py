@@ -37,6 +37,7 @@ class Completion:
     async def whole(self, sample: SampleCall) -> Json:
         samples = await sample(self._prompt, self._params, None)
         tokens = sum(len(each.tokens) + len(each.prompt_logprobs or ()) for each in samples)
+        tokens += len(self._prompt) if isinstance(self._body, TextBody) and self._body.echo else 0
         if tokens * (1 + self._params.top_logprobs) <= INLINE_TOKENS:
             return self._reply(samples)
         return await asyncio.to_thread(self._reply, samples)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from treadle.chat import Chat
 
 BROKEN = "\ufffd"
+MOST_UNDECODED = 64  # Past this, the bytes are broken for good, and decoding them again and again would be quadratic.
 
 
 class Decoder:
@@ -37,7 +38,8 @@ class TextStream:
     def add(self, token: int) -> str:
         self._undecoded.append(token)
         text = self._decoder.text(self._undecoded) if len(self._undecoded) > 1 else self._decoder.token(token)
-        return "" if text.endswith(BROKEN) else self._release(text, final=False)
+        unfinished = text.endswith(BROKEN) and len(self._undecoded) < MOST_UNDECODED
+        return "" if unfinished else self._release(text, final=False)
 
     def finish(self) -> str:
         return self._release(self._decoder.text(self._undecoded), final=True)

@@ -29,8 +29,7 @@ def _plain_message(message: Message) -> Message:
 
 Messages = Annotated[list[Annotated[dict[str, Any], AfterValidator(_plain_message)]], Field(min_length=1)]
 TokenIds = list[Annotated[int, Field(strict=True, ge=0, lt=2**31)]]
-# The engine looks for these after every token, on everybody's time.
-StopStrings = Annotated[tuple[Annotated[str, Field(min_length=1, max_length=256)], ...], Field(max_length=16)]
+StopStrings = tuple[Annotated[str, Field(min_length=1)], ...]
 
 
 async def tokenized(encode: Callable[..., list[int]], *prompt: object, max_tokens: int) -> list[int]:

@@ -46,6 +46,8 @@ def read_batch(request: pb.ForwardBackwardRequest, service: Service) -> Batch:
             shape = _shape(datum, len(tokens), request.loss_fn, batch.loss, service.limits.top_logprobs)
             if (room := room - 4 * math.prod(shape) * len(datum.loss_fn_inputs)) < 0:
                 raise Refusal("With its sparse tensors filled in, the batch is over limits.body_mb.")
+            if len(batch.rows) >= service.limits.rows:
+                raise Refusal(f"The chunk is over {service.limits.rows} rows (limits.rows).")
             batch.rows.extend(_rows(tokens, {name: _dense(each, shape) for name, each in datum.loss_fn_inputs.items()}))
         except (Refusal, ValueError, IndexError) as error:  # NumPy raises the last two when sizes disagree.
             raise Refusal(f"Datum {index} of its chunk cannot be used: {error}") from error

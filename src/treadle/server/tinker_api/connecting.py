@@ -40,7 +40,9 @@ async def capabilities(service: TheService, _: Tenant) -> dict[str, Any]:
 async def create_session(body: CreateSession, service: TheService, tenant: Tenant) -> dict[str, Any]:
     body.refuse_unsupported()
     session = service.sessions.open(tenant, body.user_metadata)
-    client_of(service, tenant, session.id).display_name = body.display_name
+    client = client_of(service, tenant, session.id)
+    client.display_name = body.display_name
+    session.on_close.append(client.futures.cancel_all)
     return {"session_id": session.id}
 
 
@@ -55,9 +57,7 @@ async def heartbeat(session_id: BodyField, service: TheService, tenant: Tenant) 
 
 @router.post("/sessions/{session_id}/finish")
 async def finish(session_id: str, service: TheService, tenant: Tenant) -> None:
-    client = client_of(service, tenant, session_id)
-    client.futures.cancel_all()
-    await service.close_session(client.session)
+    await service.close_session(client_of(service, tenant, session_id).session)
 
 
 @router.post("/retrieve_future")

@@ -59,14 +59,16 @@ async def get_info(model_id: BodyField, service: TheService, tenant: Tenant) -> 
 
 @router.post("/forward_backward")
 async def forward_backward(request: Request, service: TheService, tenant: Tenant) -> dict[str, Any]:
-    message = await asyncio.to_thread(batches.parse, await request.body())
+    message = await asyncio.to_thread(batches.parse, body := await request.body())
 
     async def run(policy: Policy) -> Result:
         batch = await asyncio.to_thread(batches.read_batch, message, service)
         result = await service.policies.run(policy, batch.rows, None if message.forward_only else batch.loss)
         return await asyncio.to_thread(batches.write_output, batch, result)
 
-    return _in_order(service, tenant, bodies.Ordered(model_id=message.model_id, seq_id=message.seq_id), run, chunk=True)
+    return _in_order(
+        service, tenant, bodies.Ordered(model_id=message.model_id, seq_id=message.seq_id), run, chunk_bytes=len(body)
+    )
 
 
 @router.post("/optim_step")
@@ -144,17 +146,17 @@ def _in_order(
     body: bodies.Ordered,
     work: Callable[[Policy], Awaitable[Result]],
     *,
-    chunk: bool = False,
+    chunk_bytes: int = 0,
 ) -> dict[str, Any]:
     """Accepts the request at once, even a bad one: its `seq_id` is spent either way, and must not leave a gap."""
     policy, client = service.policies.get(tenant, body.model_id), client_of(service, tenant, body.model_id)
     order = client.orders[policy.id]
 
     async def run() -> Result:
-        turn = order.arrive(body.seq_id, chunk=chunk)
+        turn = order.arrive(body.seq_id, chunk=chunk_bytes > 0)
         try:
             body.refuse_unsupported()
-            with service.queued(tenant):
+            with service.queued(tenant, chunk_bytes):
                 await turn
                 return await work(policy)
         finally:
