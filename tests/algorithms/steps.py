@@ -1,4 +1,4 @@
-"""Helpers that run an algorithm on batches written by hand."""
+"""Helpers that run an algorithm on small, explicit batches."""
 
 import numpy as np
 import tiny

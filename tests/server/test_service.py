@@ -179,6 +179,16 @@ def test_publishing_touches_no_disk(serve, tmp_path):
         assert [path for path in (tmp_path / "state").rglob("*") if path.is_file()] == []
 
 
+def test_snapshots_in_memory_stay_bounded_however_fast_they_come(serve, monkeypatch):
+    monkeypatch.setattr("treadle.server.service.TIDY_SECONDS", 3600)
+    with serve(resident_snapshots=2) as server, connect(server) as connection:
+        policy = treadle.RemoteLearner(connection).publish().tensors.policy
+        first, *_ = [connection.call("publish", Publish(into=None, version=n, policy=policy), str) for n in range(12)]
+        assert gauge(server, "resident_snapshots") <= 4
+        draw_first = Draw(snapshot=first, prompt=[5], params=SamplingParams(max_tokens=1))
+        assert connection.call("sample", draw_first, list[treadle.Sample])[0].versions == [0]
+
+
 def test_heartbeats_keep_a_session_and_silence_frees_it(serve):
     with serve(session_seconds=1.5) as server, connect(server) as beating:
         learner = treadle.RemoteLearner(beating)

@@ -57,7 +57,7 @@ class Service:
         self.spill.mkdir(parents=True)
         self.sessions = Sessions(config.limits.sessions)
         self.policies = Policies(learner, config.limits, self.spill)
-        self.snapshots = Snapshots(self._sampler, config.limits.snapshots, self.spill)
+        self.snapshots = Snapshots(self._sampler, config.limits.snapshots, config.resident_snapshots, self.spill)
         self.checkpoints = CheckpointStore(state / "checkpoints")
         self.gate = FairGate(config.engine.max_sequences)
         self.unfinished: Counter[str] = Counter()
@@ -210,7 +210,7 @@ class Service:
                 for checkpoint in self.checkpoints.expired():
                     await self.delete(checkpoint)
                 await self.policies.evict_idle(config.idle_seconds)
-                await self.snapshots.evict(config.idle_seconds, config.resident_snapshots)
+                await self.snapshots.evict(config.idle_seconds)
             except Exception as error:  # A full disk, say. What could not leave memory is still there, and still works.
                 log.warning("Freeing idle resources failed: %s", error)
                 await asyncio.sleep(config.idle_seconds / 10)

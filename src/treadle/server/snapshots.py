@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
@@ -32,7 +33,9 @@ class Snapshot:
 
 
 class Snapshots:
-    def __init__(self, sampler: NativeSampler, limit: int, spill: Path) -> None:
+    def __init__(self, sampler: NativeSampler, limit: int, keep: int, spill: Path) -> None:
+        """A tenant may have `limit` unnamed snapshots. Of everybody's unused ones, `keep` stay in memory."""
+        self._keep = keep
         self._sampler, self._limit, self._spill = sampler, limit, spill
         self.live: dict[str, Snapshot] = {}
 
@@ -50,6 +53,8 @@ class Snapshots:
                 if into.in_engine:
                     await asyncio.to_thread(self._sampler.update_weights, replace(weights, adapter=into.id))
             return into
+        if len(self.resident()) >= 2 * self._keep:  # Publishing has outrun the tidying, so it must wait for room.
+            await self.evict(math.inf)
         snapshot = Snapshot(session.tenant, session, weights)
         own = [each for each in self.live.values() if each.tenant == session.tenant and each.session]
         self.live[snapshot.id] = snapshot
@@ -82,10 +87,10 @@ class Snapshots:
     def resident(self) -> list[Snapshot]:
         return [snapshot for snapshot in self.live.values() if snapshot.weights or snapshot.in_engine]
 
-    async def evict(self, idle_seconds: float, keep: int) -> None:
+    async def evict(self, idle_seconds: float) -> None:
         unused = sorted((each for each in self.resident() if not each.users), key=lambda each: -each.last_used)
         for rank, snapshot in enumerate(unused):
-            if rank >= keep or time.monotonic() - snapshot.last_used > idle_seconds:
+            if rank >= self._keep or time.monotonic() - snapshot.last_used > idle_seconds:
                 async with snapshot.lock:
                     if not snapshot.users and snapshot.id in self.live:
                         await asyncio.to_thread(self._spill_out, snapshot)
