@@ -16,7 +16,7 @@ import tiny
 import treadle
 from treadle.loop.folder import RunFolder
 
-KILLS, STEPS, PROMPTS, GROUP = 20, 60, 2, 4
+KILLS, STEPS, PROMPTS, GROUP = 20, 150, 2, 4
 
 # Forked from a server that has done the slow imports, a process starts in a fraction of a second.
 processes = multiprocessing.get_context("forkserver")
