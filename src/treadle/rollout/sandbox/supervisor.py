@@ -1,0 +1,194 @@
+"""The first process of a sandbox: runs commands within limits, and ends when its socket does.
+
+It is run as source text and needs only the standard library. As process 1 of its namespace it cannot be signalled by
+the commands, and its end is theirs too. Requests and replies are lines of JSON.
+"""
+
+import ctypes
+import json
+import os
+import resource
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
+
+MB = 1 << 20
+CHUNK = 1 << 16
+WATCH_SECONDS = 0.02
+INODE_BYTES = 1024
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE = 1, 4
+
+
+class Supervisor:
+    def __init__(self, settings: dict[str, Any], folder: str) -> None:
+        self.settings, self.folder = settings, folder
+        self.isolated: bool = settings["isolated"]
+        self.workspace = os.path.join(folder, "workspace")
+        self.unread = bytearray()
+
+    def serve(self) -> None:
+        os.mkdir(self.workspace)
+        print(json.dumps({"id": 0}), flush=True)
+        while (line := self._next_line()) is not None:
+            try:
+                request = json.loads(line)
+            except ValueError:  # The host gave up on this request half-way, or is calling off the last one.
+                continue
+            print(json.dumps({"id": request["id"], **self._run(request["command"], request["stdin"])}), flush=True)
+
+    def _next_line(self) -> bytearray | None:
+        while b"\n" not in self.unread:
+            if not (data := os.read(0, CHUNK)):
+                return None
+            self.unread += data
+        line, _, self.unread = self.unread.partition(b"\n")
+        return line
+
+    def _run(self, command: list[str], stdin: str) -> dict[str, Any]:
+        (child_in, feed), (drain, child_out) = os.pipe(), os.pipe()
+        if (pid := os.fork()) == 0:
+            self._become(command, child_in, child_out)
+        os.close(child_in)
+        os.close(child_out)
+        output, most = bytearray(), self.settings["output_kb"] * 1024
+        try:
+            limit, status = self._watch(pid, stdin.encode(errors="replace"), feed, drain, output)
+        finally:
+            self._kill(pid)
+        while len(output) <= most and select.select([drain], [], [], 0)[0] and (data := os.read(drain, CHUNK)):
+            output += data
+        os.close(drain)
+        return {
+            "output": output[:most].decode(errors="replace"),
+            "exit_code": -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status),
+            "limit": "output" if len(output) > most else limit,
+        }
+
+    def _watch(self, pid: int, stdin: bytes, feed: int, drain: int, output: bytearray) -> tuple[str | None, int | None]:
+        """Feeds and drains the command until it ends or must be stopped. Gives the limit it met, or its status."""
+        os.set_blocking(feed, False)
+        deadline, unsent, readers = time.monotonic() + self.settings["seconds"], memoryview(stdin), [0, drain]
+        with open(feed, "wb", buffering=0) as pipe:
+            while True:
+                wait = WATCH_SECONDS if drain in readers else WATCH_SECONDS / 10
+                readable, writable, _ = select.select(readers, [] if pipe.closed else [feed], [], wait)
+                if writable:
+                    try:
+                        unsent = unsent[pipe.write(unsent[:CHUNK]) or 0 :]
+                    except BrokenPipeError:
+                        unsent = unsent[:0]
+                    if not unsent:
+                        pipe.close()
+                if drain in readable:
+                    output += (data := os.read(drain, CHUNK))
+                    if not data:
+                        readers.remove(drain)
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    return None, status
+                if 0 in readable or self.unread:  # The host has moved on, or is gone.
+                    return None, None
+                if len(output) > self.settings["output_kb"] * 1024:
+                    return "output", None
+                if time.monotonic() > deadline:
+                    return "time", None
+                if self.isolated and memory_in_use(self.folder) > self.settings["memory_mb"] * MB:
+                    return "memory", None
+
+    def _become(self, command: list[str], stdin: int, output: int) -> NoReturn:
+        try:
+            os.setsid()
+            for source, target in ((stdin, 0), (output, 1), (output, 2)):
+                os.dup2(source, target)
+            for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(ignored_by_python, signal.SIG_DFL)
+            lower(resource.RLIMIT_CORE, 0)
+            lower(resource.RLIMIT_NOFILE, 256)
+            lower(resource.RLIMIT_FSIZE, self.settings["disk_mb"] * MB)
+            if sys.platform == "linux":
+                lower(resource.RLIMIT_DATA, self.settings["memory_mb"] * MB)
+            if self.isolated:
+                lower(resource.RLIMIT_NPROC, self.settings["processes"] + 1)  # The supervisor counts too.
+            os.makedirs(self.workspace, exist_ok=True)
+            os.chdir(self.workspace)
+            variables = {"PATH": self.settings["path"], "HOME": self.folder, "TMPDIR": self.folder, "LANG": "C.UTF-8"}
+            # Bytecode goes by size and whole seconds, so it can hide a quick edit.
+            os.execvpe(command[0], command, variables | {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"})
+        except (OSError, ValueError) as error:
+            os.write(2, f"{command[0]}: {error}\n".encode(errors="replace"))
+        finally:
+            os._exit(127)
+
+    def _kill(self, pid: int) -> None:
+        """Nothing outlives its command, so an idle sandbox uses no processor."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(-1 if self.isolated else -pid, signal.SIGKILL)
+        with suppress(ChildProcessError):
+            if not os.waitpid(pid, os.WNOHANG)[0]:  # It may be too young to have a process group.
+                os.kill(pid, signal.SIGKILL)
+        with suppress(ChildProcessError):
+            while True:
+                os.wait()
+
+
+def lower(kind: int, value: int) -> None:
+    hard = resource.getrlimit(kind)[1]
+    value = value if hard == resource.RLIM_INFINITY else min(value, hard)
+    resource.setrlimit(kind, (value, value))
+
+
+def memory_in_use(folder: str) -> int:
+    """What the commands' processes hold, and the kernel's records of files, which the folder's size leaves out."""
+    files = os.statvfs(folder)
+    total = (files.f_files - files.f_ffree) * INODE_BYTES
+    for pid in os.listdir("/proc"):
+        if pid.isdigit() and pid != "1":
+            total += resident_bytes(pid)
+    return total
+
+
+def resident_bytes(pid: str) -> int:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{pid}/task"):  # The first thread shows nothing if it ended before the rest.
+            with open(f"/proc/{pid}/task/{thread}/status", "rb") as status:
+                sizes = [line.split()[1] for line in status if line.startswith((b"RssAnon", b"RssShmem", b"VmSwap"))]
+            if sizes:
+                return sum(map(int, sizes)) * 1024
+    return 0
+
+
+def confine(user: int | None) -> None:
+    if os.getpid() != 1:
+        sys.exit("The supervisor is not in a process namespace of its own.")
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2:  # bubblewrap leaves one of its own open.
+            os.closerange(fd, fd + 1)
+    if user is not None:
+        with open("/proc/sys/user/max_user_namespaces", "w") as setting:  # Of this namespace alone.
+            setting.write("0")
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # A change of user clears it.
+    libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # Commands run as the same user, and could otherwise trace this process.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Process 1 gets only the signals that it handles.
+
+
+def main() -> None:
+    settings = json.loads(sys.argv[1])
+    if settings["isolated"]:
+        confine(settings["user"])
+        Supervisor(settings, "/tmp").serve()
+    else:
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="treadle-sandbox-", dir=settings["temporary"]) as folder:
+            Supervisor(settings, folder).serve()
+
+
+if __name__ == "__main__":
+    main()
