@@ -22,4 +22,6 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
+      # Ubuntu's AppArmor keeps bubblewrap from setting up its namespaces. The runner is thrown away afterwards.
+      - run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run

@@ -47,8 +47,8 @@ class Bubblewrap(Supervised):
         (info, tell), (wait, release) = os.pipe(), os.pipe()
         options = ["--info-fd", str(tell), "--userns-block-fd", str(wait)]
         options += [word for name in ("SETUID", "SETGID", "SYS_RESOURCE") for word in ("--cap-add", f"CAP_{name}")]
-        with open(info, "rb") as report, open(release, "wb"):
-            with open(tell, "wb"), open(wait, "rb"):
+        with os.fdopen(info, "rb") as report, os.fdopen(release, "wb"):
+            with os.fdopen(tell, "wb"), os.fdopen(wait, "rb"):
                 process = self._spawn([*bwrap, *options, *supervisor], channel, tell, wait)
             try:
                 if started := report.read():  # If not, bubblewrap has said why on the channel.

@@ -1,5 +1,7 @@
 """The editor tool's work. It is run as source text inside the sandbox, where a path cannot lead to the host."""
 
+# ruff: noqa: PTH (importing pathlib would slow down every start)
+
 import json
 import os
 import sys
