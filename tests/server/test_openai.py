@@ -10,9 +10,9 @@ import servers
 import tiny
 
 from treadle.chat import Chat
+from treadle.chat_api.text import Decoder, TextStream
 from treadle.engine.native import NativeSampler
 from treadle.errors import TreadleError
-from treadle.server.openai_api.text import Decoder, TextStream
 
 # The client marks the text completions endpoint so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -130,7 +130,7 @@ def test_adapters_are_listed_and_sampled_as_models(client, server, post):
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
         ({"logit_bias": {"3": 1}}, "logit_bias"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
         ({"extra_body": {"min_p": 0.1}}, "min_p"),
         ({"top_logprobs": 2}, "top_logprobs needs"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),

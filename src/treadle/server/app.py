@@ -13,13 +13,14 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from filelock import FileLock, Timeout
 
+from treadle.chat_api.replies import error_response, shape_faults
 from treadle.errors import TreadleError
 from treadle.remote.wire import ERROR_HEADER
 from treadle.server import monitoring, openai_api, remote_api, sampler_api, tinker_api
 from treadle.server.config import ServerConfig
 from treadle.server.keys import Keys
 from treadle.server.pacing import Turnstile, tune_interpreter
-from treadle.server.requests import BoundedBody, error_response
+from treadle.server.requests import BoundedBody
 from treadle.server.service import Service
 
 log = logging.getLogger(__name__)
@@ -63,8 +64,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def refuse_shape(_: Request, error: RequestValidationError) -> Response:
-        faults = (f"{'.'.join(map(str, fault['loc'][1:])) or 'body'}: {fault['msg']}" for fault in error.errors()[:5])
-        return error_response(400, "; ".join(faults))
+        return error_response(400, shape_faults(error.errors(), skip=1))
 
     return app
 

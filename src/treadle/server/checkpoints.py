@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.errors import check_format
 from treadle.files import UNFINISHED, new_folder, remove_folder, write_atomically
 from treadle.hub import read_json
-from treadle.server.refusals import NotFound, Refusal
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

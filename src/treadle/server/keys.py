@@ -7,10 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from treadle.chat_api.refusals import Unauthorized
 from treadle.errors import TreadleError, check_format
 from treadle.files import write_atomically
 from treadle.hub import read_json
-from treadle.server.refusals import Unauthorized
 
 FORMAT = 1
 PREFIX = "tml-"  # The Tinker SDK sends no other keys.

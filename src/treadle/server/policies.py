@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.device import on_device_thread
 from treadle.learner.local import LocalLearner
 from treadle.model.config import LoraConfig
 from treadle.server.config import Limits
 from treadle.server.fairness import FairGate
-from treadle.server.refusals import NotFound, Refusal
 from treadle.server.sessions import Session, checked_metadata
 from treadle.types import AdamStep, Loss, PassResult, Row, Weights
 

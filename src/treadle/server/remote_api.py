@@ -13,11 +13,12 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
+from treadle.chat_api.refusals import Refusal
+from treadle.chat_api.replies import while_connected
 from treadle.model.config import LoraConfig
 from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
 from treadle.remote.wire import PREFIX, Create, Draw, Publish, Saved, Score, Update, Welcome, decode, encode
-from treadle.server.refusals import Refusal
-from treadle.server.requests import Tenant, TheService, while_connected
+from treadle.server.requests import Tenant, TheService
 from treadle.server.sessions import Session
 from treadle.types import Scores, Weights
 

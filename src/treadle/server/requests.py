@@ -4,19 +4,16 @@ import asyncio
 import gzip
 import io
 import zlib
-from collections.abc import Coroutine
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 import zstandard
 from fastapi import Depends, Request
-from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from treadle.server.refusals import Disconnected, Refusal, TooLarge
+from treadle.chat_api.refusals import Refusal, TooLarge
+from treadle.chat_api.replies import error_response
 from treadle.server.service import Service
-
-T = TypeVar("T")
 
 
 async def _service(request: Request) -> Service:
@@ -35,28 +32,6 @@ async def _tenant(request: Request) -> str:
 
 TheService = Annotated[Service, Depends(_service)]
 Tenant = Annotated[str, Depends(_tenant)]
-
-
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Cancels the work if the client goes away. The request's body must have been read."""
-    task, gone = asyncio.create_task(work), asyncio.ensure_future(receive())
-    try:
-        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
-        if not task.done():
-            raise Disconnected("The client went away.")
-        return task.result()
-    finally:
-        task.cancel()
-        gone.cancel()
-
-
-def error_response(status: int, message: str) -> JSONResponse:
-    """In a shape that the Tinker and OpenAI clients both show to their users."""
-    message = message.encode(errors="backslashreplace").decode()
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return JSONResponse(
-        {"detail": message, "error": {"message": message, "type": kind}}, status, {"x-should-retry": "false"}
-    )
 
 
 class BoundedBody:

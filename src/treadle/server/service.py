@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.chat import Chat
+from treadle.chat_api.refusals import Refusal
 from treadle.device import on_device_thread
 from treadle.engine.native import NativeSampler
 from treadle.engine.sequence import OnToken
@@ -29,7 +30,6 @@ from treadle.server.checkpoints import Checkpoint, CheckpointStore, Kind, check_
 from treadle.server.config import ServerConfig
 from treadle.server.fairness import FairGate
 from treadle.server.policies import Policies, Policy
-from treadle.server.refusals import Refusal
 from treadle.server.sessions import Session, Sessions, checked_metadata
 from treadle.server.snapshots import Snapshot, Snapshots
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.server.refusals import NotFound, Refusal
+from treadle.chat_api.refusals import NotFound, Refusal
 
 METADATA_BYTES = 2**16
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from treadle.chat_api.refusals import NotFound
 from treadle.engine.native import NativeSampler
 from treadle.model.weights import read_tensors, write_tensors
-from treadle.server.refusals import NotFound
 from treadle.server.sessions import Session
 from treadle.types import Weights
 

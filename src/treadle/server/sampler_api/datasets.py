@@ -7,11 +7,11 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from treadle.chat_api.refusals import NotFound, Refusal
+from treadle.chat_api.replies import json_reply, while_connected
 from treadle.rewards import Grader
-from treadle.server.refusals import NotFound, Refusal
-from treadle.server.requests import Tenant, TheService, while_connected
+from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.graded_tasks import GradedTasks, GradedText, NewDataset
-from treadle.server.sampler_api.replies import json_reply
 from treadle.server.service import Service
 from treadle.server.sessions import Session
 from treadle.settings import Settings

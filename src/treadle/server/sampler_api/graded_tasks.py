@@ -9,11 +9,11 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from treadle.chat_api.prompts import Messages
+from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.data import load_tasks
 from treadle.errors import TreadleError, suggest
 from treadle.rewards import Grader
-from treadle.server.refusals import NotFound, Refusal
-from treadle.server.sampler_api.prompts import Messages
 from treadle.settings import Settings
 from treadle.types import Task, derive_seed
 

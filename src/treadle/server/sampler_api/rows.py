@@ -5,8 +5,8 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from treadle.server.refusals import Refusal
-from treadle.server.sampler_api.prompts import TokenIds
+from treadle.chat_api.prompts import TokenIds
+from treadle.chat_api.refusals import Refusal
 from treadle.settings import Settings
 from treadle.types import Row, Sample
 

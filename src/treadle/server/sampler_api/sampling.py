@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
 from treadle.chat import Chat
-from treadle.server.requests import Tenant, TheService, while_connected
+from treadle.chat_api.prompts import Messages, StopStrings, TokenIds, tokenized
+from treadle.chat_api.replies import json_reply, while_connected
+from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import snapshot_at
-from treadle.server.sampler_api.prompts import Messages, StopStrings, TokenIds, tokenized
-from treadle.server.sampler_api.replies import json_reply
 from treadle.server.sampler_api.rows import sampled_row
 from treadle.settings import Settings
 from treadle.types import Sample, SamplingParams

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request
 
-from treadle.server.refusals import Refusal
+from treadle.chat_api.refusals import Refusal
 from treadle.server.requests import Tenant
 from treadle.server.tinker_api import connecting, records, sampling, training
 

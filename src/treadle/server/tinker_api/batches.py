@@ -8,7 +8,7 @@ import torch
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from tinker.proto import tinker_public_pb2 as pb
 
-from treadle.server.refusals import Refusal
+from treadle.chat_api.refusals import Refusal
 from treadle.server.service import Service
 from treadle.server.tinker_api.losses import TinkerLoss, choose_loss
 from treadle.types import PassResult, Row, Scores

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from treadle.server.refusals import Refusal
+from treadle.chat_api.refusals import Refusal
 
 
 class Body(BaseModel):

@@ -3,7 +3,7 @@
 from collections import OrderedDict, defaultdict
 from typing import NamedTuple
 
-from treadle.server.refusals import NotFound
+from treadle.chat_api.refusals import NotFound
 from treadle.server.service import Service
 from treadle.server.sessions import Session
 from treadle.server.snapshots import Snapshot

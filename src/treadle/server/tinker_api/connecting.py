@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Response
 from fastapi.responses import JSONResponse
 
-from treadle.server.refusals import NotFound
+from treadle.chat_api.refusals import NotFound
 from treadle.server.requests import Tenant, TheService
 from treadle.server.tinker_api.bodies import CreateSession
 from treadle.server.tinker_api.clients import client_of

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from treadle.chat_api.refusals import Refusal
 from treadle.errors import TreadleError
-from treadle.server.refusals import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from treadle.chat_api.refusals import Refusal
 from treadle.errors import suggest
-from treadle.server.refusals import Refusal
 from treadle.types import Scores
 
 LOW, HIGH = "clip_low_threshold", "clip_high_threshold"

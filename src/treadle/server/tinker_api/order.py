@@ -2,7 +2,7 @@
 
 import asyncio
 
-from treadle.server.refusals import Refusal
+from treadle.chat_api.refusals import Refusal
 
 # The SDK sends the first chunk of a batch last, but it sends an update or a save only after all that comes before.
 CHUNK_GAP_SECONDS, GAP_SECONDS = 60.0, 2.0

@@ -9,7 +9,7 @@ import numpy as np
 from fastapi import APIRouter
 from tinker.proto import tinker_public_pb2 as pb
 
-from treadle.server.refusals import Refusal
+from treadle.chat_api.refusals import Refusal
 from treadle.server.requests import Tenant, TheService
 from treadle.server.tinker_api.bodies import CreateSampler, SampleRequest
 from treadle.server.tinker_api.clients import Sampler, client_of

@@ -9,29 +9,38 @@ from itertools import repeat
 from typing import Any
 
 from treadle.chat import Chat
-from treadle.engine.sequence import OnToken
-from treadle.server.openai_api.bodies import Body, ChatBody, TextBody
-from treadle.server.openai_api.formats import ChatFormat, Format, Json, Piece, Scored, TextFormat
-from treadle.server.openai_api.text import Decoder, TextStream
+from treadle.chat_api.bodies import Body, ChatBody, TextBody
+from treadle.chat_api.calls import CallStream, Reply
+from treadle.chat_api.formats import ChatFormat, Format, Json, Piece, Scored, TextFormat, call_id, chat_call
+from treadle.chat_api.text import Decoder, TextStream
 from treadle.types import Sample, SamplingParams
 from treadle.types.sampling import TopLogprobs
 
 INLINE_TOKENS = 1024
 
+OnToken = Callable[[int, int, float, TopLogprobs], None]
 SampleCall = Callable[[list[int], SamplingParams, OnToken | None], Coroutine[Any, Any, list[Sample]]]
 Drawn = tuple[int, float, TopLogprobs]
 
 
+def read_reply(body: Body, chat: Chat, tokens: Iterable[int]) -> Reply:
+    """What a Completion tells its client that these tokens say."""
+    text = TextStream(Decoder(chat), body.stop)
+    written = "".join(text.add(token) for token in tokens if token not in chat.stop_ids)
+    return body.call_stream().finish(written + text.finish())[1]
+
+
 class Completion:
-    def __init__(self, body: Body, prompt: list[int], chat: Chat, max_tokens: int) -> None:
-        """`max_tokens` is the limit on the prompt and an answer together."""
+    def __init__(self, body: Body, prompt: list[int], chat: Chat, max_tokens: int, id: str | None = None) -> None:
+        """`max_tokens` is the limit on the prompt and an answer together. The ids of calls follow from `id`."""
         self._body, self._prompt, self._chat = body, prompt, chat
         self._params = body.params(max_tokens - len(prompt))
         self._format: Format = ChatFormat() if isinstance(body, ChatBody) else TextFormat()
         self._decoder = Decoder(chat)
         self._texts: dict[int, TextStream] = defaultdict(lambda: TextStream(self._decoder, body.stop))
         self._begun: set[int] = set()
-        id = f"{self._format.id_prefix}-{uuid.uuid4().hex}"
+        self._calls: dict[int, CallStream] = defaultdict(body.call_stream)
+        id = f"{self._format.id_prefix}-{id or uuid.uuid4().hex}"
         self._head = {"id": id, "created": int(time.time()), "model": body.model}
 
     async def whole(self, sample: SampleCall) -> Json:
@@ -46,6 +55,7 @@ class Completion:
         """A refusal is raised before the first chunk. Closing the generator ends the sampling."""
         loop = asyncio.get_running_loop()
         drawn: asyncio.Queue[tuple[int, Drawn] | None] = asyncio.Queue()
+        reported: set[int] = set()
 
         def on_token(index: int, token: int, logprob: float, likeliest: TopLogprobs) -> None:
             loop.call_soon_threadsafe(drawn.put_nowait, (index, (token, logprob, likeliest)))
@@ -55,14 +65,18 @@ class Completion:
         try:
             while event := await drawn.get():
                 index, token = event
+                reported.add(index)
                 piece = self._write(Piece(), self._texts[index], [token])
+                piece.text = self._calls[index].add(piece.text)
                 if piece.text or piece.tokens:
                     yield self._chunk(index, piece, None)
             samples = sampling.result()
         finally:
             sampling.cancel()
         for index, each in enumerate(samples):
-            yield self._chunk(index, Piece(self._texts[index].finish()), each.finish)
+            # A sampler with no way to report tokens as they come has left them all for now.
+            rest = self._write(Piece(), self._texts[index], [] if index in reported else _drawn(each))
+            yield self._chunk(index, self._finish(index, rest), each.finish)
         if self._body.stream_options.include_usage:
             yield self._head | {"object": self._format.chunk_object, "choices": [], "usage": self._usage(samples)}
 
@@ -71,9 +85,8 @@ class Completion:
         for index, each in enumerate(samples):
             text = self._texts[index]
             text.decoded = len(echo.text)
-            drawn = zip(each.tokens, each.logprobs, each.top_logprobs or repeat([]), strict=False)
-            piece = self._write(Piece(echo.text, [*echo.tokens]), text, drawn)
-            choices.append(self._format.whole(piece.text + text.finish()) | self._choice(index, piece, each.finish))
+            piece = self._finish(index, self._write(Piece(echo.text, [*echo.tokens]), text, _drawn(each)))
+            choices.append(self._format.whole(piece) | self._choice(index, piece, each.finish))
         return self._head | {"object": self._format.whole_object, "choices": choices, "usage": self._usage(samples)}
 
     def _echo(self, sample: Sample) -> Piece:
@@ -96,15 +109,25 @@ class Completion:
             piece.text += text.add(token)
         return piece
 
+    def _finish(self, index: int, piece: Piece) -> Piece:
+        text, reply = self._calls[index].finish(piece.text + self._texts[index].finish())
+        calls = [chat_call(call, call_id(str(self._head["id"]), index, at)) for at, call in enumerate(reply.calls)]
+        return Piece(text, piece.tokens, calls)
+
     def _chunk(self, index: int, piece: Piece, finish: str | None) -> Json:
-        choice = self._format.chunk(piece.text, first=index not in self._begun) | self._choice(index, piece, finish)
+        choice = self._format.chunk(piece, first=index not in self._begun) | self._choice(index, piece, finish)
         self._begun.add(index)
         return self._head | {"object": self._format.chunk_object, "choices": [choice]}
 
     def _choice(self, index: int, piece: Piece, finish: str | None) -> Json:
         logprobs = None if self._body.alternatives is None else self._format.logprobs(piece.tokens, self._decoder)
-        return {"index": index, "logprobs": logprobs, "finish_reason": finish}
+        reason = "tool_calls" if piece.calls and finish == "stop" else finish
+        return {"index": index, "logprobs": logprobs, "finish_reason": reason}
 
     def _usage(self, samples: list[Sample]) -> Json:
         read, written = len(self._prompt), sum(len(each.tokens) for each in samples)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def _drawn(sample: Sample) -> Iterable[Drawn]:
+    return zip(sample.tokens, sample.logprobs, sample.top_logprobs or repeat([]), strict=False)

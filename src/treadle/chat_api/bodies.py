@@ -3,14 +3,15 @@
 from abc import abstractmethod
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from treadle.chat import Chat
-from treadle.server.sampler_api.prompts import Messages, StopStrings, TokenIds, tokenized
+from treadle.chat_api.calls import CallStream
+from treadle.chat_api.prompts import Messages, StopStrings, TokenIds, tokenized
 from treadle.settings import Settings
-from treadle.types import SamplingParams
+from treadle.types import Message, SamplingParams
 
 DEFAULT_CHAT_TOKENS = 4096
 
@@ -65,6 +66,9 @@ class Body(Settings):
     @abstractmethod
     async def prompt_tokens(self, chat: Chat, max_tokens: int) -> list[int]: ...
 
+    def call_stream(self) -> CallStream:
+        return CallStream(None)
+
     def params(self, room: int) -> SamplingParams:
         """`room` is how many tokens may follow the prompt."""
         return SamplingParams(
@@ -82,8 +86,6 @@ class Body(Settings):
 class ChatBody(Body):
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = Body.neutral | {
         "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (False, True),
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
         "store": (False,),
@@ -93,6 +95,26 @@ class ChatBody(Body):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+
+    @field_validator("messages")
+    @classmethod
+    def _known_roles(cls, messages: list[Message]) -> list[Message]:
+        # `developer` is OpenAI's newer name for the role that templates know as `system`.
+        return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+
+    @field_validator("tools")
+    @classmethod
+    def _only_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        for function in (tool.get("function") for tool in tools):
+            if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+                raise ValueError("each tool needs a function with a name")
+            schema = function.get("parameters") or {}
+            if not (isinstance(schema, dict) and isinstance(schema.get("properties", {}), dict)):
+                raise ValueError(f"the parameters of {function['name']} must be the JSON schema of an object")
+        return tools
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
@@ -107,9 +129,14 @@ class ChatBody(Body):
         return self.top_logprobs if self.logprobs else None
 
     async def prompt_tokens(self, chat: Chat, max_tokens: int) -> list[int]:
-        # `developer` is OpenAI's newer name for the role that templates know as `system`.
-        messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in self.messages]
-        return await tokenized(chat.encode, messages, max_tokens=max_tokens)
+        return await tokenized(chat.encode, self.messages, self.tools, max_tokens=max_tokens)
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def call_stream(self) -> CallStream:
+        return CallStream(self.tools if self.tool_choice == "auto" else None, parallel=self.parallel_tool_calls)
 
     def params(self, room: int) -> SamplingParams:
         params = super().params(room)

@@ -1,10 +1,13 @@
 """The shapes of OpenAI's two kinds of reply."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from treadle.server.openai_api.text import BROKEN, Decoder
+from treadle.chat_api.text import BROKEN, Decoder
+from treadle.tool_calls import ToolCall
+from treadle.types import derive_seed
 from treadle.types.sampling import TopLogprobs
 
 Json = dict[str, Any]
@@ -25,6 +28,16 @@ class Piece:
 
     text: str = ""
     tokens: list[Scored] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+
+
+def call_id(*parts: int | str) -> str:
+    """Nine letters and digits, since Mistral's templates accept nothing else."""
+    return f"{derive_seed(*parts):016x}"[-9:]
+
+
+def chat_call(call: ToolCall, id: str) -> Json:
+    return {"id": id, "type": "function", "function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
 
 
 class Format(Protocol):
@@ -32,9 +45,9 @@ class Format(Protocol):
     whole_object: str
     chunk_object: str
 
-    def whole(self, text: str) -> Json: ...
+    def whole(self, piece: Piece) -> Json: ...
 
-    def chunk(self, text: str, *, first: bool) -> Json: ...
+    def chunk(self, piece: Piece, *, first: bool) -> Json: ...
 
     def logprobs(self, tokens: list[Scored], decoder: Decoder) -> Json: ...
 
@@ -42,11 +55,16 @@ class Format(Protocol):
 class ChatFormat:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def whole(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def whole(self, piece: Piece) -> Json:
+        if piece.calls:
+            return {"message": {"role": "assistant", "content": piece.text or None, "tool_calls": piece.calls}}
+        return {"message": {"role": "assistant", "content": piece.text}}
 
-    def chunk(self, text: str, *, first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+    def chunk(self, piece: Piece, *, first: bool) -> Json:
+        delta: Json = {"role": "assistant", "content": piece.text} if first else {"content": piece.text}
+        if piece.calls:
+            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(piece.calls)]
+        return {"delta": delta}
 
     def logprobs(self, tokens: list[Scored], decoder: Decoder) -> Json:
         def entry(token: int, logprob: float) -> Json:
@@ -64,11 +82,11 @@ class ChatFormat:
 class TextFormat:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def whole(self, text: str) -> Json:
-        return {"text": text}
+    def whole(self, piece: Piece) -> Json:
+        return {"text": piece.text}
 
-    def chunk(self, text: str, *, first: bool) -> Json:
-        return {"text": text}
+    def chunk(self, piece: Piece, *, first: bool) -> Json:
+        return {"text": piece.text}
 
     def logprobs(self, tokens: list[Scored], decoder: Decoder) -> Json:
         def likeliest(each: Scored) -> dict[str, float] | None:

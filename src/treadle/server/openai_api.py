@@ -1,16 +1,16 @@
-"""The routes. `model` is the base model, or the URI of one of the tenant's adapters."""
+"""OpenAI's routes. `model` is the base model, or the URI of one of the tenant's adapters."""
 
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from treadle.server.openai_api.bodies import Body, ChatBody, TextBody
-from treadle.server.openai_api.completion import Completion
-from treadle.server.openai_api.events import EventStream
-from treadle.server.refusals import NotFound
-from treadle.server.requests import Tenant, TheService, while_connected
+from treadle.chat_api.bodies import Body, ChatBody, TextBody
+from treadle.chat_api.completion import Completion
+from treadle.chat_api.events import EventStream
+from treadle.chat_api.refusals import NotFound
+from treadle.chat_api.replies import json_reply, while_connected
+from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import SNAPSHOT, snapshot_at
-from treadle.server.sampler_api.replies import json_reply
 from treadle.server.service import Service
 from treadle.server.snapshots import Snapshot
 

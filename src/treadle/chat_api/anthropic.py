@@ -1,0 +1,138 @@
+"""Anthropic's Messages API. A request becomes an OpenAI chat request, so that only the wire differs."""
+
+import json
+from collections.abc import AsyncGenerator, Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from treadle.chat_api.calls import Reply
+from treadle.chat_api.formats import Json, call_id
+from treadle.types import Message, Sample
+
+
+def _as_blocks(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+class _Text(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+_Texts = Annotated[list[_Text], BeforeValidator(_as_blocks)]
+
+
+class _ToolUse(BaseModel):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class _ToolResult(BaseModel):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: _Texts = []
+
+
+_Block = Annotated[_Text | _ToolUse | _ToolResult, Field(discriminator="type")]
+
+
+class _Message(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[_Block], BeforeValidator(_as_blocks)]
+
+    def as_chat(self) -> Iterator[Message]:
+        texts = [block for block in self.content if isinstance(block, _Text)]
+        results = [block for block in self.content if isinstance(block, _ToolResult)]
+        calls = [
+            {"id": block.id, "type": "function", "function": {"name": block.name, "arguments": block.input}}
+            for block in self.content
+            if isinstance(block, _ToolUse)
+        ]
+        for result in results:
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": _joined(result.content)}
+        if texts or calls or not results:
+            yield {"role": self.role, "content": _joined(texts), "tool_calls": calls}
+
+
+class _Tool(BaseModel):
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+
+    def as_chat(self) -> Json:
+        named = self.model_dump(include={"name", "description"}, exclude_none=True)
+        return {"type": "function", "function": named | {"parameters": self.input_schema}}
+
+
+class _ToolChoice(BaseModel):
+    type: Literal["auto", "none"] = "auto"
+    disable_parallel_tool_use: bool = False
+
+
+class MessagesBody(BaseModel):
+    model_config = ConfigDict(extra="allow")  # The chat request accepts or refuses the rest, by name.
+
+    messages: list[_Message] = Field(min_length=1)
+    system: _Texts = []
+    tools: list[_Tool] | None = None
+    tool_choice: _ToolChoice = _ToolChoice()
+    stop_sequences: list[str] | None = None
+
+    def as_chat(self) -> Json:
+        system = [{"role": "system", "content": _joined(self.system)}] if self.system else []
+        return (self.model_extra or {}) | {
+            "messages": [*system, *(message for each in self.messages for message in each.as_chat())],
+            "tools": [tool.as_chat() for tool in self.tools or ()],
+            "tool_choice": self.tool_choice.type,
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "stop": self.stop_sequences,
+        }
+
+
+def whole_message(
+    model: str, prompt_tokens: int, sample: Sample, reply: Reply, stopped_by: str | None, id: str
+) -> Json:
+    """`stopped_by` is the client's stop string, if one ended the turn."""
+    text = [{"type": "text", "text": reply.text}] if reply.text or not reply.calls else []
+    calls = [
+        {"type": "tool_use", "id": call_id(id, at), "name": call.name, "input": call.arguments}
+        for at, call in enumerate(reply.calls)
+    ]
+    ended = "tool_use" if calls else "stop_sequence" if stopped_by else "end_turn"
+    return {
+        "id": f"msg_{id}",
+        "type": "message",
+        "role": "assistant",
+        "model": model,
+        "content": [*text, *calls],
+        "stop_reason": "max_tokens" if sample.finish == "length" else ended,
+        "stop_sequence": stopped_by if ended == "stop_sequence" else None,
+        "usage": {"input_tokens": prompt_tokens, "output_tokens": len(sample.tokens)},
+    }
+
+
+async def message_events(message: Json) -> AsyncGenerator[Json, None]:
+    """A finished message as a stream."""
+    ending, usage = {name: message[name] for name in ("stop_reason", "stop_sequence")}, message["usage"]
+    begun = message | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+    yield {"type": "message_start", "message": begun}
+    for index, block in enumerate(message["content"]):
+        if block["type"] == "text":
+            empty, delta = block | {"text": ""}, {"type": "text_delta", "text": block["text"]}
+        else:
+            empty, delta = (
+                block | {"input": {}},
+                {"type": "input_json_delta", "partial_json": json.dumps(block["input"])},
+            )
+        yield {"type": "content_block_start", "index": index, "content_block": empty}
+        yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+    yield {"type": "message_delta", "delta": ending, "usage": usage}
+    yield {"type": "message_stop"}
+
+
+def _joined(texts: list[_Text]) -> str:
+    return "\n\n".join(block.text for block in texts)

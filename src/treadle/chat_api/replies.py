@@ -1,0 +1,46 @@
+"""Replies, refusals, and work that ends with its client."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable, Mapping
+from itertools import islice
+from typing import Any, TypeVar
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from pydantic_core import to_json
+from starlette.types import Receive
+
+from treadle.chat_api.refusals import Disconnected
+
+T = TypeVar("T")
+
+
+def json_reply(content: object) -> Response:
+    """Spares FastAPI's walk over every token id."""
+    return Response(to_json(content, inf_nan_mode="null"), media_type="application/json")
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Cancels the work if the client goes away. The request's body must have been read."""
+    task, gone = asyncio.create_task(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise Disconnected("The client went away.")
+        return task.result()
+    finally:
+        task.cancel()
+        gone.cancel()
+
+
+def error_response(status: int, message: str) -> JSONResponse:
+    """In a shape that the Tinker, OpenAI and Anthropic clients all show to their users."""
+    message = message.encode(errors="backslashreplace").decode()
+    kind = "server_error" if status >= 500 else "not_found_error" if status == 404 else "invalid_request_error"
+    body = {"type": "error", "detail": message, "error": {"message": message, "type": kind}}
+    return JSONResponse(body, status, {"x-should-retry": "false"})
+
+
+def shape_faults(faults: Iterable[Mapping[str, Any]], skip: int = 0) -> str:
+    """The first few of pydantic's errors, less `skip` leading parts of each one's place."""
+    return "; ".join(f"{'.'.join(map(str, each['loc'][skip:])) or 'body'}: {each['msg']}" for each in islice(faults, 5))

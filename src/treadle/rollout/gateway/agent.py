@@ -1,0 +1,78 @@
+"""The driver of episodes that a user's own agent plays."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from treadle.errors import TreadleError, missing_extra
+from treadle.rewards import Grader
+from treadle.rollout.gateway.programs import AgentFailure, Command, Function
+from treadle.types import Grade, Task, Trajectory
+
+if TYPE_CHECKING:
+    from treadle.rollout.episode import Player
+    from treadle.rollout.gateway.session import Session
+
+
+class Agent:
+    """A function or a command that is given a base URL and a task, and returns a reward.
+
+    It may return its final answer instead, for `grader` to grade. Any number of event loops can share one Agent.
+    """
+
+    def __init__(
+        self,
+        program: Callable[..., Any] | Sequence[str],
+        *,
+        grader: Grader | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        try:
+            from treadle.rollout.gateway.listener import Listener
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] not in ("fastapi", "starlette", "uvicorn"):
+                raise
+            raise missing_extra("Training an agent through the gateway", "server") from error
+        if options and not callable(program):
+            raise TreadleError("environment.options is for a function. Give a command its options as arguments.")
+        self._program = Function(program, options or {}) if callable(program) else Command(program)
+        self._grader, self._listener = grader, Listener()
+
+    async def play(self, player: Player, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
+        """An agent that fails gives failed trajectories. A sampler that fails raises, since all would."""
+        from treadle.rollout.gateway.session import Session
+
+        session = Session(player, task, group, episode, seed)
+        try:
+            with self._listener.address_of(session) as url:
+                result = await session.watch(self._program.run(url, task))
+            return session.graded(await self._grade(result, session, task))
+        except AgentFailure as failure:
+            # Most agents just raise when a limit refuses them. Dropping those would leave endless loops unpunished.
+            if session.limit and failure.reason == "error":
+                return session.graded(Grade(0.0, error=str(failure)))
+            return session.failed(failure.reason, str(failure))
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def _grade(self, result: object, session: Session, task: Task) -> Grade:
+        if result is None:
+            return Grade(None, error="The agent returned no reward.")
+        if isinstance(result, str):
+            if self._grader is None:
+                raise AgentFailure("The agent returned text, and there is no `reward` to grade it. Set one.")
+            finished = session.ending()[0] == "completed"
+            return await self._grader.grade(result, task, finished=finished, tokens=session.last_tokens)
+        if not isinstance(result, numbers.Real) or not abs(result) < math.inf:
+            raise AgentFailure(f"The agent must return a finite number, text or None, not {result!r:.80}.")
+        return Grade(float(result))

@@ -1,0 +1,128 @@
+"""Runs the user's agent: a function on a thread of its own, or a command in a process group of its own."""
+
+import asyncio
+import contextlib
+import copy
+import inspect
+import json
+import os
+import shutil
+import signal
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from treadle.errors import TreadleError
+from treadle.threads import in_thread
+from treadle.types import Task
+
+KEPT_BYTES = 2**20
+SHOWN_CHARACTERS = 500
+DRAIN_SECONDS = 2.0
+STDOUT, STDERR = 1, 2
+
+
+class AgentFailure(Exception):
+    def __init__(self, message: str, reason: str = "error") -> None:
+        super().__init__(message.encode(errors="backslashreplace").decode())
+        self.reason = reason
+
+
+class Function:
+    """An async one gets its own event loop too, so that blocking there holds up nobody else."""
+
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        try:
+            inspect.signature(function).bind("url", "task", **options)
+        except TypeError as error:
+            raise TreadleError(f"The agent is called as agent(url, task, **options), which fails: {error}.") from error
+        self._function, self._options = function, dict(options)
+
+    async def run(self, url: str, task: Task) -> object:
+        running: list[asyncio.Future[object]] = []
+
+        async def finish(pending: Awaitable[object]) -> object:
+            running.append(asyncio.ensure_future(pending))
+            return await running[0]
+
+        def call() -> object:
+            try:
+                # A copy, because agents append to the prompt's messages, and a group shares its task.
+                result = self._function(url, copy.deepcopy(task), **self._options)
+                return asyncio.run(finish(result)) if inspect.isawaitable(result) else result
+            except BaseException as error:  # Even sys.exit() ends this episode alone.
+                raise AgentFailure(f"The agent raised {type(error).__name__}: {error}") from error
+
+        try:
+            return await in_thread(call)
+        finally:
+            for work in running:
+                with contextlib.suppress(RuntimeError):  # Its loop has ended already.
+                    work.get_loop().call_soon_threadsafe(work.cancel)
+
+
+class Command:
+    def __init__(self, arguments: Sequence[str]) -> None:
+        if isinstance(arguments, str) or not arguments:
+            raise TreadleError('The agent\'s command must be a list, such as ["python", "agent.py"].')
+        if shutil.which(arguments[0]) is None:
+            raise TreadleError(f"The agent's command starts with {arguments[0]!r}, which is not a program on the PATH.")
+        self._arguments = list(arguments)
+
+    async def run(self, url: str, task: Task) -> object:
+        try:
+            transport, process = await asyncio.get_running_loop().subprocess_exec(
+                _Process, *self._arguments, env=_variables(url), start_new_session=True
+            )
+        except OSError as error:
+            raise AgentFailure(f"The agent could not start: {error}") from error
+        try:
+            stdin: Any = transport.get_pipe_transport(0)
+            stdin.write(json.dumps(asdict(task), default=str).encode() + b"\n")
+            stdin.close()
+            await process.exited.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # Nothing of it is left.
+                os.killpg(transport.get_pid(), signal.SIGKILL)
+            # A child that left the group may hold the pipes open for ever.
+            with contextlib.closing(transport), contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.drained.wait(), DRAIN_SECONDS)
+        if status := transport.get_returncode():
+            raise AgentFailure(f"The agent exited with status {status}: {process.text(STDERR)[-SHOWN_CHARACTERS:]}")
+        line = process.text(STDOUT).rpartition("\n")[2]
+        try:
+            return json.loads(line)
+        except (ValueError, RecursionError):
+            wanted = "a number, null or a JSON string"
+            raise AgentFailure(f"The agent's last line must be {wanted}, not {line[-SHOWN_CHARACTERS:]!r}.") from None
+
+
+class _Process(asyncio.SubprocessProtocol):
+    """Keeps only the end of each output."""
+
+    def __init__(self) -> None:
+        self.exited, self.drained = asyncio.Event(), asyncio.Event()
+        self._output = {STDOUT: bytearray(), STDERR: bytearray()}
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self._output[fd] += data
+        del self._output[fd][:-KEPT_BYTES]
+
+    def process_exited(self) -> None:
+        self.exited.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.drained.set()
+
+    def text(self, fd: int) -> str:
+        return self._output[fd].decode(errors="replace").strip()
+
+
+def _variables(url: str) -> dict[str, str]:
+    direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
+    return {
+        **os.environ,
+        **dict.fromkeys(("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"), url),
+        **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "unused"),
+        **dict.fromkeys(("no_proxy", "NO_PROXY"), direct),
+    }

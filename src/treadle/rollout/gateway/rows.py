@@ -1,0 +1,107 @@
+"""Recovers exact tokens from requests that carry only text."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.chat import Chat, Tools
+from treadle.rollout.transcript import Transcript
+from treadle.tool_calls import ToolCall, write_call
+from treadle.types import Message, Sample
+
+
+@dataclass(frozen=True)
+class Row:
+    transcript: Transcript
+    opening: list[Message]
+    """The messages of its first request, for people to read."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """The end of a sampled turn, from which a later request may go on."""
+
+    row: Row
+    turn: list[int]
+    end: int
+    messages: int
+    """How many messages lead here, the turn's own included."""
+
+
+@dataclass(frozen=True)
+class History:
+    """A request's messages, split where the tokens that we know already end."""
+
+    messages: list[Message]
+    tools: Tools
+    key: bytes
+    known: Point | None
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.known.row.transcript.tokens[: self.known.end] if self.known else []
+
+    @property
+    def routes(self) -> np.ndarray | None:
+        if self.known is None or (routes := self.known.row.transcript.routes) is None:
+            return None
+        return routes[: self.known.end - 1]
+
+    @property
+    def unseen(self) -> list[Message]:
+        return self.messages[self.known.messages :] if self.known else self.messages
+
+    def encode_unseen(self, chat: Chat) -> list[int]:
+        return chat.encode_reply(self.unseen, self.known.turn) if self.known else chat.encode(self.unseen, self.tools)
+
+
+class Rows:
+    """An episode's turns form a tree. Each is in exactly one row, where it follows the ids that it was drawn after."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._routing = chat.routing
+        self._points: dict[bytes, Point] = {}
+        self.rows: list[Row] = []
+
+    def find(self, messages: list[Message], tools: Tools) -> History:
+        key, known = _extended(b"", tools or []), None
+        for message in messages:
+            known = self._points.get(key, known)
+            key = _extended(key, _essence(message))
+        return History(messages, tools, key, known)
+
+    def add(self, history: History, prompt: list[int], sample: Sample, reply: Message) -> None:
+        """Of several requests that go on from one point, the first to finish takes the row."""
+        if history.known and history.known.end == len(history.known.row.transcript.tokens):
+            row = history.known.row
+        else:
+            self.rows.append(row := Row(Transcript(self._routing), [*map(_for_reading, history.messages)]))
+        row.transcript.observe(prompt[len(row.transcript.tokens) :])
+        row.transcript.act(sample)
+        point = Point(row, sample.tokens, len(row.transcript.tokens), len(history.messages) + 1)
+        self._points[_extended(history.key, _essence(reply))] = point
+
+
+def _for_reading(message: Message) -> Message:
+    """Only text, which any queue can store. A call may hold a number of any size."""
+    calls = [write_call(ToolCall(**call["function"])) for call in message.get("tool_calls", ())]
+    return {"role": message["role"], "content": "".join([message["content"], *calls])}
+
+
+def _essence(message: Message) -> object:
+    """What clients keep of a message. They trim replies, renumber calls and add fields of their own."""
+    if message["role"] != "assistant":
+        return [message["role"], message["content"], message.get("name")]
+    calls = [[call["function"]["name"], call["function"]["arguments"]] for call in message.get("tool_calls", ())]
+    return ["assistant", message["content"].strip(), json.loads(json.dumps(calls), parse_float=_number)]
+
+
+def _number(text: str) -> float:
+    """JavaScript writes 2.0 back as 2."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+def _extended(key: bytes, value: object) -> bytes:
+    return hashlib.sha256(key + json.dumps(value, sort_keys=True).encode()).digest()
