@@ -1,6 +1,7 @@
 """The editor tool's work. It is run as source text inside the sandbox, where a path cannot lead to the host."""
 
-# ruff: noqa: PTH (importing pathlib would slow down every start)
+# Importing pathlib would slow down every start.
+# ruff: noqa: PTH112, PTH103, PTH120, PTH123, PTH208
 
 import json
 import os

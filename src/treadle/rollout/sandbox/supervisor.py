@@ -4,7 +4,8 @@ It is run as source text and needs only the standard library. As process 1 of it
 the commands, and its end is theirs too. Requests and replies are lines of JSON.
 """
 
-# ruff: noqa: PTH (importing pathlib would slow down every start)
+# Importing pathlib would slow down every start.
+# ruff: noqa: PTH102, PTH103, PTH118, PTH123, PTH208
 
 import ctypes
 import json
