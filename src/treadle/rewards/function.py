@@ -13,7 +13,7 @@ from treadle.background import LoopThread
 from treadle.errors import TreadleError
 from treadle.rewards.reward import Attempt, Reward, Ungraded, place
 from treadle.rewards.signatures import make_caller
-from treadle.rewards.threads import in_thread
+from treadle.threads import in_thread
 from treadle.types import Task
 
 _MAX_THREADS = 16

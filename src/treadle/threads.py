@@ -23,7 +23,7 @@ async def in_thread(function: Callable[[], T]) -> T:
                 future.set_exception(error)
 
     future.set_running_or_notify_cancel()
-    thread = threading.Thread(target=call, name="treadle-reward-call", daemon=True)
+    thread = threading.Thread(target=call, name="treadle-call", daemon=True)
     thread.start()
     try:
         return await asyncio.wrap_future(future)
