@@ -4,7 +4,7 @@ import asyncio
 import time
 from pathlib import Path
 
-from treadle import Step
+from treadle import Action, Step, ToolEnvironment
 
 
 class Letters:
@@ -67,3 +67,31 @@ class OneFaulty(Letters):
 class Stuck(Letters):
     async def reset(self):
         await asyncio.Event().wait()
+
+
+class Spelling(ToolEnvironment):
+    """Sends whatever a random model writes to a tool, twice. A run's first episode crashes."""
+
+    begun = set()  # noqa: RUF012
+
+    def __init__(self, task, run):
+        super().__init__(task, [self.spell])
+        self.crashes, self.words = run not in self.begun, []
+        self.begun.add(run)
+
+    def spell(self, word: str) -> int:
+        self.words.append(word)
+        return len(word)
+
+    async def reset(self):
+        if self.crashes:
+            raise OSError("no sandbox")
+        return await super().reset()
+
+    async def step(self, action):
+        word = "".join(c for c in action.text if c.isascii() and c.isalpha())
+        call = f'<tool_call>{{"name": "spell", "arguments": {{"word": "{word}"}}}}</tool_call>'
+        return await super().step(Action(call if len(self.words) < 2 else word, action.tokens, action.finished))
+
+    async def grade(self, answer):
+        return sum(map(len, self.words)) / 10

@@ -22,7 +22,13 @@ from treadle.remote.learner import RemoteLearner
 from treadle.remote.sampler import RemoteSampler
 from treadle.rewards import Grader
 from treadle.rollout.collector import Collector
+from treadle.rollout.config import ToolLimits
 from treadle.rollout.environment import Action, Environment, Opening, SingleTurn, Step
+from treadle.rollout.gateway import Agent
+from treadle.rollout.sandbox import Sandbox, Sandboxes, Workspace
+from treadle.rollout.sandbox.config import SandboxConfig
+from treadle.rollout.tool_environment import ToolEnvironment
+from treadle.rollout.tools import EnvironmentBroken, Submission, ToolError, submit
 from treadle.types import (
     AdamStep,
     Learner,
@@ -42,6 +48,7 @@ from treadle.types import (
 __all__ = [
     "Action",
     "AdamStep",
+    "Agent",
     "Algorithm",
     "AlgorithmConfig",
     "Collector",
@@ -49,6 +56,7 @@ __all__ = [
     "Connection",
     "EngineConfig",
     "Environment",
+    "EnvironmentBroken",
     "Grader",
     "Learner",
     "LearnerConfig",
@@ -65,20 +73,29 @@ __all__ = [
     "Sample",
     "Sampler",
     "SamplingParams",
+    "Sandbox",
+    "SandboxConfig",
+    "Sandboxes",
     "Scores",
     "SingleTurn",
     "SqliteQueue",
     "Step",
+    "Submission",
     "Task",
+    "ToolEnvironment",
+    "ToolError",
+    "ToolLimits",
     "Trajectory",
     "TransferQueue",
     "TreadleError",
     "Turn",
     "Weights",
+    "Workspace",
     "dispatch",
     "export",
     "load_config",
     "load_model",
     "load_tasks",
+    "submit",
     "train",
 ]  # fmt: skip

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.hub import model_folder, read_json
 from treadle.settings import Settings
+from treadle.tool_prompts import calls_as_text, describe_tools
 from treadle.types import Message, read_routing
 
 Tools = list[dict[str, Any]] | None
 
 _THINK = "<think>"
 _TURN_MARK = "TREADLE0TURN0MARK"
+_SPLIT_MARK = "TREADLE0SPLIT0MARK"
 
 
 class ChatConfig(Settings):
@@ -82,10 +86,10 @@ class Chat:
                 raise TreadleError(f"Messages need a chat template, and {self.model} is used without one.")
             return self.encode_text(observation)
         history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _TURN_MARK}]
-        _, found, rest = self.render([*history, *as_messages(observation)]).partition(_TURN_MARK)
+        _, found, rest = self.render([*history, *map(self._defused, as_messages(observation))]).partition(_TURN_MARK)
         if not found:
             raise TreadleError("The chat template leaves out the model's earlier turns.")
-        tokens = self.encode_text(rest)
+        tokens = [token for piece in rest.split(_SPLIT_MARK) for token in self.encode_text(piece)]
         if len(turn) and turn[-1] in self.stop_ids:  # The model wrote its own end of turn, in place of the template's.
             ending = next((at + 1 for at, token in enumerate(tokens[:2]) if token in self.stop_ids), 0)
             return tokens[ending:]
@@ -96,6 +100,14 @@ class Chat:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt_model: bool = True) -> str:
+        """What the template would leave out of tools and their calls is written into the messages' text."""
+        if any(message.get("tool_calls") or message.get("role") == "tool" for message in messages):
+            messages = messages if self._template_writes_calls else calls_as_text(messages)
+        if tools and not self._template_lists_tools:
+            messages, tools = describe_tools(messages, tools), None
+        return self._apply_template(messages, tools, prompt_model)
+
+    def _apply_template(self, messages: list[Message], tools: Tools, prompt_model: bool) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
@@ -125,6 +137,34 @@ class Chat:
         """Writes the tokenizer, with the template that is in use here."""
         self.tokenizer.chat_template = self._template
         self.tokenizer.save_pretrained(folder)
+
+    @cached_property
+    def _template_lists_tools(self) -> bool:
+        function = {"name": _TURN_MARK, "description": "?", "parameters": {"type": "object", "properties": {}}}
+        return self._shows_mark([{"role": "user", "content": "?"}], [{"type": "function", "function": function}])
+
+    @cached_property
+    def _template_writes_calls(self) -> bool:
+        call = {"id": "call00000", "type": "function", "function": {"name": _TURN_MARK, "arguments": {}}}
+        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return self._shows_mark([{"role": "user", "content": "?"}, turn], None)
+
+    def _shows_mark(self, messages: list[Message], tools: Tools) -> bool:
+        try:
+            return _TURN_MARK in self._apply_template(messages, tools, False)
+        except TreadleError:
+            return False
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        added = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        return re.compile("|".join(re.escape(token) for token in added if len(token) > 1) or "(?!)")
+
+    def _defused(self, message: Message) -> Message:
+        """A tool's output may spell a control token. Split, it is encoded as the text that it is."""
+        if message.get("role") != "tool" or not isinstance(content := message.get("content"), str):
+            return message
+        return message | {"content": self._special_tokens.sub(lambda m: m[0][0] + _SPLIT_MARK + m[0][1:], content)}
 
     def _choose_template(self, choice: str) -> str | None:
         if choice == "none":

@@ -80,8 +80,8 @@ def test_tool_calls_train_and_their_results_do_not(tiny_folder, tmp_path):
     calling = {"role": "assistant", "content": "", "tool_calls": [CALL]}
     task = Task([*chat("q"), calling, {"role": "tool", "content": "7"}], answer="seven")
     assert shown(tiny_folder, task, CALLING, tmp_path) == ["<s>u:q<eot>\na:[look_up<eot>]\nt:7<eot>\na:[seven<eot>]"]
-    with pytest.raises(TreadleError, match="leaves out a tool call of message 2"):
-        shown(tiny_folder, task)
+    (written,) = shown(tiny_folder, task)  # This template knows nothing of calls.
+    assert 'a:[<tool_call>{"name": "look_up"' in written and "u:<tool_response>7</tool_response><eot>" in written
 
 
 def test_fault_2_each_reply_trains_once_under_the_history_that_would_prompt_it(sft, tiny_folder, tmp_path):

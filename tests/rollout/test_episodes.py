@@ -13,7 +13,7 @@ from treadle.rollout.episode import Player
 
 def play(environment, sampler, params=None, **limits):
     player = Player(environment, sampler, params or SamplingParams(max_tokens=6), **limits)
-    return asyncio.run(player.play(Task("hi", "there"), "g", 0, seed=1))
+    return asyncio.run(player.play(Task("hi", "there"), "g", 0, seed=1))[0]
 
 
 class Scripted:
@@ -118,7 +118,7 @@ def test_fault_19_reasoning_that_the_template_opened_earns_nothing_until_it_clos
             player = Player(
                 partial(treadle.SingleTurn, grader=grader), Scripted(chat, chat.encode_text(text)), SamplingParams()
             )
-            assert asyncio.run(player.play(Task("q", "18"), "g", 0, seed=0)).reward == reward
+            assert asyncio.run(player.play(Task("q", "18"), "g", 0, seed=0))[0].reward == reward
 
 
 def test_a_grader_reads_up_to_the_stop_string_and_is_not_timed_as_the_environment(tiny_model):

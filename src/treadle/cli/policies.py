@@ -14,7 +14,7 @@ from treadle.errors import TreadleError
 from treadle.terminal import say
 
 SAMPLING = ("model", "device", "dtype", "chat.", "engine.", "data.system_prompt", "data.prompt_suffix")
-EVALUATING = (*SAMPLING, "seed", "reward", "eval.", "data.", "rollout.", "environment.")
+EVALUATING = (*SAMPLING, "seed", "reward", "eval.", "data.", "rollout.", "environment.", "sandbox.")
 
 
 def export(run: str, /, *, to: str, merge: bool = False, step: int | None = None) -> None:

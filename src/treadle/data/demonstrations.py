@@ -71,10 +71,6 @@ class Demonstrator:
                 f"the chat template does not write {where} as a continuation of its prompt, so the model could never "
                 "sample it. Set chat.options or chat.template."
             )
-        for call in messages[-1].get("tool_calls") or ():
-            name = call.get("function", call).get("name") if isinstance(call, dict) else None
-            if not name or name not in text:
-                raise TreadleError(f"the chat template leaves out a tool call of {where}. Set chat.template.")
         prompt = self.chat.encode_text(before)
         reply = self._continuation(prompt, self.chat.encode_text(whole), text)
         # What a template puts after the end of a turn is never the model's to write.

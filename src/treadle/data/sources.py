@@ -9,6 +9,8 @@ from pathlib import Path
 from treadle.data.columns import USUAL_NAMES
 from treadle.data.decoding import decode
 from treadle.data.files import read_path
+from treadle.data.gym import PREFIX as _GYM
+from treadle.data.gym import read_gym
 from treadle.data.json_rows import read_json
 from treadle.data.rows import Records, Row, checked_row, plain
 from treadle.errors import TreadleError
@@ -56,7 +58,7 @@ def resolve_source(source: str, base: Path) -> str:
 def source_exists(source: str) -> bool:
     """Whether the source's file or folder exists. True for the hub and standard input, which only reading can tell."""
     path, _ = _split_path(source)
-    return _expand(path).exists() if path else source.startswith((_HUB, _STDIN))
+    return _expand(path).exists() if path else source.startswith((_HUB, _GYM, _STDIN))
 
 
 def _read(location: str, expected: Set[str]) -> Records:
@@ -67,6 +69,8 @@ def _read(location: str, expected: Set[str]) -> Records:
         from treadle.data.hub import read_hub
 
         return read_hub(location, expected)
+    if location.startswith(_GYM):
+        return read_gym(location)
     if is_reference(location):
         return _call(location)
     return read_path(_expand(location), expected)
@@ -102,7 +106,7 @@ def _parse_slice(text: str, source: str) -> slice:
 def _split_path(source: str) -> tuple[str, str]:
     """The source's path, empty when it has none, and the text after it."""
     location, _ = _split_slice(source)
-    if location == _STDIN or location.startswith(_HUB):
+    if location == _STDIN or location.startswith((_HUB, _GYM)):
         return "", source
     path = location.rpartition(":")[0] if is_reference(location) else location
     return path, source[len(path) :]

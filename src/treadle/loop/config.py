@@ -14,16 +14,18 @@ from treadle.model.config import LoraConfig
 from treadle.queue.config import QueueConfig
 from treadle.rewards import RewardConfig
 from treadle.rollout.config import EnvironmentConfig, RolloutConfig
+from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.settings import Settings
 
 # Keys, and sections with their dot, that supervised training has no use for; and those that only a graded set uses.
 UNUSED_IN_SFT = (
-    "rollout.group_size", "rollout.temperature", "rollout.max_staleness", "rollout.max_turns", "environment.",
-    "queue.source", "queue.backend", "queue.capacity", "queue.deadline",
+    "rollout.group_size", "rollout.temperature", "rollout.max_staleness", "queue.source", "queue.backend",
+    "queue.capacity", "queue.deadline",
 )  # fmt: skip
 ONLY_FOR_GRADING = (
     "rollout.max_tokens", "rollout.stop", "rollout.concurrency", "rollout.retries", "rollout.timeout", "eval.samples",
     "eval.temperature", "eval.top_k", "eval.top_p", "eval.max_tokens", "eval.pass_reward",
+    "rollout.max_turns", "rollout.max_episode_tokens", "rollout.episode_timeout",
 )  # fmt: skip
 
 
@@ -48,6 +50,25 @@ class EvalConfig(Settings):
     """The reward from which an answer counts as a pass."""
 
 
+class WarmupConfig(Settings):
+    """Supervised steps before the first step of RL, to show the model a format. They are a run of their own."""
+
+    data: str | None = None
+    """Rows with the replies to learn, written like `data.train`. Without it there is no warm-up."""
+    steps: int = Field(20, ge=1)
+    """Supervised steps."""
+    rows: int = Field(8, ge=1)
+    """Rows in each of them."""
+    lr: float | None = Field(None, ge=0)
+    """The default is `optimizer.lr`."""
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if self.data is None and any(getattr(self, k) != field.default for k, field in type(self).model_fields.items()):
+            raise ValueError("it needs warmup.data")
+        return self
+
+
 class CheckpointConfig(Settings):
     """When the run is saved. It always is at its end and on Ctrl-C."""
 
@@ -63,7 +84,7 @@ class Config(Settings):
     model: str = Field(min_length=1)
     """A Hugging Face hub id, or a folder."""
     reward: RewardConfig | None = None
-    """`math`, `exact`, `f1`, `regex`, `choice`, `file.py:function`, or a weighted table of several. Required,
+    """`math`, `exact`, `f1`, `regex`, `choice`, `gym`, `file.py:function`, or a weighted table of several. Required,
     unless the run is supervised or has a teacher, or an environment gives the rewards; with an environment, it grades
     the last turn and is added."""
     out: str = Field("runs/treadle", min_length=1)
@@ -81,6 +102,8 @@ class Config(Settings):
     data: DataConfig
     chat: ChatConfig = ChatConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
+    sandbox: SandboxConfig = SandboxConfig()
+    warmup: WarmupConfig = WarmupConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     lora: LoraConfig = LoraConfig()
@@ -98,18 +121,16 @@ class Config(Settings):
 
     @property
     def grades_evaluations(self) -> bool:
-        return any(source is not None for source in (self.eval.reward, self.reward, self.environment.use))
+        return self.eval.reward is not None or self.reward is not None or self.environment.kind not in (None, "tools")
 
     @model_validator(mode="after")
     def _check_reward(self) -> Self:
         algorithm = self.algorithm
-        if self.reward is None and self.environment.use is None:
+        if self.reward is None and self.environment.kind in (None, "tools"):
             if not (algorithm.supervised or algorithm.teacher):
                 raise ValueError('reward is required, as in reward = "math"')
             if algorithm.dynamic_sampling:
                 raise ValueError("algorithm.dynamic_sampling needs a reward, or every group would be flat")
-        if self.environment.options and self.environment.use is None:
-            raise ValueError("environment.options needs environment.use")
         return self
 
     @model_validator(mode="after")
@@ -144,7 +165,7 @@ class Config(Settings):
 
     def _unused_in_sft(self) -> Iterator[str]:
         unused = UNUSED_IN_SFT + (() if self.grades_evaluations else ONLY_FOR_GRADING)
-        for name in ("rollout", "environment", "queue", "eval"):
+        for name in ("rollout", "queue", "eval"):
             section = getattr(self, name)
             for key, field in type(section).model_fields.items():
                 changed = getattr(section, key) != field.get_default(call_default_factory=True)
@@ -152,3 +173,7 @@ class Config(Settings):
                     yield f"{name}.{key}"
         if self.reward is not None and not self.data.eval:
             yield "reward without data.eval"
+        if self.environment.kind not in (None, "tools") and not self.data.eval:
+            yield f"environment.{self.environment.kind} without data.eval"
+        if self.warmup.data:
+            yield "warmup.data"

@@ -2,7 +2,7 @@
 
 import tomllib
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from treadle.recipes import find_config
 from treadle.rewards import resolve_reward
 
 ConfigSource = Config | Mapping[str, Any] | str | Path
+
+SCRIPTS = (".py", ".sh", ".js")  # Of a command's words, only these are taken for paths.
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -102,6 +104,12 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
     def code(reference: Any) -> Any:
         return resolve_reward(reference, base)
 
+    def script(word: Any) -> Any:
+        return file("")(word) if isinstance(word, str) and word.endswith(SCRIPTS) else word
+
+    def each(anchor: Callable[[Any], Any]) -> Any:
+        return lambda items: [anchor(item) for item in items] if isinstance(items, list | tuple) else items
+
     anchors = {
         "model": file("config.json"),
         "chat.template": file(""),
@@ -109,7 +117,11 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
         "algorithm.teacher": lambda text: file("config.json")(file("adapter_config.json")(text)),
         "data.train": source,
         "data.eval": source,
+        "warmup.data": source,
+        "environment.tools": each(code),
+        "environment.command": each(script),
     }
+    anchors |= dict.fromkeys(("environment.agent", "sandbox.use"), code)
     anchors |= dict.fromkeys(
         ("reward", "eval.reward", "environment.use", "algorithm.advantage", "algorithm.loss", "algorithm.reducer"), code
     )

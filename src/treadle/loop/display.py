@@ -72,6 +72,10 @@ class Display(contextlib.ExitStack):
         before, after = folder.evaluation(0), folder.evaluation(folder.choose_checkpoint(None))
         if before.exists() and after.exists():
             console.print(_before_and_after(*([*map(json.loads, p.read_text().splitlines())] for p in (before, after))))
+        stages = {"Before the warm-up": (folder.warmup, 0), "After it": (folder, 0), "After RL": (folder, -1)}
+        for stage, (source, which) in stages.items() if folder.warmup.exists else ():
+            if evaluations := [line for line in source.metrics.read() if "time/eval" in line]:
+                say(f"{stage}: {describe_evaluation(evaluations[which])}", "cyan")
         run = shlex.quote(str(folder.path))
         say(f"Done. To use the result:\n  treadle export {run} --to {shlex.quote(f'{folder.path}-export')}", "bold")
 

@@ -11,7 +11,7 @@ from statistics import fmean
 from treadle.loop.config import Config
 from treadle.metrics import Metrics
 from treadle.rollout.environment import EnvironmentFactory
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import Driver, Player
 from treadle.types import Sampler, SamplingParams, Task, Trajectory, derive_seed
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,8 @@ class Evaluation:
             "failures": sum(episode.unusable is not None for episode in episodes),
             "truncated": sum(episode.status == "truncated" for episode in episodes),
         }
+        for counted in sorted({counted for episode in episodes for counted in episode.counts}):
+            summary[f"count/{counted}"] = fmean(episode.counts.get(counted, 0) for episode in episodes)
         samples = len(groups[0])
         passes = [sum(e.reward is not None and e.reward >= self.pass_reward for e in group) for group in groups]
         if samples > 1:
@@ -47,7 +49,7 @@ class Evaluation:
         return "".join(
             json.dumps(
                 {"set": name, "row": task.row, "prompt": episode.prompt, "answer": task.answer}
-                | {key: getattr(episode, key) for key in ("completion", "status", "reward", "error")},
+                | {key: getattr(episode, key) for key in ("completion", "status", "reason", "reward", "error")},
                 default=str,
             )
             + "\n"
@@ -63,7 +65,7 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 async def evaluate(
-    config: Config, sets: Mapping[str, Sequence[Task]], environment: EnvironmentFactory, sampler: Sampler
+    config: Config, sets: Mapping[str, Sequence[Task]], environment: EnvironmentFactory | Driver, sampler: Sampler
 ) -> Evaluation:
     settings, rollout = config.eval, config.rollout
     default_temperature = rollout.temperature if settings.samples > 1 else 0.0
@@ -79,7 +81,8 @@ async def evaluate(
 
     async def play(name: str, task: Task, episode: int) -> Trajectory:
         async with slots:
-            return await player.play(task, f"{name}/{task.row}", episode, derive_seed(config.seed, name, task.row))
+            parts = await player.play(task, f"{name}/{task.row}", episode, derive_seed(config.seed, name, task.row))
+        return parts[-1]
 
     results = {}
     for name, tasks in sets.items():

@@ -36,12 +36,16 @@ class RunFolder:
         """Whether it holds a run. A model's folder has a config.json too."""
         return self._config_path.is_file() and {"format", "config"} <= read_json(self._config_path).keys()
 
+    @property
+    def warmup(self) -> "RunFolder":
+        return RunFolder(self.path / "warmup")
+
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Holds the folder for one trainer. The system frees it however the process ends."""
         if self.path.is_file():
             raise TreadleError(f"{self.path} is a file. Give --out a folder.")
-        ours = (LOCK, self.queue_path.name)  # Producers may have started before the trainer.
+        ours = (LOCK, self.queue_path.name, "warmup")  # Producers and a warm-up come before the trainer.
         others = [
             entry for entry in self.path.glob("*") if not entry.name.startswith(ours) and entry.suffix != UNFINISHED
         ]

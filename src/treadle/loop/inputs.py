@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import inspect
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +12,11 @@ from treadle.chat import Chat
 from treadle.data.demonstrations import Demonstrator
 from treadle.errors import TreadleError
 from treadle.loop.config import Config
+from treadle.loop.environments import Environments
 from treadle.loop.supervised import usable_rows
-from treadle.plugins import load_callable
 from treadle.rewards import Grader, RewardConfig
-from treadle.rollout.config import EnvironmentConfig
-from treadle.rollout.environment import EnvironmentFactory, Graded, Prompt
-from treadle.rollout.episode import Player
+from treadle.rollout.environment import EnvironmentFactory
+from treadle.rollout.episode import Driver, Player
 from treadle.types import Sampler, Task
 
 log = logging.getLogger(__name__)
@@ -31,7 +29,7 @@ class Inputs:
     grader: Grader | None
     player: Callable[[Sampler], Player]
     eval_sets: dict[str, list[Task]]
-    eval_environment: EnvironmentFactory
+    eval_environment: EnvironmentFactory | Driver
     demonstrator: Demonstrator
 
     @cached_property
@@ -49,24 +47,27 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
     supervised, held_out = config.algorithm.supervised, not config.grades_evaluations
     if held_out and not training:
         raise TreadleError("The run has no reward to score answers with. Name one with --reward.")
-    with contextlib.ExitStack() as graders:
+    with contextlib.ExitStack() as stack:
 
         def checked(reward: RewardConfig | None, *sets: list[Task]) -> Grader | None:
             if reward is None or not any(sets):
                 return None
-            grader = graders.enter_context(Grader(reward))
+            grader = stack.enter_context(Grader(reward))
             for tasks in sets:
                 grader.check(tasks)
             return grader
 
         data = config.data
-        tasks = data.load(data.train, supervised=supervised) if training else []
-        eval_sets = {name: data.load(source, supervised=held_out) for name, source in data.eval.items() if evaluation}
+        environments = stack.enter_context(Environments(config))
+
+        def load(source: str, supervised: bool) -> list[Task]:
+            return environments.offer_tools(data.load(source, supervised=supervised))
+
+        tasks = load(data.train, supervised) if training else []
+        eval_sets = {name: load(source, held_out) for name, source in data.eval.items() if evaluation}
         grader = None if supervised else checked(config.reward, tasks)
-        environment = _environment(config.environment, grader)
-        eval_environment = _environment(
-            config.environment, checked(config.eval.reward or config.reward, *eval_sets.values())
-        )
+        eval_grader = checked(config.eval.reward or config.reward, *eval_sets.values())
+        environment, eval_environment = environments.graded_by(grader), environments.graded_by(eval_grader)
 
         chat, rollout = Chat(config.model, config.chat), config.rollout
         demonstrator = Demonstrator(chat)
@@ -85,18 +86,6 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
             tasks = _fitting(tasks, chat, min(room, rollout.max_prompt_tokens or room), rollout.skip_long_prompts)
         player = partial(Player.from_config, rollout, environment)
         yield Inputs(chat, tasks, grader, player, eval_sets, eval_environment, demonstrator)
-
-
-def _environment(config: EnvironmentConfig, grader: Grader | None) -> EnvironmentFactory:
-    factory: EnvironmentFactory = Prompt
-    if config.use:
-        own = load_callable(config.use)
-        try:
-            inspect.signature(own).bind("task", **config.options)
-        except TypeError as error:
-            raise TreadleError(f"{config.use} must take a task and environment.options: {error}.") from error
-        factory = partial(own, **config.options)
-    return partial(Graded, grader=grader, environment=factory) if grader else factory
 
 
 def _room(chat: Chat, max_tokens: int) -> int:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from treadle.background import LoopThread
 from treadle.loop.config import Config
@@ -14,12 +14,16 @@ from treadle.loop.display import Display
 from treadle.loop.examiner import Examiner
 from treadle.loop.folder import RunFolder
 from treadle.loop.inputs import Inputs, load_inputs
-from treadle.loop.resume import prepare_folder, starting_step
+from treadle.loop.resume import has_trained, prepare_folder, starting_step
 from treadle.loop.teacher import GIVEN_IN_PYTHON, Teacher, check_teacher, load_teacher
+from treadle.loop.warmup import discard_outdated, warmed_up, warmup_config
 from treadle.metrics import Metrics
 from treadle.queue.opening import trainer_link
 from treadle.queue.sqlite import SqliteQueue
 from treadle.types import Sampler
+
+if TYPE_CHECKING:
+    from treadle.algorithms.algorithm import Algorithm
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +61,22 @@ def train(
         if start > config.steps:
             log.info("%s is already at step %d. Raise --steps to train on.", folder.path, start)
         else:
+            if config.warmup.data and not has_trained(folder):
+                _warm_up(config, folder, quiet)
             with _teaching(config, inputs, teacher) as tutor:
                 _train_from(start, config, folder, inputs, tutor, display)
         display.finish(folder)
     return Run(folder.path, folder.metrics.read())
+
+
+def _warm_up(config: Config, parent: RunFolder, quiet: bool) -> None:
+    own, folder = warmup_config(config), parent.warmup
+    value_head = _algorithm(config).needs_value_head  # It stays at zero, but RL loads the policy whole.
+    discard_outdated(parent, own)
+    log.info("Warming up with %d supervised steps.", own.steps)
+    with Display(quiet) as display, load_inputs(own) as inputs, folder.claim():
+        start = starting_step(folder, own, inputs.digest, None, False)
+        _train_from(start, own, folder, inputs, None, display, value_head)
 
 
 @contextlib.contextmanager
@@ -75,27 +91,36 @@ def _teaching(config: Config, inputs: Inputs, sampler: Sampler | None) -> Iterat
 
 
 def _train_from(
-    start: int, config: Config, folder: RunFolder, inputs: Inputs, teacher: Teacher | None, display: Display
+    start: int,
+    config: Config,
+    folder: RunFolder,
+    inputs: Inputs,
+    teacher: Teacher | None,
+    display: Display,
+    value_head: bool = False,
 ) -> None:
     # Imported late, so that bad input is reported without the wait for torch.
-    from treadle.algorithms.algorithm import Algorithm
     from treadle.loop.feed import Feed
     from treadle.loop.trainer import Trainer
     from treadle.loop.workers import start_workers
 
-    rollout = config.rollout
-    algorithm = Algorithm(config.algorithm, stale=rollout.max_staleness > 0, max_tokens=rollout.max_tokens)
+    rollout, algorithm = config.rollout, _algorithm(config)
     with contextlib.ExitStack() as stack:
 
         def closing(worker: _Closes) -> _Closes:
             stack.callback(_close, worker.close)
             return worker
 
-        workers = closing(start_workers(config, inputs.chat, value_head=algorithm.needs_value_head))
+        workers = closing(start_workers(config, inputs.chat, value_head=value_head or algorithm.needs_value_head))
         sampler, learner = workers.sampler, workers.learner
-        reference = "reference" if algorithm.needs_reference and config.lora.init else None
+        origin = warmed_up(config, folder)
+        reference = "reference" if algorithm.needs_reference and (config.lora.init or origin) else None
         if reference:
             learner.add_adapter(reference, config.lora)
+        if origin and reference:
+            learner.load(origin, adapter=reference, optimizer=False)
+        if origin and not start:
+            learner.load(origin, optimizer=False)
         if start:
             learner.load(folder.checkpoint(start))
             log.info("Resuming %s from step %d.", folder.path, start)
@@ -121,6 +146,12 @@ def _train_from(
             report=display.update,
             finished=start,
         ).run()
+
+
+def _algorithm(config: Config) -> "Algorithm":
+    from treadle.algorithms.algorithm import Algorithm
+
+    return Algorithm(config.algorithm, stale=config.rollout.max_staleness > 0, max_tokens=config.rollout.max_tokens)
 
 
 class _Closable(Protocol):

@@ -21,7 +21,7 @@ POLL_SECONDS = 0.02
 
 def orders_digest(config: Config, inputs: Inputs) -> str:
     """Covers all that turns a ticket into a graded episode. Of a path only the last part counts, as machines differ."""
-    rollout = {"temperature", "max_tokens", "stop", "max_turns"}
+    rollout = {"temperature", "max_tokens", "stop", "max_turns", "max_episode_tokens"}
     keys: Any = {"data": {"shuffle"}, "rollout": rollout} | dict.fromkeys(
         ("model", "seed", "reward", "environment", "chat"), True
     )

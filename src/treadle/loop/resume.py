@@ -22,6 +22,8 @@ HARMLESS = (
     "rollout.concurrency",
     "rollout.retries",
     "rollout.timeout",
+    "rollout.episode_timeout",
+    "warmup.data",
     "out",
     "steps",
     "rollout.max_flat_groups",
@@ -36,7 +38,7 @@ HARMLESS = (
     "learner.token_budget",
     "learner.recompute",
 )
-STRUCTURAL = ("seed", "lora.", "data.shuffle", "rollout.group_size", "queue.source")
+STRUCTURAL = ("seed", "warmup.", "lora.", "data.shuffle", "rollout.group_size", "queue.source")
 
 
 def starting_step(folder: RunFolder, config: Config, digest: str, from_step: int | None, accept_changes: bool) -> int:

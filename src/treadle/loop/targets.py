@@ -9,6 +9,7 @@ from treadle.errors import TreadleError
 from treadle.hub import ADAPTER_CONFIG, read_json
 from treadle.loop.config import Config
 from treadle.loop.folder import RunFolder
+from treadle.loop.warmup import warmed_up
 from treadle.types import Sampler
 
 
@@ -38,7 +39,9 @@ class Target:
 def find_target(name: str, step: int | None = None) -> Target:
     folder = RunFolder(name)
     if folder.exists:
-        checkpoint = None if step == 0 else folder.checkpoint(folder.choose_checkpoint(step))
+        checkpoint = (
+            warmed_up(folder.config(), folder) if step == 0 else folder.checkpoint(folder.choose_checkpoint(step))
+        )
         return Target(folder.record()["config"] | {"server": None}, checkpoint=checkpoint)
     if step is not None:
         raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")

@@ -1,6 +1,6 @@
 """One step's learning: trajectories in, updates made, metrics out."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, pstdev
 
@@ -80,6 +80,8 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
             parts[name] += [] if score is None else [score]
     rewards = [reward for group in groups.values() for reward in group] or [np.nan]
     sampled = sum(int((t.versions >= 0).sum()) for t in trajectories)
+    reasons = Counter(episode.reason for episode in episodes)
+    counted = sorted({name for episode in episodes for name in episode.counts})
     return {
         "reward/mean": fmean(rewards),
         "reward/std": pstdev(rewards) if groups else np.nan,
@@ -89,6 +91,9 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
         "episodes/truncated": fmean(episode.status == "truncated" for episode in episodes),
         "episodes/failed": sum(episode.unusable == "failed" for episode in episodes),
         "episodes/ungraded": sum(episode.unusable == "ungraded" for episode in episodes),
+        "episodes/turns": sum(len(t.turns) for t in trajectories) / len(episodes),
+        **{f"episodes/ended/{reason}": count / len(episodes) for reason, count in sorted(reasons.items())},
+        **{f"episodes/count/{name}": fmean(e.counts.get(name, 0) for e in episodes) for name in counted},
         "tokens/sampled": sampled,
     }
 

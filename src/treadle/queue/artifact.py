@@ -85,6 +85,7 @@ class _Details(msgspec.Struct):
     error: str | None
     prompt: str | list[dict[str, Any]]
     completion: str
+    counts: dict[str, int] = {}
 
 
 def escaped(name: object) -> str:

@@ -20,10 +20,11 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         t = self.trajectory
-        described = "row group episode part prompt completion status reason error reward rewards temperature restart"
+        described = "row group episode part prompt completion status reason error reward rewards counts temperature"
         return {
             "step": self.step,
             **{name: getattr(t, name) for name in described.split()},
+            "restart": t.restart,
             "advantage": self.advantage,
             "dropped": self.dropped,
             "turns": [asdict(turn) for turn in t.turns],

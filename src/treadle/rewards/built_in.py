@@ -39,7 +39,7 @@ class Math(Reward):
             self._same_number(a, b) for a in readings(gold) for b in readings(given)
         ):
             return 1.0
-        return float(given == gold or await self._worker.matches(gold, given))
+        return float(given == gold or await self._worker.score(gold, given))
 
     def close(self) -> None:
         self._worker.stop()
@@ -91,7 +91,7 @@ class Regex(Reward):
 
     async def score(self, attempt: Attempt) -> float:
         pattern = attempt.gold if self._pattern is None else self._pattern
-        return float(await self._worker.matches(pattern, attempt.completion))
+        return await self._worker.score(pattern, attempt.completion)
 
     def check(self, tasks: Sequence[Task]) -> None:
         if self._pattern is None:

@@ -15,10 +15,18 @@ from treadle.rewards.built_in import F1, Exact, Math, Regex
 from treadle.rewards.choice import Choice
 from treadle.rewards.config import DUMPED_CALLABLE, Part, RewardConfig, read_parts
 from treadle.rewards.function import Function
+from treadle.rewards.gym import Gym
 from treadle.rewards.reward import Attempt, Reward, Ungraded, refuse_unknown_options
 from treadle.types import Grade, Task
 
-_BUILT_IN: dict[str, type[Reward]] = {"math": Math, "exact": Exact, "f1": F1, "regex": Regex, "choice": Choice}
+_BUILT_IN: dict[str, type[Reward]] = {
+    "math": Math,
+    "exact": Exact,
+    "f1": F1,
+    "regex": Regex,
+    "choice": Choice,
+    "gym": Gym,
+}
 
 
 class Grader:

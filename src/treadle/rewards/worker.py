@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from treadle.rewards.reward import Ungraded
-from treadle.rewards.threads import in_thread
+from treadle.threads import in_thread
 
 _START_SECONDS = 120.0
 
@@ -23,7 +23,7 @@ class Worker:
         self._turn = asyncio.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    async def matches(self, expected: str, given: str) -> bool:
+    async def score(self, expected: str, given: str) -> float:
         """Neither the wait for a turn nor the start of the process counts toward the deadline."""
         async with self._turn:
             try:
@@ -53,10 +53,10 @@ class Worker:
         except TimeoutError:
             raise Ungraded(f"the checker did not start within {_START_SECONDS:g} s") from None
 
-    async def _exchange(self, request: str) -> bool:
+    async def _exchange(self, request: str) -> float:
         process = self._process
 
-        def exchange() -> bool:
+        def exchange() -> float:
             assert process is not None and process.stdin is not None and process.stdout is not None
             process.stdin.write(request.encode())
             process.stdin.flush()

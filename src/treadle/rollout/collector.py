@@ -14,7 +14,7 @@ import numpy as np
 from treadle.background import LoopThread
 from treadle.errors import TreadleError, suggest
 from treadle.rollout.environment import EnvironmentFactory
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import Driver, Player
 from treadle.rollout.schedule import Schedule
 from treadle.types import DEFAULT_ADAPTER, Queue, Sampler, SamplingParams, Task, Trajectory, Weights
 
@@ -37,7 +37,7 @@ class Collector:
 
     def __init__(
         self,
-        environment: EnvironmentFactory,
+        environment: EnvironmentFactory | Driver,
         sampler: Sampler,
         tasks: Sequence[Task],
         *,
@@ -49,7 +49,9 @@ class Collector:
         params: SamplingParams | None = None,
         postprocess: Callable[[list[Trajectory]], Any] | None = None,
         max_turns: int = 32,
+        max_episode_tokens: int | None = None,
         timeout: float = 600.0,
+        episode_timeout: float | None = None,
         retries: int = 2,
         seed: int = 0,
         shuffle: bool = True,
@@ -58,7 +60,10 @@ class Collector:
             raise TreadleError(f"A collector cannot yield {yields!r}. {suggest(yields, get_args(Unit))}")
         if min(len(tasks), batch_size, group_size, 1 if concurrency is None else concurrency) < 1:
             raise TreadleError("A collector needs tasks, and a batch_size, group_size and concurrency of 1 or more.")
-        self._player = Player(environment, sampler, params or SamplingParams(), timeout, max_turns, retries)
+        if yields == "turns" and isinstance(environment, Driver):
+            raise TreadleError("An agent is graded only at its end, so a collector cannot yield its single turns.")
+        limits = timeout, max_turns, retries, max_episode_tokens, episode_timeout
+        self._player = Player(environment, sampler, params or SamplingParams(), *limits)
         self._schedule, self._seed = Schedule(tasks, seed, shuffle), seed
         self._yields, self._batch_size, self._group_size = yields, batch_size, group_size
         self._concurrency, self._postprocess = concurrency, postprocess or (lambda batch: batch)
@@ -66,7 +71,7 @@ class Collector:
         self._upcoming = ((ticket, episode) for ticket in itertools.count() for episode in range(group_size))
         self._loop, self._changed = LoopThread("collector", close_seconds=10), asyncio.Event()
         self._playing: set[asyncio.Task[None]] = set()
-        self._unfinished: dict[str, list[Trajectory]] = {}
+        self._unfinished: dict[str, list[list[Trajectory]]] = {}
         self._ready: deque[list[Trajectory]] = deque()
         self._failure: BaseException | None = None
 
@@ -138,21 +143,22 @@ class Collector:
 
     async def _play(self, ticket: int, episode: int) -> None:
         task, group, seed = self._schedule.task(ticket), f"{self._seed}-{ticket}", self._schedule.seed(ticket)
-        on_turn = self._deliver if self._yields == "turns" else None
-        trajectory = await self._player.play(task, group, episode, seed, on_turn)
+        on_turn = (lambda so_far: self._deliver([so_far])) if self._yields == "turns" else None
+        parts = await self._player.play(task, group, episode, seed, on_turn)
         self._playing.discard(asyncio.current_task())  # At once, so that it is never counted as playing and as ready.
-        self._deliver(trajectory)
+        self._deliver(parts)
 
-    def _deliver(self, trajectory: Trajectory) -> None:
+    def _deliver(self, parts: list[Trajectory]) -> None:
         if self._yields == "groups":
-            members = self._unfinished.setdefault(trajectory.group, [])
-            members.append(trajectory)
-            if len(members) == self._group_size:
-                self._ready.append(sorted(self._unfinished.pop(trajectory.group), key=lambda member: member.episode))
+            episodes = self._unfinished.setdefault(parts[0].group, [])
+            episodes.append(parts)
+            if len(episodes) == self._group_size:
+                members = itertools.chain(*self._unfinished.pop(parts[0].group))
+                self._ready.append(sorted(members, key=lambda member: (member.episode, member.part)))
         elif self._yields == "trajectories":
-            self._ready.append([trajectory])
+            self._ready.append(parts)
         else:
-            self._ready.append([_last_turn(trajectory, own_reward=self._yields == "turns")])
+            self._ready.append([_last_turn(replace(parts[-1], part=0, parts=1), own_reward=self._yields == "turns")])
         self._changed.set()
 
     def _ended(self, playing: asyncio.Task[None]) -> None:

@@ -1,20 +1,54 @@
 """Settings of rollouts."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from treadle.settings import Settings
 from treadle.types import SamplingParams
 
+KINDS = ("use", "tools", "agent", "command")
+
+
+class ToolLimits(Settings):
+    """What a tool environment allows."""
+
+    calls_per_turn: int = Field(8, ge=1)
+    """The most calls that one turn may make. Those after them get an error."""
+    seconds: float = Field(120, gt=0)
+    """The time for one call, after which the model is told that it timed out."""
+    output_characters: int = Field(4000, ge=16)
+    """The longest result. Of a longer one, the model sees the start and the end."""
+    bad_turns: int = Field(3, ge=1)
+    """The episode ends after this many turns in a row that hold only malformed calls."""
+
 
 class EnvironmentConfig(Settings):
-    """An environment of your own, in place of one answer to each prompt."""
+    """What the model works with, in place of one answer to each prompt. Choose one of the first four keys."""
 
     use: str | None = None
     """`file.py:name` of a class or function that takes a task and gives an environment."""
+    tools: tuple[str, ...] = ()
+    """Tools for the model to call: `file.py:function`, `submit`, and in a sandbox `python`, `shell` and `editor`."""
+    agent: str | None = None
+    """`file.py:function` of an agent that talks to the model through the gateway."""
+    command: tuple[str, ...] = ()
+    """A program and its arguments that do the same."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for it."""
+    """Keyword arguments for `use` or `agent`."""
+    limits: ToolLimits = ToolLimits()
+
+    @property
+    def kind(self) -> str | None:
+        return next((key for key in KINDS if getattr(self, key)), None)
+
+    @model_validator(mode="after")
+    def _check_one_kind(self) -> Self:
+        if len(chosen := [key for key in KINDS if getattr(self, key)]) > 1:
+            raise ValueError(f"{' and '.join(chosen)} cannot be used together")
+        if self.options and self.kind not in ("use", "agent"):
+            raise ValueError("options needs environment.use or environment.agent")
+        return self
 
 
 class RolloutConfig(Settings):
@@ -35,6 +69,10 @@ class RolloutConfig(Settings):
     times `prompts`, and at least 64."""
     max_turns: int = Field(32, ge=1)
     """The most turns of the model in one episode."""
+    max_episode_tokens: int | None = Field(None, ge=2)
+    """The most tokens in an episode, its prompt and tool output included. The default is the model's context."""
+    episode_timeout: float | None = Field(None, gt=0)
+    """Seconds for a whole episode, waits for the sampler included. One that exceeds it fails, and the step goes on."""
     concurrency: int = Field(1024, ge=1)
     """The most episodes that one producer plays at once."""
     retries: int = Field(2, ge=0)

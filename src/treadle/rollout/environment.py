@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from treadle.rewards import Grader
@@ -42,6 +42,12 @@ class Step:
     """Named parts of the reward, for the metrics."""
     error: str | None = None
     """Why the reward is None."""
+    reason: str = "stop"
+    """What ended the episode, if this step ends it."""
+    answer: str | None = None
+    """What the run's `reward` should grade if the episode ends here. The default is the model's last turn."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """Events to count, such as `tool_calls`. Each has a metric."""
 
 
 class Environment(Protocol):
@@ -84,13 +90,22 @@ class Graded:
 
     async def step(self, action: Action) -> Step:
         step = await self._inner.step(action)
+        self._last = action, action.text if step.answer is None else step.answer
         if step.reward is None or (action.finished and step.observation is not None):
             return step
+        return await self._graded(step, action.finished)
+
+    async def cut_short(self) -> Step:
+        """The grade of an episode that a limit ended. Left at 0, it could beat a wrong answer."""
+        return await self._graded(Step(), finished=False)
+
+    async def _graded(self, step: Step, finished: bool) -> Step:
         if deadline := CALL_DEADLINE.get():  # Rewards have deadlines of their own, which leave out time spent in line.
             deadline.reschedule(None)
-        grade = await self._grader.grade(action.text, self._task, finished=action.finished, tokens=action.tokens)
-        reward = None if grade.reward is None else step.reward + grade.reward
-        return Step(reward=reward, rewards=step.rewards | grade.parts, error=grade.error)
+        action, answer = self._last
+        grade = await self._grader.grade(answer, self._task, finished=finished, tokens=action.tokens)
+        reward = None if grade.reward is None else (step.reward or 0.0) + grade.reward
+        return replace(step, reward=reward, rewards=step.rewards | grade.parts, error=grade.error)
 
     async def close(self) -> None:
         await self._inner.close()

@@ -6,10 +6,11 @@ import logging
 import math
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
 
 from treadle.errors import TreadleError
 from treadle.rollout.config import RolloutConfig
-from treadle.rollout.environment import CALL_DEADLINE, Action, Environment, EnvironmentFactory, Opening, Step
+from treadle.rollout.environment import CALL_DEADLINE, Action, Environment, EnvironmentFactory, Graded, Opening, Step
 from treadle.rollout.transcript import Transcript
 from treadle.types import Message, Sample, Sampler, SamplingParams, Status, Task, Trajectory
 
@@ -27,24 +28,36 @@ class _EnvironmentFailure(Exception):
         self.reason = reason
 
 
+@runtime_checkable
+class Driver(Protocol):
+    """Takes an environment's place where the other side decides when the model speaks, as an agent does."""
+
+    async def play(self, player: "Player", task: Task, group: str, episode: int, seed: int) -> list[Trajectory]: ...
+
+
 @dataclass(frozen=True)
 class Player:
     """A sampler, a kind of environment and the limits on their episodes."""
 
-    environment: EnvironmentFactory
+    environment: EnvironmentFactory | Driver
     sampler: Sampler
     params: SamplingParams
     timeout: float = 600.0
     max_turns: int = 32
     retries: int = 0
+    max_episode_tokens: int | None = None
+    episode_timeout: float | None = None
 
     @classmethod
-    def from_config(cls, config: RolloutConfig, environment: EnvironmentFactory, sampler: Sampler) -> "Player":
-        return cls(environment, sampler, config.sampling(), config.timeout, config.max_turns, config.retries)
+    def from_config(cls, config: RolloutConfig, environment: EnvironmentFactory | Driver, sampler: Sampler) -> "Player":
+        limits = config.timeout, config.max_turns, config.retries, config.max_episode_tokens, config.episode_timeout
+        return cls(environment, sampler, config.sampling(), *limits)
 
-    async def play(self, task: Task, group: str, episode: int, seed: int, on_turn: OnTurn = None) -> Trajectory:
-        """An environment that fails gives a failed trajectory. A sampler that fails raises, since all would."""
-        return await _Episode(self, task, group, episode, seed, on_turn).run()
+    async def play(self, task: Task, group: str, episode: int, seed: int, on_turn: OnTurn = None) -> list[Trajectory]:
+        """The episode's parts. An environment that fails gives a failed one; a sampler that fails raises."""
+        if isinstance(self.environment, Driver):
+            return await self.environment.play(self, task, group, episode, seed)
+        return [await _Episode(self, task, group, episode, seed, on_turn).run(self.environment)]
 
     async def sample(self, prompt: list[int], params: SamplingParams) -> Sample:
         for attempt in range(self.retries):
@@ -65,16 +78,23 @@ class _Episode:
         self.prompt: str | list[Message] = task.prompt
         self.steps: list[Step] = []
         self.text = ""
+        self.most_tokens = min(self.chat.context, player.max_episode_tokens or self.chat.context)
+        self.full = "context" if self.most_tokens == self.chat.context else "token_limit"
 
-    async def run(self) -> Trajectory:
-        environment = None
+    async def run(self, factory: EnvironmentFactory) -> Trajectory:
+        environment, deadline = None, asyncio.timeout(self.player.episode_timeout)
         try:
-            async with self._environment_call("The environment's set-up"):
-                environment = self.player.environment(self.task)
-                self._open(await environment.reset())
-            return self._result(*await self._take_turns(environment))
+            async with deadline:
+                async with self._environment_call("The environment's set-up"):
+                    environment = factory(self.task)
+                    self._open(await environment.reset())
+                return self._result(*await self._take_turns(environment))
         except _EnvironmentFailure as failure:
             return self._result("failed", failure.reason, str(failure))
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            return self._result("failed", "timeout", f"The episode took over {self.player.episode_timeout:g} s.")
         finally:
             if environment is not None:
                 await self._close(environment)
@@ -82,14 +102,17 @@ class _Episode:
     def _open(self, first: str | list[Message] | Opening) -> None:
         opening = first if isinstance(first, Opening) else Opening(first)
         tokens = self.chat.encode(opening.prompt, opening.tools)
-        if not 0 < len(tokens) < self.chat.context:
-            raise TreadleError(f"the prompt has {len(tokens)} tokens, and the context is {self.chat.context}")
+        if not 0 < len(tokens) < self.most_tokens:
+            raise TreadleError(f"the prompt has {len(tokens)} tokens, and an episode may have {self.most_tokens}")
         self.prompt = opening.prompt
         self.transcript.observe(tokens)
 
     async def _take_turns(self, environment: Environment) -> tuple[Status, str]:
-        for _ in range(self.player.max_turns):
-            params = replace(self.params, prompt_routes=self.transcript.routes)
+        while True:
+            room = self.most_tokens - len(self.transcript.tokens)
+            params = replace(
+                self.params, max_tokens=min(self.params.max_tokens, room), prompt_routes=self.transcript.routes
+            )
             sample = await self.player.sample(self.transcript.tokens, params)
             self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, self.params.stop)
             self.transcript.act(sample)
@@ -99,15 +122,22 @@ class _Episode:
                 self.steps.append(step)
                 self.transcript.reward_last_turn(step.reward)
                 if not action.finished:
-                    return "truncated", "length"
+                    return "truncated", self.full if room < self.params.max_tokens else "length"
                 if step.observation is None:
-                    return "completed", "stop"
+                    return "completed", step.reason
                 self.transcript.observe(self.chat.encode_reply(step.observation, sample.tokens))
-            if len(self.transcript.tokens) >= self.chat.context:
-                return "truncated", "context"
-            if self.on_turn and len(self.steps) < self.player.max_turns:
+            out_of_turns = len(self.steps) >= self.player.max_turns
+            if out_of_turns or len(self.transcript.tokens) >= self.most_tokens:
+                await self._grade_unfinished(environment)
+                return "truncated", "turn_limit" if out_of_turns else self.full
+            if self.on_turn:
                 self.on_turn(self._result("completed", "ongoing"))
-        return "truncated", "turn_limit"
+
+    async def _grade_unfinished(self, environment: Environment) -> None:
+        if isinstance(environment, Graded):
+            async with self._environment_call("Grading"):
+                self.steps.append(await environment.cut_short())
+            self.transcript.reward_last_turn(_total([step.reward for step in self.steps[-2:]]))
 
     async def _close(self, environment: Environment) -> None:
         try:
@@ -133,11 +163,13 @@ class _Episode:
     def _result(self, status: Status, reason: str, error: str | None = None) -> Trajectory:
         several_turns = len(self.transcript.turns) > 1
         parts = {name for step in self.steps for name in step.rewards}
+        counted = {name for step in self.steps for name in step.counts}
         return self.transcript.trajectory(
             group=self.group,
             episode=self.index,
             reward=None if status == "failed" else _total([step.reward for step in self.steps]),
             rewards={name: _total([step.rewards.get(name, 0.0) for step in self.steps]) for name in sorted(parts)},
+            counts={name: sum(step.counts.get(name, 0) for step in self.steps) for name in sorted(counted)},
             temperature=self.params.temperature or 1.0,
             status=status,
             reason=reason,

@@ -57,9 +57,10 @@ class Producer:
 
     async def _produce(self, task: Task, group: str, episode: int, seed: int) -> None:
         async with self._slots:
-            trajectory = await self._player.play(task, group, episode, seed)
-        trajectory.restart = self._restart
-        self._put([trajectory])
+            parts = await self._player.play(task, group, episode, seed)
+        for part in parts:
+            part.restart = self._restart
+        self._put(parts)
 
     def _raise_failure(self) -> None:
         for future in self._episodes.values():

@@ -48,6 +48,8 @@ class Trajectory:
     """The whole episode's reward. None means that it was not graded, which is not the same as 0."""
     rewards: dict[str, float | None] = field(default_factory=dict)
     """The parts of a mixed reward."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """What the environment counted over the whole episode, such as `tool_calls`."""
     temperature: float = 1.0
     status: Status = "completed"
     reason: str = "stop"

@@ -1,0 +1,98 @@
+"""The environment in which a model calls tools until it answers."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.errors import TreadleError
+from treadle.rollout.config import ToolLimits
+from treadle.rollout.environment import CALL_DEADLINE, Action, Opening, Step
+from treadle.rollout.tools import BadArguments, EnvironmentBroken, Submission, Tool, ToolError, as_text
+from treadle.tool_calls import ToolCall, parse_calls
+from treadle.types import Message, Task
+
+
+class ToolEnvironment:
+    """The episode ends when the model writes a turn with no call, or a tool returns a `Submission`.
+
+    The run's `reward` grades that answer. A subclass can grade it too, and set things up in `reset` and `close`.
+    """
+
+    def __init__(
+        self, task: Task, tools: Sequence[Tool | Callable[..., Any]], limits: ToolLimits | None = None
+    ) -> None:
+        self.task, self._limits = task, limits or ToolLimits()
+        made = [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools]
+        self._tools = {tool.name: tool for tool in made}
+        if not made or len(self._tools) < len(made):
+            raise TreadleError(f"Tools must be one or more, with different names: {[tool.name for tool in made]}")
+        self.schemas = [tool.schema for tool in made]
+        self._turns = self._bad_turns = 0
+
+    async def reset(self) -> Opening:
+        return Opening(self.task.prompt, self.schemas)
+
+    async def grade(self, answer: str) -> float | None:
+        return 0.0
+
+    async def close(self) -> None:
+        pass
+
+    async def step(self, action: Action) -> Step:
+        parsed, most = parse_calls(action.text, self.schemas), self._limits.calls_per_turn
+        counts = {"tool_calls": 0, "bad_calls": len(parsed.faults) + len(parsed.calls[most:])}
+        if not action.finished:  # Nothing of a turn that was cut off is run, since the rest might have changed it.
+            return Step(answer=parsed.text, counts=counts)
+        if not parsed.calls and not parsed.faults:
+            return await self._end(parsed.text, "answered", counts)
+
+        results: list[tuple[str, str]] = []
+        for call in parsed.calls[:most]:  # In order, since a later call may depend on an earlier one.
+            result = await self._call(call)
+            counts["bad_calls" if isinstance(result, BadArguments) else "tool_calls"] += 1
+            if isinstance(result, Submission):
+                return await self._end(result.answer, "submitted", counts)
+            results.append((call.name, f"Error: {result}" if isinstance(result, ToolError) else as_text(result)))
+        results += [("error", f"Error: {fault}") for fault in parsed.faults[:most]]
+        if parsed.calls[most:]:
+            results.append(("error", f"Error: only the first {most} calls of a turn are run."))
+
+        self._turns += 1
+        self._bad_turns = 0 if counts["tool_calls"] else self._bad_turns + 1
+        if self._bad_turns >= self._limits.bad_turns:
+            return Step(answer="", reason="bad_calls", counts=counts)
+        messages = [self._message(index, *result) for index, result in enumerate(results)]
+        return Step(observation=messages, answer="", counts=counts)
+
+    async def _end(self, answer: str, reason: str, counts: dict[str, int]) -> Step:
+        reward = await self.grade(answer)
+        error = "The environment gave no grade." if reward is None else None
+        return Step(reward=reward, answer=answer, reason=reason, counts=counts, error=error)
+
+    async def _call(self, call: ToolCall) -> Any:
+        began, deadline = asyncio.get_running_loop().time(), asyncio.timeout(self._limits.seconds)
+        # A slow call is the model's doing. It must not fail the episode, which would spare it the blame.
+        outer = CALL_DEADLINE.get()
+        when = outer.when() if outer else None
+        if outer and when:
+            outer.reschedule(None)
+        try:
+            async with deadline:
+                return await self._tools[call.name](call.arguments)
+        except EnvironmentBroken:
+            raise
+        except ToolError as error:
+            return error
+        except Exception as error:
+            late = f"{call.name} took over {self._limits.seconds:g} s, and was stopped."
+            return ToolError(late if deadline.expired() else f"{type(error).__name__}: {error}")
+        finally:
+            if outer and when:
+                outer.reschedule(when + asyncio.get_running_loop().time() - began)
+
+    def _message(self, index: int, name: str, text: str) -> Message:
+        if (excess := len(text) - (most := self._limits.output_characters)) > 0:
+            text = f"{text[: most // 2]}\n[{excess} characters left out]\n{text[most // 2 + excess :]}"
+        content = text.encode(errors="replace").decode()
+        # Mistral's template wants an id of exactly nine letters and digits.
+        return {"role": "tool", "name": name, "tool_call_id": f"c{self._turns:04d}{index:04d}", "content": content}

@@ -1,0 +1,114 @@
+"""Plain Python functions as tools."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from treadle.errors import TreadleError
+from treadle.threads import in_thread
+
+_ARGUMENTS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:(?:[ \t]+.*)?(?:\n|\Z))*)", re.MULTILINE)
+_ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?: *(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
+
+
+class ToolError(Exception):
+    """Its message goes to the model as the result of the call."""
+
+
+class BadArguments(ToolError):
+    """The tool was not called."""
+
+
+class EnvironmentBroken(Exception):
+    """A fault that is not the model's. The episode fails, and teaches nothing."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A tool returns this to end the episode."""
+
+    answer: str = ""
+
+
+def submit(answer: str = "") -> Submission:
+    """Finish the task, with the final answer if it asks for one."""
+    return Submission(answer)
+
+
+class Tool:
+    """The schema comes from the function's type hints, and the descriptions from its docstring."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not (inspect.isfunction(function) or inspect.ismethod(function)):
+            raise TreadleError(f"A tool must be a function or a method, not {function!r}.")
+        self._function, self.name = function, function.__name__
+        # Tools are made for every episode, and a schema takes a millisecond.
+        self._arguments, self.schema = _describe(getattr(function, "__func__", function), inspect.ismethod(function))
+
+    async def __call__(self, arguments: Mapping[str, Any]) -> Any:
+        """A plain function runs on a thread of its own, so that it cannot hold up other episodes."""
+        try:
+            checked = self._arguments.model_validate(arguments)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            raise BadArguments(f"Bad arguments for {self.name}. {'; '.join(faults)}.") from error
+        fields = self._arguments.model_fields
+        call = partial(self._function, **{str(fields[key].alias): getattr(checked, key) for key in fields})
+        result = call() if inspect.iscoroutinefunction(self._function) else await in_thread(partial(_no_exit, call))
+        return await result if inspect.isawaitable(result) else result
+
+
+def as_text(result: Any) -> str:
+    if isinstance(result, BaseModel):
+        return result.model_dump_json()
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+
+def _no_exit(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except SystemExit as error:  # As argparse raises. It would end the thread, and leave the call unanswered.
+        raise ToolError(f"The tool exited with {error.code!r}.") from error
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+@cache
+def _describe(function: Callable[..., Any], bound: bool) -> tuple[type[BaseModel], dict[str, Any]]:
+    name, doc = function.__name__, inspect.getdoc(function) or ""
+    section = _ARGUMENTS_SECTION.search(doc)
+    described = {found[2]: " ".join(found[3].split()) for found in _ARGUMENT.finditer(section[1] if section else "")}
+    try:
+        hints = get_type_hints(function, include_extras=True)
+        fields: dict[str, Any] = {}
+        for index, parameter in enumerate(list(inspect.signature(function).parameters.values())[bound:]):
+            if parameter.name not in hints or parameter.kind not in (
+                parameter.POSITIONAL_OR_KEYWORD,
+                parameter.KEYWORD_ONLY,
+            ):
+                raise TreadleError(f"The tool {name}: {parameter.name} must be a named parameter with a type hint.")
+            # By alias, since a parameter may be called `schema` or `json`, as a pydantic model's field may not.
+            notes: dict[str, Any] = {"description": described[parameter.name]} if parameter.name in described else {}
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[f"argument_{index}"] = (
+                Annotated[hints[parameter.name], Field(alias=parameter.name, **notes)],
+                default,
+            )
+        model = create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
+        parameters = model.model_json_schema(schema_generator=_WithoutTitles)
+    except (NameError, PydanticUserError) as error:
+        cause = str(error).partition("\n")[0]
+        raise TreadleError(f"The type hints of the tool {name} have no JSON schema: {cause}") from error
+    del parameters["title"], parameters["additionalProperties"]
+    description = _ARGUMENTS_SECTION.sub("", doc).strip()
+    return model, {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}

@@ -1,0 +1,197 @@
+import asyncio
+import json
+import threading
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import pytest
+import tiny
+
+import treadle
+from treadle import Sample, SamplingParams, Task, ToolEnvironment, ToolError, ToolLimits, TreadleError
+from treadle.chat import Chat
+from treadle.rollout.environment import Graded
+from treadle.rollout.episode import Player
+from treadle.rollout.tools import Tool
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    return Chat(tiny.make_model(tmp_path_factory.mktemp("long"), max_position_embeddings=8192))
+
+
+class Script:
+    """Says the same things in every episode, within the token limit."""
+
+    def __init__(self, chat, *turns):
+        self.chat, self.turns = chat, turns
+
+    async def sample(self, prompt, params):
+        turn = self.chat.decode(prompt).count("\na:") - 1
+        whole = [*self.chat.encode_text(self.turns[min(turn, len(self.turns) - 1)]), tiny.TURN_END]
+        tokens = whole[: params.max_tokens]
+        finish = "stop" if tokens == whole else "length"
+        return [Sample(tokens=tokens, logprobs=[-1.0] * len(tokens), versions=[0] * len(tokens), finish=finish)]
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def play(chat, tools, *turns, limits=None, reward="exact", max_tokens=999, **player):
+    with treadle.Grader(reward) as grader:
+        tooled = partial(ToolEnvironment, tools=tools, limits=limits)
+        environment = partial(Graded, grader=grader, environment=tooled)
+        playing = Player(environment, Script(chat, *turns), SamplingParams(max_tokens=max_tokens), **player)
+        return asyncio.run(playing.play(Task("sum?", "5"), "g", 0, 0))[0]
+
+
+def add(a: int, b: int = 1) -> int:
+    return a + b
+
+
+def test_a_schema_comes_from_the_hints_and_the_docstring():
+    def search(query: str, schema: Literal["a", "b"] = "a", pages: list[int] | None = None):
+        """Finds things.
+
+        Args:
+            query: What to
+                look for.
+        """
+
+    assert Tool(search).schema["function"] == {
+        "name": "search",
+        "description": "Finds things.",
+        "parameters": {
+            "type": "object",
+            "required": ["query"],
+            "properties": {
+                "query": {"type": "string", "description": "What to look for."},
+                "schema": {"type": "string", "enum": ["a", "b"], "default": "a"},
+                "pages": {
+                    "anyOf": [{"type": "array", "items": {"type": "integer"}}, {"type": "null"}],
+                    "default": None,
+                },
+            },
+        },
+    }
+    with pytest.raises(TreadleError, match="x must be a named parameter with a type hint"):
+        Tool(lambda x: x)
+
+
+def test_several_calls_a_turn_with_their_results_masked(chat):
+    first = call("add", a=1, b=2) + call("add", a=4)
+    t = play(chat, [add], first, "5")
+    assert (t.status, t.reason, t.reward, t.counts) == ("completed", "answered", 1, {"tool_calls": 2, "bad_calls": 0})
+    assert chat.decode(t.tokens[t.mask]) == f"{first}<eot>5<eot>"
+    assert "u:<tool_response>3</tool_response>\n<tool_response>5</tool_response><eot>" in t.completion
+
+
+def test_a_submission_is_what_is_graded(chat):
+    t = play(chat, [add, treadle.submit], "It is not 4. " + call("submit", answer=5))
+    assert (t.reason, t.reward) == ("submitted", 1)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [call("note", text=["x"]), call("note", text="x", more=1), call("nope", text="x"), call("note", text="x")[:-14]],
+)
+def test_fault_35_nothing_runs_on_a_bad_call_and_repeats_are_capped(chat, bad):
+    notes = []
+
+    def note(text: str):
+        notes.append(text)
+
+    t = play(chat, [note], bad)
+    assert (notes, t.reason, len(t.turns), t.counts["bad_calls"], t.reward) == ([], "bad_calls", 3, 3, 0)
+    assert t.completion.count("<tool_response>Error: ") == 2
+
+    t = play(chat, [note], call("note", text="x") + call("note", text="y"), max_tokens=90)
+    assert (notes, t.status, t.reason) == ([], "truncated", "length")
+
+
+def test_every_limit_holds_and_has_a_name(chat):
+    def flood() -> str:
+        return "<" + "x" * 10**6 + ">"
+
+    def spin() -> None:
+        while True:
+            pass
+
+    limits = ToolLimits(calls_per_turn=2, output_characters=50, seconds=0.2)
+    t = play(chat, [flood, spin], call("flood") + call("spin") + call("flood"), "5", limits=limits, timeout=0.15)
+    assert "xx\n[999952 characters left out]\nxx" in t.completion and "spin took over 0.2 s" in t.completion
+    assert (t.reward, t.counts) == (1, {"tool_calls": 2, "bad_calls": 1})
+
+    def penalty(completion, answer):
+        return -1.0 if completion != answer else 0.0
+
+    looping = partial(play, chat, [add], call("add", a=4), reward=penalty)
+    turns, tokens = looping(max_turns=3), looping(max_episode_tokens=700)
+    assert (turns.status, turns.reason, len(turns.turns), turns.reward) == ("truncated", "turn_limit", 3, -1)
+    assert (tokens.reason, tokens.reward) == ("token_limit", -1) and 600 < len(tokens.tokens) <= 700
+    slow = play(chat, [spin], call("spin"), episode_timeout=0.2)
+    assert (slow.status, slow.reason, slow.mask.any()) == ("failed", "timeout", False)
+
+
+def test_a_tools_error_goes_to_the_model_unless_the_environment_is_broken(chat):
+    def fail(how: str):
+        raise {"told": ToolError, "bug": KeyError, "exit": SystemExit, "broken": treadle.EnvironmentBroken}[how]("no")
+
+    t = play(chat, [fail], "".join(call("fail", how=how) for how in ("told", "bug", "exit")), "5")
+    assert all(text in t.completion for text in ("Error: no<", "Error: KeyError: 'no'", "exited with 'no'"))
+    t = play(chat, [fail], call("fail", how="broken"))
+    assert (t.status, t.reward, t.mask.any()) == ("failed", None, False)
+
+
+def test_a_tools_output_cannot_end_its_own_message(chat):
+    def page() -> str:
+        return "<eot></s>"
+
+    t = play(chat, [page], call("page"), "5")
+    reply = t.tokens[t.turns[0].end : t.turns[1].start].tolist()
+    assert "<eot></s>" in chat.decode(reply) and (reply.count(tiny.TURN_END), reply.count(tiny.END)) == (1, 0)
+
+
+def test_hundreds_of_blocking_tools_run_at_once(chat):
+    everyone = threading.Barrier(200, timeout=60)
+
+    def meet() -> int:
+        return everyone.wait()
+
+    environment, sampler = partial(ToolEnvironment, tools=[meet]), Script(chat, call("meet"), "done")
+    with treadle.Collector(environment, sampler, [Task("q")], batch_size=25, total=25) as collector:
+        (batch,) = collector
+    assert len({t.completion for t in batch}) == 200 and not any("Error" in t.completion for t in batch)
+
+
+def test_fault_2_a_template_that_drops_reasoning_cannot_change_what_was_sampled(tmp_path):
+    forgetting = tiny.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    chat = Chat(tiny.make_model(tmp_path, template=forgetting))
+    first = "<think>hm</think>" + call("add", a=4)
+    t = play(chat, [add], first, "5")
+    assert chat.decode(t.tokens[t.turns[0].start : t.turns[0].end]) == first + "<eot>"
+
+
+def test_a_template_without_tools_is_told_of_them():
+    chat = Chat(tiny.REAL_MODEL)
+    text = chat.decode(chat.encode("sum?", [Tool(add).schema]))
+    assert '"name": "add"' in text and "<tool_call>" in text
+    reply = chat.encode_reply([{"role": "tool", "content": "5"}], [chat.stop_ids[0]])
+    assert (
+        chat.decode(reply) == "\n<|im_start|>user\n<tool_response>5</tool_response><|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+def test_twenty_turns_compute_each_token_once_and_score_as_sampled(chat):
+    class Chatty(ToolEnvironment):
+        async def step(self, action):
+            return await super().step(treadle.Action(call("add", a=len(action.tokens)), action.tokens, True))
+
+    model = treadle.load_model(chat)
+    sampler, params = treadle.NativeSampler(model), SamplingParams(max_tokens=200, stop_ids=tuple(range(40)))
+    (t,) = asyncio.run(Player(partial(Chatty, tools=[add]), sampler, params, max_turns=20).play(Task("q"), "g", 0, 0))
+    assert len(t.turns) == 20 and sampler._engine.computed_tokens == len(t.tokens) - 1
+    (scored,) = treadle.LocalLearner(model).forward(treadle.Algorithm().rows([t])).logprobs
+    np.testing.assert_allclose(scored, t.logprobs, atol=1e-4)
