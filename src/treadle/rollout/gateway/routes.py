@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import Request, Response
 from pydantic import ValidationError
+from starlette.requests import ClientDisconnect
 from starlette.routing import Route, Router
 
 from treadle.chat_api.anthropic import MessagesBody, message_events, whole_message
@@ -110,7 +111,7 @@ class Routes:
 async def _fields(request: Request) -> dict[str, Any]:
     try:
         fields = await request.json()
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, ClientDisconnect) as error:
         raise Refusal(f"The body is not JSON: {error}") from error
     if not isinstance(fields, dict):
         raise Refusal("The body must be a JSON object.")

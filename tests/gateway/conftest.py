@@ -1,0 +1,27 @@
+import asyncio
+import contextlib
+
+import pytest
+
+import treadle
+from treadle.rollout.episode import Player
+from treadle.rollout.gateway import Agent
+from treadle.types import SamplingParams, Task
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    with contextlib.closing(treadle.NativeSampler(tiny_model)) as sampler:
+        yield sampler
+
+
+@pytest.fixture
+def play(engine):
+    """Plays one episode of `program`, and returns its parts."""
+
+    def run(program, sampler=engine, *, params=None, seed=0, grader=None, options=None, **limits):
+        with Agent(program, grader=grader, options=options) as agent:
+            player = Player(agent, sampler, params or SamplingParams(max_tokens=6, stop_ids=()), **limits)
+            return asyncio.run(player.play(Task("question", "answer", row=3), "g", 1, seed))
+
+    return run
