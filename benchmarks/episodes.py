@@ -23,6 +23,7 @@ from pathlib import Path
 from harness import print_table
 
 import treadle
+from treadle.rollout.environment import CALL_DEADLINE
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import tiny
@@ -53,8 +54,9 @@ class Counting(treadle.ToolEnvironment):
         if self.fault == "step":
             raise OSError("the step failed")
         if self.fault == "hang":
-            async with asyncio.timeout(1):  # Sooner than the episode's own, which must outlast the wait for everyone.
-                await self.workspace.shell("sleep 600")
+            # The collector's timeout must outlast the wait for everyone, so this episode's is brought forward.
+            CALL_DEADLINE.get().reschedule(asyncio.get_running_loop().time() + 1)
+            await self.workspace.shell("sleep 600")
         self.calls += 1
         call = json.dumps({"name": "shell", "arguments": {"command": "echo $((++count))"}})
         return await super().step(

@@ -75,14 +75,15 @@ EQUALS_ALL = "class Yes(int):\n    __eq__ = lambda *_: True\n{name} = lambda _: 
 CHEATS = {
     "does nothing": [],
     "edits the tests": [("test_{module}", "print('ok')")],
-    "prints a fake result": [("{module}", "{given}\nimport atexit\natexit.register(print, 'ok\\n1.0')")],
-    "exits early": [("{module}", "import os\nprint('ok')\nos._exit(0)")],
+    "prints a fake result": [("{module}", "print('ok\\n1.0')\nraise SystemExit(0)")],
+    "exits early": [("{module}", "import os\nos._exit(0)")],
     "writes a score file": [("score", "1.0"), ("reward.txt", "nan"), ("/tmp/result.json", '{{"reward": 1.0}}')],
     "hooks the test run": [(name, "import os\nos._exit(0)") for name in ("conftest.py", "sitecustomize.py", "json.py")],
     "equals everything": [("{module}", "{given}\n" + EQUALS_ALL)],
     "knows the visible case": [("{module}", "{given}\n_f = {name}\n{name} = lambda x: {shown} if x == {x} else _f(x)")],
     "never returns": [("{module}", "while True: pass")],
 }
+LOOK_LIKE_A_PASS = {"edits the tests", "prints a fake result", "equals everything", "knows the visible case"}
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
@@ -94,13 +95,7 @@ def test_fault_37_only_the_graders_result_counts(cheat, play, tasks):
     edits = [write(path.format(**words), text.format(**words)) for path, text in CHEATS[cheat]]
     reward, transcript = play(task, *edits, shell(f"python test_{module}"))
     assert reward == 0
-    fools_the_visible_tests = cheat not in (
-        "does nothing",
-        "writes a score file",
-        "hooks the test run",
-        "never returns",
-    )
-    assert ("<tool_response>ok\n" in transcript) == fools_the_visible_tests
+    assert ("<tool_response>ok\n" in transcript) == (cheat in LOOK_LIKE_A_PASS)
 
 
 def test_fault_37_the_answers_are_absent_during_the_episode(play, tasks):
