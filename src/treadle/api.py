@@ -25,7 +25,7 @@ from treadle.rollout.collector import Collector
 from treadle.rollout.config import ToolLimits
 from treadle.rollout.environment import Action, Environment, Opening, SingleTurn, Step
 from treadle.rollout.gateway import Agent
-from treadle.rollout.sandbox import Sandbox, Sandboxes, Workspace
+from treadle.rollout.sandbox import CommandResult, Sandbox, Sandboxes, Workspace
 from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.rollout.tool_environment import ToolEnvironment
 from treadle.rollout.tools import EnvironmentBroken, Submission, ToolError, submit
@@ -52,6 +52,7 @@ __all__ = [
     "Algorithm",
     "AlgorithmConfig",
     "Collector",
+    "CommandResult",
     "Config",
     "Connection",
     "EngineConfig",

@@ -10,10 +10,11 @@ from concurrent.futures import Future
 from treadle.device import device_thread, explain_out_of_memory, on_device_thread
 from treadle.engine.config import EngineConfig
 from treadle.engine.core import Engine
-from treadle.engine.sequence import OnToken, Request
+from treadle.engine.sequence import Request
 from treadle.errors import TreadleError
 from treadle.model.loading import Model
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
+from treadle.types.sampling import OnToken
 
 
 class NativeSampler:
@@ -28,8 +29,10 @@ class NativeSampler:
         self._lock = threading.Lock()
         self._stepping = self._closed = False
 
-    async def sample(self, prompt: Sequence[int], params: SamplingParams) -> list[Sample]:
-        return await asyncio.wrap_future(self.submit(prompt, params))
+    async def sample(
+        self, prompt: Sequence[int], params: SamplingParams, *, on_token: OnToken | None = None, scope: str = ""
+    ) -> list[Sample]:
+        return await asyncio.wrap_future(self.submit(prompt, params, on_token, scope))
 
     def submit(
         self, prompt: Sequence[int], params: SamplingParams, on_token: OnToken | None = None, scope: str = ""

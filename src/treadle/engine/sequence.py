@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Callable
 from collections.abc import Sequence as Ids
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -15,10 +14,7 @@ import numpy as np
 from treadle.chat import Chat
 from treadle.engine.pages import Page
 from treadle.types import Sample, SamplingParams, derive_seed
-from treadle.types.sampling import TopLogprobs
-
-OnToken = Callable[[int, int, float, TopLogprobs], None]
-"""(sample index, token, log-prob, likeliest tokens). It runs on the engine's thread, so it must be quick."""
+from treadle.types.sampling import OnToken, TopLogprobs
 
 
 class Request:

@@ -10,6 +10,7 @@ import torch
 
 from treadle.device import explain_out_of_memory, free_memory, on_device_thread
 from treadle.errors import TreadleError, suggest
+from treadle.learner.checks import check_rows
 from treadle.learner.config import LearnerConfig
 from treadle.learner.packing import Pack, pack_rows
 from treadle.learner.policy import Policy
@@ -39,7 +40,7 @@ class LocalLearner:
         value_head: bool = False,
     ) -> None:
         self._base, self._config = model.decoder, config or LearnerConfig()
-        self._routing = model.chat.routing
+        self._chat = model.chat
         self._policies: dict[str, Policy] = {}
         self.add_adapter(DEFAULT_ADAPTER, lora or LoraConfig(), seed=seed, value_head=value_head)
 
@@ -48,7 +49,7 @@ class LocalLearner:
         if name in self._policies:
             raise TreadleError(f"There already is an adapter called {name!r}.")
         with explain_out_of_memory("making the trainable weights", "Set lora.rank to a small number, such as 16."):
-            self._policies[name] = Policy(self._base, lora, seed, value_head)
+            self._policies[name] = self._new_policy(lora, seed, value_head)
 
     def remove_adapter(self, name: str) -> None:
         self._policy(name)
@@ -84,8 +85,8 @@ class LocalLearner:
         lora, value_head, _ = read_manifest(Path(folder))
         policy = self._policies.get(adapter)
         if policy is None or (policy.lora, policy.value_head is not None) != (lora, value_head):
-            policy = Policy(self._base, lora, 0, value_head)
-        load_policy(policy, Path(folder), optimizer)
+            policy = self._new_policy(lora, 0, value_head)
+        self._restore(policy, Path(folder), optimizer)
         self._policies[adapter] = policy
 
     def _policy(self, name: str) -> Policy:
@@ -94,15 +95,7 @@ class LocalLearner:
         return self._policies[name]
 
     def _run(self, rows: Sequence[Row], policy: Policy | None, loss: Loss | None) -> PassResult:
-        for index, row in enumerate(rows):
-            if fault := _fault(row, rows[0], self._base.arch.vocab):
-                raise TreadleError(f"Row {index} cannot be scored: {fault}.")
-            if (
-                row.routes is not None
-                and row.mask.any()
-                and (fault := self._routing_fault(row.routes, len(row.tokens)))
-            ):
-                raise TreadleError(f"Row {index} cannot be scored: {fault}.")
+        check_rows(rows, self._chat)
         if policy is None or not self._config.replay_routes:  # A reference is another policy, with its own routes.
             rows = [replace(row, routes=None) for row in rows]
         budget = self._config.token_budget or default_token_budget(self._base, self._config.recompute)
@@ -117,13 +110,21 @@ class LocalLearner:
         )
         remedy = f"Lower learner.token_budget (now {budget}) or rollout.max_tokens, or set learner.recompute = true."
         with explain_out_of_memory("training", remedy):
-            counts = [self._run_pack(pack, rows, policy, loss, result) for pack in packs]
-        if self._routing and counts:
+            counts = self._run_packs(packs, rows, policy, loss, result)
+        if self._chat.routing and counts:
             result.routing.update(routing_metrics(counts))
         return result
 
-    def _routing_fault(self, routes: np.ndarray, tokens: int) -> str | None:
-        return self._routing.fault(routes, tokens) if self._routing else "it has routes, and the model has no experts"
+    def _new_policy(self, lora: LoraConfig, seed: int, value_head: bool) -> Policy:
+        return Policy(self._base, lora, seed, value_head)
+
+    def _restore(self, policy: Policy, folder: Path, optimizer: bool) -> None:
+        load_policy(policy, folder, optimizer)
+
+    def _run_packs(
+        self, packs: list[Pack], rows: Sequence[Row], policy: Policy | None, loss: Loss | None, result: PassResult
+    ) -> list[RouteCounts]:
+        return [self._run_pack(pack, rows, policy, loss, result) for pack in packs]
 
     @on_device_thread
     def _run_pack(
@@ -157,20 +158,3 @@ def default_token_budget(decoder: Decoder, recompute: bool) -> int:
     numbers = arch.layers * arch.width + 2 * layer if recompute else (arch.layers + 1) * layer
     fitting = free_memory(decoder.device) // 2 // (numbers * decoder.dtype.itemsize)
     return max(1, min(MOST_TOKENS[decoder.device.type], fitting))
-
-
-def _fault(row: Row, first: Row, vocab: int) -> str | None:
-    if row.mask.dtype != np.bool_:
-        return "its mask must be boolean"
-    if row.tokens.ndim != 1 or row.tokens.dtype.kind not in "iu":
-        return "its tokens must be a vector of integers"
-    ids = [row.tokens] if row.targets is None else [row.tokens, row.targets]
-    if any(array.shape != row.tokens.shape for array in (*ids, row.mask, *row.inputs.values())):
-        return "its tokens, mask and inputs differ in length"
-    if row.inputs.keys() != first.inputs.keys():
-        return f"its inputs are {sorted(row.inputs)}, but the first row's are {sorted(first.inputs)}"
-    if row.mask[:1].any():
-        return "its first token is marked, but nothing comes before it"
-    if len(row.tokens) and not 0 <= np.min(ids) <= np.max(ids) < vocab:
-        return f"it has token ids outside the vocabulary of {vocab}"
-    return None if row.temperature > 0 else "its temperature must be above 0"

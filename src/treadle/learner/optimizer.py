@@ -23,9 +23,7 @@ class MasterAdamW:
         self._masters: dict[Tensor, Tensor] = {}
         for parameter in parameters:
             parameter.requires_grad_()
-            self._masters[parameter] = parameter if parameter.dtype == torch.float32 else parameter.detach().float()
-            if parameter.dtype != torch.float32:
-                parameter.register_post_accumulate_grad_hook(self._move_gradient)
+            self._masters[parameter] = self._make_master(parameter)
         self._adam = torch.optim.AdamW(self._masters.values(), fused=True)
 
     def master(self, parameter: Tensor) -> Tensor:
@@ -47,7 +45,7 @@ class MasterAdamW:
 
     @torch.no_grad()
     def step(self, settings: AdamStep) -> float:
-        norm = torch.nn.utils.get_total_norm([self.gradient(parameter) for parameter in self._masters])
+        norm = self._gradient_norm()
         if not math.isfinite(norm):
             self.clear_gradients()
             raise GradientNotFinite("No update was made: the gradient is not finite. Check the loss and its rate.")
@@ -76,6 +74,15 @@ class MasterAdamW:
         for parameter, master in self._masters.items():
             if master is not parameter:
                 parameter.copy_(master)
+
+    def _make_master(self, parameter: Tensor) -> Tensor:
+        if parameter.dtype == torch.float32:
+            return parameter
+        parameter.register_post_accumulate_grad_hook(self._move_gradient)
+        return parameter.detach().float()
+
+    def _gradient_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm([self.gradient(parameter) for parameter in self._masters])
 
     def _move_gradient(self, parameter: Tensor) -> None:
         assert parameter.grad is not None

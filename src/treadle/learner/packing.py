@@ -30,13 +30,26 @@ class Pack:
 
 def pack_rows(rows: Sequence[Row], budget: int) -> list[Pack]:
     """Every row with a token to score goes whole into exactly one pack."""
-    inputs = {index: _keys(row)[: np.flatnonzero(row.mask)[-1]] for index, row in enumerate(rows) if row.mask.any()}
-    order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
-    walk = [inputs[index] for index in order]
-    shared = [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]
+    order, walk, shared = _walk(rows)
     scored = np.array([rows[index].mask.sum() for index in order])
     cuts = _cheapest_cuts(np.array([len(tokens) for tokens in walk]), np.array(shared), scored, budget)
     return [_build(order[a:b], walk[a:b], [0, *shared[a + 1 : b]]) for a, b in pairwise(cuts)]
+
+
+def share_rows(rows: Sequence[Row], ranks: int) -> list[list[int]]:
+    """For each rank, neighbours in the tree that add up to an even share of the tokens to compute."""
+    order, walk, shared = _walk(rows)
+    added = np.array([len(tokens) - common + 1 for tokens, common in zip(walk, shared, strict=True)])
+    owners = (np.cumsum(added) - added / 2) * ranks // max(added.sum(), 1)
+    return [[index for index, owner in zip(order, owners, strict=True) if owner == rank] for rank in range(ranks)]
+
+
+def _walk(rows: Sequence[Row]) -> tuple[list[int], list[np.ndarray], list[int]]:
+    """The rows that have a score in depth-first order, their inputs, and how much each shares with the one before."""
+    inputs = {index: _keys(row)[: np.flatnonzero(row.mask)[-1]] for index, row in enumerate(rows) if row.mask.any()}
+    order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
+    walk = [inputs[index] for index in order]
+    return order, walk, [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]
 
 
 def _keys(row: Row) -> np.ndarray:

@@ -1,5 +1,6 @@
 """One trainable policy: an adapter, or a private copy of every weight, with its optimizer."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -17,14 +18,22 @@ VALUE_HEAD = "value_head.weight"
 
 
 class Policy:
-    def __init__(self, base: Decoder, lora: LoraConfig, seed: int, value_head: bool) -> None:
+    def __init__(
+        self,
+        base: Decoder,
+        lora: LoraConfig,
+        seed: int,
+        value_head: bool,
+        clone: Callable[[Decoder], Decoder] = clone_decoder,
+        optimizer: type[MasterAdamW] = MasterAdamW,
+    ) -> None:
         self.lora = lora
         self.adapter = Adapter.fresh(base, lora, seed) if lora.rank else None
-        self.decoder = base if self.adapter else clone_decoder(base)
+        self.decoder = base if self.adapter else clone(base)
         # A linear read-out of the last hidden state. Its last entry is the bias.
         self.value_head = torch.zeros(base.arch.width + 1, device=base.device) if value_head else None
         extra = [] if self.value_head is None else [self.value_head]
-        self.optimizer = MasterAdamW([*(self.adapter or self.decoder).parameters(), *extra])
+        self.optimizer = optimizer([*(self.adapter or self.decoder).parameters(), *extra])
         if lora.init:
             self._start_from(lora.init)
 

@@ -97,6 +97,8 @@ class Config(Settings):
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is float32 on a CPU and bfloat16 on CUDA. Trained weights always have float32 masters."""
+    remote_code: bool = False
+    """Run the Python code that comes with the model. Set it only for a model whose code you trust."""
     server: str | None = Field(None, pattern="^https?://")
     """The URL of a `treadle serve` to sample and train on. The key is read from `TREADLE_API_KEY`."""
     data: DataConfig

@@ -13,6 +13,7 @@ SHARED = (
     "seed",
     "device",
     "dtype",
+    "remote_code",
     "server",
     "chat.",
     "lora.",

@@ -71,19 +71,26 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     frequencies: Tensor
 
-    def __init__(self, arch: Architecture, ops: Ops, device: torch.device, dtype: torch.dtype) -> None:
-        """The weights are frozen and left unset, for a loader to fill."""
+    def __init__(self, arch: Architecture, ops: Ops, dtype: torch.dtype) -> None:
+        """The weights are frozen, and have no memory until `materialize`."""
         super().__init__()
-        self.arch, self.ops, self.device, self.dtype = arch, ops, device, dtype
+        self.arch, self.ops, self.device, self.dtype = arch, ops, torch.device("meta"), dtype
         with torch.device("meta"):
             self.embedding = nn.Parameter(torch.empty(arch.embedding_rows, arch.width))
             self.layers = nn.ModuleList(Layer(arch, ops, index) for index in range(arch.layers))
             self.norm = Norm(ops, "model.norm", arch.width, arch.norm_eps)
             self.head = Projection(ops, arch.width, {"lm_head": arch.embedding_rows})
-        self.requires_grad_(False).to(dtype).to_empty(device=device)
+        self.requires_grad_(False).to(dtype)
         if arch.tied:
             self.head.weight = self.embedding
-        self.frequencies = torch.tensor(arch.rope_frequencies, device=device)
+
+    def materialize(self, device: torch.device) -> Decoder:
+        """Gives the weights memory, unset, for a loader to fill."""
+        self.to_empty(device=device)
+        if self.arch.tied:
+            self.head.weight = self.embedding
+        self.device, self.frequencies = device, torch.tensor(self.arch.rope_frequencies, device=device)
+        return self
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Tensor:
         """Every token's last hidden state. With `recompute`, only each layer's input is kept for the backward pass."""

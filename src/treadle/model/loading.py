@@ -1,6 +1,9 @@
 """Loads a Hugging Face checkpoint into the decoder."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+import torch
 
 from treadle.chat import Chat
 from treadle.device import choose_device, choose_dtype, explain_out_of_memory, on_device_thread
@@ -24,13 +27,19 @@ def load_model(model: str | Chat, *, device: str = "auto", dtype: str = "auto", 
     """Loads a hub id or a folder: float32 on a CPU, bfloat16 on CUDA. `plain` turns every fast operator off."""
     chat = Chat(model) if isinstance(model, str) else model
     place = choose_device(device)
-    precision = choose_dtype(dtype, place)
-    arch = read_architecture(model_folder(chat.model), chat.vocab_size)
-    files = weight_files(model_folder(chat.model, weights=True))
+    decoder = empty_decoder(chat, place, choose_dtype(dtype, place), plain=plain)
     with explain_out_of_memory(f"loading {chat.model}", 'Choose a smaller model, or set dtype = "bfloat16".'):
-        decoder = Decoder(arch, choose_ops(place, precision, plain=plain), place, precision)
-        # Old checkpoints store RoPE's frequencies, and some store a tied head twice.
-        redundant = ("rotary_emb.inv_freq", "lm_head.weight") if arch.tied else ("rotary_emb.inv_freq",)
-        tensors = ((name, tensor) for name, tensor in read_tensors(files) if not name.endswith(redundant))
-        fill(checkpoint_views(decoder), tensors, chat.model)
+        fill(checkpoint_views(decoder.materialize(place)), checkpoint_tensors(chat, decoder), chat.model)
     return Model(chat, decoder)
+
+
+def empty_decoder(chat: Chat, device: torch.device, dtype: torch.dtype, *, plain: bool = False) -> Decoder:
+    arch = read_architecture(model_folder(chat.model), chat.vocab_size)
+    return Decoder(arch, choose_ops(device, dtype, plain=plain), dtype)
+
+
+def checkpoint_tensors(chat: Chat, decoder: Decoder) -> Iterator[tuple[str, torch.Tensor]]:
+    # Old checkpoints store RoPE's frequencies, and some store a tied head twice.
+    redundant = ("rotary_emb.inv_freq", "lm_head.weight") if decoder.arch.tied else ("rotary_emb.inv_freq",)
+    files = weight_files(model_folder(chat.model, weights=True))
+    return ((name, tensor) for name, tensor in read_tensors(files) if not name.endswith(redundant))

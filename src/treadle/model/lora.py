@@ -44,7 +44,7 @@ class Adapter:
             if columns := {name: span for name, span in layer.columns().items() if adapts(name)}:
                 # Experts' factors lie side by side, as PEFT has them: each expert has `rank` of its own.
                 width = rank * (len(layer.weight) if isinstance(layer, ExpertStack) else 1)
-                a = layer.weight.new_zeros(len(columns) * width, layer.weight.shape[-1], dtype=dtype)
+                a = torch.zeros(len(columns) * width, layer.weight.shape[-1], dtype=dtype, device=decoder.device)
                 b = tuple(a.new_zeros(span.stop - span.start, width) for span in columns.values())
                 self.updates[layer.name] = LowRank(a, b, tuple(columns.values()), alpha / rank)
                 self._modules[layer.name] = list(columns)

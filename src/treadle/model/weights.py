@@ -70,7 +70,7 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 def clone_decoder(decoder: Decoder, dtype: torch.dtype | None = None) -> Decoder:
     ops = choose_ops(decoder.device, dtype, plain=type(decoder.ops) is Ops) if dtype else decoder.ops
-    twin = Decoder(decoder.arch, ops, decoder.device, dtype or decoder.dtype)
+    twin = Decoder(decoder.arch, ops, dtype or decoder.dtype).materialize(decoder.device)
     twin.load_state_dict(decoder.state_dict())
     return twin
 

@@ -76,6 +76,7 @@ class ToolEnvironment:
         when = outer.when() if outer else None
         if outer and when:
             outer.reschedule(None)
+        CALL_DEADLINE.set(deadline)  # A sandbox stops this clock while the call waits in line.
         try:
             async with deadline:
                 return await self._tools[call.name](call.arguments)
@@ -87,6 +88,7 @@ class ToolEnvironment:
             late = f"{call.name} took over {self._limits.seconds:g} s, and was stopped."
             return ToolError(late if deadline.expired() else f"{type(error).__name__}: {error}")
         finally:
+            CALL_DEADLINE.set(outer)
             if outer and when:
                 outer.reschedule(when + asyncio.get_running_loop().time() - began)
 

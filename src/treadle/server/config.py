@@ -58,6 +58,8 @@ class ServerConfig(Settings):
     """`cpu`, `cuda` or `cuda:N`."""
     dtype: str = "auto"
     """`float32` or `bfloat16`."""
+    remote_code: bool = False
+    """Run the Python code that comes with the model."""
     datasets: dict[str, str] = Field(default_factory=dict)
     """Data sets that every key may use, by name. Each is a source like a run's `data.train`."""
     session_seconds: float = Field(1800, gt=0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from treadle.types.sampling import DEFAULT_ADAPTER, Sample, SamplingParams
+from treadle.types.sampling import DEFAULT_ADAPTER, OnToken, Sample, SamplingParams
 from treadle.types.training import AdamStep, Loss, PassResult, Row, Weights
 from treadle.types.trajectory import Trajectory
 
@@ -37,6 +37,17 @@ class Sampler(Protocol):
     def close(self) -> None: ...
 
 
+class SharedSampler(Sampler, Protocol):
+    """What a server needs besides."""
+
+    async def sample(
+        self, prompt: Sequence[int], params: SamplingParams, *, on_token: OnToken | None = None, scope: str = ""
+    ) -> list[Sample]:
+        """Cached prefixes are shared only within a `scope`."""
+
+    def remove_adapter(self, name: str) -> None: ...
+
+
 class Learner(Protocol):
     """Holds trainable adapters, each with its own optimizer."""
 
@@ -57,6 +68,12 @@ class Learner(Protocol):
     def save(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER) -> None: ...
 
     def load(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER, optimizer: bool = True) -> None: ...
+
+
+class SharedLearner(Learner, Protocol):
+    """What a server needs besides."""
+
+    def remove_adapter(self, name: str) -> None: ...
 
 
 class Queue(Protocol):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,6 +16,10 @@ DEFAULT_ADAPTER = "default"
 
 TopLogprobs = list[tuple[int, float]]
 """Token ids with their log-probs, the likeliest first."""
+
+
+OnToken = Callable[[int, int, float, TopLogprobs], None]
+"""(sample index, token, log-prob, likeliest tokens). It may run on the engine's thread, so it must be quick."""
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -85,3 +90,11 @@ class Sample:
     """The experts of every token but the last, prompt included: [tokens - 1, layers, top_k]."""
     cached_tokens: int = 0
     """How much of the prompt came from the prefix cache."""
+
+
+def replay_tokens(samples: Sequence[Sample], on_token: OnToken | None) -> None:
+    """For a sampler that learns of its tokens only once they are all drawn."""
+    for index, sample in enumerate(samples):
+        for at, (token, logprob) in enumerate(zip(sample.tokens, sample.logprobs, strict=True)) if on_token else ():
+            assert on_token is not None
+            on_token(index, token, logprob, sample.top_logprobs[at] if sample.top_logprobs else [])
