@@ -117,7 +117,7 @@ def whole_message(
 async def message_events(message: Json) -> AsyncGenerator[Json, None]:
     """A finished message as a stream."""
     ending, usage = {name: message[name] for name in ("stop_reason", "stop_sequence")}, message["usage"]
-    begun = message | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+    begun: Json = message | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
     yield {"type": "message_start", "message": begun}
     for index, block in enumerate(message["content"]):
         if block["type"] == "text":
