@@ -8,13 +8,14 @@ from treadle.settings import Settings
 
 KEY_VARIABLE = "VLLM_API_KEY"
 
+_LAUNCH_KEYS = {"python", "tensor_parallel", "devices", "options", "start_seconds"}
 _OURS = "Treadle sets it"
 _OTHER_MODEL = "vLLM would not compute what the learner does"
 _REFUSED = {
     **dict.fromkeys(("model", "served-model-name", "host", "port", "uds", "config", "root-path", "grpc"), _OURS),
     **dict.fromkeys(("logprobs-mode", "generation-config", "override-generation-config", "headless"), _OURS),
     **dict.fromkeys(("enable-scale-out", "enable-lora", "max-lora-rank", "lora-modules"), _OURS),
-    **dict.fromkeys(("enable-return-routed-experts", "weight-transfer-config", "api-server-count"), _OURS),
+    **dict.fromkeys(("weight-transfer-config", "api-server-count"), _OURS),
     **dict.fromkeys(("hf-overrides", "revision", "tokenizer", "logits-processors"), _OTHER_MODEL),
     **dict.fromkeys(("tokens-only", "skip-tokenizer-init"), "stop strings need vLLM's tokenizer"),
     "lora-target-modules": "vLLM would ignore the rest of an adapter",
@@ -36,12 +37,16 @@ class VllmConfig(Settings):
     """The interpreter of the environment that vLLM is installed in. By default it is this one."""
     tensor_parallel: int = Field(1, ge=1)
     """GPUs for each launched server."""
+    devices: tuple[int, ...] = ()
+    """GPUs for a launched server alone, numbered as `nvidia-smi` does. By default it shares this process's."""
     options: dict[str, Any] = {}  # noqa: RUF012
     """vLLM's own flags for a launched server, such as `gpu_memory_utilization = 0.4`. A table is passed as JSON."""
     weights_folder: str | None = None
     """Where weights are written for the servers, which must see the same path. By default, a temporary folder."""
     transfer: Literal["auto", "disk", "nccl"] = "auto"
-    """How a whole model travels. `auto` takes NCCL if the server offers it and has GPUs of its own."""
+    """How a whole model travels. `auto` takes NCCL if the server offers it, as a launched one with `devices` does."""
+    check_weights: bool = True
+    """Compares a running server's log-probs with the model's own, which loads the model once on this CPU."""
     start_seconds: float = Field(900, gt=0)
     """How long a launched server may take to start."""
     control_seconds: float = Field(600, gt=0)
@@ -64,8 +69,10 @@ class VllmConfig(Settings):
         changed = [key for key, field in VllmConfig.model_fields.items() if getattr(self, key) != field.default]
         if changed and not self.enabled:
             raise ValueError(f"vllm.{changed[0]} needs vllm.launch or vllm.urls")
-        if not self.launch and (unused := {"python", "tensor_parallel", "options", "start_seconds"} & {*changed}):
+        if not self.launch and (unused := _LAUNCH_KEYS.intersection(changed)):
             raise ValueError(f"vllm.{min(unused)} needs vllm.launch: a running server keeps its own settings")
+        if self.devices and len(set(self.devices)) < self.tensor_parallel:
+            raise ValueError(f"vllm.tensor_parallel is {self.tensor_parallel}, but vllm.devices names fewer GPUs")
         for key in self.options:
             flag = flag_name(key).partition(".")[0].removeprefix("no-")
             if not flag or key.startswith("-") or "=" in key:

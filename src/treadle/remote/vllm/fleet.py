@@ -1,0 +1,184 @@
+"""The policy, and the servers that sample from it. All of it runs on the sampler's event loop."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError, suggest
+from treadle.remote.balancer import Balancer, group_of
+from treadle.remote.vllm.checks import Expectations
+from treadle.remote.vllm.client import Client, Refused
+from treadle.remote.vllm.replica import UNTRAINED, Replica, plain_label
+from treadle.remote.vllm.snapshots import Snapshot
+from treadle.remote.vllm.wire import read_sample, request_body
+from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, derive_seed
+
+TRIES = 3
+
+
+class Fleet:
+    def __init__(self, chat: Chat, clients: Sequence[Client], expectations: Expectations, seconds: float) -> None:
+        self._chat, self._seconds = chat, seconds
+        self.replicas = [Replica(client, expectations, lambda: self._models[-1]) for client in clients]
+        self.versions = {DEFAULT_ADAPTER: 0}
+        self._balancer = Balancer(len(clients))
+        self._models: list[Snapshot | None] = [None]
+        """Every whole model that was published. Only the last still has its tensors."""
+        self._adapters: dict[str, Snapshot] = {}
+        self._retired: set[Snapshot] = set()
+        self._watchers: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        for outcome in await asyncio.gather(*(each.prepare() for each in self.replicas), return_exceptions=True):
+            if isinstance(outcome, ConnectionError):
+                raise TreadleError(f"{outcome} Is it running?") from outcome
+            if outcome is not None:
+                raise outcome
+        self._watchers = [asyncio.create_task(replica.watch()) for replica in self.replicas]
+
+    async def sample(self, prompt: list[int], params: SamplingParams, scope: str) -> list[Sample]:
+        group = group_of(prompt, params)
+        seeded = replace(params, seed=secrets.randbits(63)) if params.seed is None else params
+        return await self._balancer.run(group, lambda at: self._sample_on(self.replicas[at], prompt, seeded, scope))
+
+    async def publish_model(self, name: str, model: Snapshot) -> None:
+        old = self._models[-1]
+        self._models.append(model)
+        try:
+            await self._prepare_all(None)
+        except BaseException:
+            self._models.append(old)
+            model.delete()
+            raise
+        if old is not None:
+            old.delete()
+        await self._replace_adapter(name, None)
+        self.versions[name] = model.version
+
+    async def publish_adapter(self, name: str, adapter: Snapshot) -> None:
+        try:
+            await self._prepare_all(adapter)
+        except BaseException:
+            self._retired.add(adapter)
+            await self._sweep()
+            raise
+        self.versions[name] = adapter.version
+        await self._replace_adapter(name, adapter)
+
+    async def remove_adapter(self, name: str) -> None:
+        self.versions.pop(name, None)
+        await self._replace_adapter(name, None)
+
+    async def sleep(self) -> None:
+        await asyncio.gather(*(replica.sleep() for replica in self.replicas))
+
+    async def healthy(self) -> bool:
+        return any(await asyncio.gather(*(replica.check() for replica in self.replicas)))
+
+    async def close(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        adapters = (*self._adapters.values(), *self._retired)
+        await asyncio.gather(*(replica.unload(adapter) for replica in self.replicas for adapter in adapters))
+        await asyncio.gather(*(replica.close() for replica in self.replicas))
+
+    async def _prepare_all(self, adapter: Snapshot | None) -> None:
+        """A server that is down catches up when it is back."""
+        outcomes = await asyncio.gather(*(each.prepare(adapter) for each in self.replicas), return_exceptions=True)
+        for outcome in outcomes:
+            if outcome is not None and not isinstance(outcome, ConnectionError):
+                raise outcome
+        if None not in outcomes:
+            raise TreadleError(f"No sampler is left. The last one failed with: {outcomes[-1]}")
+
+    async def _replace_adapter(self, name: str, adapter: Snapshot | None) -> None:
+        if old := self._adapters.pop(name, None):
+            self._retired.add(old)
+        if adapter is not None:
+            self._adapters[name] = adapter
+        await self._sweep()
+
+    async def _sweep(self) -> None:
+        """vLLM may read an adapter's files again for as long as a request uses it."""
+        unused = {adapter for adapter in self._retired if not adapter.users}
+        self._retired -= unused
+        for adapter in unused:
+            await asyncio.gather(*(replica.unload(adapter) for replica in self.replicas))
+            adapter.delete()
+
+    async def _sample_on(self, replica: Replica, prompt: list[int], params: SamplingParams, scope: str) -> list[Sample]:
+        if params.adapter is not None and params.adapter not in self.versions:
+            hint = suggest(params.adapter, self.versions)
+            raise TreadleError(f"No weights were published as {params.adapter!r}. {hint}")
+        if len(prompt) > (context := replica.facts.context):
+            raise TreadleError(f"The prompt has {len(prompt)} tokens, but vLLM's max_model_len is {context}.")
+        params = replace(params, max_tokens=min(params.max_tokens, context - len(prompt)))
+        if not params.max_tokens and not params.prompt_logprobs:
+            return [Sample(tokens=[], logprobs=[], versions=[], finish="length") for _ in range(params.n)]
+        adapter = None if params.adapter is None else self._adapters.get(params.adapter)
+        replica.live += 1
+        if adapter:
+            adapter.users += 1
+        try:
+            samples: list[Sample] = []
+            while left := params.n - len(samples):
+                part = replace(params, n=min(left, replica.facts.batch), first_index=params.first_index + len(samples))
+                for index, sample in enumerate(await self._draw(replica, adapter, prompt, part, scope)):
+                    alone = replace(part, n=1, first_index=part.first_index + index)
+                    samples.append(await self._within_vocabulary(sample, replica, adapter, prompt, alone, scope))
+            return samples
+        finally:
+            replica.live -= 1
+            if adapter:
+                adapter.users -= 1
+
+    async def _within_vocabulary(
+        self,
+        sample: Sample,
+        replica: Replica,
+        adapter: Snapshot | None,
+        prompt: list[int],
+        p: SamplingParams,
+        scope: str,
+    ) -> Sample:
+        for attempt in range(TRIES + 1):
+            if max(sample.tokens, default=0) < self._chat.vocab_size:
+                return sample
+            if attempt < TRIES:
+                again = replace(p, seed=derive_seed(str(p.seed), "again", attempt))
+                (sample,) = await self._draw(replica, adapter, prompt, again, scope)
+        raise TreadleError(f"vLLM keeps drawing ids past the vocabulary of {self._chat.vocab_size}. See docs/vllm.md.")
+
+    async def _draw(
+        self, replica: Replica, adapter: Snapshot | None, prompt: list[int], params: SamplingParams, scope: str
+    ) -> list[Sample]:
+        """A server can restart between two health checks. Its reply then shows that it has lost the policy."""
+        for _ in range(TRIES):
+            since = len(self._models) - 1
+            await replica.prepare(adapter)
+            model = adapter.name if adapter else replica.facts.model
+            body = request_body(self._chat, model, prompt, params, scope=scope, banned=replica.facts.banned)
+            try:
+                reply = await replica.generate(body, self._seconds)
+            except Refused as error:
+                if error.status != 404:
+                    raise
+            else:
+                known = {m.name if m else UNTRAINED: m.version if m else 0 for m in self._models[since:]}
+                choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+                labels = [_labels(choice) for choice in choices]
+                whole = len(choices) == params.n and all(c["finish_reason"] in ("stop", "length") for c in choices)
+                if whole and all(label in known for each in labels for label in each):
+                    versions = [[adapter.version if adapter else known[label] for label in each] for each in labels]
+                    pairs = zip(choices, versions, strict=True)
+                    return [read_sample(self._chat, prompt, params, reply, *pair) for pair in pairs]
+            replica.doubt()
+        raise TreadleError(f"vLLM at {replica.client.url} keeps losing this run's weights. Is another run using it?")
+
+
+def _labels(choice: dict[str, Any]) -> list[str]:
+    spans = choice.get("weight_versions") or ()
+    return [plain_label(span["version"]) for span in spans for _ in range(span["start"], span["end"])]

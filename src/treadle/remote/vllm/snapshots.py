@@ -1,0 +1,114 @@
+"""Copies of published weights. They outlive the learner's next update, so that a late server can catch up."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.hub import model_folder
+from treadle.model.decoder import Decoder
+from treadle.model.loading import empty_decoder
+from treadle.model.lora import PEFT_PREFIX, Adapter, peft_rank, target_of
+from treadle.model.peft_files import write_peft
+from treadle.model.weights import check_complete, checkpoint_views, write_tensors
+from treadle.types import Weights
+
+SHARD_BYTES = 2**30
+
+
+@dataclass(eq=False)
+class Snapshot:
+    name: str
+    """What servers call it. No two have the same, so nothing that is cached under one can serve another."""
+    version: int
+    folder: Path
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """A whole model in host memory, for NCCL."""
+    stacked_experts: bool = False
+    users: int = 0
+
+    def delete(self) -> None:
+        self.tensors = {}
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Snapshots:
+    """vLLM only logs a missing tensor and keeps the old one, so weights are checked here, before it sees them."""
+
+    def __init__(self, chat: Chat, folder: Path, lora_rank: int) -> None:
+        self._chat, self._folder, self._lora_rank, self._serials = chat, folder, lora_rank, count(1)
+        self._first_model: Mapping[str, Tensor] | None = None
+
+    def take(self, weights: Weights, dtype: torch.dtype, *, on_disk: bool, in_memory: bool) -> Snapshot:
+        """`dtype` and the choice of place are for a whole model. An adapter goes to disk as it is."""
+        name = f"{self._folder.name}-{next(self._serials)}"
+        snapshot = Snapshot(name, weights.version, self._folder / name)
+        try:
+            snapshot.folder.mkdir()
+            if weights.lora_alpha is None:
+                self._take_model(weights, snapshot, dtype, on_disk, in_memory)
+            else:
+                self._take_adapter(weights, snapshot)
+        except BaseException as error:
+            snapshot.delete()
+            if isinstance(error, OSError):
+                raise TreadleError(f"Weights cannot be written for vLLM: {error}. See vllm.weights_folder.") from error
+            raise
+        return snapshot
+
+    @cached_property
+    def _decoder(self) -> Decoder | None:
+        """Shapes without storage. An architecture that our decoder lacks has none."""
+        try:
+            return empty_decoder(self._chat, torch.device("cpu"), torch.float32, plain=True)
+        except TreadleError:
+            return None
+
+    def _take_adapter(self, weights: Weights, snapshot: Snapshot) -> None:
+        tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.tensors.items()}
+        twins = {name.replace(f".lora_{a}.", f".lora_{b}.") for name in tensors for a, b in ("AB", "BA")}
+        if missing := twins - tensors.keys():
+            raise TreadleError(f"The adapter lacks {len(missing)} of its tensors, such as {min(missing)}.")
+        rank = peft_rank(tensors, self._chat.routing.experts if self._chat.routing else 0)
+        if rank > self._lora_rank:
+            raise TreadleError(f"The adapter has rank {rank}, but vLLM was set up for at most {self._lora_rank}.")
+        if self._decoder is not None:
+            adapts = lambda module: f"{PEFT_PREFIX}{module}.lora_A.weight" in tensors  # noqa: E731
+            check_complete(Adapter(self._decoder, rank, 1, adapts, torch.float32).peft_views(), tensors, "The adapter")
+        snapshot.stacked_experts = any(target_of(name) == "experts" for name in tensors)
+        write_peft(replace(weights, tensors=tensors), self._chat.model, snapshot.folder)
+
+    def _take_model(
+        self, weights: Weights, snapshot: Snapshot, dtype: torch.dtype, on_disk: bool, in_memory: bool
+    ) -> None:
+        shapes = {}
+        for index, shard in enumerate(_shards(weights.tensors, dtype)):
+            shapes |= {name: tensor.to("meta") for name, tensor in shard.items()}
+            if on_disk:
+                write_tensors(shard, snapshot.folder / f"model-{index:05}.safetensors")
+            if in_memory:
+                snapshot.tensors |= shard
+        expected = checkpoint_views(self._decoder) if self._decoder is not None else self._first_model or shapes
+        check_complete(expected, shapes, "The published model")
+        self._first_model = expected
+        shutil.copyfile(model_folder(self._chat.model) / "config.json", snapshot.folder / "config.json")
+
+
+def _shards(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    """Reads each tensor once and in order, since they may arrive in buckets."""
+    shard, size = {}, 0
+    for name, tensor in tensors.items():
+        kind = dtype if tensor.is_floating_point() else tensor.dtype
+        shard[name] = tensor.detach().to("cpu", kind, copy=True, memory_format=torch.contiguous_format)
+        if (size := size + shard[name].nbytes) >= SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+    if shard:
+        yield shard
