@@ -11,11 +11,11 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-def model_folder(name: str, *, weights: bool = False) -> Path:
-    """The folder of a model. What is missing from the cache is downloaded; the weights only on request."""
+def model_folder(name: str, *, weights: bool = False, code: bool = False) -> Path:
+    """The folder of a model. What is missing from the cache is downloaded; weights and code only on request."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = _hub_folder(name, weights)
+        folder = _hub_folder(name, weights, code)
     if not (folder / "config.json").is_file():
         raise TreadleError(f"{name} is not a model: it has no config.json.")
     if weights and (missing := _missing_weights(folder)):
@@ -40,7 +40,7 @@ def _missing_weights(folder: Path) -> list[Path]:
     return [path for path in weight_files(folder) if not path.is_file()]
 
 
-def _hub_folder(name: str, weights: bool) -> Path:
+def _hub_folder(name: str, weights: bool, code: bool) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     if name.count("/") > 1 or name.startswith((".", "/", "~")):
@@ -50,9 +50,10 @@ def _hub_folder(name: str, weights: bool) -> Path:
         if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
             folder = Path(config).parent
             has_tokenizer = any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer.model"))
-            if has_tokenizer and not (weights and _missing_weights(folder)):
+            lacks_code = code and "auto_map" in read_json(Path(config)) and not any(folder.glob("*.py"))
+            if has_tokenizer and not lacks_code and not (weights and _missing_weights(folder)):
                 return folder
-        patterns = [*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES
+        patterns = SMALL_FILES + ["model*.safetensors"] * weights + ["*.py"] * code
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # The hub client's errors have no common base.
         cause = str(error).strip().partition("\n")[0]

@@ -154,7 +154,7 @@ def sample(
         params = replace(params, stop=config.rollout.stop)
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise TreadleError("The prompt is not valid UTF-8.")
-    chat = Chat(config.model, config.chat)
+    chat = Chat(config.model, config.chat, config.remote_code)
     text, system = prompt + config.data.prompt_suffix, config.data.system_prompt
     tokens = chat.encode(with_system(text, system) if system else text)
     with closing(found.sampler(config, chat)) as sampler:

@@ -6,15 +6,24 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Any
 
 from treadle.device import device_thread, explain_out_of_memory, on_device_thread
+from treadle.engine.base import BaseEngine
+from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
 from treadle.engine.core import Engine
 from treadle.engine.sequence import Request
 from treadle.errors import TreadleError
 from treadle.model.loading import Model
+from treadle.model.wrapped.decoder import Wrapped
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
 from treadle.types.sampling import OnToken
+
+
+@on_device_thread
+def _start_engine(model: Model, config: EngineConfig) -> BaseEngine[Any]:
+    return CohortEngine(model.decoder, config) if isinstance(model.decoder, Wrapped) else Engine(model, config)
 
 
 class NativeSampler:
@@ -24,7 +33,7 @@ class NativeSampler:
         """After waiting for a learner, the sampler keeps the device for as long, up to `time_slice` seconds."""
         self.chat, self._time_slice = model.chat, time_slice
         with explain_out_of_memory("starting the sampler", 'Choose a smaller model, or set dtype = "bfloat16".'):
-            self._engine = on_device_thread(Engine)(model, config or EngineConfig())
+            self._engine = _start_engine(model, config or EngineConfig())
         self._inbox: deque[Request] = deque()
         self._lock = threading.Lock()
         self._stepping = self._closed = False

@@ -14,6 +14,7 @@ from treadle.engine.sequence import Sequence
 from treadle.model.decoder import Decoder
 from treadle.model.parts import Adapters, Batch
 from treadle.model.routes import Router
+from treadle.model.weights import AnyDecoder
 from treadle.ops import LowRank, Span
 
 Adapter = Mapping[str, LowRank]
@@ -42,19 +43,23 @@ def run_step(
     for (sequence, count), span in zip(work, spans, strict=True):
         if sequence.scores_prompt:
             own = hidden[span.start : span.start + count]
-            _score_prompt(decoder, sequence, own, adapters.get(sequence.params.adapter))
+            score_prompt(decoder, sequence, own, adapters.get(sequence.params.adapter))
         if sequence.computed + count == len(sequence.tokens) < sequence.request.max_length:
             ready.append(sequence)
             last_rows.append(span.start + count - 1)
     if not ready:
         return []
     logits = decoder.logits(hidden[last_rows], _adapter_runs([(sequence, 1) for sequence in ready], adapters))
+    return draw_tokens(ready, logits, decoder.arch.logit_scale)
+
+
+def draw_tokens(ready: list[Sequence], logits: Tensor, logit_scale: float) -> list[tuple[Sequence, int, float]]:
     for row, sequence in enumerate(ready):
         if count := sequence.params.top_logprobs:
-            shaped = shape_logits(logits[[row]], decoder.arch.logit_scale, [sequence.params])
+            shaped = shape_logits(logits[[row]], logit_scale, [sequence.params])
             sequence.top_logprobs += likeliest(shaped, count)
     randomness = uniforms([sequence.stream for sequence in ready], [len(sequence.tokens) for sequence in ready])
-    tokens, logprobs = draw(logits, decoder.arch.logit_scale, [sequence.params for sequence in ready], randomness)
+    tokens, logprobs = draw(logits, logit_scale, [sequence.params for sequence in ready], randomness)
     return list(zip(ready, tokens.tolist(), logprobs.tolist(), strict=True))
 
 
@@ -103,7 +108,7 @@ def _adapter_runs(work: Work, adapters: Mapping[str | None, Adapter]) -> Adapter
     return runs
 
 
-def _score_prompt(decoder: Decoder, sequence: Sequence, hidden: Tensor, adapter: Adapter | None) -> None:
+def score_prompt(decoder: AnyDecoder, sequence: Sequence, hidden: Tensor, adapter: Adapter | None) -> None:
     scored = sequence.request.prompt_logprobs
     assert scored is not None
     targets = sequence.request.prompt[len(scored) : sequence.computed + len(hidden) + 1]

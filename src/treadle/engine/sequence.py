@@ -22,7 +22,8 @@ class Request:
         self, prompt: Ids[int], params: SamplingParams, chat: Chat, on_token: OnToken | None = None, scope: str = ""
     ) -> None:
         self.cache_key = params.adapter, scope
-        self.on_token = on_token
+        self.on_token, self.scope = on_token, scope
+        self.image_positions = chat.locate_images(prompt, params.images)
         self.prompt_top_logprobs: list[TopLogprobs] = [[]]
         self.prompt, self.params, self.chat = list(prompt), params, chat
         self.stop_ids = frozenset(chat.stop_ids if params.stop_ids is None else params.stop_ids)
@@ -104,7 +105,7 @@ class Sequence:
 
     def _final_routes(self) -> np.ndarray | None:
         routing = self.request.chat.routing
-        return np.array(self.routes, routing.dtype)[: len(self.tokens) - 1] if routing else None
+        return np.array(self.routes, routing.dtype)[: len(self.tokens) - 1] if routing and self.routes else None
 
     def _wrote_stop_string(self) -> bool:
         if not self.params.stop:

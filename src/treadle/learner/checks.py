@@ -11,8 +11,16 @@ from treadle.types import Row
 
 def check_rows(rows: Sequence[Row], chat: Chat) -> None:
     for index, row in enumerate(rows):
-        if fault := _fault(row, rows[0], chat.vocab_size) or _routing_fault(row, chat):
+        if fault := _fault(row, rows[0], chat.vocab_size) or _routing_fault(row, chat) or _image_fault(row, chat):
             raise TreadleError(f"Row {index} cannot be scored: {fault}.")
+
+
+def _image_fault(row: Row, chat: Chat) -> str | None:
+    try:
+        chat.locate_images(row.tokens, row.images)
+    except TreadleError as error:
+        return str(error).rstrip(".")
+    return None
 
 
 def _routing_fault(row: Row, chat: Chat) -> str | None:

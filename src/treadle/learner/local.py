@@ -12,15 +12,16 @@ from treadle.device import explain_out_of_memory, free_memory, on_device_thread
 from treadle.errors import TreadleError, suggest
 from treadle.learner.checks import check_rows
 from treadle.learner.config import LearnerConfig
-from treadle.learner.packing import Pack, pack_rows
+from treadle.learner.packing import Pack, pack_apart, pack_rows
 from treadle.learner.policy import Policy
 from treadle.learner.saving import load_policy, save_policy
 from treadle.learner.scoring import score_pack
 from treadle.model.config import LoraConfig
-from treadle.model.decoder import Decoder
 from treadle.model.loading import Model
 from treadle.model.policy_files import read_manifest
 from treadle.model.routes import RouteCounts, routing_metrics
+from treadle.model.weights import AnyDecoder
+from treadle.model.wrapped.decoder import Traits, Wrapped
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Weights
 
 # A CPU's matrix products are at full speed by about a thousand rows, so a larger batch would only take memory.
@@ -96,10 +97,12 @@ class LocalLearner:
 
     def _run(self, rows: Sequence[Row], policy: Policy | None, loss: Loss | None) -> PassResult:
         check_rows(rows, self._chat)
-        if policy is None or not self._config.replay_routes:  # A reference is another policy, with its own routes.
+        replays = self._config.replay_routes and self._base.arch.experts
+        if policy is None or not replays:  # A reference is another policy, with its own routes.
             rows = [replace(row, routes=None) for row in rows]
         budget = self._config.token_budget or default_token_budget(self._base, self._config.recompute)
-        packs = pack_rows(rows, budget)
+        apart = isinstance(self._base, Wrapped) and not self._base.arch.trees
+        packs = (pack_apart if apart else pack_rows)(rows, budget)
         result = PassResult(
             logprobs=[np.zeros(len(row.tokens), np.float32) for row in rows],
             entropy=[np.zeros(len(row.tokens), np.float32) for row in rows],
@@ -111,7 +114,7 @@ class LocalLearner:
         remedy = f"Lower learner.token_budget (now {budget}) or rollout.max_tokens, or set learner.recompute = true."
         with explain_out_of_memory("training", remedy):
             counts = self._run_packs(packs, rows, policy, loss, result)
-        if self._chat.routing and counts:
+        if self._base.arch.experts and counts:
             result.routing.update(routing_metrics(counts))
         return result
 
@@ -131,7 +134,7 @@ class LocalLearner:
         self, pack: Pack, rows: Sequence[Row], policy: Policy | None, loss: Loss | None, result: PassResult
     ) -> RouteCounts:
         with torch.set_grad_enabled(loss is not None):
-            scores, router = score_pack(policy or self._base, pack, rows, self._config.recompute and loss is not None)
+            scores, counts = score_pack(policy or self._base, pack, rows, self._config.recompute and loss is not None)
             if loss is not None:
                 value, metrics = loss(scores)
                 value.backward()
@@ -144,17 +147,20 @@ class LocalLearner:
                 continue
             for index, values in zip(pack.rows, np.split(flat.detach().cpu().numpy(), bounds), strict=True):
                 aligned[index][rows[index].mask] = values
-        return router.counts()
+        return counts
 
 
-def default_token_budget(decoder: Decoder, recompute: bool) -> int:
+def default_token_budget(decoder: AnyDecoder, recompute: bool) -> int:
     """As many tokens as are useful, if their activations fit in half of the free memory."""
     arch = decoder.arch
-    layer = (
-        4 * arch.width
-        + 2 * (arch.heads + arch.kv_heads) * arch.head_width
-        + 4 * max(arch.mlp_width, arch.top_k * (arch.expert_width + arch.width))
-    )
+    if isinstance(arch, Traits):
+        layer = 40 * arch.width  # A guess: transformers keeps about twice what the decoder does.
+    else:
+        layer = (
+            4 * arch.width
+            + 2 * (arch.heads + arch.kv_heads) * arch.head_width
+            + 4 * max(arch.mlp_width, arch.top_k * (arch.expert_width + arch.width))
+        )
     numbers = arch.layers * arch.width + 2 * layer if recompute else (arch.layers + 1) * layer
     fitting = free_memory(decoder.device) // 2 // (numbers * decoder.dtype.itemsize)
     return max(1, min(MOST_TOKENS[decoder.device.type], fitting))

@@ -36,6 +36,17 @@ def pack_rows(rows: Sequence[Row], budget: int) -> list[Pack]:
     return [_build(order[a:b], walk[a:b], [0, *shared[a + 1 : b]]) for a, b in pairwise(cuts)]
 
 
+def pack_apart(rows: Sequence[Row], budget: int) -> list[Pack]:
+    """For a model that cannot share a prefix: rows of like lengths, which fit the budget when padded to the longest."""
+    order, walk, _ = _walk(rows)
+    batches: list[list[int]] = []
+    for at in sorted(range(len(walk)), key=lambda at: -len(walk[at])):
+        if not batches or (len(batches[-1]) + 1) * len(walk[batches[-1][0]]) > budget:
+            batches.append([])
+        batches[-1].append(at)
+    return [_build([order[at] for at in batch], [walk[at] for at in batch], [0] * len(batch)) for batch in batches]
+
+
 def share_rows(rows: Sequence[Row], ranks: int) -> list[list[int]]:
     """For each rank, neighbours in the tree that add up to an even share of the tokens to compute."""
     order, walk, shared = _walk(rows)
@@ -47,6 +58,9 @@ def share_rows(rows: Sequence[Row], ranks: int) -> list[list[int]]:
 def _walk(rows: Sequence[Row]) -> tuple[list[int], list[np.ndarray], list[int]]:
     """The rows that have a score in depth-first order, their inputs, and how much each shares with the one before."""
     inputs = {index: _keys(row)[: np.flatnonzero(row.mask)[-1]] for index, row in enumerate(rows) if row.mask.any()}
+    albums: dict[tuple[bytes, ...], int] = {(): 0}
+    for index, keys in inputs.items():  # The same placeholders for other images are another prefix.
+        keys += albums.setdefault(rows[index].images, len(albums)) << 32
     order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
     walk = [inputs[index] for index in order]
     return order, walk, [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]

@@ -9,10 +9,9 @@ from torch import Tensor
 from treadle.errors import TreadleError
 from treadle.learner.optimizer import MasterAdamW
 from treadle.model.config import LoraConfig
-from treadle.model.decoder import Decoder
 from treadle.model.lora import Adapter
 from treadle.model.peft_files import read_peft
-from treadle.model.weights import Substitute, checkpoint_views, clone_decoder, fill
+from treadle.model.weights import AnyDecoder, Substitute, checkpoint_views, clone_decoder, fill
 
 VALUE_HEAD = "value_head.weight"
 
@@ -20,11 +19,11 @@ VALUE_HEAD = "value_head.weight"
 class Policy:
     def __init__(
         self,
-        base: Decoder,
+        base: AnyDecoder,
         lora: LoraConfig,
         seed: int,
         value_head: bool,
-        clone: Callable[[Decoder], Decoder] = clone_decoder,
+        clone: Callable[[AnyDecoder], AnyDecoder] = clone_decoder,
         optimizer: type[MasterAdamW] = MasterAdamW,
     ) -> None:
         self.lora = lora
@@ -33,7 +32,8 @@ class Policy:
         # A linear read-out of the last hidden state. Its last entry is the bias.
         self.value_head = torch.zeros(base.arch.width + 1, device=base.device) if value_head else None
         extra = [] if self.value_head is None else [self.value_head]
-        self.optimizer = optimizer([*(self.adapter or self.decoder).parameters(), *extra])
+        trained = self.adapter.parameters() if self.adapter else self.decoder.trainable().values()
+        self.optimizer = optimizer([*trained, *extra])
         if lora.init:
             self._start_from(lora.init)
 

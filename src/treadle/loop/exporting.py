@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from treadle.chat import Chat
@@ -12,10 +13,11 @@ from treadle.files import new_folder
 from treadle.hub import model_folder, read_json
 from treadle.learner.saving import read_weights
 from treadle.loop.folder import RunFolder
-from treadle.model.loading import load_model
+from treadle.model.loading import load_model, why_transformers
 from treadle.model.lora import PEFT_PREFIX, Adapter
 from treadle.model.peft_files import write_peft
-from treadle.model.weights import checkpoint_views, write_tensors
+from treadle.model.weights import checkpoint_views, fill, write_tensors
+from treadle.model.wrapped.loading import load_wrapped
 from treadle.types import Weights
 
 
@@ -29,13 +31,30 @@ def export(run: str | Path, to: str | Path, *, merge: bool = False, step: int | 
     if to.exists() and (to.is_file() or any(to.iterdir())):
         raise TreadleError(f"{to} already exists. Choose a new folder for --to.")
     weights = read_weights(folder.checkpoint(folder.choose_checkpoint(step)), version=0)
+    chat = Chat(config.model, config.chat, config.remote_code)
     with new_folder(to) as draft:
         if weights.lora_alpha is not None and not merge:
             write_peft(weights, config.model, draft)
+        elif why_transformers(chat):
+            _write_wrapped(weights, chat, draft)
         else:
             _write_model(weights, config.model, draft)
-        Chat(config.model, config.chat).save(draft)
+        chat.save(draft)
     return to
+
+
+def _write_wrapped(weights: Weights, chat: Chat, to: Path) -> None:
+    """transformers writes it, since only it knows the checkpoint's own names. A vision tower goes along."""
+    decoder = load_wrapped(chat, torch.device("cpu"), torch.float32)
+    if weights.lora_alpha is None:
+        fill(checkpoint_views(decoder), weights.tensors.items(), "The checkpoint")
+    else:
+        adapter = Adapter.from_peft(decoder, weights.tensors, weights.lora_alpha, decoder.dtype)
+        adapter.merge_into(decoder)
+        if decoder.head.name in adapter.updates:
+            config = decoder.model.config
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    decoder.model.save_pretrained(to)
 
 
 def _write_model(weights: Weights, model: str, to: Path) -> None:

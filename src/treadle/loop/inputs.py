@@ -69,7 +69,7 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         eval_grader = checked(config.eval.reward or config.reward, *eval_sets.values())
         environment, eval_environment = environments.graded_by(grader), environments.graded_by(eval_grader)
 
-        chat, rollout = Chat(config.model, config.chat), config.rollout
+        chat, rollout = Chat(config.model, config.chat, config.remote_code), config.rollout
         demonstrator = Demonstrator(chat)
         for rows in eval_sets.values():
             if held_out:

@@ -57,7 +57,7 @@ def load_teacher(name: str, config: Config, inputs: Inputs) -> Sampler:
     if name.startswith(GIVEN_IN_PYTHON):
         raise TreadleError(f"The teacher was {name}. Pass it again, as in treadle.train(config, teacher=sampler).")
     target = find_target(name)
-    chat = Chat(target.settings["model"])
+    chat = Chat(target.settings["model"], remote_code=config.remote_code)
     check_teacher(chat, config, inputs)
     return target.sampler(config.model_copy(update={"server": None}), chat)
 

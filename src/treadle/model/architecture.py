@@ -10,6 +10,10 @@ from treadle.errors import TreadleError
 from treadle.hub import read_json
 
 
+class Unsupported(TreadleError):
+    """The decoder lacks this architecture, or a feature of it. transformers may have it."""
+
+
 @dataclass(frozen=True)
 class ExpertNames:
     """Where a checkpoint keeps a layer's experts."""
@@ -100,16 +104,16 @@ def read_architecture(folder: Path, vocab: int) -> Architecture:
 
     written = read_json(folder / "config.json")
     kind = written.get("model_type")
-    if kind not in FAMILIES:
-        raise TreadleError(f"The model is of type {kind!r}. The decoder knows {', '.join(FAMILIES)}.")
     if written.get("quantization_config"):
         raise TreadleError("The model is quantized. Use its unquantized checkpoint.")
+    if kind not in FAMILIES:
+        raise Unsupported(f"The model is of type {kind!r}. The decoder knows {', '.join(FAMILIES)}.")
     try:
         config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Config validation raises several unrelated types.
         raise TreadleError(f"{folder / 'config.json'} is not a valid config: {error}") from error
     if config.hidden_act != "silu":
-        raise TreadleError(f"The model's activation is {config.hidden_act!r}. The decoder knows silu.")
+        raise Unsupported(f"The model's activation is {config.hidden_act!r}. The decoder knows silu.")
 
     family = FAMILIES[kind]
     head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -164,11 +168,11 @@ def _rope(config: Any, head_width: int) -> tuple[torch.Tensor, float]:
 
     kind = config.rope_parameters["rope_type"]
     if config.rope_parameters.get("partial_rotary_factor", 1.0) != 1.0:
-        raise TreadleError("The model rotates only part of each head, which the decoder does not do.")
+        raise Unsupported("The model rotates only part of each head, which the decoder does not do.")
     # Dynamic scaling sets in only past the context length, which no request may exceed.
     if kind in ("default", "dynamic"):
         exponents = torch.arange(0, head_width, 2, dtype=torch.float32) / head_width
         return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
     if kind not in ("linear", "llama3", "yarn"):
-        raise TreadleError(f"The model's RoPE scaling is {kind!r}. The decoder knows linear, dynamic, llama3 and yarn.")
+        raise Unsupported(f"The model's RoPE scaling is {kind!r}. The decoder knows linear, dynamic, llama3 and yarn.")
     return ROPE_INIT_FUNCTIONS[kind](config)

@@ -103,6 +103,9 @@ class Decoder(nn.Module):
             x_TD = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
         return self.norm(x_TD)
 
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return dict(self.named_parameters())
+
     def prepare(self) -> None:
         """Promises that the weights will not change, so that the operators may keep them in a quicker form."""
         self.ops.prepare(module.weight for module in self.modules() if isinstance(module, Projection | ExpertStack))

@@ -1,5 +1,6 @@
-"""Loads a Hugging Face checkpoint into the decoder."""
+"""Loads a Hugging Face checkpoint into the decoder, or else with transformers."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,11 +8,15 @@ import torch
 
 from treadle.chat import Chat
 from treadle.device import choose_device, choose_dtype, explain_out_of_memory, on_device_thread
-from treadle.hub import model_folder, weight_files
-from treadle.model.architecture import read_architecture
+from treadle.errors import TreadleError
+from treadle.hub import model_folder, read_json, weight_files
+from treadle.model.architecture import Unsupported, read_architecture
 from treadle.model.decoder import Decoder
-from treadle.model.weights import checkpoint_views, fill, read_tensors
+from treadle.model.weights import AnyDecoder, checkpoint_views, fill, read_tensors
+from treadle.model.wrapped.loading import load_wrapped
 from treadle.ops import choose_ops
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,18 +24,42 @@ class Model:
     """A loaded model. Its weights never change, so samplers and learners can share it."""
 
     chat: Chat
-    decoder: Decoder
+    decoder: AnyDecoder
 
 
 @on_device_thread
-def load_model(model: str | Chat, *, device: str = "auto", dtype: str = "auto", plain: bool = False) -> Model:
-    """Loads a hub id or a folder: float32 on a CPU, bfloat16 on CUDA. `plain` turns every fast operator off."""
+def load_model(
+    model: str | Chat, *, device: str = "auto", dtype: str = "auto", plain: bool = False, backend: str = "auto"
+) -> Model:
+    """Loads a hub id or a folder: float32 on a CPU, bfloat16 on CUDA. `plain` turns every fast operator off.
+
+    transformers runs what the decoder cannot, and with `backend="transformers"` any model.
+    """
     chat = Chat(model) if isinstance(model, str) else model
     place = choose_device(device)
-    decoder = empty_decoder(chat, place, choose_dtype(dtype, place), plain=plain)
+    precision = choose_dtype(dtype, place)
     with explain_out_of_memory(f"loading {chat.model}", 'Choose a smaller model, or set dtype = "bfloat16".'):
+        if reason := why_transformers(chat, backend):
+            routes = " and does not replay expert routes" if chat.routing else ""
+            log.warning("%s runs through transformers, which is slower%s. %s", chat.model, routes, reason)
+            return Model(chat, load_wrapped(chat, place, precision))
+        decoder = empty_decoder(chat, place, precision, plain=plain)
         fill(checkpoint_views(decoder.materialize(place)), checkpoint_tensors(chat, decoder), chat.model)
     return Model(chat, decoder)
+
+
+def why_transformers(chat: Chat, backend: str = "auto") -> str | None:
+    """Why the decoder will not run this model, or None if it will."""
+    if backend not in ("auto", "transformers"):
+        raise TreadleError(f"backend is {backend!r}. Choose auto or transformers.")
+    folder = model_folder(chat.model)
+    try:
+        read_architecture(folder, chat.vocab_size)
+    except Unsupported as lack:
+        return str(lack)
+    if chat.remote_code and "AutoModelForCausalLM" in read_json(folder / "config.json").get("auto_map", ()):
+        return "The model has code of its own."
+    return "That back end was asked for." if backend == "transformers" else None
 
 
 def empty_decoder(chat: Chat, device: torch.device, dtype: torch.dtype, *, plain: bool = False) -> Decoder:

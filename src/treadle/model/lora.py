@@ -9,10 +9,11 @@ from torch import Tensor
 
 from treadle.errors import TreadleError
 from treadle.model.config import LoraConfig
-from treadle.model.decoder import Decoder
 from treadle.model.experts import ExpertStack
 from treadle.model.parts import Projection
-from treadle.model.weights import Substitute, fill
+from treadle.model.weights import AnyDecoder, Substitute, fill
+from treadle.model.wrapped.decoder import Wrapped
+from treadle.model.wrapped.linears import Linear, choose_linears
 from treadle.ops import LowRank
 
 PEFT_PREFIX = "base_model.model."
@@ -29,18 +30,28 @@ def peft_rank(tensors: Mapping[str, Tensor], experts: int) -> int:
     raise TreadleError("The adapter holds no LoRA weights.")
 
 
+def _adaptable(decoder: AnyDecoder) -> list[Projection | ExpertStack | Linear]:
+    if isinstance(decoder, Wrapped):
+        return list(decoder.linears.values())
+    return [layer for layer in decoder.modules() if isinstance(layer, Projection | ExpertStack)]
+
+
+def _targeted(decoder: AnyDecoder, config: LoraConfig) -> set[str]:
+    if isinstance(decoder, Wrapped):
+        return choose_linears(decoder.linears, config)
+    return {name for layer in _adaptable(decoder) for name in layer.columns() if target_of(name) in config.modules()}
+
+
 class Adapter:
     """Low-rank updates by projection name. It never touches the decoder, so any number can share one."""
 
     def __init__(
-        self, decoder: Decoder, rank: int, alpha: float, adapts: Callable[[str], bool], dtype: torch.dtype
+        self, decoder: AnyDecoder, rank: int, alpha: float, adapts: Callable[[str], bool], dtype: torch.dtype
     ) -> None:
         self.rank, self.alpha = rank, alpha
         self.updates: dict[str, LowRank] = {}
         self._modules: dict[str, list[str]] = {}
-        for layer in decoder.modules():
-            if not isinstance(layer, Projection | ExpertStack):
-                continue
+        for layer in _adaptable(decoder):
             if columns := {name: span for name, span in layer.columns().items() if adapts(name)}:
                 # Experts' factors lie side by side, as PEFT has them: each expert has `rank` of its own.
                 width = rank * (len(layer.weight) if isinstance(layer, ExpertStack) else 1)
@@ -50,11 +61,11 @@ class Adapter:
                 self._modules[layer.name] = list(columns)
 
     @classmethod
-    def fresh(cls, decoder: Decoder, config: LoraConfig, seed: int) -> Adapter:
+    def fresh(cls, decoder: AnyDecoder, config: LoraConfig, seed: int) -> Adapter:
         """A float32 adapter that changes nothing yet, drawn from the same distribution as PEFT's."""
         modules = config.modules()
         alpha = config.alpha or config.rank
-        adapter = cls(decoder, config.rank, alpha, lambda name: target_of(name) in modules, torch.float32)
+        adapter = cls(decoder, config.rank, alpha, _targeted(decoder, config).__contains__, torch.float32)
         if not adapter.updates or ("experts" in modules and not decoder.arch.experts):
             raise TreadleError(f"lora.targets is {list(config.targets)}, but the model has no such layers.")
         generator = torch.Generator().manual_seed(seed)
@@ -64,28 +75,29 @@ class Adapter:
         return adapter
 
     @classmethod
-    def from_peft(cls, decoder: Decoder, tensors: Mapping[str, Tensor], alpha: float, dtype: torch.dtype) -> Adapter:
+    def from_peft(cls, decoder: AnyDecoder, tensors: Mapping[str, Tensor], alpha: float, dtype: torch.dtype) -> Adapter:
         """A copy of PEFT-named tensors."""
         rank = peft_rank(tensors, decoder.arch.experts)
         adapter = cls(decoder, rank, alpha, lambda name: f"{PEFT_PREFIX}{name}.lora_A.weight" in tensors, dtype)
         fill(adapter.peft_views(), tensors.items(), "The adapter")
         return adapter
 
-    def for_sampling(self, decoder: Decoder) -> dict[str, LowRank]:
+    def for_sampling(self, decoder: AnyDecoder) -> dict[str, LowRank]:
         """The updates in the form that is quickest to decode with. The adapter must never change afterwards."""
         quicker = decoder.ops.for_sampling
         return {name: u if target_of(name) == "experts" else quicker(u) for name, u in self.updates.items()}
 
     @torch.no_grad()
-    def merge_into(self, decoder: Decoder) -> None:
+    def merge_into(self, decoder: AnyDecoder) -> None:
         """Adds the updates to the weights. An adapted head stops being tied to the embedding."""
         if decoder.head.name in self.updates:
-            decoder.head.weight = torch.nn.Parameter(decoder.head.weight.clone(), requires_grad=False)
-        for layer in decoder.modules():
+            head = decoder.head.module if isinstance(decoder, Wrapped) else decoder.head
+            head.weight = torch.nn.Parameter(decoder.head.weight.clone(), requires_grad=False)
+        for layer in _adaptable(decoder):
             if isinstance(layer, ExpertStack) and (update := self.updates.get(layer.name)):
                 a, b = layer.factors(update)
                 layer.weight.baddbmm_(b, a, alpha=update.scale)
-            elif isinstance(layer, Projection) and (update := self.updates.get(layer.name)):
+            elif update := self.updates.get(layer.name):
                 for a, b, columns in zip(update.a.split(update.rank), update.b, update.columns, strict=True):
                     layer.weight[columns].addmm_(b, a, alpha=update.scale)
 

@@ -5,23 +5,28 @@ from pathlib import Path
 
 from treadle.errors import TreadleError
 from treadle.hub import ADAPTER_CONFIG, model_folder, read_json
+from treadle.model.architecture import FAMILIES
 from treadle.model.lora import PEFT_PREFIX, peft_rank, target_of
 from treadle.model.weights import read_tensors, write_tensors
 from treadle.types import Weights, read_routing
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+TRANSPOSED = ("gpt2", "openai-gpt")  # Their layers are Conv1D.
 OTHER_ARITHMETIC = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
 
 
 def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
     assert weights.lora_alpha is not None
-    routing = read_routing(read_json(model_folder(base_model) / "config.json"))
+    shape = read_json(model_folder(base_model) / "config.json")
+    routing = read_routing(shape)
     modules = {name.removeprefix(PEFT_PREFIX).rpartition(".lora_")[0] for name in weights.tensors}
     # Where there are experts, PEFT would take a bare `up_proj` to mean theirs too.
     targets = {
         module if routing and ".mlp." in module and target_of(module) != "experts" else target_of(module)
         for module in modules
     }
+    if shape.get("model_type") not in FAMILIES:  # A bare name might match a vision tower's layers too.
+        targets = modules
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -32,6 +37,8 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
         "bias": "none",
         "target_modules": sorted(targets - {"experts"}),
     }
+    if shape.get("model_type") in TRANSPOSED:
+        config["fan_in_fan_out"] = True
     if "experts" in targets:
         config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,14 +13,20 @@ from treadle.errors import TreadleError
 from treadle.model.decoder import Decoder
 from treadle.model.experts import ExpertStack
 from treadle.model.parts import Norm, Projection
+from treadle.model.wrapped.decoder import Wrapped
 from treadle.ops import Ops, choose_ops
+
+AnyDecoder = Decoder | Wrapped
+D = TypeVar("D", bound=AnyDecoder)
 
 Substitute = Callable[[Tensor], Tensor]
 """Maps a parameter to a tensor of its shape, such as its gradient or its optimizer state."""
 
 
-def checkpoint_views(decoder: Decoder, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
+def checkpoint_views(decoder: AnyDecoder, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
     """Views of the decoder's parameters under their checkpoint names. Writing to a view writes to the parameter."""
+    if isinstance(decoder, Wrapped):
+        return {name: of(parameter) for name, parameter in decoder.trainable().items()}
     views = {"model.embed_tokens.weight": of(decoder.embedding)}
     for module in decoder.modules():
         if isinstance(module, Norm):
@@ -68,11 +75,13 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
         raise TreadleError(f"{path} could not be written: {error}. Is the disk full?") from error
 
 
-def clone_decoder(decoder: Decoder, dtype: torch.dtype | None = None) -> Decoder:
+def clone_decoder(decoder: D, dtype: torch.dtype | None = None) -> D:
+    if isinstance(decoder, Wrapped):
+        return cast(D, decoder.clone(dtype or decoder.dtype))
     ops = choose_ops(decoder.device, dtype, plain=type(decoder.ops) is Ops) if dtype else decoder.ops
     twin = Decoder(decoder.arch, ops, dtype or decoder.dtype).materialize(decoder.device)
     twin.load_state_dict(decoder.state_dict())
-    return twin
+    return cast(D, twin)
 
 
 def _check_fit(views: Mapping[str, Tensor], name: str, tensor: Tensor, source: str) -> None:

@@ -55,6 +55,8 @@ class SamplingParams:
     """The published weights to use. None samples without an adapter."""
     prompt_routes: np.ndarray | None = field(default=None, compare=False)
     """Experts that the prompt's first tokens must use: those of the episode's earlier turns."""
+    images: tuple[bytes, ...] = field(default=(), repr=False)
+    """The file of each image whose placeholders are in the prompt, in order."""
 
     def __post_init__(self) -> None:
         rules = {

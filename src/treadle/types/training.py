@@ -30,6 +30,8 @@ class Row:
     """Per-token numbers that the loss reads, such as advantages."""
     routes: np.ndarray | None = None
     """Experts to replay: [tokens or tokens - 1, layers, top_k]. Where they are filler, the router chooses."""
+    images: tuple[bytes, ...] = field(default=(), repr=False)
+    """The file of each image whose placeholders are among the tokens, in order."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

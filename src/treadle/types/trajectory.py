@@ -57,6 +57,8 @@ class Trajectory:
     error: str | None = None
     routes: np.ndarray | None = None
     """The experts of every token but the last: [tokens - 1, layers, top_k]."""
+    images: tuple[bytes, ...] = field(default=(), repr=False)
+    """The file of each image whose placeholders are among the tokens, in order."""
     row: int | None = None
     """The task's index in its data file."""
     prompt: str | list[Message] = ""

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import re
+import shutil
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from treadle.chat.images import images_in, without_images
+from treadle.chat.vision import Vision
 from treadle.errors import TreadleError
 from treadle.hub import model_folder, read_json
 from treadle.settings import Settings
@@ -28,19 +33,29 @@ class ChatConfig(Settings):
     """`model` for the model's own chat template, `none` to send text as it is, or the path of a Jinja file."""
     options: dict[str, Any] = {}  # noqa: RUF012
     """Variables for the template, such as `enable_thinking = false`."""
+    image_options: dict[str, Any] = {}  # noqa: RUF012
+    """Settings of the model's image processor, such as `do_image_splitting = false`."""
 
 
 class Chat:
     """A model's tokenizer, chat template, stop ids and limits. Loading it reads no weights."""
 
-    def __init__(self, model: str, config: ChatConfig | None = None) -> None:
-        from transformers import AutoTokenizer
+    def __init__(self, model: str, config: ChatConfig | None = None, remote_code: bool = False) -> None:
+        """With `remote_code`, Python files that come with the model are run, here and when its weights are loaded."""
+        from transformers import CONFIG_MAPPING, AutoTokenizer
 
         config = config or ChatConfig()
-        self.model = model
-        folder = model_folder(model)
+        self.model, self.config, self.remote_code = model, config, remote_code
+        folder = model_folder(model, code=remote_code)
+        shape = read_json(folder / "config.json")
+        if "auto_map" in shape and shape.get("model_type") not in CONFIG_MAPPING and not remote_code:
+            raise TreadleError(
+                f"{model} comes with Python code of its own, which loading it would run. "
+                "If you trust that code, set remote_code = true."
+            )
+        self.has_vision = "vision_config" in shape
         try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code)
         except Exception as error:  # Each kind of tokenizer fails in its own way.
             raise TreadleError(f"The tokenizer of {model} cannot be loaded: {error}") from error
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
@@ -50,7 +65,9 @@ class Chat:
         if self._options and self._template is None:
             raise TreadleError("chat.options is set, but no chat template is in use.")
 
-        shape = read_json(folder / "config.json")
+        if config.image_options:
+            _ = self.vision  # Which checks them.
+
         shape = {**shape, **shape.get("text_config", {})}
         known = max(self.tokenizer.get_vocab().values()) + 1
         # Heads are often padded past the tokenizer. Those rows are not tokens, so nothing samples or scores them.
@@ -62,6 +79,19 @@ class Chat:
         stops = [declared, shape.get("eos_token_id"), self.tokenizer.eos_token_id]
         flat = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])}
         self.stop_ids: tuple[int, ...] = tuple(sorted(token for token in flat if token is not None))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Chat, (self.model, self.config, self.remote_code)
+
+    @cached_property
+    def vision(self) -> Vision:
+        if not self.has_vision:
+            raise TreadleError(f"{self.model} reads only text. For images, choose a vision-language model.")
+        return Vision(self.model, model_folder(self.model), self.config.image_options, self.remote_code)
+
+    def locate_images(self, tokens: Sequence[int] | np.ndarray, images: Sequence[bytes]) -> list[np.ndarray]:
+        """Where each image lies among the tokens. It is an error if one is unreadable or has no place."""
+        return self.vision.locate(tokens, images) if images else []
 
     @property
     def templated(self) -> bool:
@@ -101,6 +131,12 @@ class Chat:
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt_model: bool = True) -> str:
         """What the template would leave out of tools and their calls is written into the messages' text."""
+        if images := images_in(messages):
+            vision = self.vision
+            return vision.expand(self._render(as_messages(without_images(messages)), tools, prompt_model), images)
+        return self._render(messages, tools, prompt_model)
+
+    def _render(self, messages: list[Message], tools: Tools, prompt_model: bool) -> str:
         if any(message.get("tool_calls") or message.get("role") == "tool" for message in messages):
             messages = messages if self._template_writes_calls else calls_as_text(messages)
         if tools and not self._template_lists_tools:
@@ -135,6 +171,11 @@ class Chat:
 
     def save(self, folder: Path) -> None:
         """Writes the tokenizer, with the template that is in use here."""
+        if "vision" in vars(self):
+            self.vision.save(folder)
+        elif self.has_vision:
+            for path in model_folder(self.model).glob("*processor_config.json"):
+                shutil.copyfile(path, folder / path.name)
         self.tokenizer.chat_template = self._template
         self.tokenizer.save_pretrained(folder)
 
@@ -170,7 +211,10 @@ class Chat:
         if choice == "none":
             return None
         if choice == "model":
-            return self.tokenizer.get_chat_template() if self.tokenizer.chat_template else None
+            if self.tokenizer.chat_template:
+                return self.tokenizer.get_chat_template()
+            legacy = model_folder(self.model) / "chat_template.json"  # Where older processors keep theirs.
+            return read_json(legacy).get("chat_template") if legacy.is_file() else None
         if not Path(choice).is_file():
             raise TreadleError(f"chat.template is {choice!r}, which is neither `model`, `none` nor a file.")
         try:

@@ -1,0 +1,104 @@
+"""What the engines have in common: the weights and their versions, the checks, and the fate of a drawn token."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
+from treadle.device import choose_dtype
+from treadle.engine.config import EngineConfig
+from treadle.engine.sequence import Request, Sequence
+from treadle.errors import Diverged, TreadleError, suggest
+from treadle.model.decoder import Decoder
+from treadle.model.lora import Adapter
+from treadle.model.weights import check_complete, checkpoint_views, clone_decoder, fill
+from treadle.model.wrapped.decoder import Wrapped
+from treadle.ops import LowRank
+from treadle.types import DEFAULT_ADAPTER, Weights
+
+D = TypeVar("D", Decoder, Wrapped)
+
+
+class BaseEngine(ABC, Generic[D]):
+    """A plain state machine: add requests, call `step`. It knows nothing of threads."""
+
+    def __init__(self, decoder: D, config: EngineConfig) -> None:
+        self.decoder: D = decoder
+        self._owns_decoder = False
+        if config.dtype != "auto" and (dtype := choose_dtype(config.dtype, decoder.device)) != decoder.dtype:
+            self.decoder = clone_decoder(decoder, dtype)
+        self.adapters: dict[str | None, dict[str, LowRank]] = {}
+        self.versions: dict[str | None, int] = {None: 0, DEFAULT_ADAPTER: 0}
+        self.computed_tokens = 0
+
+    @property
+    @abstractmethod
+    def busy(self) -> bool: ...
+
+    @abstractmethod
+    def add(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    @abstractmethod
+    def release_memory(self) -> None: ...
+
+    @abstractmethod
+    def abort(self, error: BaseException) -> None:
+        """Fails every request, and clears a cache that may be half written."""
+
+    @abstractmethod
+    def _sequences(self) -> Iterable[Sequence]: ...
+
+    @abstractmethod
+    def _forget(self, adapters: list[str | None]) -> None:
+        """Nothing that was computed under these adapters' old weights may serve a new answer."""
+
+    def check(self, request: Request) -> None:
+        """Refuses a request that could never run, so that none fails once it is accepted."""
+        prompt, chat, adapter = request.prompt, request.chat, request.params.adapter
+        if not prompt:
+            raise TreadleError("The prompt has no tokens.")
+        if min(prompt) < 0 or max(prompt) >= chat.vocab_size:
+            raise TreadleError(f"The prompt has token ids outside the vocabulary of {chat.vocab_size}.")
+        if len(prompt) > chat.context:
+            raise TreadleError(f"The prompt has {len(prompt)} tokens, but the model's context is {chat.context}.")
+        if (routes := request.params.prompt_routes) is not None:
+            fault = chat.routing.fault(routes, min(len(routes), len(prompt))) if chat.routing else "it has no experts"
+            if fault:
+                raise TreadleError(f"The model cannot use prompt_routes: {fault}.")
+        if adapter not in self.versions:
+            known = [name for name in self.versions if name is not None]
+            raise TreadleError(f"No weights were published as {adapter!r}. {suggest(str(adapter), known)}")
+
+    def update_weights(self, weights: Weights) -> None:
+        changed: list[str | None] = [weights.adapter]
+        if weights.lora_alpha is None:
+            check_complete(checkpoint_views(self.decoder), weights.tensors, "The published model")
+            if not self._owns_decoder:
+                self.decoder, self._owns_decoder = clone_decoder(self.decoder), True
+            fill(checkpoint_views(self.decoder), weights.tensors.items(), "The published model")
+            self.adapters.pop(weights.adapter, None)
+            self.versions[None] = weights.version
+            changed += self.versions
+        else:
+            adapter = Adapter.from_peft(self.decoder, weights.tensors, weights.lora_alpha, self.decoder.dtype)
+            self.adapters[weights.adapter] = adapter.for_sampling(self.decoder)
+        self.versions[weights.adapter] = weights.version
+        self._forget(changed)
+
+    def remove_adapter(self, name: str) -> None:
+        for sequence in self._sequences():
+            if sequence.params.adapter == name:
+                sequence.request.fail(TreadleError(f"The adapter {name!r} was removed."))
+        self.adapters.pop(name, None)
+        self.versions.pop(name, None)
+        self._forget([name])
+
+    def _append(self, drawn: Iterable[tuple[Sequence, int, float]]) -> None:
+        for sequence, token, logprob in drawn:
+            if math.isfinite(logprob):
+                sequence.append(token, logprob, self.versions[sequence.params.adapter])
+            else:  # Only this request fails: the others in the batch may have healthy adapters.
+                sequence.request.fail(Diverged("The logits are not finite. If training diverged, lower optimizer.lr."))

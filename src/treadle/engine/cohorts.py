@@ -1,0 +1,188 @@
+"""The engine for a model that transformers runs.
+
+Such a model's cache is a rectangle that rows can leave but not join. So the sequences that are waiting start together,
+as a cohort, and each step gives every cohort a token.
+"""
+
+import math
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.device import free_memory
+from treadle.engine.base import BaseEngine
+from treadle.engine.config import EngineConfig
+from treadle.engine.runner import draw_tokens, score_prompt
+from treadle.engine.sequence import Request, Sequence
+from treadle.errors import TreadleError
+from treadle.model.wrapped.decoder import Grid, Memory, Wrapped
+from treadle.model.wrapped.tower import Placed
+
+MOST_COHORTS = 4  # For each adapter. Later sequences wait, and so gather into a larger batch.
+
+
+class Cohort:
+    def __init__(self, sequences: list[Sequence]) -> None:
+        self.sequences, self.adapter = sequences, sequences[0].params.adapter
+        self.memory = Memory()
+        self.mask = torch.empty(0)
+        """[sequences, cached tokens], 0 at the padding on the left."""
+
+    def keep(self, rows: list[int]) -> None:
+        """Rearranges the cache. A row may be taken several times."""
+        if rows and self.memory.cache is not None and rows != list(range(len(self.mask))):
+            index = torch.tensor(rows, device=self.mask.device)
+            self.memory.cache.reorder_cache(index)
+            self.mask = self.mask[index]
+
+    def drop(self, gone: Iterable[Sequence]) -> None:
+        gone = set(gone)
+        rows = [row for row, sequence in enumerate(self.sequences) if sequence not in gone]
+        self.sequences = [self.sequences[row] for row in rows]
+        self.keep(rows)
+
+
+class CohortEngine(BaseEngine[Wrapped]):
+    def __init__(self, decoder: Wrapped, config: EngineConfig) -> None:
+        super().__init__(decoder, config)
+        self._config = config
+        budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(decoder.device) / 4
+        self._room = int(budget // max(decoder.arch.cache_bytes, 1))
+        self.waiting: list[Sequence] = []
+        self.cohorts: list[Cohort] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.cohorts)
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if request.max_length > self._room:
+            needed = math.ceil(request.max_length * self.decoder.arch.cache_bytes / 2**20)
+            raise TreadleError(
+                f"A sequence of {request.max_length} tokens exceeds the KV cache of {self._room}. "
+                f"Raise engine.cache_mb to {needed} or lower max_tokens."
+            )
+
+    def add(self, request: Request) -> None:
+        self.waiting += request.sequences()
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self._admit()
+        for cohort in self.cohorts:
+            cohort.drop(sequence for sequence in cohort.sequences if sequence.request.future.done())
+            if cohort.sequences:
+                self._advance(cohort)
+        self.cohorts = [cohort for cohort in self.cohorts if cohort.sequences]
+
+    def release_memory(self) -> None:
+        """A cohort's cache ends with it, so an idle engine holds none."""
+        if not self.busy and self.decoder.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def abort(self, error: BaseException) -> None:
+        for sequence in self._sequences():
+            sequence.request.fail(error)
+        self.waiting, self.cohorts = [], []
+
+    def _sequences(self) -> list[Sequence]:
+        return [*(sequence for cohort in self.cohorts for sequence in cohort.sequences), *self.waiting]
+
+    def _forget(self, adapters: list[str | None]) -> None:
+        """Nothing is cached but answers under way."""
+
+    def _admit(self) -> None:
+        self.waiting = [sequence for sequence in self.waiting if not sequence.request.future.done()]
+        for adapter in dict.fromkeys(sequence.params.adapter for sequence in self.waiting):
+            if sum(cohort.adapter == adapter for cohort in self.cohorts) >= MOST_COHORTS:
+                continue
+            seats = self._config.max_sequences - sum(len(cohort.sequences) for cohort in self.cohorts)
+            room = self._room - sum(len(each.sequences) * _final_width(each.sequences) for each in self.cohorts)
+            chosen: list[Sequence] = []
+            for sequence in self.waiting:
+                if sequence.params.adapter != adapter or (chosen and not self._can_join(chosen, sequence)):
+                    continue
+                if len(chosen) >= seats or (len(chosen) + 1) * _final_width([*chosen, sequence]) > room:
+                    break
+                chosen.append(sequence)
+            if not chosen:
+                return  # The oldest has no room yet, and others must not keep taking it.
+            self.cohorts.append(Cohort(chosen))
+            taken = set(chosen)
+            self.waiting = [sequence for sequence in self.waiting if sequence not in taken]
+
+    def _can_join(self, chosen: list[Sequence], sequence: Sequence) -> bool:
+        if not self.decoder.arch.pads:
+            return len(sequence.tokens) == len(chosen[0].tokens)
+        return _final_width([*chosen, sequence]) <= sequence.request.chat.context
+
+    def _advance(self, cohort: Cohort) -> None:
+        sequences, adapter = cohort.sequences, self.adapters.get(cohort.adapter)
+        hidden = self._read(cohort) if cohort.memory.cache is None else self._extend(cohort)
+        rows = [row for row, each in enumerate(sequences) if len(each.tokens) < each.request.max_length]
+        if rows:
+            logits = self.decoder.logits(hidden[rows], [(slice(None), adapter)] if adapter else ())
+            self._append(draw_tokens([sequences[row] for row in rows], logits, 1.0))
+        finished = {sequence: finish for sequence in sequences if (finish := sequence.finish_reason())}
+        for sequence, finish in finished.items():
+            sequence.request.deliver(sequence.index, sequence.to_sample(finish))
+        cohort.drop(finished)
+
+    def _extend(self, cohort: Cohort) -> Tensor:
+        newest = [(sequence.tokens[-1], len(sequence.tokens) - 1) for sequence in cohort.sequences]
+        tokens, positions = torch.tensor(newest, device=self.decoder.device).split(1, 1)
+        cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
+        return self._run(cohort, tokens, positions, cohort.mask, [])[:, 0]
+
+    def _read(self, cohort: Cohort) -> Tensor:
+        """Computes each distinct sequence from its start, and gives its cache to all that are like it."""
+        distinct: dict[Hashable, Sequence] = {}
+        twins = [distinct.setdefault(_identity(sequence), sequence) for sequence in cohort.sequences]
+        row_of = {sequence: row for row, sequence in enumerate(distinct.values())}
+        arch, device, width = self.decoder.arch, self.decoder.device, max(len(each.tokens) for each in row_of)
+        tokens = torch.tensor([[0] * (width - len(each.tokens)) + each.tokens for each in row_of], device=device)
+        positions = torch.stack([torch.arange(len(each.tokens) - width, len(each.tokens)) for each in row_of]).to(
+            device
+        )
+        cohort.mask, positions = (positions >= 0).long(), positions.clamp(min=0)
+        scoring = [pair for pair in zip(cohort.sequences, twins, strict=True) if pair[0].scores_prompt]
+        chunk, pieces = max(1, self._config.prefill_tokens // len(row_of)) if arch.chunks else width, []
+        for start in range(0, width, chunk):
+            end = min(start + chunk, width)
+            images = [each for sequence, row in row_of.items() for each in _placed(sequence, row, width, start, end)]
+            hidden = self._run(cohort, tokens[:, start:end], positions[:, start:end], cohort.mask[:, :end], images)
+            pieces += [hidden] if scoring else []
+        for sequence, twin in scoring:
+            own = torch.cat([piece[row_of[twin]] for piece in pieces])[-len(sequence.tokens) :]
+            score_prompt(self.decoder, sequence, own, self.adapters.get(cohort.adapter))
+        rows = [row_of[twin] for twin in twins]
+        cohort.keep(rows)
+        return hidden[rows, -1]
+
+    def _run(self, cohort: Cohort, tokens: Tensor, positions: Tensor, mask: Tensor, images: list[Placed]) -> Tensor:
+        self.computed_tokens += tokens.numel()
+        adapter, memory = self.adapters.get(cohort.adapter, {}), cohort.memory if self.decoder.arch.caches else None
+        return self.decoder(
+            Grid(tokens=tokens, positions=positions, mask=mask, adapter=adapter, images=images, memory=memory)
+        )
+
+
+def _identity(sequence: Sequence) -> Hashable:
+    return sequence.request.cache_key, sequence.params.images, tuple(sequence.tokens)
+
+
+def _final_width(sequences: list[Sequence]) -> int:
+    """How wide their cache can become, padding included."""
+    longest = max((len(each.tokens) for each in sequences), default=0)
+    return longest + max((each.request.max_length - len(each.tokens) for each in sequences), default=0)
+
+
+def _placed(sequence: Sequence, row: int, width: int, start: int, end: int) -> Iterable[Placed]:
+    """The sequence's images among columns `start` to `end` of its row."""
+    for image, positions in zip(sequence.params.images, sequence.request.image_positions, strict=True):
+        columns = positions + width - len(sequence.tokens)
+        if (inside := (start <= columns) & (columns < end)).any():
+            yield Placed(image, np.where(inside, row * (end - start) + columns - start, -1), sequence.request.scope)

@@ -1,0 +1,1 @@
+"""Any other architecture, run by transformers behind the decoder's interface."""

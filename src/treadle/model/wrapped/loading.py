@@ -1,0 +1,35 @@
+"""Loads a checkpoint with transformers."""
+
+from typing import Any
+
+import torch
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.hub import model_folder
+from treadle.model.wrapped.decoder import Wrapped
+from treadle.model.wrapped.probing import probe
+from treadle.model.wrapped.tower import Tower
+
+
+def load_wrapped(chat: Chat, device: torch.device, dtype: torch.dtype) -> Wrapped:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    folder = model_folder(chat.model, weights=True, code=chat.remote_code)
+    loader: Any = AutoModelForImageTextToText if chat.has_vision else AutoModelForCausalLM
+    try:
+        model, report = loader.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=chat.remote_code, output_loading_info=True
+        )
+    except MemoryError:
+        raise
+    except Exception as error:  # Each architecture fails in its own way.
+        cause = str(error).strip().partition("\n")[0]
+        raise TreadleError(f"transformers cannot load {chat.model} as a causal language model: {cause}") from error
+    if missing := report["missing_keys"]:  # transformers would fill them with random numbers.
+        raise TreadleError(f"{chat.model} lacks {len(missing)} of the model's tensors, such as {min(missing)}.")
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
+    decoder = Wrapped(model.to(device), chat.vocab_size, Tower(chat) if chat.has_vision else None)
+    decoder.arch = probe(decoder)
+    return decoder
