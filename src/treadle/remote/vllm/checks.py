@@ -13,7 +13,8 @@ from treadle.hub import model_folder, read_json, weight_files
 from treadle.remote.vllm.client import Client
 from treadle.remote.vllm.config import VllmConfig
 from treadle.remote.vllm.wire import GENERATE, read_sample, request_body
-from treadle.types import Sample, SamplingParams
+from treadle.types import SamplingParams
+from treadle.types.sampling import TopLogprobs
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ class Facts:
     batch: int
     sleeps: bool
     nccl: bool
+    scores_alone: bool
+    """A CPU server with LoRA crashes if it scores a prompt in a batch with anything else."""
     banned: range
     """Head rows that are not tokens, if the server can be told to leave them out."""
 
@@ -49,7 +52,13 @@ class Expectations:
         self._reference = _score_here(chat, self._probe) if config.urls and config.check_weights else None
 
     async def read_facts(self, client: Client) -> Facts:
-        card = next(card for card in (await client.get("/v1/models"))["data"] if not card.get("parent"))
+        try:
+            return await self._read_facts(client)
+        except (KeyError, TypeError) as error:
+            raise TreadleError(f"{client.url} does not describe itself as vLLM 0.32 does: {error!r}") from error
+
+    async def _read_facts(self, client: Client) -> Facts:
+        card = (await client.get("/v1/models"))["data"][0]  # Adapters come after the model.
         info = await client.get("/server_info?config_format=json")
         settings, chat = info["vllm_config"], self._chat
         model, lora = settings["model_config"], settings["lora_config"] or {}
@@ -84,14 +93,14 @@ class Expectations:
             batch=settings["scheduler_config"]["max_num_seqs"],
             sleeps=model["enable_sleep_mode"],
             nccl=offers_nccl and wants_nccl,
+            scores_alone=bool(lora) and settings["device_config"]["device"] == "cpu",
             banned=banned,
         )
 
     async def check_behaviour(self, client: Client, facts: Facts) -> None:
         """The server must hold the model as it was loaded."""
         warm, cold = [await self._draw(client, facts, temperature) for temperature in (1.0, 0.5)]
-        assert warm.top_logprobs and cold.top_logprobs and warm.prompt_logprobs
-        wide, narrow = (top[0][0][1] - top[0][-1][1] for top in (cold.top_logprobs, warm.top_logprobs))
+        wide, narrow = (top[0][1] - top[-1][1] for top in (cold, warm))
         if abs(wide - 2 * narrow) > 0.25 * wide + 1e-3:
             raise TreadleError(
                 f"The log-probs of vLLM at {client.url} do not follow the temperature. "
@@ -99,22 +108,24 @@ class Expectations:
             )
         if self._reference is not None:
             expected, exact = self._reference
-            gap = np.abs(np.array(warm.prompt_logprobs[1:]) - expected).mean()
+            gap = np.mean([abs(logprob - expected[token]) for token, logprob in warm])
             if not gap <= (FINE_GAP if exact and facts.dtype == "float32" else COARSE_GAP):
                 raise TreadleError(
                     f"vLLM at {client.url} serves {facts.source}, whose log-probs differ from those of "
                     f"{self._chat.model} by {gap:.2g} a token. Start it on the same weights."
                 )
 
-    async def _draw(self, client: Client, facts: Facts, temperature: float) -> Sample:
-        params = SamplingParams(max_tokens=1, temperature=temperature, seed=0, top_logprobs=8, prompt_logprobs=True)
+    async def _draw(self, client: Client, facts: Facts, temperature: float) -> TopLogprobs:
+        params = SamplingParams(max_tokens=1, temperature=temperature, seed=0, top_logprobs=8)
         body = request_body(self._chat, facts.model, self._probe, params)
         reply = await client.post(GENERATE, body)
-        return read_sample(self._chat, self._probe, params, reply, reply["choices"][0], [0])
+        sample = read_sample(self._chat, self._probe, params, reply, reply["choices"][0], [0])
+        assert sample.top_logprobs
+        return sample.top_logprobs[0]
 
 
 def _score_here(chat: Chat, tokens: list[int]) -> tuple[np.ndarray, bool]:
-    """Log-probs over every head row, as vLLM scores a prompt, and whether they are in float32."""
+    """The next token's log-probs over every head row, and whether they are in float32."""
     import transformers
 
     folder = model_folder(chat.model, weights=True)
@@ -124,9 +135,9 @@ def _score_here(chat: Chat, tokens: list[int]) -> tuple[np.ndarray, bool]:
     try:
         model = loader.from_pretrained(folder, dtype=torch.float32 if exact else "auto", trust_remote_code=False)
         with torch.no_grad():
-            logits = model(input_ids=torch.tensor([tokens])).logits[0, :-1].float()
+            logits = model(input_ids=torch.tensor([tokens])).logits[0, -1].float()
     except Exception as error:  # Each architecture fails in its own way.
         raise TreadleError(
             f"{chat.model} cannot be run here to compare it with vLLM's: {error} Set vllm.check_weights = false."
         ) from error
-    return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].numpy(), exact
+    return logits.log_softmax(-1).numpy(), exact

@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from treadle.chat import Chat
@@ -34,7 +35,7 @@ class Fleet:
     async def start(self) -> None:
         for outcome in await asyncio.gather(*(each.prepare() for each in self.replicas), return_exceptions=True):
             if isinstance(outcome, ConnectionError):
-                raise TreadleError(f"{outcome} Is it running?") from outcome
+                raise TreadleError(f"{str(outcome).rstrip('.')}. Is it running?") from outcome
             if outcome is not None:
                 raise outcome
         self._watchers = [asyncio.create_task(replica.watch()) for replica in self.replicas]
@@ -116,44 +117,45 @@ class Fleet:
         if len(prompt) > (context := replica.facts.context):
             raise TreadleError(f"The prompt has {len(prompt)} tokens, but vLLM's max_model_len is {context}.")
         params = replace(params, max_tokens=min(params.max_tokens, context - len(prompt)))
-        if not params.max_tokens and not params.prompt_logprobs:
-            return [Sample(tokens=[], logprobs=[], versions=[], finish="length") for _ in range(params.n)]
         adapter = None if params.adapter is None else self._adapters.get(params.adapter)
         replica.live += 1
         if adapter:
             adapter.users += 1
         try:
-            samples: list[Sample] = []
-            while left := params.n - len(samples):
-                part = replace(params, n=min(left, replica.facts.batch), first_index=params.first_index + len(samples))
-                for index, sample in enumerate(await self._draw(replica, adapter, prompt, part, scope)):
-                    alone = replace(part, n=1, first_index=part.first_index + index)
-                    samples.append(await self._within_vocabulary(sample, replica, adapter, prompt, alone, scope))
-            return samples
+            draw = partial(self._draw, replica, adapter, prompt, scope)
+            samples = await self._draw_all(draw, params, replica.facts.batch)
+            if not params.prompt_logprobs:
+                return samples
+            # A request of its own, since one that scores its prompt gets nothing from the prefix cache.
+            (scored,) = await draw(replace(params, n=1, max_tokens=0))
+            scores, tops = scored.prompt_logprobs, scored.prompt_top_logprobs
+            return [replace(sample, prompt_logprobs=scores, prompt_top_logprobs=tops) for sample in samples]
         finally:
             replica.live -= 1
             if adapter:
                 adapter.users -= 1
 
-    async def _within_vocabulary(
-        self,
-        sample: Sample,
-        replica: Replica,
-        adapter: Snapshot | None,
-        prompt: list[int],
-        p: SamplingParams,
-        scope: str,
-    ) -> Sample:
-        for attempt in range(TRIES + 1):
-            if max(sample.tokens, default=0) < self._chat.vocab_size:
-                return sample
-            if attempt < TRIES:
-                again = replace(p, seed=derive_seed(str(p.seed), "again", attempt))
-                (sample,) = await self._draw(replica, adapter, prompt, again, scope)
-        raise TreadleError(f"vLLM keeps drawing ids past the vocabulary of {self._chat.vocab_size}. See docs/vllm.md.")
+    async def _draw_all(
+        self, draw: Callable[[SamplingParams], Awaitable[list[Sample]]], params: SamplingParams, batch: int
+    ) -> list[Sample]:
+        if not params.max_tokens:
+            return [Sample(tokens=[], logprobs=[], versions=[], finish="length") for _ in range(params.n)]
+        params, first = replace(params, prompt_logprobs=False, prompt_top_logprobs=0), params.first_index
+        samples: list[Sample] = []
+        for start in range(0, params.n, batch):
+            samples += await draw(replace(params, n=min(batch, params.n - start), first_index=first + start))
+        for index in range(params.n):
+            seeds = [derive_seed(str(params.seed), "again", attempt) for attempt in range(TRIES)]
+            while max(samples[index].tokens) >= self._chat.vocab_size:
+                if not seeds:
+                    raise TreadleError(
+                        "vLLM keeps drawing head rows that are not tokens. Turn off speculative decoding."
+                    )
+                (samples[index],) = await draw(replace(params, n=1, first_index=first + index, seed=seeds.pop()))
+        return samples
 
     async def _draw(
-        self, replica: Replica, adapter: Snapshot | None, prompt: list[int], params: SamplingParams, scope: str
+        self, replica: Replica, adapter: Snapshot | None, prompt: list[int], scope: str, params: SamplingParams
     ) -> list[Sample]:
         """A server can restart between two health checks. Its reply then shows that it has lost the policy."""
         for _ in range(TRIES):

@@ -54,6 +54,15 @@ class Replica:
                 raise
 
     async def generate(self, body: dict[str, Any], seconds: float) -> Any:
+        """Follows `prepare` with no pause between them."""
+        if not (self.facts.scores_alone and "prompt_logprobs" in body["sampling_params"]):
+            return await self._generate(body, seconds)
+        async with self._control:
+            while self._requests:
+                await asyncio.sleep(0.01)
+            return await self._generate(body, seconds)
+
+    async def _generate(self, body: dict[str, Any], seconds: float) -> Any:
         request = asyncio.ensure_future(self.client.post(GENERATE, body, seconds))
         self._requests.add(request)
         try:
@@ -98,6 +107,7 @@ class Replica:
             await self.client.check_health()
             if self.fault:
                 async with self._control:
+                    self.doubt()
                     await self._catch_up(None)
                     self.fault = None
         except (ConnectionError, TreadleError) as error:
