@@ -6,7 +6,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 
-pytest_plugins = ["ray_fixtures"]
+pytest_plugins = ["ray_fixtures", "sandbox_fixtures"]
 
 
 @pytest.fixture(scope="session")
