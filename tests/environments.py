@@ -95,3 +95,18 @@ class Spelling(ToolEnvironment):
 
     async def grade(self, answer):
         return sum(map(len, self.words)) / 10
+
+
+class Gated(Letters):
+    """Between its two turns of the given step, it waits until the folder holds `open`."""
+
+    def __init__(self, task, folder, step):
+        super().__init__(task, turns=2)
+        self.folder, self.gated_step = Path(folder), step
+
+    async def step(self, action):
+        steps_made = (self.folder / "run/metrics.jsonl").read_text().count("\n")
+        while steps_made + 1 == self.gated_step and not (self.folder / "open").exists():
+            (self.folder / "waiting").touch()
+            await asyncio.sleep(0.05)
+        return await super().step(action)

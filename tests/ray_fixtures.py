@@ -6,6 +6,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+TOKEN = uuid.uuid4().hex  # Or Ray would write one into the real home. A process reads it only once.
+
 
 @pytest.fixture(scope="session")
 def transfer_service():
@@ -13,7 +15,7 @@ def transfer_service():
     from treadle.queue.transfer_service import LocalService
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_AUTH_TOKEN", uuid.uuid4().hex)  # Or Ray would write one into the real home.
+        patch.setenv("RAY_AUTH_TOKEN", TOKEN)
         # Finding a queue takes seconds, so it is done once for each address.
         patch.setattr(transfer, "find_service", functools.cache(transfer.find_service))
         with closing(LocalService()) as service:
@@ -35,3 +37,24 @@ def attach(transfer_service, run_id):
 
     with ExitStack() as stack:
         yield open_end
+
+
+@pytest.fixture(scope="module")
+def placed(tiny_folder):
+    """Two learner ranks and two sampler replicas on a private Ray. Each can hold many learners or samplers."""
+    from types import SimpleNamespace
+
+    from treadle.cluster.config import ClusterConfig
+    from treadle.cluster.session import Cluster
+    from treadle.cluster.setup import Setup
+
+    config = ClusterConfig(learners=2, samplers=2, bucket_mb=0.01)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", TOKEN)
+        with Cluster(Setup(model=tiny_folder, cluster=config, lora_rank=8), environments=False) as cluster:
+            from treadle.cluster.learner import Ranks
+            from treadle.cluster.sampler import place_replicas
+
+            ranks = functools.cache(lambda: Ranks(cluster))
+            replicas = functools.cache(lambda: place_replicas(cluster, []))
+            yield SimpleNamespace(setup=cluster.setup, ranks=ranks, replicas=replicas)

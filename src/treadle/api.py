@@ -20,6 +20,8 @@ from treadle.queue.transfer import TransferQueue
 from treadle.remote.connection import Connection
 from treadle.remote.learner import RemoteLearner
 from treadle.remote.sampler import RemoteSampler
+from treadle.remote.vllm import VllmSampler
+from treadle.remote.vllm.config import VllmConfig
 from treadle.rewards import Grader
 from treadle.rollout.collector import Collector
 from treadle.rollout.config import ToolLimits
@@ -90,6 +92,8 @@ __all__ = [
     "TransferQueue",
     "TreadleError",
     "Turn",
+    "VllmConfig",
+    "VllmSampler",
     "Weights",
     "Workspace",
     "dispatch",

@@ -16,6 +16,10 @@ class Diverged(TreadleError):
     """The weights give numbers that are not finite, so they are not worth saving."""
 
 
+class LearnerLost(TreadleError):
+    """A rank of a cluster's learner died, and the weights with it."""
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `name`, or else lists them all."""
     known = sorted(choices)

@@ -12,13 +12,14 @@ from typing import Any
 
 LOOPBACK = "127.0.0.1"
 # Ray's CPUs only limit how many actors it places. TransferQueue reserves three, however few the machine has.
-LOCAL_CLUSTER = {"num_cpus": 4, "include_dashboard": False, "object_store_memory": 200 << 20}
+FOR_A_QUEUE = {"num_cpus": 4, "object_store_memory": 200 << 20}
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None = None, port: int | None = None) -> Iterator[str]:
+def ray_session(address: str | None = None, port: int | None = None, cpus: int | None = None) -> Iterator[str]:
     """Joins the cluster at `address`, or else starts one on `port`, and yields its address.
 
+    One that is started without `cpus` has room for a TransferQueue alone.
     Ray reads some of its settings on import, so enter this before anything imports it.
     """
     variables = {"RAY_USAGE_STATS_ENABLED": "0"}
@@ -32,7 +33,10 @@ def ray_session(address: str | None = None, port: int | None = None) -> Iterator
             folder = tempfile.TemporaryDirectory(prefix="treadle-ray-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
             scratch = stack.enter_context(folder)
             variables |= _scratch_home(scratch) | {"RAY_GCS_SERVER_PORT": str(port or 0)}
-            options |= LOCAL_CLUSTER | {"_temp_dir": scratch}
+            options |= ({"num_cpus": cpus} if cpus else FOR_A_QUEUE) | {
+                "include_dashboard": False,
+                "_temp_dir": scratch,
+            }
         with _environment(variables):  # Ray's processes inherit it, and pass it to their workers.
             import ray
 

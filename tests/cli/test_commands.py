@@ -160,10 +160,17 @@ def test_text_is_shown_as_text(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", recipe_names())
-def test_every_recipe_trains(name, run_config, tmp_path):
+def test_every_recipe_trains(name, run_config, tmp_path, request):
     changes = {key: run_config[key] for key in ("model", "out")} | {"steps": 1, "rollout.max_tokens": 4}
-    if "experts" in treadle.load_config(name).lora.targets:
+    recipe = treadle.load_config(name)
+    if "experts" in recipe.lora.targets:
         changes["model"] = tiny.make_model(tmp_path / "moe", "granitemoe", num_local_experts=4, num_experts_per_tok=2)
+    if recipe.environment.kind:  # Tools take many of the tiny model's tokens.
+        changes["model"] = tiny.make_model(tmp_path / "long", max_position_embeddings=4096)
+    if recipe.warmup.data:
+        changes["warmup.steps"] = 1
+    if name == "coding":
+        request.getfixturevalue("bubblewrap")
     if treadle.load_config(name).data.train.startswith("hf:"):
         changes |= {"data.train": run_config["data"]["train"], "data.eval": {}}
     assert runs.steps(treadle.train(name, changes))[0]["gap/mean_abs"] < 1e-4

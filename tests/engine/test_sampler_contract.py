@@ -22,11 +22,19 @@ def server(tiny_folder, tmp_path_factory):
         yield served
 
 
-@pytest.fixture(params=["native", "remote"])
+@pytest.fixture(params=["native", "remote", "cluster", "transformers"])
 def new_sampler(request, tiny_model):
     def make():
         if request.param == "native":
             return stack.enter_context(closing(treadle.NativeSampler(tiny_model)))
+        if request.param == "transformers":
+            model = treadle.load_model(tiny_model.chat, backend="transformers")
+            return stack.enter_context(closing(treadle.NativeSampler(model)))
+        if request.param == "cluster":
+            placed = request.getfixturevalue("placed")
+            from treadle.cluster.sampler import ClusterSampler
+
+            return stack.enter_context(closing(ClusterSampler(placed.replicas(), placed.setup, tiny_model.chat)))
         server = request.getfixturevalue("server")
         connection = stack.enter_context(closing(treadle.Connection(server.url, server.model)))
         return treadle.RemoteSampler(connection, tiny_model.chat)

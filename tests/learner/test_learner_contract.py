@@ -1,6 +1,7 @@
 """What every Learner promises, with unpacked transformers + PEFT rows as the oracle."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import peft
@@ -22,14 +23,25 @@ POLICIES = {
 PLAIN_DESCENT = AdamStep(lr=1e6, betas=(0.0, 0.0), eps=1e6, clip=0)
 
 
-@pytest.fixture(params=["local", "remote"])
+@pytest.fixture(params=["local", "remote", "cluster", "transformers"])
 def new_learner(request, tmp_path_factory):
     def make(model, lora=None, config=None):
         if request.param == "local":
             return treadle.LocalLearner(model, lora, config)
+        dtype = str(model.decoder.dtype).removeprefix("torch.")
+        if request.param == "transformers":
+            return treadle.LocalLearner(
+                treadle.load_model(model.chat, dtype=dtype, backend="transformers"), lora, config
+            )
+        if request.param == "cluster":
+            placed = request.getfixturevalue("placed")
+            from treadle.cluster.learner import ClusterLearner
+
+            setup = replace(placed.setup, model=model.chat.model, dtype=dtype, learner=config or LearnerConfig())
+            return ClusterLearner(placed.ranks(), setup, model.chat, lora or LoraConfig())
         if lora and not lora.rank:
             pytest.skip("A server trains only adapters.")
-        settings = {"dtype": str(model.decoder.dtype).removeprefix("torch."), "learner": config or {}}
+        settings = {"dtype": dtype, "learner": config or {}}
         server = stack.enter_context(servers.in_thread(model.chat.model, tmp_path_factory.mktemp("state"), **settings))
         return treadle.RemoteLearner(stack.enter_context(closing(treadle.Connection(server.url, server.model))), lora)
 

@@ -7,11 +7,14 @@ from pydantic import Field, model_validator
 
 from treadle.algorithms.config import AlgorithmConfig
 from treadle.chat import ChatConfig
+from treadle.cluster.config import ClusterConfig
+from treadle.cluster.setup import check_placement
 from treadle.data import DataConfig
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig, OptimizerConfig
 from treadle.model.config import LoraConfig
 from treadle.queue.config import QueueConfig
+from treadle.remote.vllm.config import VllmConfig
 from treadle.rewards import RewardConfig
 from treadle.rollout.config import EnvironmentConfig, RolloutConfig
 from treadle.rollout.sandbox.config import SandboxConfig
@@ -115,6 +118,8 @@ class Config(Settings):
     queue: QueueConfig = QueueConfig()
     engine: EngineConfig = EngineConfig()
     learner: LearnerConfig = LearnerConfig()
+    vllm: VllmConfig = VllmConfig()
+    cluster: ClusterConfig | None = None
 
     @property
     def group_size(self) -> int:
@@ -160,7 +165,11 @@ class Config(Settings):
     @model_validator(mode="after")
     def _check_server(self) -> Self:
         fields = type(self).model_fields
-        theirs = [key for key in ("device", "dtype", "engine", "learner") if getattr(self, key) != fields[key].default]
+        check_placement(self)
+        if self.cluster and self.queue.source == "local" and self.queue.address:
+            raise ValueError("a cluster's trajectories travel by its own TransferQueue. Set cluster.address instead")
+        placing = ("device", "dtype", "engine", "learner", "vllm", "cluster")
+        theirs = [key for key in placing if getattr(self, key) != fields[key].default]
         if self.server and theirs:
             raise ValueError(f"{theirs[0]} is the server's to choose, so it cannot be set together with server")
         return self

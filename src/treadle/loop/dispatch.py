@@ -35,12 +35,12 @@ def dispatch(
         link = stack.enter_context(closing(producer_link(config.queue, RunFolder(config.out).queue_path, config.model)))
         sampler = sampler or stack.enter_context(closing(Target({}).sampler(config, inputs.chat)))
         if config.queue.source == "dispatch":
-            _fill_orders(config, inputs, link, sampler, shard)
+            fill_orders(config, inputs, link, sampler, shard)
         else:
             _sample_freely(config, inputs, link, sampler, shard, groups)
 
 
-def _fill_orders(config: Config, inputs: Inputs, link: Link, sampler: Sampler, shard: tuple[int, int]) -> None:
+def fill_orders(config: Config, inputs: Inputs, link: Link, sampler: Sampler, shard: tuple[int, int]) -> None:
     from treadle.loop.outposts import orders_digest
 
     follower, schedule = Follower(link, sampler, config.steps), Schedule(inputs.tasks, config.seed, config.data.shuffle)

@@ -1,6 +1,7 @@
 """Supplies each step with its groups, and keeps the producers in work."""
 
 import time
+from typing import TYPE_CHECKING
 
 from treadle.errors import TreadleError
 from treadle.loop.config import Config
@@ -18,6 +19,9 @@ from treadle.rollout.producer import Producer
 from treadle.rollout.schedule import Schedule
 from treadle.types import Sampler, Trajectory, Weights
 
+if TYPE_CHECKING:
+    from treadle.loop.crew import Crew
+
 UNGRADED_STEPS = 3
 STALE_ATTEMPTS = 8
 POLLING_SHARE = 0.1
@@ -26,7 +30,14 @@ FLAT_BATCHES, FLAT_GROUPS = 16, 64
 
 class Feed:
     def __init__(
-        self, config: Config, inputs: Inputs, queue: SqliteQueue, link: Link, sampler: Sampler, start: int
+        self,
+        config: Config,
+        inputs: Inputs,
+        queue: SqliteQueue,
+        link: Link,
+        sampler: Sampler,
+        start: int,
+        crew: "Crew | None",
     ) -> None:
         self._config, self._queue, self._link, self._book = config, queue, link, OrderBook(queue)
         restart = self._book.roll_back(start)
@@ -39,10 +50,10 @@ class Feed:
         schedule = Schedule(inputs.tasks, config.seed, config.data.shuffle)
         if config.algorithm.supervised:
             self._producer = Reader(inputs.demonstrator, schedule, link.put)
-        elif config.queue.source == "local":
+        elif config.queue.source == "local" and crew is None:
             self._producer = Producer(inputs.player(sampler), schedule, link.put, config.rollout.concurrency, restart)
         else:
-            self._producer = Outposts(config, inputs, link, restart)
+            self._producer = Outposts(config, inputs, link, restart, crew)
 
     def announce(self, weights: Weights) -> None:
         if isinstance(self._producer, Outposts):

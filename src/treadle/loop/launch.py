@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from treadle.background import LoopThread
+from treadle.errors import LearnerLost
 from treadle.loop.config import Config
 from treadle.loop.config_files import ConfigSource, load_config
 from treadle.loop.display import Display
@@ -64,7 +65,7 @@ def train(
             if config.warmup.data and not has_trained(folder):
                 _warm_up(config, folder, quiet)
             with _teaching(config, inputs, teacher) as tutor:
-                _train_from(start, config, folder, inputs, tutor, display)
+                _train_through_losses(start, config, folder, inputs, tutor, display)
         display.finish(folder)
     return Run(folder.path, folder.metrics.read())
 
@@ -90,6 +91,23 @@ def _teaching(config: Config, inputs: Inputs, sampler: Sampler | None) -> Iterat
         yield None if sampler is None else Teacher(inputs.player(sampler), config.rollout.concurrency)
 
 
+def _train_through_losses(
+    start: int, config: Config, folder: RunFolder, inputs: Inputs, teacher: Teacher | None, display: Display
+) -> None:
+    """When a cluster's learner is lost, the run resumes itself from its last checkpoint."""
+    # If the loss comes before they are cleared away, checkpoints after --from-step are still there.
+    losses, abandoned = 0, {step for step in folder.checkpoint_steps() if step > start}
+    while True:
+        try:
+            return _train_from(start, config, folder, inputs, teacher, display)
+        except LearnerLost as error:
+            saved = max(set(folder.checkpoint_steps()) - abandoned, default=0)
+            losses, start = 1 if saved > start else losses + 1, saved
+            if config.cluster is None or losses > config.cluster.restarts:
+                raise
+            log.warning("%s Starting again from step %d.", error, start)
+
+
 def _train_from(
     start: int,
     config: Config,
@@ -102,7 +120,7 @@ def _train_from(
     # Imported late, so that bad input is reported without the wait for torch.
     from treadle.loop.feed import Feed
     from treadle.loop.trainer import Trainer
-    from treadle.loop.workers import start_workers
+    from treadle.loop.workers import run_workers
 
     rollout, algorithm = config.rollout, _algorithm(config)
     with contextlib.ExitStack() as stack:
@@ -111,7 +129,7 @@ def _train_from(
             stack.callback(_close, worker.close)
             return worker
 
-        workers = closing(start_workers(config, inputs.chat, value_head=value_head or algorithm.needs_value_head))
+        workers = closing(run_workers(config, inputs.chat, value_head=value_head or algorithm.needs_value_head))
         sampler, learner = workers.sampler, workers.learner
         origin = warmed_up(config, folder)
         reference = "reference" if algorithm.needs_reference and (config.lora.init or origin) else None
@@ -127,7 +145,13 @@ def _train_from(
 
         prepare_folder(folder, config, inputs.digest, start)  # Only now that all of the above has worked.
         queue = closing(SqliteQueue(folder.queue_path, config.queue.capacity))
-        link = closing(trainer_link(config.queue, queue, config.model, config.group_size, rollout.temperature))
+        crew = None
+        if workers.cluster and workers.cluster.plan.environments:
+            from treadle.loop.crew import Crew
+
+            crew = closing(Crew(config, workers.cluster, cast(Any, sampler), queue))
+        defaults = config.model, config.group_size, rollout.temperature
+        link = crew.link if crew else closing(trainer_link(config.queue, queue, *defaults))
         background = closing(LoopThread("evaluation"))
         display.start(start, config.steps)
         Trainer(
@@ -139,7 +163,7 @@ def _train_from(
             reference=reference,
             teacher=teacher,
             queue=queue,
-            feed=closing(Feed(config, inputs, queue, link, sampler, start)),
+            feed=closing(Feed(config, inputs, queue, link, sampler, start, crew)),
             examiner=Examiner(config, folder, inputs, sampler, learner, background),
             background=background,
             dtype=workers.dtype,

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.files import UNFINISHED, new_folder, remove_folder
 from treadle.loop.config import Config
@@ -15,6 +15,9 @@ from treadle.model.weights import write_tensors
 from treadle.queue.link import Bulletin, Link, Order
 from treadle.rollout.follower import WHOLE_MODEL
 from treadle.types import Weights, derive_seed
+
+if TYPE_CHECKING:
+    from treadle.loop.crew import Crew
 
 POLL_SECONDS = 0.02
 
@@ -30,12 +33,16 @@ def orders_digest(config: Config, inputs: Inputs) -> str:
 
 
 class Outposts:
-    def __init__(self, config: Config, inputs: Inputs, link: Link, restart: int) -> None:
-        self._link, self._model = link, config.model
+    def __init__(self, config: Config, inputs: Inputs, link: Link, restart: int, crew: "Crew | None") -> None:
+        """A cluster's `crew` needs no weights, since it samples on the trainer's own replicas."""
+        self._link, self._model, self._crew = link, config.model, crew
         self._folder = Path(config.out).expanduser().resolve() / "published"
         self._bulletin = Bulletin(restart=restart, version=0, digest=orders_digest(config, inputs))
 
     def publish(self, weights: Weights) -> None:
+        if self._crew:
+            self._post(replace(self._bulletin, version=weights.version))
+            return
         folder, previous = self._folder / f"{self._bulletin.restart}.{weights.version}", self._bulletin.weights
         if folder.exists():
             remove_folder(folder)
@@ -53,6 +60,8 @@ class Outposts:
         self._post(replace(self._bulletin, orders=tuple(orders)))
 
     def wait(self, seconds: float) -> None:
+        if self._crew:
+            self._crew.check()
         time.sleep(min(seconds, POLL_SECONDS))
 
     def finish(self) -> None:

@@ -35,6 +35,9 @@ HARMLESS = (
     "eval.",
     "checkpoint.",
     "engine.",
+    "vllm.",
+    "cluster.",
+    "remote_code",
     "learner.token_budget",
     "learner.recompute",
 )

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from treadle.algorithms.algorithm import Algorithm
 from treadle.background import LoopThread
-from treadle.errors import Diverged, GradientNotFinite
+from treadle.errors import Diverged, GradientNotFinite, LearnerLost
 from treadle.loop.audit import any_stale, audit_ledger, audit_step, probe_gap
 from treadle.loop.config import Config
 from treadle.loop.examiner import Examiner
@@ -58,7 +58,7 @@ class Trainer:
                 self._save()
                 self._evaluate(last, last=True)
             except BaseException as error:
-                if isinstance(error, Diverged):
+                if isinstance(error, Diverged | LearnerLost):
                     self.finished = None
                 self._save_after_failure()
                 raise
@@ -101,11 +101,13 @@ class Trainer:
         except GradientNotFinite:
             self.finished = step - 1
             raise
+        trained = time.perf_counter()
         self._publish(step)
         ended = time.perf_counter()
 
         metrics |= audit_ledger(self.queue.ledger())
-        metrics |= {"time/rollout": sampled - began, "time/train": ended - sampled, "time/step": ended - began}
+        metrics |= {"time/rollout": sampled - began, "time/train": trained - sampled, "time/publish": ended - trained}
+        metrics["time/step"] = ended - began
         self._log(metrics)
         self.finished = step
         audit_step(metrics, trajectories, self.dtype)

@@ -18,6 +18,8 @@ SHARED = (
     "chat.",
     "lora.",
     "engine.",
+    "vllm.",
+    "cluster.",
     "learner.",
     "checkpoint.",
     "data.system_prompt",
@@ -30,7 +32,9 @@ FOR_EVALUATION = ("reward", "data.eval", "environment.", "sandbox.", "eval.", *O
 def warmup_config(config: Config) -> Config:
     """It is scored as the run is, so its step 0 is the model before the warm-up."""
     warmup, kept = config.warmup, SHARED + (FOR_EVALUATION if config.data.eval else ())
-    values = {key: value for key, value in flatten(config.model_dump()).items() if key.startswith(kept)}
+    values = {
+        key: value for key, value in flatten(config.model_dump()).items() if key.startswith(kept) and value is not None
+    }
     if config.data.eval and config.eval.samples > 1 and config.eval.temperature is None:
         values["eval.temperature"] = config.rollout.temperature
     own = {

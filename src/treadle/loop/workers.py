@@ -1,15 +1,12 @@
-"""Makes a run's sampler and learner: in this process, or on a server."""
+"""Makes a run's sampler and learner: on a server, or wherever its setup places them."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 from treadle.chat import Chat
-from treadle.engine.native import NativeSampler
-from treadle.learner.local import LocalLearner
-from treadle.loop.audit import coarsest
+from treadle.cluster.setup import Setup
+from treadle.cluster.workers import Workers, start_workers
 from treadle.loop.config import Config
-from treadle.model.loading import load_model
 from treadle.remote.connection import Connection
 from treadle.remote.learner import RemoteLearner
 from treadle.remote.sampler import RemoteSampler
@@ -18,28 +15,16 @@ from treadle.types import Learner, Sampler
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Workers:
-    sampler: Sampler
-    learner: Learner
-    dtype: str
-    """The coarser of their precisions, which sets the gap to expect."""
-    close: Callable[[], None]
-
-
-def start_workers(config: Config, chat: Chat, *, value_head: bool) -> Workers:
+def run_workers(config: Config, chat: Chat, *, value_head: bool) -> Workers[Sampler, Learner]:
+    policy: dict[str, Any] = {"seed": config.seed, "value_head": value_head}
     if config.server is None:
-        model = load_model(chat, device=config.device, dtype=config.dtype)
-        dtype = str(model.decoder.dtype).removeprefix("torch.")
-        log.info("%s on %s in %s.", config.model, model.decoder.device, dtype)
-        learner = LocalLearner(model, config.lora, config.learner, seed=config.seed, value_head=value_head)
-        sampler = NativeSampler(model, config.engine)
-        return Workers(sampler, learner, coarsest(dtype, config.engine.dtype), sampler.close)
+        plays = config.queue.source == "local" and not config.algorithm.supervised
+        return start_workers(Setup.of(config, config.lora.rank), chat, config.lora, environments=plays, **policy)
     connection = Connection(config.server, config.model)
     try:
-        remote = RemoteLearner(connection, config.lora, seed=config.seed, value_head=value_head)
+        learner = RemoteLearner(connection, config.lora, **policy)
     except BaseException:
         connection.close()
         raise
     log.info("%s at %s in %s.", config.model, connection.url, connection.dtype)
-    return Workers(RemoteSampler(connection, chat), remote, connection.dtype, connection.close)
+    return Workers(RemoteSampler(connection, chat), learner, connection.dtype, connection.close)

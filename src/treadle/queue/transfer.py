@@ -16,7 +16,7 @@ from treadle.queue.artifact import Artifact, BadRecord
 from treadle.queue.link import Bulletin
 from treadle.queue.orders import OrderBook
 from treadle.queue.sqlite import BY_KEY, SqliteQueue
-from treadle.queue.transfer_service import LocalService, find_service
+from treadle.queue.transfer_service import Endpoints, LocalService, find_service
 from treadle.types import Trajectory
 
 BULLETIN_FORMAT = 1
@@ -39,7 +39,7 @@ class TransferQueue:
         self,
         run_id: str,
         model: str,
-        address: str | None = None,
+        address: str | Endpoints | None = None,
         *,
         record: SqliteQueue | None = None,
         group_size: int | None = None,
@@ -58,7 +58,7 @@ class TransferQueue:
                 endpoints = stack.enter_context(contextlib.closing(LocalService())).endpoints
                 logger.info("Started a TransferQueue at %s for the run_id %r.", endpoints["address"], run_id)
             else:
-                endpoints = find_service(address)
+                endpoints = find_service(address) if isinstance(address, str) else address
             from treadle.queue.transfer_client import TransferClient  # It imports Ray.
 
             self._client = stack.enter_context(contextlib.closing(TransferClient(endpoints)))

@@ -1,7 +1,7 @@
 """Starts or finds a TransferQueue.
 
-Only a child process talks to Ray, whose driver takes over signals, retries a wrong address for minutes and ends its
-process when the cluster dies. The child reports the queue's sockets, and those are all that a client needs.
+Outside a cluster, only a child process talks to Ray, whose driver takes over signals, retries a wrong address for
+minutes and ends its process when the cluster dies. The child reports the queue's sockets, which are all a client needs.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ from treadle.ray_setup import LOOPBACK, ray_session
 START_SECONDS = 180
 FIND_SECONDS = 60
 STOP_SECONDS = 10
+QUEUE_CPUS = 3
 
 Endpoints = dict[str, Any]
 """Ray's `address`, and the sockets of the `controller` and of each `storage` unit."""
@@ -32,13 +33,15 @@ Endpoints = dict[str, Any]
 class LocalService:
     """Ray and TransferQueue on loopback. They end when this process does, however it ends."""
 
-    def __init__(self, port: int | None = None) -> None:
+    def __init__(self, port: int | None = None, cpus: int | None = None, queue: bool = True) -> None:
+        """With `cpus` it has room for a cluster's workers, and without `queue` it is only Ray."""
         if port is not None:
             try:
                 socket.create_server((LOOPBACK, port)).close()
             except (OSError, OverflowError) as error:
                 raise TreadleError(f"TransferQueue cannot use port {port}: {error}.") from error
-        self.process, self.endpoints = _ask_child({"port": port}, START_SECONDS, "TransferQueue did not start")
+        request, what = {"port": port, "cpus": cpus, "queue": queue}, "Ray" if cpus else "TransferQueue"
+        self.process, self.endpoints = _ask_child(request, START_SECONDS, f"{what} did not start")
         self.address: str = self.endpoints["address"]
 
     def close(self) -> None:
@@ -46,17 +49,44 @@ class LocalService:
 
 
 def find_service(address: str) -> Endpoints:
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
-        raise TreadleError(f"The address of a TransferQueue is HOST:PORT, as `treadle queue` prints, not {address!r}.")
     failure = f"No TransferQueue was found at {address}"
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), FIND_SECONDS).close()
-    except OSError as error:
-        raise TreadleError(f"{failure}: {error}. `treadle queue` starts one.") from error
+    check_reachable(address, failure, "`treadle queue` starts one.")
     process, endpoints = _ask_child({"address": address}, FIND_SECONDS, failure)
     _stop(process)
     return endpoints
+
+
+def check_reachable(address: str, failure: str, remedy: str) -> None:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise TreadleError(f"The address of a Ray cluster or its TransferQueue is HOST:PORT, not {address!r}.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), FIND_SECONDS).close()
+    except OSError as error:
+        raise TreadleError(f"{failure}: {error}. {remedy}") from error
+
+
+def queue_endpoints(*, start: bool) -> Endpoints | None:
+    """Of the TransferQueue in the cluster that this process has joined. One that it starts ends with it."""
+    import ray
+
+    try:
+        controller: Any = ray.get_actor("TransferQueueController", namespace="transfer_queue")
+    except ValueError:
+        if not start:
+            return None
+        import transfer_queue
+
+        transfer_queue.init()
+        return queue_endpoints(start=False)
+    config: Any
+    while (config := ray.get(controller.get_config.remote())) is None:
+        time.sleep(0.1)
+    if (backend := config.backend.storage_backend) != "SimpleStorage":
+        raise TreadleError(f"The TransferQueue stores rows in {backend}, and Treadle reads only SimpleStorage.")
+    sockets = [config.controller.zmq_info, *config.backend.SimpleStorage.zmq_info.values()]
+    first, *rest = ({"id": each.id, "ip": each.ip, "ports": dict(each.ports)} for each in sockets)
+    return {"address": ray.get_runtime_context().gcs_address, "controller": first, "storage": rest}
 
 
 def _ask_child(request: dict[str, Any], seconds: float, failure: str) -> tuple[subprocess.Popen[bytes], Endpoints]:
@@ -93,29 +123,16 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
-def _serve(address: str | None = None, port: int | None = None) -> None:
+def _serve(address: str | None = None, port: int | None = None, cpus: int | None = None, queue: bool = True) -> None:
     answer = os.fdopen(os.dup(sys.stdout.fileno()), "w", closefd=False)  # Open until any error has been written.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever Ray prints is not the answer.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    with ray_session(address, port) as found:
-        import ray
-        import transfer_queue
-
-        if address is None:
-            transfer_queue.init()
-        try:
-            controller: Any = ray.get_actor("TransferQueueController", namespace="transfer_queue")
-        except ValueError:
+    with ray_session(address, port, cpus) as found:
+        endpoints = queue_endpoints(start=address is None) if queue else {"address": found}
+        if endpoints is None:
             sys.exit("Ray runs there, but nothing has called transfer_queue.init().")
-        config: Any
-        while (config := ray.get(controller.get_config.remote())) is None:
-            time.sleep(0.1)
-        if (backend := config.backend.storage_backend) != "SimpleStorage":
-            sys.exit(f"It stores rows in {backend}, and Treadle reads only SimpleStorage.")
-        sockets = [config.controller.zmq_info, *config.backend.SimpleStorage.zmq_info.values()]
-        first, *rest = ({"id": each.id, "ip": each.ip, "ports": dict(each.ports)} for each in sockets)
-        print(json.dumps({"address": found, "controller": first, "storage": rest}), file=answer, flush=True)
+        print(json.dumps(endpoints), file=answer, flush=True)
         while True:
             time.sleep(0.1)
 

@@ -1,12 +1,16 @@
 """Settings of the server."""
 
 import ipaddress
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from treadle.chat import ChatConfig
+from treadle.cluster.config import ClusterConfig
+from treadle.cluster.setup import check_placement
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig
+from treadle.remote.vllm.config import VllmConfig
 from treadle.settings import Settings
 
 
@@ -72,6 +76,15 @@ class ServerConfig(Settings):
     chat: ChatConfig = ChatConfig()
     engine: EngineConfig = EngineConfig()
     learner: LearnerConfig = LearnerConfig()
+    vllm: VllmConfig = VllmConfig()
+    cluster: ClusterConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_placement(self) -> Self:
+        check_placement(self)
+        if self.cluster and self.cluster.environments != 1:
+            raise ValueError("a server plays no episodes, so cluster.environments cannot be set")
+        return self
 
     @property
     def needs_issued_keys(self) -> bool:

@@ -12,12 +12,12 @@ from typing import Any
 
 from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.device import on_device_thread
-from treadle.learner.local import LocalLearner
 from treadle.model.config import LoraConfig
 from treadle.server.config import Limits
 from treadle.server.fairness import FairGate
 from treadle.server.sessions import Session, checked_metadata
 from treadle.types import AdamStep, Loss, PassResult, Row, Weights
+from treadle.types.protocols import SharedLearner
 
 CONCURRENT_PASSES = 3  # They take turns on the device.
 
@@ -40,7 +40,7 @@ class Policy:
 class Policies:
     """Calls on one policy run one at a time, in the order that they were made."""
 
-    def __init__(self, learner: LocalLearner, limits: Limits, spill: Path) -> None:
+    def __init__(self, learner: SharedLearner, limits: Limits, spill: Path) -> None:
         self._learner, self._limits, self._spill = learner, limits, spill
         self._gate = FairGate(CONCURRENT_PASSES)
         self.live: dict[str, Policy] = {}
@@ -109,7 +109,7 @@ class Policies:
     async def weights(self, policy: Policy, version: int | None = None) -> Weights:
         """A copy, which later updates leave alone."""
         async with self._using(policy):
-            return await asyncio.to_thread(_copied, self._learner.publish(version, adapter=policy.name))
+            return await asyncio.to_thread(lambda: _copied(self._learner.publish(version, adapter=policy.name)))
 
     async def save(self, policy: Policy, write: Callable[[Callable[[Path], None]], None]) -> None:
         """Calls `write(fill)` on a thread, where `fill(folder)` saves the weights and the optimizer."""
@@ -125,7 +125,7 @@ class Policies:
         if self.live.pop(policy.id, None) is policy:
             async with policy.lock:
                 if policy.resident:
-                    self._learner.remove_adapter(policy.name)
+                    await asyncio.to_thread(self._learner.remove_adapter, policy.name)
                 await asyncio.to_thread(shutil.rmtree, self._spill / policy.name, ignore_errors=True)
 
     async def evict_idle(self, seconds: float) -> None:
@@ -135,7 +135,7 @@ class Policies:
             if policy.resident and not busy and time.time() - policy.last_used > seconds:
                 async with policy.lock:
                     await asyncio.to_thread(self._learner.save, self._spill / policy.name, adapter=policy.name)
-                    self._learner.remove_adapter(policy.name)
+                    await asyncio.to_thread(self._learner.remove_adapter, policy.name)
                     policy.resident = False
 
     @contextlib.asynccontextmanager

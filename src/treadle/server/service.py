@@ -8,6 +8,7 @@ import contextlib
 import logging
 import shutil
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,16 +16,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from treadle.chat import Chat
 from treadle.chat_api.refusals import Refusal
-from treadle.device import on_device_thread
-from treadle.engine.native import NativeSampler
-from treadle.engine.sequence import OnToken
-from treadle.learner.local import LocalLearner
+from treadle.cluster.setup import Setup
+from treadle.cluster.workers import start_workers
 from treadle.learner.saving import read_weights
 from treadle.model.config import LoraConfig
-from treadle.model.loading import load_model
-from treadle.model.lora import Adapter, peft_rank
+from treadle.model.lora import peft_rank
 from treadle.model.peft_files import read_peft, write_peft
 from treadle.server.checkpoints import Checkpoint, CheckpointStore, Kind, check_name
 from treadle.server.config import ServerConfig
@@ -33,6 +30,7 @@ from treadle.server.policies import Policies, Policy
 from treadle.server.sessions import Session, Sessions, checked_metadata
 from treadle.server.snapshots import Snapshot, Snapshots
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
+from treadle.types.sampling import OnToken
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +42,11 @@ MOST_STOPS, LONGEST_STOP = 16, 256
 class Service:
     def __init__(self, config: ServerConfig) -> None:
         self.config, self.limits, state = config, config.limits, Path(config.state).expanduser()
-        self.chat = Chat(config.model, config.chat)
+        setup = Setup.of(config, config.limits.rank)
+        self.chat = setup.open_chat()
         self.max_tokens = min(self.chat.context, config.limits.tokens or self.chat.context)
-        model = load_model(self.chat, device=config.device, dtype=config.dtype)
-        self._decoder, self.dtype = model.decoder, str(model.decoder.dtype).removeprefix("torch.")
-        self._sampler = NativeSampler(model, config.engine, time_slice=SAMPLING_SLICE_SECONDS)
-        learner = LocalLearner(model, LoraConfig(rank=1), config.learner)
+        self._workers = start_workers(setup, self.chat, LoraConfig(rank=1), time_slice=SAMPLING_SLICE_SECONDS)
+        self._sampler, learner, self.dtype = self._workers.sampler, self._workers.learner, self._workers.dtype
         learner.remove_adapter(DEFAULT_ADAPTER)
 
         self.spill = state / "idle"  # Nothing in it outlives its session, so nothing in it outlives the server.
@@ -72,12 +69,17 @@ class Service:
         if tokens > self.max_tokens:
             raise Refusal(f"A sequence of {tokens} tokens is over the limit of {self.max_tokens} (limits.tokens).")
 
-    @on_device_thread
     def check_adapter(self, weights: Weights) -> None:
-        """Of weights that a client sent."""
-        if not 1 <= peft_rank(weights.tensors, self._decoder.arch.experts) <= self.limits.rank:
+        """Of weights that a client sent. It blocks, while the sampler tries them."""
+        if (
+            not 1
+            <= peft_rank(weights.tensors, self.chat.routing.experts if self.chat.routing else 0)
+            <= self.limits.rank
+        ):
             raise Refusal(f"An adapter's rank must be from 1 to {self.limits.rank} (limits.rank).")
-        Adapter.from_peft(self._decoder, weights.tensors, 1.0, self._decoder.dtype)
+        trial = uuid.uuid4().hex
+        self._sampler.update_weights(replace(weights, adapter=trial))
+        self._sampler.remove_adapter(trial)
 
     @contextlib.contextmanager
     def queued(self, tenant: str, size: int = 0) -> Iterator[None]:
@@ -120,8 +122,8 @@ class Service:
         with self.queued(tenant):
             async with self.gate.admitted(tenant, params.n), contextlib.AsyncExitStack() as stack:
                 name = await stack.enter_async_context(self.snapshots.loaded(snapshot)) if snapshot else None
-                pending = self._sampler.submit(prompt, replace(params, adapter=name), on_token, scope=tenant)
-                samples = await asyncio.wrap_future(pending)
+                params = replace(params, adapter=name)
+                samples = await self._sampler.sample(prompt, params, on_token=on_token, scope=tenant)
         self.sampled_tokens += sum(len(sample.tokens) for sample in samples)
         return samples
 
@@ -223,7 +225,7 @@ class Service:
             await asyncio.sleep(0.02)
 
     def close(self) -> None:
-        self._sampler.close()
+        self._workers.close()
         shutil.rmtree(self.spill, ignore_errors=True)
 
     def _usable(self, tenant: str, uri: str) -> Checkpoint:

@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from treadle.chat_api.refusals import NotFound
-from treadle.engine.native import NativeSampler
 from treadle.model.weights import read_tensors, write_tensors
 from treadle.server.sessions import Session
 from treadle.types import Weights
+from treadle.types.protocols import SharedSampler
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class Snapshot:
 
 
 class Snapshots:
-    def __init__(self, sampler: NativeSampler, limit: int, keep: int, spill: Path) -> None:
+    def __init__(self, sampler: SharedSampler, limit: int, keep: int, spill: Path) -> None:
         """A tenant may have `limit` unnamed snapshots. Of everybody's unused ones, `keep` stay in memory."""
         self._keep = keep
         self._sampler, self._limit, self._spill = sampler, limit, spill

@@ -1,0 +1,66 @@
+"""Starts the sampler and the learner that a setup asks for: in this process, or on a cluster."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from treadle.chat import Chat
+from treadle.cluster.session import Cluster
+from treadle.cluster.setup import Setup
+from treadle.model.config import LoraConfig
+from treadle.types.protocols import Learner, Sampler, SharedLearner, SharedSampler
+
+S = TypeVar("S", bound=Sampler, covariant=True)
+L = TypeVar("L", bound=Learner, covariant=True)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workers(Generic[S, L]):
+    sampler: S
+    learner: L
+    dtype: str
+    """The coarser of their precisions, which sets the gap to expect."""
+    close: Callable[[], None]
+    cluster: Cluster | None = None
+
+
+def start_workers(
+    setup: Setup,
+    chat: Chat,
+    lora: LoraConfig,
+    *,
+    seed: int = 0,
+    value_head: bool = False,
+    environments: bool = False,
+    time_slice: float = 0.0,
+) -> Workers[SharedSampler, SharedLearner]:
+    from treadle.learner.local import LocalLearner
+
+    with ExitStack() as stack:
+        learner: SharedLearner
+        sampler: SharedSampler
+        cluster = stack.enter_context(Cluster(setup, environments=environments)) if setup.cluster else None
+        if cluster:
+            from treadle.cluster.learner import ClusterLearner, Ranks
+            from treadle.cluster.sampler import ClusterSampler, place_replicas
+
+            ranks = Ranks(cluster)
+            replicas = place_replicas(cluster, [rank["gpus"] for rank in ranks.described])
+            learner = sharded = ClusterLearner(ranks, cluster.setup, chat, lora, seed=seed, value_head=value_head)
+            sampler = replicated = stack.enter_context(closing(ClusterSampler(replicas, cluster.setup, chat)))
+            dtype, place = sharded.dtype, cluster.setup.device
+            for role, described in (("Learner", ranks.described), ("Sampler", replicated.described)):
+                for index, worker in enumerate(described):
+                    log.info("%s %d is process %d on %s.", role, index, worker["pid"], worker["host"])
+        else:
+            model = setup.load_model(chat)
+            dtype, place = str(model.decoder.dtype).removeprefix("torch."), str(model.decoder.device)
+            learner = LocalLearner(model, lora, setup.learner, seed=seed, value_head=value_head)
+            sampler = stack.enter_context(closing(setup.start_sampler(chat, model, time_slice)))
+        log.info("%s on %s in %s.", setup.model, place, dtype)
+        coarsest = "bfloat16" if getattr(sampler, "dtype", setup.engine.dtype) == "bfloat16" else dtype
+        return Workers(sampler, learner, coarsest, stack.pop_all().close, cluster)

@@ -1,0 +1,109 @@
+"""Whole runs on real Ray, beside the same runs in one process."""
+
+import logging
+import os
+import re
+import signal
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import ray_fixtures
+import runs
+import servers
+import tiny
+import torch
+
+import treadle
+from treadle import TreadleError
+from treadle.queue.transfer_service import LocalService
+
+ENVIRONMENTS = Path(tiny.__file__).with_name("environments.py")
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def address():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", ray_fixtures.TOKEN)
+        with closing(LocalService(cpus=9)) as service:
+            yield service.address
+
+
+def pids(caplog, role):
+    return [int(pid) for pid in re.findall(rf"{role} \d+ is process (\d+)", caplog.text)]
+
+
+def test_two_ranks_and_two_samplers_match_one_process_and_resume_on_it(run_config, address, tmp_path):
+    # Adam would blow up the rounding noise of a gradient that is all but zero.
+    config = run_config | {"lora": {"rank": 0}, "optimizer": {"lr": 1e-3, "eps": 1e-4}, "algorithm": {"kl_coef": 0.1}}
+    config["data"] |= {"eval": {"test": config["data"]["train"]}}
+    cluster = {"address": address, "learners": 2, "samplers": 2, "environments": 2, "bucket_mb": 0.02}
+    alone = treadle.train(config, {"out": tmp_path / "alone", "steps": 2})
+    placed = treadle.train(config, {"cluster": cluster, "steps": 2})
+    runs.assert_same_run(placed.path, alone.path)
+    assert max(step["gap/mean_abs"] for step in runs.steps(placed)) < 1e-4
+    assert placed.metrics[-1]["eval/test/score"] == alone.metrics[-1]["eval/test/score"]
+    moved = runs.final_weights(placed.path)["model.norm.weight"] - tiny.oracle(config["model"]).model.norm.weight
+    assert moved.abs().max() > 1e-3
+
+    runs.assert_same_run(treadle.train(config).path, treadle.train(config, {"out": alone.path}).path)
+
+
+def test_fault_43_a_killed_sampler_and_a_killed_rank_lose_nothing(run_config, address, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "treadle")
+    config = run_config | {"reward": None, "checkpoint": {"every": 2}}
+    config["environment"] = {"use": f"{ENVIRONMENTS}:Gated", "options": {"folder": str(tmp_path), "step": 2}}
+    config["rollout"] |= {"max_tokens": 300, "stop": ["a", "e", "i", "o", "u", "1", "2", "3"]}
+
+    def kill():
+        runs.wait_until((tmp_path / "waiting").exists, seconds=400)  # Step 2 has sampled its first turns.
+        for pid in pids(caplog, "Sampler"):
+            os.kill(pid, signal.SIGKILL)
+        (tmp_path / "open").touch()
+        runs.wait_until(lambda: runs.last_step(config["out"]) == 3, seconds=400)
+        os.kill(pids(caplog, "Learner")[1], signal.SIGKILL)
+
+    threading.Thread(target=kill, daemon=True).start()
+    placed = treadle.train(config, {"cluster": {"address": address, "learners": 2, "samplers": 2}, "steps": 5})
+    assert "Sampler 0 died" in caplog.text and "Sampler 1 died" in caplog.text
+    assert re.search(r"Learner rank \d (died|is stuck).*Starting again from step [24]", caplog.text)
+    assert runs.steps(placed)[-1]["ledger/trained"] == 5 * 16
+    runs.assert_same_run(placed.path, treadle.train(config, {"out": tmp_path / "alone", "steps": 5}).path)
+    runs.wait_until(lambda: not any(map(psutil.pid_exists, pids(caplog, "Learner") + pids(caplog, "Sampler"))))
+
+
+def test_asking_for_too_much_fails_at_once(run_config, address, monkeypatch):
+    with pytest.raises(TreadleError, match=r"10 CPUs, of which the cluster has \d free"):
+        treadle.train(run_config, {"cluster": {"address": address, "learners": 8}})
+    monkeypatch.setenv("RAY_ADDRESS", address)  # As inside a Ray job.
+    with pytest.raises(TreadleError, match="2 GPUs, of which the cluster has 0 free"):
+        treadle.train(run_config, {"cluster": {}, "device": "cuda"})
+
+
+def test_a_server_on_a_cluster_trains_as_one_process_does(run_config, address, tmp_path):
+    cluster = {"address": address, "learners": 2}
+    with servers.in_thread(run_config["model"], tmp_path / "state", cluster=cluster) as server:
+        served = treadle.train(run_config, {"server": server.url, "device": "auto", "steps": 2, "optimizer.eps": 1e-4})
+    alone = treadle.train(run_config, {"out": tmp_path / "alone", "steps": 2, "optimizer.eps": 1e-4})
+    runs.assert_same_run(served.path, alone.path)
+
+
+def test_weights_travel_in_buckets_and_a_damaged_one_is_refused(address):
+    from treadle.ray_setup import ray_session
+
+    with ray_session(address):
+        import ray
+
+        from treadle.cluster.parcel import Parcel, fill_buckets
+
+        tensors = {f"expert {index}": torch.full((512,), index, dtype=torch.bfloat16) for index in range(5)}
+        buckets = list(fill_buckets(tensors.items(), 2 / 1024))
+        assert [len(label.names) for label, _ in buckets] == [2, 2, 1]
+        torch.testing.assert_close(dict(Parcel.of(tensors, 2 / 1024)), tensors)
+        label, data = buckets[0][0], buckets[0][1].copy()
+        data[-1] ^= 1
+        with pytest.raises(TreadleError, match="checksum"):
+            dict(Parcel([(label, ray.put(data))]))
