@@ -136,7 +136,9 @@ class Algorithm:
         names = ("advantages", "weights", *(["returns"] if self.needs_value_head else []))
         inputs = {"sampler_logprobs": t.logprobs, **{name: np.zeros(len(t.tokens)) for name in names}}
         mask = t.mask & (self.left_out(t) is None)
-        return Row(tokens=t.tokens, mask=mask, temperature=t.temperature, routes=t.routes, inputs=inputs)
+        return Row(
+            tokens=t.tokens, mask=mask, temperature=t.temperature, routes=t.routes, images=t.images, inputs=inputs
+        )
 
     def _assign_credit(self, trajectories: Sequence[Trajectory], rows: list[Row], old_logprobs: str) -> list[Episode]:
         episodes = graded_episodes(trajectories, rows)

@@ -141,6 +141,8 @@ class Chat:
             messages = messages if self._template_writes_calls else calls_as_text(messages)
         if tools and not self._template_lists_tools:
             messages, tools = describe_tools(messages, tools), None
+        if self.has_vision and not self._template_reads_strings:
+            messages = [_as_parts(message) for message in messages]
         return self._apply_template(messages, tools, prompt_model)
 
     def _apply_template(self, messages: list[Message], tools: Tools, prompt_model: bool) -> str:
@@ -178,6 +180,11 @@ class Chat:
                 shutil.copyfile(path, folder / path.name)
         self.tokenizer.chat_template = self._template
         self.tokenizer.save_pretrained(folder)
+
+    @cached_property
+    def _template_reads_strings(self) -> bool:
+        """Many vision models' templates loop over a message's parts, and would drop plain text without a word."""
+        return self._shows_mark([{"role": "user", "content": _TURN_MARK}], None)
 
     @cached_property
     def _template_lists_tools(self) -> bool:
@@ -221,6 +228,11 @@ class Chat:
             return Path(choice).read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise TreadleError(f"The chat template {choice} is not UTF-8. Save it as that.") from error
+
+
+def _as_parts(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def as_messages(prompt: str | list[Message]) -> list[Message]:

@@ -55,14 +55,14 @@ def without_images(prompt: str | list[Message]) -> str | list[Message]:
     return map_images(prompt, lambda _: {"type": "image"})
 
 
-def inline_images(prompt: str | list[Message], folder: Path) -> str | list[Message]:
-    """The prompt with each image checked and held as a data URL. Paths are read, so it must be the user's own."""
-    return map_images(prompt, lambda part: image_part(image_bytes(source_of(part), folder)))
+def read_images(prompt: str | list[Message]) -> str | list[Message]:
+    """The prompt with each image as bytes. Paths are read, so the prompt must be the user's own."""
+    return map_images(prompt, lambda part: {"type": "image", "image": image_bytes(source_of(part), Path())})
 
 
-def image_part(image: bytes) -> dict[str, Any]:
-    kind = str(open_image(image).format).lower()
-    return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(image).decode()}"}}
+def data_url(image: bytes) -> str:
+    """The image is checked on the way."""
+    return f"data:image/{str(open_image(image).format).lower()};base64,{base64.b64encode(image).decode()}"
 
 
 def image_bytes(source: Any, folder: Path | None = None) -> bytes:

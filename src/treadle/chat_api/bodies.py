@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from treadle.chat import Chat
+from treadle.chat.images import images_in
 from treadle.chat_api.calls import CallStream
-from treadle.chat_api.prompts import Messages, StopStrings, TokenIds, tokenized
+from treadle.chat_api.prompts import Messages, MessagesWithImages, StopStrings, TokenIds, chat_tokens, tokenized
 from treadle.settings import Settings
 from treadle.types import Message, SamplingParams
 
@@ -129,7 +130,7 @@ class ChatBody(Body):
         return self.top_logprobs if self.logprobs else None
 
     async def prompt_tokens(self, chat: Chat, max_tokens: int) -> list[int]:
-        return await tokenized(chat.encode, self.messages, self.tools, max_tokens=max_tokens)
+        return await chat_tokens(chat, self.messages, self.tools, max_tokens)
 
     @property
     def token_limit(self) -> int | None:
@@ -141,6 +142,13 @@ class ChatBody(Body):
     def params(self, room: int) -> SamplingParams:
         params = super().params(room)
         return params if self.max_completion_tokens is None else replace(params, max_tokens=self.max_completion_tokens)
+
+
+class VisionChatBody(ChatBody):
+    messages: MessagesWithImages
+
+    def params(self, room: int) -> SamplingParams:
+        return replace(super().params(room), images=images_in(self.messages))
 
 
 class TextBody(Body):

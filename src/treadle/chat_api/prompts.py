@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 from pydantic_core import PydanticSerializationError, to_json
 
+from treadle.chat import Chat, Tools
+from treadle.chat.images import image_bytes, images_in, is_image, source_of, without_images
 from treadle.chat_api.refusals import Refusal
+from treadle.errors import TreadleError
 from treadle.types import Message
 
 INLINE_BYTES = 4096
@@ -50,9 +53,44 @@ def _plain_message(message: Message) -> Message:
     return {name: value for name, value in plain.items() if value is not None}
 
 
+def _seeing_message(message: Message) -> Message:
+    """A message with images keeps its parts. Only data URLs are taken, so no client can name a file or an address."""
+    content = message.get("content")
+    if not isinstance(content, list) or not any(map(is_image, content)):
+        return _plain_message(message)
+    parts = []
+    for part in content:
+        if not is_image(part):
+            parts.append({"type": "text", "text": _plain_message(message | {"content": [part]})["content"]})
+            continue
+        try:
+            parts.append({"type": "image", "image": image_bytes(source_of(part))})
+        except TreadleError as error:
+            raise ValueError(f"content takes text parts and images as data URLs. {error}") from error
+    return _plain_message(message | {"content": ""}) | {"content": parts}
+
+
+MessagesWithImages = Annotated[list[Annotated[dict[str, Any], AfterValidator(_seeing_message)]], Field(min_length=1)]
 Messages = Annotated[list[Annotated[dict[str, Any], AfterValidator(_plain_message)]], Field(min_length=1)]
 TokenIds = list[Annotated[int, Field(strict=True, ge=0, lt=2**31)]]
 StopStrings = tuple[Annotated[str, Field(min_length=1)], ...]
+
+
+async def chat_tokens(chat: Chat, prompt: str | list[Message], tools: Tools, max_tokens: int) -> list[int]:
+    if not (images := images_in(prompt)):
+        return await tokenized(chat.encode, prompt, tools, max_tokens=max_tokens)
+    await read_ahead(chat, images, max_tokens)
+    # The limit in bytes is for the text alone.
+    return await tokenized(lambda *_: chat.encode(prompt, tools), without_images(prompt), tools, max_tokens=max_tokens)
+
+
+async def read_ahead(chat: Chat, images: Sequence[bytes], max_tokens: int) -> None:
+    """Decodes images off the event loop, and no more of them than could fit. The chat remembers their tokens."""
+    total = 0
+    for image in images:
+        total += len(await asyncio.to_thread(lambda each: chat.vision.tokens(each), image))
+        if total > max_tokens:
+            raise TooLong(f"The images alone are over the limit of {max_tokens} tokens (limits.tokens).")
 
 
 async def tokenized(encode: Callable[..., list[int]], *prompt: object, max_tokens: int) -> list[int]:

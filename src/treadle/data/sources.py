@@ -55,6 +55,12 @@ def resolve_source(source: str, base: Path) -> str:
     return f"{(base / _expand(path)).absolute()}{rest}" if path else source
 
 
+def source_folder(source: str) -> Path | None:
+    """Where the paths in the source's rows start. Rows from the hub may name none of this machine's files."""
+    path = _expand(_split_path(source)[0])
+    return None if source.startswith(_HUB) else path if path.is_dir() else path.parent
+
+
 def source_exists(source: str) -> bool:
     """Whether the source's file or folder exists. True for the hub and standard input, which only reading can tell."""
     path, _ = _split_path(source)

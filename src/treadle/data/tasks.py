@@ -5,14 +5,16 @@ import logging
 import math
 from dataclasses import replace
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from treadle.chat import as_messages
 from treadle.data import columns
 from treadle.data.columns import ANSWER_NAMES, PROMPT_NAMES, USUAL_NAMES, Cell, find, fold
+from treadle.data.images import find_images, with_images
 from treadle.data.prompts import read_prompt, read_replies, read_tools, with_suffix, with_system
 from treadle.data.rows import Row, WrittenFloat, plain
-from treadle.data.sources import read_rows_expecting
+from treadle.data.sources import read_rows_expecting, source_folder
 from treadle.errors import TreadleError
 from treadle.types import Message, Task
 
@@ -51,9 +53,9 @@ def load_tasks(
         answer_names = columns.require(rows, answer_column, "data.answer_column")
     input_names = [] if prompt_column else [name for name in ("input", "context") if name not in chosen]
 
-    tasks, unused_replies = [], 0
+    tasks, unused_replies, folder = [], 0, source_folder(source)
     for row in rows:
-        task = _task(row, prompt_names, answer_names, input_names)
+        task = _task(row, prompt_names, answer_names, input_names, folder)
         prompt, answer = task.prompt, task.answer
         if supervised:
             prompt, answer = _with_replies(task, read_replies(_first(row, answer_names), row.where))
@@ -110,7 +112,9 @@ def _recognise_prompt(rows: list[Row], usual: list[str], source: str) -> list[st
     return names
 
 
-def _task(row: Row, prompt_names: list[str], answer_names: list[str], input_names: list[str]) -> Task:
+def _task(
+    row: Row, prompt_names: list[str], answer_names: list[str], input_names: list[str], folder: Path | None
+) -> Task:
     prompt, answer, tools = _first(row, prompt_names), _first(row, answer_names), find(row, "tools")
     if prompt is None:
         raise TreadleError(f"{row.where}: the row has no {prompt_names[0]!r}. Give it a prompt or remove it.")
@@ -120,9 +124,10 @@ def _task(row: Row, prompt_names: list[str], answer_names: list[str], input_name
     extra = _first(row, input_names) if fold(prompt.column) == "instruction" else None
     if extra and isinstance(prompt.value, str) and (text := answer_text(extra.value)).strip():
         prompt = Cell(prompt.column, f"{prompt.value}\n\n{text}")
-    used = {cell.column for cell in (prompt, answer, tools, extra) if cell}
+    images = find_images(row, folder)
+    used = {cell.column for cell in (prompt, answer, tools, extra, images) if cell}
     return Task(
-        prompt=read_prompt(prompt, row.where),
+        prompt=with_images(read_prompt(prompt, row.where), images, folder, row.where),
         answer=answer_text(answer.value) if answer else "",
         columns={key: plain(value) for key, value in row.values.items() if key not in used},
         tools=read_tools(tools, row.where),

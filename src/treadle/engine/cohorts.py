@@ -165,8 +165,9 @@ class CohortEngine(BaseEngine[Wrapped]):
     def _run(self, cohort: Cohort, tokens: Tensor, positions: Tensor, mask: Tensor, images: list[Placed]) -> Tensor:
         self.computed_tokens += tokens.numel()
         adapter, memory = self.adapters.get(cohort.adapter, {}), cohort.memory if self.decoder.arch.caches else None
+        seen = mask if self.decoder.arch.pads else None
         return self.decoder(
-            Grid(tokens=tokens, positions=positions, mask=mask, adapter=adapter, images=images, memory=memory)
+            Grid(tokens=tokens, positions=positions, mask=seen, adapter=adapter, images=images, memory=memory)
         )
 
 

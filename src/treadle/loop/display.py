@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from treadle.chat import as_messages
+from treadle.chat.images import map_images
 from treadle.loop.folder import RunFolder
 from treadle.metrics import Metrics
 from treadle.terminal import console, plain, say, showing_log
@@ -92,12 +93,20 @@ def describe_evaluation(metrics: Metrics) -> str:
     return "; ".join(descriptions)
 
 
+def _question(answer: dict[str, Any]) -> str:
+    """Prompts that show images may differ in nothing else, so there the row counts too."""
+    has_images = map_images(answer["prompt"], lambda _: None) != answer["prompt"]
+    return json.dumps([answer["prompt"], has_images and (answer["set"], answer["row"])])
+
+
 def _before_and_after(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Table:
     table = Table("Prompt", "Before", "After", show_lines=True)
-    earlier = {json.dumps(answer["prompt"]): answer for answer in before}
-    later = {json.dumps(answer["prompt"]): answer for answer in after}
+    earlier = {_question(answer): answer for answer in before}
+    later = {_question(answer): answer for answer in after}
     for prompt in [prompt for prompt in later if prompt in earlier][:EXAMPLES]:
         question = as_messages(later[prompt]["prompt"])[-1].get("content")
+        if isinstance(question, list):
+            question = " ".join(part.get("text") or f"[{part['type']}]" for part in question)
         cells = str(question), earlier[prompt]["completion"], later[prompt]["completion"]
         table.add_row(*(plain(c if len(c) <= EXAMPLE_CHARACTERS else c[:EXAMPLE_CHARACTERS] + "…") for c in cells))
     return table

@@ -50,7 +50,7 @@ class Examiner:
         for first in range(0, len(tasks), HELD_OUT_BATCH):
             interrupts.check()
             parts = map(self.inputs.demonstrator.trajectories, tasks[first : first + HELD_OUT_BATCH])
-            rows = [Row(tokens=t.tokens, mask=t.mask) for episode in parts for t in episode]
+            rows = [Row(tokens=t.tokens, mask=t.mask, images=t.images) for episode in parts for t in episode]
             total -= sum(float(logprobs.sum()) for logprobs in self.learner.forward(rows).logprobs)
             tokens += sum(int(row.mask.sum()) for row in rows)
         return total / tokens

@@ -17,7 +17,7 @@ from treadle.model.loading import load_model, why_transformers
 from treadle.model.lora import PEFT_PREFIX, Adapter
 from treadle.model.peft_files import write_peft
 from treadle.model.weights import checkpoint_views, fill, write_tensors
-from treadle.model.wrapped.loading import load_wrapped
+from treadle.model.wrapped.loading import load_wrapped, without_progress_bars
 from treadle.types import Weights
 
 
@@ -54,7 +54,8 @@ def _write_wrapped(weights: Weights, chat: Chat, to: Path) -> None:
         if decoder.head.name in adapter.updates:
             config = decoder.model.config
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    decoder.model.save_pretrained(to)
+    with without_progress_bars():
+        decoder.model.save_pretrained(to)
 
 
 def _write_model(weights: Weights, model: str, to: Path) -> None:

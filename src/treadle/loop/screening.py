@@ -8,6 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
+from treadle.chat.images import images_in
+from treadle.errors import TreadleError
 from treadle.loop.inputs import Inputs
 from treadle.queue.sqlite import SqliteQueue
 from treadle.types import Task, Trajectory
@@ -44,7 +46,7 @@ class Screen:
             t = replace(t, prompt=self._chat.decode(prompt), completion=t.completion or self._chat.answer_text(answer))
         if t.reward is not None or t.error or not self._grades:
             return t
-        task = self._by_row.get(t.row) if t.row is not None else self._by_prompt.get(tuple(prompt))
+        task = self._by_row.get(t.row) if t.row is not None else self._by_prompt.get((*prompt, *t.images))
         if task is None or self._inputs.grader is None:
             cause = "data.train has no such row or prompt" if task is None else "the run has no `reward`"
             return replace(t, error=f"It came without a reward, and {cause}.")
@@ -77,6 +79,10 @@ class Screen:
             return f"Its temperature is {t.temperature}."
         if (t.versions[t.mask] < 0).any() or t.versions.max() > version:
             return f"It claims a policy version that does not exist. The latest is {version}."
+        try:
+            self._chat.locate_images(t.tokens, t.images)
+        except TreadleError as error:
+            return str(error)
         return None
 
     @cached_property
@@ -84,5 +90,5 @@ class Screen:
         return {task.row: task for task in self._inputs.tasks}
 
     @cached_property
-    def _by_prompt(self) -> dict[tuple[int, ...], Task]:
-        return {tuple(self._chat.encode(task.prompt, task.tools)): task for task in self._inputs.tasks}
+    def _by_prompt(self) -> dict[tuple[int | bytes, ...], Task]:
+        return {(*self._chat.encode(t.prompt, t.tools), *images_in(t.prompt)): t for t in self._inputs.tasks}

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from treadle.chat import Chat
+from treadle.chat import Chat, ChatConfig
+from treadle.chat.images import images_in
 from treadle.errors import TreadleError
 from treadle.loop.config import Config
 from treadle.loop.inputs import Inputs
@@ -39,7 +40,7 @@ class Teacher:
         if t.temperature != 1:
             raise TreadleError(f"{t.key} was sampled at temperature {t.temperature}, but a teacher scores at 1.")
         async with slots:
-            sample = await self.player.sample(t.tokens.tolist(), SCORING)
+            sample = await self.player.sample(t.tokens.tolist(), replace(SCORING, images=t.images))
         scores = np.array(sample.prompt_logprobs or [], np.float32)
         if scores.shape != t.tokens.shape or not np.isfinite(scores[t.mask]).all():
             raise TreadleError(f"The teacher did not give a finite prompt log-prob for each token of {t.key}.")
@@ -57,7 +58,7 @@ def load_teacher(name: str, config: Config, inputs: Inputs) -> Sampler:
     if name.startswith(GIVEN_IN_PYTHON):
         raise TreadleError(f"The teacher was {name}. Pass it again, as in treadle.train(config, teacher=sampler).")
     target = find_target(name)
-    chat = Chat(target.settings["model"], remote_code=config.remote_code)
+    chat = Chat(target.settings["model"], ChatConfig(image_options=config.chat.image_options), config.remote_code)
     check_teacher(chat, config, inputs)
     return target.sampler(config.model_copy(update={"server": None}), chat)
 
@@ -76,6 +77,8 @@ def check_teacher(teacher: Chat, config: Config, inputs: Inputs) -> None:
             f"The teacher {teacher.model} has another vocabulary than {student.model}: {len(differing)} ids differ, "
             f"the first being {index} ({token!r}). Choose a teacher with the student's tokenizer."
         )
+    if (seen := next((task for task in inputs.tasks if images_in(task.prompt)), None)) is not None:
+        teacher.locate_images(student.encode(seen.prompt, seen.tools), images_in(seen.prompt))
     if teacher.context < student.context:
         longest = config.rollout.max_tokens + max(len(student.encode(t.prompt, t.tools)) for t in inputs.tasks)
         if longest > teacher.context:

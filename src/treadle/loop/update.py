@@ -129,7 +129,10 @@ def _probe(learner: Learner, trajectories: list[Trajectory]) -> tuple[Scored, in
     """Scores one group when no row was, so that even such a step proves that sampler and learner agree."""
     group = next((t.group for t in trajectories if t.mask.any()), None)
     members = {index: t for index, t in enumerate(trajectories) if t.group == group and t.mask.any()}
-    rows = [Row(tokens=t.tokens, mask=t.mask, temperature=t.temperature, routes=t.routes) for t in members.values()]
+    rows = [
+        Row(tokens=t.tokens, mask=t.mask, temperature=t.temperature, routes=t.routes, images=t.images)
+        for t in members.values()
+    ]
     result = learner.forward(rows)
     return _scored(members, result), result.computed_tokens
 

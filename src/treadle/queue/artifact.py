@@ -86,6 +86,7 @@ class _Details(msgspec.Struct):
     prompt: str | list[dict[str, Any]]
     completion: str
     counts: dict[str, int] = {}
+    images: tuple[bytes, ...] = ()
 
 
 def escaped(name: object) -> str:

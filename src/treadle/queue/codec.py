@@ -20,6 +20,8 @@ def encode(trajectory: Trajectory) -> bytes:
         fields[name] = np.ascontiguousarray(fields[name], dtype).data
     if (routes := trajectory.routes) is not None:
         fields["routes"] = [routes.dtype.str, routes.shape, routes.tobytes()]
+    if not trajectory.images:
+        del fields["images"]
     return msgspec.msgpack.encode(fields, enc_hook=_plain_number)
 
 
@@ -34,6 +36,7 @@ def decode(payload: bytes) -> Trajectory:
         dtype, shape, data = fields["routes"]
         fields["routes"] = np.frombuffer(bytearray(data), dtype).reshape(shape)
     fields["turns"] = tuple(Turn(**turn) for turn in fields["turns"])
+    fields["images"] = tuple(fields.get("images", ()))
     return Trajectory(**fields)
 
 

@@ -1,5 +1,6 @@
 """Reads back every stored trajectory, with what became of it."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -27,6 +28,7 @@ class Record:
             "restart": t.restart,
             "advantage": self.advantage,
             "dropped": self.dropped,
+            **({"images": [hashlib.sha256(image).hexdigest() for image in t.images]} if t.images else {}),
             "turns": [asdict(turn) for turn in t.turns],
             "tokens": t.tokens.tolist(),
             "mask": t.mask.astype(int).tolist(),

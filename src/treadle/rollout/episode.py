@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
+from treadle.chat.images import images_in, read_images, without_images
 from treadle.errors import TreadleError
 from treadle.rollout.config import RolloutConfig
 from treadle.rollout.environment import CALL_DEADLINE, Action, Environment, EnvironmentFactory, Graded, Opening, Step
@@ -101,17 +102,21 @@ class _Episode:
 
     def _open(self, first: str | list[Message] | Opening) -> None:
         opening = first if isinstance(first, Opening) else Opening(first)
-        tokens = self.chat.encode(opening.prompt, opening.tools)
+        prompt = read_images(opening.prompt)
+        tokens = self.chat.encode(prompt, opening.tools)
         if not 0 < len(tokens) < self.most_tokens:
             raise TreadleError(f"the prompt has {len(tokens)} tokens, and an episode may have {self.most_tokens}")
         self.prompt = opening.prompt
-        self.transcript.observe(tokens)
+        self.transcript.observe(tokens, images_in(prompt))
 
     async def _take_turns(self, environment: Environment) -> tuple[Status, str]:
         while True:
             room = self.most_tokens - len(self.transcript.tokens)
             params = replace(
-                self.params, max_tokens=min(self.params.max_tokens, room), prompt_routes=self.transcript.routes
+                self.params,
+                max_tokens=min(self.params.max_tokens, room),
+                prompt_routes=self.transcript.routes,
+                images=self.transcript.images,
             )
             sample = await self.player.sample(self.transcript.tokens, params)
             self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, self.params.stop)
@@ -125,7 +130,8 @@ class _Episode:
                     return "truncated", self.full if room < self.params.max_tokens else "length"
                 if step.observation is None:
                     return "completed", step.reason
-                self.transcript.observe(self.chat.encode_reply(step.observation, sample.tokens))
+                observation = read_images(step.observation)
+                self.transcript.observe(self.chat.encode_reply(observation, sample.tokens), images_in(observation))
             out_of_turns = len(self.steps) >= self.player.max_turns
             if out_of_turns or len(self.transcript.tokens) >= self.most_tokens:
                 await self._grade_unfinished(environment)
@@ -175,7 +181,7 @@ class _Episode:
             reason=reason,
             error=error or next((step.error for step in self.steps if step.error), None),
             row=self.task.row,
-            prompt=self.prompt,
+            prompt=without_images(self.prompt),
             completion=self.chat.answer_text(self.transcript.answer_tokens()) if several_turns else self.text,
         )
 

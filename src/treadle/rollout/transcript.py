@@ -16,8 +16,11 @@ class Transcript:
         self._logprobs: list[float] = []
         self._versions: list[int] = []
         self.routes: np.ndarray | None = None
+        self.images: tuple[bytes, ...] = ()
+        self._seen: tuple[bytes, ...] = ()
 
-    def observe(self, tokens: Sequence[int]) -> None:
+    def observe(self, tokens: Sequence[int], images: Sequence[bytes] = ()) -> None:
+        self.images += tuple(images)
         self.tokens += tokens
         self._logprobs += [0.0] * len(tokens)
         self._versions += [UNSAMPLED] * len(tokens)
@@ -27,7 +30,7 @@ class Transcript:
         self.tokens += sample.tokens
         self._logprobs += sample.logprobs
         self._versions += sample.versions
-        self.routes = sample.routes
+        self.routes, self._seen = sample.routes, self.images
 
     def reward_last_turn(self, reward: float | None) -> None:
         self.turns[-1] = Turn(self.turns[-1].start, self.turns[-1].end, reward)
@@ -48,5 +51,6 @@ class Transcript:
             versions=versions,
             turns=tuple(self.turns),
             routes=routes,
+            images=self._seen if self.turns else self.images,
             **fields,
         )

@@ -4,7 +4,7 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from treadle.chat_api.bodies import Body, ChatBody, TextBody
+from treadle.chat_api.bodies import Body, TextBody, VisionChatBody
 from treadle.chat_api.completion import Completion
 from treadle.chat_api.events import EventStream
 from treadle.chat_api.refusals import NotFound
@@ -37,7 +37,7 @@ async def completions(body: TextBody, request: Request, tenant: Tenant, service:
 
 
 @router.post("/chat/completions")
-async def chat_completions(body: ChatBody, request: Request, tenant: Tenant, service: TheService) -> Response:
+async def chat_completions(body: VisionChatBody, request: Request, tenant: Tenant, service: TheService) -> Response:
     return await _answer(body, request, tenant, service)
 
 

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
+from treadle.chat_api.prompts import read_ahead
 from treadle.chat_api.refusals import Refusal
 from treadle.chat_api.replies import while_connected
 from treadle.model.config import LoraConfig
@@ -64,6 +65,7 @@ async def close(service: TheService, session: Own) -> Response:
 async def sample(service: TheService, session: Own, body: Body, request: Request) -> Response:
     draw = decode(body, Draw)
     snapshot = service.snapshots.get(session.tenant, draw.snapshot) if draw.snapshot else None
+    await read_ahead(service.chat, draw.params.images, service.max_tokens)
     room = max(0, service.chat.context - len(draw.prompt))  # As in one process, an answer ends at the context.
     params = replace(draw.params, max_tokens=min(draw.params.max_tokens, room))
     return _reply(await while_connected(request.receive, service.sample(session.tenant, snapshot, draw.prompt, params)))

@@ -1,5 +1,7 @@
 """Loads a checkpoint with transformers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,15 +14,30 @@ from treadle.model.wrapped.probing import probe
 from treadle.model.wrapped.tower import Tower
 
 
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    were_shown = logging.is_progress_bar_enabled()
+    if were_shown:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_shown:
+            logging.enable_progress_bar()
+
+
 def load_wrapped(chat: Chat, device: torch.device, dtype: torch.dtype) -> Wrapped:
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     folder = model_folder(chat.model, weights=True, code=chat.remote_code)
     loader: Any = AutoModelForImageTextToText if chat.has_vision else AutoModelForCausalLM
     try:
-        model, report = loader.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=chat.remote_code, output_loading_info=True
-        )
+        with without_progress_bars():
+            model, report = loader.from_pretrained(
+                folder, dtype=dtype, use_safetensors=True, trust_remote_code=chat.remote_code, output_loading_info=True
+            )
     except MemoryError:
         raise
     except Exception as error:  # Each architecture fails in its own way.

@@ -61,7 +61,8 @@ def _stepwise(decoder: Wrapped, ids: Tensor, widths: list[int], padding: int, me
             memory.cache.reorder_cache(torch.tensor([1, 0], device=ids.device))
             ids = ids.flip(0)
         new = slice(end - width, end)
-        hidden = decoder(Grid(tokens=ids[:, new], positions=positions[:, new], mask=mask[:, :end], memory=memory))
+        seen = mask[:, :end] if padding else None
+        hidden = decoder(Grid(tokens=ids[:, new], positions=positions[:, new], mask=seen, memory=memory))
     return hidden[:, -1]
 
 

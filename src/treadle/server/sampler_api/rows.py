@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from treadle.chat.images import image_bytes
 from treadle.chat_api.prompts import TokenIds
 from treadle.chat_api.refusals import Refusal
 from treadle.settings import Settings
@@ -19,6 +20,8 @@ class SampledRow(Settings):
     temperature: float = Field(1.0, gt=0)
     routes: list[list[TokenIds]] | None = None
     """The experts to replay, if the model has any."""
+    images: tuple[str, ...] = ()
+    """The prompt's images, as data URLs."""
 
     @model_validator(mode="after")
     def _has_prompt(self) -> Self:
@@ -35,7 +38,14 @@ class SampledRow(Settings):
             routes = None if self.routes is None else np.array(self.routes)
         except ValueError as error:
             raise Refusal("A row's routes must be shaped [tokens - 1, layers, top_k].") from error
-        return Row(tokens=np.array(self.tokens), mask=mask, temperature=self.temperature, inputs=inputs, routes=routes)
+        return Row(
+            tokens=np.array(self.tokens),
+            mask=mask,
+            temperature=self.temperature,
+            inputs=inputs,
+            routes=routes,
+            images=tuple(map(image_bytes, self.images)),
+        )
 
 
 def sampled_row(prompt: list[int], sample: Sample, temperature: float) -> dict[str, Any]:

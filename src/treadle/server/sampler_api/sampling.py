@@ -7,7 +7,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
 from treadle.chat import Chat
-from treadle.chat_api.prompts import Messages, StopStrings, TokenIds, tokenized
+from treadle.chat.images import data_url, images_in
+from treadle.chat_api.prompts import MessagesWithImages, StopStrings, TokenIds, chat_tokens
+from treadle.chat_api.refusals import Refusal
 from treadle.chat_api.replies import json_reply, while_connected
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import snapshot_at
@@ -21,7 +23,7 @@ router = APIRouter()
 
 
 class SampleRequest(Settings):
-    messages: Messages | None = None
+    messages: MessagesWithImages | None = None
     prompt: str | None = None
     """A user's message; or plain text, if the model is used without a chat template."""
     token_ids: TokenIds | None = None
@@ -55,6 +57,7 @@ class SampleRequest(Settings):
             stop=self.stop,
             stop_ids=None if self.stop_ids is None else tuple(self.stop_ids),
             seed=self.seed,
+            images=images_in(self.messages or []),
         )
 
 
@@ -64,21 +67,24 @@ async def sample(model: str, body: SampleRequest, request: Request, tenant: Tena
     chat, params, prompt = service.chat, body.params(), body.token_ids
     snapshot = None if body.adapter_uri is None else snapshot_at(service, tenant, body.adapter_uri)
     if prompt is None:
-        prompt = await tokenized(chat.encode, body.messages or body.prompt, body.tools, max_tokens=service.max_tokens)
+        prompt = await chat_tokens(chat, body.messages or body.prompt or "", body.tools, service.max_tokens)
+    if params.n * sum(map(len, params.images)) > service.limits.body_mb * 2**20:
+        raise Refusal("Each sample's row repeats the images, and together they are over limits.body_mb. Ask for fewer.")
     samples = await while_connected(request.receive, service.sample(tenant, snapshot, prompt, params))
-    if sum(len(prompt) + len(each.tokens) for each in samples) <= INLINE_TOKENS:
+    if not params.images and sum(len(prompt) + len(each.tokens) for each in samples) <= INLINE_TOKENS:
         return _reply(chat, prompt, params, samples)
     return await asyncio.to_thread(_reply, chat, prompt, params, samples)
 
 
 def _reply(chat: Chat, prompt: list[int], params: SamplingParams, samples: list[Sample]) -> Response:
+    shown = {"images": [data_url(image) for image in params.images]} if params.images else {}
     sequences = [
         {
             "tokens": each.tokens,
             "logprobs": each.logprobs,
             "stop_reason": each.finish,
             "text": chat.turn_text(prompt, each.tokens, params.stop),
-            "row": sampled_row(prompt, each, params.temperature),
+            "row": sampled_row(prompt, each, params.temperature) | shown,
         }
         for each in samples
     ]

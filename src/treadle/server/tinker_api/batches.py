@@ -9,7 +9,9 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from tinker.proto import tinker_public_pb2 as pb
 
 from treadle.chat_api.refusals import Refusal
+from treadle.errors import TreadleError
 from treadle.server.service import Service
+from treadle.server.tinker_api.chunks import Picture, join_chunks, unknown_chunk
 from treadle.server.tinker_api.losses import TinkerLoss, choose_loss
 from treadle.types import PassResult, Row, Scores
 
@@ -41,15 +43,23 @@ def read_batch(request: pb.ForwardBackwardRequest, service: Service) -> Batch:
     room = service.limits.body_mb * 2**20
     for index, datum in enumerate(request.data):
         try:
-            tokens = _tokens(datum)
+            tokens, images = join_chunks(map(_chunk, datum.model_input), service)
+            if not len(tokens):
+                raise Refusal("It has no tokens.")
             service.check_length(len(tokens))
             shape = _shape(datum, len(tokens), request.loss_fn, batch.loss, service.limits.top_logprobs)
             if (room := room - 4 * math.prod(shape) * len(datum.loss_fn_inputs)) < 0:
                 raise Refusal("With its sparse tensors filled in, the batch is over limits.body_mb.")
             if len(batch.rows) >= service.limits.rows:
                 raise Refusal(f"The chunk is over {service.limits.rows} rows (limits.rows).")
-            batch.rows.extend(_rows(tokens, {name: _dense(each, shape) for name, each in datum.loss_fn_inputs.items()}))
-        except (Refusal, ValueError, IndexError) as error:  # NumPy raises the last two when sizes disagree.
+            inputs = {name: _dense(each, shape) for name, each in datum.loss_fn_inputs.items()}
+            batch.rows.extend(_rows(tokens, images, inputs))
+        except (
+            Refusal,
+            TreadleError,
+            ValueError,
+            IndexError,
+        ) as error:  # NumPy raises the last two when sizes disagree.
             raise Refusal(f"Datum {index} of its chunk cannot be used: {error}") from error
         batch.shapes.append(shape)
     return batch
@@ -77,13 +87,14 @@ def _forward_loss(loss: TinkerLoss, row: Row, scored: np.ndarray) -> float:
     return float(loss(Scores(logprobs=logprobs, entropy=zeros, inputs=inputs, row=zeros.long(), rows=1))[0])
 
 
-def _tokens(datum: pb.Datum) -> np.ndarray:
-    if others := {chunk.WhichOneof("chunk") for chunk in datum.model_input} - {"encoded_text"}:
-        raise Refusal(f"This server takes only text, not a chunk of type {others.pop()}.")
-    tokens = np.frombuffer(b"".join(chunk.encoded_text.tokens for chunk in datum.model_input), np.int32)
-    if not len(tokens):
-        raise Refusal("It has no tokens.")
-    return tokens
+def _chunk(chunk: pb.Chunk) -> np.ndarray | Picture:
+    if (kind := chunk.WhichOneof("chunk")) == "encoded_text":
+        return np.frombuffer(chunk.encoded_text.tokens, np.int32)
+    if kind != "image":
+        raise unknown_chunk(kind)
+    if chunk.image.HasField("override_dimensions"):
+        raise Refusal("This server does not support override_dimensions. Resize the image before sending it.")
+    return Picture(chunk.image.data, chunk.image.expected_tokens or None)
 
 
 def _shape(datum: pb.Datum, length: int, name: str, loss: TinkerLoss, most_targets: int) -> tuple[int, ...]:
@@ -115,7 +126,7 @@ def _dense(tensor: pb.Tensor, shape: tuple[int, ...]) -> np.ndarray:
     return dense
 
 
-def _rows(tokens: np.ndarray, inputs: dict[str, np.ndarray]) -> list[Row]:
+def _rows(tokens: np.ndarray, images: tuple[bytes, ...], inputs: dict[str, np.ndarray]) -> list[Row]:
     """A datum's entry i is about what follows token i, and a row's is about token i itself: so all moves along one."""
     padded = np.append(tokens, 0).astype(np.int64)
     mask = np.arange(len(padded)) > 0
@@ -124,6 +135,7 @@ def _rows(tokens: np.ndarray, inputs: dict[str, np.ndarray]) -> list[Row]:
         Row(
             tokens=padded,
             mask=mask,
+            images=images,
             targets=targets.astype(np.int64),
             inputs={name: values[column].astype(np.float32) for name, values in shifted.items()},
         )

@@ -1,8 +1,8 @@
 """The JSON that the SDK sends."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 
 from treadle.chat_api.refusals import Refusal
 
@@ -98,7 +98,11 @@ class CreateSampler(Body):
 
 
 class Chunk(Body):
-    tokens: list[int] = []
+    tokens: list[Annotated[int, Field(ge=-(2**63), lt=2**63)]] = []
+    data: Base64Bytes = b""
+    format: str | None = None
+    """Only a hint: an image's own header says what it is."""
+    expected_tokens: int | None = None
 
 
 class Prompt(Body):

@@ -3,15 +3,16 @@
 import asyncio
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from fastapi import APIRouter
 from tinker.proto import tinker_public_pb2 as pb
 
-from treadle.chat_api.refusals import Refusal
 from treadle.server.requests import Tenant, TheService
 from treadle.server.tinker_api.bodies import CreateSampler, SampleRequest
+from treadle.server.tinker_api.chunks import Picture, join_chunks, unknown_chunk
 from treadle.server.tinker_api.clients import Sampler, client_of
 from treadle.types.sampling import Sample, SamplingParams, TopLogprobs
 
@@ -41,10 +42,18 @@ async def asample(body: SampleRequest, service: TheService, tenant: Tenant) -> d
     client = client_of(service, tenant, body.sampling_session_id)
     snapshot = client.sampler(body.sampling_session_id).snapshot
     body.refuse_unsupported()
-    if others := {chunk.type for chunk in body.prompt.chunks} - {"encoded_text", None}:
-        raise Refusal(f"This server takes only text, not a chunk of type {others.pop()}.")
-    prompt = [token for chunk in body.prompt.chunks for token in chunk.tokens]
-    params = _params(body, service.chat.stop_ids, room=max(service.max_tokens - len(prompt), 0))
+    if others := {chunk.type for chunk in body.prompt.chunks} - {"encoded_text", "image", None}:
+        raise unknown_chunk(others.pop())
+    chunks = [
+        Picture(chunk.data, chunk.expected_tokens) if chunk.type == "image" else np.array(chunk.tokens, np.int64)
+        for chunk in body.prompt.chunks
+    ]
+    if any(isinstance(chunk, Picture) for chunk in chunks):
+        tokens, images = await asyncio.to_thread(join_chunks, chunks, service)
+    else:
+        tokens, images = join_chunks(chunks, service)
+    prompt = tokens.tolist()
+    params = replace(_params(body, service.chat.stop_ids, room=max(service.max_tokens - len(prompt), 0)), images=images)
     service.check_sampling(prompt, params)
 
     async def run() -> bytes:

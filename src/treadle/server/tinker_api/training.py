@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from treadle.model.config import LoraConfig, Target
+from treadle.model.loading import why_transformers
 from treadle.server.checkpoints import Kind
 from treadle.server.policies import Policy
 from treadle.server.requests import Tenant, TheService
@@ -32,7 +33,7 @@ async def create_model(body: bodies.CreateModel, service: TheService, tenant: Te
         switches: dict[Target, bool] = {
             "attention": asked.train_attn,
             "mlp": asked.train_mlp,
-            "experts": asked.train_mlp and service.chat.routing is not None,
+            "experts": asked.train_mlp and service.chat.routing is not None and not why_transformers(service.chat),
             "lm_head": asked.train_unembed,
         }
         lora = LoraConfig(rank=asked.rank, alpha=ALPHA, targets=tuple(name for name, on in switches.items() if on))
