@@ -275,6 +275,9 @@ def test_what_vllm_cannot_do_is_refused(attach, publish):
 def test_padding_rows_are_drawn_again_where_they_cannot_be_banned(attach, tmp_path, caplog):
     mock = Mock()
     mock.settings["speculative_config"] = {"method": "ngram"}
+    with pytest.raises(TreadleError, match="only at temperature 0"):
+        draw(attach(mock))
+    mock.settings["device_config"]["device"] = "cuda"
     sampler = attach(mock, chat=Chat(tiny.make_model(tmp_path, vocab_size=288)))
     assert "28 head rows" in caplog.text
     mock.hooks[GENERATE] = lambda _: setattr(mock, "token", 270 if len(mock.bodies(GENERATE)) == 1 else 7)

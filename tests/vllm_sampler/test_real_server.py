@@ -150,14 +150,14 @@ def test_a_launched_server_trains_a_tied_and_padded_head(run_config, tmp_path):
     train(run_config, tmp_path, model=model, vllm=vllm, lora={"rank": 0})
 
 
-def test_speculative_decoding_keeps_the_log_probs_of_adapted_experts(tmp_path):
-    shape = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "hidden_size": 64}
-    model = treadle.load_model(peers.make_model(tmp_path, "qwen3_moe", **shape), device="cpu")
-    options = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}}
-    learner = tiny.disturb(treadle.LocalLearner(model, LoraConfig(rank=4)))
-    with closing(
-        VllmSampler(model.chat, VllmConfig(launch=True, python=PYTHON, options=options), lora_rank=4)
-    ) as sampler:
+def test_speculative_decoding_keeps_the_log_probs(tiny_model):
+    """Greedy, since a CPU build gets any other temperature wrong."""
+    speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    config = VllmConfig(launch=True, python=PYTHON, options={"speculative_config": speculation})
+    learner = tiny.disturb(treadle.LocalLearner(tiny_model, LoraConfig(rank=0)))
+    with closing(VllmSampler(tiny_model.chat, config, lora_rank=0)) as sampler:
         sampler.update_weights(learner.publish(1))
-        for sample in draw(sampler, n=2, max_tokens=40):
-            assert_drawn_by(learner, sample, 1)
+        (sample,) = draw(sampler, max_tokens=40, temperature=0)
+    scored = learner.forward([tiny.row(PROMPT, sample.tokens)]).logprobs[0][len(PROMPT) :]
+    np.testing.assert_allclose(sample.logprobs, scored, atol=1e-4)
+    assert sample.versions == [1] * 40

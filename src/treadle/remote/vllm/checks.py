@@ -39,6 +39,8 @@ class Facts:
     nccl: bool
     scores_alone: bool
     """A CPU server with LoRA crashes if it scores a prompt in a batch with anything else."""
+    greedy_only: bool
+    """Speculative decoding on a CPU divides the logits by uninitialised memory in place of the temperature."""
     banned: range
     """Head rows that are not tokens, if the server can be told to leave them out."""
 
@@ -63,6 +65,7 @@ class Expectations:
         settings, chat = info["vllm_config"], self._chat
         model, lora = settings["model_config"], settings["lora_config"] or {}
         dtype = model["dtype"].removeprefix("torch.")
+        on_cpu = settings["device_config"]["device"] == "cpu"
         offers_nccl = (settings["weight_transfer_config"] or {}).get("backend") == "nccl"
         needs = {
             "--logprobs-mode processed_logprobs": model["logprobs_mode"] == "processed_logprobs",
@@ -93,7 +96,8 @@ class Expectations:
             batch=settings["scheduler_config"]["max_num_seqs"],
             sleeps=model["enable_sleep_mode"],
             nccl=offers_nccl and wants_nccl,
-            scores_alone=bool(lora) and settings["device_config"]["device"] == "cpu",
+            scores_alone=bool(lora) and on_cpu,
+            greedy_only=bool(settings["speculative_config"]) and on_cpu,
             banned=banned,
         )
 

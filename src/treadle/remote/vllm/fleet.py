@@ -35,7 +35,7 @@ class Fleet:
     async def start(self) -> None:
         for outcome in await asyncio.gather(*(each.prepare() for each in self.replicas), return_exceptions=True):
             if isinstance(outcome, ConnectionError):
-                raise TreadleError(f"{str(outcome).rstrip('.')}. Is it running?") from outcome
+                raise TreadleError(f"A server is not ready. {outcome}") from outcome
             if outcome is not None:
                 raise outcome
         self._watchers = [asyncio.create_task(replica.watch()) for replica in self.replicas]
@@ -93,7 +93,7 @@ class Fleet:
             if outcome is not None and not isinstance(outcome, ConnectionError):
                 raise outcome
         if None not in outcomes:
-            raise TreadleError(f"No sampler is left. The last one failed with: {outcomes[-1]}")
+            raise TreadleError(f"No sampler is left. The last one failed with: {outcomes[-1]}") from outcomes[-1]
 
     async def _replace_adapter(self, name: str, adapter: Snapshot | None) -> None:
         if old := self._adapters.pop(name, None):
@@ -114,6 +114,8 @@ class Fleet:
         if params.adapter is not None and params.adapter not in self.versions:
             hint = suggest(params.adapter, self.versions)
             raise TreadleError(f"No weights were published as {params.adapter!r}. {hint}")
+        if replica.facts.greedy_only and params.temperature and params.max_tokens > 1:
+            raise TreadleError("On a CPU, vLLM's speculative decoding is right only at temperature 0. Turn it off.")
         if len(prompt) > (context := replica.facts.context):
             raise TreadleError(f"The prompt has {len(prompt)} tokens, but vLLM's max_model_len is {context}.")
         params = replace(params, max_tokens=min(params.max_tokens, context - len(prompt)))

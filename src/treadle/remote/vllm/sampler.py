@@ -118,7 +118,7 @@ class VllmSampler:
         except TreadleError as error:
             if self._closed:
                 raise TreadleError("The sampler was closed.") from error
-            if self._launched and str(error).startswith("No sampler is left"):
+            if self._launched and isinstance(error.__cause__, ConnectionError):
                 raise TreadleError(f"{error} {self._launched.log_tail()}") from error
             raise
 
