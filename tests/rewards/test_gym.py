@@ -38,3 +38,22 @@ def test_a_run_trains_on_gym_tasks_and_refuses_other_data(run_config):
         treadle.train(run_config, {"reward": "gym"})
     run = treadle.train(run_config, {"reward": "gym", "data.train": "gym:chain_sum?size=8", "steps": 1})
     assert runs.steps(run)[0]["episodes/ungraded"] == 0
+
+
+def test_an_option_may_hold_a_plus():
+    tasks = treadle.load_tasks('gym:basic_arithmetic?operators=["+"]&size=3')
+    assert all("+" in task.prompt for task in tasks)
+
+
+def test_the_scorer_sees_the_question_that_was_asked_whatever_the_hash_seed():
+    tasks = treadle.load_tasks("gym:polynomial_multiplication?size=12")
+
+    async def rewards(grader):
+        return [(await grader.grade(task.answer, task)).reward for task in tasks]
+
+    with treadle.Grader("gym") as grader:
+        assert asyncio.run(rewards(grader)) == [1] * 12
+
+
+def test_an_answer_that_the_scorer_cannot_read_is_wrong_and_not_ungraded():
+    assert grade("gym:prime_factorization?size=1", lambda a: [a, "I do not know"]) == [1, 0]

@@ -1,6 +1,12 @@
 """reasoning-gym's generated tasks, named as `gym:task?option=value&option=value`."""
 
+import functools
+import importlib.util
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -13,23 +19,33 @@ DEFAULTS = {"seed": 0, "size": 2000}  # The library's own default seed is random
 
 def read_gym(location: str) -> Records:
     """The `gym` column says how to make the task again, for the `gym` reward."""
-    try:
-        from reasoning_gym.factory import DATASETS, create_dataset
-    except ImportError as error:
-        raise missing_extra(location, "gym") from error
-
+    if importlib.util.find_spec("reasoning_gym") is None:
+        raise missing_extra(location, "gym")
     name, _, query = location.removeprefix(PREFIX).partition("?")
-    if name not in DATASETS:
-        raise TreadleError(f"reasoning-gym has no task {name!r}. {suggest(name, DATASETS)}")
     try:
-        options = DEFAULTS | {key: _value(text) for key, text in parse_qsl(query, strict_parsing=True)}
-        dataset = create_dataset(name, **options)
-    except (TypeError, ValueError, AssertionError) as error:
+        pairs = parse_qsl(query.replace("+", "%2B"), strict_parsing=True)  # A plus is a plus, as in `operators`.
+    except ValueError as error:
         raise TreadleError(f"{location} has bad options: {error}") from error
-    for index in range(len(dataset)):
-        entry = dataset[index]
-        row = {"prompt": entry["question"], "answer": entry["answer"] or "", "gym": json.dumps([name, options, index])}
+    options = DEFAULTS | {key: _value(text) for key, text in pairs}
+    made = _generated(name, json.dumps(options))
+    if "known" in made:
+        raise TreadleError(f"reasoning-gym has no task {name!r}. {suggest(name, made['known'])}")
+    if "refusal" in made:
+        raise TreadleError(f"{location} has bad options: {made['refusal']}")
+    for index, (prompt, answer) in enumerate(made["rows"]):
+        row = {"prompt": prompt, "answer": answer, "gym": json.dumps([name, options, index])}
         yield row, f"{location}, row {index + 1}"
+
+
+@functools.lru_cache(maxsize=8)  # Training and evaluation often take slices of one source.
+def _generated(name: str, options: str) -> Any:
+    """Some generators walk over sets. Only with a fixed hash seed do the scorer and a resumed run get the same rows."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("gym_main.py")), name, options]
+    child = subprocess.run(command, env=os.environ | {"PYTHONHASHSEED": "0"}, capture_output=True, check=False)
+    if child.returncode:
+        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {child.returncode}"
+        raise TreadleError(f"reasoning-gym could not generate {name} with the options {options}: {cause}")
+    return json.loads(child.stdout)
 
 
 def _value(text: str) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -45,7 +46,11 @@ class Worker:
         self.stop()
         # In a session of its own, it is out of reach of the terminal's Ctrl-C.
         self._process = subprocess.Popen(
-            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            self._command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+            env=os.environ | {"PYTHONHASHSEED": "0"},  # As when reasoning-gym's rows were made.
         )
         try:
             async with asyncio.timeout(_START_SECONDS):

@@ -58,6 +58,9 @@ def gym_check() -> Check:
         entry, scoring = tasks[index], True
         try:
             return tasks.score_answer(given, entry)
+        except Exception:  # Some raise on a malformed answer. Left ungraded, it would never be discouraged.
+            tasks.score_answer(entry["answer"], entry)  # If the task's own answer raises too, the scorer is at fault.
+            return 0.0
         finally:
             scoring = False
 
