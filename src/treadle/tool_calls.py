@@ -31,9 +31,16 @@ class ToolCall:
 class Parsed:
     text: str = ""
     """What stands outside the calls."""
-    calls: list[ToolCall] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
-    """What is wrong with each call that is not in `calls`, in words for the model."""
+    attempts: list[ToolCall | str] = field(default_factory=list)
+    """Each call as it came, or what is wrong with it, in words for the model."""
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [attempt for attempt in self.attempts if isinstance(attempt, ToolCall)]
+
+    @property
+    def faults(self) -> list[str]:
+        return [attempt for attempt in self.attempts if isinstance(attempt, str)]
 
 
 def parse_calls(text: str, tools: Schemas = None) -> Parsed:
@@ -46,17 +53,17 @@ def parse_calls(text: str, tools: Schemas = None) -> Parsed:
         try:
             calls, at = _read(text, start, known)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
-            parsed.faults.append(f"The tool call is malformed: {error}.")
+            parsed.attempts.append(f"The tool call is malformed: {error}.")
             end = re.compile("</tool_call>|\\Z" if text.startswith("<tool_call>", start) else "</function>|\\Z")
             at = next(end.finditer(text, start)).end()
             continue
         for call in calls:
             if known and call.name not in known:
-                parsed.faults.append(f"There is no tool {call.name[:80]!r}. {suggest(call.name[:80], known)}")
+                parsed.attempts.append(f"There is no tool {call.name[:80]!r}. {suggest(call.name[:80], known)}")
             else:
-                parsed.calls.append(call)
+                parsed.attempts.append(call)
     parsed.text += text[at:]
-    if parsed.calls or parsed.faults:
+    if parsed.attempts:
         parsed.text = parsed.text.strip()
     return parsed
 

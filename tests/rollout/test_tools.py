@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import json
 import threading
+import weakref
 from functools import partial
 from typing import Literal
 
@@ -195,3 +197,48 @@ def test_twenty_turns_compute_each_token_once_and_score_as_sampled(chat):
     assert len(t.turns) == 20 and sampler._engine.computed_tokens == len(t.tokens) - 1
     (scored,) = treadle.LocalLearner(model).forward(treadle.Algorithm().rows([t])).logprobs
     np.testing.assert_allclose(scored, t.logprobs, atol=1e-4)
+
+
+def test_a_tool_that_finds_nothing_or_exits_is_answered_at_once(chat):
+    def find() -> int:
+        return next(iter(()))
+
+    async def parse() -> None:
+        raise SystemExit(2)
+
+    t = play(chat, [find, parse], call("find") + call("parse"), "5", limits=ToolLimits(seconds=5))
+    assert "Error: StopIteration" in t.completion and "exited with 2" in t.completion and t.reward == 1
+
+
+def test_results_keep_the_order_of_the_calls_when_one_is_malformed(chat):
+    t = play(chat, [add], call("nope") + call("add", a=41), "5")
+    assert t.completion.index("There is no tool") < t.completion.index("<tool_response>42")
+
+
+def test_a_submitted_number_is_graded_as_text(chat):
+    def finish(total: int):
+        return treadle.Submission(total)
+
+    assert play(chat, [finish], call("finish", total=5)).reward == 1
+
+
+def test_malformed_calls_are_no_way_around_a_penalty(chat):
+    class Strict(ToolEnvironment):
+        async def grade(self, answer):
+            return 1.0 if answer == "5" else -1.0
+
+    player = Player(partial(Strict, tools=[add]), Script(chat, call("nope")), SamplingParams(max_tokens=99))
+    (t,) = asyncio.run(player.play(Task("sum?"), "g", 0, 0))
+    assert (t.reason, t.reward) == ("bad_calls", -1)
+
+
+def test_tools_made_for_an_episode_are_not_kept_for_ever():
+    def made():
+        def tool() -> None: ...
+
+        Tool(tool)
+        return weakref.ref(tool)
+
+    first, *_ = [made() for _ in range(200)]
+    gc.collect()
+    assert first() is None

@@ -40,27 +40,30 @@ class ToolEnvironment:
 
     async def step(self, action: Action) -> Step:
         parsed, most = parse_calls(action.text, self.schemas), self._limits.calls_per_turn
-        counts = {"tool_calls": 0, "bad_calls": len(parsed.faults) + len(parsed.calls[most:])}
+        attempts, excess = parsed.attempts[:most], parsed.attempts[most:]
+        counts = {"tool_calls": 0, "bad_calls": sum(isinstance(each, str) for each in attempts) + len(excess)}
         if not action.finished:  # Nothing of a turn that was cut off is run, since the rest might have changed it.
             return Step(answer=parsed.text, counts=counts)
-        if not parsed.calls and not parsed.faults:
+        if not attempts:
             return await self._end(parsed.text, "answered", counts)
 
         results: list[tuple[str, str]] = []
-        for call in parsed.calls[:most]:  # In order, since a later call may depend on an earlier one.
+        for call in attempts:  # In order: one may depend on another, and most templates match results by place alone.
+            if isinstance(call, str):
+                results.append(("error", f"Error: {call}"))
+                continue
             result = await self._call(call)
             counts["bad_calls" if isinstance(result, BadArguments) else "tool_calls"] += 1
             if isinstance(result, Submission):
-                return await self._end(result.answer, "submitted", counts)
+                return await self._end(as_text(result.answer), "submitted", counts)
             results.append((call.name, f"Error: {result}" if isinstance(result, ToolError) else as_text(result)))
-        results += [("error", f"Error: {fault}") for fault in parsed.faults[:most]]
-        if parsed.calls[most:]:
+        if excess:
             results.append(("error", f"Error: only the first {most} calls of a turn are run."))
 
         self._turns += 1
         self._bad_turns = 0 if counts["tool_calls"] else self._bad_turns + 1
         if self._bad_turns >= self._limits.bad_turns:
-            return Step(answer="", reason="bad_calls", counts=counts)
+            return await self._end("", "bad_calls", counts)  # Left at 0, it could beat a wrong answer.
         messages = [self._message(index, *result) for index, result in enumerate(results)]
         return Step(observation=messages, answer="", counts=counts)
 

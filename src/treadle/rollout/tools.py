@@ -3,9 +3,10 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Annotated, Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -61,8 +62,12 @@ class Tool:
             raise BadArguments(f"Bad arguments for {self.name}. {'; '.join(faults)}.") from error
         fields = self._arguments.model_fields
         call = partial(self._function, **{str(fields[key].alias): getattr(checked, key) for key in fields})
-        result = call() if inspect.iscoroutinefunction(self._function) else await in_thread(partial(_no_exit, call))
-        return await result if inspect.isawaitable(result) else result
+        if inspect.iscoroutinefunction(self._function):
+            result = call()
+        else:
+            result = await in_thread(_as_tool_errors()(call))
+        with _as_tool_errors():
+            return await result if inspect.isawaitable(result) else result
 
 
 def as_text(result: Any) -> str:
@@ -71,11 +76,14 @@ def as_text(result: Any) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
-def _no_exit(call: Callable[[], Any]) -> Any:
+@contextmanager
+def _as_tool_errors() -> Iterator[None]:
     try:
-        return call()
-    except SystemExit as error:  # As argparse raises. It would end the thread, and leave the call unanswered.
+        yield
+    except SystemExit as error:  # As argparse raises. It would end the thread or the event loop.
         raise ToolError(f"The tool exited with {error.code!r}.") from error
+    except StopIteration as error:  # As `next` raises. No future can carry it, so the call would go unanswered.
+        raise ToolError(f"StopIteration: {error}") from error
 
 
 class _WithoutTitles(GenerateJsonSchema):
@@ -83,7 +91,7 @@ class _WithoutTitles(GenerateJsonSchema):
         return False
 
 
-@cache
+@lru_cache(maxsize=128)  # Bounded, since a closure is a new function in each episode, and holds on to its state.
 def _describe(function: Callable[..., Any], bound: bool) -> tuple[type[BaseModel], dict[str, Any]]:
     name, doc = function.__name__, inspect.getdoc(function) or ""
     section = _ARGUMENTS_SECTION.search(doc)
