@@ -212,3 +212,10 @@ def test_an_episode_of_several_rows_counts_once_in_its_group(run_config, tmp_pat
     for each in records:
         others = [r for (group, episode), r in rewards.items() if group == each["group"] and episode != each["episode"]]
         assert each["advantage"] == pytest.approx(each["reward"] - sum(others) / 3, abs=1e-5)
+
+
+def test_an_episode_that_fails_on_an_image_keeps_only_its_mark(engine):
+    task = Task([{"role": "user", "content": [{"type": "image", "image": b"pixels"}]}])
+    with Agent(lambda url, task: 1 / 0) as agent:
+        (t,) = asyncio.run(Player(agent, engine, SamplingParams()).play(task, "g", 0, 0))
+    assert (t.status, t.prompt) == ("failed", [{"role": "user", "content": [{"type": "image"}]}])

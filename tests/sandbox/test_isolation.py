@@ -50,7 +50,7 @@ def wait_until(condition):
 
 @pytest.mark.parametrize("kind", ["bubblewrap", "unsafe"])
 def test_the_shell_keeps_its_state_through_an_exit_and_a_timeout(kind, bubblewrap):
-    first = "mkdir 'a b'; cd 'a b'; x='1 $2'; export Y=2; z=(3 4); f() { echo five; }; exit 7"
+    first = "mkdir 'a b'; cd 'a b'; x='1 $2'; export Y=2; z=(3 4); f() { echo five; }; IFS=,; exit 7"
     show = 'basename "$PWD"; echo "$x" ${z[1]}; printenv Y; f'
     replies = use(bubblewrap(use=kind, seconds=2), ("shell", first), ("shell", "cd /; sleep 60"), ("shell", show))
     assert replies == ["[exit code 7]", "[stopped at the time limit]", "a b\n1 $2 4\n2\nfive\n"]

@@ -1,4 +1,5 @@
 import asyncio
+import resource
 from functools import partial
 
 import pytest
@@ -6,6 +7,9 @@ import pytest
 from treadle import SamplingParams, Task
 from treadle.engine.native import NativeSampler
 from treadle.errors import TreadleError
+from treadle.loop.config_files import load_config
+from treadle.loop.environments import Environments
+from treadle.loop.warmup import warmup_config
 from treadle.rollout.environment import CALL_DEADLINE
 from treadle.rollout.episode import Player
 from treadle.rollout.sandbox import CommandResult, SandboxConfig, Sandboxes, Workspace
@@ -140,3 +144,29 @@ def test_no_isolation_comes_with_a_warning_and_a_wrong_name_with_a_hint(caplog):
         Sandboxes(SandboxConfig(use="bubblewarp"))
     with pytest.raises(TreadleError, match="has no start or run method"):
         own("BadSetUp")
+
+
+def test_a_thousand_sandboxes_have_room_for_their_sockets():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    try:
+        own("Own")
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1024
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def with_own_sandbox(changes):
+    data = {"model": "any", "reward": "exact", "data": {"train": "rows.jsonl"}, "environment": {"tools": ["python"]}}
+    return load_config(data, {"sandbox.use": f"{__file__}:Own"} | changes)
+
+
+def test_a_warm_up_with_no_evaluation_keeps_the_runs_sandbox():
+    config = with_own_sandbox({"warmup.data": "shown.jsonl"})
+    assert warmup_config(config).sandbox == config.sandbox
+
+
+def test_a_commands_time_is_not_silently_cut_to_a_calls():
+    with pytest.raises(TreadleError, match=r"Raise environment\.limits\.seconds"):
+        Environments(with_own_sandbox({"sandbox.seconds": 300}))
+    Environments(with_own_sandbox({"sandbox.seconds": 300, "environment.limits.seconds": 310})).close()

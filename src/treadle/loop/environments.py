@@ -76,6 +76,12 @@ class Environments(ExitStack):
                 raise TreadleError(f"Unknown tool {name!r}. {hint} Your own is written as file.py:function.")
             tools.append(name if name in SANDBOXED else Tool(submit if name == "submit" else load_callable(name)))
         sandboxes = self._sandboxes if set(SANDBOXED) & set(self._config.tools) else None
+        seconds = self._sandbox_config.seconds
+        if sandboxes and seconds > max(self._config.limits.seconds, SandboxConfig().seconds):
+            raise TreadleError(
+                f"sandbox.seconds is {seconds:g}, but a tool's call is stopped after {self._config.limits.seconds:g}. "
+                "Raise environment.limits.seconds."
+            )
         self._wanted_limits = True
         factory = partial(_ConfiguredTools, tools=tools, sandboxes=sandboxes, limits=self._config.limits)
         self._schemas = factory(Task("")).schemas

@@ -32,6 +32,8 @@ FOR_EVALUATION = ("reward", "data.eval", "environment.", "sandbox.", "eval.", *O
 def warmup_config(config: Config) -> Config:
     """It is scored as the run is, so its step 0 is the model before the warm-up."""
     warmup, kept = config.warmup, SHARED + (FOR_EVALUATION if config.data.eval else ())
+    if config.environment.tools:  # They are set up even where they are only shown.
+        kept += ("environment.limits.", "sandbox.")
     values = {
         key: value for key, value in flatten(config.model_dump()).items() if key.startswith(kept) and value is not None
     }

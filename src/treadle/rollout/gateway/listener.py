@@ -1,7 +1,6 @@
 """One HTTP server on loopback for all episodes, each of which has a secret path on it."""
 
 import contextlib
-import resource
 import secrets
 import socket
 import threading
@@ -13,10 +12,10 @@ import uvicorn
 from treadle.background import LoopThread
 from treadle.rollout.gateway.routes import Routes
 from treadle.rollout.gateway.session import Session
+from treadle.rollout.open_files import allow_more_files
 
 HOST = "127.0.0.1"
 CLOSE_SECONDS = 5.0
-OPEN_FILES = 10240
 
 
 class Listener:
@@ -55,16 +54,9 @@ class Listener:
             if self._server.should_exit:
                 raise RuntimeError("The gateway is closed.")
             if self._serving is None:
-                _allow_more_files()
+                allow_more_files()
                 listening = socket.create_server((HOST, 0), backlog=4096)
                 listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Without it replies lag.
                 self._port = listening.getsockname()[1]
                 self._serving = self._loop.submit(self._server.serve([listening]))
             return self._port
-
-
-def _allow_more_files() -> None:
-    """Each episode holds several sockets or pipes, and the usual soft limit is 1,024, or even 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < OPEN_FILES:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, OPEN_FILES) if hard > 0 else OPEN_FILES, hard))

@@ -8,6 +8,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from treadle.chat.images import without_images
 from treadle.chat_api.bodies import ChatBody
 from treadle.chat_api.calls import Reply
 from treadle.chat_api.completion import read_reply
@@ -192,7 +193,7 @@ class Session:
                 reason=reason,
                 error=grade.error,
                 row=self._task.row,
-                prompt=row.opening or self._task.prompt,
+                prompt=row.opening or without_images(self._task.prompt),
                 completion=self.chat.answer_text(row.transcript.answer_tokens()),
             )
             for part, row in enumerate(rows)

@@ -11,6 +11,7 @@ from typing import Any
 from treadle import plugins
 from treadle.errors import TreadleError
 from treadle.rollout.environment import CALL_DEADLINE
+from treadle.rollout.open_files import allow_more_files
 from treadle.rollout.sandbox.bubblewrap import REMEDY, Bubblewrap
 from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.rollout.sandbox.protocol import CommandResult, Sandbox
@@ -31,6 +32,7 @@ class Sandboxes:
         self._kind = _kind(self.config.use)
         self._open: set[_Tracked] = set()
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+        allow_more_files()
         if self._kind is Unsafe:
             log.warning(
                 'sandbox.use is "unsafe": the model\'s code can read and change your files and reach the network. '

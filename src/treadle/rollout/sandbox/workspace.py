@@ -14,7 +14,7 @@ __command=$(cat)
 __state=${TMPDIR:-/tmp}/.shell-state
 __save() {
   local __name
-  for __name in $(compgen -v); do
+  compgen -v | while IFS= read -r __name; do
     case $__name in
       _ | __command | __state | __name | BASH* | FUNCNAME | PIPESTATUS | GROUPS | DIRSTACK | SHELLOPTS | SHLVL) ;;
       *RANDOM | *SECONDS | EPOCHREALTIME | LINENO | HISTCMD | PPID | UID | EUID | PWD) ;;
