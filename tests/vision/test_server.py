@@ -35,16 +35,16 @@ def test_the_sampler_api_and_openai_see_the_image_and_the_row_trains(server, pro
         httpx.Client(base_url=server.url, headers=KEY) as http,
         openai.OpenAI(base_url=f"{server.url}/v1", api_key="k") as client,
     ):
-        (sample,) = http.post(f"/v1/samplers/{server.model}/sample", json=asked).raise_for_status().json()["sequences"]
+        (sample,) = http.post(f"/samplers/{server.model}/sample", json=asked).raise_for_status().json()["sequences"]
         expected = seeing_oracle.logprobs(prompt + sample["tokens"], [IMAGE])[len(prompt) :]
         np.testing.assert_allclose(sample["logprobs"], expected, atol=1e-4)
         (choice,) = client.chat.completions.create(model=server.model, logprobs=True, **asked).choices
         np.testing.assert_allclose([each.logprob for each in choice.logprobs.content], expected, atol=1e-4)
 
-        session = http.post("/v1/sessions").json()["id"]
-        adapter = http.post(f"/v1/sessions/{session}/adapters", json={}).json()["id"]
+        session = http.post("/sessions").json()["id"]
+        adapter = http.post(f"/sessions/{session}/adapters", json={}).json()["id"]
         batch = {"rows": [sample["row"]], "advantages": [1.0]}
-        loss = http.post(f"/v1/adapters/{adapter}/forward_backward", json=batch).json()["loss"]
+        loss = http.post(f"/adapters/{adapter}/forward_backward", json=batch).json()["loss"]
         assert loss == pytest.approx(-1, abs=1e-3)  # Every ratio is 1, so the learner saw what the sampler saw.
 
 

@@ -23,7 +23,7 @@ class Vision:
         if not transformers.utils.is_vision_available():
             raise missing_extra("An image", "vision")
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
-        kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+        kind: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
         if kind and (
             special := [name for name in _SPECIAL_INPUTS if name in inspect.signature(kind.forward).parameters]
         ):

@@ -9,7 +9,7 @@ from treadle.errors import missing_extra
 
 COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
 SIDES = {"circle": 64, "square": 4, "triangle": 3}
-QUESTION = "What colour and shape is this? Answer in two words."
+QUESTION = "Name the colour and the shape."
 SIZE = 128
 
 TEST_ROWS = 6

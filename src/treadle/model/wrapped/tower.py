@@ -37,7 +37,7 @@ class Tower:
     @contextmanager
     def showing(self, model: Any, images: Sequence[Placed]) -> Iterator[None]:
         """Puts features in place of embeddings. Any other placeholder, such as a sampled one, stays a plain token."""
-        features = torch.cat([self._encode(model, each)[each.slots >= 0] for each in images])
+        features = torch.cat([self._encode(model, each)[torch.from_numpy(each.slots >= 0)] for each in images])
         slots = np.concatenate([each.slots[each.slots >= 0] for each in images])
         slots, first = np.unique(slots, return_index=True)  # Rows that share a prefix name its slots again.
 
