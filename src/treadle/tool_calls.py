@@ -144,7 +144,8 @@ def _read_json(text: str, at: int) -> tuple[list[ToolCall], int]:
 
 
 def _read_xml(text: str, function: re.Match[str], known: Mapping[str, Any]) -> tuple[list[ToolCall], int]:
-    name, at, arguments = function[1].strip(), function.end(), {}
+    name, at = function[1].strip(), function.end()
+    arguments: Any = {}
     if text.startswith("{", at):
         arguments, at = _JSON.raw_decode(text, at)
     properties = (known.get(name, {}).get("parameters") or {}).get("properties", {})
