@@ -285,6 +285,12 @@ def test_padding_rows_are_drawn_again_where_they_cannot_be_banned(attach, tmp_pa
     assert len({body["sampling_params"]["seed"] for body in mock.bodies(GENERATE)}) == 2
 
 
+def test_a_cpu_server_that_would_keep_its_tied_head_is_refused_whole_models(attach, tmp_path):
+    model = treadle.load_model(tiny.make_model(tmp_path, tie_word_embeddings=True), device="cpu")
+    with pytest.raises(TreadleError, match="tied head"):
+        attach(Mock(), chat=model.chat).update_weights(treadle.LocalLearner(model, LoraConfig(rank=0)).publish())
+
+
 def test_routes_arrive_and_earlier_turns_keep_theirs(attach, tmp_path):
     folder = tiny.make_model(tmp_path, "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
     sampler = attach(mock := Mock(), chat=Chat(folder))

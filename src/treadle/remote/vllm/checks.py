@@ -37,6 +37,7 @@ class Facts:
     batch: int
     sleeps: bool
     nccl: bool
+    on_cpu: bool
     scores_alone: bool
     """A CPU server with LoRA crashes if it scores a prompt in a batch with anything else."""
     greedy_only: bool
@@ -96,6 +97,7 @@ class Expectations:
             batch=settings["scheduler_config"]["max_num_seqs"],
             sleeps=model["enable_sleep_mode"],
             nccl=offers_nccl and wants_nccl,
+            on_cpu=on_cpu,
             scores_alone=bool(lora) and on_cpu,
             greedy_only=bool(settings["speculative_config"]) and on_cpu,
             banned=banned,

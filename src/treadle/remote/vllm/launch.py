@@ -20,6 +20,7 @@ from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.hub import model_folder
 from treadle.remote.vllm.config import KEY_VARIABLE, VllmConfig, flag_name
+from treadle.remote.vllm.tied_head import is_tied, untied_copy
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The values that vLLM takes for its largest rank."""
@@ -83,7 +84,13 @@ class Launched:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, self.key, self._log = f"http://127.0.0.1:{port}", secrets.token_hex(16), scratch / "vllm.log"
-        flags = server_flags(chat, config, lora_rank, dtype, torch.cuda.is_available() or bool(config.devices))
+        cuda = torch.cuda.is_available() or bool(config.devices)
+        flags = server_flags(chat, config, lora_rank, dtype, cuda)
+        self.untied = (
+            None if cuda or lora_rank or not is_tied(chat.model) else untied_copy(chat.model, scratch / "model")
+        )
+        if self.untied:
+            flags = [f"--model={self.untied}" if flag.startswith("--model=") else flag for flag in flags]
         environment = server_environment(config, self.key, deterministic)
         environment["PATH"] = f"{Path(python).absolute().parent}{os.pathsep}{environment.get('PATH', os.defpath)}"
         keeper = [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(os.getpid()), str(scratch)]

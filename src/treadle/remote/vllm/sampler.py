@@ -24,6 +24,7 @@ from treadle.remote.vllm.fleet import Fleet
 from treadle.remote.vllm.launch import Launched
 from treadle.remote.vllm.replica import OURS
 from treadle.remote.vllm.snapshots import Snapshots
+from treadle.remote.vllm.tied_head import is_tied
 from treadle.remote.vllm.wire import check_request
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
 from treadle.types.sampling import OnToken, replay_tokens
@@ -54,6 +55,7 @@ class VllmSampler:
                     chat, config, folder, lora_rank=lora_rank, dtype=dtype, deterministic=deterministic
                 )
                 stack.callback(self._launched.close)
+                self._snapshots.with_head = self._launched.untied is not None
                 urls, key = (self._launched.url,), self._launched.key
             clients = [Client(url, key, config.control_seconds) for url in urls]
             self._fleet = Fleet(chat, clients, expectations, config.request_seconds)
@@ -78,6 +80,11 @@ class VllmSampler:
         """A whole model takes effect from the next token, and an adapter from the next request."""
         with self._updating:
             facts = [replica.facts for replica in self._fleet.replicas]
+            at_risk = weights.lora_alpha is None and not self._snapshots.with_head and any(f.on_cpu for f in facts)
+            if at_risk and is_tied(self.chat.model):
+                raise TreadleError(
+                    "On a CPU, vLLM would keep this model's old tied head. Train with LoRA, or set vllm.launch."
+                )
             dtypes, by_nccl = {each.dtype for each in facts}, [each.nccl for each in facts]
             dtype = getattr(torch, dtypes.pop()) if len(dtypes) == 1 else torch.float32
             snapshot = self._snapshots.take(weights, dtype, on_disk=not all(by_nccl), in_memory=any(by_nccl))

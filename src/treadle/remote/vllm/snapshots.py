@@ -18,6 +18,7 @@ from treadle.model.loading import empty_decoder
 from treadle.model.lora import PEFT_PREFIX, Adapter, peft_rank, target_of
 from treadle.model.peft_files import write_peft
 from treadle.model.weights import check_complete, checkpoint_views, write_tensors
+from treadle.remote.vllm.tied_head import EMBEDDING, HEAD
 from treadle.types import Weights
 
 SHARD_BYTES = 2**30
@@ -44,6 +45,8 @@ class Snapshots:
 
     def __init__(self, chat: Chat, folder: Path, lora_rank: int) -> None:
         self._chat, self._folder, self._lora_rank, self._serials = chat, folder, lora_rank, count(1)
+        self.with_head = False
+        """Whether the server holds a tied head apart from the embedding."""
         self._first_model: Mapping[str, Tensor] | None = None
 
     def take(self, weights: Weights, dtype: torch.dtype, *, on_disk: bool, in_memory: bool) -> Snapshot:
@@ -91,6 +94,8 @@ class Snapshots:
         shapes = {}
         for index, shard in enumerate(_shards(weights.tensors, dtype)):
             shapes |= {name: tensor.to("meta") for name, tensor in shard.items()}
+            if self.with_head and EMBEDDING in shard:
+                shard[HEAD] = shard[EMBEDDING].clone()
             if on_disk:
                 write_tensors(shard, snapshot.folder / f"model-{index:05}.safetensors")
             if in_memory:
