@@ -89,6 +89,14 @@ class Chat:
             raise TreadleError(f"{self.model} reads only text. For images, choose a vision-language model.")
         return Vision(self.model, model_folder(self.model), self.config.image_options, self.remote_code)
 
+    def check_prompt(self, prompt: Sequence[int]) -> None:
+        if not prompt:
+            raise TreadleError("The prompt has no tokens.")
+        if min(prompt) < 0 or max(prompt) >= self.vocab_size:
+            raise TreadleError(f"The prompt has token ids outside the vocabulary of {self.vocab_size}.")
+        if len(prompt) > self.context:
+            raise TreadleError(f"The prompt has {len(prompt)} tokens, but the model's context is {self.context}.")
+
     def locate_images(self, tokens: Sequence[int] | np.ndarray, images: Sequence[bytes]) -> list[np.ndarray]:
         """Where each image lies among the tokens. It is an error if one is unreadable or has no place."""
         return self.vision.locate(tokens, images) if images else []

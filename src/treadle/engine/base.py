@@ -58,12 +58,7 @@ class BaseEngine(ABC, Generic[D]):
     def check(self, request: Request) -> None:
         """Refuses a request that could never run, so that none fails once it is accepted."""
         prompt, chat, adapter = request.prompt, request.chat, request.params.adapter
-        if not prompt:
-            raise TreadleError("The prompt has no tokens.")
-        if min(prompt) < 0 or max(prompt) >= chat.vocab_size:
-            raise TreadleError(f"The prompt has token ids outside the vocabulary of {chat.vocab_size}.")
-        if len(prompt) > chat.context:
-            raise TreadleError(f"The prompt has {len(prompt)} tokens, but the model's context is {chat.context}.")
+        chat.check_prompt(prompt)
         if (routes := request.params.prompt_routes) is not None:
             fault = chat.routing.fault(routes, min(len(routes), len(prompt))) if chat.routing else "it has no experts"
             if fault:
