@@ -33,7 +33,7 @@ import pathlib, sys, types
 from treadle.remote.vllm.config import VllmConfig
 from treadle.remote.vllm.launch import Launched
 config = VllmConfig(launch=True, python=sys.argv[2], options={"stall": True})
-chat = types.SimpleNamespace(model=sys.argv[1], routing=None)
+chat = types.SimpleNamespace(model=sys.argv[1], routing=None, remote_code=False)
 Launched(chat, config, pathlib.Path(sys.argv[3]), lora_rank=0, dtype="auto", deterministic=False)
 """
 

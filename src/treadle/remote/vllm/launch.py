@@ -43,6 +43,8 @@ def server_flags(chat: Chat, config: VllmConfig, lora_rank: int, dtype: str, cud
         "enable-prompt-tokens-details": True,
         "disable-uvicorn-access-log": True,
     }
+    if chat.remote_code:
+        flags["trust-remote-code"] = True
     if lora_rank:
         # Answers under way keep the adapter that they began with, so a batch can hold several versions.
         flags |= {"enable-lora": True, "max-lora-rank": next(r for r in RANKS if r >= lora_rank), "max-loras": 4}

@@ -91,7 +91,7 @@ class Snapshots:
     def _take_model(
         self, weights: Weights, snapshot: Snapshot, dtype: torch.dtype, on_disk: bool, in_memory: bool
     ) -> None:
-        shapes = {}
+        shapes: dict[str, Tensor] = {}
         for index, shard in enumerate(_shards(weights.tensors, dtype)):
             shapes |= {name: tensor.to("meta") for name, tensor in shard.items()}
             if self.with_head and EMBEDDING in shard:

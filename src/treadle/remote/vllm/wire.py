@@ -21,14 +21,9 @@ LEAST_TEMPERATURE = 0.01
 
 
 def check_request(chat: Chat, prompt: list[int], params: SamplingParams) -> None:
-    if getattr(params, "images", None):
+    if params.images:
         raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
-    if not prompt:
-        raise TreadleError("The prompt has no tokens.")
-    if min(prompt) < 0 or max(prompt) >= chat.vocab_size:
-        raise TreadleError(f"The prompt has token ids outside the vocabulary of {chat.vocab_size}.")
-    if len(prompt) > chat.context:
-        raise TreadleError(f"The prompt has {len(prompt)} tokens, but the model's context is {chat.context}.")
+    chat.check_prompt(prompt)
     if 0 < params.temperature < LEAST_TEMPERATURE:
         raise TreadleError(f"vLLM would raise a temperature of {params.temperature} to 0.01. Use that, or 0.")
     if (routes := params.prompt_routes) is not None:
