@@ -74,6 +74,7 @@ class Expectations:
             f"--enable-lora, and --max-lora-rank {self._lora_rank} or more": (
                 lora.get("max_lora_rank", 0) >= self._lora_rank
             ),
+            "--no-enable-chunked-prefill": not (on_cpu and settings["scheduler_config"].get("enable_chunked_prefill")),
             "no --lora-target-modules": not (self._lora_rank and lora.get("target_modules")),
             "VLLM_BATCH_INVARIANT=1": not self._deterministic or info["vllm_env"].get("VLLM_BATCH_INVARIANT"),
             """--weight-transfer-config '{"backend": "nccl"}'""": offers_nccl or self._config.transfer != "nccl",

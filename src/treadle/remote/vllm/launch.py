@@ -50,7 +50,8 @@ def server_flags(chat: Chat, config: VllmConfig, lora_rank: int, dtype: str, cud
         flags |= {"enable-lora": True, "max-lora-rank": next(r for r in RANKS if r >= lora_rank), "max-loras": 4}
         flags |= {"enable-mixed-moe-lora-format": True} if chat.routing else {}
     if not cuda:
-        flags["enforce-eager"] = True
+        # There, a seeded request crashes the engine if its prompt is read in chunks.
+        flags |= {"enforce-eager": True, "enable-chunked-prefill": False}
     elif not config.devices:
         flags |= {"enable-sleep-mode": True, "gpu-memory-utilization": 0.4}
     if cuda and chat.routing:

@@ -72,7 +72,12 @@ class VllmSampler:
     ) -> list[Sample]:
         tokens = [int(token) for token in prompt]
         check_request(self.chat, tokens, params)
-        samples = await asyncio.wrap_future(self._submit(self._fleet.sample(tokens, params, scope)))
+        try:
+            samples = await asyncio.wrap_future(self._submit(self._fleet.sample(tokens, params, scope)))
+        except asyncio.CancelledError:
+            if self._closed and (caller := asyncio.current_task()) and not caller.cancelling():
+                raise TreadleError("The sampler was closed.") from None
+            raise
         replay_tokens(samples, on_token)
         return samples
 
@@ -118,10 +123,6 @@ class VllmSampler:
     async def _explained(self, work: Coroutine[Any, Any, T]) -> T:
         try:
             return await work
-        except asyncio.CancelledError:
-            if self._closed:
-                raise TreadleError("The sampler was closed.") from None
-            raise
         except TreadleError as error:
             if self._closed:
                 raise TreadleError("The sampler was closed.") from error
