@@ -1,6 +1,7 @@
 """Environments that tests name in configs."""
 
 import asyncio
+import random
 import time
 from pathlib import Path
 
@@ -109,4 +110,15 @@ class Gated(Letters):
         while steps_made + 1 == self.gated_step and not (self.folder / "open").exists():
             (self.folder / "waiting").touch()
             await asyncio.sleep(0.05)
+        return await super().step(action)
+
+
+class Jittery(Letters):
+    """Takes a different time in each run, so that the engine's batches differ."""
+
+    def __init__(self, task):
+        super().__init__(task, turns=2)
+
+    async def step(self, action):
+        await asyncio.sleep(random.random() / 100)
         return await super().step(action)

@@ -29,7 +29,7 @@ def test_every_link_resolves_and_every_page_is_listed(page):
 def test_every_recipe_and_server_key_is_listed():
     recipes, server = ((ROOT / "docs" / name).read_text() for name in ("configuration.md", "server.md"))
     assert [name for name in recipe_names() if f"| `{name}` |" not in recipes] == []
-    own = [key for key, _ in config_keys(ServerConfig) if not key.startswith(("chat.", "engine.", "learner."))]
+    own = [key for key, _ in config_keys(ServerConfig) if not key.startswith(("chat.", "engine.", "learner.", "vllm.", "cluster."))]
     assert [key for key in own if f"| `{key}` |" not in server] == []
 
 

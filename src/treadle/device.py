@@ -13,6 +13,7 @@ from typing import ParamSpec, TypeVar
 import psutil
 import torch
 
+from treadle.environ import DETERMINISTIC, with_variables
 from treadle.errors import TreadleError
 
 P = ParamSpec("P")
@@ -45,7 +46,10 @@ def choose_device(name: str = "auto") -> torch.device:
         raise TreadleError(f"device is {name!r}. Choose auto, cpu, cuda or cuda:N.")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise TreadleError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} CUDA devices.")
-    return torch.device("cuda", int(index or 0)) if kind == "cuda" else torch.device("cpu")
+    if kind == "cpu":
+        return torch.device("cpu")
+    on_device_thread(torch.cuda.set_device)(int(index or 0))  # Triton and CUDA graphs go by the thread's own device.
+    return torch.device("cuda", int(index or 0))
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -66,6 +70,27 @@ def free_memory(device: torch.device) -> int:
     if limit.is_file() and (text := limit.read_text().strip()).isdigit():
         return max(0, min(available, int(text) - psutil.Process().memory_info().rss))
     return available
+
+
+def total_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+
+
+@contextlib.contextmanager
+def repeatable_sums(wanted: bool) -> Iterator[None]:
+    """Keeps torch from adding up a gradient with atomics, in whatever order its threads arrive."""
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True)
+    try:
+        with with_variables(DETERMINISTIC):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from treadle.environ import with_variables
+
 LOOPBACK = "127.0.0.1"
 # Ray's CPUs only limit how many actors it places. TransferQueue reserves three, however few the machine has.
 FOR_A_QUEUE = {"num_cpus": 4, "object_store_memory": 200 << 20}
@@ -37,7 +39,7 @@ def ray_session(address: str | None = None, port: int | None = None, cpus: int |
                 "include_dashboard": False,
                 "_temp_dir": scratch,
             }
-        with _environment(variables):  # Ray's processes inherit it, and pass it to their workers.
+        with with_variables(variables):  # Ray's processes inherit it, and pass it to their workers.
             import ray
 
             stack.callback(ray.shutdown)
@@ -58,15 +60,3 @@ def _scratch_home(folder: str) -> dict[str, str]:
             token.write_text(secrets.token_hex(32))
         variables["RAY_AUTH_TOKEN_PATH"] = str(token)
     return variables
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)

@@ -8,6 +8,7 @@ import peft
 import pytest
 import runs
 import tiny
+import tiny_vision
 
 import treadle
 from treadle.recipes import orders, recipe_names
@@ -169,6 +170,8 @@ def test_every_recipe_trains(name, run_config, tmp_path, request):
         changes["model"] = tiny.make_model(tmp_path / "long", max_position_embeddings=4096)
     if recipe.warmup.data:
         changes["warmup.steps"] = 1
+    if name == "shapes":
+        changes["model"] = tiny_vision.make_model(tmp_path / "seeing")
     if name == "coding":
         request.getfixturevalue("bubblewrap")
     if treadle.load_config(name).data.train.startswith("hf:"):

@@ -54,7 +54,7 @@ def test_two_ranks_and_two_samplers_match_one_process_and_resume_on_it(run_confi
 
 def test_fault_43_a_killed_sampler_and_a_killed_rank_lose_nothing(run_config, address, tmp_path, caplog):
     caplog.set_level(logging.INFO, "treadle")
-    config = run_config | {"reward": None, "checkpoint": {"every": 2}}
+    config = run_config | {"reward": None, "checkpoint": {"every": 2}, "deterministic": True}
     config["environment"] = {"use": f"{ENVIRONMENTS}:Gated", "options": {"folder": str(tmp_path), "step": 2}}
     config["rollout"] |= {"max_tokens": 300, "stop": ["a", "e", "i", "o", "u", "1", "2", "3"]}
 
@@ -70,7 +70,8 @@ def test_fault_43_a_killed_sampler_and_a_killed_rank_lose_nothing(run_config, ad
     placed = treadle.train(config, {"cluster": {"address": address, "learners": 2, "samplers": 2}, "steps": 5})
     assert "Sampler 0 died" in caplog.text and "Sampler 1 died" in caplog.text
     assert re.search(r"Learner rank \d (died|is stuck).*Starting again from step [24]", caplog.text)
-    assert runs.steps(placed)[-1]["ledger/trained"] == 5 * 16
+    assert runs.steps(placed)[-1]["ledger/trained"] == runs.steps(placed)[-1]["ledger/started"] == 5 * 16
+    assert {step["gap/mean_abs"] for step in runs.steps(placed)} == {0}  # Bit-exact mode has reached every actor.
     runs.assert_same_run(placed.path, treadle.train(config, {"out": tmp_path / "alone", "steps": 5}).path)
     runs.wait_until(lambda: not any(map(psutil.pid_exists, pids(caplog, "Learner") + pids(caplog, "Sampler"))))
 

@@ -113,7 +113,8 @@ def trainable(model):
 @pytest.mark.parametrize(("budget", "recompute"), [(1, False), (45, True), (10_000, False)])
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize(
-    ("family", "shape"), [("llama", {"tie_word_embeddings": True, "attention_bias": True}), ("qwen3", {"head_dim": 8})]
+    ("family", "shape"),
+    [("llama", {"tie_word_embeddings": True, "attention_bias": True}), ("qwen3", {"head_dim": 8}), ("gemma2", {})],
 )
 def test_the_gradient_is_that_of_unpacked_rows(new_learner, family, shape, policy, budget, recompute, tmp_path):
     folder, rows = tiny.make_model(tmp_path / "model", family, pad_token_id=None, **shape), branching_rows(budget)

@@ -108,7 +108,6 @@ def edit_config(folder, **changes):
         (lambda f: edit_weights(f, lambda t: t.update(extra=torch.ones(1))), "holds extra"),
         (lambda f: edit_config(f, intermediate_size=64), r"needs \["),
         (lambda f: edit_config(f, quantization_config={"bits": 4}), "quantized"),
-        (lambda f: edit_config(f, hidden_act="gelu"), "activation"),
         (lambda f: (f / "model.safetensors").write_bytes(b"half a download"), "damaged"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickles are never loaded"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),

@@ -106,7 +106,10 @@ def test_paged_attention(fast, lengths, window, width):
 @pytest.mark.parametrize("output", [0, 1], ids=["logprobs", "entropy"])
 def test_frozen_head_across_tiles(fast, output):
     weight, targets, scale = torch.randn(2500, 8), torch.randint(2500, (2100,)), torch.rand(2100) * 2 + 0.1
-    call = lambda ops, hidden: ops.frozen_head_logprobs(weight, hidden, targets, scale)[output]  # noqa: E731
+
+    def call(ops, hidden):
+        return ops.head_logprobs(lambda x: x @ weight.T, 2500, hidden, targets, scale, weight)[output]
+
     assert_twins(fast, call, torch.randn(2100, 8), atol=2e-4)
 
 
@@ -125,5 +128,5 @@ def test_several_adapters_in_their_sampling_form(fast, width):
 
 def test_a_missing_compiler_is_said_and_survived(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert type(choose_ops(CPU, torch.float32)) is CpuOps
+    assert type(choose_ops(CPU, torch.float32, None)) is CpuOps
     assert "need a C compiler" in caplog.text

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from treadle.chat_api.calls import CallStream
 from treadle.tool_calls import ToolCall, parse_calls, plain_length, write_call
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
@@ -75,3 +76,10 @@ def test_any_text_parses_and_any_argument_survives_a_round_trip(text, end):
     assert all(call.name == "weather" for call in parse_calls(text[:end], TOOLS).calls)
     call = ToolCall("weather", {"city": text})
     assert parse_calls(f"Let me see. {write_call(call)}", TOOLS).calls == [call]
+
+
+def test_a_call_in_reasoning_that_the_template_opened_is_streamed_as_text():
+    thought, stream = f"Maybe {FORMS['qwen']}</think>", CallStream(TOOLS, opening="<think>")
+    sent = "".join(map(stream.add, thought + FORMS["hermes"]))
+    rest, reply = stream.finish("")
+    assert (sent + rest, reply.calls) == (thought, [CALL])

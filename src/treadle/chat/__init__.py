@@ -108,7 +108,7 @@ class Chat:
     def encode(self, prompt: str | list[Message], tools: Tools = None) -> list[int]:
         """The ids to send for a prompt, up to where the model starts to write."""
         if self._template is not None:
-            return self.encode_text(self.render(as_messages(prompt), tools))
+            return self._encode_pieces(self.render([*map(self._defused, as_messages(prompt))], tools))
         if not isinstance(prompt, str) or tools:
             raise TreadleError(f"Messages and tools need a chat template, and {self.model} is used without one.")
         start = self.tokenizer.bos_token
@@ -127,7 +127,7 @@ class Chat:
         _, found, rest = self.render([*history, *map(self._defused, as_messages(observation))]).partition(_TURN_MARK)
         if not found:
             raise TreadleError("The chat template leaves out the model's earlier turns.")
-        tokens = [token for piece in rest.split(_SPLIT_MARK) for token in self.encode_text(piece)]
+        tokens = self._encode_pieces(rest)
         if len(turn) and turn[-1] in self.stop_ids:  # The model wrote its own end of turn, in place of the template's.
             ending = next((at + 1 for at, token in enumerate(tokens[:2]) if token in self.stop_ids), 0)
             return tokens[ending:]
@@ -177,7 +177,11 @@ class Chat:
         """What a grader should read: the answer up to any stop string, and `<think>` if the template wrote that."""
         text = self.answer_text(tokens)
         text = text[: min((text.find(string) for string in stop if string in text), default=len(text))]
-        return _THINK + text if self.decode(prompt[-len(_THINK) - 2 :]).rstrip().endswith(_THINK) else text
+        return self.opening(prompt) + text
+
+    def opening(self, prompt: Sequence[int]) -> str:
+        """What the template has written of the model's turn that changes its meaning."""
+        return _THINK if self.decode(prompt[-len(_THINK) - 2 :]).rstrip().endswith(_THINK) else ""
 
     def save(self, folder: Path) -> None:
         """Writes the tokenizer, with the template that is in use here."""
@@ -215,6 +219,9 @@ class Chat:
     def _special_tokens(self) -> re.Pattern[str]:
         added = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
         return re.compile("|".join(re.escape(token) for token in added if len(token) > 1) or "(?!)")
+
+    def _encode_pieces(self, text: str) -> list[int]:
+        return [token for piece in text.split(_SPLIT_MARK) for token in self.encode_text(piece)]
 
     def _defused(self, message: Message) -> Message:
         """A tool's output may spell a control token. Split, it is encoded as the text that it is."""

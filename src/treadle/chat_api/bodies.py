@@ -67,8 +67,8 @@ class Body(Settings):
     @abstractmethod
     async def prompt_tokens(self, chat: Chat, max_tokens: int) -> list[int]: ...
 
-    def call_stream(self) -> CallStream:
-        return CallStream(None)
+    def call_stream(self, opening: str) -> CallStream:
+        return CallStream(None, opening=opening)
 
     def params(self, room: int) -> SamplingParams:
         """`room` is how many tokens may follow the prompt."""
@@ -136,8 +136,10 @@ class ChatBody(Body):
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
-    def call_stream(self) -> CallStream:
-        return CallStream(self.tools if self.tool_choice == "auto" else None, parallel=self.parallel_tool_calls)
+    def call_stream(self, opening: str) -> CallStream:
+        return CallStream(
+            self.tools if self.tool_choice == "auto" else None, parallel=self.parallel_tool_calls, opening=opening
+        )
 
     def params(self, room: int) -> SamplingParams:
         params = super().params(room)

@@ -24,21 +24,24 @@ class Reply:
 class CallStream:
     """Holds back whatever may belong to a call, and the space around the rest. With no tools, it holds nothing."""
 
-    def __init__(self, tools: Tools, *, parallel: bool = True) -> None:
+    def __init__(self, tools: Tools, *, parallel: bool = True, opening: str = "") -> None:
+        """`opening` is a `<think>` that the template wrote. The client is not sent it, but it makes a call a thought."""
         self._tools, self._most = tools, None if parallel else 1
-        self._written, self._sent = "", 0
+        self._written, self._sent, self._opening = "", 0, opening
 
     def add(self, text: str) -> str:
         self._written += text
-        return self._unsent(self._written[: plain_length(self._written)].strip() if self._tools else self._written)
+        if not self._tools:
+            return self._unsent(self._written)
+        return self._unsent(self._written[: plain_length(self._opening + self._written) - len(self._opening)].strip())
 
     def finish(self, text: str) -> tuple[str, Reply]:
         """The rest of the text, and the whole reply. With no sound call in it, a malformed one stays as text."""
         self._written += text
         reply = Reply(self._written)
         if self._tools:
-            parsed = parse_calls(self._written, self._tools)
-            outside = parsed.text if parsed.calls else self._written
+            parsed = parse_calls(self._opening + self._written, self._tools)
+            outside = parsed.text.removeprefix(self._opening) if parsed.calls else self._written
             reply = Reply(outside.strip(), parsed.calls[: self._most], len(parsed.faults))
         return self._unsent(reply.text), reply
 

@@ -13,7 +13,7 @@ from treadle.cli.overrides import Overrides, parse_overrides, toml_or_text
 from treadle.errors import TreadleError
 from treadle.terminal import say
 
-SAMPLING = ("model", "device", "dtype", "chat.", "engine.", "data.system_prompt", "data.prompt_suffix")
+SAMPLING = ("model", "device", "dtype", "chat.", "deterministic", "engine.", "data.system_prompt", "data.prompt_suffix")
 EVALUATING = (*SAMPLING, "seed", "reward", "eval.", "data.", "rollout.", "environment.", "sandbox.")
 
 

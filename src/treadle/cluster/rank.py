@@ -50,7 +50,14 @@ class Rank:
         """Returns the precision."""
         dtype = choose_dtype(setup.dtype, self._device)
         self._learners[key] = ShardedLearner(
-            setup.open_chat(), self._device, dtype, lora, setup.learner, seed=seed, value_head=value_head
+            setup.open_chat(),
+            self._device,
+            dtype,
+            lora,
+            setup.learner,
+            seed=seed,
+            value_head=value_head,
+            exact=setup.deterministic,
         )
         return str(dtype).removeprefix("torch.")
 

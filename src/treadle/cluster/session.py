@@ -12,6 +12,7 @@ from typing import Any
 from treadle.cluster.config import ClusterConfig
 from treadle.cluster.placement import Plan, Seat, check_room, make_plan
 from treadle.cluster.setup import Setup
+from treadle.environ import DETERMINISTIC
 from treadle.errors import TreadleError, missing_extra
 from treadle.queue.transfer_service import QUEUE_CPUS, Endpoints, LocalService, check_reachable, queue_endpoints
 from treadle.ray_setup import ray_session
@@ -43,6 +44,7 @@ class Cluster(ExitStack):
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         variables = self._variables | {"OMP_NUM_THREADS": str(self.config.cpus)}
+        variables |= DETERMINISTIC if self.setup.deterministic else {}
         if visible_gpus is not None:
             variables |= {"CUDA_VISIBLE_DEVICES": visible_gpus, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
         placed = ray.remote(kind).options(

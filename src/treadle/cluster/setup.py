@@ -20,6 +20,9 @@ class Setup:
     device: str = "auto"
     dtype: str = "auto"
     remote_code: bool = False
+    deterministic: bool = False
+    lends: bool = False
+    """Whether the sampler's memory is released before each training pass."""
     chat: ChatConfig = ChatConfig()  # noqa: RUF009 (settings are immutable)
     engine: EngineConfig = EngineConfig()  # noqa: RUF009
     learner: LearnerConfig = LearnerConfig()  # noqa: RUF009
@@ -29,9 +32,9 @@ class Setup:
     """The largest rank that a sampler will be sent. 0 means all weights."""
 
     @classmethod
-    def of(cls, config: Any, lora_rank: int) -> Self:
+    def of(cls, config: Any, lora_rank: int, lends: bool = False) -> Self:
         names = [field.name for field in fields(cls) if field.name != "lora_rank" and hasattr(config, field.name)]
-        return cls(lora_rank=lora_rank, **{name: getattr(config, name) for name in names})
+        return cls(lora_rank=lora_rank, lends=lends, **{name: getattr(config, name) for name in names})
 
     def open_chat(self) -> Chat:
         return Chat(self.model, self.chat, remote_code=self.remote_code)
@@ -39,7 +42,7 @@ class Setup:
     def load_model(self, chat: Chat) -> "Model":
         from treadle.model.loading import load_model
 
-        return load_model(chat, device=self.device, dtype=self.dtype)
+        return load_model(chat, device=self.device, dtype=self.dtype, deterministic=self.deterministic)
 
     def start_sampler(self, chat: Chat, model: "Model | None" = None, time_slice: float = 0.0) -> "SharedSampler":
         """The native sampler shares `model`, if one is given."""
@@ -48,8 +51,10 @@ class Setup:
         if self.vllm.enabled:
             from treadle.remote.vllm import VllmSampler
 
-            return VllmSampler(chat, self.vllm, lora_rank=self.lora_rank, dtype=self.dtype)
-        return NativeSampler(model or self.load_model(chat), self.engine, time_slice=time_slice)
+            return VllmSampler(
+                chat, self.vllm, lora_rank=self.lora_rank, dtype=self.dtype, deterministic=self.deterministic
+            )
+        return NativeSampler(model or self.load_model(chat), self.engine, time_slice=time_slice, lends=self.lends)
 
 
 def check_placement(config: Any) -> None:
@@ -59,6 +64,8 @@ def check_placement(config: Any) -> None:
         raise ValueError("[engine] sets up the native sampler, and this run samples with vLLM. Use vllm.options")
     if cluster and config.device not in ("auto", "cpu", "cuda"):
         raise ValueError("Ray chooses each worker's GPU, so device must be auto, cpu or cuda")
+    if cluster and vllm.devices:
+        raise ValueError("Ray chooses each worker's GPU, so vllm.devices cannot be set")
     if cluster and vllm.urls and (cluster.samplers > 1 or cluster.share_gpus):
         raise ValueError("the servers in vllm.urls are the replicas, so cluster.samplers and share_gpus cannot be set")
     if cluster and cluster.share_gpus and cluster.samplers * vllm.tensor_parallel > cluster.learners:

@@ -39,6 +39,7 @@ def start_workers(
     time_slice: float = 0.0,
 ) -> Workers[SharedSampler, SharedLearner]:
     from treadle.learner.local import LocalLearner
+    from treadle.model.loading import why_transformers
 
     with ExitStack() as stack:
         learner: SharedLearner
@@ -48,6 +49,8 @@ def start_workers(
             from treadle.cluster.learner import ClusterLearner, Ranks
             from treadle.cluster.sampler import ClusterSampler, place_replicas
 
+            if reason := why_transformers(chat):
+                log.warning("%s runs through transformers, which is slower. %s", setup.model, reason)
             ranks = Ranks(cluster)
             replicas = place_replicas(cluster, [rank["gpus"] for rank in ranks.described])
             learner = sharded = ClusterLearner(ranks, cluster.setup, chat, lora, seed=seed, value_head=value_head)

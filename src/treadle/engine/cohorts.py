@@ -125,7 +125,7 @@ class CohortEngine(BaseEngine[Wrapped]):
         rows = [row for row, each in enumerate(sequences) if len(each.tokens) < each.request.max_length]
         if rows:
             logits = self.decoder.logits(hidden[rows], [(slice(None), adapter)] if adapter else ())
-            self._append(draw_tokens([sequences[row] for row in rows], logits, 1.0))
+            self._append(draw_tokens(self.decoder.ops, [sequences[row] for row in rows], logits, 1.0))
         finished = {sequence: finish for sequence in sequences if (finish := sequence.finish_reason())}
         for sequence, finish in finished.items():
             sequence.request.deliver(sequence.index, sequence.to_sample(finish))

@@ -5,6 +5,7 @@ import math
 import torch
 
 from treadle.engine.base import BaseEngine
+from treadle.engine.burst import MOST_STEPS, Burst, only_decodes
 from treadle.engine.config import EngineConfig
 from treadle.engine.kv import KvStore
 from treadle.engine.pages import PAGE_TOKENS, PagePool, pages_for
@@ -17,13 +18,15 @@ from treadle.model.loading import Model
 
 
 class Engine(BaseEngine[Decoder]):
-    def __init__(self, model: Model, config: EngineConfig) -> None:
+    def __init__(self, model: Model, config: EngineConfig, lends: bool = False) -> None:
         assert isinstance(model.decoder, Decoder)
         super().__init__(model.decoder, config)
         self.decoder.prepare()
-        self.store = KvStore(self.decoder, config, model.chat)
+        self.store = KvStore(self.decoder, config, model.chat, lends)
         self.pool = PagePool(self.store.pages)
         self.scheduler = Scheduler(config, self.pool, self.store)
+        self._context, self._lends, self._lent = model.chat.context, lends, False
+        self.burst: Burst | None = None
 
     @property
     def busy(self) -> bool:
@@ -38,19 +41,52 @@ class Engine(BaseEngine[Decoder]):
             )
 
     def add(self, request: Request) -> None:
-        self.scheduler.waiting.extend(request.sequences())
+        if self._lent:  # The learner may have grown since, by its optimizer's state.
+            self._lent = False
+            self.store.measure()
+            self.pool = self.scheduler.pool = PagePool(self.store.pages)
+        try:
+            self.check(request)
+        except TreadleError as refusal:
+            request.fail(refusal)
+        else:
+            self.scheduler.waiting.extend(request.sequences())
 
     @torch.inference_mode()
     def step(self) -> None:
         work = self.scheduler.schedule()
-        if not work:
+        if not work or (self.decoder.ops.graphs and only_decodes(work) and self._run_burst([s for s, _ in work])):
             return
         drawn = run_step(self.decoder, self.store, self.adapters, work)
         for sequence, count in work:
             self.scheduler.mark_computed(sequence, count)
             self.computed_tokens += count
         self._append(drawn)
-        for sequence, _ in work:
+        self._deliver([sequence for sequence, _ in work])
+
+    def _run_burst(self, sequences: list[Sequence]) -> bool:
+        if self.burst is None or self.burst.decoder is not self.decoder:  # The first whole model goes into a copy.
+            self.burst = Burst(self.decoder, self.store, self.scheduler.config.max_sequences, self._context)
+        # A sequence that ends keeps its place until the burst does, so bursts are short while others wait for one.
+        steps = self.scheduler.make_room(sequences, MOST_STEPS // 4 if self.scheduler.waiting else MOST_STEPS)
+        if (drawn := self.burst.run(sequences, steps, self.adapters)) is None:
+            return False
+        for sequence, (tokens, logprobs) in zip(sequences, drawn, strict=True):
+            if math.isfinite(sum(logprobs)) and not (sequence.params.stop or sequence.request.on_token):
+                sequence.extend(tokens, logprobs, self.versions[sequence.params.adapter])
+            else:
+                for token, logprob in zip(tokens, logprobs, strict=True):
+                    self._append([(sequence, token, logprob)])
+                    if sequence.request.future.done() or sequence.finish_reason():
+                        break
+            count = len(sequence.tokens) - 1 - sequence.computed
+            self.scheduler.mark_computed(sequence, count)
+            self.computed_tokens += count
+        self._deliver(sequences)
+        return True
+
+    def _deliver(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
             if sequence.computed >= len(sequence.request.prompt) and (finish := sequence.finish_reason()):
                 self.scheduler.remove(sequence)
                 sequence.request.deliver(sequence.index, sequence.to_sample(finish))
@@ -72,6 +108,7 @@ class Engine(BaseEngine[Decoder]):
         if not self.busy:
             self.pool.forget_all()
             self.store.release()
+            self._lent = self._lends
 
     def abort(self, error: BaseException) -> None:
         for sequence in list(self.scheduler.running):

@@ -9,20 +9,31 @@ from treadle.engine.config import EngineConfig
 from treadle.engine.pages import PAGE_TOKENS, pages_for
 from treadle.model.decoder import Decoder
 
-DEFAULT_SHARE = 0.25
+DEFAULT_SHARE, LENDING_SHARE = 0.25, 0.7
 GROWTH = 1.5
 
 
 class KvStore:
     """Each layer's keys and values, as [2, slots, kv heads, head width]. It grows with use, up to its budget."""
 
-    def __init__(self, decoder: Decoder, config: EngineConfig, chat: Chat) -> None:
-        arch = decoder.arch
+    def __init__(self, decoder: Decoder, config: EngineConfig, chat: Chat, lends: bool = False) -> None:
+        """A store that `lends` is released before each training pass, so on a GPU it may take most of the memory."""
+        arch, self._config, self._chat = decoder.arch, config, chat
+        self._share = LENDING_SHARE if lends and decoder.device.type == "cuda" else DEFAULT_SHARE
         self._empty = torch.empty(2, 0, arch.kv_heads, arch.head_width, dtype=decoder.dtype, device=decoder.device)
         self.page_bytes = arch.layers * 2 * PAGE_TOKENS * arch.kv_heads * arch.head_width * decoder.dtype.itemsize
-        budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(decoder.device) * DEFAULT_SHARE
-        self.pages = min(int(budget // self.page_bytes), config.max_sequences * pages_for(chat.context))
         self.layers = [self._empty] * arch.layers
+        self.anchor = self._empty.new_empty(1)
+        self.shifts = self._empty.new_zeros(arch.layers, 2, dtype=torch.int64)
+        """Where the keys and values lie now, from `anchor`. A CUDA graph goes by these, so it outlives a move."""
+        self._copies: dict[int, int] = {}
+        self.measure()
+
+    def measure(self) -> None:
+        """Sets the budget by what is free now. The store must be empty."""
+        config, chat = self._config, self._chat
+        budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(self._empty.device) * self._share
+        self.pages = min(int(budget // self.page_bytes), config.max_sequences * pages_for(chat.context))
         self.routes = chat.routing.filler(self.pages * PAGE_TOKENS + 1) if chat.routing else None
         """The experts behind each slot's keys and values."""
 
@@ -32,14 +43,22 @@ class KvStore:
             size = min(pages_for(int(slots * GROWTH)), self.pages) * PAGE_TOKENS
             for index, layer in enumerate(self.layers):
                 self.layers[index] = F.pad(layer, (0, 0, 0, 0, 0, size - held))
+            places = torch.tensor([[half.data_ptr() for half in layer] for layer in self.layers])
+            self.shifts.copy_((places - self.anchor.data_ptr()) // self.anchor.itemsize)
 
     def copy_slots(self, source: int, target: int, count: int) -> None:
-        if source != target:
-            self.reserve(target + count)
-            if self.routes is not None:
-                self.routes[target : target + count] = self.routes[source : source + count]
+        """The keys and values follow at `finish_copies`, since a group's copies are many and small."""
+        if self.routes is not None:
+            self.routes[target : target + count] = self.routes[source : source + count]
+        self._copies |= {target + at: self._copies.get(source + at, source + at) for at in range(count)}
+
+    def finish_copies(self) -> None:
+        copies, self._copies = self._copies, {}
+        if copies:
+            self.reserve(max(copies) + 1)
+            targets, sources = torch.tensor(list(copies.items()), device=self.anchor.device).T
             for layer in self.layers:
-                layer[:, target : target + count] = layer[:, source : source + count]
+                layer.index_copy_(1, targets, layer.index_select(1, sources))
 
     def release(self) -> None:
-        self.layers = [self._empty] * len(self.layers)
+        self.layers, self._copies = [self._empty] * len(self.layers), {}

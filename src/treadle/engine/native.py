@@ -22,18 +22,23 @@ from treadle.types.sampling import OnToken
 
 
 @on_device_thread
-def _start_engine(model: Model, config: EngineConfig) -> BaseEngine[Any]:
-    return CohortEngine(model.decoder, config) if isinstance(model.decoder, Wrapped) else Engine(model, config)
+def _start_engine(model: Model, config: EngineConfig, lends: bool) -> BaseEngine[Any]:
+    return CohortEngine(model.decoder, config) if isinstance(model.decoder, Wrapped) else Engine(model, config, lends)
 
 
 class NativeSampler:
     """Samples in this process. Any thread or event loop may call it, and all their requests share batches."""
 
-    def __init__(self, model: Model, config: EngineConfig | None = None, *, time_slice: float = 0.0) -> None:
-        """After waiting for a learner, the sampler keeps the device for as long, up to `time_slice` seconds."""
+    def __init__(
+        self, model: Model, config: EngineConfig | None = None, *, time_slice: float = 0.0, lends: bool = False
+    ) -> None:
+        """After waiting for a learner, the sampler keeps the device for as long, up to `time_slice` seconds.
+
+        `lends` promises a call to `release_memory` before each training pass, so the cache may take most of a GPU.
+        """
         self.chat, self._time_slice = model.chat, time_slice
         with explain_out_of_memory("starting the sampler", 'Choose a smaller model, or set dtype = "bfloat16".'):
-            self._engine = _start_engine(model, config or EngineConfig())
+            self._engine = _start_engine(model, config or EngineConfig(), lends)
         self._inbox: deque[Request] = deque()
         self._lock = threading.Lock()
         self._stepping = self._closed = False

@@ -15,7 +15,7 @@ from treadle.model.decoder import Decoder
 from treadle.model.parts import Adapters, Batch
 from treadle.model.routes import Router
 from treadle.model.weights import AnyDecoder
-from treadle.ops import LowRank, Span
+from treadle.ops import LowRank, Ops, Rotation, Span
 
 Adapter = Mapping[str, LowRank]
 
@@ -34,7 +34,7 @@ def run_step(
     router = _router(decoder, work, spans)
     hidden = decoder(_batch(decoder, store, work, spans, router, _adapter_runs(work, adapters)))
     if store.routes is not None:
-        used = router.used().astype(store.routes.dtype)
+        used = router.used().cpu().numpy().astype(store.routes.dtype)
         for (sequence, count), span in zip(work, spans, strict=True):
             own = store.routes[span.slots[-count:]] = used[span.start : span.start + count]
             sequence.routes[sequence.computed : sequence.computed + count] = list(own)
@@ -50,16 +50,18 @@ def run_step(
     if not ready:
         return []
     logits = decoder.logits(hidden[last_rows], _adapter_runs([(sequence, 1) for sequence in ready], adapters))
-    return draw_tokens(ready, logits, decoder.arch.logit_scale)
+    return draw_tokens(decoder.ops, ready, logits, decoder.arch.logit_scale)
 
 
-def draw_tokens(ready: list[Sequence], logits: Tensor, logit_scale: float) -> list[tuple[Sequence, int, float]]:
+def draw_tokens(
+    ops: Ops, ready: list[Sequence], logits: Tensor, logit_scale: float
+) -> list[tuple[Sequence, int, float]]:
     for row, sequence in enumerate(ready):
         if count := sequence.params.top_logprobs:
             shaped = shape_logits(logits[[row]], logit_scale, [sequence.params])
             sequence.top_logprobs += likeliest(shaped, count)
     randomness = uniforms([sequence.stream for sequence in ready], [len(sequence.tokens) for sequence in ready])
-    tokens, logprobs = draw(logits, logit_scale, [sequence.params for sequence in ready], randomness)
+    tokens, logprobs = draw(ops, logits, logit_scale, [sequence.params for sequence in ready], randomness)
     return list(zip(ready, tokens.tolist(), logprobs.tolist(), strict=True))
 
 
@@ -85,9 +87,9 @@ def _batch(
         window: decoder.ops.paged_attention(spans, window, arch.attention_scale, device) for window in {*arch.windows}
     }
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = cache[layer]
-        return plans[arch.windows[layer]](q, keys.index_copy_(0, new_slots, k), values.index_copy_(0, new_slots, v))
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
+        q = decoder.ops.rope_into_cache(q, k, v, rotation, cache[layer], new_slots)
+        return plans[arch.windows[layer]](q, *cache[layer])
 
     return Batch(
         tokens=torch.tensor(tokens, device=device),

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops import Ops
+from treadle.ops.drawing import GREEDY, SAMPLE
 from treadle.types import SamplingParams
 from treadle.types.sampling import TopLogprobs
 
-BLOCK = 256
 
-
-def uniforms(streams: Sequence[int], positions: Sequence[int]) -> np.ndarray:
+def uniforms(streams: Sequence[int] | np.ndarray, positions: Sequence[int] | np.ndarray) -> np.ndarray:
     """Two numbers in [0, 1) for each (stream, position): SplitMix64, which can start anywhere."""
     counters = np.array(positions, np.uint64)[:, None] * np.uint64(2) + np.arange(1, 3, dtype=np.uint64)
     x: np.ndarray = np.array(streams, np.uint64)[:, None] + counters * np.uint64(0x9E3779B97F4A7C15)
@@ -24,9 +23,8 @@ def uniforms(streams: Sequence[int], positions: Sequence[int]) -> np.ndarray:
 
 def shape_logits(logits_TV: Tensor, logit_scale: float, params: Sequence[SamplingParams]) -> Tensor:
     """Applies each row's temperature, top-k and top-p, in place where it can."""
-    scale = torch.tensor([logit_scale / (row.temperature or 1.0) for row in params], device=logits_TV.device)
-    scaled = logits_TV.float().mul_(scale[:, None])
-    if truncated := [i for i, row in enumerate(params) if row.temperature and (row.top_k or row.top_p < 1)]:
+    scaled = logits_TV.float().mul_(scales(logit_scale, params, logits_TV.device)[:, None])
+    if truncated := [i for i, row in enumerate(params) if truncates(row)]:
         scaled[truncated] = _truncate(scaled[truncated], [params[i] for i in truncated])
     return scaled
 
@@ -39,32 +37,28 @@ def likeliest(logits_TV: Tensor, count: int) -> list[TopLogprobs]:
 
 
 def draw(
-    logits_TV: Tensor, logit_scale: float, params: Sequence[SamplingParams], randomness: np.ndarray
+    ops: Ops, logits_TV: Tensor, logit_scale: float, params: Sequence[SamplingParams], randomness: np.ndarray
 ) -> tuple[Tensor, Tensor]:
     """A token for each row, and its log-prob under the distribution that it was drawn from. It spends the logits."""
-    device, vocab = logits_TV.device, logits_TV.shape[1]
-    scaled = shape_logits(logits_TV, logit_scale, params)
-    greedy = [i for i, row in enumerate(params) if not row.temperature]
-    peaks = scaled[greedy].argmax(-1)
-    weights = scaled.sub_(scaled.amax(-1, keepdim=True)).exp_()
-    if vocab % BLOCK:
-        weights = F.pad(weights, (0, -vocab % BLOCK))
-
-    # Inverse CDF in two levels, a block and then a token in it. There is no long running sum, so it is quick, and
-    # rounding noise has a few hundred boundaries to push a draw across rather than the whole vocabulary's.
-    blocks = weights.unflatten(-1, (-1, BLOCK))
-    block_weights = blocks.sum(-1)
-    u = torch.from_numpy(randomness).to(device)
-    block = _invert_cdf(block_weights, u[:, 0])
-    rows = torch.arange(len(blocks), device=device)
-    tokens = (block * BLOCK + _invert_cdf(blocks[rows, block], u[:, 1])).clamp_(max=vocab - 1)
-    tokens[greedy] = peaks
-    return tokens, (weights[rows, tokens] / block_weights.sum(-1)).log()
+    device = logits_TV.device
+    scale, how = scales(logit_scale, params, device), choices(params, device)
+    if truncated := [i for i, row in enumerate(params) if truncates(row)]:
+        kept = _truncate(logits_TV[truncated].float() * scale[truncated, None], [params[i] for i in truncated])
+        logits_TV[truncated] = logits_TV[truncated].masked_fill_(kept.isneginf(), -torch.inf)
+    return ops.draw(logits_TV, scale, how, torch.from_numpy(randomness).to(device))
 
 
-def _invert_cdf(weights: Tensor, u: Tensor) -> Tensor:
-    cumulative = weights.double().cumsum(-1)
-    return (cumulative <= u[:, None] * cumulative[:, -1:]).sum(-1).clamp_(max=weights.shape[1] - 1)
+def scales(logit_scale: float, params: Sequence[SamplingParams], device: torch.device) -> Tensor:
+    """Worked out as the learner does it, to the bit."""
+    return logit_scale / torch.tensor([row.temperature or 1.0 for row in params], dtype=torch.float32, device=device)
+
+
+def choices(params: Sequence[SamplingParams], device: torch.device) -> Tensor:
+    return torch.tensor([SAMPLE if row.temperature else GREEDY for row in params], device=device)
+
+
+def truncates(params: SamplingParams) -> bool:
+    return bool(params.temperature and (params.top_k or params.top_p < 1))
 
 
 def _truncate(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:

@@ -39,7 +39,21 @@ class Scheduler:
             budget -= count - 1
         if self.preemptions == preemptions:
             self._admit(work, budget)
+        self._store.finish_copies()
         return work
+
+    def make_room(self, sequences: list[Sequence], steps: int) -> list[int]:
+        """Gives decoding sequences pages for up to `steps` tokens, or for one if pages are short. Returns how many."""
+        counts = [min(steps, sequence.request.max_length - len(sequence.tokens)) for sequence in sequences]
+        ends = [sequence.computed + count for sequence, count in zip(sequences, counts, strict=True)]
+        if (
+            sum(max(pages_for(end) - len(s.pages), 0) for s, end in zip(sequences, ends, strict=True))
+            > self.pool.available
+        ):
+            return [1] * len(sequences)
+        for sequence, end in zip(sequences, ends, strict=True):
+            self._grow(sequence, end)
+        return counts
 
     def mark_computed(self, sequence: Sequence, count: int) -> None:
         """Records that `count` more tokens are in the cache, where other sequences can now find them."""

@@ -85,6 +85,15 @@ class Sequence:
         if self.request.on_token:
             self.request.on_token(self.index, token, logprob, self.top_logprobs[-1] if self.top_logprobs else [])
 
+    def extend(self, tokens: list[int], logprobs: list[float], version: int) -> None:
+        """Appends up to the first stop id, for a request that neither streams nor has stop strings."""
+        count = min(
+            (tokens.index(stop) + 1 for stop in self.request.stop_ids.intersection(tokens)), default=len(tokens)
+        )
+        self.tokens += tokens[:count]
+        self.logprobs += logprobs[:count]
+        self.versions += [version] * count
+
     def finish_reason(self) -> Literal["stop", "length"] | None:
         if self.logprobs and (self.tokens[-1] in self.request.stop_ids or self._wrote_stop_string()):
             return "stop"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from treadle.device import explain_out_of_memory, free_memory, on_device_thread
+from treadle.device import explain_out_of_memory, free_memory, on_device_thread, repeatable_sums, total_memory
 from treadle.errors import TreadleError, suggest
 from treadle.learner.checks import check_rows
 from treadle.learner.config import LearnerConfig
@@ -25,7 +25,7 @@ from treadle.model.wrapped.decoder import Traits, Wrapped
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Weights
 
 # A CPU's matrix products are at full speed by about a thousand rows, so a larger batch would only take memory.
-MOST_TOKENS = {"cpu": 1280, "cuda": 4096}
+MOST_TOKENS = {"cpu": 1280, "cuda": 8192}
 
 
 class LocalLearner:
@@ -137,7 +137,8 @@ class LocalLearner:
             scores, counts = score_pack(policy or self._base, pack, rows, self._config.recompute and loss is not None)
             if loss is not None:
                 value, metrics = loss(scores)
-                value.backward()
+                with repeatable_sums(self._base.ops.exact):
+                    value.backward()
                 for name, metric in {"loss": value, **metrics}.items():
                     result.metrics[name] += float(metric.detach())
         bounds = np.cumsum([rows[index].mask.sum() for index in pack.rows])[:-1]
@@ -162,5 +163,7 @@ def default_token_budget(decoder: AnyDecoder, recompute: bool) -> int:
             + 4 * max(arch.mlp_width, arch.top_k * (arch.expert_width + arch.width))
         )
     numbers = arch.layers * arch.width + 2 * layer if recompute else (arch.layers + 1) * layer
-    fitting = free_memory(decoder.device) // 2 // (numbers * decoder.dtype.itemsize)
+    # Packs decide the order of the gradient's sum, so an exact run must not go by what happens to be free.
+    memory = total_memory(decoder.device) // 2 if decoder.ops.exact else free_memory(decoder.device)
+    fitting = memory // 2 // (numbers * decoder.dtype.itemsize)
     return max(1, min(MOST_TOKENS[decoder.device.type], fitting))

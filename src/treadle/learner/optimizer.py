@@ -71,9 +71,8 @@ class MasterAdamW:
 
     @torch.no_grad()
     def copy_masters_to_parameters(self) -> None:
-        for parameter, master in self._masters.items():
-            if master is not parameter:
-                parameter.copy_(master)
+        if narrow := [parameter for parameter, master in self._masters.items() if master is not parameter]:
+            torch._foreach_copy_(narrow, [self._masters[parameter] for parameter in narrow])
 
     def _make_master(self, parameter: Tensor) -> Tensor:
         if parameter.dtype == torch.float32:

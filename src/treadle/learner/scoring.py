@@ -14,7 +14,7 @@ from treadle.model.routes import RouteCounts, Router
 from treadle.model.weights import AnyDecoder
 from treadle.model.wrapped.decoder import Grid, Wrapped
 from treadle.model.wrapped.tower import Placed
-from treadle.ops import LowRank
+from treadle.ops import LowRank, Rotation
 from treadle.types import Row, Scores
 
 
@@ -54,10 +54,14 @@ def score_pack(
 def _batch(decoder: Decoder, pack: Pack, router: Router, updates: Mapping[str, LowRank]) -> Batch:
     arch, device = decoder.arch, decoder.device
     plans = {w: decoder.ops.tree_attention(pack.tree, w, arch.attention_scale, device) for w in {*arch.windows}}
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
+        return plans[arch.windows[layer]](decoder.ops.rope(q, *rotation), decoder.ops.rope(k, *rotation), v)
+
     return Batch(
         tokens=torch.from_numpy(pack.tokens).to(device),
         positions=torch.from_numpy(pack.tree.positions).to(device),
-        attend=lambda layer, q, k, v: plans[arch.windows[layer]](q, k, v),
+        attend=attend,
         route=router,
         adapters=[(slice(None), updates)] if updates else (),
     )

@@ -44,12 +44,15 @@ class ShardedLearner(LocalLearner):
         dtype: torch.dtype,
         lora: LoraConfig,
         config: LearnerConfig,
-        **policy: int,
+        *,
+        seed: int,
+        value_head: bool,
+        exact: bool,
     ) -> None:
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-        self._load_model = partial(load_sharded, chat, mesh, device, dtype)
+        self._load_model = partial(load_sharded, chat, mesh, device, dtype, exact=exact)
         model = Model(chat, self._load_model(masters=False))
-        super().__init__(model, lora, config, seed=policy["seed"], value_head=bool(policy["value_head"]))
+        super().__init__(model, lora, config, seed=seed, value_head=value_head)
 
     def published(self, adapter: str = DEFAULT_ADAPTER) -> Iterator[tuple[str, Tensor]]:
         """The policy's tensors one by one, gathered as they are asked for. Every rank must ask for them all."""

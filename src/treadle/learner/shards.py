@@ -10,9 +10,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from treadle.chat import Chat
-from treadle.model.decoder import Decoder
-from treadle.model.loading import checkpoint_tensors, empty_decoder
-from treadle.model.weights import Substitute, check_complete, checkpoint_views
+from treadle.model.loading import checkpoint_tensors, empty_decoder, why_transformers
+from treadle.model.weights import AnyDecoder, Substitute, check_complete, checkpoint_views
+from treadle.model.wrapped.loading import load_wrapped
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -58,13 +58,25 @@ class Layout:
             yield name, whole.as_strided(view.shape, view.stride(), whole.storage_offset() + view.storage_offset())
 
 
-def load_sharded(chat: Chat, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype, *, masters: bool) -> Decoder:
+def load_sharded(
+    chat: Chat, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype, *, masters: bool, exact: bool
+) -> AnyDecoder:
     """It computes in `dtype`. With `masters`, the shards and their gradients are float32."""
-    decoder = empty_decoder(chat, device, dtype).to(torch.float32 if masters else dtype)
-    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in (*decoder.layers, decoder):
-        fully_shard(module, mesh=mesh, mp_policy=precision)
+    stored = torch.float32 if masters else dtype
+    if why_transformers(chat):  # transformers loads it whole into the host's memory, and sharding moves it on.
+        wrapped = load_wrapped(chat, torch.device("cpu"), stored)
+        wrapped.device, wrapped.dtype = device, dtype
+        _shard(wrapped, mesh)
+        return wrapped
+    decoder = empty_decoder(chat, device, dtype, exact=exact).to(stored)
+    _shard(decoder, mesh)
     decoder.materialize(device)
     layout = Layout(lambda of: checkpoint_views(decoder, of))
     layout.scatter(dict(checkpoint_tensors(chat, decoder)), local, chat.model)
     return decoder
+
+
+def _shard(decoder: AnyDecoder, mesh: DeviceMesh) -> None:
+    precision = MixedPrecisionPolicy(param_dtype=decoder.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in (*decoder.layers, decoder):
+        fully_shard(module, mesh=mesh, mp_policy=precision)

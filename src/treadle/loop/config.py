@@ -96,6 +96,8 @@ class Config(Settings):
     """Training steps. The data repeats, reshuffled, as often as it takes."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the adapter's start, the order of the data and every sample."""
+    deterministic: bool = False
+    """Bit-exact mode: runs repeat exactly, and the sampler's log-probs equal the learner's. It is somewhat slower."""
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

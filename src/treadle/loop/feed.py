@@ -40,7 +40,9 @@ class Feed:
         crew: "Crew | None",
     ) -> None:
         self._config, self._queue, self._link, self._book = config, queue, link, OrderBook(queue)
-        restart = self._book.roll_back(start)
+        # What came after the checkpoint will be made again to the bit, so the run need show no trace of the break.
+        repeats = config.deterministic and config.queue.source == "local" and not config.rollout.max_staleness
+        restart = self._book.erase_after(start) if repeats else self._book.roll_back(start)
         self._screen = Screen(
             inputs, queue, grade=config.queue.source == "outside", has_teacher=bool(config.algorithm.teacher)
         )

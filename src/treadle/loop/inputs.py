@@ -10,6 +10,7 @@ from functools import cached_property, partial
 
 from treadle.chat import Chat
 from treadle.data.demonstrations import Demonstrator
+from treadle.environ import DETERMINISTIC, with_variables
 from treadle.errors import TreadleError
 from treadle.loop.config import Config
 from treadle.loop.environments import Environments
@@ -48,6 +49,7 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
     if held_out and not training:
         raise TreadleError("The run has no reward to score answers with. Name one with --reward.")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(with_variables(DETERMINISTIC if config.deterministic else {}))
 
         def checked(reward: RewardConfig | None, *sets: list[Task]) -> Grader | None:
             if reward is None or not any(sets):

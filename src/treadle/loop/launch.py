@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
@@ -15,6 +15,7 @@ from treadle.loop.display import Display
 from treadle.loop.examiner import Examiner
 from treadle.loop.folder import RunFolder
 from treadle.loop.inputs import Inputs, load_inputs
+from treadle.loop.promises import warn_of_broken_promises
 from treadle.loop.resume import has_trained, prepare_folder, starting_step
 from treadle.loop.teacher import GIVEN_IN_PYTHON, Teacher, check_teacher, load_teacher
 from treadle.loop.warmup import discard_outdated, warmed_up, warmup_config
@@ -58,24 +59,26 @@ def train(
     config = load_config(config, overrides)
     folder = RunFolder(config.out)
     with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
+        warn_of_broken_promises(config)
         start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
         if start > config.steps:
             log.info("%s is already at step %d. Raise --steps to train on.", folder.path, start)
         else:
             if config.warmup.data and not has_trained(folder):
-                _warm_up(config, folder, quiet)
+                _warm_up(config, inputs, folder, quiet)
             with _teaching(config, inputs, teacher) as tutor:
                 _train_through_losses(start, config, folder, inputs, tutor, display)
         display.finish(folder)
     return Run(folder.path, folder.metrics.read())
 
 
-def _warm_up(config: Config, parent: RunFolder, quiet: bool) -> None:
+def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool) -> None:
     own, folder = warmup_config(config), parent.warmup
     value_head = _algorithm(config).needs_value_head  # It stays at zero, but RL loads the policy whole.
     discard_outdated(parent, own)
     log.info("Warming up with %d supervised steps.", own.steps)
-    with Display(quiet) as display, load_inputs(own) as inputs, folder.claim():
+    with Display(quiet) as display, load_inputs(own, evaluation=False) as inputs, folder.claim():
+        inputs = replace(inputs, eval_sets=scored_as.eval_sets, eval_environment=scored_as.eval_environment)
         start = starting_step(folder, own, inputs.digest, None, False)
         _train_from(start, own, folder, inputs, None, display, value_head)
 

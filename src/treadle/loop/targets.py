@@ -5,12 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from treadle.chat import Chat
+from treadle.cluster.setup import Setup
 from treadle.errors import TreadleError
 from treadle.hub import ADAPTER_CONFIG, read_json
 from treadle.loop.config import Config
 from treadle.loop.folder import RunFolder
 from treadle.loop.warmup import warmed_up
 from treadle.types import Sampler
+
+ON_THIS_MACHINE: dict[str, Any] = {"server": None, "cluster": None, "vllm": {}}
+"""Where a run was trained says nothing of where it can be used now."""
 
 
 @dataclass(frozen=True)
@@ -21,14 +25,12 @@ class Target:
     adapter: Path | None = None
 
     def sampler(self, config: Config, chat: Chat) -> Sampler:
-        from treadle.engine.native import NativeSampler
         from treadle.learner.saving import read_weights
-        from treadle.model.loading import load_model
         from treadle.model.peft_files import read_peft
 
         if config.server:
             raise TreadleError("Only `treadle train` uses a server. Leave `server` out to sample here.")
-        sampler = NativeSampler(load_model(chat, device=config.device, dtype=config.dtype), config.engine)
+        sampler = Setup.of(config, config.lora.rank).start_sampler(chat)
         if self.checkpoint:
             sampler.update_weights(read_weights(self.checkpoint, version=0))
         elif self.adapter:
@@ -42,7 +44,7 @@ def find_target(name: str, step: int | None = None) -> Target:
         checkpoint = (
             warmed_up(folder.config(), folder) if step == 0 else folder.checkpoint(folder.choose_checkpoint(step))
         )
-        return Target(folder.record()["config"] | {"server": None}, checkpoint=checkpoint)
+        return Target(folder.record()["config"] | ON_THIS_MACHINE, checkpoint=checkpoint)
     if step is not None:
         raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")
     if (folder.path / ADAPTER_CONFIG).is_file():

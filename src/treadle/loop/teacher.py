@@ -13,6 +13,7 @@ from treadle.loop.config import Config
 from treadle.loop.inputs import Inputs
 from treadle.loop.targets import find_target
 from treadle.metrics import Metrics
+from treadle.remote.vllm.config import VllmConfig
 from treadle.rollout.episode import Player
 from treadle.types import Sampler, SamplingParams, Trajectory
 
@@ -60,7 +61,7 @@ def load_teacher(name: str, config: Config, inputs: Inputs) -> Sampler:
     target = find_target(name)
     chat = Chat(target.settings["model"], ChatConfig(image_options=config.chat.image_options), config.remote_code)
     check_teacher(chat, config, inputs)
-    return target.sampler(config.model_copy(update={"server": None}), chat)
+    return target.sampler(config.model_copy(update={"server": None, "vllm": VllmConfig()}), chat)
 
 
 def check_teacher(teacher: Chat, config: Config, inputs: Inputs) -> None:

@@ -14,6 +14,7 @@ SHARED = (
     "device",
     "dtype",
     "remote_code",
+    "deterministic",
     "server",
     "chat.",
     "lora.",

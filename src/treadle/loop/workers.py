@@ -19,7 +19,8 @@ def run_workers(config: Config, chat: Chat, *, value_head: bool) -> Workers[Samp
     policy: dict[str, Any] = {"seed": config.seed, "value_head": value_head}
     if config.server is None:
         plays = config.queue.source == "local" and not config.algorithm.supervised
-        return start_workers(Setup.of(config, config.lora.rank), chat, config.lora, environments=plays, **policy)
+        setup = Setup.of(config, config.lora.rank, lends=not config.rollout.max_staleness)
+        return start_workers(setup, chat, config.lora, environments=plays, **policy)
     connection = Connection(config.server, config.model)
     try:
         learner = RemoteLearner(connection, config.lora, **policy)

@@ -8,6 +8,7 @@ import torch
 
 from treadle.errors import TreadleError
 from treadle.hub import read_json
+from treadle.ops import Sizes
 
 
 class Unsupported(TreadleError):
@@ -97,6 +98,11 @@ class Architecture:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def sizes(self) -> Sizes:
+        same = {name: getattr(self, name) for name in ("width", "heads", "kv_heads", "head_width", "vocab", "experts")}
+        return Sizes(mlp_width=self.expert_width or self.mlp_width, window=max(self.windows, key=bool), **same)
 
 
 def read_architecture(folder: Path, vocab: int) -> Architecture:

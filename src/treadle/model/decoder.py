@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from treadle.model.architecture import Architecture
 from treadle.model.experts import Experts, ExpertStack
 from treadle.model.parts import Adapters, Batch, Norm, Projection
-from treadle.ops import LowRank, Ops
+from treadle.ops import LowRank, Ops, Rotation
 
 
 class Attention(nn.Module):
@@ -27,7 +27,7 @@ class Attention(nn.Module):
             self.q_norm = Norm(ops, f"{name}.q_norm", arch.head_width if kind == "head" else q_width, arch.norm_eps)
             self.k_norm = Norm(ops, f"{name}.k_norm", arch.head_width if kind == "head" else kv_width, arch.norm_eps)
 
-    def forward(self, x_TD: Tensor, norm: Norm, rotation: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
+    def forward(self, x_TD: Tensor, norm: Norm, rotation: Rotation, batch: Batch) -> Tensor:
         arch = self.arch
         qkv = self.qkv(x_TD, batch.adapters, norm).view(len(x_TD), -1, arch.head_width)
         q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], 1)
@@ -37,7 +37,7 @@ class Attention(nn.Module):
             q, k = self.q_norm(q.flatten(1)).view_as(q), self.k_norm(k.flatten(1)).view_as(k)
         if arch.qkv_limit is not None:
             q, k, v = (x.clamp(-arch.qkv_limit, arch.qkv_limit) for x in (q, k, v))
-        attended = batch.attend(self.layer, self.ops.rope(q, *rotation), self.ops.rope(k, *rotation), v)
+        attended = batch.attend(self.layer, q, k, v, rotation)
         return self.out(attended.flatten(1), batch.adapters)
 
 
@@ -63,9 +63,13 @@ class Layer(nn.Module):
         self.mlp_norm = Norm(ops, f"{name}.post_attention_layernorm", arch.width, arch.norm_eps)
         self.mlp = Experts(arch, ops, index) if index in arch.expert_layers else Mlp(arch, ops, f"{name}.mlp")
 
-    def forward(self, x_TD: Tensor, rotation: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
-        x_TD = x_TD.add(self.attention(x_TD, self.attention_norm, rotation, batch), alpha=self.residual_scale)
-        return x_TD.add(self.mlp(x_TD, self.mlp_norm, batch), alpha=self.residual_scale)
+    def forward(self, x_TD: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        x_TD = x_TD + _scaled(self.attention(x_TD, self.attention_norm, rotation, batch), self.residual_scale)
+        return x_TD + _scaled(self.mlp(x_TD, self.mlp_norm, batch), self.residual_scale)
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale
 
 
 class Decoder(nn.Module):
@@ -94,9 +98,9 @@ class Decoder(nn.Module):
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Tensor:
         """Every token's last hidden state. With `recompute`, only each layer's input is kept for the backward pass."""
-        x_TD = F.embedding(batch.tokens, self.embedding) * self.arch.embedding_scale
+        x_TD = _scaled(F.embedding(batch.tokens, self.embedding), self.arch.embedding_scale)
         angles = batch.positions[:, None, None] * self.frequencies
-        cos, sin = ((wave * self.arch.rope_scale).to(self.dtype) for wave in (angles.cos(), angles.sin()))
+        cos, sin = (_scaled(wave, self.arch.rope_scale).to(self.dtype) for wave in self.ops.waves(angles))
         rotation = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         for layer in self.layers:
             inputs = x_TD, rotation, batch
@@ -120,6 +124,5 @@ class Decoder(nn.Module):
         """Each target's log-prob and each position's entropy, without ever holding tokens x vocabulary."""
         inputs = hidden_TD, targets_T, self.arch.logit_scale / temperature_T
         adapters = [(slice(None), adapter)] if adapter and self.head.name in adapter else []
-        if adapters or self.head.weight.requires_grad:
-            return self.ops.head_logprobs(lambda hidden: self.logits(hidden, adapters), self.arch.vocab, *inputs)
-        return self.ops.frozen_head_logprobs(self.head.weight[: self.arch.vocab], *inputs)
+        frozen = None if adapters or self.head.weight.requires_grad else self.head.weight[: self.arch.vocab]
+        return self.ops.head_logprobs(lambda hidden: self.logits(hidden, adapters), self.arch.vocab, *inputs, frozen)

@@ -39,7 +39,7 @@ class ExpertStack(nn.Module):
         for rows, adapter in adapters:
             if lora := adapter.get(self.name):
                 a, b = (factor.to(x.dtype) for factor in self.factors(lora))
-                low = self.ops.grouped_linear(x, a, ends_E) * lora.scale
+                low = lora.scaled(self.ops.grouped_linear(x, a, ends_E), tokens)
                 if rows != slice(None):
                     low = low * ((tokens >= rows.start) & (tokens < rows.stop))[:, None]
                 y = y + self.ops.grouped_linear(low, b, ends_E)
@@ -76,4 +76,4 @@ class Experts(nn.Module):
         hidden = self.ops.swiglu(self.gate_up(x_TD.index_select(0, groups[1]), *groups))
         # Gated here, where rows are narrow: the product that follows is linear.
         outputs = self.down(hidden * gates.flatten()[order, None].to(hidden.dtype), *groups)
-        return outputs.index_select(0, order.argsort()).unflatten(0, chosen_TK.shape).sum(1)
+        return self.ops.sum_experts(outputs.index_select(0, order.argsort()).unflatten(0, chosen_TK.shape))

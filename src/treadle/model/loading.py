@@ -14,7 +14,7 @@ from treadle.model.architecture import Unsupported, read_architecture
 from treadle.model.decoder import Decoder
 from treadle.model.weights import AnyDecoder, checkpoint_views, fill, read_tensors
 from treadle.model.wrapped.loading import load_wrapped
-from treadle.ops import choose_ops
+from treadle.ops import Ops, choose_ops
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,18 @@ class Model:
 
 @on_device_thread
 def load_model(
-    model: str | Chat, *, device: str = "auto", dtype: str = "auto", plain: bool = False, backend: str = "auto"
+    model: str | Chat,
+    *,
+    device: str = "auto",
+    dtype: str = "auto",
+    plain: bool = False,
+    backend: str = "auto",
+    deterministic: bool = False,
 ) -> Model:
     """Loads a hub id or a folder: float32 on a CPU, bfloat16 on CUDA. `plain` turns every fast operator off.
 
-    transformers runs what the decoder cannot, and with `backend="transformers"` any model.
+    transformers runs what the decoder cannot, and with `backend="transformers"` any model. `deterministic` makes
+    a token's results the same to the bit in any batch, for sampler and learner alike.
     """
     chat = Chat(model) if isinstance(model, str) else model
     place = choose_device(device)
@@ -43,7 +50,7 @@ def load_model(
             routes = " and does not replay expert routes" if chat.routing else ""
             log.warning("%s runs through transformers, which is slower%s. %s", chat.model, routes, reason)
             return Model(chat, load_wrapped(chat, place, precision))
-        decoder = empty_decoder(chat, place, precision, plain=plain)
+        decoder = empty_decoder(chat, place, precision, plain=plain, exact=deterministic)
         fill(checkpoint_views(decoder.materialize(place)), checkpoint_tensors(chat, decoder), chat.model)
     return Model(chat, decoder)
 
@@ -62,9 +69,11 @@ def why_transformers(chat: Chat, backend: str = "auto") -> str | None:
     return "That back end was asked for." if backend == "transformers" else None
 
 
-def empty_decoder(chat: Chat, device: torch.device, dtype: torch.dtype, *, plain: bool = False) -> Decoder:
+def empty_decoder(
+    chat: Chat, device: torch.device, dtype: torch.dtype, *, plain: bool = False, exact: bool = False
+) -> Decoder:
     arch = read_architecture(model_folder(chat.model), chat.vocab_size)
-    return Decoder(arch, choose_ops(device, dtype, plain=plain), dtype)
+    return Decoder(arch, Ops() if plain else choose_ops(device, dtype, arch.sizes, exact=exact), dtype)
 
 
 def checkpoint_tensors(chat: Chat, decoder: Decoder) -> Iterator[tuple[str, torch.Tensor]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from treadle.ops import LowRank, Ops, Prelude
+from treadle.ops import LowRank, Ops, Prelude, Rotation
 
 Adapters = Sequence[tuple[slice, Mapping[str, LowRank]]]
 """The adapter of each run of tokens that has one, as updates by projection name."""
@@ -18,8 +18,8 @@ class Batch:
 
     tokens: Tensor
     positions: Tensor
-    attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
-    """(layer, queries, keys, values) -> outputs. It alone knows which tokens see each other."""
+    attend: Callable[[int, Tensor, Tensor, Tensor, Rotation], Tensor]
+    """(layer, queries, keys, values, their rotation) -> outputs. It alone knows which tokens see each other."""
     route: Callable[[int, Tensor], Tensor]
     """(layer, the router's own choice of experts) -> the experts to use. It may record them, or replay others."""
     adapters: Adapters = ()

@@ -42,9 +42,9 @@ class Router:
             self._used[layer] = torch.where(real[:, layer, None], routes[:, layer], own_TK)
         return self._used[layer]
 
-    def used(self) -> np.ndarray:
+    def used(self) -> Tensor:
         filler = torch.zeros_like(next(iter(self._used.values())))
-        return torch.stack([self._used.get(layer, filler) for layer in range(self._arch.layers)], 1).cpu().numpy()
+        return torch.stack([self._used.get(layer, filler) for layer in range(self._arch.layers)], 1)
 
     def counts(self) -> RouteCounts:
         layers = list(self._used)

@@ -78,7 +78,9 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 def clone_decoder(decoder: D, dtype: torch.dtype | None = None) -> D:
     if isinstance(decoder, Wrapped):
         return cast(D, decoder.clone(dtype or decoder.dtype))
-    ops = choose_ops(decoder.device, dtype, plain=type(decoder.ops) is Ops) if dtype else decoder.ops
+    ops = decoder.ops
+    if dtype and type(ops) is not Ops:
+        ops = choose_ops(decoder.device, dtype, decoder.arch.sizes, exact=ops.exact)
     twin = Decoder(decoder.arch, ops, dtype or decoder.dtype).materialize(decoder.device)
     twin.load_state_dict(decoder.state_dict())
     return cast(D, twin)

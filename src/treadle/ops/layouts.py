@@ -2,12 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from torch import Tensor
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Attention that is planned once for a batch and used by every layer: (queries, keys, values) -> outputs."""
+
+Rotation = tuple[Tensor, Tensor]
+"""RoPE's cosines and sines, [tokens, 1, head width]. The first half of the sines is negated."""
+
+AttendInCache = Callable[[int, Tensor, Tensor, Tensor, Rotation], Tensor]
+"""(layer, queries, keys, values, their rotation) -> outputs. It writes the keys and values to the cache first."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +30,15 @@ class Tree:
         seen = (j <= i) & (i < self.ends[keys])
         return seen if window is None else seen & (self.positions[queries, None] - self.positions[keys] < window)
 
+    def branches(self) -> "list[Span]":
+        """The tree as sequences: each run of tokens that adds a row, with the places of its whole path as slots."""
+        starts = np.flatnonzero(np.diff(self.positions, prepend=-2) != 1).tolist()
+        spans, path = [], np.empty(0, np.int64)
+        for start, stop in pairwise([*starts, len(self.positions)]):
+            path = np.concatenate([path[: self.positions[start]], np.arange(start, stop)])
+            spans.append(Span(start, stop - start, path))
+        return spans
+
 
 @dataclass(frozen=True, eq=False)
 class Span:
@@ -37,6 +53,21 @@ class Span:
         return self.slots if window is None else self.slots[-(window + self.length - 1) :]
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Decoding:
+    """One new token for each of some sequences, described on the device alone."""
+
+    pages: Tensor
+    """[sequences, most pages]."""
+    page_tokens: int
+    positions: Tensor
+    active: Tensor
+    """A sequence that is not active reads and writes nothing, and its outputs mean nothing."""
+    anchor: Tensor
+    shifts: Tensor
+    """How many numbers from `anchor` each layer's keys and values lie: [layers, 2]. So the cache is free to move."""
+
+
 @dataclass(frozen=True, eq=False)
 class LowRank:
     """LoRA on a fused projection. Part i adds `scale * x @ a_i.T @ b[i].T` to its own `columns[i]` of the output."""
@@ -46,10 +77,16 @@ class LowRank:
     b: tuple[Tensor, ...]
     columns: tuple[slice, ...]
     scale: float
+    gate: Tensor | None = None
+    """A scale for each token, in place of `scale`: [tokens, 1]. It is 0 at the tokens of other adapters."""
 
     @property
     def rank(self) -> int:
         return self.b[0].shape[-1]
+
+    def scaled(self, low: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Scales low-rank activations in place. `tokens` says which token each row is of, if they are not in order."""
+        return low.mul_(self.scale if self.gate is None else self.gate if tokens is None else self.gate[tokens])
 
     def joined(self) -> "LowRank":
         """A copy with one part, for decoding, where the number of products matters more than their size."""

@@ -1,5 +1,6 @@
 """Each operator in its plain form: short, obviously right, and the twin that fast paths are tested against."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from treadle.ops.layouts import Attend, LowRank, Span, Tree
+from treadle.ops.drawing import choose_tokens
+from treadle.ops.layouts import Attend, AttendInCache, Decoding, LowRank, Rotation, Span, Tree
 
 Updates = Sequence[tuple[slice, LowRank]]
 """The LoRA update of each run of a batch's tokens that has one."""
@@ -20,6 +22,11 @@ HEAD_TILE_LOGITS = {"cpu": 2**23, "cuda": 2**28}
 
 
 class Ops:
+    exact = False
+    """Whether a token's results are the same to the bit in any batch, and in decoding, prefill and training."""
+    graphs = False
+    """Whether there is a `decoding_attention`, and no operator waits for the device."""
+
     def prepare(self, constants: Iterable[Tensor]) -> None:
         """Announces weight matrices that will never change, which a fast twin may keep in another form."""
 
@@ -33,7 +40,7 @@ class Ops:
         x = before(x) if before else x
         y = F.linear(x, weight, bias)
         for rows, lora in updates:
-            low = F.linear(x[rows], lora.a.to(x.dtype)) * lora.scale
+            low = lora.scaled(F.linear(x[rows], lora.a.to(x.dtype)))
             for part, b, columns in zip(low.split(lora.rank, -1), lora.b, lora.columns, strict=True):
                 y[rows, columns] += F.linear(part, b.to(x.dtype))
         return y
@@ -42,13 +49,28 @@ class Ops:
         """Rows sorted by expert, each run times its expert's matrix. `ends` says where each run stops."""
         return torch.cat([F.linear(*pair) for pair in zip(x.split(group_sizes(ends_E)), weight_EOI, strict=True)])
 
+    def sum_experts(self, outputs_TKD: Tensor) -> Tensor:
+        # The order of a sum over a middle axis depends on the other two.
+        return functools.reduce(torch.add, outputs_TKD.unbind(1)) if self.exact else outputs_TKD.sum(1)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
 
+    def waves(self, angles: Tensor) -> tuple[Tensor, Tensor]:
+        return angles.cos(), angles.sin()
+
     def rope(self, x_THK: Tensor, cos_T1K: Tensor, sin_T1K: Tensor) -> Tensor:
         """Rotates pairs that lie half a head apart. The first half of `sin` is already negated."""
         return torch.addcmul(x_THK * cos_T1K, x_THK.roll(x_THK.shape[-1] // 2, -1), sin_T1K)
+
+    def rope_into_cache(
+        self, q_THK: Tensor, k_TGK: Tensor, v_TGK: Tensor, rotation: Rotation, cache_2SGK: Tensor, slots_T: Tensor
+    ) -> Tensor:
+        """Writes the rotated keys and the values to their slots, and returns the rotated queries."""
+        cache_2SGK[0].index_copy_(0, slots_T, self.rope(k_TGK, *rotation))
+        cache_2SGK[1].index_copy_(0, slots_T, v_TGK)
+        return self.rope(q_THK, *rotation)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
@@ -77,25 +99,41 @@ class Ops:
 
         return attend
 
+    def decoding_attention(self, state: Decoding, windows: Sequence[int | None], scale: float) -> AttendInCache:
+        """`rope_into_cache` and `paged_attention`, which are its plain twin, with no plan from the host."""
+        raise NotImplementedError
+
+    def draw(self, logits_TV: Tensor, scale_T: Tensor, how_T: Tensor, randomness_T2: Tensor) -> tuple[Tensor, Tensor]:
+        """A token for each row, sampled or greedy as `how` says, and its log-prob. It spends the logits."""
+        scaled = logits_TV.float().mul_(scale_T[:, None])
+        weights = scaled.sub_(scaled.amax(-1, keepdim=True)).exp_()
+        tokens, total = choose_tokens(weights, how_T, randomness_T2)
+        return tokens, (weights.gather(-1, tokens[:, None])[:, 0] / total).log()
+
+    def score(self, logits_TV: Tensor, targets_T: Tensor, scale_T: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's log-prob, and each row's entropy."""
+        logprobs = (logits_TV.float() * scale_T[:, None]).log_softmax(-1)
+        return logprobs.gather(-1, targets_T[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+
     def head_logprobs(
-        self, logits_of: Callable[[Tensor], Tensor], vocab: int, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor
+        self,
+        logits_of: Callable[[Tensor], Tensor],
+        vocab: int,
+        hidden_TD: Tensor,
+        targets_T: Tensor,
+        scale_T: Tensor,
+        frozen_VD: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Each target's log-prob and each position's entropy. Logits exist for one tile at a time, in both passes."""
+        """`score`, with logits for one tile at a time in both passes. `frozen` is the head, if it takes no gradient."""
 
         def tile(hidden: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-            logprobs = (logits_of(hidden).float() * scale[:, None]).log_softmax(-1)
-            return logprobs.gather(-1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+            return self.score(logits_of(hidden), targets, scale)
 
-        rows = max(64, HEAD_TILE_LOGITS[hidden_TD.device.type] // vocab)
+        rows = max(64, HEAD_TILE_LOGITS[hidden_TD.device.type] // vocab // 64 * 64)
         tiles = zip(hidden_TD.split(rows), targets_T.split(rows), scale_T.split(rows), strict=True)
-        logprobs, entropy = zip(*(checkpoint(tile, *inputs, use_reentrant=False) for inputs in tiles), strict=True)
+        scores = (checkpoint(tile, *inputs, use_reentrant=False, preserve_rng_state=False) for inputs in tiles)
+        logprobs, entropy = zip(*scores, strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
-
-    def frozen_head_logprobs(
-        self, weight_VD: Tensor, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The same for a head that needs no gradient of its own."""
-        return self.head_logprobs(lambda x: F.linear(x, weight_VD), len(weight_VD), hidden_TD, targets_T, scale_T)
 
 
 def group_sizes(ends: Tensor) -> list[int]:

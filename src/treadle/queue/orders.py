@@ -89,6 +89,21 @@ class OrderBook:
             db.execute("INSERT INTO restarts VALUES (?, ?, ?)", (restart, step, time.time()))
             return restart
 
+    def erase_after(self, step: int) -> int:
+        """`roll_back`, as if the groups that were opened after `step` had never been. It is always restart 0."""
+        with self._db.transaction() as db:
+            later = "SELECT number FROM groups WHERE floor >= :step"
+            for statement in (
+                f"DELETE FROM payloads WHERE id IN (SELECT id FROM trajectories WHERE grp IN ({later}))",
+                f"DELETE FROM trajectories WHERE grp IN ({later})",
+                """UPDATE groups SET redo = 1
+                WHERE floor < :step AND ticket IN (SELECT ticket FROM groups WHERE floor >= :step)""",
+                "DELETE FROM groups WHERE floor >= :step",
+                "DELETE FROM restarts",
+            ):
+                db.execute(statement, {"step": step})
+            return self.roll_back(step)
+
     def put_back(self, step: int) -> None:
         """Offers again the groups that were taken after `step`."""
         self._db.query("UPDATE groups SET state = 'ready', step = NULL WHERE state = 'consumed' AND step > ?", step)

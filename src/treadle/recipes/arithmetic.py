@@ -13,9 +13,9 @@ OPERATORS: dict[type, Any] = {
     ast.Div: operator.truediv,
     ast.USub: operator.neg,
 }
-SHOWN = {"What is {a} * {b}?": "{a} * {b}", "What is {a} + {b}?": "{a} + {b}"}
-"""The only questions in the warm-up. Turning words into a sum is left to RL."""
-QUESTIONS = SHOWN | {
+QUESTIONS = {
+    "What is {a} * {b}?": "{a} * {b}",
+    "What is {a} + {b}?": "{a} + {b}",
     "What is the product of {a} and {b}?": "{a} * {b}",
     "Take {b} away from {a}.": "{a} - {b}",
     "How much more is {a} than {b}?": "{a} - {b}",
@@ -44,16 +44,16 @@ def _value(node: ast.expr) -> Fraction:
     raise ValueError("use only numbers, brackets and + - * /")
 
 
-def _sums(questions: dict[str, str], start: int, count: int) -> list[tuple[str, str]]:
+def _sums(start: int, count: int) -> list[tuple[str, str]]:
     """Each set takes its own stretch of one list of distinct pairs, so no test numbers are seen in training."""
     codes = random.Random(0).sample(range(500 * 400), TEST_ROWS + WARMUP_ROWS + TRAIN_ROWS)[start : start + count]
     numbers = [{"a": 500 + code // 400, "b": 100 + code % 400} for code in codes]
-    forms = list(questions.items()) * count
+    forms = list(QUESTIONS.items()) * count
     return [(words.format(**n), symbols.format(**n)) for n, (words, symbols) in zip(numbers, forms, strict=False)]
 
 
 def _tasks(start: int, count: int) -> list[dict[str, str]]:
-    return [{"prompt": question, "answer": calculate(sum)} for question, sum in _sums(QUESTIONS, start, count)]
+    return [{"prompt": question, "answer": calculate(sum)} for question, sum in _sums(start, count)]
 
 
 def test() -> list[dict[str, str]]:
@@ -65,14 +65,20 @@ def train() -> list[dict[str, str]]:
 
 
 def demonstrations() -> list[dict[str, Any]]:
+    """One row in three calls the tool, and the others just answer. Which way works is for RL to find out."""
     rows = []
-    for question, expression in _sums(SHOWN, TEST_ROWS, WARMUP_ROWS):
+    for index, (question, expression) in enumerate(_sums(TEST_ROWS, WARMUP_ROWS)):
         call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
-        messages = [
-            {"role": "user", "content": question},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": calculate(expression)},
-            {"role": "assistant", "content": calculate(expression)},
-        ]
-        rows.append({"messages": messages})
+        answer = calculate(expression)
+        use = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": answer}]
+        between = [] if index % 3 else use
+        rows.append(
+            {
+                "messages": [
+                    {"role": "user", "content": question},
+                    *between,
+                    {"role": "assistant", "content": f"It is {answer}."},
+                ]
+            }
+        )
     return rows

@@ -1,6 +1,8 @@
 """Fast twins for the CPU. They need no compiler: each is a better arrangement of torch's own kernels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,16 +10,16 @@ from torch import Tensor
 
 from treadle.ops.cpu.allocator import keep_freed_memory
 from treadle.ops.cpu.decode import decode_attention
-from treadle.ops.cpu.elementwise import Elementwise, RmsNorm, Rope, SwiGlu
+from treadle.ops.cpu.head import TILE_ROWS, FrozenHead
 from treadle.ops.cpu.linear import FrozenGroupedLinear, FrozenLayer, FrozenLoraLinear, add_low_rank, product
 from treadle.ops.cpu.packed import PackedWeights
 from treadle.ops.cpu.tree import TreeAttention, plan_blocks
-from treadle.ops.head import frozen_head_logprobs
+from treadle.ops.elementwise import Elementwise
 from treadle.ops.layouts import Attend, LowRank, Span, Tree
 from treadle.ops.reference import Ops, Prelude, Updates
 
 
-class CpuOps(Ops, Elementwise):
+class CpuOps(Elementwise):
     def __init__(self) -> None:
         keep_freed_memory()
         self._packed = PackedWeights()
@@ -54,16 +56,7 @@ class CpuOps(Ops, Elementwise):
             add_low_rank(y[rows], x[rows], lora)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if x.dtype != torch.float32:
-            return super().rms_norm(x, weight, eps)
-        return RmsNorm.apply(self, x, weight, eps) if torch.is_grad_enabled() else self.rms_norm_forward(x, weight, eps)
-
-    def rope(self, x_THK: Tensor, cos_T1K: Tensor, sin_T1K: Tensor) -> Tensor:
-        inputs = x_THK, cos_T1K, sin_T1K
-        return Rope.apply(self, *inputs) if torch.is_grad_enabled() else self.rotate(*inputs, 1)
-
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return SwiGlu.apply(self, gate_up) if torch.is_grad_enabled() else self.swiglu_forward(gate_up)
+        return (super().rms_norm if x.dtype == torch.float32 else partial(Ops.rms_norm, self))(x, weight, eps)
 
     def decode_attention(self, spans: Sequence[Span], window: int | None, scale: float) -> Attend:
         return decode_attention(spans, window, scale)
@@ -92,7 +85,20 @@ class CpuOps(Ops, Elementwise):
         single, order = torch.tensor(rows[: len(decoding)]), torch.tensor(rows).argsort()
         return lambda q, k, v: torch.cat([decode(q[single], k, v), fill(q, k, v)])[order]
 
-    def frozen_head_logprobs(
-        self, weight_VD: Tensor, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor
+    def head_logprobs(
+        self,
+        logits_of: Callable[[Tensor], Tensor],
+        vocab: int,
+        hidden_TD: Tensor,
+        targets_T: Tensor,
+        scale_T: Tensor,
+        frozen_VD: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return frozen_head_logprobs(weight_VD, hidden_TD, targets_T, scale_T)
+        if frozen_VD is None:
+            return super().head_logprobs(logits_of, vocab, hidden_TD, targets_T, scale_T)
+        tiles = zip(*(x.split(TILE_ROWS) for x in (hidden_TD, targets_T, scale_T)), strict=True)
+        logprobs, entropy = zip(*(self.frozen_head(frozen_VD, *tile) for tile in tiles), strict=True)
+        return torch.cat(logprobs), torch.cat(entropy)
+
+    def frozen_head(self, weight_VD: Tensor, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor) -> Any:
+        return FrozenHead.apply(weight_VD, hidden_TD, targets_T, scale_T)

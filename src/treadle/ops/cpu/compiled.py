@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,9 @@ ARGUMENTS = {  # p: pointer, i: integer, f: float
     "swiglu": "ppii",
     "swiglu_backward": "pppii",
     "add_low_rank": "pppiii",
-    "decode_attention": "ppppppiiiif",
+    "attention": "ppppppppiiiif",
+    "waves": "pppi",
+    "exact_product": "pppiii",
 }
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 
@@ -42,8 +44,8 @@ class CompiledOps(CpuOps):
         padding = -lora.rank % PANEL
         a = _panels(F.pad(lora.a.unflatten(0, (-1, lora.rank)), (0, 0, 0, padding)).flatten(0, 1))
         factors = [_panels(F.pad(b * lora.scale, (0, padding))) for b in lora.b]
-        parts = [(c.start, c.stop - c.start, _address(b)) for c, b in zip(lora.columns, factors, strict=True)]
-        table = np.array([lora.rank + padding, len(parts), _address(a), *np.ravel(parts)], np.int64)
+        parts = [(c.start, c.stop - c.start, address(b)) for c, b in zip(lora.columns, factors, strict=True)]
+        table = np.array([lora.rank + padding, len(parts), address(a), *np.ravel(parts)], np.int64)
         self._tables[lora] = table.ctypes.data, (table, a, factors)  # The table only points at them.
         return lora
 
@@ -58,57 +60,54 @@ class CompiledOps(CpuOps):
                 jobs += first, min(JOB_ROWS, stop - first), table[0]
         if jobs:
             x, listed = x.contiguous(), (ctypes.c_int64 * len(jobs))(*jobs)
-            self._c.add_low_rank(_address(y), _address(x), listed, len(jobs) // 3, y.shape[1], x.shape[1])
+            self._c.add_low_rank(address(y), address(x), listed, len(jobs) // 3, y.shape[1], x.shape[1])
 
     def rms_norm_forward(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, y, width = x.contiguous(), x.new_empty(x.shape), x.shape[-1]
-        self._c.rms_norm(_address(y), _address(x), _address(weight), x.numel() // width, width, eps)
+        self._c.rms_norm(address(y), address(x), address(weight), x.numel() // width, width, eps)
         return y
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
         tokens, heads, width = x.shape
         x, y = x if x.stride()[1:] == (width, 1) else x.contiguous(), x.new_empty(x.shape)
-        pointers = _address(y), _address(x), _address(cos), _address(sin)
+        pointers = address(y), address(x), address(cos), address(sin)
         self._c.rope(*pointers, tokens, x.stride(0), heads, width, direction)
         return y
 
     def swiglu_forward(self, gate_up: Tensor) -> Tensor:
         gate_up, y = gate_up.contiguous(), gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        self._c.swiglu(_address(y), _address(gate_up), *y.shape)
+        self._c.swiglu(address(y), address(gate_up), *y.shape)
         return y
 
     def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> Tensor:
         dy, gate_up, gradient = dy.contiguous(), gate_up.contiguous(), gate_up.new_empty(gate_up.shape)
-        self._c.swiglu_backward(_address(gradient), _address(dy), _address(gate_up), *dy.shape)
+        self._c.swiglu_backward(address(gradient), address(dy), address(gate_up), *dy.shape)
         return gradient
 
     def decode_attention(self, spans: Sequence[Span], window: int | None, scale: float) -> Attend:
-        contexts = [span.slots_in(window) for span in spans]
-        slots = torch.from_numpy(np.concatenate(contexts, dtype=np.int64))
-        starts = torch.from_numpy(np.cumsum([0, *map(len, contexts)], dtype=np.int64))
-        fallback = super().decode_attention
+        attend, fallback = self.token_attention(spans, window, scale), super().decode_attention
+        return lambda q, k, v: fallback(spans, window, scale)(q, k, v) if q.shape[-1] % PANEL else attend(q, k, v)[0]
 
-        def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
+    def token_attention(
+        self, spans: Sequence[Span], window: int | None, scale: float
+    ) -> Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """Attention of the spans' tokens, in their order and each by itself. It gives the log-sum-exps too."""
+        lengths, counts = np.array([[len(span.slots), span.length] for span in spans], np.int64).T
+        slots, stops = np.concatenate([span.slots for span in spans], dtype=np.int64), np.cumsum(lengths)
+        ends = np.arange(1, counts.sum() + 1) + np.repeat(stops - np.cumsum(counts), counts)
+        starts = np.maximum(np.repeat(stops - lengths, counts), ends - (window or len(slots)))
+
+        def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> tuple[Tensor, Tensor]:
             tokens, heads, width = q_THK.shape
-            if width % PANEL:
-                return fallback(spans, window, scale)(q_THK, k_SGK, v_SGK)
-            tensors = q_THK.new_empty(q_THK.shape), q_THK.contiguous(), k_SGK, v_SGK
-            self._c.decode_attention(
-                *map(_address, tensors),
-                slots.data_ptr(),
-                starts.data_ptr(),
-                tokens,
-                heads,
-                k_SGK.shape[1],
-                width,
-                scale,
-            )
-            return tensors[0]
+            tensors = q_THK.new_empty(q_THK.shape), q_THK.new_empty(tokens, heads), q_THK.contiguous(), k_SGK, v_SGK
+            pointers = *map(address, tensors), *(array.ctypes.data for array in (slots, starts, ends))
+            self._c.attention(*pointers, tokens, heads, k_SGK.shape[1], width, scale)
+            return tensors[:2]
 
         return attend
 
 
-def _address(tensor: Tensor) -> int:
+def address(tensor: Tensor) -> int:
     if tensor.dtype is not torch.float32:  # A kernel would read and write past the end of anything narrower.
         raise TypeError(f"The compiled kernels take float32, not {tensor.dtype}")
     return tensor.data_ptr()

@@ -137,16 +137,16 @@ INLINE void add_values(float *out, const float *values, i64 slot_stride, const i
     for (int i = 0; i < vectors; i++) AT(out + i * LANES) += sums[i];
 }
 
-// Token t attends to slots[starts[t] : starts[t + 1]], a chunk at a time with a running softmax. The query heads that
-// share a key-value head take their turns at a chunk while it is in cache.
-void decode_attention(float *y, const float *q, const float *keys, const float *values, const i64 *slots,
-                      const i64 *starts, i64 tokens, i64 heads, i64 kv_heads, i64 width, double scale) {
+// Token t attends to slots[starts[t] : ends[t]], a chunk at a time with a running softmax. The query heads that share a
+// key-value head take their turns at a chunk while it is in cache. No token's result depends on another's.
+void attention(float *y, float *log_sums, const float *q, const float *keys, const float *values, const i64 *slots,
+               const i64 *starts, const i64 *ends, i64 tokens, i64 heads, i64 kv_heads, i64 width, double scale) {
     enum { CHUNK = 32 };
     i64 group = heads / kv_heads, slot_stride = kv_heads * width;
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (i64 token = 0; token < tokens; token++)
         for (i64 kv = 0; kv < kv_heads; kv++) {
-            i64 first = (token * heads + kv * group) * width, end = starts[token + 1];
+            i64 first = (token * heads + kv * group) * width, end = ends[token];
             const float *k = keys + kv * width, *v = values + kv * width;
             float peaks[group], totals[group], weights[CHUNK];
             for (i64 head = 0; head < group; head++) peaks[head] = -INFINITY, totals[head] = 0;
@@ -181,7 +181,70 @@ void decode_attention(float *y, const float *q, const float *keys, const float *
                     for (; i < width; i += 2 * LANES) add_values(out + i, v + i, slot_stride, slots + at, weights, count, 2);
                 }
             }
-            for (i64 head = 0; head < group; head++)
+            for (i64 head = 0; head < group; head++) {
                 for (i64 i = 0; i < width; i += LANES) AT(y + first + head * width + i) /= totals[head];
+                log_sums[token * heads + kv * group + head] = peaks[head] + logf(totals[head]);
+            }
         }
+}
+
+// The library's own functions, one number at a time. Vector forms may round an array's last few numbers differently.
+void waves(float *cosines, float *sines, const float *angles, i64 count) {
+#pragma omp parallel for if (count > WORTH_THREADS / 8)
+    for (i64 i = 0; i < count; i++) cosines[i] = cosf(angles[i]), sines[i] = sinf(angles[i]);
+}
+
+typedef int32_t lanes __attribute__((vector_size(32)));
+#ifdef __clang__
+#define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define PICK(a, b, ...) __builtin_shuffle(a, b, (lanes){__VA_ARGS__})
+#endif
+#define PAIR_SUMS(a, b) (PICK(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + PICK(a, b, 1, 3, 9, 11, 5, 7, 13, 15))
+
+// The dot products of `height` rows of x with four rows of a weight. Each is summed lane by lane and then in one tree.
+INLINE void dot_tile(float *y, i64 y_stride, const float *x, const float *const w[4], i64 depth, i64 columns,
+                     const float *ahead, const int height) {
+    vec sums[3][4] = {0};
+    for (i64 k = 0; k < depth; k += LANES) {
+        __builtin_prefetch(ahead + k, 0, 2);
+#pragma GCC unroll 4
+        for (int column = 0; column < 4; column++) {
+            vec weights = AT(w[column] + k);
+#ifdef __AVX2__
+            __asm__("" : "+x"(weights));  // Keeps it in a register, or it is loaded again for every row.
+#endif
+#pragma GCC unroll 3
+            for (int row = 0; row < height; row++) sums[row][column] += AT(x + row * depth + k) * weights;
+        }
+    }
+#pragma GCC unroll 3
+    for (int row = 0; row < height; row++) {
+        vec first = PAIR_SUMS(sums[row][0], sums[row][1]), second = PAIR_SUMS(sums[row][2], sums[row][3]);
+        vec halves = PAIR_SUMS(first, second), whole = halves + PICK(halves, halves, 4, 5, 6, 7, 0, 1, 2, 3);
+        if (columns >= 4)
+            memcpy(y + row * y_stride, &whole, 4 * sizeof(float));
+        else
+            for (int column = 0; column < columns; column++) y[row * y_stride + column] = whole[column];
+    }
+}
+
+// y = x @ weight.T, where depth is a multiple of LANES. An entry is summed in one order, whatever surrounds it.
+void exact_product(float *y, const float *x, const float *weight, i64 rows, i64 columns, i64 depth) {
+    enum { PANEL = 64, X_FLOATS = 49152 };  // A block of x stays in the second-level cache.
+    i64 block = X_FLOATS / depth < 24 ? 24 : X_FLOATS / depth / 3 * 3;
+#pragma omp parallel for collapse(2) schedule(static) if (rows * columns * depth > 8 * WORTH_THREADS)
+    for (i64 first = 0; first < rows; first += block)
+        for (i64 panel = 0; panel < columns; panel += PANEL)
+            for (i64 column = panel; column < panel + PANEL && column < columns; column += 4) {
+                i64 left = columns - column, end = first + block < rows ? first + block : rows, row = first, turn = 0;
+                const float *w[4];
+                for (int i = 0; i < 4; i++) w[i] = weight + (column + (i < left ? i : 0)) * depth;
+                // Each tile fetches one of the next four rows of the weight.
+#define TILE(height) \
+    dot_tile(y + row * columns + column, columns, x + row * depth, w, depth, left, w[turn++ % 4] + 4 * depth, height)
+                for (; row + 3 <= end; row += 3) TILE(3);
+                if (end - row == 2) TILE(2);
+                if (end - row == 1) TILE(1);
+            }
 }

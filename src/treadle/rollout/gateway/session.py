@@ -102,7 +102,7 @@ class Session:
             self._reach(self._full, f"The prompt is far over the {self._most_tokens} tokens that a row may have.")
         params = self._admit(body, history, prompt)
         sample = await self._sample(prompt, params)
-        reply = read_reply(body, self.chat, sample.tokens)
+        reply = read_reply(body, self.chat, prompt, sample.tokens)
         self._rows.add(history, prompt, sample, reply.message())
         filled = len(prompt) + len(sample.tokens) >= self._most_tokens
         self._cut_by = None if sample.finish == "stop" else self._full if filled else "length"

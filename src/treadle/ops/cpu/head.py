@@ -10,26 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Rows x vocabulary of one tile. On a CPU it fits in cache, and the head's weights are read once for many rows.
-TILE = {"cpu": (2048, 1024), "cuda": (8192, 32768)}
+# Rows x vocabulary of one tile. It fits in cache, and the head's weights are read once for many rows.
+TILE_ROWS, TILE_TOKENS = 2048, 1024
 
 
-def frozen_head_logprobs(
-    weight_VD: Tensor, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor
-) -> tuple[Tensor, Tensor]:
-    tiles = zip(*(x.split(TILE[hidden_TD.device.type][0]) for x in (hidden_TD, targets_T, scale_T)), strict=True)
-    logprobs, entropy = zip(*(_FrozenHead.apply(weight_VD, *tile) for tile in tiles), strict=True)
-    return torch.cat(logprobs), torch.cat(entropy)
-
-
-class _FrozenHead(torch.autograd.Function):
+class FrozenHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         # A running softmax: `total`, `moment` and `expected` are sums of exp(logit - peak), rescaled as the peak rises.
         peak = torch.full_like(scale, torch.finfo(scale.dtype).min / 2)
         chosen, total, moment = (torch.zeros_like(scale) for _ in range(3))
         expected = torch.zeros_like(hidden, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        spare = scale.new_empty(len(hidden) * min(len(weight), TILE[hidden.device.type][1]))
+        spare = scale.new_empty(len(hidden) * min(len(weight), TILE_TOKENS))
         for start, rows, logits in _logit_tiles(weight, hidden, scale):
             # Taken from the same product as the sum, so that their rounding cancels however low the temperature.
             own = logits.gather(-1, (targets - start).clamp_(0, len(rows) - 1)[:, None])[:, 0]
@@ -63,7 +55,7 @@ class _FrozenHead(torch.autograd.Function):
 
 
 def _logit_tiles(weight: Tensor, hidden: Tensor, scale: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-    size = TILE[hidden.device.type][1]
+    size = TILE_TOKENS
     buffer = hidden.new_empty(len(hidden) * min(len(weight), size))
     for start in range(0, len(weight), size):
         rows = weight[start : start + size]

@@ -6,12 +6,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops.reference import Ops
 
-class Elementwise:
-    """The passes themselves, with no autograd. Compiled kernels replace them."""
+
+class Elementwise(Ops):
+    """Each operator is a pair of passes with no autograd, which compiled kernels replace."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return RmsNorm.apply(self, x, weight, eps) if torch.is_grad_enabled() else self.rms_norm_forward(x, weight, eps)
+
+    def rope(self, x_THK: Tensor, cos_T1K: Tensor, sin_T1K: Tensor) -> Tensor:
+        inputs = x_THK, cos_T1K, sin_T1K
+        return Rope.apply(self, *inputs) if torch.is_grad_enabled() else self.rotate(*inputs, 1)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        return SwiGlu.apply(self, gate_up) if torch.is_grad_enabled() else self.swiglu_forward(gate_up)
 
     def rms_norm_forward(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return (x * _inverse_rms(x, eps)).mul_(weight)
+
+    def rms_norm_backward(
+        self, dy: Tensor, x: Tensor, weight: Tensor, eps: float, trains_weight: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        inverse = _inverse_rms(x, eps)
+        d_weight = (dy * x * inverse).flatten(0, -2).sum(0) if trains_weight else None
+        scaled = dy * weight
+        along_x = (scaled * x).mean(-1, keepdim=True).mul_(inverse.square())
+        return scaled.addcmul_(x, along_x, value=-1).mul_(inverse), d_weight
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
         y = x * cos
@@ -39,17 +60,12 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Elementwise, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.eps = eps
+        ctx.passes, ctx.eps = passes, eps
         return passes.rms_norm_forward(x, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        inverse = _inverse_rms(x, ctx.eps)
-        d_weight = (dy * x * inverse).flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
-        scaled = dy * weight
-        along_x = (scaled * x).mean(-1, keepdim=True).mul_(inverse.square())
-        return None, scaled.addcmul_(x, along_x, value=-1).mul_(inverse), d_weight, None
+        return None, *ctx.passes.rms_norm_backward(dy, *ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[2]), None
 
 
 class Rope(torch.autograd.Function):

@@ -1,0 +1,67 @@
+"""Copies of adapters that never move, so that a CUDA graph outlives each update and serves any mix of adapters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from treadle.ops import LowRank
+
+MOST_ADAPTERS = 8
+MOST_SLOTS = 16
+
+Adapter = Mapping[str, LowRank]
+
+
+class Slot:
+    """Holds any adapter of one shape. It is applied to every row, and its gate is 0 at those that are not its own."""
+
+    def __init__(self, like: Adapter, rows: int, device: torch.device) -> None:
+        self.shape, self.gate = _shape(like), torch.zeros(rows, 1, device=device)
+        self._own = {
+            name: replace(lora, a=torch.empty_like(lora.a), b=tuple(map(torch.empty_like, lora.b)))
+            for name, lora in like.items()
+        }
+        self.source: Adapter | None = None
+        self.finite = False
+
+    def take(self, adapter: Adapter) -> None:
+        if adapter is not self.source:
+            torch._foreach_copy_(own := _factors(self._own), _factors(adapter))
+            self.source, self.finite = adapter, bool(torch.nn.utils.get_total_norm(own, torch.inf).isfinite())
+
+    def updates(self, rows: int) -> Adapter:
+        return {name: replace(lora, gate=self.gate[:rows]) for name, lora in self._own.items()}
+
+
+class AdapterSlots:
+    def __init__(self, rows: int, device: torch.device) -> None:
+        self._rows, self._device = rows, device
+        self._slots: list[Slot] = []
+
+    def load(self, adapters: Mapping[str, Adapter], of_row: Sequence[str | None]) -> list[Slot] | None:
+        """The slots that now hold the adapters. None if one is not finite, since a gate of 0 would not hide that."""
+        taken: list[Slot] = []
+        # In a fixed order, and into the first that fits, so that the same mix of shapes finds its graph again.
+        for name, adapter in sorted(adapters.items()):
+            shape = _shape(adapter)
+            slot = next((slot for slot in self._slots if slot.shape == shape and slot not in taken), None)
+            if slot is None:
+                slot = Slot(adapter, self._rows, self._device)
+                self._slots = [*self._slots[1 - MOST_SLOTS :], slot]
+            slot.take(adapter)
+            if not slot.finite:
+                return None
+            scale = next(iter(adapter.values())).scale
+            slot.gate[: len(of_row), 0] = torch.tensor([scale * (own == name) for own in of_row], device=self._device)
+            taken.append(slot)
+        return sorted(taken, key=id)
+
+
+def _shape(adapter: Adapter) -> list[object]:
+    return [(name, lora.a.shape, lora.columns) for name, lora in adapter.items()]
+
+
+def _factors(adapter: Adapter) -> list[Tensor]:
+    return [factor for lora in adapter.values() for factor in (lora.a, *lora.b)]

@@ -1,0 +1,57 @@
+"""CUDA graphs of a step, each checked against the step itself before it is used."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+MOST_GRAPHS = 64
+TOLERANCE = 1e-2
+
+Step = Callable[[], None]
+
+
+class Graphs:
+    def __init__(self, device: torch.device) -> None:
+        self.enabled = device.type == "cuda"
+        self._graphs: OrderedDict[Hashable, Step] = OrderedDict()
+        self._pool: tuple[int, int] | None = None
+
+    def get(self, key: Hashable, step: Step, reset: Step, result: Callable[[], Tensor]) -> Step:
+        """What to call in place of `step`. After `reset`, a step must give the same `result` again."""
+        if self.enabled and key not in self._graphs:
+            reset()
+            step()  # It compiles the kernels, which cannot happen during a capture.
+            expected = result()
+            try:
+                replay = self._capture(step)
+                reset()
+                replay()
+                agrees = torch.allclose(result(), expected, atol=TOLERANCE, equal_nan=True)
+                fault = None if agrees else "a graph gave other log-probs than its step"
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                fault = f"the capture failed ({error})"
+            if fault:
+                log.warning("CUDA GRAPHS ARE OFF, and sampling will be several times slower: %s.", fault)
+                self.enabled = False
+            else:
+                self._graphs[key] = replay
+                if len(self._graphs) > MOST_GRAPHS:
+                    self._graphs.popitem(last=False)
+        if not self.enabled:
+            return step
+        self._graphs.move_to_end(key)
+        return self._graphs[key]
+
+    def _capture(self, step: Step) -> Step:
+        # Graphs never run at the same time and keep nothing in their pool, so they can all share it.
+        self._pool, graph = self._pool or torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+            step()
+        return graph.replay

@@ -1,0 +1,148 @@
+"""The CPU operators of bit-exact mode. A token's results depend on its own sequence, and on nothing else.
+
+Decoding, prefill and training share every forward kernel. Gradients need only repeat, so they keep BLAS.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.errors import TreadleError
+from treadle.ops.cpu.compiled import PANEL, CompiledOps, address
+from treadle.ops.cpu.head import FrozenHead
+from treadle.ops.cpu.tree import TreeAttention, plan_blocks
+from treadle.ops.drawing import choose_tokens
+from treadle.ops.layouts import Attend, LowRank, Span, Tree
+from treadle.ops.reference import Prelude, Updates, group_sizes
+
+LANES = 8
+HEAD_ROWS = 96
+
+
+class ExactCpuOps(CompiledOps):
+    exact = True
+
+    def prepare(self, constants: Iterable[Tensor]) -> None:
+        pass
+
+    def for_sampling(self, lora: LowRank) -> LowRank:
+        return lora if any(len(b) % PANEL for b in lora.b) else super().for_sampling(lora)
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        if padding := -x.shape[1] % LANES:
+            x, weight = F.pad(x, (0, padding)), F.pad(weight, (0, padding))
+        x, weight, y = x.contiguous(), weight.contiguous(), x.new_empty(len(x), len(weight))
+        self._c.exact_product(address(y), address(x), address(weight), *y.shape, x.shape[1])
+        return y
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None
+    ) -> Tensor:
+        x = before(x) if before else x
+        if torch.is_grad_enabled():
+            factors = [factor for _, lora in updates for factor in (lora.a, *lora.b)]
+            return _Linear.apply(self, updates, x, weight, bias, *factors)
+        y = self.product(x, weight) if bias is None else self.product(x, weight).add_(bias)
+        for rows, lora in updates:
+            ready = lora if lora in self._tables else self.for_sampling(replace(lora))  # A learner's, which changes.
+            if ready in self._tables:
+                self.add_updates(y, x, [(rows, ready)])
+                continue
+            low = self.product(x[rows], lora.a).mul_(lora.scale)
+            for part, b, columns in zip(low.split(lora.rank, -1), lora.b, lora.columns, strict=True):
+                y[rows, columns] += self.product(part, b)
+        return y
+
+    def grouped_linear(self, x: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
+        runs = zip(x.split(group_sizes(ends_E)), weight_EOI, strict=True)
+        return torch.cat([self.linear(rows, weight, None, ()) for rows, weight in runs if len(rows)])
+
+    def waves(self, angles: Tensor) -> tuple[Tensor, Tensor]:
+        angles, cos, sin = angles.contiguous(), angles.new_empty(angles.shape), angles.new_empty(angles.shape)
+        self._c.waves(address(cos), address(sin), address(angles), angles.numel())
+        return cos, sin
+
+    def paged_attention(self, spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
+        attend = self.token_attention(spans, window, scale)
+        return lambda q, k, v: attend(_checked(q), k, v)[0]
+
+    def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
+        attend, blocks = self.token_attention(tree.branches(), window, scale), plan_blocks(tree, window)
+        return lambda q, k, v: _TreeAttention.apply(
+            *(x.contiguous() for x in (_checked(q), k, v)), (attend, blocks), scale
+        )
+
+    def draw(self, logits_TV: Tensor, scale_T: Tensor, how_T: Tensor, randomness_T2: Tensor) -> tuple[Tensor, Tensor]:
+        scaled = logits_TV * scale_T[:, None]  # torch's softmax goes row by row, and its `exp` does not.
+        tokens, _ = choose_tokens(scaled.softmax(-1), how_T, randomness_T2)
+        return tokens, scaled.log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+
+    def frozen_head(self, weight_VD: Tensor, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor) -> Any:
+        return _FrozenHead.apply(weight_VD, hidden_TD, targets_T, scale_T, self)
+
+
+def _checked(q_THK: Tensor) -> Tensor:
+    if q_THK.shape[-1] % PANEL:
+        raise TreadleError(
+            f"On a CPU, deterministic = true needs attention heads whose width is a multiple of {PANEL}."
+        )
+    return q_THK
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ops: ExactCpuOps, updates: Updates, x: Tensor, weight: Tensor, *bias_and_factors: Any) -> Any:
+        ctx.save_for_backward(x, weight)
+        ctx.updates = updates
+        return ops.linear(x, weight, bias_and_factors[0], updates)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad[2:5]
+        dx, d_factors = dy @ weight if needs_x else None, []
+        for rows, lora in ctx.updates:
+            dy_parts = [dy[rows, columns] for columns in lora.columns]
+            low = (x[rows] @ lora.a.T).mul_(lora.scale).split(lora.rank, -1)
+            d_low = torch.cat([part @ b for part, b in zip(dy_parts, lora.b, strict=True)], -1).mul_(lora.scale)
+            d_factors += [d_low.T @ x[rows], *((own.T @ part).T for own, part in zip(low, dy_parts, strict=True))]
+            if dx is not None:
+                dx[rows].addmm_(d_low, lora.a)
+        return None, None, dx, dy.T @ x if needs_weight else None, dy.sum(0) if needs_bias else None, *d_factors
+
+
+class _TreeAttention(TreeAttention):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Any, scale: float) -> Tensor:
+        (attend, ctx.blocks), ctx.scale = plan, scale
+        out, log_sums = attend(q, k, v)
+        ctx.save_for_backward(q, k, v, out, log_sums)
+        return out
+
+
+class _FrozenHead(FrozenHead):
+    """It takes whole rows of logits, as the sampler does."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, scale: Tensor, *ops: Any) -> Any:
+        chosen, log_sum, entropy = (torch.empty_like(scale) for _ in range(3))
+        mean_row = torch.empty_like(hidden) if ctx.needs_input_grad[1] else None
+        for rows in (slice(first, first + HEAD_ROWS) for first in range(0, len(hidden), HEAD_ROWS)):
+            logits, own = ops[0].product(hidden[rows], weight).mul_(scale[rows, None]), targets[rows, None]
+            logprobs = logits.log_softmax(-1)
+            chosen[rows] = logprobs.gather(-1, own)[:, 0]
+            log_sum[rows] = logits.gather(-1, own)[:, 0] - chosen[rows]
+            probabilities = torch.exp(logprobs, out=logits)
+            entropy[rows] = -logprobs.mul_(probabilities).sum(-1)
+            if mean_row is not None:
+                torch.mm(probabilities, weight, out=mean_row[rows])
+        ctx.save_for_backward(weight, hidden, targets, scale, mean_row, log_sum, entropy)
+        ctx.set_materialize_grads(False)
+        return chosen, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *FrozenHead.backward(ctx, d_logprobs, d_entropy), None
