@@ -40,10 +40,17 @@ SCHEMA = [
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        """Open it `read_only` for one task at a time: it may not see a writer that starts later."""
         self.path, self._lock = path, threading.RLock()
         with self._explained():
-            self._connection = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            self._connection = sqlite3.connect(
+                _address(path, read_only), BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            )
+            if read_only:
+                if self.created:
+                    check_format(path, self._format(), FORMAT)
+                return
             # A commit then survives any crash of the process. `sync` makes it survive the machine's too.
             self._connection.execute("PRAGMA synchronous = NORMAL")
             # Each checkpoint waits for the disk. This many pages make it one in 16 MB.
@@ -51,6 +58,11 @@ class Database:
             if not self._format():
                 self._create()
             check_format(path, self._format(), FORMAT)
+
+    @property
+    def created(self) -> bool:
+        """A reader can come between the making of the file and of its tables."""
+        return bool(self._format())
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[sqlite3.Connection]:
@@ -98,3 +110,11 @@ class Database:
             ):
                 raise TreadleError(f"The queue {self.path} cannot be used: {error}.") from error
             raise
+
+
+def _address(path: Path, read_only: bool) -> str:
+    uri = path.absolute().as_uri()
+    if not read_only:
+        return uri
+    # Without a log there is no writer. SQLite would make one all the same, which a read-only folder does not allow.
+    return f"{uri}?mode=ro" if Path(f"{path.resolve()}-wal").exists() else f"{uri}?immutable=1"

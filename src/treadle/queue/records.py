@@ -6,10 +6,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from treadle.queue.codec import decode
+from treadle.queue.database import Database
 from treadle.queue.sqlite import SqliteQueue
 from treadle.types import Trajectory
 
 READ_BATCH = 256
+STORED = "trajectories JOIN groups ON grp = number JOIN payloads USING (id)"
+FATE = "step, advantage, COALESCE(reason, left_out)"
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,14 @@ def read_records(queue: SqliteQueue, step: int | None = None) -> Iterator[Record
     """All of them, or those of one step, group by group. It holds no transaction open, so a run can go on."""
     last = (0, 0, 0)
     while rows := queue.db.query(
-        """SELECT grp, episode, part, data, step, advantage, COALESCE(reason, left_out)
-        FROM trajectories JOIN groups ON grp = number JOIN payloads USING (id)
+        f"""SELECT grp, episode, part, data, {FATE} FROM {STORED}
         WHERE (grp, episode, part) > (?, ?, ?) AND (? IS NULL OR step = ?) ORDER BY 1, 2, 3 LIMIT ?""",
         *(*last, step, step, READ_BATCH),
     ):
         yield from (Record(decode(data), *fate) for _, _, _, data, *fate in rows)
         last = rows[-1][:3]
+
+
+def read_group(db: Database, number: int) -> list[Record]:
+    rows = db.query(f"SELECT data, {FATE} FROM {STORED} WHERE grp = ? ORDER BY episode, part", number)
+    return [Record(decode(data), *fate) for data, *fate in rows]

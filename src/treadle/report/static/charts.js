@@ -1,0 +1,226 @@
+// The charts. With one run, each metric has a colour. With several, each run has a colour and each metric a dash.
+
+const PANELS = [
+  { title: "Reward", keys: /^reward\/(mean|unfiltered_mean)$/ },
+  { title: "Reward parts", keys: /^reward\/part\/(.*)/s, when: hasParts },
+  { title: "Loss", keys: /^train\/(loss)$/, when: (_, shown) => shown.some((run) => run.supervised) },
+  { title: "Evaluation", keys: EVALUATION, exact: true },
+  { title: "Length, in tokens", keys: /^episodes\/(length)$/, zero: true },
+  { title: "Entropy", keys: /^train\/(entropy)$/, zero: true },
+  { title: "Flat groups and cut-off answers", keys: /^(?:reward|episodes)\/(flat_groups|truncated)$/, zero: true },
+  { title: "Turns and counts", keys: /^episodes\/(?:count\/|(?=turns$))(.*)/s, when: hasTurns, zero: true },
+  { title: "Log-prob gap", keys: /^gap\/(mean_abs|max_abs)$/, zero: true, exact: true },
+  { title: "Staleness, in steps", keys: /^staleness\/(.*)/s, zero: true, exact: true },
+  { title: "Ledger, in episodes", keys: /^ledger\/(trained|pending|dropped\/.*)$/s, zero: true, exact: true },
+  { title: "Time, in seconds", keys: /^time\/(rollout|train|publish)$/, zero: true },
+];
+const DASHES = [[], [6, 4], [2, 3], [9, 3, 2, 3], [12, 6]];
+const CHART_HEIGHT = 132;
+const FEW_POINTS = 30;
+
+const charts = new Map(); // Card -> its chart.
+let zoom = null;
+
+function hasParts(keys, shown) {
+  return shown.some((run) => keys.filter((key) => run.metrics.has(key)).length > 1);
+}
+
+function hasTurns(keys, shown) {
+  return keys.length > 1 || shown.some((run) => valuesOf(run, "episodes/turns").some((turns) => turns > 1));
+}
+
+const themed = (name) => () => getComputedStyle(document.body).getPropertyValue(name);
+
+// A moving average that is not drawn towards 0 at its start.
+function smoothed(values, keep) {
+  let total = 0;
+  let weight = 0;
+  return values.map((value) => (value == null ? null : (total = total * keep + value) / (weight = weight * keep + 1)));
+}
+
+function stepRange(shown) {
+  return zoom ?? [0, Math.max(1, ...shown.flatMap((run) => [...run.metrics.values()].map(([steps]) => steps.at(-1))))];
+}
+
+class Chart {
+  constructor(panel) {
+    this.panel = panel;
+    this.step = el("span.muted");
+    this.area = el("div.area");
+    this.legend = el("div.legend");
+    this.card = el("div.card.chart", el("h3", titled(el("span", panel.title), panel.title), this.step), this.area, this.legend);
+    charts.set(this.card, this);
+    onScreen.observe(this.card);
+    resized.observe(this.card);
+  }
+
+  show(keys, shown) {
+    const several = shown.length > 1;
+    const lineOf = (key, at, run) => ({
+      key,
+      run,
+      colour: several || keys.length === 1 ? run.colour : colour(at),
+      dash: several ? DASHES[at % DASHES.length] : [],
+      value: el("b"),
+    });
+    this.lines = keys.flatMap((key, at) => shown.filter((run) => run.metrics.has(key)).map((run) => lineOf(key, at, run)));
+    this.range = stepRange(shown);
+    fill(this.legend, keys.map((key, at) => this.entry(key, at, several)));
+    this.readOut();
+    this.stale = true;
+    if (this.visible) this.draw();
+  }
+
+  entry(key, at, several) {
+    const lines = this.lines.filter((line) => line.key === key);
+    const style = several ? ["solid", "dashed", "dotted"][at % DASHES.length] ?? "dashed" : "solid";
+    const swatch = styled(el("i"), { "border-top": `2px ${style} ${several ? "currentColor" : lines[0].colour}` });
+    const values = lines.map((line) => titled(styled(line.value, several ? { color: line.colour } : {}), line.run.name));
+    return el("span", swatch, this.panel.keys && key.match(this.panel.keys)[1].replaceAll("_", " "), values);
+  }
+
+  // The legend gives the values as logged, at the cursor or else at the end.
+  readOut() {
+    const index = this.plot?.cursor.idx;
+    const step = index == null ? null : this.plot.data[0][index];
+    this.step.textContent = step == null ? "" : `step ${step}`;
+    for (const { run, key, value } of this.lines) {
+      const [steps, values] = run.metrics.get(key);
+      value.textContent = figure(step == null ? values.at(-1) : values[steps.indexOf(step)]);
+    }
+  }
+
+  draw() {
+    const keep = this.panel.exact ? 0 : byId("smoothing").valueAsNumber;
+    const columns = this.lines.map(({ run, key }) => run.metrics.get(key));
+    const data = uPlot.join(columns.map(([steps, values]) => [steps, keep ? smoothed(values, keep) : values]));
+    const shape = JSON.stringify(this.lines.map((line) => [line.key, line.run.name, line.colour, line.dash]));
+    if (shape === this.shape) {
+      this.plot.setData(data);
+    } else {
+      this.plot?.destroy();
+      this.plot = new uPlot(this.options(), data, this.area);
+      this.listen(this.plot);
+    }
+    Object.assign(this, { shape, stale: false });
+  }
+
+  listen(plot) {
+    let pressedAt;
+    plot.over.addEventListener("mousedown", (event) => (pressedAt = event.clientX));
+    plot.over.addEventListener("click", (event) => {
+      const step = plot.data[0][plot.cursor.idx];
+      if (event.clientX === pressedAt && step) browseStep(step, this.lines.map((line) => line.run));
+    });
+  }
+
+  valueRange(low, high) {
+    if (low == null || (low === 0 && high === 0)) return [0, 1];
+    return uPlot.rangeNum(this.panel.zero ? Math.min(0, low) : low, high, 0.1, true);
+  }
+
+  options() {
+    const grid = { stroke: themed("--grid"), width: 1 };
+    const axis = { stroke: themed("--muted"), font: "10px system-ui, sans-serif", ticks: { show: false }, gap: 4, grid };
+    const wholeSteps = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
+    const line = ({ colour, dash }, at) => ({
+      stroke: colour,
+      width: 1.6,
+      dash: dash.map((length) => length * devicePixelRatio),
+      points: {
+        size: 4,
+        fill: colour,
+        show: () => valuesOf(this.lines[at].run, this.lines[at].key).length <= FEW_POINTS,
+        filter: (plot, series, show) => (show ? null : betweenGaps(plot.data[series])),
+      },
+    });
+    const select = (plot) => {
+      const { left, width } = plot.select;
+      if (width < 4) return;
+      const range = [Math.floor(plot.posToVal(left, "x")), Math.ceil(plot.posToVal(left + width, "x"))];
+      plot.setSelect({ width: 0, height: 0 }, false);
+      setZoom(range);
+    };
+    return {
+      width: this.area.clientWidth,
+      height: CHART_HEIGHT,
+      padding: [8, 12, 0, 0],
+      legend: { show: false },
+      cursor: { y: false, drag: { setScale: false }, sync: { key: "step", filters: { pub: isHover } } },
+      scales: { x: { time: false, range: () => this.range }, y: { range: (_, low, high) => this.valueRange(low, high) } },
+      axes: [
+        { ...axis, size: 20, space: 44, incrs: wholeSteps, grid: { show: false } },
+        { ...axis, size: 46, space: 22, values: (_, ticks) => ticks.map((tick) => figure(tick, 4).replace(/\.?0+e/, "e")) },
+      ],
+      series: [{}, ...this.lines.map(line)],
+      hooks: { setCursor: [() => this.readOut()], setSelect: [select] },
+    };
+  }
+
+  remove() {
+    onScreen.unobserve(this.card);
+    resized.unobserve(this.card);
+    charts.delete(this.card);
+    this.plot?.destroy();
+    this.card.remove();
+  }
+}
+
+const isHover = (type) => type === "mousemove" || type === "mouseleave";
+
+// A value with a gap on each side has no line, so it needs a point.
+function betweenGaps(values) {
+  const known = [...values.keys()].filter((at) => values[at] !== undefined);
+  const alone = known.filter((at, i) => values[at] !== null && values[known[i - 1]] == null && values[known[i + 1]] == null);
+  return alone.length ? alone : null;
+}
+
+// Only what can be seen is drawn, so that the number of metrics does not matter.
+const onScreen = new IntersectionObserver(
+  (entries) => {
+    for (const { target, isIntersecting } of entries) {
+      const chart = charts.get(target);
+      if (chart) chart.visible = isIntersecting;
+      if (chart?.visible && chart.stale) chart.draw();
+    }
+  },
+  { rootMargin: "300px" },
+);
+
+const resized = new ResizeObserver((entries) => {
+  for (const { area, plot } of entries.map(({ target }) => charts.get(target))) {
+    if (plot && plot.width !== area.clientWidth) plot.setSize({ width: area.clientWidth, height: CHART_HEIGHT });
+  }
+});
+
+// Charts that stay are kept in place, so that an update does not move the page.
+function arrange(container, wanted, shown) {
+  const old = new Map([...container.children].map((card) => [charts.get(card).panel.title, charts.get(card)]));
+  const titles = new Set(wanted.map(([panel]) => panel.title));
+  for (const [title, chart] of old) if (!titles.has(title)) chart.remove();
+  wanted.forEach(([panel, keys], at) => {
+    const chart = old.get(panel.title) ?? new Chart(panel);
+    if (container.children[at] !== chart.card) container.insertBefore(chart.card, container.children[at] ?? null);
+    chart.show(keys, shown);
+  });
+}
+
+function drawCharts() {
+  const shown = runs.filter(isShown);
+  const keys = [...new Set(shown.flatMap((run) => [...run.metrics.keys()]))];
+  const panels = PANELS.map((panel) => [panel, keys.filter((key) => panel.keys.test(key))]);
+  const useful = panels.filter(([panel, own]) => own.length && (panel.when?.(own, shown) ?? true));
+  arrange(byId("charts"), useful, shown);
+  const filter = byId("metric").value.toLowerCase();
+  const others = keys.filter((key) => key.toLowerCase().includes(filter)).sort();
+  arrange(byId("others"), others.map((key) => [{ title: key, exact: key.startsWith("eval/") }, [key]]), shown);
+  const empty = shown.length ? "No step has finished yet." : "Tick a run to see its charts.";
+  byId("charts").dataset.empty = empty;
+  byId("others").dataset.empty = keys.length ? "No metric has that in its name." : empty;
+}
+
+function setZoom(range) {
+  zoom = range;
+  byId("unzoom").hidden = !range;
+  drawCharts();
+}

@@ -1,0 +1,147 @@
+// The list of groups. A live page asks the server for it, and a report searches the sample that it holds.
+
+const form = byId("search");
+const rowOf = new Map(); // Group number -> its row in the list.
+let listing = new AbortController();
+let reading = new AbortController();
+let listed = { step: 0, last: null };
+
+function currentSearch() {
+  return Object.fromEntries([...new FormData(form)].filter(([, value]) => value !== ""));
+}
+
+const browsedRun = () => runs.find((run) => run.name === form.elements.run.value);
+
+function within(value, low, high) {
+  return (low === undefined || (value != null && value >= +low)) && (high === undefined || (value != null && value <= +high));
+}
+
+// The twin of queue/search.py.
+function meets(trajectory, search) {
+  const { prompt, completion, error, reward, status, dropped } = trajectory;
+  const statuses = [undefined, status, reward == null && "ungraded", dropped != null && "dropped"];
+  const text = search.text?.toLowerCase();
+  return (
+    statuses.includes(search.status) &&
+    within(reward, search.min_reward, search.max_reward) &&
+    (!text || [prompt, completion, error ?? ""].some((each) => each.toLowerCase().includes(text)))
+  );
+}
+
+const rewardsOf = (group) => group.episodes.map((episode) => episode.reward).filter((reward) => reward != null);
+
+function searchSample(run, search) {
+  const groups = run.sample.groups.filter(
+    (group) =>
+      within(group.step, search.first_step, search.last_step) &&
+      (!search.mixed || new Set(rewardsOf(group)).size > 1) &&
+      group.trajectories.some((trajectory) => meets(trajectory, search)),
+  );
+  return { groups: search.oldest_first ? groups : groups.reverse(), more: false };
+}
+
+function groupRow(group, run) {
+  const rewards = rewardsOf(group);
+  const [low, high] = [Math.min(0, ...rewards), Math.max(1, ...rewards)];
+  const mark = ({ reward, status }) => {
+    const element = styled(el(`i.${reward == null ? "ungraded" : status}`), { "--level": ((reward ?? low) - low) / (high - low) });
+    return titled(element, `${figure(reward)}, ${status}`);
+  };
+  const mean = rewards.length ? sum(rewards) / rewards.length : null;
+  const row = el(
+    "button.row",
+    el("span.muted", group.step == null ? "no step" : `step ${group.step}`),
+    !run.supervised && [el("span.marks", group.episodes.map(mark)), el("b", figure(mean, 2))],
+    el("span.preview", group.preview || "(no text)"),
+  );
+  row.onclick = () => openGroup(group, run);
+  rowOf.set(group.number, row);
+  return row;
+}
+
+function showInstead(message) {
+  fill(byId("heading"));
+  fill(byId("group"), el("p.empty", message));
+}
+
+async function openGroup(group, run) {
+  reading.abort();
+  const { signal } = (reading = new AbortController());
+  for (const [number, row] of rowOf) row.classList.toggle("open", number === group.number);
+  try {
+    const whole = embedded.live ? await ask("group", { run: run.name, number: group.number }, signal) : group;
+    drawGroup(whole, run, currentSearch());
+  } catch (error) {
+    if (!signal.aborted) showInstead(error.message);
+  }
+}
+
+function describeList(run, more) {
+  if (embedded.live) return `${plural(rowOf.size, "group")}${more ? " so far" : ""}`;
+  const [held, total] = [run.sample.groups.length, run.sample.total];
+  if (held === total) return `${rowOf.size === total ? "All" : `${figure(rowOf.size)} of`} ${plural(total, "group")}`;
+  return `${figure(rowOf.size)} in a sample of ${figure(held)} of ${plural(total, "group")}. treadle watch has them all.`;
+}
+
+async function listGroups({ next = false } = {}) {
+  listing.abort();
+  const { signal } = (listing = new AbortController());
+  const [run, search] = [browsedRun(), currentSearch()];
+  if (!run) return;
+  byId("rollouts").ariaBusy = "true";
+  byId("more").hidden = true;
+  fill(byId("found"), "Searching…");
+  try {
+    const query = next ? { ...search, after: listed.last } : search;
+    const { groups, more } = embedded.live ? await ask("groups", query, signal) : searchSample(run, search);
+    if (!next) {
+      reading.abort();
+      rowOf.clear();
+      fill(byId("groups"));
+      byId("groups").parentElement.scrollTop = 0;
+      byId("newer").hidden = true;
+      listed = { step: lastStep(run) };
+    }
+    listed.last = groups.at(-1)?.number;
+    byId("groups").append(...groups.map((group) => groupRow(group, run)));
+    byId("more").hidden = !more;
+    fill(byId("found"), describeList(run, more));
+    if (!rowOf.size) showInstead(Object.keys(search).length > 1 ? "No group matches." : "There are no rollouts yet.");
+    else if (!next) await openGroup(groups[0], run);
+  } catch (error) {
+    if (!signal.aborted) fill(byId("found"), el("span.problem", error.message));
+  }
+  if (!signal.aborted) byId("rollouts").ariaBusy = "false";
+}
+
+// New steps never replace what the user is reading. A button offers them.
+function updateRollouts() {
+  const [select, before] = [form.elements.run, browsedRun()];
+  if (select.length !== runs.length || !before) {
+    fill(select, runs.map((run) => Object.assign(el("option", run.name), { value: run.name })));
+    select.value = (before ?? runs.find((run) => isShown(run) && lastStep(run)) ?? runs[0])?.name;
+    select.hidden = runs.length < 2;
+  }
+  const changed = before && lastStep(before) !== listed.step;
+  if (!before || (changed && !rowOf.size && byId("rollouts").ariaBusy === "false")) listGroups();
+  else if (changed) byId("newer").hidden = false;
+}
+
+function browseStep(step, candidates) {
+  const { run, first_step, last_step } = form.elements;
+  const browsed = candidates.includes(browsedRun()) ? browsedRun() : candidates[0];
+  // A report may not hold that very step, so it goes to the nearest that it does.
+  const held = browsed.sample?.groups.map((group) => group.step).filter((each) => each != null) ?? [];
+  const nearest = held.sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0] ?? step;
+  [run.value, first_step.value, last_step.value] = [browsed.name, nearest, nearest];
+  listGroups();
+  byId("rollouts").scrollIntoView({ block: "nearest", behavior: "smooth" });
+}
+
+function moveInList(event) {
+  const row = { ArrowDown: event.target.nextElementSibling, ArrowUp: event.target.previousElementSibling }[event.key];
+  if (!row) return;
+  event.preventDefault();
+  row.focus();
+  row.click();
+}
