@@ -1,10 +1,12 @@
 """Times a whole RL step beside TRL's, on one workload and in one run. Use an idle machine.
 
     python benchmarks/step.py cpu [--data train.jsonl]
+    python benchmarks/step.py exact [--data train.jsonl]
     python benchmarks/step.py scaling [--data train.jsonl]
+    python benchmarks/step.py gpu
 
 The CPU workload: SmolLM2-135M-Instruct in float32, LoRA of rank 16 on every linear layer, GSM8K's training set in
-file order, 4 prompts x 8 samples, 128 new tokens, temperature 1, no KL, one update a step.
+file order, 4 prompts x 8 samples, 128 new tokens, temperature 1, no KL, one update a step. gpu_step.py has the GPU's.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import tempfile
 import time
 from statistics import fmean
 
+import gpu_step
 from harness import measure, print_table, report
 
 LAUNCHED = time.perf_counter()
@@ -31,6 +34,7 @@ def run_treadle(options):
                 "out": out,
                 "steps": options.steps,
                 "device": "cpu",
+                "deterministic": options.deterministic,
                 "reward": "math" if options.reward == "math" else lambda completion, answer: rewards.random(),
                 "data": {"train": f"{options.data}@[0:{options.steps * options.prompts}]", "shuffle": False},
                 "rollout": {"prompts": options.prompts, "group_size": GROUP, "max_tokens": NEW_TOKENS},
@@ -40,7 +44,8 @@ def run_treadle(options):
             },
             quiet=True,
         )
-    columns = {key: [line[key] for line in run.metrics] for key in ("time/rollout", "tokens/sampled", "train/rows")}
+    keys = "time/rollout", "tokens/sampled", "train/rows", "gap/mean_abs"
+    columns = {key: [line[key] for line in run.metrics] for key in keys}
     seconds = [line["time/step"] for line in run.metrics]
     report(seconds=seconds, start_up=time.perf_counter() - LAUNCHED - sum(seconds), **columns)
 
@@ -119,6 +124,28 @@ def compare_cpu(options):
     )
 
 
+def compare_exact(options):
+    common = "--data", options.data, "--steps", options.steps
+    results = {
+        "Default": measure(__file__, "treadle", *common),
+        "Bit-exact": measure(__file__, "treadle", *common, "--deterministic"),
+    }
+    steady = {name: fmean(result["seconds"][1:]) for name, result in results.items()}
+    print_table(
+        ["", "Steady step", "Cost", "Peak memory", "Largest `gap/mean_abs`"],
+        [
+            [
+                name,
+                f"{steady[name]:.1f} s",
+                f"{steady[name] / steady['Default']:.2f}x",
+                f"{r['peak_gib']:.2f} GiB",
+                f"{max(r['gap/mean_abs']):.1g}",
+            ]
+            for name, r in results.items()
+        ],
+    )
+
+
 def compare_scaling(options):
     """The same 20 prompts as ten steps and as one, with a cache too small to hold them all at once."""
     common = "--data", options.data, "--cache-mb", options.cache_mb or 512
@@ -133,7 +160,8 @@ def compare_scaling(options):
 
 
 if __name__ == "__main__":
-    modes = {"cpu": compare_cpu, "scaling": compare_scaling, "treadle": run_treadle, "trl": run_trl}
+    modes = {"cpu": compare_cpu, "exact": compare_exact, "scaling": compare_scaling, "gpu": gpu_step.compare}
+    modes |= {"treadle": run_treadle, "trl": run_trl}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("--data", default="hf:openai/gsm8k:main:train", help="GSM8K's training set")
@@ -141,5 +169,8 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--reward", choices=["random", "math"], default="random")
     parser.add_argument("--cache-mb", type=float)
+    parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--long", choices=["qwen3-8b", "qwen3-30b-a3b"], default="qwen3-8b", help="gpu: the second row")
+    parser.add_argument("--rehearse", action="store_true", help="gpu: tiny shapes, to try the script on any machine")
     arguments = parser.parse_args()
     modes[arguments.mode](arguments)

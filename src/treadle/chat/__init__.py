@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from treadle.tool_prompts import calls_as_text, describe_tools
 from treadle.types import Message, read_routing
 
 Tools = list[dict[str, Any]] | None
+
+REMEMBERED_TEXTS = 16
 
 _THINK = "<think>"
 _TURN_MARK = "TREADLE0TURN0MARK"
@@ -112,7 +114,7 @@ class Chat:
         if not isinstance(prompt, str) or tools:
             raise TreadleError(f"Messages and tools need a chat template, and {self.model} is used without one.")
         start = self.tokenizer.bos_token
-        return self.tokenizer.encode(prompt, add_special_tokens=not (start and prompt.startswith(start)), verbose=False)
+        return list(self._tokenize(prompt, not (start and prompt.startswith(start))))
 
     def encode_reply(self, observation: str | list[Message], turn: Sequence[int]) -> list[int]:
         """The ids that follow the model's `turn`: the rest of its ending, the observation, and the next turn's start.
@@ -135,7 +137,7 @@ class Chat:
 
     def encode_text(self, text: str) -> list[int]:
         """The ids of rendered text, with nothing added: a template writes its own start token."""
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return list(self._tokenize(text, False))
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt_model: bool = True) -> str:
         """What the template would leave out of tools and their calls is written into the messages' text."""
@@ -192,6 +194,12 @@ class Chat:
                 shutil.copyfile(path, folder / path.name)
         self.tokenizer.chat_template = self._template
         self.tokenizer.save_pretrained(folder)
+
+    @cached_property
+    def _tokenize(self) -> Callable[[str, bool], list[int]]:
+        """It remembers the last few texts, since every episode of a group starts with the same one."""
+        encode = self.tokenizer.encode
+        return lru_cache(REMEMBERED_TEXTS)(lambda text, start: encode(text, add_special_tokens=start, verbose=False))
 
     @cached_property
     def _template_reads_strings(self) -> bool:

@@ -25,7 +25,7 @@ class CallStream:
     """Holds back whatever may belong to a call, and the space around the rest. With no tools, it holds nothing."""
 
     def __init__(self, tools: Tools, *, parallel: bool = True, opening: str = "") -> None:
-        """`opening` is a `<think>` that the template wrote. The client is not sent it, but it makes a call a thought."""
+        """`opening` is a `<think>` that the template wrote. It is not sent, but it makes a call a thought."""
         self._tools, self._most = tools, None if parallel else 1
         self._written, self._sent, self._opening = "", 0, opening
 

@@ -1,5 +1,6 @@
 """Starts the sampler and the learner that a setup asks for: in this process, or on a cluster."""
 
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -64,6 +65,9 @@ def start_workers(
             dtype, place = str(model.decoder.dtype).removeprefix("torch."), str(model.decoder.device)
             learner = LocalLearner(model, lora, setup.learner, seed=seed, value_head=value_head)
             sampler = stack.enter_context(closing(setup.start_sampler(chat, model, time_slice)))
+        # A full collection would walk all of torch and transformers, which takes as long as a GPU's whole rollout.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         log.info("%s on %s in %s.", setup.model, place, dtype)
         coarsest = "bfloat16" if getattr(sampler, "dtype", setup.engine.dtype) == "bfloat16" else dtype
         return Workers(sampler, learner, coarsest, stack.pop_all().close, cluster)

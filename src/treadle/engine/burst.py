@@ -62,7 +62,7 @@ class Burst:
     def run(
         self, sequences: list[Sequence], steps: list[int], adapters: Mapping[str | None, Mapping[str, LowRank]]
     ) -> Drawn | None:
-        """Each sequence has pages for its own number of steps. None if the adapters do not allow a burst."""
+        """Each sequence has pages for its own number of steps, in the store. None if the adapters do not allow a burst."""
         live, rows = len(sequences), bucket(len(sequences))
         used = {name: adapters[name] for sequence in sequences if (name := sequence.params.adapter) in adapters}
         if (
@@ -70,7 +70,6 @@ class Burst:
             or (slots := self._slots.load(used, [s.params.adapter for s in sequences])) is None
         ):
             return None
-        self._store.reserve(max(int(s.slots[s.computed :].max()) for s in sequences) + 1)
         start = partial(self._start, sequences, steps, rows)
         step = partial(self._one_step, rows, [(slice(None), slot.updates(rows)) for slot in slots])
         step = self.graphs.get((rows, *slots), step, start, lambda: self._logprobs[0, :live].clone())
@@ -90,7 +89,7 @@ class Burst:
         live, params, device = len(sequences), [sequence.params for sequence in sequences], self.decoder.device
         pages = np.zeros((live, max(len(sequence.pages) for sequence in sequences)), np.int32)
         for row, sequence in zip(pages, sequences, strict=True):
-            row[: len(sequence.pages)] = sequence.slots[::PAGE_TOKENS] // PAGE_TOKENS
+            row[: len(sequence.pages)] = [page.index for page in sequence.pages]
         state = np.zeros((3, rows), np.int64)  # A row that only fills the bucket has a limit of 0.
         state[:, :live] = np.array(
             [(s.tokens[-1], s.computed, s.computed + n) for s, n in zip(sequences, steps, strict=True)]

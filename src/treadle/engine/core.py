@@ -44,7 +44,7 @@ class Engine(BaseEngine[Decoder]):
         if self._lent:  # The learner may have grown since, by its optimizer's state.
             self._lent = False
             self.store.measure()
-            self.pool = self.scheduler.pool = PagePool(self.store.pages)
+            self.pool.size = self.store.pages
         try:
             self.check(request)
         except TreadleError as refusal:
@@ -69,6 +69,7 @@ class Engine(BaseEngine[Decoder]):
             self.burst = Burst(self.decoder, self.store, self.scheduler.config.max_sequences, self._context)
         # A sequence that ends keeps its place until the burst does, so bursts are short while others wait for one.
         steps = self.scheduler.make_room(sequences, MOST_STEPS // 4 if self.scheduler.waiting else MOST_STEPS)
+        self.store.reserve(self.pool.touched * PAGE_TOKENS)
         if (drawn := self.burst.run(sequences, steps, self.adapters)) is None:
             return False
         for sequence, (tokens, logprobs) in zip(sequences, drawn, strict=True):
@@ -106,7 +107,7 @@ class Engine(BaseEngine[Decoder]):
 
     def release_memory(self) -> None:
         if not self.busy:
-            self.pool.forget_all()
+            self.pool = self.scheduler.pool = PagePool(self.pool.size)
             self.store.release()
             self._lent = self._lends
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 PAGE_TOKENS = 16
+_WITHIN_PAGE = np.arange(PAGE_TOKENS)
 
 CacheKey = tuple[str | None, str]
 """An adapter, and a scope within which its prefixes are shared."""
@@ -44,19 +45,21 @@ def pages_for(tokens: int) -> int:
 
 
 def slots_of(pages: list[Page]) -> np.ndarray:
-    return (np.array([page.index for page in pages])[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()
+    return (np.array([page.index * PAGE_TOKENS for page in pages])[:, None] + _WITHIN_PAGE).ravel()
 
 
 class PagePool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._unused = list(range(size - 1, -1, -1))  # A stack, so that the store grows no further than it must.
+        # Pages that were given back are used before new ones, so that the store grows no further than it must.
+        self._unused: list[int] = []
+        self.touched = 0
         self._idle: OrderedDict[Page, None] = OrderedDict()  # Oldest first, and children before their parents.
         self._roots: dict[CacheKey, Page] = {}
 
     @property
     def available(self) -> int:
-        return len(self._unused) + len(self._idle)
+        return self.size - self.touched + len(self._unused) + len(self._idle)
 
     def root(self, key: CacheKey) -> Page:
         if key not in self._roots:
@@ -88,7 +91,9 @@ class PagePool:
             self._idle.pop(page, None)
 
     def allocate(self, parent: Page) -> Page:
-        if not self._unused:
+        if not self._unused and self.touched < self.size:
+            self._unused, self.touched = [self.touched], self.touched + 1
+        elif not self._unused:
             self._discard(next(iter(self._idle)))
         return Page(self._unused.pop(), parent, parent.root, users=1)
 
@@ -114,11 +119,6 @@ class PagePool:
             root.users = 0
             for page in [page for page in self._idle if page.root is root]:
                 self._discard(page)
-
-    def forget_all(self) -> None:
-        for adapter, _ in list(self._roots):
-            self.forget(adapter)
-        self._unused.sort(reverse=True)
 
     def _discard(self, page: Page) -> None:
         self._idle.pop(page, None)

@@ -67,7 +67,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence.hold([])
 
     def restart(self, sequence: Sequence) -> None:
         """Takes a sequence's pages away. It keeps its tokens, and is first in line to compute them again."""
@@ -119,7 +119,7 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, match: Match, count: int) -> None:
         self.pool.share(match.pages)
-        sequence.pages, sequence.computed = list(match.pages), len(match.pages) * PAGE_TOKENS
+        sequence.hold(list(match.pages))
         self._grow(sequence, match.length + count)
         if match.partial is not None:
             # Growing may have evicted the source, but nothing writes to a page before this copy.
@@ -134,11 +134,8 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, tokens: int) -> None:
         pages = sequence.pages
-        if len(pages) >= pages_for(tokens):
-            return
-        while len(pages) < pages_for(tokens):
+        for _ in range(pages_for(tokens) - len(pages)):
             pages.append(self.pool.allocate(pages[-1] if pages else self.pool.root(sequence.request.cache_key)))
-        sequence.slots = slots_of(pages)
 
     @staticmethod
     def _next_tokens(sequence: Sequence, start: int) -> Hashable:

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from treadle.chat import Chat
-from treadle.engine.pages import Page
+from treadle.engine.pages import PAGE_TOKENS, Page, slots_of
 from treadle.types import Sample, SamplingParams, derive_seed
 from treadle.types.sampling import OnToken, TopLogprobs
 
@@ -59,13 +59,23 @@ class Sequence:
         """How many tokens have their keys and values in the cache."""
         self.cached_tokens = 0
         self.pages: list[Page] = []
-        self.slots = np.empty(0, np.int64)
+        self._slots: np.ndarray | None = None
         self.forget_routes()
 
     def forget_routes(self) -> None:
         given = self.params.prompt_routes
         self.routes: list[np.ndarray] = [] if given is None else list(given)
         """The experts of each token so far. A token that is computed again uses the same ones."""
+
+    @property
+    def slots(self) -> np.ndarray:
+        if self._slots is None or len(self._slots) != len(self.pages) * PAGE_TOKENS:
+            self._slots = slots_of(self.pages)
+        return self._slots
+
+    def hold(self, pages: list[Page]) -> None:
+        """Starts again from these pages, which are whole."""
+        self.pages, self.computed, self._slots = pages, len(pages) * PAGE_TOKENS, None
 
     @property
     def scores_prompt(self) -> bool:

@@ -27,6 +27,7 @@ class Producer:
         self._loop, self._slots = LoopThread("producer", CLOSE_SECONDS), asyncio.Semaphore(concurrency)
         self._episodes: dict[tuple[str, int], Future[None]] = {}
         self._progress = threading.Event()
+        self._unsent: list[Trajectory] = []
 
     @property
     def busy(self) -> bool:
@@ -60,7 +61,11 @@ class Producer:
             parts = await self._player.play(task, group, episode, seed)
         for part in parts:
             part.restart = self._restart
-        self._put(parts)
+        self._unsent += parts
+        await asyncio.sleep(0)  # Episodes that end together share one write.
+        unsent, self._unsent = self._unsent, []
+        if unsent:
+            self._put(unsent)
 
     def _raise_failure(self) -> None:
         for future in self._episodes.values():

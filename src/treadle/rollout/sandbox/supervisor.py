@@ -118,6 +118,7 @@ class Supervisor:
             os.makedirs(self.workspace, exist_ok=True)
             os.chdir(self.workspace)
             variables = {"PATH": self.settings["path"], "HOME": self.folder, "TMPDIR": self.folder, "LANG": "C.UTF-8"}
+            variables["PYTHONHASHSEED"] = "0"  # So that the same code prints the same, sets and all.
             # Bytecode goes by size and whole seconds, so it can hide a quick edit.
             os.execvpe(command[0], command, variables | {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"})
         except (OSError, ValueError) as error:
