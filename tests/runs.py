@@ -45,6 +45,12 @@ def assert_same_run(out, other):
     torch.testing.assert_close(final_weights(out), final_weights(other), atol=1e-5, rtol=0)
 
 
+def contents(out):
+    """Every stored byte. SQLite makes its two side files even for a reader."""
+    files = (path for path in Path(out).rglob("*") if path.is_file() and not path.name.endswith(("-shm", "-wal")))
+    return {path: path.read_bytes() for path in files}
+
+
 def write_toml(path, config):
     def value(item):
         table = isinstance(item, dict)

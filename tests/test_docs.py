@@ -1,4 +1,5 @@
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -29,8 +30,35 @@ def test_every_link_resolves_and_every_page_is_listed(page):
 def test_every_recipe_and_server_key_is_listed():
     recipes, server = ((ROOT / "docs" / name).read_text() for name in ("configuration.md", "server.md"))
     assert [name for name in recipe_names() if f"| `{name}` |" not in recipes] == []
-    own = [key for key, _ in config_keys(ServerConfig) if not key.startswith(("chat.", "engine.", "learner.", "vllm.", "cluster."))]
+    own = [
+        key
+        for key, _ in config_keys(ServerConfig)
+        if not key.startswith(("chat.", "engine.", "learner.", "vllm.", "cluster."))
+    ]
     assert [key for key in own if f"| `{key}` |" not in server] == []
+
+
+def test_every_example_and_benchmark_is_listed_and_a_test_runs_every_example():
+    docs = "".join(page.read_text() for page in PAGES)
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/*/*.py"))
+    examples = list(ROOT.glob("examples/*.py"))
+    benchmarks = [path for path in ROOT.glob("benchmarks/*.py") if path.stem not in ("harness", "gpu_step")]
+    assert [path for path in examples + benchmarks if f"{path.parent.name}/{path.name}" not in docs] == []
+    assert examples and [path for path in examples if not re.search(rf'["/]{path.name}"', tests)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_key_in_a_pages_toml_exists(page):
+    def unknown(table, prefix=""):
+        for name, value in table.items():
+            if (key := prefix + name) not in keys:
+                yield from unknown(value, f"{key}.") if isinstance(value, dict) else [key]
+
+    keys = {key for model in (treadle.Config, ServerConfig) for key, _ in config_keys(model)}
+    for block in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
+        alternatives = all(line.startswith("reward = ") for line in block.splitlines())
+        for text in block.splitlines() if alternatives else [block]:
+            assert list(unknown(tomllib.loads(text))) == []
 
 
 def test_every_public_name_that_the_docs_use_exists():

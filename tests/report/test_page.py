@@ -10,7 +10,7 @@ import pytest
 import tiny
 from browser import settled
 from PIL import Image
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 from runs import records, steps
 from stored_runs import add_step, new_run, watching
 
@@ -84,7 +84,11 @@ def test_a_real_run_with_a_warm_up_and_two_evaluations(show, run_config, tmp_pat
     assert set(texts(page, "#others h3")) == {key for line in run.metrics for key in line} - {"step"}
     last = records(run_config["out"])[-4:]
     for shown, record in zip(texts(page, ".answer .written"), last, strict=True):
-        assert shown.replace("↵\n", "\n").startswith(record["completion"])
+        assert (
+            shown.replace("↵\n", "\n")
+            .translate({0x2400 + code: code for code in range(32)})
+            .startswith(record["completion"])
+        )
 
     assert "Loss" not in titles
     page.get_by_role("checkbox", name="run (warm-up)").check()
@@ -145,6 +149,15 @@ def test_everything_from_a_run_is_text(show, mode, tmp_path, tiny_folder, episod
     assert page.locator("img").count() == 0 and page.locator("script").count() == 2
 
 
+def test_the_browser_itself_would_refuse_markup_and_requests(chromium, command, folder, tmp_path):
+    command("report", folder.path, "--to", tmp_path / "page.html")
+    with contextlib.closing(chromium.new_page()) as page:
+        page.goto((tmp_path / "page.html").as_uri())
+        for forbidden, words in [("document.body.innerHTML = 'x'", "TrustedHTML"), ("fetch('data:,')", "fetch")]:
+            with pytest.raises(Error, match=words):
+                page.evaluate(forbidden)
+
+
 @both
 def test_turns_tools_parts_images_and_shading(show, mode, folder, episode):
     Image.new("RGB", (7, 5)).save(picture := io.BytesIO(), "JPEG")
@@ -194,7 +207,9 @@ def test_findings_nulls_and_runs_side_by_side(show, tmp_path, tiny_folder):
         add_step(flat, step, [], {"reward/flat_groups": 1.0, "reward/mean": 0.0, "train/entropy": np.nan})
     page = show("report", flat.path, empty.path)
     findings = diagnose(flat.metrics.read())
-    assert findings and texts(page, "#findings .finding > div") == [f"{f.problem} {f.remedy}" for f in findings]
+    assert findings and texts(page, "#findings .finding > div") == [
+        f"{f.problem} {f.remedy}".replace("`", "") for f in findings
+    ]
     assert texts(page, "#runs label") == ["flat/run", "empty/run"]
     assert texts(chart(page, "Entropy"), "b") == ["\N{EN DASH}"]
     expect(page.locator("#group")).to_have_text("There are no rollouts yet.")

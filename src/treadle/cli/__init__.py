@@ -7,7 +7,7 @@ from importlib import metadata
 
 from cyclopts import App, Parameter
 
-from treadle.cli import files, policies, queue_service, reporting, serving, training
+from treadle.cli import files, policies, queue_service, replaying, reporting, serving, training
 from treadle.errors import TreadleError
 from treadle.terminal import say, showing_log
 
@@ -33,6 +33,7 @@ app.command(files.score)
 app.command(files.rollouts)
 app.command(reporting.report)
 app.command(reporting.watch)
+app.command(replaying.replay)
 app.command(policies.export)
 app.command(policies.evaluate, name="eval")
 app.command(policies.sample)

@@ -11,6 +11,8 @@ def train(
     from_step: int | None = None,
     accept_changes: bool = False,
     quiet: bool = False,
+    dry_run: bool = False,
+    profile: bool = False,
 ) -> None:
     """Train a model. The same command again resumes.
 
@@ -26,10 +28,25 @@ def train(
         Resume even though settings that affect training have changed.
     quiet
         Show only warnings.
+    dry_run
+        Check the config, the data and the reward, show a prompt and estimate memory. Load no weights and write nothing.
+    profile
+        Write a Chrome trace of one step to the run folder, and say where its time went.
     """
     from treadle.loop.launch import train
 
-    train(config, parse_overrides(overrides), from_step=from_step, accept_changes=accept_changes, quiet=quiet)
+    settings = parse_overrides(overrides)
+    if not dry_run:
+        train(config, settings, from_step=from_step, accept_changes=accept_changes, quiet=quiet, profile=profile)
+    elif profile or quiet:
+        raise TreadleError(f"--{'profile' if profile else 'quiet'} is for a real run. Leave it or --dry-run out.")
+    else:
+        from treadle.loop.config_files import load_config
+        from treadle.loop.dry_run import check_run
+        from treadle.terminal import plain
+
+        for paragraph in check_run(load_config(config, settings), from_step, accept_changes):
+            print(plain(paragraph).plain, flush=True)
 
 
 def dispatch(config: str, /, *overrides: Overrides, shard: str = "0/1", groups: int | None = None) -> None:

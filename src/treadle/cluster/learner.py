@@ -47,7 +47,8 @@ class Ranks:
 
     def results(self, calls: list[Any]) -> list[Any]:
         """A rank that dies or falls out of step takes the group with it, since the others wait for it."""
-        pending, errors, deadline = calls, [], time.monotonic() + self.config.deadline
+        errors: list[Exception] = []
+        pending, deadline = calls, time.monotonic() + self.config.deadline
         while pending:
             done, pending = ray.wait(pending, timeout=max(deadline - time.monotonic(), 0))
             if not done:

@@ -47,7 +47,7 @@ class Cluster(ExitStack):
         variables |= DETERMINISTIC if self.setup.deterministic else {}
         if visible_gpus is not None:
             variables |= {"CUDA_VISIBLE_DEVICES": visible_gpus, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-        placed = ray.remote(kind).options(
+        placed: Any = ray.remote(kind).options(
             num_cpus=self.config.cpus,
             num_gpus=seat.gpus,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, seat.bundle),

@@ -62,17 +62,15 @@ class Burst:
     def run(
         self, sequences: list[Sequence], steps: list[int], adapters: Mapping[str | None, Mapping[str, LowRank]]
     ) -> Drawn | None:
-        """Each sequence has pages for its own number of steps, in the store. None if the adapters do not allow a burst."""
+        """Each sequence has pages for its own number of steps. None if the adapters do not allow a burst."""
         live, rows = len(sequences), bucket(len(sequences))
-        used = {name: adapters[name] for sequence in sequences if (name := sequence.params.adapter) in adapters}
-        if (
-            len(used) > MOST_ADAPTERS
-            or (slots := self._slots.load(used, [s.params.adapter for s in sequences])) is None
-        ):
+        names = [sequence.params.adapter for sequence in sequences]
+        used = {name: adapters[name] for name in names if name is not None and name in adapters}
+        if len(used) > MOST_ADAPTERS or (slots := self._slots.load(used, names)) is None:
             return None
         start = partial(self._start, sequences, steps, rows)
-        step = partial(self._one_step, rows, [(slice(None), slot.updates(rows)) for slot in slots])
-        step = self.graphs.get((rows, *slots), step, start, lambda: self._logprobs[0, :live].clone())
+        eager = partial(self._one_step, rows, [(slice(None), slot.updates(rows)) for slot in slots])
+        step = self.graphs.get((rows, *slots), eager, start, lambda: self._logprobs[0, :live].clone())
         start()
         for _ in range(max(steps)):
             step()

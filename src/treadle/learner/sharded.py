@@ -116,7 +116,8 @@ class ShardedLearner(LocalLearner):
         shared = loss and partial(_share_of, loss, failures)
         counts = super()._run_packs(packs, rows, policy, shared, result)
         for _ in range(int(most) - len(packs)):
-            blank = replace(result, metrics=result.metrics.copy(), **{key: [np.zeros(2)] for key in _PER_TOKEN})
+            unused: dict[str, Any] = {key: [np.zeros(2)] for key in _PER_TOKEN}
+            blank = replace(result, metrics=result.metrics.copy(), **unused)
             self._run_pack(pack_rows([FILLER], 1)[0], [FILLER], policy, loss and _nothing, blank)
         (policy.decoder if policy else self._base).reshard()  # type: ignore[operator]
         if failures:
@@ -142,7 +143,8 @@ class ShardedAdamW(MasterAdamW):
         return local(parameter)
 
     def _gradient_norm(self) -> Tensor:
-        shards, copies = [], []
+        shards: list[Tensor] = []
+        copies: list[Tensor] = []
         for parameter, master in self._masters.items():
             master.grad = None if parameter.grad is None else local(parameter.grad)
             (shards if isinstance(parameter, DTensor) else copies).append(self.gradient(parameter))

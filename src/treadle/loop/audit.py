@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from treadle.diagnosis import GAP_LIMITS
 from treadle.errors import TreadleError
 from treadle.metrics import Metrics
 from treadle.types import Learner, Row, Sampler, SamplingParams, Trajectory
 
 log = logging.getLogger(__name__)
 
-# Well above rounding, and well below what one missed update or a wrong temperature causes.
-GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.05}
 PROBE_PROMPT, PROBE_ANSWER = 24, 4
 
 
@@ -40,11 +39,6 @@ async def probe_gap(sampler: Sampler, learner: Learner, trajectories: Sequence[T
         tokens=tokens, mask=np.arange(len(tokens)) >= len(prompt), temperature=source.temperature, routes=sample.routes
     )
     return {"gap/on_policy": float(abs(learner.forward([row]).logprobs[0][row.mask] - sample.logprobs).mean())}
-
-
-def coarsest(*dtypes: str) -> str:
-    """The precision whose rounding decides how closely sampler and learner can agree."""
-    return max((dtype for dtype in dtypes if dtype != "auto"), key=GAP_LIMITS.__getitem__)
 
 
 def audit_step(metrics: Metrics, trajectories: Sequence[Trajectory], dtype: str) -> None:

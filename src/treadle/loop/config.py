@@ -81,6 +81,15 @@ class CheckpointConfig(Settings):
     """How many of the latest checkpoints to keep. 0 keeps them all."""
 
 
+class TrackingConfig(Settings):
+    """Where metrics go, besides `metrics.jsonl`."""
+
+    tensorboard: bool = False
+    """Write TensorBoard events to `tensorboard/` in the run folder. It needs the `tensorboard` extra."""
+    wandb: str | None = Field(None, pattern=r"^[^/\\#?%:]{1,128}$")
+    """The Weights & Biases project to send the metrics and the config to. It needs the `wandb` extra."""
+
+
 class Config(Settings):
     """Everything that `treadle train` needs."""
 
@@ -117,6 +126,7 @@ class Config(Settings):
     optimizer: OptimizerConfig = OptimizerConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    tracking: TrackingConfig = TrackingConfig()
     queue: QueueConfig = QueueConfig()
     engine: EngineConfig = EngineConfig()
     learner: LearnerConfig = LearnerConfig()

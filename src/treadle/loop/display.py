@@ -13,9 +13,12 @@ from rich.table import Table
 
 from treadle.chat import as_messages
 from treadle.chat.images import map_images
+from treadle.diagnosis import Finding, diagnose
 from treadle.loop.folder import RunFolder
 from treadle.metrics import Metrics
 from treadle.terminal import console, plain, say, showing_log
+
+log = logging.getLogger(__name__)
 
 EXAMPLES = 4
 EXAMPLE_CHARACTERS = 160
@@ -30,6 +33,8 @@ class Display(contextlib.ExitStack):
         super().__init__()
         self._quiet, self._steps = quiet, 0
         self._seconds: list[float] = []
+        self._lines: list[Metrics] = []
+        self._said: set[str] = set()
         columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=console, refresh_per_second=1, disable=quiet or not console.is_terminal)
 
@@ -37,16 +42,24 @@ class Display(contextlib.ExitStack):
         self.enter_context(showing_log(logging.WARNING if self._quiet else logging.INFO))
         return self
 
-    def start(self, step: int, steps: int) -> None:
-        self._steps = steps
+    def start(self, step: int, steps: int, history: list[Metrics]) -> None:
+        self._steps, self._lines = steps, history
         if not self._bar.disable:
             self.enter_context(self._bar)
         self._task = self._bar.add_task("", total=steps, completed=step)
 
     def update(self, metrics: Metrics) -> None:
+        if not self._quiet:
+            self._show(metrics)
+        self._lines.append(metrics)
+        findings = diagnose(self._lines)
+        for finding in findings:
+            if finding.name not in self._said:
+                log.warning("Step %d: %s", finding.step, describe_finding(finding))
+        self._said = {finding.name for finding in findings}
+
+    def _show(self, metrics: Metrics) -> None:
         step = int(metrics["step"])
-        if self._quiet:
-            return
         if "time/step" not in metrics:
             say(f"step {step}: {describe_evaluation(metrics)}", "cyan")
             return
@@ -77,8 +90,14 @@ class Display(contextlib.ExitStack):
         for stage, (source, which) in stages.items() if folder.warmup.exists else ():
             if evaluations := [line for line in source.metrics.read() if "time/eval" in line]:
                 say(f"{stage}: {describe_evaluation(evaluations[which])}", "cyan")
+        for finding in diagnose(folder.metrics.read()):
+            say(f"At the end: {describe_finding(finding)}", "yellow")
         run = shlex.quote(str(folder.path))
         say(f"Done. To use the result:\n  treadle export {run} --to {shlex.quote(f'{folder.path}-export')}", "bold")
+
+
+def describe_finding(finding: Finding) -> str:
+    return f"{finding.problem}\n  {finding.remedy}"
 
 
 def describe_evaluation(metrics: Metrics) -> str:

@@ -40,9 +40,7 @@ class RunFolder:
     def warmup(self) -> "RunFolder":
         return RunFolder(self.path / "warmup")
 
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        """Holds the folder for one trainer. The system frees it however the process ends."""
+    def check_usable(self) -> None:
         if self.path.is_file():
             raise TreadleError(f"{self.path} is a file. Give --out a folder.")
         ours = (LOCK, self.queue_path.name, "warmup")  # Producers and a warm-up come before the trainer.
@@ -51,6 +49,11 @@ class RunFolder:
         ]
         if others and not self.exists:
             raise TreadleError(f"{self.path} is not empty and holds no run. Choose another folder with --out.")
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Holds the folder for one trainer. The system frees it however the process ends."""
+        self.check_usable()
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / LOCK)
         try:

@@ -34,6 +34,7 @@ HARMLESS = (
     "data.eval",
     "eval.",
     "checkpoint.",
+    "tracking.",
     "engine.",
     "vllm.",
     "cluster.",

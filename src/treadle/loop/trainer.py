@@ -1,10 +1,11 @@
 """The training loop."""
 
 import logging
-import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+import numpy as np
 
 from treadle.algorithms.algorithm import Algorithm
 from treadle.background import LoopThread
@@ -16,11 +17,12 @@ from treadle.loop.feed import Feed
 from treadle.loop.flat_groups import OnlyFlatGroups
 from treadle.loop.folder import RunFolder
 from treadle.loop.interrupts import Interrupts
+from treadle.loop.stopwatch import Stopwatch
 from treadle.loop.teacher import Teacher, teacher_metrics
 from treadle.loop.update import learn, rollout_metrics
 from treadle.metrics import Metrics
 from treadle.queue.sqlite import SqliteQueue
-from treadle.types import Learner, Sampler
+from treadle.types import Learner, Sampler, Trajectory
 
 T = TypeVar("T")
 
@@ -42,7 +44,8 @@ class Trainer:
     examiner: Examiner
     background: LoopThread
     dtype: str
-    report: Callable[[Metrics], None]
+    reports: Sequence[Callable[[Metrics], None]]
+    stopwatch: Stopwatch
     finished: int | None
     """The step that the learner's weights belong to. None while they belong to no whole step."""
     interrupts: Interrupts = field(default_factory=Interrupts)
@@ -67,7 +70,8 @@ class Trainer:
         """Returns the last step that was made."""
         for step in range(start + 1, self.config.steps + 1):
             try:
-                self._step(step)
+                with self.stopwatch.step(step):
+                    self._step(step)
             except OnlyFlatGroups as stop:
                 if not stop.follows_learning(self.folder.metrics.read()):
                     raise
@@ -79,21 +83,29 @@ class Trainer:
         return self.config.steps
 
     def _step(self, step: int) -> None:
-        config, began = self.config, time.perf_counter()
-        trajectories, dropped = self.feed.gather(step, self.interrupts)
-        self.sampler.release_memory()
-        teacher_logprobs = self._wait(self.teacher.logprobs(trajectories)) if self.teacher else None
-        sampled = time.perf_counter()
+        with self.stopwatch.phase("rollout"):
+            trajectories, dropped = self.feed.gather(step, self.interrupts)
+            self.sampler.release_memory()
+            teacher_logprobs = self._wait(self.teacher.logprobs(trajectories)) if self.teacher else None
+        with self.stopwatch.phase("train"):
+            metrics = {"step": step, **rollout_metrics(trajectories), **dropped}
+            metrics |= self._learn(step, trajectories, teacher_logprobs)
+        with self.stopwatch.phase("publish"):
+            self._publish(step)
+        metrics |= audit_ledger(self.queue.ledger()) | self.stopwatch.metrics()
+        self._log(metrics)
+        self.finished = step
+        audit_step(metrics, trajectories, self.dtype)
 
-        metrics = {"step": step, **rollout_metrics(trajectories), **dropped}
-        metrics |= teacher_metrics(trajectories, teacher_logprobs)
-        if config.queue.source == "local" and any_stale(trajectories, step - 1):
+    def _learn(self, step: int, trajectories: list[Trajectory], teacher_logprobs: list[np.ndarray] | None) -> Metrics:
+        metrics = teacher_metrics(trajectories, teacher_logprobs)
+        if self.config.queue.source == "local" and any_stale(trajectories, step - 1):
             metrics |= self._wait(probe_gap(self.sampler, self.learner, trajectories))
         try:
-            metrics |= learn(
+            return metrics | learn(
                 *(self.learner, self.algorithm, self.queue, trajectories),
                 version=step - 1,
-                adam=config.optimizer.at(step, config.steps),
+                adam=self.config.optimizer.at(step, self.config.steps),
                 reference=self.reference,
                 teacher_logprobs=teacher_logprobs,
                 before_update=self._leave_step,
@@ -101,16 +113,6 @@ class Trainer:
         except GradientNotFinite:
             self.finished = step - 1
             raise
-        trained = time.perf_counter()
-        self._publish(step)
-        ended = time.perf_counter()
-
-        metrics |= audit_ledger(self.queue.ledger())
-        metrics |= {"time/rollout": sampled - began, "time/train": trained - sampled, "time/publish": ended - trained}
-        metrics["time/step"] = ended - began
-        self._log(metrics)
-        self.finished = step
-        audit_step(metrics, trajectories, self.dtype)
 
     def _publish(self, version: int) -> None:
         weights = self.learner.publish(version)
@@ -129,7 +131,8 @@ class Trainer:
 
     def _log(self, metrics: Metrics) -> None:
         self.folder.metrics.append(metrics)
-        self.report(metrics)
+        for report in self.reports:
+            report(metrics)
 
     def _save(self) -> None:
         if self.finished and self.finished not in self.folder.checkpoint_steps():

@@ -20,7 +20,7 @@ Scored = dict[int, tuple[np.ndarray, np.ndarray]]
 def learn(
     learner: Learner,
     algorithm: Algorithm,
-    queue: SqliteQueue,
+    queue: SqliteQueue | None,
     trajectories: list[Trajectory],
     *,
     version: int,
@@ -29,10 +29,14 @@ def learn(
     teacher_logprobs: list[np.ndarray] | None,
     before_update: Callable[[], None],
 ) -> Metrics:
-    """Makes the step's updates, and measures how far the learner's log-probs were from the sampler's."""
+    """Makes the step's updates, and measures how far the learner's log-probs were from the sampler's.
+
+    The queue, if there is one, is told what became of each trajectory.
+    """
     plan = algorithm.plan(learner, trajectories, seed=version, reference=reference, teacher_logprobs=teacher_logprobs)
-    pairs = zip(trajectories, plan.rows, strict=True)
-    queue.settle({t: (_mean_advantage(row), algorithm.left_out(t)) for t, row in pairs})
+    if queue:
+        pairs = zip(trajectories, plan.rows, strict=True)
+        queue.settle({t: (_mean_advantage(row), algorithm.left_out(t)) for t, row in pairs})
     scored, computed = _scored(*plan.before) if plan.before else {}, plan.computed_tokens
     results: list[PassResult] = []
     norms: list[float] = []
@@ -64,6 +68,9 @@ def learn(
         )
     if algorithm.config.supervised:
         return metrics
+    metrics["train/zero_advantages"] = fmean(
+        [not r.inputs["advantages"].any() for r in plan.rows if r.mask.any()] or [np.nan]
+    )
     return metrics | _agreement(trajectories, scored, version) | _staleness(trajectories, version)
 
 
@@ -128,7 +135,11 @@ def _scored(indices: Iterable[int], result: PassResult) -> Scored:
 def _probe(learner: Learner, trajectories: list[Trajectory]) -> tuple[Scored, int]:
     """Scores one group when no row was, so that even such a step proves that sampler and learner agree."""
     group = next((t.group for t in trajectories if t.mask.any()), None)
-    members = {index: t for index, t in enumerate(trajectories) if t.group == group and t.mask.any()}
+    return score(learner, {index: t for index, t in enumerate(trajectories) if t.group == group and t.mask.any()})
+
+
+def score(learner: Learner, members: dict[int, Trajectory]) -> tuple[Scored, int]:
+    """The learner's view of these trajectories, and how many tokens it computed."""
     rows = [
         Row(tokens=t.tokens, mask=t.mask, temperature=t.temperature, routes=t.routes, images=t.images)
         for t in members.values()

@@ -69,7 +69,7 @@ class Adapter:
         if not adapter.updates or ("experts" in modules and not decoder.arch.experts):
             raise TreadleError(f"lora.targets is {list(config.targets)}, but the model has no such layers.")
         generator = torch.Generator().manual_seed(seed)
-        for update in adapter.updates.values():
+        for update in () if decoder.device.type == "meta" else adapter.updates.values():
             bound = update.a.shape[-1] ** -0.5
             update.a.copy_(torch.empty(update.a.shape).uniform_(-bound, bound, generator=generator))
         return adapter

@@ -9,7 +9,8 @@ import msgspec
 from treadle.report.groups import Json
 
 STYLES = ("uplot/uPlot.min.css", "page.css")
-SCRIPTS = ("uplot/uPlot.iife.min.js", "common.js", "overview.js", "charts.js", "group.js", "rollouts.js", "main.js")
+OWN_SCRIPTS = ("common.js", "overview.js", "charts.js", "panels.js", "group.js", "rollouts.js", "main.js")
+SCRIPTS = ("uplot/uPlot.iife.min.js", *OWN_SCRIPTS)
 
 
 def render(data: Json, *, live: bool) -> bytes:

@@ -50,7 +50,8 @@ class FusedOps(FusedElementwise):
     def rope_into_cache(
         self, q_THK: Tensor, k_TGK: Tensor, v_TGK: Tensor, rotation: Rotation, cache_2SGK: Tensor, slots_T: Tensor
     ) -> Tensor:
-        return rope_into_cache(q_THK, k_TGK, v_TGK, rotation, *cache_2SGK, _no_shifts(q_THK.device), slots_T)
+        keys, values = cache_2SGK
+        return rope_into_cache(q_THK, k_TGK, v_TGK, rotation, keys, values, _no_shifts(q_THK.device), slots_T)
 
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
         return tree_attention(tree, window, scale, device)

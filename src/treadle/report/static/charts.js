@@ -1,33 +1,10 @@
-// The charts. With one run, each metric has a colour. With several, each run has a colour and each metric a dash.
+// One chart. With one run, each metric has a colour. With several, each run has a colour and each metric a dash.
 
-const PANELS = [
-  { title: "Reward", keys: /^reward\/(mean|unfiltered_mean)$/ },
-  { title: "Reward parts", keys: /^reward\/part\/(.*)/s, when: hasParts },
-  { title: "Loss", keys: /^train\/(loss)$/, when: (_, shown) => shown.some((run) => run.supervised) },
-  { title: "Evaluation", keys: EVALUATION, exact: true },
-  { title: "Length, in tokens", keys: /^episodes\/(length)$/, zero: true },
-  { title: "Entropy", keys: /^train\/(entropy)$/, zero: true },
-  { title: "Flat groups and cut-off answers", keys: /^(?:reward|episodes)\/(flat_groups|truncated)$/, zero: true },
-  { title: "Turns and counts", keys: /^episodes\/(?:count\/|(?=turns$))(.*)/s, when: hasTurns, zero: true },
-  { title: "Log-prob gap", keys: /^gap\/(mean_abs|max_abs)$/, zero: true, exact: true },
-  { title: "Staleness, in steps", keys: /^staleness\/(.*)/s, zero: true, exact: true },
-  { title: "Ledger, in episodes", keys: /^ledger\/(trained|pending|dropped\/.*)$/s, zero: true, exact: true },
-  { title: "Time, in seconds", keys: /^time\/(rollout|train|publish)$/, zero: true },
-];
 const DASHES = [[], [6, 4], [2, 3], [9, 3, 2, 3], [12, 6]];
 const CHART_HEIGHT = 132;
 const FEW_POINTS = 30;
 
 const charts = new Map(); // Card -> its chart.
-let zoom = null;
-
-function hasParts(keys, shown) {
-  return shown.some((run) => keys.filter((key) => run.metrics.has(key)).length > 1);
-}
-
-function hasTurns(keys, shown) {
-  return keys.length > 1 || shown.some((run) => valuesOf(run, "episodes/turns").some((turns) => turns > 1));
-}
 
 const themed = (name) => () => getComputedStyle(document.body).getPropertyValue(name);
 
@@ -38,17 +15,18 @@ function smoothed(values, keep) {
   return values.map((value) => (value == null ? null : (total = total * keep + value) / (weight = weight * keep + 1)));
 }
 
-function stepRange(shown) {
-  return zoom ?? [0, Math.max(1, ...shown.flatMap((run) => [...run.metrics.values()].map(([steps]) => steps.at(-1))))];
-}
-
 class Chart {
   constructor(panel) {
     this.panel = panel;
     this.step = el("span.muted");
     this.area = el("div.area");
     this.legend = el("div.legend");
-    this.card = el("div.card.chart", el("h3", titled(el("span", panel.title), panel.title), this.step), this.area, this.legend);
+    this.card = el(
+      "div.card.chart",
+      el("h3", titled(el("span", panel.title), panel.title), this.step),
+      this.area,
+      this.legend,
+    );
     charts.set(this.card, this);
     onScreen.observe(this.card);
     resized.observe(this.card);
@@ -63,9 +41,14 @@ class Chart {
       dash: several ? DASHES[at % DASHES.length] : [],
       value: el("b"),
     });
-    this.lines = keys.flatMap((key, at) => shown.filter((run) => run.metrics.has(key)).map((run) => lineOf(key, at, run)));
+    this.lines = keys.flatMap((key, at) =>
+      shown.filter((run) => run.metrics.has(key)).map((run) => lineOf(key, at, run)),
+    );
     this.range = stepRange(shown);
-    fill(this.legend, keys.map((key, at) => this.entry(key, at, several)));
+    fill(
+      this.legend,
+      keys.map((key, at) => this.entry(key, at, several)),
+    );
     this.readOut();
     this.stale = true;
     if (this.visible) this.draw();
@@ -73,9 +56,11 @@ class Chart {
 
   entry(key, at, several) {
     const lines = this.lines.filter((line) => line.key === key);
-    const style = several ? ["solid", "dashed", "dotted"][at % DASHES.length] ?? "dashed" : "solid";
+    const style = several ? (["solid", "dashed", "dotted"][at % DASHES.length] ?? "dashed") : "solid";
     const swatch = styled(el("i"), { "border-top": `2px ${style} ${several ? "currentColor" : lines[0].colour}` });
-    const values = lines.map((line) => titled(styled(line.value, several ? { color: line.colour } : {}), line.run.name));
+    const values = lines.map((line) =>
+      titled(styled(line.value, several ? { color: line.colour } : {}), line.run.name),
+    );
     return el("span", swatch, this.panel.keys && key.match(this.panel.keys)[1].replaceAll("_", " "), values);
   }
 
@@ -110,7 +95,11 @@ class Chart {
     plot.over.addEventListener("mousedown", (event) => (pressedAt = event.clientX));
     plot.over.addEventListener("click", (event) => {
       const step = plot.data[0][plot.cursor.idx];
-      if (event.clientX === pressedAt && step) browseStep(step, this.lines.map((line) => line.run));
+      if (event.clientX === pressedAt && step)
+        browseStep(
+          step,
+          this.lines.map((line) => line.run),
+        );
     });
   }
 
@@ -121,11 +110,18 @@ class Chart {
 
   options() {
     const grid = { stroke: themed("--grid"), width: 1 };
-    const axis = { stroke: themed("--muted"), font: "10px system-ui, sans-serif", ticks: { show: false }, gap: 4, grid };
+    const axis = {
+      stroke: themed("--muted"),
+      font: "10px system-ui, sans-serif",
+      ticks: { show: false },
+      gap: 4,
+      grid,
+    };
     const wholeSteps = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
     const line = ({ colour, dash }, at) => ({
       stroke: colour,
       width: 1.6,
+      pxAlign: false,
       dash: dash.map((length) => length * devicePixelRatio),
       points: {
         size: 4,
@@ -147,10 +143,13 @@ class Chart {
       padding: [8, 12, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { setScale: false }, sync: { key: "step", filters: { pub: isHover } } },
-      scales: { x: { time: false, range: () => this.range }, y: { range: (_, low, high) => this.valueRange(low, high) } },
+      scales: {
+        x: { time: false, range: () => this.range },
+        y: { range: (_, low, high) => this.valueRange(low, high) },
+      },
       axes: [
         { ...axis, size: 20, space: 44, incrs: wholeSteps, grid: { show: false } },
-        { ...axis, size: 46, space: 22, values: (_, ticks) => ticks.map((tick) => figure(tick, 4).replace(/\.?0+e/, "e")) },
+        { ...axis, size: 44, space: 22, values: (_, ticks) => ticks.map(tickLabel) },
       ],
       series: [{}, ...this.lines.map(line)],
       hooks: { setCursor: [() => this.readOut()], setSelect: [select] },
@@ -166,12 +165,16 @@ class Chart {
   }
 }
 
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+const tickLabel = (tick) => (Math.abs(tick) >= 1000 ? compact.format(tick) : figure(tick, 4).replace(/\.?0+e/, "e"));
 const isHover = (type) => type === "mousemove" || type === "mouseleave";
 
 // A value with a gap on each side has no line, so it needs a point.
 function betweenGaps(values) {
   const known = [...values.keys()].filter((at) => values[at] !== undefined);
-  const alone = known.filter((at, i) => values[at] !== null && values[known[i - 1]] == null && values[known[i + 1]] == null);
+  const alone = known.filter(
+    (at, i) => values[at] !== null && values[known[i - 1]] == null && values[known[i + 1]] == null,
+  );
   return alone.length ? alone : null;
 }
 
@@ -192,35 +195,3 @@ const resized = new ResizeObserver((entries) => {
     if (plot && plot.width !== area.clientWidth) plot.setSize({ width: area.clientWidth, height: CHART_HEIGHT });
   }
 });
-
-// Charts that stay are kept in place, so that an update does not move the page.
-function arrange(container, wanted, shown) {
-  const old = new Map([...container.children].map((card) => [charts.get(card).panel.title, charts.get(card)]));
-  const titles = new Set(wanted.map(([panel]) => panel.title));
-  for (const [title, chart] of old) if (!titles.has(title)) chart.remove();
-  wanted.forEach(([panel, keys], at) => {
-    const chart = old.get(panel.title) ?? new Chart(panel);
-    if (container.children[at] !== chart.card) container.insertBefore(chart.card, container.children[at] ?? null);
-    chart.show(keys, shown);
-  });
-}
-
-function drawCharts() {
-  const shown = runs.filter(isShown);
-  const keys = [...new Set(shown.flatMap((run) => [...run.metrics.keys()]))];
-  const panels = PANELS.map((panel) => [panel, keys.filter((key) => panel.keys.test(key))]);
-  const useful = panels.filter(([panel, own]) => own.length && (panel.when?.(own, shown) ?? true));
-  arrange(byId("charts"), useful, shown);
-  const filter = byId("metric").value.toLowerCase();
-  const others = keys.filter((key) => key.toLowerCase().includes(filter)).sort();
-  arrange(byId("others"), others.map((key) => [{ title: key, exact: key.startsWith("eval/") }, [key]]), shown);
-  const empty = shown.length ? "No step has finished yet." : "Tick a run to see its charts.";
-  byId("charts").dataset.empty = empty;
-  byId("others").dataset.empty = keys.length ? "No metric has that in its name." : empty;
-}
-
-function setZoom(range) {
-  zoom = range;
-  byId("unzoom").hidden = !range;
-  drawCharts();
-}

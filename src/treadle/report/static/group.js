@@ -10,9 +10,15 @@ const tag = (text, kind = "") => el(`span.tag.${kind}`, text);
 const signed = (value) => (value > 0 ? "+" : "") + figure(value);
 const dimControls = (text) => text.split(CONTROL).map((part, at) => (at % 2 ? el("span.muted", part) : part));
 
+// Line breaks and control characters are tokens too, so each gets a sign that can be shaded.
+function visible(text) {
+  const sign = (control) => String.fromCharCode(0x2400 + control.charCodeAt(0));
+  return text.replace(/[\x00-\x08\x0b-\x1f]/g, sign).replaceAll("\n", "↵\n");
+}
+
 function token(piece) {
   const [text, logprob, trained] = piece;
-  const element = el(`span.token.${trained ? "trained" : "masked"}`, text.replaceAll("\n", "↵\n"));
+  const element = el(`span.token.${trained ? "trained" : "masked"}`, visible(text));
   if (logprob < -0.005) styled(element, { "--surprise": Math.sqrt(Math.min(1, -logprob / FULL_SHADE)).toFixed(2) });
   pieceOf.set(element, piece);
   return element;
@@ -97,7 +103,10 @@ function answer(parts, group, run, shared, search) {
   return el(
     `article.answer.${parts.some((each) => meets(each, search)) ? "found" : "other"}`,
     head,
-    el("div.facts", facts.flat().map((fact) => fact && el("span", fact))),
+    el(
+      "div.facts",
+      facts.flat().map((fact) => fact && el("span", fact)),
+    ),
     last.error && el("div.call.fault", last.error),
     parts.map((each) => part(each, group, shared)),
   );
@@ -112,7 +121,11 @@ function drawGroup(group, run, search) {
   for (const each of group.trajectories) episodes.get(each.episode).push(each);
 
   const where = [group.step == null ? "no step" : `step ${group.step}`, group.row != null && `row ${group.row}`];
-  fill(byId("heading"), el("b", `Group ${group.name}`), where.map((fact) => fact && ` · ${fact}`));
+  fill(
+    byId("heading"),
+    el("b", `Group ${group.name}`),
+    where.map((fact) => fact && ` · ${fact}`),
+  );
   fill(
     byId("group"),
     group.note && el("div.finding", group.note),
@@ -125,7 +138,10 @@ function drawGroup(group, run, search) {
         rendered && asRead(rendered, `As the model read it · ${plural(rendered.length, "token")}`),
       ),
     ),
-    el("div.answers", [...episodes.values()].map((parts) => answer(parts, group, run, shared, search))),
+    el(
+      "div.answers",
+      [...episodes.values()].map((parts) => answer(parts, group, run, shared, search)),
+    ),
   );
   byId("group").scrollTop = 0;
 }

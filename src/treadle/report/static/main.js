@@ -10,7 +10,10 @@ function show(state) {
     colour: colour(warmUpsLast.indexOf(run)),
     metrics: new Map(run.metrics.map(([key, steps, values]) => [key, [steps, values]])),
   }));
-  document.title = `${runs.filter(isShown).map((run) => run.name).join(", ")} · Treadle`;
+  document.title = `${runs
+    .filter(isShown)
+    .map((run) => run.name)
+    .join(", ")} · Treadle`;
   drawOverview();
   drawCharts();
   updateRollouts();

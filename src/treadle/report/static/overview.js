@@ -3,13 +3,15 @@
 const EVALUATION = /^eval\/(.*)\/score$/s;
 const PHASES = ["rollout", "train", "publish", "eval"];
 
+const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? el("code", part) : part));
+
 function drawFindings() {
   const findings = runs.flatMap((run) =>
     run.findings.map((finding) =>
       el(
         "div.finding",
         el("span.muted", `${run.name}, step ${finding.step}`),
-        el("div", el("b", finding.problem), " ", finding.remedy),
+        el("div", el("b", withCode(finding.problem)), " ", withCode(finding.remedy)),
       ),
     ),
   );
@@ -62,11 +64,21 @@ function runRow(run) {
     ledger(run),
     timeSpent(run),
   ];
-  return el("tr", cells.map((cell) => el("td", cell)));
+  return el(
+    "tr",
+    cells.map((cell) => el("td", cell)),
+  );
 }
 
 function drawOverview() {
   const headings = ["Run", "Model", "Step", "Reward", "Evaluation", "Episodes", "Time"];
-  fill(byId("runs"), el("tr", headings.map((heading) => el("th", heading))), runs.map(runRow));
+  fill(
+    byId("runs"),
+    el(
+      "tr",
+      headings.map((heading) => el("th", heading)),
+    ),
+    runs.map(runRow),
+  );
   drawFindings();
 }

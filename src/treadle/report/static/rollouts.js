@@ -13,7 +13,9 @@ function currentSearch() {
 const browsedRun = () => runs.find((run) => run.name === form.elements.run.value);
 
 function within(value, low, high) {
-  return (low === undefined || (value != null && value >= +low)) && (high === undefined || (value != null && value <= +high));
+  return (
+    (low === undefined || (value != null && value >= +low)) && (high === undefined || (value != null && value <= +high))
+  );
 }
 
 // The twin of queue/search.py.
@@ -44,7 +46,9 @@ function groupRow(group, run) {
   const rewards = rewardsOf(group);
   const [low, high] = [Math.min(0, ...rewards), Math.max(1, ...rewards)];
   const mark = ({ reward, status }) => {
-    const element = styled(el(`i.${reward == null ? "ungraded" : status}`), { "--level": ((reward ?? low) - low) / (high - low) });
+    const element = styled(el(`i.${reward == null ? "ungraded" : status}`), {
+      "--level": ((reward ?? low) - low) / (high - low),
+    });
     return titled(element, `${figure(reward)}, ${status}`);
   };
   const mean = rewards.length ? sum(rewards) / rewards.length : null;
@@ -79,8 +83,9 @@ async function openGroup(group, run) {
 function describeList(run, more) {
   if (embedded.live) return `${plural(rowOf.size, "group")}${more ? " so far" : ""}`;
   const [held, total] = [run.sample.groups.length, run.sample.total];
-  if (held === total) return `${rowOf.size === total ? "All" : `${figure(rowOf.size)} of`} ${plural(total, "group")}`;
-  return `${figure(rowOf.size)} in a sample of ${figure(held)} of ${plural(total, "group")}. treadle watch has them all.`;
+  const found = rowOf.size < held ? `${figure(rowOf.size)} found in ` : "";
+  if (held === total) return found + plural(total, "group");
+  return `${found}${found ? "a" : "A"} sample of ${figure(held)} of ${plural(total, "group")}. treadle watch has all.`;
 }
 
 async function listGroups({ next = false } = {}) {
@@ -118,7 +123,10 @@ async function listGroups({ next = false } = {}) {
 function updateRollouts() {
   const [select, before] = [form.elements.run, browsedRun()];
   if (select.length !== runs.length || !before) {
-    fill(select, runs.map((run) => Object.assign(el("option", run.name), { value: run.name })));
+    fill(
+      select,
+      runs.map((run) => Object.assign(el("option", run.name), { value: run.name })),
+    );
     select.value = (before ?? runs.find((run) => isShown(run) && lastStep(run)) ?? runs[0])?.name;
     select.hidden = runs.length < 2;
   }

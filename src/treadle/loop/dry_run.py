@@ -1,0 +1,166 @@
+"""`treadle train --dry-run`: all that can be known of a run without its weights, and without writing anything."""
+
+import math
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from treadle.chat import Chat, ChatConfig
+from treadle.device import choose_device, free_memory
+from treadle.errors import TreadleError
+from treadle.hub import ADAPTER_CONFIG
+from treadle.loop.assembly import make_algorithm
+from treadle.loop.config import Config
+from treadle.loop.folder import RunFolder
+from treadle.loop.inputs import Inputs, load_inputs
+from treadle.loop.memory import Estimate, read_shape
+from treadle.loop.promises import warn_of_broken_promises
+from treadle.loop.rehearsal import play_one_turn, try_reward
+from treadle.loop.resume import has_trained, starting_step
+from treadle.loop.targets import find_target
+from treadle.loop.teacher import check_teacher
+from treadle.loop.tracking import check_trackers
+from treadle.loop.warmup import warmup_config
+from treadle.model.config import LoraConfig
+from treadle.rewards import Grader
+
+MEASURED_ROWS = 256
+
+
+def check_run(config: Config, from_step: int | None, accept_changes: bool) -> Iterator[str]:
+    """The lines of a report. It raises whatever would stop the run."""
+    check_trackers(config.tracking)
+    if config.lora.init and not (Path(config.lora.init).expanduser() / ADAPTER_CONFIG).is_file():
+        raise TreadleError(f"lora.init is {config.lora.init}, which has no {ADAPTER_CONFIG}. Name a PEFT adapter.")
+    with load_inputs(config) as inputs:
+        warn_of_broken_promises(config)
+        make_algorithm(config)
+        teacher = _teacher(config, inputs)
+        yield _start(config, inputs, from_step, accept_changes)
+        yield from _data(config, inputs)
+        yield from _rewards(config, inputs)
+        if config.algorithm.supervised:
+            yield from _demonstration(inputs)
+            opening = 0
+        else:
+            opening = yield from _episode(config, inputs)
+        yield from _memory(config, inputs, opening, teacher)
+    yield "\nNothing was written. Leave --dry-run out to train."
+
+
+def _teacher(config: Config, inputs: Inputs) -> Chat | None:
+    if not config.algorithm.teacher:
+        return None
+    model = find_target(config.algorithm.teacher).settings["model"]
+    chat = Chat(model, ChatConfig(image_options=config.chat.image_options), config.remote_code)
+    check_teacher(chat, config, inputs)
+    return chat
+
+
+def _start(config: Config, inputs: Inputs, from_step: int | None, accept_changes: bool) -> str:
+    folder = RunFolder(config.out)
+    folder.check_usable()
+    start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
+    if start >= config.steps:
+        return f"Run: {folder.path} is already at step {start}, so nothing would train. Raise --steps to train on."
+    if start:
+        return f"Run: it would resume {folder.path} from step {start}, and train to step {config.steps}."
+    again = ", discarding the steps that are there" if has_trained(folder) else ""
+    return f"Run: it would start in {folder.path}{again}, and train to step {config.steps}."
+
+
+def _data(config: Config, inputs: Inputs) -> Iterator[str]:
+    draws = config.steps * config.rollout.prompts
+    yield f"Data: {len(inputs.tasks)} training rows. The run draws {draws}, or {draws / len(inputs.tasks):.3g} passes."
+    yield from (f"  {len(tasks)} rows in the evaluation set {name!r}." for name, tasks in inputs.eval_sets.items())
+    if config.warmup.data:
+        with load_inputs(warmup_config(config), evaluation=False) as warmup:
+            yield f"  {len(warmup.tasks)} rows for the {config.warmup.steps} steps of the warm-up."
+
+
+def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
+    if inputs.grader:
+        yield from try_reward("Reward", inputs.grader, inputs.chat, inputs.tasks)
+    if inputs.eval_sets and (reward := config.eval.reward or config.reward):
+        with ExitStack() as stack:
+            grader = (None if config.eval.reward else inputs.grader) or stack.enter_context(Grader(reward))
+            for name, tasks in inputs.eval_sets.items():
+                yield from try_reward(f"Reward of {name!r}", grader, inputs.chat, tasks)
+
+
+def _episode(config: Config, inputs: Inputs) -> Generator[str, None, int]:
+    """Returns how many tokens the environment adds to a row's prompt."""
+    task = inputs.tasks[0]
+    prompt, episode = play_one_turn(inputs, task)
+    if config.environment.kind:
+        reply = "the row's answer" if task.answer else "a stock reply"
+        result = f"earned {episode.reward:.3g}" if episode.reward is not None else f"got no reward: {episode.error}"
+        yield f"Environment: an episode of one turn, with {reply}, ended as {episode.reason!r} and {result}"
+    yield _framed(f"{task.where}, as the model gets it: {len(prompt)} tokens", inputs.chat.decode(prompt))
+    return len(prompt) - len(inputs.chat.encode(task.prompt, task.tools))
+
+
+def _demonstration(inputs: Inputs) -> Iterator[str]:
+    task = inputs.tasks[0]
+    row = inputs.demonstrator.trajectories(task)[0]
+    title = f"{task.where}, as the model gets it: {len(row.tokens)} tokens"
+    yield _framed(title, inputs.chat.decode(row.tokens.tolist()))
+    yield _framed(f"The {row.mask.sum()} of them that train", inputs.chat.decode(row.tokens[row.mask].tolist()))
+
+
+def _framed(title: str, text: str) -> str:
+    return f"\n----- {title} -----\n{text}\n-----"
+
+
+def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None) -> Iterator[str]:
+    if config.server:
+        yield f"\nMemory: the model lives on {config.server}, which was not contacted."
+        return
+    chat, cluster = inputs.chat, config.cluster
+    elsewhere = bool(cluster and (cluster.address or (config.device == "cuda" and not torch.cuda.is_available())))
+    device = torch.device("cuda") if elsewhere and config.device == "cuda" else choose_device(config.device)
+    free = math.inf if elsewhere else free_memory(device)
+    shape, (prompt, answer) = read_shape(chat, config.lora), _lengths(config, inputs, opening)
+    taught = read_shape(teacher, LoraConfig(rank=0)).parameters if teacher else 0
+    estimate = Estimate(config, shape, device, free, prompt, answer, chat.vocab_size, taught)
+    yield (
+        f"\nMemory on {device}, estimated for {shape.parameters:,} parameters, of which "
+        f"{shape.adapter or shape.parameters:,} train, and rows of {prompt + answer} tokens:"
+    )
+    peaks = {}
+    for worker, parts in estimate.workers().items():
+        peaks[worker] = estimate.peak(parts)
+        yield f"  {worker}: {_gib(peaks[worker])} at the peak"
+        yield from (f"    {_gib(size):>11}  {name}" for name, size in parts.items() if size)
+    if config.vllm.enabled:
+        yield "  vLLM takes its own share besides: see `gpu_memory_utilization` in vllm.options."
+    if elsewhere:
+        yield "  What is free on the cluster's machines is not known here."
+        return
+    needed = max(peaks.values())
+    if cluster and (device.type == "cpu" or cluster.share_gpus):
+        counts = (
+            (cluster.learners, cluster.samplers * (not config.vllm.enabled), 1) if device.type == "cpu" else (1, 1, 1)
+        )
+        needed = sum(peak * count for peak, count in zip(peaks.values(), filter(None, counts), strict=False))
+    remedy = 'Set lora.rank above 0, dtype = "bfloat16" or learner.recompute = true, or choose a smaller model.'
+    verdict = "so it should fit." if needed <= free else f"so it will probably not fit. {remedy}"
+    yield f"  That is {_gib(needed)} on one device, and {_gib(free)} is free, {verdict}"
+
+
+def _lengths(config: Config, inputs: Inputs, opening: int) -> tuple[int, int]:
+    """The longest prompt among rows from all over the data, and the most that can follow it."""
+    chat, rollout = inputs.chat, config.rollout
+    tasks = inputs.tasks[:: max(1, len(inputs.tasks) // MEASURED_ROWS)]
+    if config.algorithm.supervised:
+        return max(len(row.tokens) for task in tasks for row in inputs.demonstrator.trajectories(task)), 0
+    prompt = opening + max(len(chat.encode(task.prompt, task.tools)) for task in tasks)
+    turns = rollout.max_turns if config.environment.kind else 1
+    room = min(chat.context, rollout.max_episode_tokens or chat.context) - prompt
+    return prompt, max(1, min(room, turns * rollout.max_tokens))
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"

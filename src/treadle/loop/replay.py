@@ -1,0 +1,142 @@
+"""Runs a stored step through the learner alone. It only reads the run's folder."""
+
+import asyncio
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from treadle.chat import Chat
+from treadle.cluster.setup import Setup
+from treadle.data.demonstrations import Demonstrator
+from treadle.environ import DETERMINISTIC, with_variables
+from treadle.errors import TreadleError
+from treadle.learner.local import LocalLearner
+from treadle.loop.assembly import make_algorithm, restore_policy, teaching
+from treadle.loop.config import Config
+from treadle.loop.config_files import load_config
+from treadle.loop.folder import RunFolder
+from treadle.loop.inputs import Inputs
+from treadle.loop.targets import ON_THIS_MACHINE
+from treadle.loop.teacher import Teacher, teacher_metrics
+from treadle.loop.update import learn
+from treadle.metrics import Metrics
+from treadle.model.decoder import Decoder
+from treadle.queue.database import Database
+from treadle.queue.records import read_group
+from treadle.rollout.environment import Prompt
+from treadle.rollout.episode import Player
+from treadle.types import Task, Trajectory
+
+log = logging.getLogger(__name__)
+
+PLACEMENT = ("device", "dtype")
+OVERRIDABLE = ("algorithm.", "optimizer.", "learner.", *PLACEMENT)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A learner as it was before a step, and that step's trajectories."""
+
+    step: int
+    config: Config
+    chat: Chat
+    learner: LocalLearner
+    reference: str | None
+    teacher: Teacher | None
+    trajectories: list[Trajectory]
+    lr: float | None
+    """The rate that the step had, which the config no longer gives if `steps` has changed since."""
+
+    def run(self) -> Metrics:
+        adam = self.config.optimizer.at(self.step, max(self.step, self.config.steps))
+        theirs = asyncio.run(self.teacher.logprobs(self.trajectories)) if self.teacher else None
+        return teacher_metrics(self.trajectories, theirs) | learn(
+            *(self.learner, make_algorithm(self.config), None, self.trajectories),
+            version=self.step - 1,
+            adam=adam if self.lr is None else replace(adam, lr=self.lr),
+            reference=self.reference,
+            teacher_logprobs=theirs,
+            before_update=lambda: None,
+        )
+
+
+@contextmanager
+def before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> Iterator[Replay]:
+    """The overrides hold for that step alone. Any steps since the last checkpoint are made again as the run was set."""
+    saved = folder.record()["config"] | ON_THIS_MACHINE
+    config = load_config(saved, {key: value for key, value in overrides.items() if key in PLACEMENT})
+    changed = _overridden(saved, overrides)
+    algorithm, wanted = make_algorithm(config), make_algorithm(changed)
+    if wanted.needs_value_head and not algorithm.needs_value_head:
+        raise TreadleError("That advantage needs a critic, and this run trained none. Choose another.")
+    start = max((each for each in folder.checkpoint_steps() if each < step), default=0)
+    groups = {each: _groups(folder, each, step) for each in range(step, start, -1)}
+    rates = {line["step"]: line["train/lr"] for line in folder.metrics.read() if "train/lr" in line}
+    if len(groups[step]) < config.rollout.prompts and step not in rates:
+        log.warning("Step %d ended with only %d of its %d groups.", step, len(groups[step]), config.rollout.prompts)
+
+    with with_variables(DETERMINISTIC if config.deterministic else {}):
+        setup = Setup.of(config, config.lora.rank)
+        model = setup.load_model(chat := setup.open_chat())
+        if isinstance(model.decoder, Decoder):
+            model.decoder.prepare()  # As the sampler would have, which changes how the learner's products round.
+        new_learner = partial(LocalLearner, model, config.lora, seed=config.seed, value_head=algorithm.needs_value_head)
+        learner = new_learner(config.learner if start < step - 1 else changed.learner)
+        needs_reference = algorithm.needs_reference or wanted.needs_reference
+        reference = restore_policy(learner, config, folder, start, needs_reference)
+        if start < step - 1:
+            log.info("Step %d has no checkpoint, so steps %d to %d are replayed first.", step - 1, start + 1, step - 1)
+            with teaching(config, _without_data(config, chat), None) as teacher:
+                for each in range(start + 1, step):
+                    stored = _trajectories(folder, groups[each])
+                    Replay(each, config, chat, learner, reference, teacher, stored, rates.get(each)).run()
+            if changed.learner != config.learner:
+                with tempfile.TemporaryDirectory() as scratch:
+                    learner.save(scratch)
+                    learner = new_learner(changed.learner)
+                    restore_policy(learner, config, folder, 0, needs_reference)
+                    learner.load(scratch)
+        lr = None if {"optimizer.lr", "optimizer.warmup", "optimizer.schedule"} & overrides.keys() else rates.get(step)
+        with teaching(changed, _without_data(changed, chat), None) as teacher:
+            yield Replay(step, changed, chat, learner, reference, teacher, _trajectories(folder, groups[step]), lr)
+
+
+def _overridden(saved: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
+    if "algorithm.dynamic_sampling" in overrides:
+        raise TreadleError("algorithm.dynamic_sampling chooses a step's groups, and those of a replay are stored.")
+    if "algorithm.preset" in overrides:  # The saved keys would all count as the user's own, and win over it.
+        saved = saved | {"algorithm": {"teacher": saved["algorithm"]["teacher"]}}
+        saved["rollout"] = saved["rollout"] | {"max_flat_groups": None}
+    return load_config(saved, overrides)
+
+
+def _groups(folder: RunFolder, step: int, goal: int) -> list[int]:
+    """In the order in which the step trained on them."""
+    found = []
+    if folder.queue_path.exists():
+        with closing(Database(folder.queue_path, read_only=True)) as db:
+            found = db.query("SELECT number, purged FROM groups WHERE step = ? ORDER BY name", step)
+    if not found:
+        last = max((line["step"] for line in folder.metrics.read()), default=0)
+        raise TreadleError(f"{folder.path} has no trajectories of step {step}. Its last whole step is {last}.")
+    if any(purged for _, purged in found):
+        raise TreadleError(
+            f"Replaying step {goal} needs the trajectories of step {step}, which queue.keep_steps has deleted. "
+            f"Choose a step just after a later checkpoint. There are: {folder.checkpoint_steps()}."
+        )
+    return [number for number, _ in found]
+
+
+def _trajectories(folder: RunFolder, groups: list[int]) -> list[Trajectory]:
+    with closing(Database(folder.queue_path, read_only=True)) as db:
+        return [record.trajectory for number in groups for record in read_group(db, number)]
+
+
+def _without_data(config: Config, chat: Chat) -> Inputs:
+    """Enough to load a teacher, whose scores are not stored. The data and the reward may be long gone."""
+    player = partial(Player.from_config, config.rollout, Prompt)
+    return Inputs(chat, [Task("?")], None, player, {}, Prompt, Demonstrator(chat))

@@ -1,0 +1,66 @@
+// Which charts there are, and which metrics each one shows.
+
+const PANELS = [
+  { title: "Reward", keys: /^reward\/(mean|unfiltered_mean)$/ },
+  { title: "Reward parts", keys: /^reward\/part\/(.*)/s, when: hasParts },
+  { title: "Loss", keys: /^train\/(loss)$/, when: (_, shown) => shown.some((run) => run.supervised) },
+  { title: "Evaluation", keys: EVALUATION, exact: true },
+  { title: "Length, in tokens", keys: /^episodes\/(length)$/, zero: true },
+  { title: "Entropy", keys: /^train\/(entropy)$/, zero: true },
+  { title: "Flat groups and cut-off answers", keys: /^(?:reward|episodes)\/(flat_groups|truncated)$/, zero: true },
+  { title: "Turns and counts", keys: /^episodes\/(?:count\/|(?=turns$))(.*)/s, when: hasTurns, zero: true },
+  { title: "Log-prob gap", keys: /^gap\/(mean_abs|max_abs)$/, zero: true, exact: true },
+  { title: "Staleness, in steps", keys: /^staleness\/(.*)/s, zero: true, exact: true },
+  { title: "Ledger, in episodes", keys: /^ledger\/(trained|pending|dropped\/.*)$/s, zero: true, exact: true },
+  { title: "Time, in seconds", keys: /^time\/(rollout|train|publish)$/, zero: true },
+];
+
+let zoom = null;
+
+function hasParts(keys, shown) {
+  return shown.some((run) => keys.filter((key) => run.metrics.has(key)).length > 1);
+}
+
+function hasTurns(keys, shown) {
+  return keys.length > 1 || shown.some((run) => valuesOf(run, "episodes/turns").some((turns) => turns > 1));
+}
+
+function stepRange(shown) {
+  return zoom ?? [0, Math.max(1, ...shown.flatMap((run) => [...run.metrics.values()].map(([steps]) => steps.at(-1))))];
+}
+
+// Charts that stay are kept in place, so that an update does not move the page.
+function arrange(container, wanted, shown) {
+  const old = new Map([...container.children].map((card) => [charts.get(card).panel.title, charts.get(card)]));
+  const titles = new Set(wanted.map(([panel]) => panel.title));
+  for (const [title, chart] of old) if (!titles.has(title)) chart.remove();
+  wanted.forEach(([panel, keys], at) => {
+    const chart = old.get(panel.title) ?? new Chart(panel);
+    if (container.children[at] !== chart.card) container.insertBefore(chart.card, container.children[at] ?? null);
+    chart.show(keys, shown);
+  });
+}
+
+function drawCharts() {
+  const shown = runs.filter(isShown);
+  const keys = [...new Set(shown.flatMap((run) => [...run.metrics.keys()]))];
+  const panels = PANELS.map((panel) => [panel, keys.filter((key) => panel.keys.test(key))]);
+  const useful = panels.filter(([panel, own]) => own.length && (panel.when?.(own, shown) ?? true));
+  arrange(byId("charts"), useful, shown);
+  const filter = byId("metric").value.toLowerCase();
+  const others = keys.filter((key) => key.toLowerCase().includes(filter)).sort();
+  arrange(
+    byId("others"),
+    others.map((key) => [{ title: key, exact: key.startsWith("eval/") }, [key]]),
+    shown,
+  );
+  const empty = shown.length ? "No step has finished yet." : "Tick a run to see its charts.";
+  byId("charts").dataset.empty = empty;
+  byId("others").dataset.empty = keys.length ? "No metric has that in its name." : empty;
+}
+
+function setZoom(range) {
+  zoom = range;
+  byId("unzoom").hidden = !range;
+  drawCharts();
+}

@@ -1,0 +1,61 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import runs
+import tiny
+
+import treadle
+
+
+@pytest.fixture
+def dry_run(command, tmp_path):
+    return lambda config, *flags: command("train", runs.write_toml(tmp_path / "run.toml", config), "--dry-run", *flags)
+
+
+def test_it_shows_the_prompt_and_counts_parameters_without_weights_or_writing(dry_run, run_config, tmp_path):
+    bare = shutil.copytree(run_config["model"], tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    status, said, _ = dry_run(run_config | {"model": str(bare), "reward": "exact"})
+    assert status == 0 and not Path(run_config["out"]).exists()
+    assert "<s>u:question 0<eot>\na:" in said and "8 of 8 rows' own answers earn full reward" in said
+
+    trained = treadle.LocalLearner(treadle.load_model(run_config["model"]), treadle.LoraConfig(rank=4)).publish()
+    counts = tiny.oracle(run_config["model"]).num_parameters(), sum(t.numel() for t in trained.tensors.values())
+    assert f"{counts[0]:,} parameters, of which {counts[1]:,} train" in said and "it should fit" in said
+
+
+def test_it_says_when_a_model_will_not_fit(dry_run, run_config, tmp_path):
+    huge = shutil.copytree(run_config["model"], tmp_path / "huge")
+    text = (huge / "config.json").read_text()
+    (huge / "config.json").write_text(re.sub(r'"intermediate_size": \d+', '"intermediate_size": 10000000000', text))
+    assert "probably not fit" in dry_run(run_config | {"model": str(huge)})[1]
+
+
+def test_it_warns_of_a_reward_that_cannot_teach(dry_run, run_config, tmp_path):
+    (tmp_path / "same.py").write_text("def score(completion, answer):\n    return 0.5\n")
+    assert "Right and wrong replies earn the same" in dry_run(run_config, "--reward", f"{tmp_path}/same.py:score")[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--reward", "{}/broken.py:score"], "KeyError: 'city'"),
+        (["--data.train", "{}/absent.jsonl"], "absent.jsonl"),
+        (["--rollout.group-sise", "2"], "group_size"),
+        (["--out", "{}"], "not empty and holds no run"),
+        (["--profile"], "for a real run"),
+    ],
+)
+def test_it_fails_on_what_would_stop_the_run(dry_run, run_config, tmp_path, flags, message):
+    (tmp_path / "broken.py").write_text("def score(completion, answer, **row):\n    return row['city']\n")
+    status, _, said = dry_run(run_config, *(flag.format(tmp_path) for flag in flags))
+    assert status == 1 and message in " ".join(said.split())
+
+
+def test_it_says_where_a_run_would_resume_and_leaves_it_alone(dry_run, run_config):
+    treadle.train(run_config, {"steps": 2})
+    before = runs.contents(run_config["out"])
+    assert "from step 2, and train to step 4" in dry_run(run_config)[1]
+    assert dry_run(run_config, "--optimizer.lr", "0.5")[0] == 1
+    assert runs.contents(run_config["out"]) == before

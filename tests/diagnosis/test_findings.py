@@ -1,0 +1,85 @@
+import random
+import re
+
+import pytest
+import runs
+import tiny
+
+from treadle.diagnosis import diagnose
+from treadle.loop.config_files import config_keys
+from treadle.recipes import arithmetic
+
+
+def history(changes, steps=30):
+    """A run that learns well, but for `changes`: values, or functions of the step."""
+    noise = random.Random(0)
+    return [
+        {
+            "step": step,
+            "reward/mean": min(0.8, step / 40) + noise.uniform(0, 0.05),
+            "reward/flat_groups": noise.uniform(0, 0.6),
+            "episodes/length": 10,
+            "episodes/truncated": noise.uniform(0, 0.3),
+            "episodes/failed": 0,
+            "episodes/ungraded": int(step == 7),
+            "tokens/sampled": 640,
+            "train/entropy": 2 / step,
+            "gap/mean_abs": (gap := noise.uniform(1e-7, 1e-5)),
+            "gap/on_policy": gap,
+            **{key: value(step) if callable(value) else value for key, value in changes.items()},
+        }
+        for step in range(1, steps + 1)
+    ]
+
+
+def test_a_healthy_run_gets_no_finding_at_any_step():
+    lines = history({}, steps=100)
+    assert [finding for end in range(101) for finding in diagnose(lines[:end])] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("grader_failing", {"episodes/ungraded": 16}),
+        ("environment_failing", {"episodes/failed": 16}),
+        ("cut_off", {"episodes/truncated": 0.7}),
+        ("tools_unused", {"episodes/ended/answered": 1, "episodes/count/tool_calls": 0}),
+        ("solved", {"reward/flat_groups": 1, "reward/mean": lambda step: min(1, step / 10)}),
+        ("never_succeeds", {"reward/flat_groups": 1, "reward/mean": 0, "train/entropy": 1}),
+        ("flat_groups", {"reward/flat_groups": 1, "reward/mean": 0.4, "train/entropy": 1}),
+        ("entropy_collapse", {"reward/mean": 0.3}),
+        ("gap_growing", {"gap/on_policy": lambda step: 1e-6 * 1.4**step}),
+    ],
+)
+def test_each_waste_is_found_alone_and_its_remedy_names_real_keys(name, changes):
+    (finding,) = diagnose([{"step": 0, "eval/test/score": 0}, *history(changes)])
+    assert (finding.name, finding.step) == (name, 30)
+    assert set(re.findall(r"`(\w+\.\w+)`", finding.remedy)) <= {key for key, _ in config_keys()}
+
+
+def test_a_finding_does_not_flicker_at_its_limit_and_goes_when_mended():
+    lines = history({"episodes/truncated": lambda step: 0.65 if step <= 10 else 0.55 if step <= 20 else 0.1})
+    assert [end for end in range(31) if diagnose(lines[:end])] == list(range(5, 21))
+
+
+def test_equal_rewards_are_no_waste_where_a_teacher_gives_the_advantage():
+    assert diagnose(history({"reward/flat_groups": 1, "train/zero_advantages": 0})) == []
+
+
+def test_missing_values_are_no_error():
+    assert diagnose(history(dict.fromkeys(history({})[0].keys() - {"step"}))) == []
+
+
+def test_the_terminal_says_each_finding_once_and_again_at_the_end(run_config, command, tmp_path, caplog):
+    (tmp_path / "picky.py").write_text("def score(completion, answer):\n    return 0.0 if int(answer) % 2 else 1 / 0\n")
+    config = run_config | {
+        "model": tiny.make_model(tmp_path / "long", max_position_embeddings=2048),
+        "steps": 7,
+        "reward": f"{tmp_path / 'picky.py'}:score",
+        "environment": {"tools": [f"{arithmetic.__file__}:calculate"]},
+        "rollout": {"prompts": 8, "group_size": 2, "max_tokens": 64, "stop": ["a", "e", "i", "o", "u"]},
+    }
+    assert command("train", runs.write_toml(tmp_path / "run.toml", config), "--quiet")[0] == 0
+    for problem in ("The grader gave no score to 50%", "The model called no tool", "The model almost never succeeds"):
+        assert caplog.text.count(problem) == 1
+    assert "At the end: The model called no tool" in command("train", tmp_path / "run.toml")[2]
