@@ -10,6 +10,7 @@ from treadle.metrics import Metrics
 WINDOW = 5
 """Steps that a finding rests on. One step is too few episodes to judge by."""
 LOOK_BACK = 200
+PART = "reward/part/"
 FULL_REWARD = 1.0
 """What every built-in reward gives at best. The metrics do not say what a user's own can reach."""
 # Well above rounding, and well below what one missed update or a wrong temperature causes.
@@ -86,26 +87,40 @@ def _flat_groups(steps: Steps) -> Said:
         return
     reward, first = _mean(steps[-WINDOW:], _reward), _mean(steps[:WINDOW], _reward)
     flat = f"In {share:.0%} of the groups in {_span(steps)} every answer got the same reward, which teaches nothing."
-    if reward >= 0.9 * _best_reward(steps):
+    easier = (
+        "Check with `treadle train --dry-run` that a right answer earns a reward. Then use easier prompts in "
+        "`data.train`, a `reward` with partial credit, `warmup.data` or a stronger `model`."
+    )
+    if part := _unearned_part(steps):  # The mean may look full on the other parts alone, such as one for format.
+        yield (
+            "never_succeeds",
+            f"The mean reward is {reward:.3g}, but the model almost never earns its part `{part}`. {flat}",
+            f"If that part is a penalty, these prompts may be solved. If not: {easier}",
+        )
+    elif reward >= 0.9 * _best_reward(steps):
         yield (
             "solved",
             f"These prompts look solved: the mean reward is {reward:.3g}. {flat}",
             "Stop here, or put harder prompts in `data.train`. If the answers are in fact poor, `reward` is too kind.",
         )
     elif reward <= 0.05 * FULL_REWARD and reward <= first + 0.05 * FULL_REWARD:
-        yield (
-            "never_succeeds",
-            f"The model almost never succeeds: the mean reward is {reward:.3g}. {flat}",
-            "Check with `treadle train --dry-run` that a right answer earns a reward. Then use easier prompts in "
-            "`data.train`, a `reward` with partial credit, `warmup.data` or a stronger `model`.",
-        )
+        yield "never_succeeds", f"The model almost never succeeds: the mean reward is {reward:.3g}. {flat}", easier
     else:
+        dynamic = "" if "reward/dropped_groups" in steps[-1] else ", or set `algorithm.dynamic_sampling`"
         yield (
             "flat_groups",
             f"{flat} The mean reward is {reward:.3g}, but the model does not try anything else.",
-            "Raise `rollout.temperature` or `rollout.group_size`, or set `algorithm.dynamic_sampling`. If the answers "
-            "were varied at first, start again with a lower `optimizer.lr` or fewer `warmup.steps`.",
+            f"Raise `rollout.temperature` or `rollout.group_size`{dynamic}. If the answers were varied at first, start "
+            "again with a lower `optimizer.lr` or fewer `warmup.steps`.",
         )
+
+
+def _unearned_part(steps: Steps) -> str | None:
+    """A part of a mix that has been near 0 from the start, while another is earned."""
+    parts = [key for key in steps[-1] if key.startswith(PART)]
+    ends = steps[:WINDOW], steps[-WINDOW:]
+    unearned = [key for key in parts if all(abs(_mean(end, _key(key))) <= 0.05 * FULL_REWARD for end in ends)]
+    return unearned[0].removeprefix(PART) if 0 < len(unearned) < len(parts) else None
 
 
 def _collapsing_entropy(steps: Steps) -> Said:
@@ -113,9 +128,11 @@ def _collapsing_entropy(steps: Steps) -> Said:
         return
     start = max(_values(steps[:WINDOW], _key("train/entropy")), default=0.0)
     now = _mean(steps[-WINDOW:], _key("train/entropy"))
-    reward, before = _mean(steps[-WINDOW:], _reward), _mean(steps[-2 * WINDOW : -WINDOW], _reward)
+    size = max(WINDOW, len(steps) // 4)  # Over a few steps, noise hides slow learning and feigns it too.
+    gain = _mean(steps[-size:], _reward) - _mean(steps[-2 * size : -size], _reward)
+    reward = _mean(steps[-WINDOW:], _reward)
     # A model that is learning, or has learnt, grows sure of itself too.
-    if now < start / 10 and reward < before + 0.05 * FULL_REWARD and reward < 0.8 * _best_reward(steps):
+    if now < start / 10 and gain < 0.05 * FULL_REWARD and reward < 0.8 * _best_reward(steps):
         yield (
             "entropy_collapse",
             f"Entropy has fallen from {start:.2g} to {now:.2g} in {_span(steps)}, while the reward has stalled at "

@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 import runs
 import tiny
+import tiny_vision
 
 import treadle
+from treadle.recipes import shapes
 
 
 @pytest.fixture
@@ -45,6 +47,10 @@ def test_it_warns_of_a_reward_that_cannot_teach(dry_run, run_config, tmp_path):
         (["--rollout.group-sise", "2"], "group_size"),
         (["--out", "{}"], "not empty and holds no run"),
         (["--profile"], "for a real run"),
+        (["--vllm.launch", "--vllm.python", "{}/absent"], "is not a program"),
+        (["--vllm.launch", "--vllm.python", "false"], "vLLM is not installed"),
+        (["--device", "auto", "--server", "http://127.0.0.1:1", "--lora.rank", "0"], "only new LoRA adapters"),
+        (["--tracking.wandb", "team/project"], "WANDB_ENTITY"),
     ],
 )
 def test_it_fails_on_what_would_stop_the_run(dry_run, run_config, tmp_path, flags, message):
@@ -59,3 +65,16 @@ def test_it_says_where_a_run_would_resume_and_leaves_it_alone(dry_run, run_confi
     assert "from step 2, and train to step 4" in dry_run(run_config)[1]
     assert dry_run(run_config, "--optimizer.lr", "0.5")[0] == 1
     assert runs.contents(run_config["out"]) == before
+
+
+@pytest.mark.parametrize("flags", [["--cluster.learners", "2"], ["--queue.backend", "transfer_queue"]])
+def test_it_names_a_missing_extra(dry_run, run_config, monkeypatch, flags):
+    monkeypatch.setattr("treadle.queue.transfer_service.find_spec", lambda name: None)
+    status, _, said = dry_run(run_config, *flags)
+    assert status == 1 and "[cluster]'" in said
+
+
+def test_it_refuses_images_for_vllm(dry_run, run_config, tmp_path):
+    config = run_config | {"model": tiny_vision.make_model(tmp_path / "sees"), "vllm": {"urls": ["http://127.0.0.1:1"]}}
+    status, _, said = dry_run(config, "--data.train", f"{shapes.__file__}:train")
+    assert status == 1 and "images to vLLM" in " ".join(said.split())

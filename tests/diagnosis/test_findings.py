@@ -1,5 +1,6 @@
 import random
 import re
+from statistics import fmean
 
 import pytest
 import runs
@@ -7,6 +8,7 @@ import tiny
 
 from treadle.diagnosis import diagnose
 from treadle.loop.config_files import config_keys
+from treadle.loop.display import Display
 from treadle.recipes import arithmetic
 
 
@@ -83,3 +85,40 @@ def test_the_terminal_says_each_finding_once_and_again_at_the_end(run_config, co
     for problem in ("The grader gave no score to 50%", "The model called no tool", "The model almost never succeeds"):
         assert caplog.text.count(problem) == 1
     assert "At the end: The model called no tool" in command("train", tmp_path / "run.toml")[2]
+
+
+def test_a_mix_whose_main_part_is_never_earned_is_not_called_solved():
+    parts = {"reward/part/format": lambda step: min(1, step / 10), "reward/part/math": 0}
+    stuck = parts | {"reward/flat_groups": 1, "reward/mean": parts["reward/part/format"]}
+    (finding,) = diagnose(history(stuck))
+    assert finding.name == "never_succeeds" and "`math`" in finding.problem
+    # A penalty that the model has learnt to avoid is at 0 too.
+    (finding,) = diagnose(history(stuck | {"reward/part/math": lambda step: max(0, 1 - step / 10)}))
+    assert finding.name == "solved"
+
+
+def test_a_remedy_does_not_ask_for_dynamic_sampling_when_it_is_on():
+    (finding,) = diagnose(history({"reward/dropped_groups": 0.92, "reward/unfiltered_mean": 0.4, "train/entropy": 1}))
+    assert finding.name == "flat_groups" and "dynamic_sampling" not in finding.remedy
+
+
+def noisy(reward, steps):
+    """Entropy is gone by step 20, and each step's reward is as noisy as a mean over eight prompts."""
+    noise = random.Random(0)
+    changes = {"reward/mean": lambda step: reward(step) + noise.gauss(0, 0.12), "train/entropy": lambda step: 0.8**step}
+    return history(changes, steps)
+
+
+def test_a_collapse_is_told_from_slow_learning_through_noise():
+    def share_with_finding(lines):
+        return fmean(bool(diagnose(lines[:end])) for end in range(100, 201))
+
+    assert share_with_finding(noisy(lambda step: 0.3, 200)) > 0.9
+    assert share_with_finding(noisy(lambda step: 0.1 + step / 300, 200)) < 0.1
+
+
+def test_the_terminal_does_not_repeat_a_finding_that_comes_and_goes(caplog):
+    with Display(quiet=True) as display:
+        for line in history({"episodes/truncated": lambda step: float(step % 16 < 8 and not 50 < step < 140)}, 160):
+            display.update(line)
+    assert caplog.text.count("were cut off") == 2

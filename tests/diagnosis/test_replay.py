@@ -47,3 +47,12 @@ def test_a_step_that_cannot_be_replayed_says_why(run_config, command):
     with closing(sqlite3.connect(out / "queue.sqlite")) as db, db:
         db.execute("UPDATE groups SET purged = 1 WHERE step = 1")
     assert "queue.keep_steps" in command("replay", out, "--step", 2)[2]
+
+
+def test_it_warns_when_the_steps_before_do_not_repeat(run_config, command, caplog):
+    out = treadle.train(run_config, {"steps": 3}).path
+    command("replay", out, "--step", 3)
+    assert "did not repeat" not in caplog.text
+    treadle.train(run_config, {"algorithm.advantage": "rloo"}, accept_changes=True)
+    command("replay", out, "--step", 3)
+    assert caplog.text.count("did not repeat") == 1

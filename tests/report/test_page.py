@@ -261,3 +261,8 @@ def test_watch_follows_a_run_from_its_start_and_keeps_the_readers_place(show, fo
     page.watcher.shutdown()
     page.watcher.server_close()
     expect(page.locator("#connection")).to_contain_text("Not updating")
+
+
+def test_the_table_gives_the_reward_from_before_dynamic_sampling(show, folder, episode):
+    add_step(folder, 1, [[episode("q", "a")]], {"reward/unfiltered_mean": 0.875})
+    expect(show("report", folder.path).locator("#runs")).to_contain_text("0.875")

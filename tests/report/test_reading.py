@@ -19,6 +19,7 @@ from stored_runs import add_step, new_run, watching
 from tokenizers import Tokenizer, decoders, models
 
 from treadle.chat import Chat
+from treadle.loop.folder import RunFolder
 from treadle.queue.search import Search
 from treadle.queue.sqlite import SqliteQueue
 from treadle.report import runs
@@ -161,3 +162,9 @@ def test_what_cannot_be_reported_is_explained(folder, command, tmp_path, damage,
     damage(folder.path)
     status, _, message = command("report", folder.path, "--to", tmp_path / "page.html")
     assert status == 1 and words in message
+
+
+def test_a_run_that_is_still_loading_is_not_called_a_wrong_folder(command, tmp_path):
+    with RunFolder(tmp_path / "loading").claim():
+        status, _, said = command("watch", tmp_path / "loading", "--port", 0)
+    assert status == 1 and "has not begun" in " ".join(said.split())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from treadle.algorithms.config import AlgorithmConfig
 from treadle.chat import ChatConfig
@@ -86,8 +86,15 @@ class TrackingConfig(Settings):
 
     tensorboard: bool = False
     """Write TensorBoard events to `tensorboard/` in the run folder. It needs the `tensorboard` extra."""
-    wandb: str | None = Field(None, pattern=r"^[^/\\#?%:]{1,128}$")
+    wandb: str | None = Field(None, min_length=1, max_length=128)
     """The Weights & Biases project to send the metrics and the config to. It needs the `wandb` extra."""
+
+    @field_validator("wandb")
+    @classmethod
+    def _check_project(cls, project: str | None) -> str | None:
+        if set(project or "") & set("/\\#?%:"):
+            raise ValueError("a project's name has none of / \\ # ? % and :. Put a team's name in WANDB_ENTITY")
+        return project
 
 
 class Config(Settings):
@@ -184,6 +191,8 @@ class Config(Settings):
         theirs = [key for key in placing if getattr(self, key) != fields[key].default]
         if self.server and theirs:
             raise ValueError(f"{theirs[0]} is the server's to choose, so it cannot be set together with server")
+        if self.server and (not self.lora.rank or self.lora.init):
+            raise ValueError("a server trains only new LoRA adapters, so lora.rank must be above 0 and lora.init unset")
         return self
 
     def _unused_in_sft(self) -> Iterator[str]:

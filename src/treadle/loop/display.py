@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 EXAMPLES = 4
 EXAMPLE_CHARACTERS = 160
 RECENT_STEPS = 10
+NEWS_AGAIN = 50
+"""A finding that has been gone for fewer steps than this is not repeated."""
 EXTRAS = {"teacher/kl": "teacher KL {:.3f}", "reward/dropped_groups": "{:.0%} flat"}
 
 
@@ -34,7 +36,7 @@ class Display(contextlib.ExitStack):
         self._quiet, self._steps = quiet, 0
         self._seconds: list[float] = []
         self._lines: list[Metrics] = []
-        self._said: set[str] = set()
+        self._last_held: dict[str, int] = {}
         columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=console, refresh_per_second=1, disable=quiet or not console.is_terminal)
 
@@ -52,11 +54,10 @@ class Display(contextlib.ExitStack):
         if not self._quiet:
             self._show(metrics)
         self._lines.append(metrics)
-        findings = diagnose(self._lines)
-        for finding in findings:
-            if finding.name not in self._said:
+        for finding in diagnose(self._lines):
+            if finding.step - self._last_held.get(finding.name, -NEWS_AGAIN) > NEWS_AGAIN:
                 log.warning("Step %d: %s", finding.step, describe_finding(finding))
-        self._said = {finding.name for finding in findings}
+            self._last_held[finding.name] = finding.step
 
     def _show(self, metrics: Metrics) -> None:
         step = int(metrics["step"])

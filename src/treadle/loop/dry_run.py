@@ -1,6 +1,9 @@
 """`treadle train --dry-run`: all that can be known of a run without its weights, and without writing anything."""
 
 import math
+import shutil
+import subprocess
+import sys
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,6 +11,7 @@ from pathlib import Path
 import torch
 
 from treadle.chat import Chat, ChatConfig
+from treadle.chat.images import images_in
 from treadle.device import choose_device, free_memory
 from treadle.errors import TreadleError
 from treadle.hub import ADAPTER_CONFIG
@@ -24,19 +28,24 @@ from treadle.loop.teacher import check_teacher
 from treadle.loop.tracking import check_trackers
 from treadle.loop.warmup import warmup_config
 from treadle.model.config import LoraConfig
+from treadle.queue.transfer_service import check_installed
 from treadle.rewards import Grader
 
 MEASURED_ROWS = 256
+FINDS_VLLM = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
 
 
 def check_run(config: Config, from_step: int | None, accept_changes: bool) -> Iterator[str]:
     """The lines of a report. It raises whatever would stop the run."""
     check_trackers(config.tracking)
+    if config.cluster or config.queue.backend != "sqlite":
+        check_installed("[cluster]" if config.cluster else "TransferQueue")
     if config.lora.init and not (Path(config.lora.init).expanduser() / ADAPTER_CONFIG).is_file():
         raise TreadleError(f"lora.init is {config.lora.init}, which has no {ADAPTER_CONFIG}. Name a PEFT adapter.")
     with load_inputs(config) as inputs:
         warn_of_broken_promises(config)
         make_algorithm(config)
+        _check_vllm(config, inputs)
         teacher = _teacher(config, inputs)
         yield _start(config, inputs, from_step, accept_changes)
         yield from _data(config, inputs)
@@ -48,6 +57,25 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool) -> It
             opening = yield from _episode(config, inputs)
         yield from _memory(config, inputs, opening, teacher)
     yield "\nNothing was written. Leave --dry-run out to train."
+
+
+def _check_vllm(config: Config, inputs: Inputs) -> None:
+    vllm = config.vllm
+    sampled = [] if config.algorithm.supervised else [inputs.tasks]
+    sampled += inputs.eval_sets.values() if config.grades_evaluations else []
+    if vllm.enabled and any(images_in(task.prompt) for tasks in sampled for task in tasks):
+        raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
+    if vllm.launch and not _elsewhere(config):
+        if not (python := shutil.which(Path(vllm.python or sys.executable).expanduser())):
+            raise TreadleError(f"vllm.python is {vllm.python!r}, which is not a program. See docs/vllm.md.")
+        if subprocess.run([python, "-c", FINDS_VLLM], check=False).returncode:
+            raise TreadleError(f"vLLM is not installed for {python}. Set vllm.python to its environment's interpreter.")
+
+
+def _elsewhere(config: Config) -> bool:
+    """Whether the workers are meant for other machines than this one."""
+    cluster = config.cluster
+    return bool(cluster and (cluster.address or (config.device == "cuda" and not torch.cuda.is_available())))
 
 
 def _teacher(config: Config, inputs: Inputs) -> Chat | None:
@@ -98,6 +126,8 @@ def _episode(config: Config, inputs: Inputs) -> Generator[str, None, int]:
         reply = "the row's answer" if task.answer else "a stock reply"
         result = f"earned {episode.reward:.3g}" if episode.reward is not None else f"got no reward: {episode.error}"
         yield f"Environment: an episode of one turn, with {reply}, ended as {episode.reason!r} and {result}"
+        if episode.unusable:
+            yield "  Such an episode teaches nothing, and a run stops if its first step has no other kind."
     yield _framed(f"{task.where}, as the model gets it: {len(prompt)} tokens", inputs.chat.decode(prompt))
     return len(prompt) - len(inputs.chat.encode(task.prompt, task.tools))
 
@@ -118,8 +148,7 @@ def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None) 
     if config.server:
         yield f"\nMemory: the model lives on {config.server}, which was not contacted."
         return
-    chat, cluster = inputs.chat, config.cluster
-    elsewhere = bool(cluster and (cluster.address or (config.device == "cuda" and not torch.cuda.is_available())))
+    chat, cluster, elsewhere = inputs.chat, config.cluster, _elsewhere(config)
     device = torch.device("cuda") if elsewhere and config.device == "cuda" else choose_device(config.device)
     free = math.inf if elsewhere else free_memory(device)
     shape, (prompt, answer) = read_shape(chat, config.lora), _lengths(config, inputs, opening)
@@ -132,7 +161,8 @@ def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None) 
     peaks = {}
     for worker, parts in estimate.workers().items():
         peaks[worker] = estimate.peak(parts)
-        yield f"  {worker}: {_gib(peaks[worker])} at the peak"
+        turns = ", since the activations and the cache take turns" if peaks[worker] < sum(parts.values()) else ""
+        yield f"  {worker}: {_gib(peaks[worker])} at the peak{turns}"
         yield from (f"    {_gib(size):>11}  {name}" for name, size in parts.items() if size)
     if config.vllm.enabled:
         yield "  vLLM takes its own share besides: see `gpu_memory_utilization` in vllm.options."

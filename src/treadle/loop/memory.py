@@ -109,7 +109,7 @@ class Estimate:
             ranks, replicas = cluster.learners, cluster.samplers
             learner = {"weights": weights / ranks if config.lora.rank else 0, **self._learner(ranks)}
             sampler = self._sampler(replicas, shares_model=False) if samples else {}
-            kinds = {f"Each of {ranks} learners": learner, f"Each of {replicas} samplers": sampler}
+            kinds = {_each("learner", ranks): learner, _each("sampler", replicas): sampler}
             return {name: parts for name, parts in (kinds | {"This process": teacher}).items() if parts}
         sampler = self._sampler(1, shares_model=True) if samples else {}
         return {"This process": {"weights": weights, **self._learner(1), **sampler, **teacher}}
@@ -155,3 +155,7 @@ class Estimate:
             "sampler's weights": weights,
             "KV cache and logits": cache + running * self.vocab * FLOAT32 * LOGIT_COPIES,
         }
+
+
+def _each(worker: str, count: int) -> str:
+    return f"Each of {count} {worker}s" if count > 1 else f"The {worker}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 PLACEMENT = ("device", "dtype")
 OVERRIDABLE = ("algorithm.", "optimizer.", "learner.", *PLACEMENT)
+SAME_NORM = 1e-3
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ def before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> I
         raise TreadleError("That advantage needs a critic, and this run trained none. Choose another.")
     start = max((each for each in folder.checkpoint_steps() if each < step), default=0)
     groups = {each: _groups(folder, each, step) for each in range(step, start, -1)}
-    rates = {line["step"]: line["train/lr"] for line in folder.metrics.read() if "train/lr" in line}
+    recorded = {line["step"]: line for line in folder.metrics.read() if "train/lr" in line}
+    rates = {each: line["train/lr"] for each, line in recorded.items()}
     if len(groups[step]) < config.rollout.prompts and step not in rates:
         log.warning("Step %d ended with only %d of its %d groups.", step, len(groups[step]), config.rollout.prompts)
 
@@ -89,11 +92,14 @@ def before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> I
         needs_reference = algorithm.needs_reference or wanted.needs_reference
         reference = restore_policy(learner, config, folder, start, needs_reference)
         if start < step - 1:
-            log.info("Step %d has no checkpoint, so steps %d to %d are replayed first.", step - 1, start + 1, step - 1)
+            log.info("Step %d has no checkpoint, so the replay begins with step %d.", step - 1, start + 1)
+            replayed = {}
             with teaching(config, _without_data(config, chat), None) as teacher:
                 for each in range(start + 1, step):
                     stored = _trajectories(folder, groups[each])
-                    Replay(each, config, chat, learner, reference, teacher, stored, rates.get(each)).run()
+                    earlier = Replay(each, config, chat, learner, reference, teacher, stored, rates.get(each))
+                    replayed[each] = earlier.run()
+            _warn_of_drift(replayed, recorded, step)
             if changed.learner != config.learner:
                 with tempfile.TemporaryDirectory() as scratch:
                     learner.save(scratch)
@@ -103,6 +109,19 @@ def before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> I
         lr = None if {"optimizer.lr", "optimizer.warmup", "optimizer.schedule"} & overrides.keys() else rates.get(step)
         with teaching(changed, _without_data(changed, chat), None) as teacher:
             yield Replay(step, changed, chat, learner, reference, teacher, _trajectories(folder, groups[step]), lr)
+
+
+def _warn_of_drift(replayed: dict[int, Metrics], recorded: dict[int, Metrics], goal: int) -> None:
+    """The folder holds only the latest settings. A gap that comes of other weights would pass for the run's fault."""
+    for step, metrics in replayed.items():
+        now, then = metrics["train/grad_norm"], recorded.get(step, metrics)["train/grad_norm"]
+        if not math.isclose(now, then, rel_tol=SAME_NORM):
+            log.warning(
+                "Step %d did not repeat: its gradient's norm was %.4g and is now %.4g. So step %d starts from other "
+                "weights than it did in the run. Have the settings changed since, or the device or dtype?",
+                *(step, then, now, goal),
+            )
+            return
 
 
 def _overridden(saved: dict[str, Any], overrides: Mapping[str, Any]) -> Config:

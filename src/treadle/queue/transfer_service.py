@@ -89,9 +89,13 @@ def queue_endpoints(*, start: bool) -> Endpoints | None:
     return {"address": ray.get_runtime_context().gcs_address, "controller": first, "storage": rest}
 
 
-def _ask_child(request: dict[str, Any], seconds: float, failure: str) -> tuple[subprocess.Popen[bytes], Endpoints]:
+def check_installed(what: str) -> None:
     if not (find_spec("ray") and find_spec("transfer_queue")):
-        raise missing_extra("TransferQueue", "cluster")
+        raise missing_extra(what, "cluster")
+
+
+def _ask_child(request: dict[str, Any], seconds: float, failure: str) -> tuple[subprocess.Popen[bytes], Endpoints]:
+    check_installed("TransferQueue")
     command = [sys.executable, "-P", "-m", __name__, json.dumps(request)]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         # In a session of its own, so that Ctrl-C leaves the queue up while the trainer finishes its step.

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-import openai
+try:
+    import openai
+except ModuleNotFoundError as error:
+    raise ImportError("this agent needs OpenAI's client. Run: pip install openai") from error
 
 
 def agent(url: str, task: Any, tries: int = 2) -> float:

@@ -14,7 +14,7 @@ import msgspec
 
 from treadle.diagnosis import diagnose
 from treadle.errors import TreadleError
-from treadle.loop.folder import RunFolder
+from treadle.loop.folder import LOCK, RunFolder
 from treadle.metrics import Metrics
 from treadle.queue.database import Database
 from treadle.queue.records import read_group
@@ -127,6 +127,8 @@ class Runs:
         for path, name in zip(folders, _names(list(folders)), strict=True):
             run = Run(RunFolder(path), name)
             if not (run.folder.exists or run.folder.warmup.exists):
+                if (path / LOCK).exists():
+                    raise TreadleError(f"The run in {folders[path]} has not begun. Try again once its model is loaded.")
                 raise TreadleError(f"{folders[path]} is not a run folder. Give the `out` folder of `treadle train`.")
             self._all.append(run)
             if run.folder.warmup.path not in folders:

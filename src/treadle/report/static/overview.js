@@ -1,6 +1,7 @@
 // The findings, and the table with a row for each run.
 
 const EVALUATION = /^eval\/(.*)\/score$/s;
+const UNFILTERED = "reward/unfiltered_mean"; // Dynamic sampling leaves solved groups out of reward/mean.
 const PHASES = ["rollout", "train", "publish", "eval"];
 
 const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? el("code", part) : part));
@@ -59,7 +60,7 @@ function runRow(run) {
     [el("b", figure(lastStep(run))), el("span.muted", ` / ${figure(run.steps)}`)],
     run.supervised
       ? [el("span.muted", "loss "), change(valuesOf(run, "train/loss"))]
-      : change(valuesOf(run, "reward/mean")),
+      : change(valuesOf(run, run.metrics.has(UNFILTERED) ? UNFILTERED : "reward/mean")),
     evaluations.length ? evaluations : "–",
     ledger(run),
     timeSpent(run),
