@@ -78,3 +78,28 @@ def test_it_refuses_images_for_vllm(dry_run, run_config, tmp_path):
     config = run_config | {"model": tiny_vision.make_model(tmp_path / "sees"), "vllm": {"urls": ["http://127.0.0.1:1"]}}
     status, _, said = dry_run(config, "--data.train", f"{shapes.__file__}:train")
     assert status == 1 and "images to vLLM" in " ".join(said.split())
+
+
+def test_it_fails_if_the_environment_crashes(dry_run, run_config, tmp_path):
+    (tmp_path / "game.py").write_text(
+        "import treadle\nclass Game(treadle.ToolEnvironment):\n"
+        "    def __init__(self, task): super().__init__(task, [treadle.submit])\n"
+        "    async def grade(self, answer): return 1 / 0\n"
+    )
+    status, shown, said = dry_run(run_config, "--environment.use", f"{tmp_path}/game.py:Game")
+    assert status == 1 and "ZeroDivisionError" in said and "question 0" in shown
+
+
+def test_it_compares_the_first_adapter_with_the_config(dry_run, run_config, tmp_path):
+    treadle.export(treadle.train(run_config, {"steps": 1, "out": str(tmp_path / "first")}).path, tmp_path / "adapter")
+    assert dry_run(run_config, "--lora.init", tmp_path / "adapter")[0] == 0
+    assert "rank 4 and alpha 4" in dry_run(run_config, "--lora.init", tmp_path / "adapter", "--lora.rank", 8)[2]
+
+
+def test_it_heeds_the_targets_of_a_model_that_runs_through_transformers(dry_run, run_config, tmp_path):
+    config = run_config | {"model": tiny.make_model(tmp_path / "gpt2", "gpt2")}
+    lora = treadle.LoraConfig(rank=4, targets=("mlp", "lm_head"))
+    trained = treadle.LocalLearner(treadle.load_model(config["model"]), lora).publish().tensors
+    shown = dry_run(config, "--lora.targets", '["mlp", "lm_head"]')[1]
+    assert f"of which {sum(t.numel() for t in trained.values()):,} train" in shown
+    assert "cannot adapt" in " ".join(dry_run(config, "--lora.targets", "q_proj")[2].split())

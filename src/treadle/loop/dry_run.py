@@ -14,7 +14,7 @@ from treadle.chat import Chat, ChatConfig
 from treadle.chat.images import images_in
 from treadle.device import choose_device, free_memory
 from treadle.errors import TreadleError
-from treadle.hub import ADAPTER_CONFIG
+from treadle.hub import ADAPTER_CONFIG, read_json
 from treadle.loop.assembly import make_algorithm
 from treadle.loop.config import Config
 from treadle.loop.folder import RunFolder
@@ -40,8 +40,7 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool) -> It
     check_trackers(config.tracking)
     if config.cluster or config.queue.backend != "sqlite":
         check_installed("[cluster]" if config.cluster else "TransferQueue")
-    if config.lora.init and not (Path(config.lora.init).expanduser() / ADAPTER_CONFIG).is_file():
-        raise TreadleError(f"lora.init is {config.lora.init}, which has no {ADAPTER_CONFIG}. Name a PEFT adapter.")
+    _check_adapter(config.lora)
     with load_inputs(config) as inputs:
         warn_of_broken_promises(config)
         make_algorithm(config)
@@ -52,11 +51,23 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool) -> It
         yield from _rewards(config, inputs)
         if config.algorithm.supervised:
             yield from _demonstration(inputs)
-            opening = 0
+            opening, failure = 0, None
         else:
-            opening = yield from _episode(config, inputs)
+            opening, failure = yield from _episode(config, inputs)
         yield from _memory(config, inputs, opening, teacher)
+    if failure:
+        raise TreadleError(f"The episode that was tried failed, and a run stops if all of its first do. {failure}")
     yield "\nNothing was written. Leave --dry-run out to train."
+
+
+def _check_adapter(lora: LoraConfig) -> None:
+    if not lora.init:
+        return
+    if not (file := Path(lora.init).expanduser() / ADAPTER_CONFIG).is_file():
+        raise TreadleError(f"lora.init is {lora.init}, which has no {ADAPTER_CONFIG}. Name a PEFT adapter.")
+    rank, alpha = map(read_json(file).get, ("r", "lora_alpha"))
+    if (rank, alpha) != (lora.rank, lora.alpha or lora.rank):
+        raise TreadleError(f"lora.init has rank {rank} and alpha {alpha}. Set lora.rank and lora.alpha to its own.")
 
 
 def _check_vllm(config: Config, inputs: Inputs) -> None:
@@ -118,18 +129,17 @@ def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
                 yield from try_reward(f"Reward of {name!r}", grader, inputs.chat, tasks)
 
 
-def _episode(config: Config, inputs: Inputs) -> Generator[str, None, int]:
-    """Returns how many tokens the environment adds to a row's prompt."""
+def _episode(config: Config, inputs: Inputs) -> Generator[str, None, tuple[int, str | None]]:
+    """Returns how many tokens the environment adds to a row's prompt, and its error if it failed."""
     task = inputs.tasks[0]
     prompt, episode = play_one_turn(inputs, task)
     if config.environment.kind:
         reply = "the row's answer" if task.answer else "a stock reply"
         result = f"earned {episode.reward:.3g}" if episode.reward is not None else f"got no reward: {episode.error}"
         yield f"Environment: an episode of one turn, with {reply}, ended as {episode.reason!r} and {result}"
-        if episode.unusable:
-            yield "  Such an episode teaches nothing, and a run stops if its first step has no other kind."
     yield _framed(f"{task.where}, as the model gets it: {len(prompt)} tokens", inputs.chat.decode(prompt))
-    return len(prompt) - len(inputs.chat.encode(task.prompt, task.tools))
+    opening = len(prompt) - len(inputs.chat.encode(task.prompt, task.tools))
+    return opening, episode.error if episode.status == "failed" else None
 
 
 def _demonstration(inputs: Inputs) -> Iterator[str]:

@@ -16,6 +16,7 @@ from treadle.loop.config import Config
 from treadle.model.config import LoraConfig
 from treadle.model.loading import empty_decoder, why_transformers
 from treadle.model.lora import Adapter
+from treadle.model.wrapped.linears import Linear, choose_linears, find_linears
 
 FLOAT32, FLOAT16 = 4, 2
 LOGIT_COPIES = 3
@@ -59,7 +60,6 @@ def read_shape(chat: Chat, lora: LoraConfig) -> Shape:
 
 def _wrapped_shape(chat: Chat, lora: LoraConfig) -> Shape:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-    from transformers.pytorch_utils import Conv1D
 
     loader: Any = AutoModelForImageTextToText if chat.has_vision else AutoModelForCausalLM
     try:
@@ -71,12 +71,14 @@ def _wrapped_shape(chat: Chat, lora: LoraConfig) -> Shape:
         cause = str(error).strip().partition("\n")[0]
         raise TreadleError(f"transformers cannot build {chat.model} from its config: {cause}") from error
     text, head = config.get_text_config(), model.get_output_embeddings()
-    linears = [m for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
+    linears = {linear.name: linear for linear in find_linears(model.get_decoder(), "") if linear.module is not head}
+    linears["lm_head"] = Linear("lm_head", head, frozenset({"lm_head"}))
+    adapted = choose_linears(linears, lora) if lora.rank else ()
     heads = getattr(text, "num_attention_heads", 1)
     head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
     return Shape(
         parameters=sum(weight.numel() for weight in model.parameters()),
-        adapter=lora.rank * sum(sum(linear.weight.shape) for linear in linears),
+        adapter=lora.rank * sum(sum(linears[name].weight.shape) for name in adapted),
         layers=text.num_hidden_layers,
         width=text.hidden_size,
         keys_and_values=text.num_hidden_layers * 2 * (getattr(text, "num_key_value_heads", None) or heads) * head_width,
