@@ -70,9 +70,7 @@ def _cut_off(steps: Steps) -> Said:
 def _unused_tools(steps: Steps) -> Said:
     recent = steps[-WINDOW:]
     malformed = _mean(recent, _key("episodes/count/bad_calls"))
-    # The gateway counts calls even for an agent that offers no tools. Only a tool environment ends in `answered`.
-    offered = malformed > 0 or any("episodes/ended/answered" in line for line in recent)
-    if offered and _mean(recent, _key("episodes/count/tool_calls")) == 0:
+    if _mean(recent, _key("episodes/count/tool_calls")) == 0:  # Calls are counted only where tools are offered.
         tries = f", though it wrote {malformed:.2g} malformed calls an episode" if malformed > 0 else ""
         yield (
             "tools_unused",

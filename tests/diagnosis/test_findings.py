@@ -6,6 +6,7 @@ import pytest
 import runs
 import tiny
 
+import treadle
 from treadle.diagnosis import diagnose
 from treadle.loop.config_files import config_keys
 from treadle.loop.display import Display
@@ -45,7 +46,7 @@ def test_a_healthy_run_gets_no_finding_at_any_step():
         ("grader_failing", {"episodes/ungraded": 16}),
         ("environment_failing", {"episodes/failed": 16}),
         ("cut_off", {"episodes/truncated": 0.7}),
-        ("tools_unused", {"episodes/ended/answered": 1, "episodes/count/tool_calls": 0}),
+        ("tools_unused", {"episodes/count/tool_calls": 0}),
         ("solved", {"reward/flat_groups": 1, "reward/mean": lambda step: min(1, step / 10)}),
         ("never_succeeds", {"reward/flat_groups": 1, "reward/mean": 0, "train/entropy": 1}),
         ("flat_groups", {"reward/flat_groups": 1, "reward/mean": 0.4, "train/entropy": 1}),
@@ -122,3 +123,16 @@ def test_the_terminal_does_not_repeat_a_finding_that_comes_and_goes(caplog):
         for line in history({"episodes/truncated": lambda step: float(step % 16 < 8 and not 50 < step < 140)}, 160):
             display.update(line)
     assert caplog.text.count("were cut off") == 2
+
+
+@pytest.mark.parametrize("offered", [True, False])
+def test_an_agent_behind_the_gateway_is_reported_only_if_it_offers_tools(run_config, tmp_path, offered):
+    tools = [{"type": "function", "function": {"name": "add"}}] * offered
+    (tmp_path / "agent.py").write_text(
+        "import httpx\ndef agent(url, task):\n"
+        f"    body = dict(model='any', messages=[dict(role='user', content='Hi')], tools={tools})\n"
+        "    return httpx.post(f'{url}/chat/completions', json=body, trust_env=False).json()['choices'][0]['index']\n"
+    )
+    changes = {"environment.agent": f"{tmp_path}/agent.py:agent", "steps": 5, "rollout.prompts": 1}
+    findings = diagnose(treadle.train(run_config, changes).metrics)
+    assert ("tools_unused" in [finding.name for finding in findings]) == offered

@@ -45,7 +45,7 @@ class Session:
         self._loop = asyncio.get_running_loop()
         self._rows = Rows(self.chat)
         self._asked: Counter[bytes] = Counter()
-        self._counts = {"tool_calls": 0, "bad_calls": 0}
+        self._counts: Counter[str] = Counter()
         self._turns = 0
         self._refusal = ""
         self._most_tokens = min(self.chat.context, player.max_episode_tokens or self.chat.context)
@@ -107,8 +107,8 @@ class Session:
         filled = len(prompt) + len(sample.tokens) >= self._most_tokens
         self._cut_by = None if sample.finish == "stop" else self._full if filled else "length"
         self.last_tokens = sample.tokens
-        self._counts["tool_calls"] += len(reply.calls)
-        self._counts["bad_calls"] += reply.bad_calls
+        if body.tools:  # So that a count of 0 means that tools were offered and never called.
+            self._counts.update(tool_calls=len(reply.calls), bad_calls=reply.bad_calls)
         return Answer(prompt, sample, reply, f"{derive_seed(params.seed or 0, self._episode):016x}")
 
     def ending(self) -> tuple[Status, str]:
