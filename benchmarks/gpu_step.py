@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import fmean
+from string import ascii_letters
 
 from harness import measure, print_table, report
 
@@ -40,20 +41,22 @@ SHAPES = {
 def write_model(folder, shape):
     import torch
     import transformers
-    from tokenizers import Tokenizer, models, pre_tokenizers
 
     family, sizes, more = SHAPES[shape]
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(sizes[0])}, unk_token="w2"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="w0", eos_token="w1", padding_side="left"
-    ).save_pretrained(folder)
+    # transformers loads any Qwen2's tokenizer as byte-level BPE, where Ġ is a space. Unmerged, a letter is a token.
+    vocab = ["<pad>", "<end>", *ascii_letters]
+    vocab += [f"Ġ{index}" for index in range(len(vocab), sizes[0])]
+    special = {"pad_token": "<pad>", "eos_token": "<end>", "unk_token": "<pad>", "padding_side": "left"}
+    transformers.Qwen2Tokenizer({word: at for at, word in enumerate(vocab)}, [], **special).save_pretrained(folder)
     ids = {"eos_token_id": 1, "pad_token_id": 0, "bos_token_id": None}
     config = transformers.AutoConfig.for_model(family, **dict(zip(SIZES, sizes, strict=True)), **more, **ids)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     generator = random.Random(0)
-    prompts = (" ".join(f"w{generator.randrange(3, sizes[0])}" for _ in range(PROMPT_TOKENS)) for _ in range(256))
+    prompts = ["".join(generator.choices(ascii_letters, k=PROMPT_TOKENS)) for _ in range(256)]
+    lengths = set(map(len, transformers.AutoTokenizer.from_pretrained(folder)(prompts).input_ids))
+    if lengths != {PROMPT_TOKENS}:
+        sys.exit(f"The prompts have {sorted(lengths)} tokens, where the workload has {PROMPT_TOKENS}.")
     Path(folder, "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in prompts))
     report()
 
