@@ -17,9 +17,12 @@ DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 HALF = torch.float16 if INTERPRETED else torch.bfloat16  # The interpreter computes with numpy, which has no bfloat16.
 
 
-def load(folder, exact=False):
+def load(folder, exact=False, dtype=torch.float32):
     model = treadle.load_model(folder, device=DEVICE.type, dtype="float32", plain=True)
     ops = FusedOps(exact=exact)
     for module in model.decoder.modules():
         module.ops = ops
+    for weight in model.decoder.parameters():
+        weight.data = weight.data.to(dtype)
+    model.decoder.dtype = dtype
     return model

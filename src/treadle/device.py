@@ -48,8 +48,16 @@ def choose_device(name: str = "auto") -> torch.device:
         raise TreadleError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} CUDA devices.")
     if kind == "cpu":
         return torch.device("cpu")
-    on_device_thread(torch.cuda.set_device)(int(index or 0))  # Triton and CUDA graphs go by the thread's own device.
-    return torch.device("cuda", int(index or 0))
+    # torch may prefer cuDNN's attention, which builds a plan for each new length. Here no two passes have one length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    on_device_thread(make_current)(device := torch.device("cuda", int(index or 0)))
+    return device
+
+
+def make_current(device: torch.device) -> None:
+    """Triton and CUDA graphs go by the thread's device, not a tensor's, and another model may have changed it."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

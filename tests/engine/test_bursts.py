@@ -105,7 +105,7 @@ def test_one_graph_survives_updates_mixed_adapters_and_a_cache_that_was_lent(fol
     learner = treadle.LocalLearner(plain, LoraConfig(rank=2, alpha=3, targets=("q_proj", "v_proj", "mlp")))
     learner.add_adapter("other", LoraConfig(rank=4, targets=("k_proj", "lm_head")))
     seen = []
-    for version, names in enumerate([("default", "other", None), ("other", "default", "default")], 1):
+    for version, names in enumerate([("default", "other", None), ("other", None, "default")], 1):
         for name in ("default", "other"):
             weights = tiny.disturb(learner, 0.2, adapter=name).publish(version, adapter=name)
             for sampler in samplers:
@@ -175,7 +175,24 @@ def test_the_learners_gradient_is_the_plain_one(folder, lora):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-def test_exact_kernels_give_the_sampler_and_the_learner_the_same_bits(folder, captures):
+@pytest.mark.parametrize("rank", [2, 0])
+def test_a_whole_step_in_16_bits(tmp_path, captures, rank):
+    model = gpu.load(tiny.make_model(tmp_path, "qwen3", **SMALL), dtype=gpu.HALF)
+    learner, rows = treadle.LocalLearner(model, LoraConfig(rank=rank)), [tiny.row(PROMPT, [5, 6, 7])]
+    before = learner.forward_backward(rows, lambda scores: (-scores.logprobs.sum(), {})).logprobs[0].sum()
+    learner.optim_step(treadle.AdamStep(lr=1e-2))
+    with closing(treadle.NativeSampler(model, lends=True)) as sampler:
+        sampler.update_weights(learner.publish())
+        (sample,) = sampler.submit(PROMPT, PARAMS).result()
+        assert sampler._engine.burst.graphs.enabled
+    after, scored = learner.forward([*rows, tiny.row(PROMPT, sample.tokens)]).logprobs
+    assert after.sum() > before
+    assert abs(scored[len(PROMPT) :] - sample.logprobs).mean() < 0.05
+
+
+def test_exact_kernels_give_the_sampler_and_the_learner_the_same_bits(folder, captures, monkeypatch):
+    # The interpreter multiplies with BLAS, which unlike a GPU sums a row in an order that depends on its place.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a[:, :, None] * b).cumsum(1, dtype)[:, -1])
     model = gpu.load(folder, exact=True)
     learner, prompt = tiny.disturb(treadle.LocalLearner(model, LoraConfig(rank=2))), tiny.random_tokens(62)
     with closing(treadle.NativeSampler(model, EngineConfig(prefill_tokens=40))) as sampler:

@@ -12,6 +12,7 @@ from treadle import EngineConfig, SamplingParams, TreadleError
 from treadle.engine.core import Engine
 from treadle.engine.sampling import draw, uniforms
 from treadle.engine.sequence import Request
+from treadle.ops import Ops
 
 PAGE_MB = 2 * 2 * 16 * 2 * 16 * 4 / 2**20
 
@@ -93,6 +94,13 @@ def test_a_request_that_can_never_fit_names_the_setting(tiny_model):
         submit(Engine(tiny_model, EngineConfig(cache_mb=2 * PAGE_MB)), tiny_model, [5] * 20, max_tokens=13)
 
 
+def test_a_lending_cache_is_sized_by_what_is_free_at_its_first_request(tiny_model, monkeypatch):
+    engine = Engine(tiny_model, EngineConfig(), lends=True)
+    monkeypatch.setattr("treadle.engine.kv.free_memory", lambda _: 40 * PAGE_MB * 2**20)
+    submit(engine, tiny_model, [5], max_tokens=1)
+    assert engine.pool.size == 10
+
+
 def test_fault_27_an_answer_carries_on_through_an_update_within_its_budget(tiny_model):
     engine, learner = Engine(tiny_model, EngineConfig(prefill_tokens=4)), tiny.disturb(treadle.LocalLearner(tiny_model))
     undisturbed = treadle.NativeSampler(tiny_model).submit([5, 6], SamplingParams(max_tokens=16, seed=0, stop_ids=()))
@@ -123,7 +131,7 @@ def test_a_failed_step_fails_its_requests_and_the_sampler_goes_on(tiny_model, mo
 
 def draws(probabilities, count=20_000, **params):
     logits = torch.tensor(probabilities).log().repeat(count, 1)
-    return draw(logits, 1.0, [SamplingParams(**params)] * count, uniforms([7] * count, range(count)))
+    return draw(Ops(), logits, 1.0, [SamplingParams(**params)] * count, uniforms([7] * count, range(count)))
 
 
 def test_draws_follow_the_distribution_across_blocks():

@@ -57,6 +57,16 @@ def test_schedules(schedule, rates):
     np.testing.assert_allclose([config.at(step, 6).lr for step in range(1, 7)], [0.5, 1, *rates], atol=1e-4)
 
 
+def test_the_budget_leaves_room_for_gradients_that_do_not_exist_yet(tiny_model, monkeypatch):
+    learner, passes = treadle.LocalLearner(tiny_model, treadle.LoraConfig(rank=0)), []
+    gradients = sum(weight.nbytes for weight in tiny_model.decoder.parameters())
+    monkeypatch.setattr("treadle.learner.local.free_memory", lambda _: gradients)
+    for _ in range(2):
+        rows = [tiny.row([5], [6]), tiny.row([7], [8])]
+        learner.forward_backward(rows, lambda scores: (passes.append(scores.rows) or scores.logprobs.sum(), {}))
+    assert passes == [1, 1, 2]
+
+
 def test_running_out_of_memory_names_the_settings(tiny_model):
     with pytest.raises(TreadleError, match=r"Lower learner.token_budget .* learner.recompute"):
         treadle.LocalLearner(tiny_model).forward_backward([tiny.row([5], [6])], lambda _: torch.empty(2**58))

@@ -80,6 +80,15 @@ def test_a_broken_kernel_is_announced_and_left_out(fault, message, monkeypatch, 
         ops.choose_ops(torch.device("cuda"), torch.float32, SIZES, exact=True)
 
 
+def test_the_trial_covers_the_way_that_a_graph_finds_the_cache():
+    class Swapped(gpu.FusedOps):
+        def decoding_attention(self, state, *settings):
+            return super().decoding_attention(replace(state, shifts=state.shifts.flip(1)), *settings)
+
+    sizes = replace(SIZES, heads=2, kv_heads=1, mlp_width=8)
+    assert trial.disagreement(Swapped(), sizes, gpu.DEVICE, torch.float32).startswith("decoding in a burst is off")
+
+
 def test_every_kernel_compiles_for_an_h100_and_not_again_for_other_lengths():
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), "qwen2.5-0.5b"]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)

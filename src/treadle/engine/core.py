@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from treadle.device import make_current
 from treadle.engine.base import BaseEngine
 from treadle.engine.burst import MOST_STEPS, Burst, only_decodes
 from treadle.engine.config import EngineConfig
@@ -25,7 +26,7 @@ class Engine(BaseEngine[Decoder]):
         self.store = KvStore(self.decoder, config, model.chat, lends)
         self.pool = PagePool(self.store.pages)
         self.scheduler = Scheduler(config, self.pool, self.store)
-        self._context, self._lends, self._lent = model.chat.context, lends, False
+        self._context, self._lends, self._lent = model.chat.context, lends, lends
         self.burst: Burst | None = None
 
     @property
@@ -41,7 +42,7 @@ class Engine(BaseEngine[Decoder]):
             )
 
     def add(self, request: Request) -> None:
-        if self._lent:  # The learner may have grown since, by its optimizer's state.
+        if self._lent:  # Copies of the weights and the optimizer's state may have come since the last measure.
             self._lent = False
             self.store.measure()
             self.pool.size = self.store.pages
@@ -54,6 +55,7 @@ class Engine(BaseEngine[Decoder]):
 
     @torch.inference_mode()
     def step(self) -> None:
+        make_current(self.decoder.device)
         work = self.scheduler.schedule()
         if not work or (self.decoder.ops.graphs and only_decodes(work) and self._run_burst([s for s, _ in work])):
             return

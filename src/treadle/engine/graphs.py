@@ -3,6 +3,7 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.enabled = device.type == "cuda"
         self._graphs: OrderedDict[Hashable, Step] = OrderedDict()
-        self._pool: tuple[int, int] | None = None
+        self._shared: tuple[Any, torch.cuda.Stream] | None = None
 
     def get(self, key: Hashable, step: Step, reset: Step, result: Callable[[], Tensor]) -> Step:
         """What to call in place of `step`. After `reset`, a step must give the same `result` again."""
@@ -51,7 +52,10 @@ class Graphs:
 
     def _capture(self, step: Step) -> Step:
         # Graphs never run at the same time and keep nothing in their pool, so they can all share it.
-        self._pool, graph = self._pool or torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+        # torch's own stream for captures stays on the first GPU that used it, and ties cuBLAS's workspace to one pool.
+        self._shared = self._shared or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+        (pool, stream), graph = self._shared, torch.cuda.CUDAGraph()
+        # A capture that fails does not put the thread's stream back, so the outer context does.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             step()
         return graph.replay

@@ -8,7 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from treadle.device import explain_out_of_memory, free_memory, on_device_thread, repeatable_sums, total_memory
+from treadle.device import (
+    explain_out_of_memory,
+    free_memory,
+    make_current,
+    on_device_thread,
+    repeatable_sums,
+    total_memory,
+)
 from treadle.errors import TreadleError, suggest
 from treadle.learner.checks import check_rows
 from treadle.learner.config import LearnerConfig
@@ -100,7 +107,8 @@ class LocalLearner:
         replays = self._config.replay_routes and self._base.arch.experts
         if policy is None or not replays:  # A reference is another policy, with its own routes.
             rows = [replace(row, routes=None) for row in rows]
-        budget = self._config.token_budget or default_token_budget(self._base, self._config.recompute)
+        gradients = policy.optimizer.gradient_bytes_to_come() if policy and loss else 0
+        budget = self._config.token_budget or default_token_budget(self._base, self._config.recompute, gradients)
         apart = isinstance(self._base, Wrapped) and not self._base.arch.trees
         packs = (pack_apart if apart else pack_rows)(rows, budget)
         result = PassResult(
@@ -133,6 +141,7 @@ class LocalLearner:
     def _run_pack(
         self, pack: Pack, rows: Sequence[Row], policy: Policy | None, loss: Loss | None, result: PassResult
     ) -> RouteCounts:
+        make_current(self._base.device)
         with torch.set_grad_enabled(loss is not None):
             scores, counts = score_pack(policy or self._base, pack, rows, self._config.recompute and loss is not None)
             if loss is not None:
@@ -151,8 +160,8 @@ class LocalLearner:
         return counts
 
 
-def default_token_budget(decoder: AnyDecoder, recompute: bool) -> int:
-    """As many tokens as are useful, if their activations fit in half of the free memory."""
+def default_token_budget(decoder: AnyDecoder, recompute: bool, gradient_bytes: int) -> int:
+    """As many tokens as are useful, if their activations fit in half of the memory that the gradients leave free."""
     arch = decoder.arch
     if isinstance(arch, Traits):
         layer = 40 * arch.width  # A guess: transformers keeps about twice what the decoder does.
@@ -164,6 +173,6 @@ def default_token_budget(decoder: AnyDecoder, recompute: bool) -> int:
         )
     numbers = arch.layers * arch.width + 2 * layer if recompute else (arch.layers + 1) * layer
     # Packs decide the order of the gradient's sum, so an exact run must not go by what happens to be free.
-    memory = total_memory(decoder.device) // 2 if decoder.ops.exact else free_memory(decoder.device)
+    memory = total_memory(decoder.device) // 2 if decoder.ops.exact else free_memory(decoder.device) - gradient_bytes
     fitting = memory // 2 // (numbers * decoder.dtype.itemsize)
     return max(1, min(MOST_TOKENS[decoder.device.type], fitting))

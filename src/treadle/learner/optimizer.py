@@ -36,6 +36,10 @@ class MasterAdamW:
             master.grad = torch.zeros_like(master)
         return master.grad
 
+    def gradient_bytes_to_come(self) -> int:
+        """Each update frees the gradients, and the next backward pass makes them again."""
+        return sum(master.nbytes for master in self._masters.values() if master.grad is None)
+
     def moment(self, parameter: Tensor, name: str) -> Tensor:
         master = self._masters[parameter]
         if not self._adam.state[master]:

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from treadle.device import make_current
 from treadle.errors import TreadleError
 from treadle.model.decoder import Decoder
 from treadle.model.experts import ExpertStack
@@ -80,6 +81,7 @@ def clone_decoder(decoder: D, dtype: torch.dtype | None = None) -> D:
         return cast(D, decoder.clone(dtype or decoder.dtype))
     ops = decoder.ops
     if dtype and type(ops) is not Ops:
+        make_current(decoder.device)
         ops = choose_ops(decoder.device, dtype, decoder.arch.sizes, exact=ops.exact)
     twin = Decoder(decoder.arch, ops, dtype or decoder.dtype).materialize(decoder.device)
     twin.load_state_dict(decoder.state_dict())

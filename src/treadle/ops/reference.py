@@ -141,5 +141,7 @@ def group_sizes(ends: Tensor) -> list[int]:
 
 
 def _masked_attention(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, mask_TS: Tensor, scale: float) -> Tensor:
+    if q_THK.is_cuda and q_THK.itemsize == 2:  # With a mask and grouped heads, torch would keep every head's scores.
+        k_SGK, v_SGK = (x.repeat_interleave(q_THK.shape[1] // x.shape[1], 1) for x in (k_SGK, v_SGK))
     q, k, v = (x.transpose(0, 1)[None] for x in (q_THK, k_SGK, v_SGK))
     return F.scaled_dot_product_attention(q, k, v, mask_TS, scale=scale, enable_gqa=True)[0].transpose(0, 1)

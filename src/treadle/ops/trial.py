@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from treadle.ops.drawing import GREEDY, SAMPLE
-from treadle.ops.layouts import LowRank, Span, Tree
+from treadle.ops.layouts import Decoding, LowRank, Span, Tree
 from treadle.ops.reference import Ops
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-TOKENS, FORK, SLOTS = 21, 9, 160
+TOKENS, FORK, SLOTS, PAGE = 21, 9, 160, 16
 
 Case = tuple[str, Callable[..., Tensor], list[tuple[int, ...]], bool]
 """A name, a function of the operators and some inputs, the inputs' shapes, and whether it has a gradient."""
@@ -69,6 +69,27 @@ def _cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
         rows = sum(span.length for span in spans)
         return lambda ops, q, cache: ops.paged_attention(spans, window, scale, device)(q[:rows], *cache)
 
+    def burst(ops: Ops, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
+        """One sequence and one idle row, as a graph has them: the kernels find the cache by its distance alone."""
+        pages, at = np.random.RandomState(0).permutation(SLOTS // PAGE), SLOTS - 3
+        if ops.graphs:
+            anchor, (cos, sin) = q.new_empty(1), rotation(q)
+            state = Decoding(
+                pages=torch.from_numpy(pages).to(device, torch.int32).repeat(2, 1),
+                page_tokens=PAGE,
+                positions=torch.tensor([5, at], device=device),
+                active=steps[:2] > 0,
+                anchor=anchor,
+                shifts=torch.tensor([[(x.data_ptr() - anchor.data_ptr()) // x.itemsize for x in cache]], device=device),
+            )
+            out = ops.decoding_attention(state, [window], scale)(0, q[:2], k[:2], v[:2], (cos[:2], sin[:2]))[1:]
+        else:
+            own = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()[: at + 1]
+            q, k, v, cos, sin = (x[1:2] for x in (q, k, v, *rotation(q)))
+            q = ops.rope_into_cache(q, k, v, (cos, sin), cache, torch.from_numpy(own[at:]).to(device))
+            out = ops.paged_attention([Span(0, 1, own)], window, scale, device)(q, *cache)
+        return torch.cat([out.flatten(), cache.flatten() / SLOTS])  # Scaled, so that the cache hides no fault in `out`.
+
     def adapted(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor, a: Tensor, first: Tensor, last: Tensor) -> Tensor:
         return ops.linear(
             x, weight, bias, [(slice(None), LowRank(a, (first, last), (slice(0, 16), slice(32, 48)), 0.5))]
@@ -92,6 +113,7 @@ def _cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     yield "RoPE", lambda ops, x: ops.rope(x, *rotation(x)), [q], True
     yield "the cache write", write, [q, kv, kv, cache], False
     yield "decoding", paged(Span(0, 1, slots[:150]), Span(1, 1, slots[150:])), [q, cache], False
+    yield "decoding in a burst", burst, [q, kv, kv, cache], False
     yield "prefill", paged(Span(0, 1, slots[:5]), Span(1, TOKENS - 1, slots[5:80])), [q, cache], False
     yield "tree attention", lambda ops, *qkv: ops.tree_attention(tree, window, scale, device)(*qkv), [q, kv, kv], True
     yield "LoRA", adapted, lora, True

@@ -88,7 +88,7 @@ class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, v, out, log_sums), plan, d_out = ctx.saved_tensors, ctx.plan, d_out.contiguous()
-        dq, dk, dv, deltas = map(torch.empty_like, (q, k, v, log_sums))
+        dq, dk, dv, deltas = map(torch.empty_like, (q, q, q, log_sums))
         kv_heads, numbers = k.shape[1], (plan.scale, plan.window or NO_WINDOW)
         shape = _shape(q, kv_heads, TILE_ROWS)
         options = {"num_stages": 2, "num_warps": 4 if shape["BLOCK_W"] <= 64 else 8}
@@ -96,9 +96,10 @@ class _TreeAttention(torch.autograd.Function):
             q, k, v, plan.table, plan.tiles, out, log_sums, d_out, dq, deltas, *numbers, **shape, **options
         )
         shape["BLOCK_M"] = shape["BLOCK_N"]
-        kernels.key_gradients[triton.cdiv(len(k), shape["BLOCK_N"]), kv_heads](
+        kernels.key_gradients[triton.cdiv(len(k), shape["BLOCK_N"]), q.shape[1]](
             q, k, v, *ctx.layout, log_sums, deltas, d_out, dk, dv, *numbers, len(k), **shape, **options
         )
+        dk, dv = (parts.unflatten(1, (kv_heads, -1)).sum(2) for parts in (dk, dv))
         return dq, dk, dv, None, None
 
 

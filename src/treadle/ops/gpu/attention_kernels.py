@@ -108,18 +108,21 @@ def key_gradients(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_W: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """In a packed tree the tokens that see a key are one run, so each block of keys sums its own, with no atomics."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
+    """In a packed tree the tokens that see a key are one run, so each block of keys sums its own, with no atomics.
+
+    A shared prefix's run is the whole pack, and the launch waits for it. So each query head has a program, and its own
+    part of DK and DV.
+    """
+    head = tl.program_id(1)
     j, w = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_W)[None, :]
-    own = (j.to(tl.int64) * KV_HEADS + tl.program_id(1))[:, None] * WIDTH + w
+    own = (j.to(tl.int64) * KV_HEADS + head // (HEADS // KV_HEADS))[:, None] * WIDTH + w
     mine = (j < tokens)[:, None] & (w < WIDTH)
     k, v = tl.load(K + own, mine, 0.0), tl.load(V + own, mine, 0.0)
     ends, positions = tl.load(Ends + j, j < tokens, 0), tl.load(Positions + j, j < tokens, 0)
     dk, dv = tl.zeros([BLOCK_N, BLOCK_W], tl.float32), tl.zeros([BLOCK_N, BLOCK_W], tl.float32)
-    for first in range(tl.program_id(0) * BLOCK_N * GROUP, tl.max(ends, 0) * GROUP, BLOCK_M):
-        m = first + tl.arange(0, BLOCK_M)
-        i = m // GROUP
-        rows, live = i.to(tl.int64) * HEADS + tl.program_id(1) * GROUP + m % GROUP, i < tokens
+    for first in range(tl.program_id(0) * BLOCK_N, tl.max(ends, 0), BLOCK_M):
+        i = first + tl.arange(0, BLOCK_M)
+        rows, live = i.to(tl.int64) * HEADS + head, i < tokens
         offsets, there = rows[:, None] * WIDTH + w, live[:, None] & (w < WIDTH)
         q, d_out = tl.load(Q + offsets, there, 0.0), tl.load(DOut + offsets, there, 0.0)
         age = tl.load(Positions + i, live, 0)[None, :] - positions[:, None]
@@ -129,5 +132,6 @@ def key_gradients(
         dv = tl.dot(weights.to(q.dtype), d_out, dv, input_precision="ieee")
         d_weights = tl.dot(v, tl.trans(d_out), input_precision="ieee") - tl.load(Deltas + rows, live, 0.0)[None, :]
         dk = tl.dot((weights * d_weights).to(q.dtype), q, dk, input_precision="ieee")
-    tl.store(DK + own, dk * scale, mine)
-    tl.store(DV + own, dv, mine)
+    part = (j.to(tl.int64) * HEADS + head)[:, None] * WIDTH + w
+    tl.store(DK + part, dk * scale, mine)
+    tl.store(DV + part, dv, mine)
