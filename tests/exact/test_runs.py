@@ -89,10 +89,10 @@ def test_a_setting_that_breaks_a_promise_says_which(run_config, changes, broken,
     assert {promise for promise in promises.ALL if promise in caplog.text} == broken
 
 
-def test_it_is_said_at_the_start_of_a_run(run_config, tmp_path, command):
+def test_it_is_said_at_the_start_of_a_run(run_config, tmp_path, command, caplog):
     config = run_config | {"deterministic": True, "steps": 1}
     file = runs.write_toml(tmp_path / "run.toml", config)
-    _, _, said = command("train", file, "--model", tiny.make_model(tmp_path / "gemma", "gemma2"))
-    assert said.index("cannot promise that two runs are identical") < said.index("step 1/1")
+    assert command("train", file, "--model", tiny.make_model(tmp_path / "gemma", "gemma2"))[0] == 0
+    assert "cannot promise that two runs are identical" in caplog.messages[0]
     status, _, said = command("train", file, "--dtype", "bfloat16", "--out", tmp_path / "narrow")
     assert status == 1 and 'needs dtype = "float32"' in said

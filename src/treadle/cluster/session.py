@@ -6,15 +6,21 @@ import sys
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import Any
 
 from treadle.cluster.config import ClusterConfig
 from treadle.cluster.placement import Plan, Seat, check_room, make_plan
 from treadle.cluster.setup import Setup
 from treadle.environ import DETERMINISTIC
-from treadle.errors import TreadleError, missing_extra
-from treadle.queue.transfer_service import QUEUE_CPUS, Endpoints, LocalService, check_reachable, queue_endpoints
+from treadle.errors import TreadleError
+from treadle.queue.transfer_service import (
+    QUEUE_CPUS,
+    Endpoints,
+    LocalService,
+    check_installed,
+    check_reachable,
+    queue_endpoints,
+)
 from treadle.ray_setup import ray_session
 
 log = logging.getLogger(__name__)
@@ -27,8 +33,7 @@ class Cluster(ExitStack):
 
     def __init__(self, setup: Setup, *, environments: bool) -> None:
         super().__init__()
-        if not (find_spec("ray") and find_spec("transfer_queue")):
-            raise missing_extra("[cluster]", "cluster")
+        check_installed("[cluster]")
         self.setup, self.config = setup, setup.cluster or ClusterConfig()
         self._environments = self.config.environments if environments else 0
         self._variables: dict[str, str] = {}

@@ -135,7 +135,7 @@ def explain(error: Any, model: type[BaseModel] = Config) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
         keys = [known for known, _ in config_keys(model)]
-        elsewhere = [known for known in keys if known.rpartition(".")[2] == error["loc"][-1]]
+        elsewhere = sorted(known for known in keys if known.rpartition(".")[2] == error["loc"][-1])
         sections = {known.partition(".")[0] for known in keys}
         beside = {known for known in keys if len(error["loc"]) > 1 and known.startswith(f"{error['loc'][0]}.")}
         hint = f"Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else suggest(key, beside or sections)
