@@ -11,7 +11,7 @@ demo: .venv/installed
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/cookbook
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cookbook
 
 # tinker-cookbook's own recipes against the server, with its price look-up and telemetry switched off.
 test-cookbook: .venv/installed-dev

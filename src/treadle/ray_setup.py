@@ -22,11 +22,11 @@ def ray_session(address: str | None = None, port: int | None = None, cpus: int |
     """Joins the cluster at `address`, or else starts one on `port`, and yields its address.
 
     One that is started without `cpus` has room for a TransferQueue alone.
-    Ray reads some of its settings on import, so enter this before anything imports it.
     """
     variables = {"RAY_USAGE_STATS_ENABLED": "0"}
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-    if address is None or address.rpartition(":")[0] in (LOOPBACK, "localhost"):
+    local = address is None or address.rpartition(":")[0] in (LOOPBACK, "localhost")
+    if local:
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Or Ray swaps loopback for the outward address.
         options["_node_ip_address"] = LOOPBACK
     with contextlib.ExitStack() as stack:
@@ -39,9 +39,13 @@ def ray_session(address: str | None = None, port: int | None = None, cpus: int |
                 "include_dashboard": False,
                 "_temp_dir": scratch,
             }
-        with with_variables(variables):  # Ray's processes inherit it, and pass it to their workers.
-            import ray
+        import ray
+        from ray._private import ray_constants
 
+        # Ray read that variable when it was imported. Without this it waits for ever at the outward address.
+        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+        ray_constants.ENABLE_RAY_CLUSTER &= not local
+        with with_variables(variables):  # Ray's processes inherit it, and pass it to their workers.
             stack.callback(ray.shutdown)
             ray.init(address or "local", **options)
         yield ray.get_runtime_context().gcs_address

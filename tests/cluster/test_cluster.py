@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import ray  # As a user's program may have, before Treadle could set Ray's variables.
 import ray_fixtures
 import runs
 import servers
@@ -96,8 +97,6 @@ def test_weights_travel_in_buckets_and_a_damaged_one_is_refused(address):
     from treadle.ray_setup import ray_session
 
     with ray_session(address):
-        import ray
-
         from treadle.cluster.parcel import Parcel, fill_buckets
 
         tensors = {f"expert {index}": torch.full((512,), index, dtype=torch.bfloat16) for index in range(5)}

@@ -80,7 +80,7 @@ def test_each_prompt_is_trained_once_whenever_the_processes_die(run_config, sour
     assert all(count <= metrics[-1][f"ledger/dropped/{reason}"] for reason, count in untrained.items())
 
 
-@pytest.mark.parametrize(("rank", "limit", "file"), [(4, 250_000, "queue.sqlite"), (512, 3_000_000, "safetensors")])
+@pytest.mark.parametrize(("rank", "limit", "file"), [(4, 180_000, "queue.sqlite"), (512, 3_000_000, "safetensors")])
 def test_a_full_disk_gives_a_clear_error_and_a_run_that_resumes(run_config, rank, limit, file, tmp_path):
     run_config |= {"steps": 3, "lora": {"rank": rank}, "optimizer": {"lr": 1e-4}, "checkpoint": {"every": 1}}
     config = runs.write_toml(tmp_path / "c.toml", run_config)
