@@ -80,9 +80,12 @@ def test_each_prompt_is_trained_once_whenever_the_processes_die(run_config, sour
     assert all(count <= metrics[-1][f"ledger/dropped/{reason}"] for reason, count in untrained.items())
 
 
-@pytest.mark.parametrize(("rank", "limit", "file"), [(4, 180_000, "queue.sqlite"), (512, 3_000_000, "safetensors")])
-def test_a_full_disk_gives_a_clear_error_and_a_run_that_resumes(run_config, rank, limit, file, tmp_path):
-    run_config |= {"steps": 3, "lora": {"rank": rank}, "optimizer": {"lr": 1e-4}, "checkpoint": {"every": 1}}
+@pytest.mark.parametrize(
+    ("rank", "every", "limit", "file"), [(4, 3, 250_000, "queue.sqlite"), (512, 1, 3_000_000, "safetensors")]
+)
+def test_a_full_disk_gives_a_clear_error_and_a_run_that_resumes(run_config, rank, every, limit, file, tmp_path):
+    """The queue's log grows from one checkpoint to the next."""
+    run_config |= {"steps": 3, "lora": {"rank": rank}, "optimizer": {"lr": 1e-4}, "checkpoint": {"every": every}}
     config = runs.write_toml(tmp_path / "c.toml", run_config)
     process = runs.start("train", config, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
     output = process.communicate(timeout=120)[0]

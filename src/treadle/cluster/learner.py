@@ -47,7 +47,7 @@ class Ranks:
 
     def results(self, calls: list[Any]) -> list[Any]:
         """A rank that dies or falls out of step takes the group with it, since the others wait for it."""
-        errors: list[Exception] = []
+        errors: list[BaseException] = []
         pending, deadline = calls, time.monotonic() + self.config.deadline
         while pending:
             done, pending = ray.wait(pending, timeout=max(deadline - time.monotonic(), 0))

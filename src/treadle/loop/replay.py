@@ -77,7 +77,7 @@ def before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> I
         raise TreadleError("That advantage needs a critic, and this run trained none. Choose another.")
     start = max((each for each in folder.checkpoint_steps() if each < step), default=0)
     groups = {each: _groups(folder, each, step) for each in range(step, start, -1)}
-    recorded = {line["step"]: line for line in folder.metrics.read() if "train/lr" in line}
+    recorded = {int(line["step"]): line for line in folder.metrics.read() if "train/lr" in line}
     rates = {each: line["train/lr"] for each, line in recorded.items()}
     if len(groups[step]) < config.rollout.prompts and step not in rates:
         log.warning("Step %d ended with only %d of its %d groups.", step, len(groups[step]), config.rollout.prompts)
