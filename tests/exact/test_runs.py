@@ -11,6 +11,7 @@ import tiny
 import torch
 
 import treadle
+from treadle.chat import Chat
 from treadle.loop import promises
 
 ENVIRONMENTS = Path(tiny.__file__).with_name("environments.py")
@@ -84,8 +85,9 @@ print(1 - sys.flags.hash_randomization)
     ],
 )
 def test_a_setting_that_breaks_a_promise_says_which(run_config, changes, broken, caplog):
+    config = treadle.load_config(run_config, changes | {"deterministic": True})
     with caplog.at_level(logging.WARNING):
-        promises.warn_of_broken_promises(treadle.load_config(run_config, changes | {"deterministic": True}))
+        promises.warn_of_broken_promises(config, Chat(config.model))
     assert {promise for promise in promises.ALL if promise in caplog.text} == broken
 
 

@@ -99,6 +99,12 @@ class Chat:
         if len(prompt) > self.context:
             raise TreadleError(f"The prompt has {len(prompt)} tokens, but the model's context is {self.context}.")
 
+    def check_routes(self, routes: np.ndarray | None, prompt_tokens: int) -> None:
+        if routes is not None:
+            fault = self.routing.fault(routes, min(len(routes), prompt_tokens)) if self.routing else "it has no experts"
+            if fault:
+                raise TreadleError(f"The model cannot use prompt_routes: {fault}.")
+
     def locate_images(self, tokens: Sequence[int] | np.ndarray, images: Sequence[bytes]) -> list[np.ndarray]:
         """Where each image lies among the tokens. It is an error if one is unreadable or has no place."""
         return self.vision.locate(tokens, images) if images else []

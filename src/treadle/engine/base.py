@@ -59,10 +59,7 @@ class BaseEngine(ABC, Generic[D]):
         """Refuses a request that could never run, so that none fails once it is accepted."""
         prompt, chat, adapter = request.prompt, request.chat, request.params.adapter
         chat.check_prompt(prompt)
-        if (routes := request.params.prompt_routes) is not None:
-            fault = chat.routing.fault(routes, min(len(routes), len(prompt))) if chat.routing else "it has no experts"
-            if fault:
-                raise TreadleError(f"The model cannot use prompt_routes: {fault}.")
+        chat.check_routes(request.params.prompt_routes, len(prompt))
         if adapter not in self.versions:
             known = [name for name in self.versions if name is not None]
             raise TreadleError(f"No weights were published as {adapter!r}. {suggest(str(adapter), known)}")

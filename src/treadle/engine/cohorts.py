@@ -14,6 +14,7 @@ from torch import Tensor
 from treadle.device import free_memory
 from treadle.engine.base import BaseEngine
 from treadle.engine.config import EngineConfig
+from treadle.engine.kv import DEFAULT_SHARE
 from treadle.engine.runner import draw_tokens, score_prompt
 from treadle.engine.sequence import Request, Sequence
 from treadle.errors import TreadleError
@@ -48,7 +49,7 @@ class CohortEngine(BaseEngine[Wrapped]):
     def __init__(self, decoder: Wrapped, config: EngineConfig) -> None:
         super().__init__(decoder, config)
         self._config = config
-        budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(decoder.device) / 4
+        budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(decoder.device) * DEFAULT_SHARE
         self._room = int(budget // max(decoder.arch.cache_bytes, 1))
         self.waiting: list[Sequence] = []
         self.cohorts: list[Cohort] = []

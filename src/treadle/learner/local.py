@@ -17,6 +17,7 @@ from treadle.device import (
     total_memory,
 )
 from treadle.errors import TreadleError, suggest
+from treadle.learner.activations import kept_by_layer, kept_by_model, kept_by_wrapped_layer
 from treadle.learner.checks import check_rows
 from treadle.learner.config import LearnerConfig
 from treadle.learner.packing import Pack, pack_apart, pack_rows
@@ -163,15 +164,8 @@ class LocalLearner:
 def default_token_budget(decoder: AnyDecoder, recompute: bool, gradient_bytes: int) -> int:
     """As many tokens as are useful, if their activations fit in half of the memory that the gradients leave free."""
     arch = decoder.arch
-    if isinstance(arch, Traits):
-        layer = 40 * arch.width  # A guess: transformers keeps about twice what the decoder does.
-    else:
-        layer = (
-            4 * arch.width
-            + 2 * (arch.heads + arch.kv_heads) * arch.head_width
-            + 4 * max(arch.mlp_width, arch.top_k * (arch.expert_width + arch.width))
-        )
-    numbers = arch.layers * arch.width + 2 * layer if recompute else (arch.layers + 1) * layer
+    layer = kept_by_wrapped_layer(arch.width) if isinstance(arch, Traits) else kept_by_layer(arch)
+    numbers = kept_by_model(arch.layers, arch.width, layer, recompute)
     # Packs decide the order of the gradient's sum, so an exact run must not go by what happens to be free.
     memory = total_memory(decoder.device) // 2 if decoder.ops.exact else free_memory(decoder.device) - gradient_bytes
     fitting = memory // 2 // (numbers * decoder.dtype.itemsize)

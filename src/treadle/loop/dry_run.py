@@ -1,16 +1,14 @@
 """`treadle train --dry-run`: all that can be known of a run without its weights, and without writing anything."""
 
 import math
-import shutil
 import subprocess
-import sys
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
-from treadle.chat import Chat, ChatConfig
+from treadle.chat import Chat
 from treadle.chat.images import images_in
 from treadle.device import choose_device, free_memory
 from treadle.errors import TreadleError
@@ -24,7 +22,7 @@ from treadle.loop.promises import warn_of_broken_promises
 from treadle.loop.rehearsal import play_one_turn, try_reward
 from treadle.loop.resume import has_trained, starting_step
 from treadle.loop.targets import find_target
-from treadle.loop.teacher import check_teacher
+from treadle.loop.teacher import checked_chat
 from treadle.loop.tracking import check_trackers
 from treadle.loop.warmup import warmup_config
 from treadle.model.config import LoraConfig
@@ -42,10 +40,11 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool) -> It
         check_installed("[cluster]" if config.cluster else "TransferQueue")
     _check_adapter(config.lora)
     with load_inputs(config) as inputs:
-        warn_of_broken_promises(config)
+        warn_of_broken_promises(config, inputs.chat)
         make_algorithm(config)
         _check_vllm(config, inputs)
-        teacher = _teacher(config, inputs)
+        name = config.algorithm.teacher
+        teacher = checked_chat(find_target(name), config, inputs) if name else None
         yield _start(config, inputs, from_step, accept_changes)
         yield from _data(config, inputs)
         yield from _rewards(config, inputs)
@@ -77,8 +76,7 @@ def _check_vllm(config: Config, inputs: Inputs) -> None:
     if vllm.enabled and any(images_in(task.prompt) for tasks in sampled for task in tasks):
         raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
     if vllm.launch and not _elsewhere(config):
-        if not (python := shutil.which(Path(vllm.python or sys.executable).expanduser())):
-            raise TreadleError(f"vllm.python is {vllm.python!r}, which is not a program. See docs/vllm.md.")
+        python = vllm.interpreter()
         if subprocess.run([python, "-c", FINDS_VLLM], check=False).returncode:
             raise TreadleError(f"vLLM is not installed for {python}. Set vllm.python to its environment's interpreter.")
 
@@ -87,15 +85,6 @@ def _elsewhere(config: Config) -> bool:
     """Whether the workers are meant for other machines than this one."""
     cluster = config.cluster
     return bool(cluster and (cluster.address or (config.device == "cuda" and not torch.cuda.is_available())))
-
-
-def _teacher(config: Config, inputs: Inputs) -> Chat | None:
-    if not config.algorithm.teacher:
-        return None
-    model = find_target(config.algorithm.teacher).settings["model"]
-    chat = Chat(model, ChatConfig(image_options=config.chat.image_options), config.remote_code)
-    check_teacher(chat, config, inputs)
-    return chat
 
 
 def _start(config: Config, inputs: Inputs, from_step: int | None, accept_changes: bool) -> str:

@@ -61,7 +61,7 @@ def train(
     check_trackers(config.tracking)
     folder = RunFolder(config.out)
     with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
-        warn_of_broken_promises(config)
+        warn_of_broken_promises(config, inputs.chat)
         start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
         if start > config.steps:
             log.info("%s is already at step %d. Raise --steps to train on.", folder.path, start)

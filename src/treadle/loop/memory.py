@@ -11,6 +11,7 @@ from treadle.engine.kv import DEFAULT_SHARE, GROWTH, LENDING_SHARE
 from treadle.engine.pages import PAGE_TOKENS, pages_for
 from treadle.errors import TreadleError
 from treadle.hub import model_folder
+from treadle.learner.activations import kept_by_layer, kept_by_model, kept_by_wrapped_layer
 from treadle.learner.local import MOST_TOKENS
 from treadle.loop.config import Config
 from treadle.model.config import LoraConfig
@@ -46,14 +47,13 @@ def read_shape(chat: Chat, lora: LoraConfig) -> Shape:
         return _wrapped_shape(chat, lora)
     decoder = empty_decoder(chat, torch.device("cpu"), torch.float32, plain=True)
     arch = decoder.arch
-    mlp = max(arch.mlp_width, arch.top_k * (arch.expert_width + arch.width))
     return Shape(
         parameters=sum(weight.numel() for weight in decoder.parameters()),
         adapter=sum(factor.numel() for factor in Adapter.fresh(decoder, lora, 0).parameters()) if lora.rank else 0,
         layers=arch.layers,
         width=arch.width,
         keys_and_values=arch.layers * 2 * arch.kv_heads * arch.head_width,
-        kept_by_layer=4 * arch.width + 2 * (arch.heads + arch.kv_heads) * arch.head_width + 4 * mlp,
+        kept_by_layer=kept_by_layer(arch),
         native=True,
     )
 
@@ -82,7 +82,7 @@ def _wrapped_shape(chat: Chat, lora: LoraConfig) -> Shape:
         layers=text.num_hidden_layers,
         width=text.hidden_size,
         keys_and_values=text.num_hidden_layers * 2 * (getattr(text, "num_key_value_heads", None) or heads) * head_width,
-        kept_by_layer=40 * text.hidden_size,
+        kept_by_layer=kept_by_wrapped_layer(text.hidden_size),
         native=False,
     )
 
@@ -130,8 +130,7 @@ class Estimate:
         # A float32 master, its gradient and Adam's two moments. A float32 weight is its own master.
         every_weight = shape.parameters * (4 * FLOAT32 + (0 if size == FLOAT32 else size)) / ranks
         state = shape.adapter * 4 * FLOAT32 if config.lora.rank else every_weight
-        kept, layers = shape.kept_by_layer, shape.layers
-        token = size * (layers * shape.width + 2 * kept if config.learner.recompute else (layers + 1) * kept)
+        token = size * kept_by_model(shape.layers, shape.width, shape.kept_by_layer, config.learner.recompute)
         left = self.free - shape.parameters * size / ranks - state
         budget = config.learner.token_budget or min(MOST_TOKENS[self.device.type], left / 2 / token)
         step = config.rollout.prompts * (self.prompt + config.group_size * self.answer) / ranks

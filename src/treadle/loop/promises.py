@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 
+from treadle.chat import Chat
 from treadle.loop.config import Config
 
 log = logging.getLogger(__name__)
@@ -13,18 +14,17 @@ NO_GAP = "that the sampler's log-probs equal the learner's"
 ALL = REPEATS, INVARIANT, NO_GAP
 
 
-def warn_of_broken_promises(config: Config) -> None:
-    for promises, why in broken_promises(config) if config.deterministic else ():
+def warn_of_broken_promises(config: Config, chat: Chat) -> None:
+    for promises, why in broken_promises(config, chat) if config.deterministic else ():
         log.warning("deterministic = true cannot promise %s: %s.", ", or ".join(promises), why)
 
 
-def broken_promises(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
-    from treadle.chat import Chat
+def broken_promises(config: Config, chat: Chat) -> Iterator[tuple[tuple[str, ...], str]]:
     from treadle.model.loading import why_transformers
 
     if config.server:
         yield ALL, "a server has no bit-exact mode"
-    elif why_transformers(Chat(config.model, config.chat, config.remote_code)):
+    elif why_transformers(chat):
         yield ALL, "the model runs through transformers, whose operators are not batch-invariant"
     if config.rollout.max_staleness:
         yield ALL, "with rollout.max_staleness above 0, timing decides which weights draw each token"

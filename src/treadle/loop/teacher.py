@@ -11,7 +11,7 @@ from treadle.chat.images import images_in
 from treadle.errors import TreadleError
 from treadle.loop.config import Config
 from treadle.loop.inputs import Inputs
-from treadle.loop.targets import find_target
+from treadle.loop.targets import Target, find_target
 from treadle.metrics import Metrics
 from treadle.remote.vllm.config import VllmConfig
 from treadle.rollout.episode import Player
@@ -59,9 +59,14 @@ def load_teacher(name: str, config: Config, inputs: Inputs) -> Sampler:
     if name.startswith(GIVEN_IN_PYTHON):
         raise TreadleError(f"The teacher was {name}. Pass it again, as in treadle.train(config, teacher=sampler).")
     target = find_target(name)
-    chat = Chat(target.settings["model"], ChatConfig(image_options=config.chat.image_options), config.remote_code)
-    check_teacher(chat, config, inputs)
+    chat = checked_chat(target, config, inputs)
     return target.sampler(config.model_copy(update={"server": None, "vllm": VllmConfig()}), chat)
+
+
+def checked_chat(teacher: Target, config: Config, inputs: Inputs) -> Chat:
+    chat = Chat(teacher.settings["model"], ChatConfig(image_options=config.chat.image_options), config.remote_code)
+    check_teacher(chat, config, inputs)
+    return chat
 
 
 def check_teacher(teacher: Chat, config: Config, inputs: Inputs) -> None:

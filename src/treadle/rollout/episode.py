@@ -54,6 +54,15 @@ class Player:
         limits = config.timeout, config.max_turns, config.retries, config.max_episode_tokens, config.episode_timeout
         return cls(environment, sampler, config.sampling(), *limits)
 
+    @property
+    def most_tokens(self) -> int:
+        context = self.sampler.chat.context
+        return min(context, self.max_episode_tokens or context)
+
+    @property
+    def reason_when_full(self) -> str:
+        return "context" if self.most_tokens == self.sampler.chat.context else "token_limit"
+
     async def play(self, task: Task, group: str, episode: int, seed: int, on_turn: OnTurn = None) -> list[Trajectory]:
         """The episode's parts. An environment that fails gives a failed one; a sampler that fails raises."""
         if isinstance(self.environment, Driver):
@@ -79,8 +88,6 @@ class _Episode:
         self.prompt: str | list[Message] = task.prompt
         self.steps: list[Step] = []
         self.text = ""
-        self.most_tokens = min(self.chat.context, player.max_episode_tokens or self.chat.context)
-        self.full = "context" if self.most_tokens == self.chat.context else "token_limit"
 
     async def run(self, factory: EnvironmentFactory) -> Trajectory:
         environment, deadline = None, asyncio.timeout(self.player.episode_timeout)
@@ -104,14 +111,14 @@ class _Episode:
         opening = first if isinstance(first, Opening) else Opening(first)
         prompt = read_images(opening.prompt)
         tokens = self.chat.encode(prompt, opening.tools)
-        if not 0 < len(tokens) < self.most_tokens:
-            raise TreadleError(f"the prompt has {len(tokens)} tokens, and an episode may have {self.most_tokens}")
+        if not 0 < len(tokens) < (most := self.player.most_tokens):
+            raise TreadleError(f"the prompt has {len(tokens)} tokens, and an episode may have {most}")
         self.prompt = opening.prompt
         self.transcript.observe(tokens, images_in(prompt))
 
     async def _take_turns(self, environment: Environment) -> tuple[Status, str]:
         while True:
-            room = self.most_tokens - len(self.transcript.tokens)
+            room = self.player.most_tokens - len(self.transcript.tokens)
             params = replace(
                 self.params,
                 max_tokens=min(self.params.max_tokens, room),
@@ -127,15 +134,15 @@ class _Episode:
                 self.steps.append(step)
                 self.transcript.reward_last_turn(step.reward)
                 if not action.finished:
-                    return "truncated", self.full if room < self.params.max_tokens else "length"
+                    return "truncated", self.player.reason_when_full if room < self.params.max_tokens else "length"
                 if step.observation is None:
                     return "completed", step.reason
                 observation = read_images(step.observation)
                 self.transcript.observe(self.chat.encode_reply(observation, sample.tokens), images_in(observation))
             out_of_turns = len(self.steps) >= self.player.max_turns
-            if out_of_turns or len(self.transcript.tokens) >= self.most_tokens:
+            if out_of_turns or len(self.transcript.tokens) >= self.player.most_tokens:
                 await self._grade_unfinished(environment)
-                return "truncated", "turn_limit" if out_of_turns else self.full
+                return "truncated", "turn_limit" if out_of_turns else self.player.reason_when_full
             if self.on_turn:
                 self.on_turn(self._result("completed", "ongoing"))
 

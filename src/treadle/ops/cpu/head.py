@@ -55,9 +55,8 @@ class FrozenHead(torch.autograd.Function):
 
 
 def _logit_tiles(weight: Tensor, hidden: Tensor, scale: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-    size = TILE_TOKENS
-    buffer = hidden.new_empty(len(hidden) * min(len(weight), size))
-    for start in range(0, len(weight), size):
-        rows = weight[start : start + size]
+    buffer = hidden.new_empty(len(hidden) * min(len(weight), TILE_TOKENS))
+    for start in range(0, len(weight), TILE_TOKENS):
+        rows = weight[start : start + TILE_TOKENS]
         logits = torch.mm(hidden, rows.T, out=buffer[: len(hidden) * len(rows)].view(len(hidden), -1))
         yield start, rows, logits.float().mul_(scale[:, None])

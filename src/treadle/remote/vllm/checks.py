@@ -137,8 +137,7 @@ def _score_here(chat: Chat, tokens: list[int]) -> tuple[np.ndarray, bool]:
 
     folder = model_folder(chat.model, weights=True)
     exact = sum(path.stat().st_size for path in weight_files(folder)) <= FLOAT32_BYTES
-    sees = "vision_config" in read_json(folder / "config.json")
-    loader: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    loader: Any = transformers.AutoModelForImageTextToText if chat.has_vision else transformers.AutoModelForCausalLM
     try:
         model = loader.from_pretrained(folder, dtype=torch.float32 if exact else "auto", trust_remote_code=False)
         with torch.no_grad():

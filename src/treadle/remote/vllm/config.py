@@ -1,9 +1,13 @@
 """Where vLLM runs, and with which of its own options."""
 
+import shutil
+import sys
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from treadle.errors import TreadleError
 from treadle.settings import Settings
 
 KEY_VARIABLE = "VLLM_API_KEY"
@@ -57,6 +61,12 @@ class VllmConfig(Settings):
     @property
     def enabled(self) -> bool:
         return self.launch or bool(self.urls)
+
+    def interpreter(self) -> str:
+        python = shutil.which(Path(self.python).expanduser() if self.python else sys.executable)
+        if python is None:
+            raise TreadleError(f"vllm.python is {self.python!r}, which is not a program. See docs/vllm.md.")
+        return python
 
     @model_validator(mode="after")
     def _check(self) -> Self:

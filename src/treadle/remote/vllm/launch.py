@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import shutil
 import signal
 import socket
 import subprocess
@@ -81,9 +80,7 @@ class Launched:
     def __init__(
         self, chat: Chat, config: VllmConfig, scratch: Path, *, lora_rank: int, dtype: str, deterministic: bool
     ) -> None:
-        python = shutil.which(Path(config.python).expanduser() if config.python else sys.executable)
-        if python is None:
-            raise TreadleError(f"vllm.python is {config.python!r}, which is not a program. See docs/vllm.md.")
+        python = config.interpreter()
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, self.key, self._log = f"http://127.0.0.1:{port}", secrets.token_hex(16), scratch / "vllm.log"

@@ -26,10 +26,7 @@ def check_request(chat: Chat, prompt: list[int], params: SamplingParams) -> None
     chat.check_prompt(prompt)
     if 0 < params.temperature < LEAST_TEMPERATURE:
         raise TreadleError(f"vLLM would raise a temperature of {params.temperature} to 0.01. Use that, or 0.")
-    if (routes := params.prompt_routes) is not None:
-        fault = chat.routing.fault(routes, min(len(routes), len(prompt))) if chat.routing else "it has no experts"
-        if fault:
-            raise TreadleError(f"The model cannot use prompt_routes: {fault}.")
+    chat.check_routes(params.prompt_routes, len(prompt))
 
 
 def request_body(

@@ -48,8 +48,7 @@ class Session:
         self._counts: Counter[str] = Counter()
         self._turns = 0
         self._refusal = ""
-        self._most_tokens = min(self.chat.context, player.max_episode_tokens or self.chat.context)
-        self._full = "context" if self._most_tokens == self.chat.context else "token_limit"
+        self._most_tokens, self._full = player.most_tokens, player.reason_when_full
         self._cut_by: str | None = None
         self.last_tokens: list[int] = []
         self._requests: set[asyncio.Task[Any]] = set()
