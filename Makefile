@@ -3,7 +3,11 @@ BIN := .venv/bin
 VLLM_PYTHON ?= .venv-vllm/bin/python
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-vllm record-vllm test-cookbook lint docs install
+WHEELS ?= wheels
+WHEEL_PYTHON ?= 3.12
+REPORT ?= gpu-check
+
+.PHONY: demo test test-kernels wheels gpu-check test-vllm record-vllm test-cookbook lint docs install
 
 demo: .venv/installed
 	$(BIN)/treadle train extract
@@ -12,6 +16,23 @@ install: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cookbook
+
+# Every kernel variant for every architecture and dtype. `make test` takes a few cells of this matrix.
+test-kernels: .venv/installed-dev
+	TRITON_INTERPRET=0 $(BIN)/python tests/ops/compile_kernels.py
+
+# What `make gpu-check` installs, at the versions that are installed here, for a Linux machine with no network.
+wheels: .venv/installed-dev
+	mkdir -p '$(WHEELS)'
+	$(BIN)/python -m pip freeze --exclude-editable > .venv/versions.txt
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary=:all: --python-version $(WHEEL_PYTHON) \
+		$(foreach glibc,2_28 2_17,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
+		--constraint .venv/versions.txt --requirement benchmarks/gpu-wheels.txt --dest '$(WHEELS)'
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir '$(WHEELS)' .
+
+# It uses the torch of PYTHON, and installs nothing there. REHEARSE=1 runs it on a CPU, with toy models.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py --wheels '$(WHEELS)' --out '$(REPORT)' $(if $(REHEARSE),--rehearse)
 
 # tinker-cookbook's own recipes against the server, with its price look-up and telemetry switched off.
 test-cookbook: .venv/installed-dev

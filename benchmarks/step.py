@@ -170,7 +170,6 @@ if __name__ == "__main__":
     parser.add_argument("--reward", choices=["random", "math"], default="random")
     parser.add_argument("--cache-mb", type=float)
     parser.add_argument("--deterministic", action="store_true")
-    parser.add_argument("--long", choices=["qwen3-8b", "qwen3-30b-a3b"], default="qwen3-8b", help="gpu: the second row")
     parser.add_argument("--rehearse", action="store_true", help="gpu: tiny shapes, to try the script on any machine")
     arguments = parser.parse_args()
     modes[arguments.mode](arguments)

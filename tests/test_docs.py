@@ -42,7 +42,9 @@ def test_every_example_and_benchmark_is_listed_and_a_test_runs_every_example():
     docs = "".join(page.read_text() for page in PAGES)
     tests = "".join(path.read_text() for path in ROOT.glob("tests/*/*.py"))
     examples = list(ROOT.glob("examples/*.py"))
-    benchmarks = [path for path in ROOT.glob("benchmarks/*.py") if path.stem not in ("harness", "gpu_step")]
+    benchmarks = [
+        path for path in ROOT.glob("benchmarks/*.py") if path.stem not in ("harness", "gpu_step", "model_shapes")
+    ]
     assert [path for path in examples + benchmarks if f"{path.parent.name}/{path.name}" not in docs] == []
     assert examples and [path for path in examples if not re.search(rf'["/]{path.name}"', tests)] == []
 

@@ -14,7 +14,7 @@ PART = "reward/part/"
 FULL_REWARD = 1.0
 """What every built-in reward gives at best. The metrics do not say what a user's own can reach."""
 # Well above rounding, and well below what one missed update or a wrong temperature causes.
-GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.05}
+GAP_LIMITS = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.05}
 
 Steps = list[Metrics]
 Measure = Callable[[Metrics], float | None]

@@ -16,6 +16,14 @@ class Diverged(TreadleError):
     """The weights give numbers that are not finite, so they are not worth saving."""
 
 
+class ExceedsCache(TreadleError):
+    """A sequence could grow past the `tokens` that the sampler's KV cache holds."""
+
+    def __init__(self, message: str, tokens: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+
+
 class LearnerLost(TreadleError):
     """A rank of a cluster's learner died, and the weights with it."""
 

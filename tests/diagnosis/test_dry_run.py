@@ -31,7 +31,8 @@ def test_it_says_when_a_model_will_not_fit(dry_run, run_config, tmp_path):
     huge = shutil.copytree(run_config["model"], tmp_path / "huge")
     text = (huge / "config.json").read_text()
     (huge / "config.json").write_text(re.sub(r'"intermediate_size": \d+', '"intermediate_size": 10000000000', text))
-    assert "probably not fit" in dry_run(run_config | {"model": str(huge)})[1]
+    status, _, said = dry_run(run_config | {"model": str(huge)})
+    assert status == 1 and "does not fit" in said
 
 
 def test_it_warns_of_a_reward_that_cannot_teach(dry_run, run_config, tmp_path):

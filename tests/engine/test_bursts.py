@@ -17,6 +17,7 @@ from treadle import EngineConfig, LoraConfig, SamplingParams
 from treadle.device import on_device_thread
 from treadle.engine import burst
 from treadle.engine.graphs import Graphs
+from treadle.engine.native import sampler_usage
 
 PROMPT = tiny.random_tokens(14)
 PARAMS = SamplingParams(max_tokens=5, seed=1, stop_ids=())
@@ -119,6 +120,17 @@ def test_one_graph_survives_updates_mixed_adapters_and_a_cache_that_was_lent(fol
     assert len({tuple(sample.logprobs) for sample in seen}) == 5
 
 
+def test_an_adapter_that_every_row_uses_gets_a_new_graph_only_for_a_new_scale(folder, captures):
+    plain, samplers = pair(folder)
+    for alpha, graphs in ((3, 1), (3, 1), (5, 2)):
+        weights = tiny.disturb(treadle.LocalLearner(plain, LoraConfig(rank=2, alpha=alpha)), 0.2).publish()
+        for sampler in samplers:
+            sampler.update_weights(weights)
+        assert_same(samplers, (PROMPT, replace(PARAMS, max_tokens=3)))
+        assert len(captures) == graphs
+    assert sampler_usage(samplers[0])["engine/in_graphs"] == pytest.approx(2 / 3)  # Prefill draws the first token.
+
+
 def test_whole_models_take_the_place_of_each_other_under_one_graph(folder, captures):
     plain, samplers = pair(folder)
     learner = treadle.LocalLearner(plain, LoraConfig(rank=0))
@@ -164,20 +176,22 @@ def test_a_graph_that_disagrees_is_announced_and_left_out(folder, captures, monk
 
 
 @pytest.mark.parametrize("lora", [LoraConfig(rank=2, targets=("q_proj", "v_proj", "mlp")), LoraConfig(rank=0)])
-def test_the_learners_gradient_is_the_plain_one(folder, lora):
+@pytest.mark.parametrize("budget", [None, 8], ids=["one pack", "a stem"])
+def test_the_learners_gradient_is_the_plain_one(folder, lora, budget):
     rows = [tiny.row(PROMPT, tiny.random_tokens(3 + seed, seed), temperature=0.7) for seed in (1, 2)]
     results = []
     for model in (gpu.load(folder), treadle.load_model(folder, device="cpu", plain=True)):
-        learner = tiny.disturb(treadle.LocalLearner(model, lora))
+        learner = tiny.disturb(treadle.LocalLearner(model, lora, treadle.LearnerConfig(token_budget=budget)))
         learner.forward_backward(rows, lambda scores: ((scores.logprobs + scores.entropy).sum(), {}))
         learner.optim_step(treadle.AdamStep(lr=1e6, betas=(0, 0), eps=1e6, clip=0))
         results.append({name: tensor.cpu() for name, tensor in learner.publish().tensors.items()})
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", gpu.HALVES, ids=str)
 @pytest.mark.parametrize("rank", [2, 0])
-def test_a_whole_step_in_16_bits(tmp_path, captures, rank):
-    model = gpu.load(tiny.make_model(tmp_path, "qwen3", **SMALL), dtype=gpu.HALF)
+def test_a_whole_step_in_16_bits(tmp_path, captures, rank, dtype):
+    model = gpu.load(tiny.make_model(tmp_path, "qwen3", **SMALL), dtype=dtype)
     learner, rows = treadle.LocalLearner(model, LoraConfig(rank=rank)), [tiny.row(PROMPT, [5, 6, 7])]
     before = learner.forward_backward(rows, lambda scores: (-scores.logprobs.sum(), {})).logprobs[0].sum()
     learner.optim_step(treadle.AdamStep(lr=1e-2))

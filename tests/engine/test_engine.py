@@ -43,6 +43,8 @@ def test_a_small_cache_and_odd_batches_change_nothing(tiny_model, seed):
     ]
     limits = {"max_sequences": generator.choice([6, 50]), "prefill_tokens": generator.choice([1, 7, 100])}
     tight, futures = Engine(tiny_model, EngineConfig(cache_mb=11 * PAGE_MB, **limits)), []
+    for _ in range(2000):  # Answers used to be short, so too many of these start.
+        tight.scheduler.forecast.record(1, stopped=True)
     for prompt, params in requests:
         futures.append(submit(tight, tiny_model, prompt, **params))
         for _ in range(generator.randrange(4)):

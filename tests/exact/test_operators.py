@@ -49,6 +49,8 @@ def test_a_sample_does_not_depend_on_its_batch_the_cache_or_pre_emption(exact):
     crowded = sampler.submit(PROMPT, replace(PARAMS, n=7)).result()
     cached = sampler.submit(PROMPT, replace(PARAMS, n=3)).result()
     tight = sampler_of(*exact, cache_mb=0.0625, prefill_tokens=7)
+    for _ in range(2000):  # Answers used to be short, so too many of these start.
+        tight._engine.scheduler.forecast.record(1, stopped=True)
     squeezed = tight.submit(PROMPT, replace(PARAMS, n=7)).result()
     assert all(other.result() for other in others) and cached[0].cached_tokens == 44
     assert tight._engine.scheduler.preemptions > 0
@@ -73,8 +75,9 @@ def test_the_learner_gives_the_samplers_bits_and_the_plain_gradient(exact, budge
 
 def test_the_exact_operators_are_the_plain_ones_twins(exact, monkeypatch):
     monkeypatch.setitem(trial.TOLERANCE, torch.float32, 1e-5)
-    sizes = Sizes(width=41, mlp_width=77, heads=6, kv_heads=2, head_width=32, vocab=1001, experts=3, window=40)
-    assert trial.disagreement(exact[0].decoder.ops, sizes, torch.device("cpu"), torch.float32) is None
+    sizes = Sizes(width=41, mlp_width=77, heads=6, kv_heads=2, head_width=32, vocab=1001, experts=3, windows=(40,))
+    for operator, choice in exact[0].decoder.ops.choices.items():
+        assert trial.disagreement(choice.ops, operator, sizes, torch.device("cpu"), torch.float32) is None
 
 
 def test_a_real_model_is_exact_and_its_default_operators_are_not():

@@ -133,6 +133,15 @@ def test_the_gradient_is_that_of_unpacked_rows(new_learner, family, shape, polic
     assert norm == pytest.approx(float(torch.nn.utils.get_total_norm(expected.values())), rel=1e-4)
 
 
+def test_float16_keeps_a_gradient_that_is_too_small_for_it(new_learner, tiny_folder):
+    rows, norms = branching_rows(), []
+    for dtype in ("float16", "float32"):
+        learner = new_learner(treadle.load_model(tiny_folder, dtype=dtype), LoraConfig(rank=4))
+        learner.forward_backward([replace(row, inputs={"w": row.inputs["w"] * 1e-7}) for row in rows], weighted)
+        norms.append(learner.optim_step(AdamStep()))
+    assert norms[0] == pytest.approx(norms[1], rel=0.02)
+
+
 def test_updates_are_those_of_torch_adamw_with_clipping(new_learner, tiny_model, tiny_folder, tmp_path):
     learner, rows = disturbed(new_learner(tiny_model), tiny_model, POLICIES["lora"], tmp_path), branching_rows()
     reference = as_transformers(learner, tiny_folder, tmp_path)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import treadle
 from treadle import AdamStep, TreadleError
+from treadle.learner.activations import PassCost
 from treadle.learner.config import OptimizerConfig
 from treadle.learner.optimizer import MasterAdamW
 from treadle.learner.packing import pack_rows
@@ -60,16 +61,12 @@ def test_schedules(schedule, rates):
 def test_the_budget_leaves_room_for_gradients_that_do_not_exist_yet(tiny_model, monkeypatch):
     learner, passes = treadle.LocalLearner(tiny_model, treadle.LoraConfig(rank=0)), []
     gradients = sum(weight.nbytes for weight in tiny_model.decoder.parameters())
-    monkeypatch.setattr("treadle.learner.local.free_memory", lambda _: gradients)
-    for _ in range(2):
+    monkeypatch.setattr(PassCost, "peak", lambda cost, tokens, *_: tokens)
+    for free in (gradients, gradients + 4):
+        monkeypatch.setattr("treadle.learner.local.free_memory", lambda _, free=free: free)
         rows = [tiny.row([5], [6]), tiny.row([7], [8])]
         learner.forward_backward(rows, lambda scores: (passes.append(scores.rows) or scores.logprobs.sum(), {}))
     assert passes == [1, 1, 2]
-
-
-def test_running_out_of_memory_names_the_settings(tiny_model):
-    with pytest.raises(TreadleError, match=r"Lower learner.token_budget .* learner.recompute"):
-        treadle.LocalLearner(tiny_model).forward_backward([tiny.row([5], [6])], lambda _: torch.empty(2**58))
 
 
 def test_a_newer_format_is_refused(tiny_model, tmp_path):

@@ -1,6 +1,8 @@
-"""Compiles every Triton kernel for sm_90 at real models' sizes. It needs no GPU, and launches nothing.
+"""Compiles every variant of the Triton kernels for a card that is not here, and holds it to that card's shared memory.
 
-python tests/ops/compile_kernels.py [MODEL...]
+python tests/ops/compile_kernels.py                              # the whole matrix
+python tests/ops/compile_kernels.py sm_89:float32:qwen3-8b ...   # some cells of it
+python tests/ops/compile_kernels.py sm_75:float16:qwen3-8b:tiled # only the kernels whose tiles go by the card
 """
 
 import re
@@ -8,34 +10,41 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from treadle.cards import SHARED_MEMORY, Card
 from treadle.ops import Sizes, trial
+from treadle.ops.gpu.fused import FusedOps
 
-SHARED_BYTES = 227 * 1024
+QWEN3 = Sizes(width=4096, mlp_width=12288, heads=32, kv_heads=8, head_width=128, vocab=151669, padding=267)
 MODELS = {
-    "qwen2.5-0.5b": Sizes(width=896, mlp_width=4864, heads=14, kv_heads=2, head_width=64, vocab=151665, experts=4),
-    "qwen3-8b": Sizes(width=4096, mlp_width=12288, heads=32, kv_heads=8, head_width=128, vocab=151669),
-    "qwen3-30b-a3b": Sizes(width=2048, mlp_width=768, heads=32, kv_heads=4, head_width=128, vocab=151669, experts=128),
+    "qwen2.5-0.5b": Sizes(width=896, mlp_width=4864, heads=14, kv_heads=2, head_width=64, vocab=151665, padding=271),
+    "qwen3-8b": replace(QWEN3, qk_norms=(128,)),
+    "qwen3-30b-a3b": replace(QWEN3, width=2048, mlp_width=768, kv_heads=4, qk_norms=(128,), experts=128),
+    "wide-heads": Sizes(width=2560, mlp_width=10240, heads=8, kv_heads=4, head_width=256, vocab=262144),
 }
+TILED = ("prefill", "decode", "tree_attention", "experts")
 compiled = {}
 
 
-class H100:
-    """Answers what Triton asks of a driver before it compiles."""
+class Driver:
+    """Answers what Triton asks before it compiles. It keeps its kernels by device, so each target is a device."""
+
+    arch = "sm_90"
 
     def get_current_device(self):
-        return 0
+        return list(SHARED_MEMORY).index(self.arch)
 
     def get_current_stream(self, device):
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("hip", self.arch, 64) if "gfx" in self.arch else GPUTarget("cuda", int(self.arch[3:]), 32)
 
 
 def compile_only(kernel, grid):
@@ -46,40 +55,57 @@ def compile_only(kernel, grid):
     return call
 
 
-def exercise(sizes, tokens):
-    from treadle.ops.gpu.fused import FusedOps
-
+def exercise(card, dtype, sizes, operators, tokens):
     trial.TOKENS = tokens
-    for exact in (False, True):
-        for _, call, shapes, trains in trial._cases(sizes, torch.device("cpu")):
-            inputs = [torch.zeros(shape, dtype=torch.bfloat16, requires_grad=trains) for shape in shapes]
-            with torch.set_grad_enabled(trains):
-                out = call(FusedOps(exact=exact), *inputs)
-            if trains:
-                out.backward(torch.zeros_like(out))
+    for ops in (FusedOps(card), FusedOps(card, exact=True)):
+        for operator in operators:
+            for case in (
+                trial.CASES[operator](sizes, torch.device("cpu")) if operator != "experts" or sizes.experts else ()
+            ):
+                inputs = [torch.zeros(shape, dtype=dtype, requires_grad=case.trains) for shape in case.shapes]
+                with torch.set_grad_enabled(case.trains):
+                    out = case.call(ops, *inputs)
+                if case.trains:
+                    out.backward(torch.zeros_like(out))
 
 
 def describe(binary):
+    line = f"  {binary.name:22} {binary.metadata.shared:>6} B shared"
+    if "cubin" not in binary.asm:
+        return line
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(binary.asm["cubin"])
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
     registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return f"{binary.name:22} {registers:>3} registers {spilled:>5} B spilled {binary.metadata.shared:>6} B shared"
+    cores = " on tensor cores" * ("mma" in binary.asm["ptx"])
+    return f"{line} {registers:>3} registers {spilled:>5} B spilled{cores}"
+
+
+def faults_of(cell):
+    Driver.arch, dtype, model, *only_tiled = cell.split(":")
+    card, began = Card.of(Driver.arch), time.perf_counter()
+    job = card, getattr(torch, dtype), MODELS[model], TILED if only_tiled else trial.CASES
+    compiled.clear()
+    exercise(*job, tokens=21)
+    print(f"{cell}: {len(compiled)} kernels in {time.perf_counter() - began:.0f} s")
+    print(*sorted(map(describe, compiled.values())), sep="\n", flush=True)
+    first = set(compiled)
+    exercise(*job, tokens=33)
+    for key, binary in compiled.items():
+        if key not in first:
+            yield f"{cell}: another length compiled {binary.name} again"
+        if binary.metadata.shared > card.shared_memory:
+            yield f"{cell}: {binary.name} needs {binary.metadata.shared} B of shared memory, of {card.shared_memory}"
+
+
+def matrix():
+    for arch in SHARED_MEMORY:
+        half = "float16" if Card.of(arch).before_ampere else "bfloat16"
+        yield from (f"{arch}:{dtype}:{model}" for dtype in (half, "float32") for model in MODELS)
 
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(H100())
+    triton.runtime.driver.set_active(Driver())
     triton.JITFunction.__getitem__ = compile_only
-    for name in sys.argv[1:] or MODELS:
-        compiled.clear()
-        began = time.perf_counter()
-        exercise(MODELS[name], 21)
-        print(f"{name}: {len(compiled)} kernels in {time.perf_counter() - began:.0f} s")
-        print(*sorted(map(describe, compiled.values())), sep="\n")
-        first = set(compiled)
-        exercise(MODELS[name], 33)
-        if again := [compiled[key].name for key in compiled.keys() - first]:
-            sys.exit(f"Another length compiled {again} again.")
-        if large := [binary.name for binary in compiled.values() if binary.metadata.shared > SHARED_BYTES]:
-            sys.exit(f"{large} need more shared memory than there is.")
+    sys.exit("\n".join([fault for cell in sys.argv[1:] or matrix() for fault in faults_of(cell)]) or 0)

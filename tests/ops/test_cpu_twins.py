@@ -1,6 +1,7 @@
 """Each fast operator against its plain twin, in value and in gradient."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,11 +9,12 @@ import tiny
 import torch
 
 from treadle.learner.packing import pack_rows
-from treadle.ops import LowRank, Ops, Span, choose_ops
+from treadle.ops import LowRank, Ops, Span
 from treadle.ops.cpu import CpuOps
 from treadle.ops.cpu.compiled import CompiledOps
-from treadle.ops.cpu.compiler import BuildError, load_kernels
+from treadle.ops.cpu.compiler import BuildError, build_kernels
 from treadle.ops.cpu.packed import PackedWeights
+from treadle.ops.sdpa import SdpaOps
 
 CPU = torch.device("cpu")
 
@@ -22,16 +24,16 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["torch", "compiled"])
+@pytest.fixture(params=["torch", "compiled", "sdpa"])
 def fast(request):
-    if request.param == "torch":
-        return CpuOps()
+    if request.param != "compiled":
+        return CpuOps() if request.param == "torch" else SdpaOps()
     try:
-        return CompiledOps(load_kernels())
+        return CompiledOps(build_kernels())
     except BuildError as error:
         if os.environ.get("CI"):
             raise
-        pytest.skip(f"The kernels need a C compiler with OpenMP: {error}")
+        pytest.skip(f"The kernels need a C compiler: {error}")
 
 
 def assert_twins(fast, call, *inputs, atol=2e-5):
@@ -79,7 +81,8 @@ def test_only_weights_that_lose_nothing_are_packed():
 
 @pytest.mark.parametrize("window", [None, 5, 100])
 @pytest.mark.parametrize("seed", range(4))
-def test_tree_attention(fast, seed, window):
+def test_tree_attention(fast, seed, window, monkeypatch):
+    monkeypatch.setattr("treadle.ops.sdpa.WINDOW_QUERIES", 70)
     generator = np.random.default_rng(seed)
     sequences = [tiny.random_tokens(600 if seed == 0 else 30, seed)]
     for index in range(8):
@@ -88,6 +91,18 @@ def test_tree_attention(fast, seed, window):
     (pack,) = pack_rows([tiny.row(tokens[:1], tokens[1:]) for tokens in sequences], 10_000)
     q, k, v = (torch.randn(len(pack.tokens), heads, 8) for heads in (6, 2, 2))
     assert_twins(fast, lambda ops, *qkv: ops.tree_attention(pack.tree, window, 0.4, CPU)(*qkv), q, k, v)
+
+
+@pytest.mark.parametrize("window", [None, 5, 100])
+@pytest.mark.parametrize("held", [1, 40, 590])
+def test_tree_attention_after_held_tokens(fast, held, window):
+    prompt = tiny.random_tokens(600)
+    (pack,) = pack_rows([tiny.row(prompt, tiny.random_tokens(2 + 30 * seed, seed + 1)) for seed in range(4)], 10_000)
+    q, k, v = (torch.randn(len(pack.tokens), heads, 8) for heads in (6, 2, 2))
+    tree = replace(pack.tree, held=held)
+    assert_twins(fast, lambda ops, *qkv: ops.tree_attention(tree, window, 0.4, CPU)(*qkv), q[held:], k, v)
+    whole = Ops().tree_attention(pack.tree, window, 0.4, CPU)(q, k, v)
+    torch.testing.assert_close(fast.tree_attention(tree, window, 0.4, CPU)(q[held:], k, v), whole[held:])
 
 
 @pytest.mark.parametrize("window", [None, 6])
@@ -124,9 +139,3 @@ def test_several_adapters_in_their_sampling_form(fast, width):
     ]
     quick = fast.linear(x, weight, None, [(rows, fast.for_sampling(lora)) for rows, lora in updates])
     torch.testing.assert_close(quick, Ops().linear(x, weight, None, updates), atol=1e-4, rtol=1e-5)
-
-
-def test_a_missing_compiler_is_said_and_survived(monkeypatch, caplog):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    assert type(choose_ops(CPU, torch.float32, None)) is CpuOps
-    assert "need a C compiler" in caplog.text

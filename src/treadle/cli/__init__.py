@@ -7,7 +7,7 @@ from importlib import metadata
 
 from cyclopts import App, Parameter
 
-from treadle.cli import files, policies, queue_service, replaying, reporting, serving, training
+from treadle.cli import checking, files, policies, queue_service, replaying, reporting, serving, training
 from treadle.errors import TreadleError
 from treadle.terminal import say, showing_log
 
@@ -25,6 +25,7 @@ app.command(training.train)
 app.command(training.dispatch)
 app.command(queue_service.queue)
 app.command(training.settings)
+app.command(checking.doctor)
 app.command(serving.serve)
 app.command(serving.issue_key)
 app.command(serving.revoke_key)

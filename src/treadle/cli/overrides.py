@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from cyclopts import Parameter
 
@@ -30,7 +30,7 @@ def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -
         table = next((known for known in kinds if key.startswith(f"{known}.")), None)
         if text is None and rest and not _FLAG.fullmatch(rest[0]):
             text = rest.pop(0)
-        if text is None and key in kinds and kinds[key] is not bool:
+        if text is None and key in kinds and bool not in (kinds[key], *get_args(kinds[key])):
             raise TreadleError(f"--{written} needs a value.")
         if (table or key in kinds) and not key.startswith(applicable):
             raise TreadleError(f"--{written} has no effect on this command.")

@@ -32,7 +32,7 @@ def serve(
     state
         The folder for checkpoints and keys. The default is `treadle-server`.
     device
-        `cpu`, `cuda` or `cuda:N`. The default takes a GPU if there is one.
+        `cpu`, `mps`, `cuda` or `cuda:N`. The default takes a GPU if there is one.
     """
     from pydantic import ValidationError
 

@@ -12,6 +12,7 @@ def train(
     accept_changes: bool = False,
     quiet: bool = False,
     dry_run: bool = False,
+    gpu: str | None = None,
     profile: bool = False,
 ) -> None:
     """Train a model. The same command again resumes.
@@ -29,23 +30,29 @@ def train(
     quiet
         Show only warnings.
     dry_run
-        Check the config, the data and the reward, show a prompt and estimate memory. Load no weights and write nothing.
+        Check the config, the data and the reward, show a prompt and plan memory. Load no weights and write nothing.
+    gpu
+        With `--dry-run`, plan for this card: T4, L4, A100-40, A100-80, H100, H200, RTX4090, or a size such as 24GiB.
     profile
         Write a Chrome trace of one step to the run folder, and say where its time went.
     """
     from treadle.loop.launch import train
 
     settings = parse_overrides(overrides)
+    if gpu is not None and not dry_run:
+        raise TreadleError("--gpu names a card to plan for, so it needs --dry-run. A real run's is chosen by --device.")
     if not dry_run:
         train(config, settings, from_step=from_step, accept_changes=accept_changes, quiet=quiet, profile=profile)
     elif profile or quiet:
         raise TreadleError(f"--{'profile' if profile else 'quiet'} is for a real run. Leave it or --dry-run out.")
     else:
+        from treadle.cards import find_card
         from treadle.loop.config_files import load_config
         from treadle.loop.dry_run import check_run
         from treadle.terminal import plain
 
-        for paragraph in check_run(load_config(config, settings), from_step, accept_changes):
+        card = None if gpu is None else find_card(gpu)
+        for paragraph in check_run(load_config(config, settings), from_step, accept_changes, card):
             print(plain(paragraph).plain, flush=True)
 
 

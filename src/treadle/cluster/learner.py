@@ -121,6 +121,9 @@ class ClusterLearner:
     def load(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER, optimizer: bool = True) -> None:
         self._all("load", Path(folder).absolute(), adapter=adapter, optimizer=optimizer)
 
+    def kernels(self) -> list[dict[str, Any]]:
+        return self._ranks.each(lambda _, actor: actor.call.remote(self._key, "kernels"))
+
     def _all(self, method: str, *arguments: Any, **options: Any) -> Any:
         return self._ranks.each(lambda _, actor: actor.call.remote(self._key, method, *arguments, **options))[0]
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from treadle.cluster.parcel import Label, fill_buckets
 from treadle.cluster.setup import Setup
-from treadle.device import choose_device, choose_dtype, on_device_thread
+from treadle.device import card_of, choose_device, choose_dtype, dtype_name, on_device_thread
 from treadle.learner.sharded import ShardedLearner
 from treadle.model.config import LoraConfig
 
@@ -48,7 +48,7 @@ class Rank:
     @on_device_thread
     def create(self, key: str, setup: Setup, lora: LoraConfig, seed: int, value_head: bool) -> str:
         """Returns the precision."""
-        dtype = choose_dtype(setup.dtype, self._device)
+        dtype = choose_dtype(setup.dtype, card_of(self._device))
         self._learners[key] = ShardedLearner(
             setup.open_chat(),
             self._device,
@@ -59,7 +59,7 @@ class Rank:
             value_head=value_head,
             exact=setup.deterministic,
         )
-        return str(dtype).removeprefix("torch.")
+        return dtype_name(dtype)
 
     def call(self, key: str, method: str, *arguments: Any, **options: Any) -> Any:
         return getattr(self._learners[key], method)(*arguments, **options)

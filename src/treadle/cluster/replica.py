@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 from treadle.chat import Chat
 from treadle.cluster.calls import cause
 from treadle.cluster.setup import Setup
+from treadle.engine.native import sampler_kernels
 from treadle.remote.balancer import Balancer, group_of
 from treadle.types import Sample, SamplingParams, Weights
 from treadle.types.protocols import SharedSampler
@@ -29,7 +30,8 @@ class Replica:
         if key not in self._samplers:
             self._samplers[key] = await asyncio.to_thread(lambda: setup.start_sampler(setup.open_chat()))
         dtype = getattr(self._samplers[key], "dtype", setup.engine.dtype)
-        return {"host": ray.util.get_node_ip_address(), "pid": os.getpid(), "dtype": dtype}
+        kernels = sampler_kernels(self._samplers[key])
+        return {"host": ray.util.get_node_ip_address(), "pid": os.getpid(), "dtype": dtype, "kernels": kernels}
 
     async def stock(self, key: str, published: list[Weights]) -> None:
         for weights in published:

@@ -10,8 +10,12 @@ from treadle.learner.config import LearnerConfig
 from treadle.remote.vllm.config import VllmConfig
 
 if TYPE_CHECKING:
+    from treadle.learner.activations import PassLimits
     from treadle.model.loading import Model
     from treadle.types.protocols import SharedSampler
+
+# Stored configs spell out every key, so those of release 0.1 have these where nothing was chosen.
+ONCE_DEFAULT = {("prefill_tokens", 1024), ("recompute", False)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +27,9 @@ class Setup:
     deterministic: bool = False
     lends: bool = False
     """Whether the sampler's memory is released before each training pass."""
+    pass_limits: "PassLimits | None" = None
+    in_place: bool = False
+    """Whether the loaded weights themselves are trained."""
     chat: ChatConfig = ChatConfig()  # noqa: RUF009 (settings are immutable)
     engine: EngineConfig = EngineConfig()  # noqa: RUF009
     learner: LearnerConfig = LearnerConfig()  # noqa: RUF009
@@ -57,10 +64,15 @@ class Setup:
         return NativeSampler(model or self.load_model(chat), self.engine, time_slice=time_slice, lends=self.lends)
 
 
+def chosen_keys(section: EngineConfig | LearnerConfig) -> set[str]:
+    """The keys that are not at their default."""
+    return {key for key, value in section.model_dump(exclude_defaults=True).items() if (key, value) not in ONCE_DEFAULT}
+
+
 def check_placement(config: Any) -> None:
     """Raises ValueError for settings of a run or a server that contradict each other."""
     cluster, vllm = config.cluster, config.vllm
-    if vllm.enabled and config.engine.model_dump(exclude_defaults=True).keys() - {"max_sequences"}:
+    if vllm.enabled and chosen_keys(config.engine) - {"max_sequences"}:
         raise ValueError("[engine] sets up the native sampler, and this run samples with vLLM. Use vllm.options")
     if cluster and config.device not in ("auto", "cpu", "cuda"):
         raise ValueError("Ray chooses each worker's GPU, so device must be auto, cpu or cuda")

@@ -4,12 +4,15 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from treadle.chat import Chat
 from treadle.cluster.session import Cluster
 from treadle.cluster.setup import Setup
+from treadle.diagnosis import GAP_LIMITS
+from treadle.metrics import Metrics
 from treadle.model.config import LoraConfig
 from treadle.types.protocols import Learner, Sampler, SharedLearner, SharedSampler
 
@@ -27,6 +30,9 @@ class Workers(Generic[S, L]):
     """The coarser of their precisions, which sets the gap to expect."""
     close: Callable[[], None]
     cluster: Cluster | None = None
+    hardware: dict[str, Any] = field(default_factory=dict)
+    """The device, and the kernels of each worker."""
+    usage: Callable[[], Metrics] = dict
 
 
 def start_workers(
@@ -39,12 +45,17 @@ def start_workers(
     environments: bool = False,
     time_slice: float = 0.0,
 ) -> Workers[SharedSampler, SharedLearner]:
-    from treadle.learner.local import LocalLearner
+    from treadle.cluster import hardware
+    from treadle.device import dtype_name
+    from treadle.engine.native import sampler_kernels
+    from treadle.learner.planned import PlannedLearner
     from treadle.model.loading import why_transformers
+    from treadle.ops.resolving import kernel_report
 
     with ExitStack() as stack:
         learner: SharedLearner
         sampler: SharedSampler
+        usage: Callable[[], Metrics] = dict
         cluster = stack.enter_context(Cluster(setup, environments=environments)) if setup.cluster else None
         if cluster:
             from treadle.cluster.learner import ClusterLearner, Ranks
@@ -57,17 +68,31 @@ def start_workers(
             learner = sharded = ClusterLearner(ranks, cluster.setup, chat, lora, seed=seed, value_head=value_head)
             sampler = replicated = stack.enter_context(closing(ClusterSampler(replicas, cluster.setup, chat)))
             dtype, place = sharded.dtype, cluster.setup.device
+            learners, samplers = sharded.kernels(), [each.get("kernels") for each in replicated.described]
             for role, described in (("Learner", ranks.described), ("Sampler", replicated.described)):
                 for index, worker in enumerate(described):
                     log.info("%s %d is process %d on %s.", role, index, worker["pid"], worker["host"])
         else:
             model = setup.load_model(chat)
-            dtype, place = str(model.decoder.dtype).removeprefix("torch."), str(model.decoder.device)
-            learner = LocalLearner(model, lora, setup.learner, seed=seed, value_head=value_head)
+            dtype, place = dtype_name(model.decoder.dtype), str(model.decoder.device)
+            learner = local = PlannedLearner(
+                model,
+                lora,
+                setup.learner,
+                seed=seed,
+                value_head=value_head,
+                limits=setup.pass_limits,
+                in_place=setup.in_place,
+            )
             sampler = stack.enter_context(closing(setup.start_sampler(chat, model, time_slice)))
+            learners, samplers = [kernel_report(model.decoder.ops)], [sampler_kernels(sampler)]
+            usage = partial(hardware.usage, sampler, local, model.decoder.device)
         # A full collection would walk all of torch and transformers, which takes as long as a GPU's whole rollout.
         gc.freeze()
         stack.callback(gc.unfreeze)
         log.info("%s on %s in %s.", setup.model, place, dtype)
-        coarsest = "bfloat16" if getattr(sampler, "dtype", setup.engine.dtype) == "bfloat16" else dtype
-        return Workers(sampler, learner, coarsest, stack.pop_all().close, cluster)
+        kernels = {"learners": learners, "samplers": [each for each in samplers if each]}
+        hardware.announce(kernels, on_card=place.startswith("cuda"))
+        coarsest = max(dtype, getattr(sampler, "dtype", setup.engine.dtype), key=lambda name: GAP_LIMITS.get(name, 0))
+        found = {"device": place, "dtype": dtype, **kernels}
+        return Workers(sampler, learner, coarsest, stack.pop_all().close, cluster, found, usage)

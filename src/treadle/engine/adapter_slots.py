@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from treadle.device import upload
 from treadle.ops import LowRank
 
 MOST_ADAPTERS = 8
@@ -31,7 +32,15 @@ class Slot:
             torch._foreach_copy_(own := _factors(self._own), _factors(adapter))
             self.source, self.finite = adapter, bool(torch.nn.utils.get_total_norm(own, torch.inf).isfinite())
 
-    def updates(self, rows: int) -> Adapter:
+    @property
+    def scale(self) -> float:
+        assert self.source is not None
+        return next(iter(self.source.values())).scale
+
+    def updates(self, rows: int, scale: float | None) -> Adapter:
+        """With a `scale`, every row takes the update."""
+        if scale is not None:
+            return {name: replace(lora, scale=scale) for name, lora in self._own.items()}
         return {name: replace(lora, gate=self.gate[:rows]) for name, lora in self._own.items()}
 
 
@@ -53,8 +62,7 @@ class AdapterSlots:
             slot.take(adapter)
             if not slot.finite:
                 return None
-            scale = next(iter(adapter.values())).scale
-            slot.gate[: len(of_row), 0] = torch.tensor([scale * (own == name) for own in of_row], device=self._device)
+            slot.gate[: len(of_row), 0] = upload([slot.scale * (own == name) for own in of_row], self._device)
             taken.append(slot)
         return sorted(taken, key=id)
 

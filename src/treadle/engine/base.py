@@ -2,8 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
+
+from torch import Tensor
 
 from treadle.device import choose_dtype
 from treadle.engine.config import EngineConfig
@@ -18,6 +21,8 @@ from treadle.types import DEFAULT_ADAPTER, Weights
 
 D = TypeVar("D", Decoder, Wrapped)
 
+FEWEST_PREFILL_TOKENS = 64
+
 
 class BaseEngine(ABC, Generic[D]):
     """A plain state machine: add requests, call `step`. It knows nothing of threads."""
@@ -25,11 +30,12 @@ class BaseEngine(ABC, Generic[D]):
     def __init__(self, decoder: D, config: EngineConfig) -> None:
         self.decoder: D = decoder
         self._owns_decoder = False
-        if config.dtype != "auto" and (dtype := choose_dtype(config.dtype, decoder.device)) != decoder.dtype:
+        if config.dtype != "auto" and (dtype := choose_dtype(config.dtype, None)) != decoder.dtype:
             self.decoder = clone_decoder(decoder, dtype)
         self.adapters: dict[str | None, dict[str, LowRank]] = {}
         self.versions: dict[str | None, int] = {None: 0, DEFAULT_ADAPTER: 0}
         self.computed_tokens = 0
+        self.counts: Counter[str] = Counter()
 
     @property
     @abstractmethod
@@ -43,6 +49,10 @@ class BaseEngine(ABC, Generic[D]):
 
     @abstractmethod
     def release_memory(self) -> None: ...
+
+    @abstractmethod
+    def shrink(self) -> bool:
+        """Recovers from a step that ran out of memory, to go on with less. False if it cannot use less."""
 
     @abstractmethod
     def abort(self, error: BaseException) -> None:
@@ -67,10 +77,7 @@ class BaseEngine(ABC, Generic[D]):
     def update_weights(self, weights: Weights) -> None:
         changed: list[str | None] = [weights.adapter]
         if weights.lora_alpha is None:
-            check_complete(checkpoint_views(self.decoder), weights.tensors, "The published model")
-            if not self._owns_decoder:
-                self.decoder, self._owns_decoder = clone_decoder(self.decoder), True
-            fill(checkpoint_views(self.decoder), weights.tensors.items(), "The published model")
+            self._take_whole(weights.tensors)
             self.adapters.pop(weights.adapter, None)
             self.versions[None] = weights.version
             changed += self.versions
@@ -87,6 +94,15 @@ class BaseEngine(ABC, Generic[D]):
         self.adapters.pop(name, None)
         self.versions.pop(name, None)
         self._forget([name])
+
+    def _take_whole(self, tensors: Mapping[str, Tensor]) -> None:
+        views = checkpoint_views(self.decoder)
+        check_complete(views, tensors, "The published model")
+        if all(view.untyped_storage() is tensors[name].untyped_storage() for name, view in views.items()):
+            return  # The learner trains these very weights.
+        if not self._owns_decoder:
+            self.decoder, self._owns_decoder = clone_decoder(self.decoder), True
+        fill(checkpoint_views(self.decoder), tensors.items(), "The published model")
 
     def _append(self, drawn: Iterable[tuple[Sequence, int, float]]) -> None:
         for sequence, token, logprob in drawn:

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from treadle.device import upload
 from treadle.engine.adapter_slots import MOST_ADAPTERS, AdapterSlots
 from treadle.engine.graphs import Graphs
 from treadle.engine.kv import KvStore
@@ -23,6 +24,7 @@ from treadle.model.routes import Router
 from treadle.ops import Decoding, LowRank
 
 MOST_STEPS = 32
+SHORT_CONTEXT = 512
 
 Drawn = list[tuple[list[int], list[float]]]
 """For each sequence, its new tokens and their log-probs."""
@@ -32,6 +34,14 @@ def bucket(rows: int) -> int:
     """The next power of two, or from 32 on one and a half times a power of two."""
     power = 1 << (rows - 1).bit_length()
     return power * 3 // 4 if 32 < rows <= power * 3 // 4 else power
+
+
+def length_bucket(tokens: int) -> int:
+    """Coarse, since each needs graphs of its own."""
+    longest = SHORT_CONTEXT
+    while longest < tokens:
+        longest *= 4
+    return longest
 
 
 def only_decodes(work: Work) -> bool:
@@ -69,8 +79,11 @@ class Burst:
         if len(used) > MOST_ADAPTERS or (slots := self._slots.load(used, names)) is None:
             return None
         start = partial(self._start, sequences, steps, rows)
-        eager = partial(self._one_step, rows, [(slice(None), slot.updates(rows)) for slot in slots])
-        step = self.graphs.get((rows, *slots), eager, start, lambda: self._logprobs[0, :live].clone())
+        longest = length_bucket(max(sequence.computed for sequence in sequences) + max(steps))
+        # An adapter that every row uses needs no gate, which saves a launch for each product.
+        scale = slots[0].scale if slots and len(set(names)) == 1 else None
+        eager = partial(self._one_step, rows, longest, [(slice(None), slot.updates(rows, scale)) for slot in slots])
+        step = self.graphs.get((rows, longest, scale, *slots), eager, start, lambda: self._logprobs[0, :live].clone())
         start()
         for _ in range(max(steps)):
             step()
@@ -95,9 +108,9 @@ class Burst:
         streams = np.tile(np.array([sequence.stream for sequence in sequences], np.uint64), MOST_STEPS)
         randomness = uniforms(streams, (state[1, :live] + 1 + np.arange(MOST_STEPS)[:, None]).ravel())
 
-        self._pages[:live, : pages.shape[1]] = torch.from_numpy(pages).to(device)
-        self._tokens[:rows], self._positions[:rows], self._limits[:rows] = torch.from_numpy(state).to(device)
-        self._randomness[:, :live] = torch.from_numpy(randomness).view(MOST_STEPS, live, 2).to(device)
+        self._pages[:live, : pages.shape[1]] = upload(pages, device)
+        self._tokens[:rows], self._positions[:rows], self._limits[:rows] = upload(state, device)
+        self._randomness[:, :live] = upload(randomness, device).view(MOST_STEPS, live, 2)
         self._scales[:live], self._how[:live] = (
             scales(self.decoder.arch.logit_scale, params, device),
             choices(params, device),
@@ -105,11 +118,18 @@ class Burst:
         self._step.zero_()
         self._logprobs.fill_(torch.nan)  # What a step fails to write must not pass for its result.
 
-    def _one_step(self, rows: int, adapters: Adapters) -> None:
+    def _one_step(self, rows: int, longest: int, adapters: Adapters) -> None:
         decoder, arch, tokens, positions = self.decoder, self.decoder.arch, self._tokens[:rows], self._positions[:rows]
-        cache = {"anchor": self._store.anchor, "shifts": self._store.shifts}
         active, router = positions < self._limits[:rows], Router(arch, decoder.device, None)
-        state = Decoding(pages=self._pages[:rows], page_tokens=PAGE_TOKENS, positions=positions, active=active, **cache)
+        state = Decoding(
+            pages=self._pages[:rows],
+            page_tokens=PAGE_TOKENS,
+            positions=positions,
+            active=active,
+            longest=longest,
+            anchor=self._store.anchor,
+            shifts=self._store.shifts,
+        )
         attend = decoder.ops.decoding_attention(state, arch.windows, arch.attention_scale)
         hidden = decoder(Batch(tokens=tokens, positions=positions, attend=attend, route=router, adapters=adapters))
         randomness = self._randomness[:, :rows].index_select(0, self._step)[0]

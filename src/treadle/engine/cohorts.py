@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.device import free_memory
-from treadle.engine.base import BaseEngine
-from treadle.engine.config import EngineConfig
+from treadle.device import free_memory, is_card, return_memory
+from treadle.engine.base import FEWEST_PREFILL_TOKENS, BaseEngine
+from treadle.engine.config import EngineConfig, prefill_chunk
 from treadle.engine.kv import DEFAULT_SHARE
 from treadle.engine.runner import draw_tokens, score_prompt
 from treadle.engine.sequence import Request, Sequence
-from treadle.errors import TreadleError
+from treadle.errors import ExceedsCache
 from treadle.model.wrapped.decoder import Grid, Memory, Wrapped
 from treadle.model.wrapped.tower import Placed
 
@@ -48,7 +48,7 @@ class Cohort:
 class CohortEngine(BaseEngine[Wrapped]):
     def __init__(self, decoder: Wrapped, config: EngineConfig) -> None:
         super().__init__(decoder, config)
-        self._config = config
+        self._seats, self._prefill = config.max_sequences, prefill_chunk(config, is_card(decoder.device))
         budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(decoder.device) * DEFAULT_SHARE
         self._room = int(budget // max(decoder.arch.cache_bytes, 1))
         self.waiting: list[Sequence] = []
@@ -62,9 +62,10 @@ class CohortEngine(BaseEngine[Wrapped]):
         super().check(request)
         if request.max_length > self._room:
             needed = math.ceil(request.max_length * self.decoder.arch.cache_bytes / 2**20)
-            raise TreadleError(
+            raise ExceedsCache(
                 f"A sequence of {request.max_length} tokens exceeds the KV cache of {self._room}. "
-                f"Raise engine.cache_mb to {needed} or lower max_tokens."
+                f"Raise engine.cache_mb to {needed} or lower max_tokens.",
+                self._room,
             )
 
     def add(self, request: Request) -> None:
@@ -84,6 +85,14 @@ class CohortEngine(BaseEngine[Wrapped]):
         if not self.busy and self.decoder.device.type == "cuda":
             torch.cuda.empty_cache()
 
+    def shrink(self) -> bool:
+        before, running = (self._seats, self._prefill), sum(len(cohort.sequences) for cohort in self.cohorts)
+        self._seats = max(min(self._seats, running) // 2, 1)
+        self._prefill = min(self._prefill, max(self._prefill // 2, FEWEST_PREFILL_TOKENS))
+        self.waiting, self.cohorts = self._sequences(), []
+        return_memory(self.decoder.device)
+        return (self._seats, self._prefill) != before
+
     def abort(self, error: BaseException) -> None:
         for sequence in self._sequences():
             sequence.request.fail(error)
@@ -100,7 +109,7 @@ class CohortEngine(BaseEngine[Wrapped]):
         for adapter in dict.fromkeys(sequence.params.adapter for sequence in self.waiting):
             if sum(cohort.adapter == adapter for cohort in self.cohorts) >= MOST_COHORTS:
                 continue
-            seats = self._config.max_sequences - sum(len(cohort.sequences) for cohort in self.cohorts)
+            seats = self._seats - sum(len(cohort.sequences) for cohort in self.cohorts)
             room = self._room - sum(len(each.sequences) * _final_width(each.sequences) for each in self.cohorts)
             chosen: list[Sequence] = []
             for sequence in self.waiting:
@@ -150,7 +159,7 @@ class CohortEngine(BaseEngine[Wrapped]):
         )
         cohort.mask, positions = (positions >= 0).long(), positions.clamp(min=0)
         scoring = [pair for pair in zip(cohort.sequences, twins, strict=True) if pair[0].scores_prompt]
-        chunk, pieces = max(1, self._config.prefill_tokens // len(row_of)) if arch.chunks else width, []
+        chunk, pieces = max(1, self._prefill // len(row_of)) if arch.chunks else width, []
         for start in range(0, width, chunk):
             end = min(start + chunk, width)
             images = [each for sequence, row in row_of.items() for each in _placed(sequence, row, width, start, end)]

@@ -10,11 +10,18 @@ from treadle.settings import Settings
 class EngineConfig(Settings):
     """The native sampler. Its limits change speed and memory, never what is sampled."""
 
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The sampler's precision. `auto` shares the learner's weights; any other makes a copy, and widens the gap."""
     cache_mb: float | None = Field(None, gt=0)
-    """The KV cache's budget in MiB. The default is a quarter of free memory, taken only as it is needed."""
+    """The KV cache's budget in MiB. It is taken only as it is needed. The default is what a run's memory plan
+    gives it, and otherwise a quarter of free memory."""
     max_sequences: int = Field(256, ge=1)
     """The most sequences in one batch. Others wait."""
-    prefill_tokens: int = Field(1024, ge=1)
-    """The most prompt tokens in one batch. A longer prompt is read in chunks."""
+    prefill_tokens: int | None = Field(None, ge=1)
+    """The most prompt tokens in one batch. A longer prompt is read in chunks. The default is 8,192 on CUDA and 1,024
+    elsewhere."""
+
+
+def prefill_chunk(config: EngineConfig, on_card: bool) -> int:
+    """A card must have work enough to hide the launches of a step that is no graph."""
+    return config.prefill_tokens or (8192 if on_card else 1024)

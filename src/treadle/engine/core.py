@@ -1,19 +1,20 @@
 """The decoder's engine: continuous batching over a paged cache."""
 
 import math
+import sys
 
 import torch
 
-from treadle.device import make_current
-from treadle.engine.base import BaseEngine
+from treadle.device import is_card, make_current, return_memory
+from treadle.engine.base import FEWEST_PREFILL_TOKENS, BaseEngine
 from treadle.engine.burst import MOST_STEPS, Burst, only_decodes
-from treadle.engine.config import EngineConfig
+from treadle.engine.config import EngineConfig, prefill_chunk
 from treadle.engine.kv import KvStore
 from treadle.engine.pages import PAGE_TOKENS, PagePool, pages_for
 from treadle.engine.runner import run_step
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Request, Sequence
-from treadle.errors import TreadleError
+from treadle.errors import ExceedsCache, TreadleError
 from treadle.model.decoder import Decoder
 from treadle.model.loading import Model
 
@@ -25,8 +26,10 @@ class Engine(BaseEngine[Decoder]):
         self.decoder.prepare()
         self.store = KvStore(self.decoder, config, model.chat, lends)
         self.pool = PagePool(self.store.pages)
-        self.scheduler = Scheduler(config, self.pool, self.store)
+        prefill = prefill_chunk(config, is_card(self.decoder.device))
+        self.scheduler = Scheduler(self.pool, self.store, config.max_sequences, prefill)
         self._context, self._lends, self._lent = model.chat.context, lends, lends
+        self._most_pages = sys.maxsize  # Lowered for good whenever memory runs out.
         self.burst: Burst | None = None
 
     @property
@@ -35,40 +38,64 @@ class Engine(BaseEngine[Decoder]):
 
     def check(self, request: Request) -> None:
         super().check(request)
-        if (pages := pages_for(request.max_length)) > self.pool.size:
-            raise TreadleError(
-                f"A sequence of {request.max_length} tokens exceeds the KV cache of {self.pool.size * PAGE_TOKENS}. "
-                f"Raise engine.cache_mb to {math.ceil(pages * self.store.page_bytes / 2**20)} or lower max_tokens."
+        if (pages := pages_for(request.max_length)) > self.store.pages:
+            room = self.store.pages * PAGE_TOKENS
+            raise ExceedsCache(
+                f"A sequence of {request.max_length} tokens exceeds the KV cache of {room}. "
+                f"Raise engine.cache_mb to {math.ceil(pages * self.store.page_bytes / 2**20)} or lower max_tokens.",
+                room,
             )
 
     def add(self, request: Request) -> None:
         if self._lent:  # Copies of the weights and the optimizer's state may have come since the last measure.
             self._lent = False
             self.store.measure()
-            self.pool.size = self.store.pages
+            self._use_pages(min(self.store.pages, self._most_pages))
         try:
             self.check(request)
         except TreadleError as refusal:
             request.fail(refusal)
         else:
+            self._use_pages(max(self.pool.size, pages_for(request.max_length)))
             self.scheduler.waiting.extend(request.sequences())
 
     @torch.inference_mode()
     def step(self) -> None:
         make_current(self.decoder.device)
-        work = self.scheduler.schedule()
+        preemptions, work = self.scheduler.preemptions, self.scheduler.schedule()
+        self.counts["preemptions"] += self.scheduler.preemptions - preemptions
         if not work or (self.decoder.ops.graphs and only_decodes(work) and self._run_burst([s for s, _ in work])):
             return
         drawn = run_step(self.decoder, self.store, self.adapters, work)
         for sequence, count in work:
             self.scheduler.mark_computed(sequence, count)
             self.computed_tokens += count
+        self.counts["drawn"] += len(drawn)
         self._append(drawn)
         self._deliver([sequence for sequence, _ in work])
 
+    def shrink(self) -> bool:
+        scheduler, pages, prefill = self.scheduler, self.pool.size, self.scheduler.prefill_tokens
+        longest = max((pages_for(sequence.request.max_length) for sequence in self._sequences()), default=1)
+        self._most_pages = min(pages, max(self.pool.touched * 3 // 4, longest))
+        scheduler.prefill_tokens = min(prefill, max(prefill // 2, FEWEST_PREFILL_TOKENS))
+        for sequence in scheduler.running[::-1]:
+            scheduler.restart(sequence)
+        self._empty_cache()
+        self._use_pages(self._most_pages)
+        return_memory(self.decoder.device)
+        return (self._most_pages, scheduler.prefill_tokens) != (pages, prefill)
+
+    def _use_pages(self, pages: int) -> None:
+        self.pool.size = self.store.usable = pages
+
+    def _empty_cache(self) -> None:
+        self.pool = self.scheduler.pool = PagePool(self.pool.size)
+        self.store.release()
+
     def _run_burst(self, sequences: list[Sequence]) -> bool:
         if self.burst is None or self.burst.decoder is not self.decoder:  # The first whole model goes into a copy.
-            self.burst = Burst(self.decoder, self.store, self.scheduler.config.max_sequences, self._context)
+            self.burst = Burst(self.decoder, self.store, self.scheduler.max_sequences, self._context)
         # A sequence that ends keeps its place until the burst does, so bursts are short while others wait for one.
         steps = self.scheduler.make_room(sequences, MOST_STEPS // 4 if self.scheduler.waiting else MOST_STEPS)
         self.store.reserve(self.pool.touched * PAGE_TOKENS)
@@ -85,6 +112,7 @@ class Engine(BaseEngine[Decoder]):
             count = len(sequence.tokens) - 1 - sequence.computed
             self.scheduler.mark_computed(sequence, count)
             self.computed_tokens += count
+            self.counts.update(drawn=count, in_graphs=count * self.burst.graphs.enabled)
         self._deliver(sequences)
         return True
 
@@ -92,6 +120,7 @@ class Engine(BaseEngine[Decoder]):
         for sequence in sequences:
             if sequence.computed >= len(sequence.request.prompt) and (finish := sequence.finish_reason()):
                 self.scheduler.remove(sequence)
+                self.scheduler.forecast.record(len(sequence.logprobs), finish == "stop")
                 sequence.request.deliver(sequence.index, sequence.to_sample(finish))
 
     def _sequences(self) -> list[Sequence]:
@@ -109,8 +138,7 @@ class Engine(BaseEngine[Decoder]):
 
     def release_memory(self) -> None:
         if not self.busy:
-            self.pool = self.scheduler.pool = PagePool(self.pool.size)
-            self.store.release()
+            self._empty_cache()
             self._lent = self._lends
 
     def abort(self, error: BaseException) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.device import is_out_of_memory
+
 log = logging.getLogger(__name__)
 
-MOST_GRAPHS = 64
+MOST_GRAPHS = 128
 TOLERANCE = 1e-2
 
 Step = Callable[[], None]
@@ -34,9 +36,9 @@ class Graphs:
                 replay()
                 agrees = torch.allclose(result(), expected, atol=TOLERANCE, equal_nan=True)
                 fault = None if agrees else "a graph gave other log-probs than its step"
-            except torch.OutOfMemoryError:
-                raise
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 fault = f"the capture failed ({error})"
             if fault:
                 log.warning("CUDA GRAPHS ARE OFF, and sampling will be several times slower: %s.", fault)

@@ -1,6 +1,7 @@
 """The native engine as a Sampler."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections import deque
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from treadle.device import device_thread, explain_out_of_memory, on_device_thread
+from treadle.device import device_thread, explain_out_of_memory, is_out_of_memory, on_device_thread
 from treadle.engine.base import BaseEngine
 from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
@@ -17,8 +18,11 @@ from treadle.engine.sequence import Request
 from treadle.errors import TreadleError
 from treadle.model.loading import Model
 from treadle.model.wrapped.decoder import Wrapped
+from treadle.ops.resolving import kernel_report
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
 from treadle.types.sampling import OnToken
+
+log = logging.getLogger(__name__)
 
 
 @on_device_thread
@@ -101,7 +105,7 @@ class NativeSampler:
             with explain_out_of_memory("sampling", "Lower engine.cache_mb, max_sequences or prefill_tokens."):
                 while True:
                     self._receive()
-                    self._engine.step()
+                    self._step_within_memory()
                     if time.monotonic() >= until or not self._engine.busy:
                         break
         except Exception as error:
@@ -111,3 +115,32 @@ class NativeSampler:
             self._stepping = self._engine.busy or bool(self._inbox)
             if self._stepping:
                 device_thread.submit(self._step, time.monotonic())
+
+    def _step_within_memory(self) -> None:
+        try:
+            self._engine.step()
+            return
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = str(error)  # The error itself holds the failed step's tensors.
+        if not self._engine.shrink():
+            raise MemoryError(cause)
+        self._engine.counts["retries"] += 1
+        log.warning("Out of memory while sampling. Going on with a smaller cache and smaller batches.")
+
+
+def sampler_kernels(sampler: object) -> dict[str, Any] | None:
+    """None for a sampler whose kernels are not Treadle's."""
+    return kernel_report(sampler._engine.decoder.ops) if isinstance(sampler, NativeSampler) else None
+
+
+def sampler_usage(sampler: NativeSampler) -> dict[str, float]:
+    """Metrics of the steps since the last call."""
+    counts = sampler._engine.counts.copy()
+    sampler._engine.counts.subtract(counts)
+    return {
+        "engine/in_graphs": counts["in_graphs"] / max(counts["drawn"], 1),
+        "engine/preemptions": counts["preemptions"],
+        "engine/retries": counts["retries"],
+    }

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.device import upload
 from treadle.engine.kv import KvStore
 from treadle.engine.sampling import draw, likeliest, shape_logits, uniforms
 from treadle.engine.scheduler import Work
@@ -33,11 +34,6 @@ def run_step(
         start += count
     router = _router(decoder, work, spans)
     hidden = decoder(_batch(decoder, store, work, spans, router, _adapter_runs(work, adapters)))
-    if store.routes is not None:
-        used = router.used().cpu().numpy().astype(store.routes.dtype)
-        for (sequence, count), span in zip(work, spans, strict=True):
-            own = store.routes[span.slots[-count:]] = used[span.start : span.start + count]
-            sequence.routes[sequence.computed : sequence.computed + count] = list(own)
 
     ready, last_rows = [], []
     for (sequence, count), span in zip(work, spans, strict=True):
@@ -47,10 +43,17 @@ def run_step(
         if sequence.computed + count == len(sequence.tokens) < sequence.request.max_length:
             ready.append(sequence)
             last_rows.append(span.start + count - 1)
-    if not ready:
-        return []
-    logits = decoder.logits(hidden[last_rows], _adapter_runs([(sequence, 1) for sequence in ready], adapters))
-    return draw_tokens(decoder.ops, ready, logits, decoder.arch.logit_scale)
+    drawn = []
+    if ready:
+        last = hidden[upload(last_rows, decoder.device)]
+        logits = decoder.logits(last, _adapter_runs([(sequence, 1) for sequence in ready], adapters))
+        drawn = draw_tokens(decoder.ops, ready, logits, decoder.arch.logit_scale)
+    if store.routes is not None:
+        used = router.used().cpu().numpy().astype(store.routes.dtype)
+        for (sequence, count), span in zip(work, spans, strict=True):
+            own = store.routes[span.slots[-count:]] = used[span.start : span.start + count]
+            sequence.routes[sequence.computed : sequence.computed + count] = list(own)
+    return drawn
 
 
 def draw_tokens(
@@ -59,7 +62,8 @@ def draw_tokens(
     for row, sequence in enumerate(ready):
         if count := sequence.params.top_logprobs:
             shaped = shape_logits(logits[[row]], logit_scale, [sequence.params])
-            sequence.top_logprobs += likeliest(shaped, count)
+            # A step that ran out of memory may have left one for this position.
+            sequence.top_logprobs[len(sequence.logprobs) :] = likeliest(shaped, count)
     randomness = uniforms([sequence.stream for sequence in ready], [len(sequence.tokens) for sequence in ready])
     tokens, logprobs = draw(ops, logits, logit_scale, [sequence.params for sequence in ready], randomness)
     return list(zip(ready, tokens.tolist(), logprobs.tolist(), strict=True))
@@ -82,7 +86,7 @@ def _batch(
     arch, device, cache = decoder.arch, decoder.device, store.layers
     tokens = [token for sequence, count in work for token in sequence.tokens[sequence.computed :][:count]]
     positions = [at for sequence, count in work for at in range(sequence.computed, sequence.computed + count)]
-    new_slots = torch.from_numpy(np.concatenate([span.slots[-span.length :] for span in spans])).to(device)
+    new_slots = upload(np.concatenate([span.slots[-span.length :] for span in spans]), device)
     plans = {
         window: decoder.ops.paged_attention(spans, window, arch.attention_scale, device) for window in {*arch.windows}
     }
@@ -92,8 +96,8 @@ def _batch(
         return plans[arch.windows[layer]](q, *cache[layer])
 
     return Batch(
-        tokens=torch.tensor(tokens, device=device),
-        positions=torch.tensor(positions, device=device),
+        tokens=upload(tokens, device),
+        positions=upload(positions, device),
         attend=attend,
         route=router,
         adapters=adapters,
@@ -118,12 +122,14 @@ def score_prompt(decoder: AnyDecoder, sequence: Sequence, hidden: Tensor, adapte
         first = len(scored) - 1 - sequence.computed
         logprobs, _ = decoder.logprobs(
             hidden[first : first + len(targets)],
-            torch.tensor(targets, device=decoder.device),
+            upload(targets, decoder.device),
             torch.ones(len(targets), device=decoder.device),
             adapter,
         )
-        scored += logprobs.tolist()
+        best = []
         if count := sequence.params.prompt_top_logprobs:
             for tile in hidden[first : first + len(targets)].split(TOP_TILE):
                 logits = decoder.logits(tile, [(slice(None), adapter)] if adapter else ()).float()
-                sequence.request.prompt_top_logprobs += likeliest(logits * decoder.arch.logit_scale, count)
+                best += likeliest(logits * decoder.arch.logit_scale, count)
+        scored += logprobs.tolist()  # Only now, so that running out of memory leaves the two lists in step.
+        sequence.request.prompt_top_logprobs += best

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.device import upload
 from treadle.ops import Ops
-from treadle.ops.drawing import GREEDY, SAMPLE
+from treadle.ops.drawing import GREEDY, SAMPLE, place_randomness
 from treadle.types import SamplingParams
 from treadle.types.sampling import TopLogprobs
 
@@ -45,16 +46,16 @@ def draw(
     if truncated := [i for i, row in enumerate(params) if truncates(row)]:
         kept = _truncate(logits_TV[truncated].float() * scale[truncated, None], [params[i] for i in truncated])
         logits_TV[truncated] = logits_TV[truncated].masked_fill_(kept.isneginf(), -torch.inf)
-    return ops.draw(logits_TV, scale, how, torch.from_numpy(randomness).to(device))
+    return ops.draw(logits_TV, scale, how, place_randomness(randomness, device))
 
 
 def scales(logit_scale: float, params: Sequence[SamplingParams], device: torch.device) -> Tensor:
     """Worked out as the learner does it, to the bit."""
-    return logit_scale / torch.tensor([row.temperature or 1.0 for row in params], dtype=torch.float32, device=device)
+    return logit_scale / upload([row.temperature or 1.0 for row in params], device, torch.float32)
 
 
 def choices(params: Sequence[SamplingParams], device: torch.device) -> Tensor:
-    return torch.tensor([SAMPLE if row.temperature else GREEDY for row in params], device=device)
+    return upload([SAMPLE if row.temperature else GREEDY for row in params], device)
 
 
 def truncates(params: SamplingParams) -> bool:
@@ -66,8 +67,8 @@ def _truncate(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     vocab = logits.shape[1]
     limits = [min(row.top_k or vocab, vocab) for row in params]
     best, order = logits.topk(max(limits), -1)
-    top_k = torch.tensor(limits, device=logits.device)[:, None]
-    top_p = torch.tensor([row.top_p if row.top_p < 1 else 2.0 for row in params], device=logits.device)[:, None]
+    top_k = upload(limits, logits.device)[:, None]
+    top_p = upload([row.top_p if row.top_p < 1 else 2.0 for row in params], logits.device)[:, None]
     best.masked_fill_(torch.arange(best.shape[1], device=logits.device) >= top_k, -torch.inf)
     probabilities = best.softmax(-1)
     best.masked_fill_(probabilities.cumsum(-1) - probabilities >= top_p, -torch.inf)

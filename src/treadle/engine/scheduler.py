@@ -1,11 +1,16 @@
-"""Decides which tokens each engine step computes. When pages run out, the youngest sequences give way."""
+"""Decides which tokens each engine step computes.
 
+A sequence starts only if the cache is forecast to have room for it for a good while. If pages run out all the same, the
+youngest sequences give way.
+"""
+
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Hashable
 
 import numpy as np
 
-from treadle.engine.config import EngineConfig
+from treadle.engine.forecast import Demand, Forecast, Growth
 from treadle.engine.kv import KvStore
 from treadle.engine.pages import PAGE_TOKENS, Match, PagePool, pages_for, slots_of
 from treadle.engine.sequence import Sequence
@@ -17,8 +22,9 @@ WORTH_WAITING = 8  # Tokens in common that make a sequence wait a step for anoth
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, pool: PagePool, store: KvStore) -> None:
-        self.config, self.pool, self._store = config, pool, store
+    def __init__(self, pool: PagePool, store: KvStore, max_sequences: int, prefill_tokens: int) -> None:
+        self.pool, self._store, self.max_sequences, self.prefill_tokens = pool, store, max_sequences, prefill_tokens
+        self.forecast = Forecast()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -26,7 +32,7 @@ class Scheduler:
     def schedule(self) -> Work:
         self._drop_abandoned()
         work: Work = []
-        budget, preemptions = self.config.prefill_tokens, self.preemptions
+        budget, preemptions = self.prefill_tokens, self.preemptions
         while len(work) < len(self.running):
             sequence = self.running[len(work)]
             count = max(1, min(len(sequence.tokens) - sequence.computed, budget))
@@ -81,7 +87,9 @@ class Scheduler:
     def _admit(self, work: Work, budget: int) -> None:
         being_read = {self._next_tokens(sequence, sequence.computed) for sequence, count in work if count > 1}
         deferred: list[Sequence] = []
-        while self.waiting and budget > 0 and len(self.running) + len(deferred) < self.config.max_sequences:
+        demand: Demand | None = None
+        owed = sum(max(pages_for(len(each.tokens)) - len(each.pages), 0) for each in self.running)  # For prompts.
+        while self.waiting and budget > 0 and len(self.running) + len(deferred) < self.max_sequences:
             sequence = self.waiting.popleft()
             if sequence.request.future.done():
                 continue
@@ -91,15 +99,18 @@ class Scheduler:
             if remaining > 1 and upcoming in being_read:
                 deferred.append(sequence)
                 continue
-            # A spare page for each running sequence keeps a newcomer from being pre-empted at once.
             needed = pages_for(len(sequence.tokens)) - sum(page.users > 0 for page in match.pages)
-            if needed + len(self.running) > self.pool.available:
+            demand = demand or self.forecast.demand([_growth(each, _own_pages(each)) for each in self.running])
+            # The forecast may count on pages that others free. A spare one for each keeps the next steps safe too.
+            later = demand.add(_growth(sequence, pages_for(len(sequence.tokens)) - len(match.pages)))
+            if self.running and needed + owed + max(later, len(self.running)) > self.pool.available:
                 deferred.append(sequence)
                 break
             count = min(remaining, budget)
             self._start(sequence, match, count)
             work.append((sequence, count))
             being_read.add(upcoming)
+            owed += pages_for(len(sequence.tokens)) - len(sequence.pages)
             budget -= count - 1
         self.waiting.extendleft(reversed(deferred))
 
@@ -140,3 +151,13 @@ class Scheduler:
     @staticmethod
     def _next_tokens(sequence: Sequence, start: int) -> Hashable:
         return sequence.request.cache_key, hash(tuple(sequence.tokens[: start + WORTH_WAITING]))
+
+
+def _growth(sequence: Sequence, pages: int) -> Growth:
+    held = max(len(sequence.pages), pages_for(len(sequence.tokens)))
+    return Growth(len(sequence.logprobs), max(sequence.request.max_length - held * PAGE_TOKENS, 0), pages)
+
+
+def _own_pages(sequence: Sequence) -> int:
+    """The pages that it shares all come first."""
+    return len(sequence.pages) - bisect_left(sequence.pages, True, key=lambda page: page.users == 1)

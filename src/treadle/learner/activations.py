@@ -1,16 +1,146 @@
-"""How many numbers of one token a training pass keeps for its backward pass."""
+"""The memory of a training pass, and the limits that keep it within some room."""
 
+import sys
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+
+from treadle.cards import Card
+from treadle.device import is_card
+from treadle.learner.config import LearnerConfig
 from treadle.model.architecture import Architecture
+from treadle.model.config import LoraConfig
+from treadle.model.wrapped.decoder import Traits
+from treadle.ops.reference import head_tile_rows
+
+FLOAT32, INDEX = 4, 8
+NEVER = sys.maxsize
+
+# The fewest tokens that keep a device busy, and the most that are any quicker. More would only take memory.
+USEFUL_TOKENS = {"cpu": (256, 1280), "mps": (256, 2048), "card": (1024, 8192)}
+ROWS_FOR_AN_EXPERT = 256
 
 
-def kept_by_layer(arch: Architecture) -> int:
-    mlp = max(arch.mlp_width, arch.top_k * (arch.expert_width + arch.width))
-    return 4 * arch.width + 2 * (arch.heads + arch.kv_heads) * arch.head_width + 4 * mlp
+@dataclass(frozen=True)
+class PassLimits:
+    tokens: int
+    """The budget of a pack."""
+    kept: int
+    """A pass with more tokens than this in memory recomputes each layer in its backward pass."""
+
+    def smaller(self, largest_pass: int, longest_row: int, recompute: bool | Literal["auto"]) -> "PassLimits | None":
+        """What to try after running out of memory. None if nothing would take less."""
+        tokens = min(self.tokens, max(min(self.tokens, largest_pass) // 2, longest_row // 4, 1))
+        limits = PassLimits(tokens, min(self.kept, largest_pass // 2) if recompute == "auto" else self.kept)
+        return None if limits == self else limits
+
+    def within(self, other: "PassLimits") -> "PassLimits":
+        return PassLimits(min(self.tokens, other.tokens), min(self.kept, other.kept))
 
 
-def kept_by_wrapped_layer(width: int) -> int:
-    return 40 * width  # A guess: transformers keeps about twice what the decoder does.
+@dataclass(frozen=True, kw_only=True)
+class PassCost:
+    """In bytes for each token, unless it says otherwise. The tests hold it to a count of real passes."""
+
+    layers: int
+    stream: int
+    """One hidden state."""
+    kept: int
+    """What all the layers keep for the backward pass."""
+    kept_by_layer: int
+    working: int
+    """What one layer's backward pass takes besides."""
+    keys_and_values: int
+    logits: int
+    logit_rows: int
+    weight_gradients: int
+    """In all: the head's gradient, on its way to its master."""
+    useful_tokens: tuple[int, int]
+
+    def peak(self, tokens: int, recompute: bool, held: int = 0) -> int:
+        """Of `tokens` in memory, `held` are a stem's. Those have a gradient, and without recomputation a copy."""
+        own = tokens - held
+        head = min(own, self.logit_rows) * self.logits + (tokens + 2 * own) * self.stream
+        layer = max(own, held) * (self.working + recompute * self.kept_by_layer)
+        kept = tokens * (self.layers * self.stream if recompute else self.kept)
+        return kept + held * (2 * self.keys_and_values + 2 * self.stream) + max(head, layer) + self.weight_gradients
+
+    def limits(self, config: LearnerConfig, room: float, held: int = 0) -> PassLimits:
+        """`held` is the longest prefix that a pass may have to hold."""
+        fewest, most = self.useful_tokens
+
+        def fits(recompute: bool, tokens: int) -> bool:
+            return max(self.peak(tokens, recompute, own) for own in (0, min(held, tokens - 1))) <= room
+
+        keeping, recomputing = largest(partial(fits, False)), largest(partial(fits, True))
+        kept = keeping if config.recompute == "auto" else 0 if config.recompute else NEVER
+        fitting = recomputing if kept < fewest else keeping
+        return PassLimits(config.token_budget or max(1, min(most, fitting)), kept)
 
 
-def kept_by_model(layers: int, width: int, by_layer: int, recompute: bool) -> int:
-    return layers * width + 2 * by_layer if recompute else (layers + 1) * by_layer
+def largest(fits: Callable[[int], bool], most: int = 2**24) -> int:
+    """The largest count up to `most` that fits, or 0."""
+    return bisect_right(range(1, most + 1), False, key=lambda count: not fits(count))
+
+
+def pass_cost(
+    arch: Architecture | Traits,
+    lora: LoraConfig,
+    device: torch.device,
+    card: Card | None,
+    itemsize: int,
+    *,
+    exact: bool = False,
+) -> PassCost:
+    useful, width = USEFUL_TOKENS["card" if is_card(device) else device.type], arch.width * itemsize
+    fused = is_card(device) and isinstance(arch, Architecture)
+    head = {
+        "logits": arch.vocab * (2 * itemsize if fused else 6 * FLOAT32),
+        "logit_rows": head_tile_rows(arch.vocab, device),
+        "weight_gradients": 0 if lora.rank else arch.vocab * width,
+    }
+    if isinstance(arch, Traits):
+        layer = 40 * width  # A guess: transformers keeps about three times what the decoder does.
+        rest = {"kept": arch.layers * layer, "kept_by_layer": layer, "working": layer, "keys_and_values": 0}
+        return PassCost(layers=arch.layers, stream=width, useful_tokens=useful, **head, **rest)
+    if arch.experts and is_card(device):
+        fewest = max(useful[0], ROWS_FOR_AN_EXPERT * arch.experts // arch.top_k)
+        useful = fewest, max(useful[1], 4 * fewest)
+    # The fast LoRA layer computes its input again, where autograd's keeps it.
+    inputs = not lora.rank or exact or device.type == "mps"
+    copies_heads = device.type == "mps" or bool(card and card.before_ampere and not exact)
+    attention = _kept_by_attention(arch, inputs, copies_heads) * itemsize + (arch.heads + 7 * lora.rank) * FLOAT32
+    mlps = [_mlp(arch, lora, inputs, itemsize, layer in arch.expert_layers) for layer in range(arch.layers)]
+    return PassCost(
+        layers=arch.layers,
+        stream=width,
+        kept=sum(attention + kept for kept, _ in mlps),
+        kept_by_layer=attention + max(kept for kept, _ in mlps),
+        working=max(working for _, working in mlps),
+        keys_and_values=arch.layers * 2 * arch.kv_heads * arch.head_width * itemsize,
+        useful_tokens=useful,
+        **head,
+    )
+
+
+def _kept_by_attention(arch: Architecture, inputs: bool, copies_heads: bool) -> int:
+    """torch's attention without flash `copies_heads`: keys and values for each query head, and its output."""
+    queries, keys = arch.heads * arch.head_width, arch.kv_heads * arch.head_width
+    before_norm = queries + 2 * keys if arch.family.qk_norm else 0
+    return (1 + inputs) * arch.width + 2 * queries + (3 * queries if copies_heads else 2 * keys) + before_norm
+
+
+def _mlp(arch: Architecture, lora: LoraConfig, inputs: bool, itemsize: int, experts: bool) -> tuple[int, int]:
+    """What it keeps, and what its backward pass takes besides."""
+    if not experts:
+        kept = (1 + inputs) * arch.width + (2 + inputs) * arch.mlp_width
+        return kept * itemsize, (3 * arch.mlp_width + 2 * arch.width) * itemsize
+    trains = not lora.rank or "experts" in lora.modules()
+    rows = arch.top_k * (3 * arch.expert_width + trains * (arch.width + arch.expert_width))
+    routing = arch.experts * FLOAT32 + arch.top_k * 6 * INDEX
+    working = arch.top_k * (3 * arch.width + trains * (arch.width + arch.expert_width))
+    return ((2 - bool(lora.rank)) * arch.width + rows) * itemsize + routing, working * itemsize

@@ -15,10 +15,11 @@ class LearnerConfig(Settings):
     """How a batch is cut up. These change speed and memory, never the gradient."""
 
     token_budget: int | None = Field(None, ge=1)
-    """The most tokens in a micro-batch, a shared prefix counting once. A longer row goes alone. The default suits
-    the model and the device."""
-    recompute: bool = False
-    """Recompute each layer's activations in the backward pass: far less memory, and about half as much time again."""
+    """The most tokens in a micro-batch, a shared prefix counting once. A longer row goes alone. The default is
+    as many as are useful and fit."""
+    recompute: bool | Literal["auto"] = "auto"
+    """Recompute each layer's activations in the backward pass: far less memory, and about half as much time again.
+    `auto` does it for the passes that would not fit otherwise."""
     replay_routes: bool = True
     """In a mixture of experts, use the experts that the sampler used. This one does change the gradient."""
 

@@ -1,39 +1,36 @@
 """The Learner that runs in this process."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import torch
-
 from treadle.device import (
+    card_of,
     explain_out_of_memory,
     free_memory,
-    make_current,
+    is_out_of_memory,
     on_device_thread,
-    repeatable_sums,
+    return_memory,
     total_memory,
 )
 from treadle.errors import TreadleError, suggest
-from treadle.learner.activations import kept_by_layer, kept_by_model, kept_by_wrapped_layer
+from treadle.learner.activations import NEVER, PassLimits, pass_cost
 from treadle.learner.checks import check_rows
 from treadle.learner.config import LearnerConfig
-from treadle.learner.packing import Pack, pack_apart, pack_rows
+from treadle.learner.packing import pack_apart
+from treadle.learner.passes import Passes
 from treadle.learner.policy import Policy
 from treadle.learner.saving import load_policy, save_policy
-from treadle.learner.scoring import score_pack
+from treadle.learner.stems import Work, plan_work
 from treadle.model.config import LoraConfig
 from treadle.model.loading import Model
 from treadle.model.policy_files import read_manifest
-from treadle.model.routes import RouteCounts, routing_metrics
-from treadle.model.weights import AnyDecoder
-from treadle.model.wrapped.decoder import Traits, Wrapped
+from treadle.model.wrapped.decoder import Wrapped
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Weights
 
-# A CPU's matrix products are at full speed by about a thousand rows, so a larger batch would only take memory.
-MOST_TOKENS = {"cpu": 1280, "cuda": 8192}
+log = logging.getLogger(__name__)
 
 
 class LocalLearner:
@@ -51,6 +48,8 @@ class LocalLearner:
         self._base, self._config = model.decoder, config or LearnerConfig()
         self._chat = model.chat
         self._policies: dict[str, Policy] = {}
+        self._ceiling = PassLimits(NEVER, NEVER)  # Lowered for good whenever memory runs out.
+        self._counts: Counter[str] = Counter()
         self.add_adapter(DEFAULT_ADAPTER, lora or LoraConfig(), seed=seed, value_head=value_head)
 
     @on_device_thread
@@ -108,65 +107,90 @@ class LocalLearner:
         replays = self._config.replay_routes and self._base.arch.experts
         if policy is None or not replays:  # A reference is another policy, with its own routes.
             rows = [replace(row, routes=None) for row in rows]
-        gradients = policy.optimizer.gradient_bytes_to_come() if policy and loss else 0
-        budget = self._config.token_budget or default_token_budget(self._base, self._config.recompute, gradients)
-        apart = isinstance(self._base, Wrapped) and not self._base.arch.trees
-        packs = (pack_apart if apart else pack_rows)(rows, budget)
-        result = PassResult(
-            logprobs=[np.zeros(len(row.tokens), np.float32) for row in rows],
-            entropy=[np.zeros(len(row.tokens), np.float32) for row in rows],
-            values=[np.zeros(len(row.tokens), np.float32) for row in rows],
-            metrics=Counter(),  # type: ignore[arg-type]
-            routing={},
-            computed_tokens=sum(len(pack.tokens) for pack in packs),
+        if policy is None or loss is None:
+            return self._run_within_memory(rows, policy, None).result()
+        earlier = policy.optimizer.take_gradients()
+        try:
+            return self._run_within_range(rows, policy, loss).result()
+        except BaseException:
+            policy.optimizer.take_gradients()
+            raise
+        finally:
+            on_device_thread(policy.optimizer.add_gradients)(earlier)
+
+    def _run_within_range(self, rows: Sequence[Row], policy: Policy, loss: Loss) -> Passes:
+        """In float16, a gradient that overflows is computed again at a lower scale."""
+        while True:
+            passes = self._run_within_memory(rows, policy, loss)
+            if (scale := policy.loss_scale) is None:
+                return passes
+            if on_device_thread(policy.optimizer.unscale)(scale.value):
+                scale.passed()
+                return passes
+            if not scale.lower():
+                return passes  # The update will refuse it.
+            policy.optimizer.take_gradients()
+
+    def _run_within_memory(self, rows: Sequence[Row], policy: Policy | None, loss: Loss | None) -> Passes:
+        """If memory runs out, all the passes are made again, smaller."""
+        limits = self._limits(policy, loss is not None).within(self._ceiling)
+        scale = policy.loss_scale.value if policy and policy.loss_scale else 1.0
+        longest = max((len(row.tokens) for row in rows), default=0)
+        while True:
+            work = self._plan(rows, limits.tokens)
+            try:
+                passes = self._make_passes(work, policy, rows, loss, limits.kept, scale)
+                break
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if (smaller := self._smaller(limits, work, longest)) is None:
+                    raise TreadleError(self._out_of_memory(limits, longest)) from error
+            if policy and loss:
+                policy.optimizer.take_gradients()
+            return_memory(self._base.device)
+            limits = self._ceiling = smaller
+            self._counts["retries"] += 1
+            log.warning("Out of memory while training. Trying again with passes of %d tokens.", limits.tokens)
+        if loss:
+            self._counts.update(trained=passes.computed, recomputed=passes.recomputed)
+        return passes
+
+    def _limits(self, policy: Policy | None, trains: bool) -> PassLimits:
+        """Half of the memory that this call's gradients will leave free. A sampler may need some of the rest."""
+        base, lora = self._base, policy.lora if policy else LoraConfig()
+        gradients = policy.optimizer.gradient_bytes() if policy and trains else 0
+        # Packs decide the order of the gradient's sum, so an exact run must not go by what happens to be free.
+        memory = total_memory(base.device) // 2 if base.ops.exact else free_memory(base.device) - gradients
+        cost = pass_cost(base.arch, lora, base.device, card_of(base.device), base.dtype.itemsize, exact=base.ops.exact)
+        return cost.limits(self._config, memory // 2)
+
+    def _plan(self, rows: Sequence[Row], budget: int) -> Work:
+        if isinstance(self._base, Wrapped) and not self._base.arch.trees:
+            return Work(pack_apart(rows, budget))
+        return plan_work(rows, budget, holds=not isinstance(self._base, Wrapped))
+
+    def _make_passes(
+        self, work: Work, policy: Policy | None, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float
+    ) -> Passes:
+        passes = Passes(policy or self._base, rows, loss, kept, scale)
+        passes.run(work)
+        return passes
+
+    def _smaller(self, limits: PassLimits, work: Work, longest_row: int) -> PassLimits | None:
+        return limits.smaller(work.most_tokens(), longest_row, self._config.recompute)
+
+    def _out_of_memory(self, limits: PassLimits, longest_row: int) -> str:
+        remedies = ["Lower learner.token_budget or"] if limits.tokens > longest_row else ["Lower"]
+        remedies += ["rollout.max_tokens or rollout.max_episode_tokens"]
+        remedies += ['or set learner.recompute = "auto"'] if self._config.recompute is False else []
+        return (
+            f"Out of memory while training on rows of up to {longest_row} tokens, in passes of {limits.tokens}. "
+            f"{' '.join(remedies)}. `treadle train --dry-run` shows what takes the memory."
         )
-        remedy = f"Lower learner.token_budget (now {budget}) or rollout.max_tokens, or set learner.recompute = true."
-        with explain_out_of_memory("training", remedy):
-            counts = self._run_packs(packs, rows, policy, loss, result)
-        if self._base.arch.experts and counts:
-            result.routing.update(routing_metrics(counts))
-        return result
 
     def _new_policy(self, lora: LoraConfig, seed: int, value_head: bool) -> Policy:
         return Policy(self._base, lora, seed, value_head)
 
     def _restore(self, policy: Policy, folder: Path, optimizer: bool) -> None:
         load_policy(policy, folder, optimizer)
-
-    def _run_packs(
-        self, packs: list[Pack], rows: Sequence[Row], policy: Policy | None, loss: Loss | None, result: PassResult
-    ) -> list[RouteCounts]:
-        return [self._run_pack(pack, rows, policy, loss, result) for pack in packs]
-
-    @on_device_thread
-    def _run_pack(
-        self, pack: Pack, rows: Sequence[Row], policy: Policy | None, loss: Loss | None, result: PassResult
-    ) -> RouteCounts:
-        make_current(self._base.device)
-        with torch.set_grad_enabled(loss is not None):
-            scores, counts = score_pack(policy or self._base, pack, rows, self._config.recompute and loss is not None)
-            if loss is not None:
-                value, metrics = loss(scores)
-                with repeatable_sums(self._base.ops.exact):
-                    value.backward()
-                for name, metric in {"loss": value, **metrics}.items():
-                    result.metrics[name] += float(metric.detach())
-        bounds = np.cumsum([rows[index].mask.sum() for index in pack.rows])[:-1]
-        outputs = (result.logprobs, scores.logprobs), (result.entropy, scores.entropy), (result.values, scores.values)
-        for aligned, flat in outputs:
-            if flat is None:
-                continue
-            for index, values in zip(pack.rows, np.split(flat.detach().cpu().numpy(), bounds), strict=True):
-                aligned[index][rows[index].mask] = values
-        return counts
-
-
-def default_token_budget(decoder: AnyDecoder, recompute: bool, gradient_bytes: int) -> int:
-    """As many tokens as are useful, if their activations fit in half of the memory that the gradients leave free."""
-    arch = decoder.arch
-    layer = kept_by_wrapped_layer(arch.width) if isinstance(arch, Traits) else kept_by_layer(arch)
-    numbers = kept_by_model(arch.layers, arch.width, layer, recompute)
-    # Packs decide the order of the gradient's sum, so an exact run must not go by what happens to be free.
-    memory = total_memory(decoder.device) // 2 if decoder.ops.exact else free_memory(decoder.device) - gradient_bytes
-    fitting = memory // 2 // (numbers * decoder.dtype.itemsize)
-    return max(1, min(MOST_TOKENS[decoder.device.type], fitting))

@@ -1,7 +1,9 @@
 """AdamW over float32 masters."""
 
 import math
+import weakref
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -36,9 +38,28 @@ class MasterAdamW:
             master.grad = torch.zeros_like(master)
         return master.grad
 
-    def gradient_bytes_to_come(self) -> int:
-        """Each update frees the gradients, and the next backward pass makes them again."""
-        return sum(master.nbytes for master in self._masters.values() if master.grad is None)
+    def gradient_bytes(self) -> int:
+        return sum(master.nbytes for master in self._masters.values())
+
+    def take_gradients(self) -> list[Tensor | None]:
+        """Removes the gradients so far, so that a pass that fails half way can be dropped without them."""
+        taken = [holder.grad for holder in self._gradient_holders()]
+        for holder in self._gradient_holders():
+            holder.grad = None
+        return taken
+
+    @torch.no_grad()
+    def add_gradients(self, taken: list[Tensor | None]) -> None:
+        for holder, gradient in zip(self._gradient_holders(), taken, strict=True):
+            if gradient is not None:
+                holder.grad = gradient if holder.grad is None else gradient.add_(holder.grad)
+
+    @torch.no_grad()
+    def unscale(self, scale: float) -> bool:
+        """Divides the gradients by `scale`, and says whether they are finite."""
+        if gradients := self._local_gradients():
+            torch._foreach_mul_(gradients, 1 / scale)
+        return bool(torch.nn.utils.get_total_norm(gradients).isfinite())
 
     def moment(self, parameter: Tensor, name: str) -> Tensor:
         master = self._masters[parameter]
@@ -81,13 +102,22 @@ class MasterAdamW:
     def _make_master(self, parameter: Tensor) -> Tensor:
         if parameter.dtype == torch.float32:
             return parameter
-        parameter.register_post_accumulate_grad_hook(self._move_gradient)
-        return parameter.detach().float()
+        master = parameter.detach().float()
+        # The collector cannot see through a hook, so a strong reference would keep a dropped master for ever.
+        parameter.register_post_accumulate_grad_hook(partial(_move_gradient, weakref.ref(master)))
+        return master
+
+    def _gradient_holders(self) -> Iterable[Tensor]:
+        return self._masters.values()
+
+    def _local_gradients(self) -> list[Tensor]:
+        return [holder.grad for holder in self._gradient_holders() if holder.grad is not None]
 
     def _gradient_norm(self) -> Tensor:
         return torch.nn.utils.get_total_norm([self.gradient(parameter) for parameter in self._masters])
 
-    def _move_gradient(self, parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        self.gradient(parameter).add_(parameter.grad)
+
+def _move_gradient(reference: "weakref.ref[Tensor]", parameter: Tensor) -> None:
+    if (master := reference()) is not None and parameter.grad is not None:
+        master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
         parameter.grad = None

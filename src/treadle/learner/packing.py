@@ -23,47 +23,72 @@ class Pack:
     rows: list[int]
     """Indices into the rows that were packed."""
     tokens: np.ndarray
+    """Those to compute, which follow any that the tree holds."""
     tree: Tree
     paths: list[np.ndarray]
-    """For each row, where its tokens lie in the pack. The last scored token is only a target, so it has no place."""
+    """For each row, where its tokens lie in the tree. The last scored token is only a target, so it has no place."""
+
+
+@dataclass(frozen=True, eq=False)
+class Walk:
+    """Rows that have a score, in depth-first order."""
+
+    order: list[int]
+    """Their indices."""
+    inputs: list[np.ndarray]
+    shared: list[int]
+    """How many inputs each has in common with the one before."""
+    scored: list[int]
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Walk":
+        inputs = {index: _keys(row)[: np.flatnonzero(row.mask)[-1]] for index, row in enumerate(rows) if row.mask.any()}
+        albums: dict[tuple[bytes, ...], int] = {(): 0}
+        for index, keys in inputs.items():  # The same placeholders for other images are another prefix.
+            keys += albums.setdefault(rows[index].images, len(albums)) << 32
+        order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
+        walk = [inputs[index] for index in order]
+        shared = [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]
+        return cls(order, walk, shared, [int(rows[index].mask.sum()) for index in order])
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, part: slice) -> "Walk":
+        return Walk(self.order[part], self.inputs[part], [0, *self.shared[part][1:]], self.scored[part])
+
+    def cuts(self, budget: int, held: int = 0) -> list[int]:
+        """Where packs start and end. All rows share the `held` inputs, which cost nothing."""
+        lengths, shared = np.array([len(own) for own in self.inputs]), np.maximum(self.shared, held)
+        return _cheapest_cuts(lengths - held, shared - held, np.array(self.scored), budget)
+
+    def packs(self, budget: int, held: int = 0) -> list[Pack]:
+        parts = (self[start:stop] for start, stop in pairwise(self.cuts(budget, held)))
+        return [build_pack(part.order, part.inputs, [held, *part.shared[1:]]) for part in parts]
 
 
 def pack_rows(rows: Sequence[Row], budget: int) -> list[Pack]:
     """Every row with a token to score goes whole into exactly one pack."""
-    order, walk, shared = _walk(rows)
-    scored = np.array([rows[index].mask.sum() for index in order])
-    cuts = _cheapest_cuts(np.array([len(tokens) for tokens in walk]), np.array(shared), scored, budget)
-    return [_build(order[a:b], walk[a:b], [0, *shared[a + 1 : b]]) for a, b in pairwise(cuts)]
+    return Walk.of(rows).packs(budget)
 
 
 def pack_apart(rows: Sequence[Row], budget: int) -> list[Pack]:
     """For a model that cannot share a prefix: rows of like lengths, which fit the budget when padded to the longest."""
-    order, walk, _ = _walk(rows)
+    order, walk = (whole := Walk.of(rows)).order, whole.inputs
     batches: list[list[int]] = []
     for at in sorted(range(len(walk)), key=lambda at: -len(walk[at])):
         if not batches or (len(batches[-1]) + 1) * len(walk[batches[-1][0]]) > budget:
             batches.append([])
         batches[-1].append(at)
-    return [_build([order[at] for at in batch], [walk[at] for at in batch], [0] * len(batch)) for batch in batches]
+    return [build_pack([order[at] for at in batch], [walk[at] for at in batch], [0] * len(batch)) for batch in batches]
 
 
 def share_rows(rows: Sequence[Row], ranks: int) -> list[list[int]]:
     """For each rank, neighbours in the tree that add up to an even share of the tokens to compute."""
-    order, walk, shared = _walk(rows)
-    added = np.array([len(tokens) - common + 1 for tokens, common in zip(walk, shared, strict=True)])
+    walk = Walk.of(rows)
+    added = np.array([len(tokens) - common + 1 for tokens, common in zip(walk.inputs, walk.shared, strict=True)])
     owners = (np.cumsum(added) - added / 2) * ranks // max(added.sum(), 1)
-    return [[index for index, owner in zip(order, owners, strict=True) if owner == rank] for rank in range(ranks)]
-
-
-def _walk(rows: Sequence[Row]) -> tuple[list[int], list[np.ndarray], list[int]]:
-    """The rows that have a score in depth-first order, their inputs, and how much each shares with the one before."""
-    inputs = {index: _keys(row)[: np.flatnonzero(row.mask)[-1]] for index, row in enumerate(rows) if row.mask.any()}
-    albums: dict[tuple[bytes, ...], int] = {(): 0}
-    for index, keys in inputs.items():  # The same placeholders for other images are another prefix.
-        keys += albums.setdefault(rows[index].images, len(albums)) << 32
-    order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
-    walk = [inputs[index] for index in order]
-    return order, walk, [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]
+    return [[index for index, owner in zip(walk.order, owners, strict=True) if owner == rank] for rank in range(ranks)]
 
 
 def _keys(row: Row) -> np.ndarray:
@@ -99,13 +124,14 @@ def _cheapest_cuts(lengths: np.ndarray, shared: np.ndarray, scored: np.ndarray, 
     return cuts[::-1]
 
 
-def _build(rows: list[int], walk: list[np.ndarray], shared: list[int]) -> Pack:
-    total = sum(map(len, walk)) - sum(shared)
-    tokens, positions, ends = (np.empty(total, np.int64) for _ in range(3))
-    paths, path, size = [], np.empty(0, np.int64), 0
+def build_pack(rows: list[int], walk: list[np.ndarray], shared: list[int]) -> Pack:
+    """What the first row shares is held."""
+    held, total = shared[0], sum(map(len, walk)) - sum(shared[1:])
+    tokens, positions, ends = np.empty(total, np.int64), np.arange(total), np.empty(total, np.int64)
+    paths, path, size = [], np.arange(held), held
     for own, common in zip(walk, shared, strict=True):
         new = np.arange(size, size + len(own) - common)
         path, size = np.concatenate([path[:common], new]), size + len(new)
         tokens[new], positions[new], ends[path] = own[common:], np.arange(common, len(own)), size
         paths.append(path)
-    return Pack(rows, tokens & 0xFFFFFFFF, Tree(positions, ends), paths)
+    return Pack(rows, tokens[held:] & 0xFFFFFFFF, Tree(positions, ends, held), paths)

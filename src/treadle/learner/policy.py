@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
+from treadle.learner.loss_scale import LossScale
 from treadle.learner.optimizer import MasterAdamW
 from treadle.model.config import LoraConfig
 from treadle.model.lora import Adapter
@@ -34,6 +35,7 @@ class Policy:
         extra = [] if self.value_head is None else [self.value_head]
         trained = self.adapter.parameters() if self.adapter else self.decoder.trainable().values()
         self.optimizer = optimizer([*trained, *extra])
+        self.loss_scale = LossScale() if base.dtype == torch.float16 else None
         if lora.init:
             self._start_from(lora.init)
 

@@ -4,8 +4,7 @@ The model's weights, and with `lora.rank = 0` their gradients and moments, are s
 small, so every rank has them whole, and their gradients are summed once, before the update.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,18 +18,21 @@ from torch.distributed.tensor import DTensor
 
 from treadle.chat import Chat
 from treadle.device import on_device_thread
+from treadle.learner.activations import NEVER, PassLimits
 from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
 from treadle.learner.optimizer import MOMENTS, MasterAdamW
-from treadle.learner.packing import Pack, pack_rows
+from treadle.learner.packing import pack_rows
+from treadle.learner.passes import Held, Passes
 from treadle.learner.policy import Policy
 from treadle.learner.shards import Layout, load_sharded, local
+from treadle.learner.stems import Stem, Work
 from treadle.model.config import LoraConfig
 from treadle.model.loading import Model
 from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
-from treadle.model.routes import RouteCounts
-from treadle.model.weights import Substitute, read_tensors, write_tensors
-from treadle.types import DEFAULT_ADAPTER, Loss, PassResult, Row, Scores
+from treadle.model.weights import AnyDecoder, Substitute, read_tensors, write_tensors
+from treadle.ops.resolving import kernel_report
+from treadle.types import DEFAULT_ADAPTER, Loss, Row, Scores
 
 FILLER = Row(tokens=np.zeros(2, np.int32), mask=np.array([False, True]))
 
@@ -62,6 +64,9 @@ class ShardedLearner(LocalLearner):
         for parameter in layout.names:
             master = policy.optimizer.master(parameter)
             yield from layout.gather(parameter, master if policy.adapter else master.to(self._base.dtype))
+
+    def kernels(self) -> dict[str, Any]:
+        return kernel_report(self._base.ops)
 
     def version_and_alpha(self, adapter: str) -> tuple[int, float | None]:
         policy = self._policy(adapter)
@@ -107,23 +112,42 @@ class ShardedLearner(LocalLearner):
         return Policy(self._base, lora, seed, value_head, lambda _: self._load_model(masters=True), ShardedAdamW)
 
     @on_device_thread
-    def _run_packs(
-        self, packs: list[Pack], rows: Sequence[Row], policy: Policy | None, loss: Loss | None, result: PassResult
-    ) -> list[RouteCounts]:
-        """Each pass gathers the weights from all ranks, so one with less to do makes passes that count for nothing."""
-        most = torch.tensor(len(packs), device=self._base.device)
-        dist.all_reduce(most, dist.ReduceOp.MAX)
+    def _make_passes(
+        self, work: Work, policy: Policy | None, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float
+    ) -> Passes:
         failures: list[Exception] = []
+        (recomputes,) = _most(self._base.device, work.most_tokens() > kept)
         shared = loss and partial(_share_of, loss, failures)
-        counts = super()._run_packs(packs, rows, policy, shared, result)
-        for _ in range(int(most) - len(packs)):
-            unused: dict[str, Any] = {key: [np.zeros(2)] for key in _PER_TOKEN}
-            blank = replace(result, metrics=result.metrics.copy(), **unused)
-            self._run_pack(pack_rows([FILLER], 1)[0], [FILLER], policy, loss and _nothing, blank)
+        passes = _PassesInStep(policy or self._base, rows, shared, 0 if recomputes else NEVER, scale)
+        passes.run(work)
         (policy.decoder if policy else self._base).reshard()  # type: ignore[operator]
         if failures:
             raise failures[0]
-        return counts
+        return passes
+
+    def _smaller(self, limits: PassLimits, work: Work, longest_row: int) -> PassLimits | None:
+        """One rank cannot try again alone: the others are waiting for it in the middle of a pass."""
+        return None
+
+
+class _PassesInStep(Passes):
+    """Each pass gathers the weights from all ranks, so one with less to do makes passes that count for nothing."""
+
+    def __init__(
+        self, policy: Policy | AnyDecoder, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float
+    ) -> None:
+        super().__init__(policy, rows, loss, kept, scale)
+        self._idle = Passes(policy, [FILLER], loss and _nothing, kept)
+
+    def run(self, work: Work, held: Held = ()) -> None:
+        packs, stems = _most(self._decoder.device, len(work.packs), len(work.stems))
+        (filler,) = pack_rows([FILLER], 1)
+        for _ in range(packs - len(work.packs)):
+            self._idle.score(filler, ())
+        super().run(work, held)
+        for _ in range(stems - len(work.stems)):
+            with self._idle.holding(Stem(filler, Work([filler])), ()):
+                self.run(Work())
 
 
 class ShardedAdamW(MasterAdamW):
@@ -143,6 +167,15 @@ class ShardedAdamW(MasterAdamW):
     def _make_master(self, parameter: Tensor) -> Tensor:
         return local(parameter)
 
+    def unscale(self, scale: float) -> bool:
+        return not _most(next(iter(self._masters)).device, not super().unscale(scale))[0]
+
+    def _gradient_holders(self) -> Iterable[Tensor]:
+        return self._masters.keys()
+
+    def _local_gradients(self) -> list[Tensor]:
+        return [local(gradient) for gradient in super()._local_gradients()]
+
     def _gradient_norm(self) -> Tensor:
         shards: list[Tensor] = []
         copies: list[Tensor] = []
@@ -160,7 +193,11 @@ class ShardedAdamW(MasterAdamW):
         return (squares + norm(copies).square()).sqrt()
 
 
-_PER_TOKEN: tuple[str, ...] = ("logprobs", "entropy", "values")
+def _most(device: torch.device, *counts: int) -> list[int]:
+    """The largest of each count among the ranks."""
+    most = torch.tensor(counts, dtype=torch.int64, device=device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return most.tolist()
 
 
 def _contents(policy: Policy) -> dict[str, dict[str, Substitute]]:

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from treadle.algorithms.config import AlgorithmConfig
 from treadle.chat import ChatConfig
 from treadle.cluster.config import ClusterConfig
-from treadle.cluster.setup import check_placement
+from treadle.cluster.setup import check_placement, chosen_keys
 from treadle.data import DataConfig
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig, OptimizerConfig
@@ -115,9 +115,10 @@ class Config(Settings):
     deterministic: bool = False
     """Bit-exact mode: runs repeat exactly, and the sampler's log-probs equal the learner's. It is somewhat slower."""
     device: str = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is float32 on a CPU and bfloat16 on CUDA. Trained weights always have float32 masters."""
+    """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is bfloat16 on CUDA, float16 on a card that lacks bfloat16, and float32 elsewhere. Trained weights always
+    have float32 masters."""
     remote_code: bool = False
     """Run the Python code that comes with the model. Set it only for a model whose code you trust."""
     server: str | None = Field(None, pattern="^https?://")
@@ -187,8 +188,8 @@ class Config(Settings):
         check_placement(self)
         if self.cluster and self.queue.source == "local" and self.queue.address:
             raise ValueError("a cluster's trajectories travel by its own TransferQueue. Set cluster.address instead")
-        placing = ("device", "dtype", "engine", "learner", "vllm", "cluster")
-        theirs = [key for key in placing if getattr(self, key) != fields[key].default]
+        theirs = [key for key in ("device", "dtype", "vllm", "cluster") if getattr(self, key) != fields[key].default]
+        theirs += [key for key in ("engine", "learner") if chosen_keys(getattr(self, key))]
         if self.server and theirs:
             raise ValueError(f"{theirs[0]} is the server's to choose, so it cannot be set together with server")
         if self.server and (not self.lora.rank or self.lora.init):

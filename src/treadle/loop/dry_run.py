@@ -1,23 +1,25 @@
 """`treadle train --dry-run`: all that can be known of a run without its weights, and without writing anything."""
 
-import math
 import subprocess
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from treadle.cards import CARDS, Card
 from treadle.chat import Chat
 from treadle.chat.images import images_in
-from treadle.device import choose_device, free_memory
 from treadle.errors import TreadleError
 from treadle.hub import ADAPTER_CONFIG, read_json
 from treadle.loop.assembly import make_algorithm
 from treadle.loop.config import Config
 from treadle.loop.folder import RunFolder
 from treadle.loop.inputs import Inputs, load_inputs
-from treadle.loop.memory import Estimate, read_shape
+from treadle.loop.planning import telling
+from treadle.loop.planning.job import Job, Place
+from treadle.loop.planning.plan import make_plan
 from treadle.loop.promises import warn_of_broken_promises
 from treadle.loop.rehearsal import play_one_turn, try_reward
 from treadle.loop.resume import has_trained, starting_step
@@ -29,12 +31,15 @@ from treadle.model.config import LoraConfig
 from treadle.queue.transfer_service import check_installed
 from treadle.rewards import Grader
 
-MEASURED_ROWS = 256
 FINDS_VLLM = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
 
 
-def check_run(config: Config, from_step: int | None, accept_changes: bool) -> Iterator[str]:
-    """The lines of a report. It raises whatever would stop the run."""
+def check_run(config: Config, from_step: int | None, accept_changes: bool, card: Card | None) -> Iterator[str]:
+    """The lines of a report. It raises whatever would stop the run. With a `card`, the run is planned for that."""
+    if card and (config.server or config.device in ("cpu", "mps")):
+        key = "server" if config.server else "device"
+        remedy = "Leave one of them out." if config.server else "Add --device auto."
+        raise TreadleError(f"--gpu plans for a card, but {key} is {getattr(config, key)!r}. {remedy}")
     check_trackers(config.tracking)
     if config.cluster or config.queue.backend != "sqlite":
         check_installed("[cluster]" if config.cluster else "TransferQueue")
@@ -42,7 +47,7 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool) -> It
     with load_inputs(config) as inputs:
         warn_of_broken_promises(config, inputs.chat)
         make_algorithm(config)
-        _check_vllm(config, inputs)
+        _check_vllm(config, inputs, here=not (card or _elsewhere(config)))
         name = config.algorithm.teacher
         teacher = checked_chat(find_target(name), config, inputs) if name else None
         yield _start(config, inputs, from_step, accept_changes)
@@ -53,10 +58,10 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool) -> It
             opening, failure = 0, None
         else:
             opening, failure = yield from _episode(config, inputs)
-        yield from _memory(config, inputs, opening, teacher)
+        yield from _memory(config, inputs, opening, teacher, card)
     if failure:
         raise TreadleError(f"The episode that was tried failed, and a run stops if all of its first do. {failure}")
-    yield "\nNothing was written. Leave --dry-run out to train."
+    yield "\nNothing was written. Leave --dry-run" + (" and --gpu" if card else "") + " out to train."
 
 
 def _check_adapter(lora: LoraConfig) -> None:
@@ -69,13 +74,13 @@ def _check_adapter(lora: LoraConfig) -> None:
         raise TreadleError(f"lora.init has rank {rank} and alpha {alpha}. Set lora.rank and lora.alpha to its own.")
 
 
-def _check_vllm(config: Config, inputs: Inputs) -> None:
+def _check_vllm(config: Config, inputs: Inputs, here: bool) -> None:
     vllm = config.vllm
     sampled = [] if config.algorithm.supervised else [inputs.tasks]
     sampled += inputs.eval_sets.values() if config.grades_evaluations else []
     if vllm.enabled and any(images_in(task.prompt) for tasks in sampled for task in tasks):
         raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
-    if vllm.launch and not _elsewhere(config):
+    if vllm.launch and here:
         python = vllm.interpreter()
         if subprocess.run([python, "-c", FINDS_VLLM], check=False).returncode:
             raise TreadleError(f"vLLM is not installed for {python}. Set vllm.python to its environment's interpreter.")
@@ -143,53 +148,27 @@ def _framed(title: str, text: str) -> str:
     return f"\n----- {title} -----\n{text}\n-----"
 
 
-def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None) -> Iterator[str]:
+def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None, card: Card | None) -> Iterator[str]:
     if config.server:
         yield f"\nMemory: the model lives on {config.server}, which was not contacted."
         return
-    chat, cluster, elsewhere = inputs.chat, config.cluster, _elsewhere(config)
-    device = torch.device("cuda") if elsewhere and config.device == "cuda" else choose_device(config.device)
-    free = math.inf if elsewhere else free_memory(device)
-    shape, (prompt, answer) = read_shape(chat, config.lora), _lengths(config, inputs, opening)
-    taught = read_shape(teacher, LoraConfig(rank=0)).parameters if teacher else 0
-    estimate = Estimate(config, shape, device, free, prompt, answer, chat.vocab_size, taught)
-    yield (
-        f"\nMemory on {device}, estimated for {shape.parameters:,} parameters, of which "
-        f"{shape.adapter or shape.parameters:,} train, and rows of {prompt + answer} tokens:"
-    )
-    peaks = {}
-    for worker, parts in estimate.workers().items():
-        peaks[worker] = estimate.peak(parts)
-        turns = ", since the activations and the cache take turns" if peaks[worker] < sum(parts.values()) else ""
-        yield f"  {worker}: {_gib(peaks[worker])} at the peak{turns}"
-        yield from (f"    {_gib(size):>11}  {name}" for name, size in parts.items() if size)
+    unknown = card is None and _elsewhere(config)
+    if unknown and config.device == "cuda":
+        place = replace(Place.on(CARDS["H100"]), name="cuda")
+    else:
+        place = Place.on(card) if card else Place.here(config)
+    plan = make_plan(Job.of(config, inputs, teacher, opening), place.unbounded() if unknown else place)
+    yield "\n" + "\n".join(telling.sizes(plan))
     if config.vllm.enabled:
         yield "  vLLM takes its own share besides: see `gpu_memory_utilization` in vllm.options."
-    if elsewhere:
-        yield "  What is free on the cluster's machines is not known here."
-        return
-    needed = max(peaks.values())
-    if cluster and (device.type == "cpu" or cluster.share_gpus):
-        counts = (
-            (cluster.learners, cluster.samplers * (not config.vllm.enabled), 1) if device.type == "cpu" else (1, 1, 1)
-        )
-        needed = sum(peak * count for peak, count in zip(peaks.values(), filter(None, counts), strict=False))
-    remedy = 'Set lora.rank above 0, dtype = "bfloat16" or learner.recompute = true, or choose a smaller model.'
-    verdict = "so it should fit." if needed <= free else f"so it will probably not fit. {remedy}"
-    yield f"  That is {_gib(needed)} on one device, and {_gib(free)} is free, {verdict}"
-
-
-def _lengths(config: Config, inputs: Inputs, opening: int) -> tuple[int, int]:
-    """The longest prompt among rows from all over the data, and the most that can follow it."""
-    chat, rollout = inputs.chat, config.rollout
-    tasks = inputs.tasks[:: max(1, len(inputs.tasks) // MEASURED_ROWS)]
-    if config.algorithm.supervised:
-        return max(len(row.tokens) for task in tasks for row in inputs.demonstrator.trajectories(task)), 0
-    prompt = opening + max(len(chat.encode(task.prompt, task.tools)) for task in tasks)
-    turns = rollout.max_turns if config.environment.kind else 1
-    room = min(chat.context, rollout.max_episode_tokens or chat.context) - prompt
-    return prompt, max(1, min(room, turns * rollout.max_tokens))
-
-
-def _gib(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB"
+    if not plan.job.shape.native:
+        yield "  The model runs through transformers, so the size of a training pass is a guess."
+    if unknown:
+        yield "  What is free on the cluster's machines is not known here. --gpu names their card."
+    elif not plan.fits:
+        raise telling.refusal(plan, with_sizes=False)
+    else:
+        yield f"  {telling.decisions(plan)}"
+        verdict = "so it should fit" if plan.needed <= place.room else "so it fits only if other programs give way"
+        needed, room = telling.gib(plan.needed), telling.gib(place.room)
+        yield f"  That is {needed} on one device, and {room} is free for it, {verdict}."

@@ -1,4 +1,4 @@
-"""A run folder: `config.json`, `metrics.jsonl`, `queue.sqlite`, `evals/` and `checkpoints/`."""
+"""A run folder: `config.json`, `device.json`, `metrics.jsonl`, `queue.sqlite`, `evals/` and `checkpoints/`."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ from treadle.loop.config import Config
 from treadle.metrics import MetricsLog
 from treadle.types import Learner
 
-FORMAT = 1
+FORMAT, DEVICE_FORMAT = 1, 1
 LIBRARIES = ("treadle", "torch", "transformers", "tokenizers", "numpy")
 LOCK = "lock"
 
@@ -30,6 +30,7 @@ class RunFolder:
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.queue_path = self.path / "queue.sqlite"
         self._config_path = self.path / "config.json"
+        self._device_path = self.path / "device.json"
 
     @property
     def exists(self) -> bool:
@@ -87,6 +88,19 @@ class RunFolder:
             "config": config.model_dump(mode="json"),
         }
         write_atomically(self._config_path, json.dumps(record, indent=2) + "\n")
+
+    def write_device(self, record: dict[str, Any]) -> None:
+        """What the latest start ran on. No later start needs it."""
+        write_atomically(self._device_path, json.dumps({"format": DEVICE_FORMAT, **record}, indent=2) + "\n")
+
+    def planned_pass_tokens(self, device: str) -> int | None:
+        """The budget that the latest start's plan chose, if that was on this device."""
+        if not self._device_path.exists():
+            return None
+        record = read_json(self._device_path)
+        check_format(self._device_path, record.get("format"), DEVICE_FORMAT)
+        plan = record["plan"]
+        return plan["pass_tokens"] if plan and plan["followed"] and record["device"] == device else None
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06d}"

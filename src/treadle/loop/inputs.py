@@ -32,6 +32,9 @@ class Inputs:
     eval_sets: dict[str, list[Task]]
     eval_environment: EnvironmentFactory | Driver
     demonstrator: Demonstrator
+    lengths: list[int]
+    """The tokens of each training prompt, or of each whole row if the run is supervised."""
+    eval_lengths: list[int]
 
     @cached_property
     def digest(self) -> str:
@@ -73,21 +76,28 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
 
         chat, rollout = Chat(config.model, config.chat, config.remote_code), config.rollout
         demonstrator = Demonstrator(chat)
+        measured: list[tuple[Task, int]] = []
+        evaluated: list[tuple[Task, int]] = []
         for rows in eval_sets.values():
             if held_out:
-                usable_rows(rows, demonstrator, chat.context, "Shorten them.", skip_long=False)
+                evaluated += usable_rows(rows, demonstrator, chat.context, "Shorten them.", skip_long=False)
             else:
-                room = _room(chat, config.eval.max_tokens or rollout.max_tokens)
-                _refuse_long(_too_long(rows, chat, room), room, "Shorten them or lower eval.max_tokens.")
+                room, own = _room(chat, config.eval.max_tokens or rollout.max_tokens), _measured(rows, chat)
+                _refuse_long(own, room, "Shorten them or lower eval.max_tokens.")
+                evaluated += own
         if training and supervised:
             limit = min(chat.context, rollout.max_prompt_tokens or chat.context)
             remedy = "Shorten them, raise any rollout.max_prompt_tokens or set rollout.skip_long_prompts = true."
-            tasks = usable_rows(tasks, demonstrator, limit, remedy, rollout.skip_long_prompts)
+            measured = usable_rows(tasks, demonstrator, limit, remedy, rollout.skip_long_prompts)
         elif training:
             room = _room(chat, rollout.max_tokens)
-            tasks = _fitting(tasks, chat, min(room, rollout.max_prompt_tokens or room), rollout.skip_long_prompts)
+            measured = _fitting(tasks, chat, min(room, rollout.max_prompt_tokens or room), rollout.skip_long_prompts)
+        tasks, lengths = (
+            [task for task, _ in measured],
+            ([length for _, length in own] for own in (measured, evaluated)),
+        )
         player = partial(Player.from_config, rollout, environment)
-        yield Inputs(chat, tasks, grader, player, eval_sets, eval_environment, demonstrator)
+        yield Inputs(chat, tasks, grader, player, eval_sets, eval_environment, demonstrator, *lengths)
 
 
 def _room(chat: Chat, max_tokens: int) -> int:
@@ -96,31 +106,29 @@ def _room(chat: Chat, max_tokens: int) -> int:
     return chat.context - max_tokens
 
 
-def _fitting(tasks: list[Task], chat: Chat, limit: int, skip: bool) -> list[Task]:
-    long = _too_long(tasks, chat, limit)
-    if not skip or len(long) == len(tasks):
+def _fitting(tasks: list[Task], chat: Chat, limit: int, skip: bool) -> list[tuple[Task, int]]:
+    measured = _measured(tasks, chat)
+    fitting = [(task, length) for task, length in measured if length <= limit]
+    if not skip or not fitting:
         remedy = "Raise rollout.max_prompt_tokens, lower rollout.max_tokens or set rollout.skip_long_prompts = true."
-        _refuse_long(long, limit, remedy)
-    if long:
-        log.warning("Leaving out %d of %d rows, whose prompts are over %d tokens.", len(long), len(tasks), limit)
-    rows = {task.row for task, _ in long}
-    return [task for task in tasks if task.row not in rows]
+        _refuse_long(measured, limit, remedy)
+    if long := len(tasks) - len(fitting):
+        log.warning("Leaving out %d of %d rows, whose prompts are over %d tokens.", long, len(tasks), limit)
+    return fitting
 
 
-def _too_long(tasks: Sequence[Task], chat: Chat, limit: int) -> list[tuple[Task, int]]:
-    long = []
+def _measured(tasks: Sequence[Task], chat: Chat) -> list[tuple[Task, int]]:
+    measured = []
     for task in tasks:
         try:
-            length = len(chat.encode(task.prompt, task.tools))
+            measured.append((task, len(chat.encode(task.prompt, task.tools))))
         except TreadleError as error:
             raise TreadleError(f"{task.where}: {error}") from error
-        if length > limit:
-            long.append((task, length))
-    return long
+    return measured
 
 
-def _refuse_long(long: list[tuple[Task, int]], limit: int, remedy: str) -> None:
-    if long:
+def _refuse_long(measured: list[tuple[Task, int]], limit: int, remedy: str) -> None:
+    if long := [(task, length) for task, length in measured if length > limit]:
         task, length = long[0]
         raise TreadleError(
             f"{task.where}: the prompt is {length} tokens with its chat template, and the limit is {limit}. "

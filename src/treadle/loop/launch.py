@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from treadle.background import LoopThread
 from treadle.errors import LearnerLost
@@ -19,13 +19,16 @@ from treadle.loop.inputs import Inputs, load_inputs
 from treadle.loop.promises import warn_of_broken_promises
 from treadle.loop.resume import has_trained, prepare_folder, starting_step
 from treadle.loop.stopwatch import Stopwatch
-from treadle.loop.teacher import GIVEN_IN_PYTHON, Teacher
+from treadle.loop.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
 from treadle.loop.tracking import Trackers, check_trackers
 from treadle.loop.warmup import discard_outdated, warmup_config
 from treadle.metrics import Metrics
 from treadle.queue.opening import trainer_link
 from treadle.queue.sqlite import SqliteQueue
 from treadle.types import Sampler
+
+if TYPE_CHECKING:
+    from treadle.loop.planning.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +69,19 @@ def train(
         if start > config.steps:
             log.info("%s is already at step %d. Raise --steps to train on.", folder.path, start)
         else:
+            plan = _plan(config, inputs)
             if config.warmup.data and not has_trained(folder):
                 _warm_up(config, inputs, folder, quiet)
             with teaching(config, inputs, teacher) as tutor:
-                _train_through_losses(start, config, folder, inputs, tutor, display, profile)
+                _train_through_losses(start, config, folder, inputs, plan, tutor, display, profile)
         display.finish(folder)
     return Run(folder.path, folder.metrics.read())
+
+
+def _plan(config: Config, inputs: Inputs) -> "Plan | None":
+    from treadle.loop.planning.starting import plan_here  # Late, like the imports of `_train_from`.
+
+    return plan_here(config, inputs, chat_to_load(config, inputs))
 
 
 def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool) -> None:
@@ -80,9 +90,14 @@ def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool) 
     discard_outdated(parent, own)
     log.info("Warming up with %d supervised steps.", own.steps)
     with Display(quiet) as display, load_inputs(own, evaluation=False) as inputs, folder.claim():
-        inputs = replace(inputs, eval_sets=scored_as.eval_sets, eval_environment=scored_as.eval_environment)
+        inputs = replace(
+            inputs,
+            eval_sets=scored_as.eval_sets,
+            eval_environment=scored_as.eval_environment,
+            eval_lengths=scored_as.eval_lengths,
+        )
         start = starting_step(folder, own, inputs.digest, None, False)
-        _train_from(start, own, folder, inputs, None, display, value_head=value_head)
+        _train_from(start, own, folder, inputs, _plan(own, inputs), None, display, value_head=value_head)
 
 
 def _train_through_losses(
@@ -90,6 +105,7 @@ def _train_through_losses(
     config: Config,
     folder: RunFolder,
     inputs: Inputs,
+    plan: "Plan | None",
     teacher: Teacher | None,
     display: Display,
     profile: bool,
@@ -99,7 +115,7 @@ def _train_through_losses(
     losses, abandoned = 0, {step for step in folder.checkpoint_steps() if step > start}
     while True:
         try:
-            return _train_from(start, config, folder, inputs, teacher, display, profile=profile)
+            return _train_from(start, config, folder, inputs, plan, teacher, display, profile=profile)
         except LearnerLost as error:
             saved = max(set(folder.checkpoint_steps()) - abandoned, default=0)
             losses, start = 1 if saved > start else losses + 1, saved
@@ -113,6 +129,7 @@ def _train_from(
     config: Config,
     folder: RunFolder,
     inputs: Inputs,
+    plan: "Plan | None",
     teacher: Teacher | None,
     display: Display,
     *,
@@ -121,24 +138,29 @@ def _train_from(
 ) -> None:
     # Imported late, so that bad input is reported without the wait for torch.
     from treadle.loop.feed import Feed
+    from treadle.loop.planning import telling
+    from treadle.loop.planning.starting import planned_inputs
     from treadle.loop.profiling import Profiler
     from treadle.loop.trainer import Trainer
     from treadle.loop.workers import run_workers
 
-    rollout, algorithm = config.rollout, make_algorithm(config)
+    rollout, algorithm, inputs = config.rollout, make_algorithm(config), planned_inputs(inputs, plan)
     with contextlib.ExitStack() as stack:
 
         def closing(worker: _Closes) -> _Closes:
             stack.callback(close_or_warn, worker.close)
             return worker
 
-        workers = closing(run_workers(config, inputs.chat, value_head=value_head or algorithm.needs_value_head))
+        workers = closing(run_workers(config, inputs.chat, plan, value_head=value_head or algorithm.needs_value_head))
         sampler, learner = workers.sampler, workers.learner
+        if plan and plan.binds:
+            log.info("%s", telling.decisions(plan))
         reference = restore_policy(learner, config, folder, start, algorithm.needs_reference)
         if start:
             log.info("Resuming %s from step %d.", folder.path, start)
 
         prepare_folder(folder, config, inputs.digest, start)  # Only now that all of the above has worked.
+        folder.write_device(workers.hardware | {"plan": plan and telling.record(plan)})
         queue = closing(SqliteQueue(folder.queue_path, config.queue.capacity))
         crew = None
         if workers.cluster and workers.cluster.plan.environments:
@@ -163,6 +185,7 @@ def _train_from(
             examiner=Examiner(config, folder, inputs, sampler, learner, background),
             background=background,
             dtype=workers.dtype,
+            usage=workers.usage,
             reports=(display.update, trackers.add),
             stopwatch=closing(Profiler(config, folder, start)) if profile else Stopwatch(),
             finished=start,

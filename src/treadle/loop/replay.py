@@ -15,6 +15,7 @@ from treadle.cluster.setup import Setup
 from treadle.data.demonstrations import Demonstrator
 from treadle.environ import DETERMINISTIC, with_variables
 from treadle.errors import TreadleError
+from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
 from treadle.loop.assembly import make_algorithm, restore_policy, teaching
 from treadle.loop.config import Config
@@ -87,7 +88,12 @@ def before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> I
         model = setup.load_model(chat := setup.open_chat())
         if isinstance(model.decoder, Decoder):
             model.decoder.prepare()  # As the sampler would have, which changes how the learner's products round.
-        new_learner = partial(LocalLearner, model, config.lora, seed=config.seed, value_head=algorithm.needs_value_head)
+        planned = folder.planned_pass_tokens(str(model.decoder.device))
+
+        def new_learner(own: LearnerConfig) -> LocalLearner:
+            own = own.model_copy(update={"token_budget": own.token_budget or planned})  # Packs decide the rounding.
+            return LocalLearner(model, config.lora, own, seed=config.seed, value_head=algorithm.needs_value_head)
+
         learner = new_learner(config.learner if start < step - 1 else changed.learner)
         needs_reference = algorithm.needs_reference or wanted.needs_reference
         reference = restore_policy(learner, config, folder, start, needs_reference)
@@ -158,4 +164,4 @@ def _trajectories(folder: RunFolder, groups: list[int]) -> list[Trajectory]:
 def _without_data(config: Config, chat: Chat) -> Inputs:
     """Enough to load a teacher, whose scores are not stored. The data and the reward may be long gone."""
     player = partial(Player.from_config, config.rollout, Prompt)
-    return Inputs(chat, [Task("?")], None, player, {}, Prompt, Demonstrator(chat))
+    return Inputs(chat, [Task("?")], None, player, {}, Prompt, Demonstrator(chat), [], [])

@@ -26,8 +26,10 @@ class Reader:
             self.put(self.demonstrator.trajectories(self.schedule.task(order.ticket), order.group))
 
 
-def usable_rows(tasks: list[Task], demonstrator: Demonstrator, limit: int, remedy: str, skip_long: bool) -> list[Task]:
-    """Renders every row, so that none can fail in the middle of a run."""
+def usable_rows(
+    tasks: list[Task], demonstrator: Demonstrator, limit: int, remedy: str, skip_long: bool
+) -> list[tuple[Task, int]]:
+    """Renders every row, so that none can fail in the middle of a run. Returns each with its length."""
     usable, faults, long, endless = [], [], [], []
     for task in tasks:
         try:
@@ -38,7 +40,7 @@ def usable_rows(tasks: list[Task], demonstrator: Demonstrator, limit: int, remed
         if (length := max(len(part.tokens) for part in parts)) > limit:
             long.append(f"{task.where}: the row is {length} tokens with its replies, and the limit is {limit}.")
         else:
-            usable.append(task)
+            usable.append((task, length))
         if parts[-1].tokens[-1] not in demonstrator.chat.stop_ids:
             endless.append(task.where)
     if faults:

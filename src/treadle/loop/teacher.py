@@ -63,6 +63,12 @@ def load_teacher(name: str, config: Config, inputs: Inputs) -> Sampler:
     return target.sampler(config.model_copy(update={"server": None, "vllm": VllmConfig()}), chat)
 
 
+def chat_to_load(config: Config, inputs: Inputs) -> Chat | None:
+    """Of the teacher that the run is to load, if there is one."""
+    name = config.algorithm.teacher
+    return checked_chat(find_target(name), config, inputs) if name and not name.startswith(GIVEN_IN_PYTHON) else None
+
+
 def checked_chat(teacher: Target, config: Config, inputs: Inputs) -> Chat:
     chat = Chat(teacher.settings["model"], ChatConfig(image_options=config.chat.image_options), config.remote_code)
     check_teacher(chat, config, inputs)

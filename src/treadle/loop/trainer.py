@@ -44,6 +44,7 @@ class Trainer:
     examiner: Examiner
     background: LoopThread
     dtype: str
+    usage: Callable[[], Metrics]
     reports: Sequence[Callable[[Metrics], None]]
     stopwatch: Stopwatch
     finished: int | None
@@ -92,7 +93,7 @@ class Trainer:
             metrics |= self._learn(step, trajectories, teacher_logprobs)
         with self.stopwatch.phase("publish"):
             self._publish(step)
-        metrics |= audit_ledger(self.queue.ledger()) | self.stopwatch.metrics()
+        metrics |= audit_ledger(self.queue.ledger()) | self.usage() | self.stopwatch.metrics()
         self._log(metrics)
         self.finished = step
         audit_step(metrics, trajectories, self.dtype)

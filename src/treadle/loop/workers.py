@@ -7,6 +7,8 @@ from treadle.chat import Chat
 from treadle.cluster.setup import Setup
 from treadle.cluster.workers import Workers, start_workers
 from treadle.loop.config import Config
+from treadle.loop.planning.plan import Plan
+from treadle.loop.planning.starting import planned_setup
 from treadle.remote.connection import Connection
 from treadle.remote.learner import RemoteLearner
 from treadle.remote.sampler import RemoteSampler
@@ -15,12 +17,14 @@ from treadle.types import Learner, Sampler
 log = logging.getLogger(__name__)
 
 
-def run_workers(config: Config, chat: Chat, *, value_head: bool) -> Workers[Sampler, Learner]:
+def run_workers(config: Config, chat: Chat, plan: Plan | None, *, value_head: bool) -> Workers[Sampler, Learner]:
     policy: dict[str, Any] = {"seed": config.seed, "value_head": value_head}
     if config.server is None:
         plays = config.queue.source == "local" and not config.algorithm.supervised
         setup = Setup.of(config, config.lora.rank, lends=not config.rollout.max_staleness)
-        return start_workers(setup, chat, config.lora, environments=plays, **policy)
+        return start_workers(
+            planned_setup(setup, plan) if plan else setup, chat, config.lora, environments=plays, **policy
+        )
     connection = Connection(config.server, config.model)
     try:
         learner = RemoteLearner(connection, config.lora, **policy)

@@ -101,8 +101,21 @@ class Architecture:
 
     @property
     def sizes(self) -> Sizes:
-        same = {name: getattr(self, name) for name in ("width", "heads", "kv_heads", "head_width", "vocab", "experts")}
-        return Sizes(mlp_width=self.expert_width or self.mlp_width, window=max(self.windows, key=bool), **same)
+        q_width, kv_width = self.heads * self.head_width, self.kv_heads * self.head_width
+        dense = len(self.expert_layers) < self.layers
+        return Sizes(
+            width=self.width,
+            mlp_width=self.mlp_width if dense else self.expert_width,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_width=self.head_width,
+            vocab=self.vocab,
+            padding=self.embedding_rows - self.vocab,
+            qk_norms={"head": (self.head_width,), "all": (q_width, kv_width), None: ()}[self.family.qk_norm],
+            experts=self.experts,
+            expert_width=self.expert_width,
+            windows=tuple(dict.fromkeys(self.windows)),
+        )
 
 
 def read_architecture(folder: Path, vocab: int) -> Architecture:

@@ -111,8 +111,9 @@ class Decoder(nn.Module):
         return dict(self.named_parameters())
 
     def prepare(self) -> None:
-        """Promises that the weights will not change, so that the operators may keep them in a quicker form."""
-        self.ops.prepare(module.weight for module in self.modules() if isinstance(module, Projection | ExpertStack))
+        """Promises that the frozen weights will not change, so that the operators may keep them in a quicker form."""
+        layers = (module for module in self.modules() if isinstance(module, Projection | ExpertStack))
+        self.ops.prepare([layer.weight for layer in layers if not layer.weight.requires_grad])
 
     def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
         """Logits before `arch.logit_scale`, which callers fold into their temperature."""
@@ -125,4 +126,4 @@ class Decoder(nn.Module):
         inputs = hidden_TD, targets_T, self.arch.logit_scale / temperature_T
         adapters = [(slice(None), adapter)] if adapter and self.head.name in adapter else []
         frozen = None if adapters or self.head.weight.requires_grad else self.head.weight[: self.arch.vocab]
-        return self.ops.head_logprobs(lambda hidden: self.logits(hidden, adapters), self.arch.vocab, *inputs, frozen)
+        return self.ops.head_logprobs(lambda hidden: self.head(hidden, adapters), self.arch.vocab, *inputs, frozen)

@@ -38,7 +38,7 @@ class ExpertStack(nn.Module):
         y = self.ops.grouped_linear(x, self.weight, ends_E)
         for rows, adapter in adapters:
             if lora := adapter.get(self.name):
-                a, b = (factor.to(x.dtype) for factor in self.factors(lora))
+                a, b = (factor.to(x.dtype).contiguous() for factor in self.factors(lora))
                 low = lora.scaled(self.ops.grouped_linear(x, a, ends_E), tokens)
                 if rows != slice(None):
                     low = low * ((tokens >= rows.start) & (tokens < rows.stop))[:, None]

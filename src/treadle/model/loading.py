@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from treadle.chat import Chat
-from treadle.device import choose_device, choose_dtype, explain_out_of_memory, on_device_thread
+from treadle.device import card_of, choose_device, choose_dtype, explain_out_of_memory, on_device_thread
 from treadle.errors import TreadleError
 from treadle.hub import model_folder, read_json, weight_files
 from treadle.model.architecture import Unsupported, read_architecture
@@ -37,14 +37,14 @@ def load_model(
     backend: str = "auto",
     deterministic: bool = False,
 ) -> Model:
-    """Loads a hub id or a folder: float32 on a CPU, bfloat16 on CUDA. `plain` turns every fast operator off.
+    """Loads a hub id or a folder: float32 on a CPU, 16 bits on CUDA. `plain` turns every fast operator off.
 
     transformers runs what the decoder cannot, and with `backend="transformers"` any model. `deterministic` makes
     a token's results the same to the bit in any batch, for sampler and learner alike.
     """
     chat = Chat(model) if isinstance(model, str) else model
-    place = choose_device(device)
-    precision = choose_dtype(dtype, place)
+    place = choose_device(device, exact=deterministic)
+    precision = choose_dtype(dtype, card_of(place))
     with explain_out_of_memory(f"loading {chat.model}", 'Choose a smaller model, or set dtype = "bfloat16".'):
         if reason := why_transformers(chat, backend):
             routes = " and does not replay expert routes" if chat.routing else ""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.device import upload
 from treadle.model.architecture import Architecture
 
 
@@ -16,9 +17,9 @@ class RouteCounts:
 
     pairs: int
     replayed: int
-    changed: int
-    load: np.ndarray
-    """Tokens for each expert: [layers with experts, experts]."""
+    changed: Tensor
+    load: Tensor
+    """Tokens for each expert: [layers with experts, experts]. It stays on the device, so that no pass waits for it."""
 
 
 class Router:
@@ -29,11 +30,13 @@ class Router:
         self._own: dict[int, Tensor] = {}
         self._used: dict[int, Tensor] = {}
         self._replay: tuple[Tensor, Tensor] | None = None
+        self._replayed = 0
         if replay is not None:
             ordered = np.sort(replay, -1)
             # A real route names top_k different experts. So zeros are filler, unless top_k is 1.
             real = (ordered[..., 0] >= 0) & (np.diff(ordered, axis=-1) > 0).all(-1)
-            self._replay = torch.from_numpy(replay).to(device), torch.from_numpy(real).to(device)
+            self._replay = upload(replay, device), upload(real, device)
+            self._replayed = int(real[:, list(arch.expert_layers)].sum())
 
     def __call__(self, layer: int, own_TK: Tensor) -> Tensor:
         self._own[layer] = self._used[layer] = own_TK
@@ -47,23 +50,22 @@ class Router:
         return torch.stack([self._used.get(layer, filler) for layer in range(self._arch.layers)], 1)
 
     def counts(self) -> RouteCounts:
-        layers = list(self._used)
-        changed = (self._own[layer].sort().values != self._used[layer].sort().values for layer in layers)
+        own, used = (torch.stack(list(chosen.values())).sort().values for chosen in (self._own, self._used))
+        flat = used.flatten(1)
         return RouteCounts(
-            pairs=sum(map(len, self._used.values())),
-            replayed=int(self._replay[1][:, layers].sum()) if self._replay else 0,
-            changed=sum(int(differs.any(-1).sum()) for differs in changed),
-            load=np.array(
-                [used.flatten().bincount(minlength=self._arch.experts).tolist() for used in self._used.values()]
-            ),
+            pairs=used.shape[0] * used.shape[1],
+            replayed=self._replayed,
+            changed=(own != used).any(-1).sum(),
+            load=flat.new_zeros(len(flat), self._arch.experts).scatter_add_(1, flat, torch.ones_like(flat)),
         )
 
 
 def routing_metrics(counts: Sequence[RouteCounts]) -> dict[str, float]:
-    replayed, load = sum(each.replayed for each in counts), np.sum([each.load for each in counts], 0)
+    replayed = sum(each.replayed for each in counts)
+    load = torch.stack([each.load for each in counts]).sum(0).cpu().numpy()
     return {
         "moe/replayed": replayed / sum(each.pairs for each in counts),
-        "moe/would_differ": sum(each.changed for each in counts) / max(replayed, 1),
+        "moe/would_differ": int(torch.stack([each.changed for each in counts]).sum()) / max(replayed, 1),
         "moe/max_load": float((load.max(-1) / load.mean(-1)).mean()),
         "moe/idle_experts": float((load == 0).mean()),
     }

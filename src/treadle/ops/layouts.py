@@ -24,6 +24,8 @@ class Tree:
     positions: np.ndarray
     ends: np.ndarray
     """Where the descendants of each token end."""
+    held: int = 0
+    """The first tokens, which all the others see, were computed before. They have keys and values, and no queries."""
 
     def visible(self, queries: slice, keys: slice, window: int | None) -> np.ndarray:
         i, j = np.arange(queries.start, queries.stop)[:, None], np.arange(keys.start, keys.stop)
@@ -32,11 +34,11 @@ class Tree:
 
     def branches(self) -> "list[Span]":
         """The tree as sequences: each run of tokens that adds a row, with the places of its whole path as slots."""
-        starts = np.flatnonzero(np.diff(self.positions, prepend=-2) != 1).tolist()
-        spans, path = [], np.empty(0, np.int64)
+        starts = (self.held + np.flatnonzero(np.diff(self.positions[self.held :], prepend=-2) != 1)).tolist()
+        spans, path = [], np.arange(self.held)
         for start, stop in pairwise([*starts, len(self.positions)]):
             path = np.concatenate([path[: self.positions[start]], np.arange(start, stop)])
-            spans.append(Span(start, stop - start, path))
+            spans.append(Span(start - self.held, stop - start, path))
         return spans
 
 
@@ -63,6 +65,8 @@ class Decoding:
     positions: Tensor
     active: Tensor
     """A sequence that is not active reads and writes nothing, and its outputs mean nothing."""
+    longest: int
+    """A bound on the sequences' lengths, by which their contexts are split. Any value gives the right result."""
     anchor: Tensor
     shifts: Tensor
     """How many numbers from `anchor` each layer's keys and values lie: [layers, 2]. So the cache is free to move."""

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from treadle.device import is_card, upload
 from treadle.ops.drawing import choose_tokens
 from treadle.ops.layouts import Attend, AttendInCache, Decoding, LowRank, Rotation, Span, Tree
 
@@ -18,10 +19,11 @@ Updates = Sequence[tuple[slice, LowRank]]
 Prelude = Callable[[Tensor], Tensor] | None
 """A cheap function to apply to the input first. A fast twin may compute it again rather than keep its result."""
 
-HEAD_TILE_LOGITS = {"cpu": 2**23, "cuda": 2**28}
+HEAD_TILE_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**28, "meta": 2**28}
 
 
 class Ops:
+    name = "plain"
     exact = False
     """Whether a token's results are the same to the bit in any batch, and in decoding, prefill and training."""
     graphs = False
@@ -77,10 +79,9 @@ class Ops:
         return F.silu(gate) * up
 
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
-        """Attention among the tokens of a packed prefix tree, for training."""
-        everything = slice(0, len(tree.ends))
-        mask = torch.from_numpy(tree.visible(everything, everything, window)).to(device)
-        return lambda q_THK, k_TGK, v_TGK: _masked_attention(q_THK, k_TGK, v_TGK, mask, scale)
+        """Attention among the tokens of a packed prefix tree, for training. Its held tokens' keys come first."""
+        mask = upload(tree.visible(slice(tree.held, len(tree.ends)), slice(0, len(tree.ends)), window), device)
+        return lambda q_THK, k_SGK, v_SGK: masked_attention(q_THK, k_SGK, v_SGK, mask, scale)
 
     def paged_attention(self, spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
         """Attention of new tokens over the cache, which already holds their own keys and values."""
@@ -90,11 +91,11 @@ class Ops:
             age = np.arange(len(slots) - span.length, len(slots))[:, None] - np.arange(len(slots))
             mask = (age >= 0) & (age < (window or len(slots)))
             rows = slice(span.start, span.start + span.length)
-            plans.append((rows, torch.from_numpy(slots).to(device), torch.from_numpy(mask).to(device)))
+            plans.append((rows, upload(slots, device), upload(mask, device)))
 
         def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
             return torch.cat(
-                [_masked_attention(q_THK[rows], k_SGK[slots], v_SGK[slots], mask, scale) for rows, slots, mask in plans]
+                [masked_attention(q_THK[rows], k_SGK[slots], v_SGK[slots], mask, scale) for rows, slots, mask in plans]
             )
 
         return attend
@@ -110,9 +111,9 @@ class Ops:
         tokens, total = choose_tokens(weights, how_T, randomness_T2)
         return tokens, (weights.gather(-1, tokens[:, None])[:, 0] / total).log()
 
-    def score(self, logits_TV: Tensor, targets_T: Tensor, scale_T: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's log-prob, and each row's entropy."""
-        logprobs = (logits_TV.float() * scale_T[:, None]).log_softmax(-1)
+    def score(self, logits_TV: Tensor, targets_T: Tensor, scale_T: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+        """Each target's log-prob, and each row's entropy. Columns from `vocab` on are padding."""
+        logprobs = (logits_TV[:, :vocab].float() * scale_T[:, None]).log_softmax(-1)
         return logprobs.gather(-1, targets_T[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 
     def head_logprobs(
@@ -127,21 +128,28 @@ class Ops:
         """`score`, with logits for one tile at a time in both passes. `frozen` is the head, if it takes no gradient."""
 
         def tile(hidden: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-            return self.score(logits_of(hidden), targets, scale)
+            return self.score(logits_of(hidden), targets, scale, vocab)
 
-        rows = max(64, HEAD_TILE_LOGITS[hidden_TD.device.type] // vocab // 64 * 64)
+        rows = head_tile_rows(vocab, hidden_TD.device)
         tiles = zip(hidden_TD.split(rows), targets_T.split(rows), scale_T.split(rows), strict=True)
         scores = (checkpoint(tile, *inputs, use_reentrant=False, preserve_rng_state=False) for inputs in tiles)
         logprobs, entropy = zip(*scores, strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
 
 
+def head_tile_rows(vocab: int, device: torch.device) -> int:
+    return max(64, HEAD_TILE_LOGITS[device.type] // vocab // 64 * 64)
+
+
 def group_sizes(ends: Tensor) -> list[int]:
     return np.diff(ends.tolist(), prepend=0).tolist()
 
 
-def _masked_attention(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, mask_TS: Tensor, scale: float) -> Tensor:
-    if q_THK.is_cuda and q_THK.itemsize == 2:  # With a mask and grouped heads, torch would keep every head's scores.
+def masked_attention(
+    q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, mask_TS: Tensor, scale: float, *, flash: bool = False
+) -> Tensor:
+    """On a card only torch's `flash` kernel takes grouped heads. Without it, torch would keep every head's scores."""
+    if is_card(q_THK.device) and not flash:
         k_SGK, v_SGK = (x.repeat_interleave(q_THK.shape[1] // x.shape[1], 1) for x in (k_SGK, v_SGK))
     q, k, v = (x.transpose(0, 1)[None] for x in (q_THK, k_SGK, v_SGK))
     return F.scaled_dot_product_attention(q, k, v, mask_TS, scale=scale, enable_gqa=True)[0].transpose(0, 1)

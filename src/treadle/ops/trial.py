@@ -1,21 +1,22 @@
-"""Tries fast operators against the plain ones on a few tokens, at a model's own sizes."""
+"""Tries a fast operator against the plain one on a few tokens, at a model's own sizes and in each of its variants."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.ops.drawing import GREEDY, SAMPLE
-from treadle.ops.layouts import Decoding, LowRank, Span, Tree
+from treadle.ops.drawing import GREEDY, SAMPLE, place_randomness
+from treadle.ops.layouts import Decoding, LowRank, Rotation, Span, Tree
 from treadle.ops.reference import Ops
+from treadle.ops.sdpa import LONG_BRANCH
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-TOKENS, FORK, SLOTS, PAGE = 21, 9, 160, 16
-
-Case = tuple[str, Callable[..., Tensor], list[tuple[int, ...]], bool]
-"""A name, a function of the operators and some inputs, the inputs' shapes, and whether it has a gradient."""
+TOKENS, FORK, HELD, SLOTS, PAGE = 21, 9, 5, 544, 16
+SHORT_WINDOW = 300
+"""Stands in for a longer window, which would hide nothing among so few tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,100 +27,213 @@ class Sizes:
     kv_heads: int
     head_width: int
     vocab: int
+    padding: int = 0
+    """Columns of the logits past the vocabulary."""
+    qk_norms: tuple[int, ...] = ()
     experts: int = 0
-    window: int | None = None
+    expert_width: int = 0
+    windows: tuple[int | None, ...] = (None,)
 
 
-def disagreement(fast: Ops, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> str | None:
-    """The first operator that is wrong, and by how much. The plain one works in float32."""
+@dataclass(frozen=True)
+class Case:
+    call: Callable[..., Tensor]
+    """A function of the operators and of the inputs."""
+    shapes: list[tuple[int, ...]]
+    trains: bool = True
+
+
+def disagreement(fast: Ops, operator: str, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> str | None:
+    """What is wrong with one operator, and by how much. The plain one works in float32."""
     generator = torch.Generator().manual_seed(0)
 
     def random(shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    for name, call, shapes, trains in _cases(sizes, device):
-        inputs, results, upstream = [random(shape) for shape in shapes], [], None
+    for case in CASES[operator](sizes, device):
+        inputs, results, upstream = [random(shape) for shape in case.shapes], [], None
         for ops, precision in ((fast, dtype), (Ops(), torch.float32)):
-            leaves = [x.to(precision, copy=True).requires_grad_(trains) for x in inputs]
-            with torch.set_grad_enabled(trains):
-                out = call(ops, *leaves)
+            leaves = [x.to(precision, copy=True).requires_grad_(case.trains) for x in inputs]
+            with torch.set_grad_enabled(case.trains):
+                out = case.call(ops, *leaves)
             upstream = random(out.shape) if upstream is None else upstream
-            results.append([out, *(torch.autograd.grad(out, leaves, upstream.to(out.dtype)) if trains else ())])
+            results.append([out, *(torch.autograd.grad(out, leaves, upstream.to(out.dtype)) if case.trains else ())])
         for index, (got, wanted) in enumerate(zip(*results, strict=True)):
             error = float(torch.dist(got.detach().float(), wanted.detach()) / wanted.detach().norm())
             if not error < TOLERANCE[dtype]:
-                return f"{'the gradient of ' if index else ''}{name} is off by {error:.1%}"
+                return f"its {'gradient' if index else 'result'} is off by {error:.1%}"
     return None
 
 
-def _cases(sizes: Sizes, device: torch.device) -> Iterator[Case]:
-    width, window, scale = sizes.head_width, sizes.window, sizes.head_width**-0.5
-    q, kv, cache = (TOKENS, sizes.heads, width), (TOKENS, sizes.kv_heads, width), (2, SLOTS, sizes.kv_heads, width)
-    angles = torch.arange(TOKENS * width // 2, device=device).view(TOKENS, 1, -1).float()
-    slots, steps = np.random.RandomState(0).permutation(SLOTS), torch.arange(TOKENS, device=device)
+def _norm(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    for width in (sizes.width, *sizes.qk_norms):
+        yield Case(lambda ops, x, weight: ops.rms_norm(x, weight, 1e-5), [(TOKENS, width), (width,)])
 
-    def rotation(like: Tensor) -> tuple[Tensor, Tensor]:
-        return angles.cos().repeat(1, 1, 2).to(like.dtype), torch.cat([-angles.sin(), angles.sin()], -1).to(like.dtype)
 
+def _activation(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    for width in {sizes.mlp_width, sizes.expert_width} - {0}:
+        yield Case(lambda ops, x: ops.swiglu(x), [(3, 2 * width)])
+
+
+def _rope(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    for heads in (sizes.heads, sizes.kv_heads):
+        yield Case(lambda ops, x: ops.rope(x, *_rotation(x)), [(TOKENS, heads, sizes.head_width)])
+    yield Case(lambda ops, x: torch.stack(ops.waves(100 * x.float())), [(TOKENS, 1, sizes.head_width)], trains=False)
+
+
+def _linear(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    def adapted(ops: Ops, x: Tensor, a: Tensor, first: Tensor, last: Tensor, *layer: Tensor) -> Tensor:
+        frozen = _rotation(x.new_empty(48, 1, 64))[0][:, 0], None
+        lora = LowRank(a, (first, last), (slice(0, 16), slice(32, 48)), 0.5)
+        update = lora if torch.is_grad_enabled() else ops.for_sampling(lora)
+        weight, bias = layer or frozen
+        return ops.linear(x, weight, bias, [(slice(None), update)])
+
+    shapes: list[tuple[int, ...]] = [(TOKENS, 64), (32, 64), (16, 16), (16, 16)]
+    yield from (Case(adapted, shapes), Case(adapted, shapes, trains=False), Case(adapted, [*shapes, (48, 64), (48,)]))
+
+
+def _experts(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    """Few rows and many, shared out unevenly, so that some experts have none."""
+
+    def multiply(ops: Ops, x: Tensor, stack: Tensor) -> Tensor:
+        ends = torch.arange(sizes.experts) ** 2 * len(x) // max(sizes.experts - 1, 1) ** 2
+        ends[-1] = len(x)
+        return ops.grouped_linear(x, stack, ends.int().to(device))
+
+    for rows in (TOKENS, TOKENS * sizes.experts):
+        yield Case(multiply, [(rows, 80), (sizes.experts, 48, 80)])
+
+
+def _cache_write(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def write(ops: Ops, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
-        out = ops.rope_into_cache(q, k, v, rotation(q), cache, torch.from_numpy(slots[:TOKENS]).to(device))
-        return torch.cat([out.flatten(), cache.flatten()])
+        slots = torch.from_numpy(_shuffled(SLOTS)[:TOKENS]).to(device)
+        out = ops.rope_into_cache(q, k, v, _rotation(q), cache, slots)
+        return torch.cat([out.flatten(), cache[:, slots].flatten(), cache.flatten() / SLOTS])
 
-    def paged(*spans: Span) -> Callable[..., Tensor]:
+    yield Case(write, [*_qkv(sizes), _cache(sizes)], trains=False)
+
+
+def _prefill(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    def attend(spans: list[Span], window: int | None, ops: Ops, q: Tensor, cache: Tensor) -> Tensor:
         rows = sum(span.length for span in spans)
-        return lambda ops, q, cache: ops.paged_attention(spans, window, scale, device)(q[:rows], *cache)
+        return ops.paged_attention(spans, window, sizes.head_width**-0.5, device)(q[:rows], *cache)
 
-    def burst(ops: Ops, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
-        """One sequence and one idle row, as a graph has them: the kernels find the cache by its distance alone."""
-        pages, at = np.random.RandomState(0).permutation(SLOTS // PAGE), SLOTS - 3
+    slots = _shuffled(SLOTS)
+    batches = (
+        [Span(0, 1, slots[:5]), Span(1, TOKENS - 1, slots[5:80])],
+        [Span(0, 1, slots[:70]), Span(1, 1, slots[70:80])],
+        [Span(0, 1, slots[10:]), Span(1, 1, slots[:10])],  # Long enough to be split.
+    )
+    for window in _windows(sizes):
+        for spans in batches:
+            yield Case(partial(attend, spans, window), [_qkv(sizes)[0], _cache(sizes)], trains=False)
+
+
+def _decode(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    """One sequence and one idle row, as a graph has them: the kernels find the cache by its distance alone."""
+    pages, scale = _shuffled(SLOTS // PAGE), sizes.head_width**-0.5
+
+    def attend(at: int, window: int | None, ops: Ops, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
+        own, (cos, sin) = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()[: at + 1], _rotation(q)
         if ops.graphs:
-            anchor, (cos, sin) = q.new_empty(1), rotation(q)
+            anchor = q.new_empty(1)
             state = Decoding(
                 pages=torch.from_numpy(pages).to(device, torch.int32).repeat(2, 1),
                 page_tokens=PAGE,
                 positions=torch.tensor([5, at], device=device),
-                active=steps[:2] > 0,
+                active=torch.tensor([False, True], device=device),
+                longest=2 * at,
                 anchor=anchor,
                 shifts=torch.tensor([[(x.data_ptr() - anchor.data_ptr()) // x.itemsize for x in cache]], device=device),
             )
             out = ops.decoding_attention(state, [window], scale)(0, q[:2], k[:2], v[:2], (cos[:2], sin[:2]))[1:]
         else:
-            own = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()[: at + 1]
-            q, k, v, cos, sin = (x[1:2] for x in (q, k, v, *rotation(q)))
+            q, k, v, cos, sin = (x[1:2] for x in (q, k, v, cos, sin))
             q = ops.rope_into_cache(q, k, v, (cos, sin), cache, torch.from_numpy(own[at:]).to(device))
             out = ops.paged_attention([Span(0, 1, own)], window, scale, device)(q, *cache)
-        return torch.cat([out.flatten(), cache.flatten() / SLOTS])  # Scaled, so that the cache hides no fault in `out`.
+        # Scaled, so that the cache hides no fault in `out`.
+        return torch.cat([out.flatten(), cache[:, own[at]].flatten() / 8, cache.flatten() / SLOTS])
 
-    def adapted(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor, a: Tensor, first: Tensor, last: Tensor) -> Tensor:
-        return ops.linear(
-            x, weight, bias, [(slice(None), LowRank(a, (first, last), (slice(0, 16), slice(32, 48)), 0.5))]
-        )
+    for window in _windows(sizes):
+        for at in (70, SLOTS - 3):
+            yield Case(partial(attend, at, window), [*_qkv(sizes), _cache(sizes)], trains=False)
 
+
+def _tree_attention(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    def attend(tree: Tree, window: int | None, ops: Ops, *qkv: Tensor) -> Tensor:
+        return ops.tree_attention(tree, window, sizes.head_width**-0.5, device)(*qkv)
+
+    fork, branch = HELD + FORK, (TOKENS - FORK) // 2
+    positions = np.array([*range(fork + branch), *range(fork, fork + branch)])
+    tree = Tree(positions, np.repeat([len(positions), fork + branch, len(positions)], [fork, branch, branch]), HELD)
+    for window in _windows(sizes):
+        yield Case(partial(attend, tree, window and min(window, FORK)), _qkv(sizes, HELD))
+    if device.type == "cuda":  # A card has another way for long rows. Two heads keep the plain scores small.
+        length, width = HELD + LONG_BRANCH, sizes.head_width
+        row = Tree(np.arange(length), np.full(length, length), HELD)
+        yield Case(partial(attend, row, None), [(LONG_BRANCH, 2, width), (length, 1, width), (length, 1, width)])
+
+
+def _draw(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def draw(ops: Ops, logits: Tensor) -> Tensor:
-        randomness = torch.from_numpy(np.random.RandomState(0).rand(3, 2)).to(device)
-        how = torch.tensor([SAMPLE, GREEDY, SAMPLE], device=device)
-        return torch.stack(ops.draw(logits, 1 + steps[:3].float(), how, randomness)).float()[1]
+        randomness = place_randomness(np.random.RandomState(0).rand(3, 2), device)
+        how, scale = torch.tensor([SAMPLE, GREEDY, SAMPLE], device=device), torch.arange(1.0, 4, device=device)
+        return ops.draw(logits[:, : sizes.vocab], scale, how, randomness)[1]
+
+    yield Case(draw, [(3, sizes.vocab + sizes.padding)], trains=False)
+
+
+def _logprobs(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    targets, scale = torch.arange(3, device=device) * (sizes.vocab - 1) // 2, torch.arange(1.0, 4, device=device)
 
     def score(ops: Ops, logits: Tensor) -> Tensor:
-        return torch.stack(ops.score(logits, steps[:3] * (sizes.vocab - 1) // 2, 1 + steps[:3].float()))
+        return torch.stack(ops.score(logits, targets, scale, sizes.vocab))
 
-    branch = (TOKENS - FORK) // 2
-    positions = np.array([*range(FORK + branch), *range(FORK, FORK + branch)])
-    tree = Tree(positions, np.repeat([TOKENS, FORK + branch, TOKENS], [FORK, branch, branch]))
-    lora = [(TOKENS, 64), (48, 64), (48,), (32, 64), (16, 16), (16, 16)]
+    def frozen_head(ops: Ops, hidden: Tensor) -> Tensor:
+        head = torch.arange((sizes.vocab + sizes.padding) * 8.0, device=device).sin().view(-1, 8).mul(16).round() / 32
+        head = head.to(hidden.dtype)
+        inputs = sizes.vocab, hidden, targets, scale, head[: sizes.vocab]
+        return torch.stack(ops.head_logprobs(lambda x: x @ head.T, *inputs))
 
-    yield "the norm", lambda ops, x, w: ops.rms_norm(x, w, 1e-5), [(TOKENS, sizes.width), (sizes.width,)], True
-    yield "the activation", lambda ops, x: ops.swiglu(x), [(3, 2 * sizes.mlp_width)], True
-    yield "RoPE", lambda ops, x: ops.rope(x, *rotation(x)), [q], True
-    yield "the cache write", write, [q, kv, kv, cache], False
-    yield "decoding", paged(Span(0, 1, slots[:150]), Span(1, 1, slots[150:])), [q, cache], False
-    yield "decoding in a burst", burst, [q, kv, kv, cache], False
-    yield "prefill", paged(Span(0, 1, slots[:5]), Span(1, TOKENS - 1, slots[5:80])), [q, cache], False
-    yield "tree attention", lambda ops, *qkv: ops.tree_attention(tree, window, scale, device)(*qkv), [q, kv, kv], True
-    yield "LoRA", adapted, lora, True
-    yield "sampling", draw, [(3, sizes.vocab)], False
-    yield "the log-softmax", score, [(3, sizes.vocab)], True
-    if sizes.experts:
-        ends = (torch.arange(1, sizes.experts + 1, device=device) ** 2 * TOKENS // sizes.experts**2).int()
-        stack = (sizes.experts, 48, 64)
-        yield "the experts' product", lambda ops, x, w: ops.grouped_linear(x, w, ends), [(TOKENS, 64), stack], True
+    yield Case(score, [(3, sizes.vocab + sizes.padding)])
+    if device.type == "cpu":  # There a frozen head does not go through `score`.
+        yield Case(frozen_head, [(3, 8)])
+
+
+def _shuffled(count: int) -> np.ndarray:
+    return np.random.RandomState(0).permutation(count)
+
+
+def _qkv(sizes: Sizes, held: int = 0) -> list[tuple[int, ...]]:
+    kv = held + TOKENS, sizes.kv_heads, sizes.head_width
+    return [(TOKENS, sizes.heads, sizes.head_width), kv, kv]
+
+
+def _cache(sizes: Sizes) -> tuple[int, ...]:
+    return 2, SLOTS, sizes.kv_heads, sizes.head_width
+
+
+def _windows(sizes: Sizes) -> set[int | None]:
+    return {window and min(window, SHORT_WINDOW) for window in sizes.windows}
+
+
+def _rotation(x_THK: Tensor) -> Rotation:
+    angles = torch.arange(len(x_THK) * x_THK.shape[2] // 2, device=x_THK.device).view(len(x_THK), 1, -1).float()
+    cos, sin = angles.cos().to(x_THK.dtype), angles.sin().to(x_THK.dtype)
+    return cos.repeat(1, 1, 2), torch.cat([-sin, sin], -1)
+
+
+CASES: dict[str, Callable[[Sizes, torch.device], Iterator[Case]]] = {
+    "norm": _norm,
+    "activation": _activation,
+    "rope": _rope,
+    "linear": _linear,
+    "experts": _experts,
+    "cache_write": _cache_write,
+    "prefill": _prefill,
+    "decode": _decode,
+    "tree_attention": _tree_attention,
+    "draw": _draw,
+    "logprobs": _logprobs,
+}

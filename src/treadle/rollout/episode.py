@@ -5,11 +5,11 @@ import contextlib
 import logging
 import math
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
 from treadle.chat.images import images_in, read_images, without_images
-from treadle.errors import TreadleError
+from treadle.errors import ExceedsCache, TreadleError
 from treadle.rollout.config import RolloutConfig
 from treadle.rollout.environment import CALL_DEADLINE, Action, Environment, EnvironmentFactory, Graded, Opening, Step
 from treadle.rollout.transcript import Transcript
@@ -48,6 +48,7 @@ class Player:
     retries: int = 0
     max_episode_tokens: int | None = None
     episode_timeout: float | None = None
+    _cache_sizes: set[int] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @classmethod
     def from_config(cls, config: RolloutConfig, environment: EnvironmentFactory | Driver, sampler: Sampler) -> "Player":
@@ -70,6 +71,20 @@ class Player:
         return [await _Episode(self, task, group, episode, seed, on_turn).run(self.environment)]
 
     async def sample(self, prompt: list[int], params: SamplingParams) -> Sample:
+        """An answer that could outgrow the KV cache is cut where the cache ends."""
+        try:
+            return await self._sample(prompt, params)
+        except ExceedsCache as full:
+            if not params.max_tokens:
+                raise
+            if full.tokens not in self._cache_sizes:
+                self._cache_sizes.add(full.tokens)
+                log.warning("Episodes are cut at %d tokens. %s", full.tokens, full)
+            if full.tokens <= len(prompt):
+                raise
+            return await self._sample(prompt, replace(params, max_tokens=full.tokens - len(prompt)))
+
+    async def _sample(self, prompt: list[int], params: SamplingParams) -> Sample:
         for attempt in range(self.retries):
             try:
                 return (await self.sampler.sample(prompt, params))[0]
@@ -125,7 +140,13 @@ class _Episode:
                 prompt_routes=self.transcript.routes,
                 images=self.transcript.images,
             )
-            sample = await self.player.sample(self.transcript.tokens, params)
+            try:
+                sample = await self.player.sample(self.transcript.tokens, params)
+            except ExceedsCache as full:
+                if not self.steps:
+                    raise _EnvironmentFailure("error", str(full)) from full
+                await self._grade_unfinished(environment)
+                return "truncated", "token_limit"
             self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, self.params.stop)
             self.transcript.act(sample)
             action = Action(self.text, sample.tokens, sample.finish == "stop")
@@ -133,6 +154,8 @@ class _Episode:
                 step = _checked(await environment.step(action))
                 self.steps.append(step)
                 self.transcript.reward_last_turn(step.reward)
+                if not action.finished and len(sample.tokens) < params.max_tokens:
+                    return "truncated", "token_limit"
                 if not action.finished:
                     return "truncated", self.player.reason_when_full if room < self.params.max_tokens else "length"
                 if step.observation is None:

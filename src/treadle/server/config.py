@@ -59,9 +59,9 @@ class ServerConfig(Settings):
     require_keys: bool = False
     """Demand issued keys on loopback too, as behind a proxy."""
     device: str = "auto"
-    """`cpu`, `cuda` or `cuda:N`."""
+    """`cpu`, `mps`, `cuda` or `cuda:N`."""
     dtype: str = "auto"
-    """`float32` or `bfloat16`."""
+    """`float32`, `bfloat16` or `float16`."""
     remote_code: bool = False
     """Run the Python code that comes with the model."""
     datasets: dict[str, str] = Field(default_factory=dict)

@@ -15,7 +15,7 @@ from torch import Tensor
 from treadle.chat import Chat
 from treadle.errors import TreadleError
 
-CACHE_BYTES = {"cpu": 2**29, "cuda": 2**31}
+CACHE_BYTES = {"cpu": 2**29, "mps": 2**29, "cuda": 2**31}
 
 
 @dataclass(frozen=True, eq=False)

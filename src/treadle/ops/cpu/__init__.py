@@ -11,15 +11,19 @@ from torch import Tensor
 from treadle.ops.cpu.allocator import keep_freed_memory
 from treadle.ops.cpu.decode import decode_attention
 from treadle.ops.cpu.head import TILE_ROWS, FrozenHead
-from treadle.ops.cpu.linear import FrozenGroupedLinear, FrozenLayer, FrozenLoraLinear, add_low_rank, product
+from treadle.ops.cpu.linear import FrozenGroupedLinear, product
 from treadle.ops.cpu.packed import PackedWeights
 from treadle.ops.cpu.tree import TreeAttention, plan_blocks
 from treadle.ops.elementwise import Elementwise
+from treadle.ops.frozen_lora import add_low_rank, frozen_lora_linear, trains_one_update
 from treadle.ops.layouts import Attend, LowRank, Span, Tree
 from treadle.ops.reference import Ops, Prelude, Updates
+from treadle.ops.sdpa import decode_and_fill
 
 
 class CpuOps(Elementwise):
+    name = "torch"
+
     def __init__(self) -> None:
         keep_freed_memory()
         self._packed = PackedWeights()
@@ -33,16 +37,14 @@ class CpuOps(Elementwise):
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None
     ) -> Tensor:
+        if trains_one_update(weight, updates):
+            return frozen_lora_linear(partial(product, packed=self._packed), x, weight, bias, updates[0][1], before)
+        if torch.is_grad_enabled():
+            return super().linear(x, weight, bias, updates, before)
         inputs = before(x) if before else x
-        if not torch.is_grad_enabled():
-            y = product(inputs, weight, bias, self._packed)
-            self.add_updates(y, inputs, updates)
-            return y
-        if len(updates) == 1 and updates[0][0] == slice(None) and not weight.requires_grad:
-            lora = updates[0][1]
-            layer = FrozenLayer(weight, bias, self._packed, lora, before)
-            return FrozenLoraLinear.apply(layer, inputs, x.detach(), *(f.to(x.dtype) for f in (lora.a, *lora.b)))
-        return super().linear(inputs, weight, bias, updates)
+        y = product(inputs, weight, bias, self._packed)
+        self.add_updates(y, inputs, updates)
+        return y
 
     def grouped_linear(self, x: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
         if weight_EOI in self._packed:
@@ -64,26 +66,17 @@ class CpuOps(Elementwise):
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
         blocks = plan_blocks(tree, window)
 
-        def attend(q_THK: Tensor, k_TGK: Tensor, v_TGK: Tensor) -> Tensor:
+        def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
             # As a view, the values would keep the whole fused projection alive until the backward pass.
-            q, k, v = (x.float().contiguous() for x in (q_THK, k_TGK, v_TGK))
+            q, k, v = (x.float().contiguous() for x in (q_THK, k_SGK, v_SGK))
             return TreeAttention.apply(q, k, v, blocks, scale).to(q_THK.dtype)
 
         return attend
 
     def paged_attention(self, spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
-        decoding = [span for span in spans if span.length == 1]
-        filling = [span for span in spans if span.length > 1]
-        plain = super().paged_attention
-        if not decoding:
-            return plain(spans, window, scale, device)
-        decode = self.decode_attention(decoding, window, scale)
-        if not filling:
-            return decode
-        fill = plain(filling, window, scale, device)
-        rows = [row for span in decoding + filling for row in range(span.start, span.start + span.length)]
-        single, order = torch.tensor(rows[: len(decoding)]), torch.tensor(rows).argsort()
-        return lambda q, k, v: torch.cat([decode(q[single], k, v), fill(q, k, v)])[order]
+        decode = partial(self.decode_attention, window=window, scale=scale)
+        fill = partial(super().paged_attention, window=window, scale=scale, device=device)
+        return decode_and_fill(spans, decode, fill, device)
 
     def head_logprobs(
         self,

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops.cpu import CpuOps
+from treadle.ops.cpu.compiler import Build
 from treadle.ops.layouts import Attend, LowRank, Span
 from treadle.ops.reference import Updates
 
@@ -30,12 +31,16 @@ _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 
 
 class CompiledOps(CpuOps):
-    def __init__(self, library: ctypes.CDLL) -> None:
+    name = "C"
+
+    def __init__(self, build: Build) -> None:
         super().__init__()
-        self._c: Any = library
+        self._c: Any = build.library
+        if not build.threaded:
+            self.name += " on one thread"
         self._tables: weakref.WeakKeyDictionary[LowRank, tuple[int, object]] = weakref.WeakKeyDictionary()
         for name, kinds in ARGUMENTS.items():
-            function = getattr(library, name)
+            function = getattr(build.library, name)
             function.argtypes, function.restype = [_C_TYPES[kind] for kind in kinds], None
 
     def for_sampling(self, lora: LowRank) -> LowRank:

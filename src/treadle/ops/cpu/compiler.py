@@ -5,27 +5,37 @@ import hashlib
 import os
 import shlex
 import subprocess
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 SOURCE = Path(__file__).with_name("kernels.c")
-FLAGS = [
-    "-O3",
-    "-march=native",
-    "-fopenmp",
-    "-fno-trapping-math",
-    "-fno-math-errno",
-    "-ffp-contract=fast",
-    "-fPIC",
-    "-shared",
-]
+FLAGS = ["-O3", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast", "-fPIC", "-shared"]
+# The best that the compiler takes is used. Apple's clang has no OpenMP runtime, and on arm64 may lack -march=native.
+THREADS, PROCESSOR = ["-fopenmp", "-fopenmp-simd"], ["-march=native", "-mcpu=native"]
 
 
 class BuildError(Exception):
     pass
 
 
-def load_kernels() -> ctypes.CDLL:
-    compiler = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
+@dataclass(frozen=True)
+class Build:
+    library: ctypes.CDLL
+    threaded: bool
+
+
+def build_kernels() -> Build:
+    compiler, failures = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS], []
+    for threads, processor in product(THREADS, PROCESSOR):
+        try:
+            return Build(_load([*compiler, threads, processor]), threaded=threads == THREADS[0])
+        except BuildError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _load(compiler: list[str]) -> ctypes.CDLL:
     try:
         # The predefined macros name the compiler and the processor, so machines that share a home folder stay apart.
         machine = _run([*compiler, "-dM", "-E", "-x", "c", os.devnull])

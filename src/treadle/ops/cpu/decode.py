@@ -14,15 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops.layouts import Attend, Span
+from treadle.ops.sdpa import padded_contexts
 
 
 def decode_attention(spans: Sequence[Span], window: int | None, scale: float) -> Attend:
-    contexts = [span.slots_in(window) for span in spans]
-    lengths = np.array([len(context) for context in contexts])
-    real = np.arange(lengths.max()) < lengths[:, None]
-    # Padding reads the sequence's own first slot. Another's could hold NaN, which a weight of 0 does not cancel.
-    slots: np.ndarray = np.repeat([[context[0]] for context in contexts], real.shape[1], 1)
-    slots[real] = np.concatenate(contexts)
+    slots, real = padded_contexts(spans, window)
     padding = torch.from_numpy(np.where(real, 0, np.float32(-np.inf)))[:, None]
 
     @functools.cache

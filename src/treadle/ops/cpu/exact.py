@@ -24,6 +24,7 @@ HEAD_ROWS = 96
 
 
 class ExactCpuOps(CompiledOps):
+    name = "exact C"
     exact = True
 
     def prepare(self, constants: Iterable[Tensor]) -> None:

@@ -25,7 +25,9 @@ _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_bac
 @dataclass(frozen=True, eq=False)
 class Block:
     queries: slice
+    """Counted from the first token that is not held."""
     keys: slice
+    diagonal: bool
     causal: bool
     mask: Tensor | None
 
@@ -33,24 +35,26 @@ class Block:
 def plan_blocks(tree: Tree, window: int | None) -> list[Block]:
     """The diagonal blocks, which cover every query once, and then the others."""
     runs = _key_runs(tree)
-    pairs = [(keys, keys) for keys in runs]
-    pairs += [(slice(keys.stop, end), keys) for keys in runs if (end := int(tree.ends[keys].max())) > keys.stop]
+    pairs = [(keys, keys) for keys in runs if keys.start >= tree.held]
+    below = [(slice(max(keys.stop, tree.held), int(tree.ends[keys].max())), keys) for keys in runs]
+    pairs += [(queries, keys) for queries, keys in below if queries.stop > queries.start]
     blocks = []
     for queries, keys in pairs:
         visible = tree.visible(queries, keys, window)
         causal = queries == keys and np.array_equal(visible, np.tri(len(visible), dtype=bool))
+        place = slice(queries.start - tree.held, queries.stop - tree.held), keys, queries == keys
         if causal or visible.all():
-            blocks.append(Block(queries, keys, causal, None))
+            blocks.append(Block(*place, causal, None))
         elif visible.any():
-            blocks.append(Block(queries, keys, False, torch.from_numpy(np.where(visible, 0, np.float32(HIDDEN)))))
+            blocks.append(Block(*place, False, torch.from_numpy(np.where(visible, 0, np.float32(HIDDEN)))))
     return blocks
 
 
 def _key_runs(tree: Tree) -> list[slice]:
-    branches = [0, *(np.flatnonzero(np.diff(tree.ends)) + 1).tolist(), len(tree.ends)]
+    branches = sorted({0, tree.held, *(np.flatnonzero(np.diff(tree.ends)) + 1).tolist(), len(tree.ends)})
     runs: list[slice] = []
     for start, stop in pairwise(branches):
-        if runs and stop - runs[-1].start <= SHORT_RUN:
+        if runs and start != tree.held and stop - runs[-1].start <= SHORT_RUN:
             runs[-1] = slice(runs[-1].start, stop)
         else:
             runs += [slice(at, min(at + LONG_RUN, stop)) for at in range(start, stop, LONG_RUN)]
@@ -70,7 +74,7 @@ class TreeAttention(torch.autograd.Function):
             inputs = _heads_first(q, rows), _heads_first(k, block.keys), _heads_first(v, block.keys)
             results = _flash(*inputs, 0.0, block.causal, attn_mask=block.mask, scale=scale)
             part, part_lse = (result[0].transpose(0, 1) for result in results)
-            if rows == block.keys:
+            if block.diagonal:
                 out[rows], lse[rows] = part, part_lse
             else:
                 out[rows].lerp_(part, torch.sigmoid(part_lse - lse[rows])[..., None])

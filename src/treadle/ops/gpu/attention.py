@@ -9,16 +9,19 @@ import torch
 import triton
 from torch import Tensor
 
+from treadle.cards import Card
+from treadle.device import upload
 from treadle.ops.gpu import attention_kernels as kernels
+from treadle.ops.gpu.tiles import FEWEST_ROWS, attention_tiles, padded_width
 from treadle.ops.layouts import Attend, Span, Tree
 
-TILE_ROWS, FEWEST_ROWS = 64, 16
-BUSY_PROGRAMS, MOST_SPLITS = 264, 16  # Two programs for each multiprocessor of an H100.
+MOST_SPLITS, FEWEST_SPLIT_KEYS, MOST_SPLIT_KEYS = 32, 256, 2048
 NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Plan:
+    card: Card
     table: Tensor
     """The pages of each sequence, end to end. With `page_bits` 0, a page is a slot."""
     tiles: Tensor
@@ -26,54 +29,69 @@ class Plan:
     page_bits: int = 0
     window: int | None
     scale: float
-    decodes: bool = False
-    """Whether each tile is one token, and may be summed in another order than a longer one."""
+    longest: int | None = None
+    """The longest context, if each tile is one token and may be summed in another order than a longer tile."""
 
     def __call__(self, q_THK: Tensor, keys: Tensor, values: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:
         """The outputs, and their log-sum-exps in bits. Rows that are in no tile are left unset."""
         tokens, heads, width = q_THK.shape
-        splits = min(max(BUSY_PROGRAMS // (len(self.tiles) * kv_heads), 1), MOST_SPLITS) if self.decodes else 1
-        shape = _shape(q_THK, kv_heads, FEWEST_ROWS if self.decodes else TILE_ROWS)
+        reach = min(self.longest or 0, self.window or NO_WINDOW)
+        splits = count_splits(self.card, len(self.tiles) * kv_heads, reach)
+        shape, options = _shape(self.card, q_THK, kv_heads, decodes=self.longest is not None)
         out, log_sums = q_THK.new_empty(q_THK.shape), q_THK.new_empty(splits, tokens, heads, dtype=torch.float32)
         parts = out if splits == 1 else log_sums.new_empty(splits, *q_THK.shape)
         tensors = q_THK.contiguous(), keys, values, self.shifts, self.table, self.tiles, parts, log_sums
-        numbers = self.scale, self.window or NO_WINDOW, self.page_bits, tokens * heads
-        kernels.attend[len(self.tiles), kv_heads, splits](*tensors, *numbers, **shape, num_stages=2)
+        least_share = FEWEST_SPLIT_KEYS // shape["BLOCK_N"]
+        numbers = self.scale, self.window or NO_WINDOW, self.page_bits, tokens * heads, least_share
+        kernels.attend[len(self.tiles), kv_heads, splits](*tensors, *numbers, **shape, **options)
         if splits > 1:
             sizes = splits, tokens * heads, width, shape["BLOCK_W"], MOST_SPLITS
-            kernels.merge_splits[(tokens * heads,)](parts, log_sums, out, *sizes, num_warps=1)
+            kernels.merge_splits[(tokens * heads,)](parts, log_sums, out, *sizes)
         return out, log_sums
+
+
+def count_splits(card: Card, programs: int, keys: int) -> int:
+    """Enough to keep the card busy, and to keep a whole launch from waiting for one long sequence."""
+    wanted = max(2 * card.multiprocessors // programs, keys // MOST_SPLIT_KEYS)
+    return max(1, min(wanted, keys // FEWEST_SPLIT_KEYS, MOST_SPLITS))
 
 
 class SpanPlans:
     """The tiles depend on how many heads share a key-value head, which only the first call tells."""
 
-    def __init__(self, spans: Sequence[Span], window: int | None, scale: float, splits: bool) -> None:
-        self._spans, self._settings = spans, (window, scale, splits and all(span.length == 1 for span in spans))
+    def __init__(self, card: Card, spans: Sequence[Span], window: int | None, scale: float, splits: bool) -> None:
+        self._card, self._spans, self._window, self._scale = card, spans, window, scale
+        decodes = splits and all(span.length == 1 for span in spans)
+        self._longest = max(len(span.slots) for span in spans) if decodes else None
         self._plan: Plan | None = None
 
     def plan(self, q_THK: Tensor, kv_heads: int) -> Plan:
         if self._plan is None:
-            group = q_THK.shape[1] // kv_heads
-            size, tiles, table_start = _tile_rows(group, TILE_ROWS) // group, [], 0
+            size = _shape(self._card, q_THK, kv_heads)[0]["BLOCK_M"] // (q_THK.shape[1] // kv_heads)
+            tiles, table_start = [], 0
             for span in self._spans:
                 before = len(span.slots) - span.length
                 for at in range(0, span.length, size):
                     tiles.append((span.start + at, min(size, span.length - at), before + at, table_start))
                 table_start += len(span.slots)
-            slots = np.concatenate([span.slots for span in self._spans]).astype(np.int32)
-            table, listed = (torch.from_numpy(array).to(q_THK.device) for array in (slots, np.array(tiles, np.int32)))
-            (window, scale, decodes), shifts = self._settings, q_THK.new_zeros(2, dtype=torch.int64)
-            self._plan = Plan(table=table, tiles=listed, shifts=shifts, window=window, scale=scale, decodes=decodes)
+            self._plan = Plan(
+                card=self._card,
+                table=upload(np.concatenate([span.slots for span in self._spans]), q_THK.device, torch.int32),
+                tiles=upload(np.array(tiles), q_THK.device, torch.int32),
+                shifts=q_THK.new_zeros(2, dtype=torch.int64),
+                window=self._window,
+                scale=self._scale,
+                longest=self._longest,
+            )
         return self._plan
 
     def __call__(self, q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
         return self.plan(q_THK, k_SGK.shape[1])(q_THK, k_SGK.contiguous(), v_SGK.contiguous(), k_SGK.shape[1])[0]
 
 
-def tree_attention(tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
-    plans = SpanPlans(tree.branches(), window, scale, splits=False)
-    layout = [torch.from_numpy(array.astype(np.int32)).to(device) for array in (tree.positions, tree.ends)]
+def tree_attention(card: Card, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
+    plans = SpanPlans(card, tree.branches(), window, scale, splits=False)
+    layout = [upload(array, device, torch.int32) for array in (tree.positions, tree.ends)]
     return lambda q, k, v: _TreeAttention.apply(*(x.contiguous() for x in (q, k, v)), plans.plan(q, k.shape[1]), layout)
 
 
@@ -88,28 +106,25 @@ class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, v, out, log_sums), plan, d_out = ctx.saved_tensors, ctx.plan, d_out.contiguous()
-        dq, dk, dv, deltas = map(torch.empty_like, (q, q, q, log_sums))
+        dq, deltas = torch.empty_like(q), torch.empty_like(log_sums)
+        dk, dv = (q.new_empty(len(k), *q.shape[1:]) for _ in range(2))
         kv_heads, numbers = k.shape[1], (plan.scale, plan.window or NO_WINDOW)
-        shape = _shape(q, kv_heads, TILE_ROWS)
-        options = {"num_stages": 2, "num_warps": 4 if shape["BLOCK_W"] <= 64 else 8}
+        shape, options = _shape(plan.card, q, kv_heads)
         kernels.query_gradients[len(plan.tiles), kv_heads](
             q, k, v, plan.table, plan.tiles, out, log_sums, d_out, dq, deltas, *numbers, **shape, **options
         )
         shape["BLOCK_M"] = shape["BLOCK_N"]
         kernels.key_gradients[triton.cdiv(len(k), shape["BLOCK_N"]), q.shape[1]](
-            q, k, v, *ctx.layout, log_sums, deltas, d_out, dk, dv, *numbers, len(k), **shape, **options
+            q, k, v, *ctx.layout, log_sums, deltas, d_out, dk, dv, *numbers, len(k), len(k) - len(q), **shape, **options
         )
         dk, dv = (parts.unflatten(1, (kv_heads, -1)).sum(2) for parts in (dk, dv))
         return dq, dk, dv, None, None
 
 
-def _tile_rows(group: int, rows: int) -> int:
-    return max(rows, triton.next_power_of_2(group))
-
-
-def _shape(q_THK: Tensor, kv_heads: int, rows: int) -> dict[str, int]:
+def _shape(card: Card, q_THK: Tensor, kv_heads: int, decodes: bool = False) -> tuple[dict[str, int], dict[str, int]]:
+    """A kernel's constants, and its options."""
     _, heads, width = q_THK.shape
-    padded = max(16, triton.next_power_of_2(width))
-    keys = 64 if padded * q_THK.itemsize <= 256 else 32  # So that the blocks fit in shared memory.
-    blocks = {"BLOCK_W": padded, "BLOCK_M": _tile_rows(heads // kv_heads, rows), "BLOCK_N": keys}
-    return {"HEADS": heads, "KV_HEADS": kv_heads, "WIDTH": width, **blocks}
+    tiles = attention_tiles(card, width, q_THK.itemsize)
+    rows = max(FEWEST_ROWS if decodes else tiles.rows, triton.next_power_of_2(heads // kv_heads))
+    blocks = {"BLOCK_W": padded_width(width), "BLOCK_M": rows, "BLOCK_N": tiles.columns}
+    return {"HEADS": heads, "KV_HEADS": kv_heads, "WIDTH": width, **blocks}, tiles.options

@@ -27,13 +27,16 @@ def _key_offsets(Table, n, end, page_bits, KV_HEADS: tl.constexpr, WIDTH: tl.con
     return (((page << page_bits) + (n & ((1 << page_bits) - 1))) * KV_HEADS + tl.program_id(1)) * WIDTH
 
 
-@triton.jit(do_not_specialize=["window", "page_bits", "split_rows"])
+@triton.jit(do_not_specialize=["window", "page_bits", "split_rows", "least_share"])
 def attend(
-    Q, K, V, Shifts, Table, Tiles, Out, LogSums, scale, window, page_bits, split_rows,
+    Q, K, V, Shifts, Table, Tiles, Out, LogSums, scale, window, page_bits, split_rows, least_share,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_W: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """Keys and values lie `Shifts` numbers from K and V. The third axis of the grid splits a long context."""
+    """Keys and values lie `Shifts` numbers from K and V. The third axis of the grid splits a long context.
+
+    A split has at least `least_share` blocks, so a short context leaves the later splits empty.
+    """
     rows, live, at, position, end, table_start = _read_tile(Tiles, HEADS, HEADS // KV_HEADS, BLOCK_M)
     Keys, Values = K + tl.multiple_of(tl.load(Shifts), 8), V + tl.multiple_of(tl.load(Shifts + 1), 8)
     w = tl.arange(0, BLOCK_W)[None, :]
@@ -42,7 +45,7 @@ def attend(
     out = tl.zeros([BLOCK_M, BLOCK_W], tl.float32)
 
     first, last = tl.maximum(position - window + 1, 0) // BLOCK_N, tl.cdiv(end, BLOCK_N)
-    share = tl.cdiv(tl.maximum(last - first, 0), tl.num_programs(2))
+    share = tl.maximum(tl.cdiv(tl.maximum(last - first, 0), tl.num_programs(2)), least_share)
     first += tl.program_id(2) * share
     for block in range(first, tl.minimum(first + share, last)):
         n = block * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -59,7 +62,8 @@ def attend(
 
     rows += tl.program_id(2) * split_rows
     total = tl.where(total == 0, 1.0, total)  # A split with no keys, whose peak gives it no weight.
-    tl.store(Out + rows[:, None] * WIDTH + w, out / total[:, None], live[:, None] & (w < WIDTH))
+    if first < last:
+        tl.store(Out + rows[:, None] * WIDTH + w, out / total[:, None], live[:, None] & (w < WIDTH))
     tl.store(LogSums + rows, peak + tl.log2(total), live)
 
 
@@ -71,7 +75,8 @@ def merge_splits(
     rows = s * split_rows + tl.program_id(0)
     log_sums = tl.load(LogSums + rows, s < splits, float("-inf"))
     weights = tl.exp2(log_sums - tl.max(log_sums, 0))
-    parts = tl.load(Parts + rows[:, None] * WIDTH + w[None, :], (s < splits)[:, None] & (w < WIDTH)[None, :], 0.0)
+    written = (log_sums > LOWEST / 2)[:, None] & (w < WIDTH)[None, :]
+    parts = tl.load(Parts + rows[:, None] * WIDTH + w[None, :], written, 0.0)
     tl.store(Out + tl.program_id(0) * WIDTH + w, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0), w < WIDTH)
 
 
@@ -102,16 +107,16 @@ def query_gradients(
     tl.store(DQ + own, dq * scale, mine)
 
 
-@triton.jit(do_not_specialize=["window", "tokens"])
+@triton.jit(do_not_specialize=["window", "tokens", "held"])
 def key_gradients(
-    Q, K, V, Positions, Ends, LogSums, Deltas, DOut, DK, DV, scale, window, tokens,
+    Q, K, V, Positions, Ends, LogSums, Deltas, DOut, DK, DV, scale, window, tokens, held,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_W: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """In a packed tree the tokens that see a key are one run, so each block of keys sums its own, with no atomics.
 
     A shared prefix's run is the whole pack, and the launch waits for it. So each query head has a program, and its own
-    part of DK and DV.
+    part of DK and DV. The first `held` tokens have no queries.
     """
     head = tl.program_id(1)
     j, w = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_W)[None, :]
@@ -120,9 +125,9 @@ def key_gradients(
     k, v = tl.load(K + own, mine, 0.0), tl.load(V + own, mine, 0.0)
     ends, positions = tl.load(Ends + j, j < tokens, 0), tl.load(Positions + j, j < tokens, 0)
     dk, dv = tl.zeros([BLOCK_N, BLOCK_W], tl.float32), tl.zeros([BLOCK_N, BLOCK_W], tl.float32)
-    for first in range(tl.program_id(0) * BLOCK_N, tl.max(ends, 0), BLOCK_M):
+    for first in range(tl.maximum(tl.program_id(0) * BLOCK_N, held), tl.max(ends, 0), BLOCK_M):
         i = first + tl.arange(0, BLOCK_M)
-        rows, live = i.to(tl.int64) * HEADS + head, i < tokens
+        rows, live = (i - held).to(tl.int64) * HEADS + head, i < tokens
         offsets, there = rows[:, None] * WIDTH + w, live[:, None] & (w < WIDTH)
         q, d_out = tl.load(Q + offsets, there, 0.0), tl.load(DOut + offsets, there, 0.0)
         age = tl.load(Positions + i, live, 0)[None, :] - positions[:, None]

@@ -7,20 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.cards import Card
+from treadle.ops.frozen_lora import frozen_lora_linear, trains_one_update
 from treadle.ops.gpu.attention import Plan, SpanPlans, tree_attention
 from treadle.ops.gpu.elementwise import FusedElementwise, rope_into_cache
-from treadle.ops.gpu.products import product
+from treadle.ops.gpu.products import Products
 from treadle.ops.gpu.softmax import Score, pick
 from treadle.ops.layouts import Attend, AttendInCache, Decoding, LowRank, Rotation, Span, Tree
 from treadle.ops.reference import Prelude, Updates
+from treadle.ops.sdpa import LONG_BRANCH, span_attention
 
 
 class FusedOps(FusedElementwise):
+    name = "triton"
     graphs = True
 
-    def __init__(self, *, exact: bool = False) -> None:
-        """Exact operators give up cuBLAS and the splitting of contexts, whose order of summing goes by the batch."""
-        self.exact = exact
+    def __init__(self, card: Card, *, exact: bool = False, flash: bool = False, grouped_mm: bool = False) -> None:
+        """Exact operators give up cuBLAS and the splitting of contexts, whose order of summing goes by the batch.
+
+        `flash` and `grouped_mm` hand long rows and large batches of experts to those operators of torch.
+        """
+        self.exact, self._card, self._flash = exact, card, flash
+        self._products = Products(card, exact, grouped_mm)
+        self.name = "exact " * exact + self.name + "+flash" * flash + "+grouped_mm" * grouped_mm
 
     def for_sampling(self, lora: LowRank) -> LowRank:
         return _joined(lora, lora.a.dtype)
@@ -28,24 +37,26 @@ class FusedOps(FusedElementwise):
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None
     ) -> Tensor:
+        if trains_one_update(weight, updates) and not self.exact:
+            return frozen_lora_linear(F.linear, x, weight, bias, updates[0][1], before)
         x = before(x) if before else x
         y = self._product(x, weight, bias)
         for rows, parts in updates:
             lora = _joined(parts, x.dtype)
             (b,), (columns,) = lora.b, lora.columns
-            low = lora.scaled(self._product(x[rows], lora.a))
-            if not torch.is_grad_enabled():
-                part = y[rows, columns]
-                part.add_(product(low, b)) if self.exact else part.addmm_(low, b.T)
-            elif rows == slice(None):  # Autograd would copy all of y for an update in place.
-                b = F.pad(b, (0, 0, columns.start, len(weight) - columns.stop))
-                y = y + product(low, b) if self.exact else torch.addmm(y, low, b.T)
+            low = self._product(x[rows], lora.a)
+            if torch.is_grad_enabled() and rows == slice(None):  # Autograd would copy all of y for an update in place.
+                y = y + self._product(lora.scaled(low), F.pad(b, (0, 0, columns.start, len(weight) - columns.stop)))
+            elif torch.is_grad_enabled() or self.exact:
+                y[rows, columns].add_(self._product(lora.scaled(low), b))
+            elif lora.gate is None:
+                y[rows, columns].addmm_(low, b.T, alpha=lora.scale)
             else:
-                y[rows, columns] += self._product(low, b)
+                y[rows, columns].addmm_(lora.scaled(low), b.T)
         return y
 
     def grouped_linear(self, x: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
-        return product(x, weight_EOI, ends_E)
+        return self._products(x, weight_EOI, ends_E)
 
     def rope_into_cache(
         self, q_THK: Tensor, k_TGK: Tensor, v_TGK: Tensor, rotation: Rotation, cache_2SGK: Tensor, slots_T: Tensor
@@ -54,10 +65,12 @@ class FusedOps(FusedElementwise):
         return rope_into_cache(q_THK, k_TGK, v_TGK, rotation, keys, values, _no_shifts(q_THK.device), slots_T)
 
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
-        return tree_attention(tree, window, scale, device)
+        if self._flash and window is None and len(tree.ends) - tree.held >= LONG_BRANCH * len(tree.branches()):
+            return span_attention(tree.branches(), None, scale, device, flash=True)
+        return tree_attention(self._card, tree, window, scale, device)
 
     def paged_attention(self, spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
-        return SpanPlans(spans, window, scale, splits=not self.exact)
+        return SpanPlans(self._card, spans, window, scale, splits=not self.exact)
 
     def decoding_attention(self, state: Decoding, windows: Sequence[int | None], scale: float) -> AttendInCache:
         (rows, pages), bits = state.pages.shape, state.page_tokens.bit_length() - 1
@@ -65,8 +78,9 @@ class FusedOps(FusedElementwise):
         tiles = torch.stack([row, state.active.long(), state.positions, row * pages], 1).int()
         page = state.pages.gather(1, (state.positions >> bits).clamp(max=pages - 1)[:, None])[:, 0]
         slots = torch.where(state.active, page * state.page_tokens + state.positions % state.page_tokens, -1)
+        longest = None if self.exact else state.longest
         plan = functools.partial(
-            Plan, table=state.pages, tiles=tiles, page_bits=bits, scale=scale, decodes=not self.exact
+            Plan, card=self._card, table=state.pages, tiles=tiles, page_bits=bits, scale=scale, longest=longest
         )
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
@@ -80,13 +94,13 @@ class FusedOps(FusedElementwise):
         tokens, logprobs, *_ = pick(logits_TV, scale_T, how_T, randomness_T2)
         return tokens, logprobs
 
-    def score(self, logits_TV: Tensor, targets_T: Tensor, scale_T: Tensor) -> tuple[Tensor, Tensor]:
-        return Score.apply(logits_TV, targets_T, scale_T)
+    def score(self, logits_TV: Tensor, targets_T: Tensor, scale_T: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+        return Score.apply(logits_TV, targets_T, scale_T, vocab)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.exact:
             return F.linear(x, weight, bias)
-        return product(x, weight) if bias is None else product(x, weight) + bias
+        return self._products(x, weight) if bias is None else self._products(x, weight) + bias
 
 
 def _joined(lora: LowRank, dtype: torch.dtype) -> LowRank:

@@ -9,18 +9,20 @@ from torch import Tensor
 
 from treadle.ops import drawing
 
-BLOCKS_AT_ONCE, GRADIENT_BLOCK = 8, 2048
+BLOCKS_AT_ONCE, GRADIENT_BLOCK, ALIGNMENT = 8, 2048, 16
 LOWEST, GREEDY = tl.constexpr(-1e30), tl.constexpr(drawing.GREEDY)
 
 
 @triton.jit
 def _block_sums(
-    Logits, Scales, Sums, stride, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, AT_ONCE: tl.constexpr
-):
+    Logits, Scales, Sums, stride,
+    VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, AT_ONCE: tl.constexpr, READABLE: tl.constexpr,
+):  # fmt: skip
     """For each block of a row: its peak, and the sums of exp(x) and of x exp(x), where x is a logit less the peak."""
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     token = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    x = tl.load(Logits + row * stride + token, token < VOCAB, float("-inf")).to(tl.float32) * tl.load(Scales + row)
+    x = tl.load(Logits + row * stride + token, token < READABLE, 0.0).to(tl.float32) * tl.load(Scales + row)
+    x = tl.where(token < VOCAB, x, float("-inf"))
     peak = tl.maximum(tl.max(x, 1), LOWEST)
     x -= peak[:, None]
     weights, Own = tl.exp(x), Sums + row * 3 * BLOCKS + block
@@ -71,17 +73,16 @@ def _pick(
 @triton.jit
 def _logit_gradients(
     Logits, Scales, Targets, Entropies, LogSums, DLogprobs, DEntropies, DLogits, stride,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+    VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     scale = tl.load(Scales + row)
-    logprobs = tl.load(Logits + row * stride + token, token < VOCAB, 0.0).to(tl.float32) * scale - tl.load(
-        LogSums + row
-    )
+    logits = tl.load(Logits + row * stride + token, token < WIDTH, 0.0).to(tl.float32)
+    logprobs = logits * scale - tl.load(LogSums + row)
     probabilities, chosen = tl.exp(logprobs), (token == tl.load(Targets + row)).to(tl.float32)
     gradient = tl.load(DLogprobs + row) * (chosen - probabilities)
     gradient -= tl.load(DEntropies + row) * probabilities * (logprobs + tl.load(Entropies + row))
-    tl.store(DLogits + row * VOCAB + token, gradient * scale, token < VOCAB)
+    tl.store(DLogits + row * WIDTH + token, tl.where(token < VOCAB, gradient * scale, 0.0), token < WIDTH)
 
 
 def pick(logits_TV: Tensor, scale_T: Tensor, targets_T: Tensor, randomness_T2: Tensor | None = None) -> list[Tensor]:
@@ -89,24 +90,35 @@ def pick(logits_TV: Tensor, scale_T: Tensor, targets_T: Tensor, randomness_T2: T
     rows, vocab = logits_TV.shape
     blocks = triton.cdiv(vocab, drawing.BLOCK)
     sums, shape = scale_T.new_empty(rows, 3, blocks), (logits_TV.stride(0), vocab, blocks, drawing.BLOCK)
-    _block_sums[rows, triton.cdiv(blocks, BLOCKS_AT_ONCE)](logits_TV, scale_T, sums, *shape, BLOCKS_AT_ONCE)
+    reads = BLOCKS_AT_ONCE, _readable(logits_TV)
+    _block_sums[rows, triton.cdiv(blocks, BLOCKS_AT_ONCE)](logits_TV, scale_T, sums, *shape, *reads)
     randomness = scale_T.new_empty(2, dtype=torch.float64) if randomness_T2 is None else randomness_T2
     results = [torch.empty_like(targets_T), *(torch.empty_like(scale_T) for _ in range(3))]
     _pick[(rows,)](logits_TV, scale_T, sums, targets_T, randomness, *results, *shape, triton.next_power_of_2(blocks))
     return results
 
 
+def _readable(logits_TV: Tensor) -> int:
+    """How many columns a kernel may read. A mask at an odd width would keep it from loading several at once."""
+    (rows, vocab), stride = logits_TV.shape, logits_TV.stride(0)
+    padded = triton.cdiv(vocab, ALIGNMENT) * ALIGNMENT
+    end = (logits_TV.storage_offset() + (rows - 1) * stride + padded) * logits_TV.itemsize
+    return padded if end <= logits_TV.untyped_storage().nbytes() else vocab
+
+
 class Score(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        _, logprobs, entropy, log_sums = pick(logits, scale, targets)
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, scale: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+        _, logprobs, entropy, log_sums = pick(logits[:, :vocab], scale, targets)
+        ctx.vocab = vocab
         ctx.save_for_backward(logits, scale, targets, entropy, log_sums)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         logits, *saved = ctx.saved_tensors
-        gradient, (rows, vocab) = logits.new_empty(logits.shape), logits.shape
+        gradient, (rows, width) = logits.new_empty(logits.shape), logits.shape
         tensors = logits, *saved, d_logprobs.contiguous(), d_entropy.contiguous(), gradient
-        _logit_gradients[rows, triton.cdiv(vocab, GRADIENT_BLOCK)](*tensors, logits.stride(0), vocab, GRADIENT_BLOCK)
-        return gradient, None, None
+        sizes = logits.stride(0), ctx.vocab, width, GRADIENT_BLOCK
+        _logit_gradients[rows, triton.cdiv(width, GRADIENT_BLOCK)](*tensors, *sizes)
+        return gradient, None, None, None

@@ -16,6 +16,7 @@ import httpx
 import torch
 
 from treadle.chat import Chat
+from treadle.device import card_of, choose_dtype, dtype_name
 from treadle.errors import TreadleError
 from treadle.hub import model_folder
 from treadle.remote.vllm.config import KEY_VARIABLE, VllmConfig, flag_name
@@ -85,6 +86,8 @@ class Launched:
             port = probe.getsockname()[1]
         self.url, self.key, self._log = f"http://127.0.0.1:{port}", secrets.token_hex(16), scratch / "vllm.log"
         cuda = torch.cuda.is_available() or bool(config.devices)
+        if dtype == "auto" and torch.cuda.is_available():
+            dtype = dtype_name(choose_dtype(dtype, card_of(torch.device("cuda"))))
         flags = server_flags(chat, config, lora_rank, dtype, cuda)
         self.untied = (
             None if cuda or lora_rank or not is_tied(chat.model) else untied_copy(chat.model, scratch / "model")

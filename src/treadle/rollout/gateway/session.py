@@ -14,6 +14,7 @@ from treadle.chat_api.calls import Reply
 from treadle.chat_api.completion import read_reply
 from treadle.chat_api.prompts import TooLong, tokenized
 from treadle.chat_api.refusals import NotFound, Refusal
+from treadle.errors import ExceedsCache
 from treadle.rollout.gateway.programs import AgentFailure
 from treadle.rollout.gateway.rows import History, Row, Rows
 from treadle.rollout.transcript import Transcript
@@ -168,6 +169,8 @@ class Session:
         self._sampling += 1
         try:
             return await self.player.sample(prompt, params)
+        except ExceedsCache as full:
+            self._reach("token_limit", str(full))
         except Exception as error:
             if not self._over.done():
                 self._over.set_result(error)

@@ -1,0 +1,114 @@
+"""Makes the passes of one call of a learner. Nothing is read back from the device until the last has been queued."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.device import make_current, on_device_thread, repeatable_sums
+from treadle.learner.packing import Pack
+from treadle.learner.policy import Policy
+from treadle.learner.scoring import Computed, compute_stem, score_pack
+from treadle.learner.stems import Stem, Work
+from treadle.model.routes import RouteCounts, routing_metrics
+from treadle.model.weights import AnyDecoder
+from treadle.types import Loss, PassResult, Row
+
+Held = tuple[Computed, ...]
+
+
+class Passes:
+    def __init__(
+        self, policy: Policy | AnyDecoder, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float = 1.0
+    ) -> None:
+        """A pass with more than `kept` tokens in memory is recomputed. Gradients come out times `scale`."""
+        self._policy, self._rows, self._loss, self._kept, self._scale = policy, rows, loss, kept, scale
+        self._decoder = policy.decoder if isinstance(policy, Policy) else policy
+        self._scores: list[tuple[Pack, Tensor]] = []
+        self._metrics: list[tuple[str, Tensor]] = []
+        self._counts: list[RouteCounts] = []
+        self.computed = self.recomputed = 0
+
+    def run(self, work: Work, held: Held = ()) -> None:
+        for pack in work.packs:
+            self.score(pack, held)
+        for stem in work.stems:
+            with self.holding(stem, held) as longer:
+                self.run(stem.work, longer)
+
+    @on_device_thread
+    def score(self, pack: Pack, held: Held) -> None:
+        with self._computing():
+            scores, counts = score_pack(self._policy, pack, self._rows, self._count(pack, len(pack.tree.ends)), held)
+            if self._loss is not None:
+                with repeatable_sums(self._decoder.ops.exact):
+                    value, metrics = self._loss(scores)
+                    (value if self._scale == 1 else value * self._scale).backward()
+                self._metrics += [(name, metric.detach()) for name, metric in {"loss": value, **metrics}.items()]
+        outputs = [each for each in (scores.logprobs, scores.entropy, scores.values) if each is not None]
+        self._scores.append((pack, torch.stack([each.detach() for each in outputs])))
+        self._counts += filter(None, [counts])
+
+    @contextmanager
+    def holding(self, stem: Stem, held: Held) -> Iterator[Held]:
+        computed = self._begin(stem, held)
+        gathering = computed.detached()
+        yield (*held, gathering)
+        if self._loss is not None:
+            self._finish(computed, gathering)
+
+    @on_device_thread
+    def result(self) -> PassResult:
+        aligned = [[np.zeros(len(row.tokens), np.float32) for row in self._rows] for _ in range(3)]
+        if self._scores:
+            indices = [index for pack, _ in self._scores for index in pack.rows]
+            flat = torch.cat([outputs for _, outputs in self._scores], 1).cpu().numpy()
+            bounds = np.cumsum([self._rows[index].mask.sum() for index in indices])[:-1]
+            for arrays, values in zip(aligned, flat, strict=False):
+                for index, own in zip(indices, np.split(values, bounds), strict=True):
+                    arrays[index][self._rows[index].mask] = own
+        metrics: dict[str, float] = Counter()  # type: ignore[assignment]
+        for name, metric in self._metrics:
+            metrics[name] += float(metric)
+        return PassResult(
+            logprobs=aligned[0],
+            entropy=aligned[1],
+            values=aligned[2],
+            metrics=metrics,
+            routing=routing_metrics(self._counts) if self._counts else {},
+            computed_tokens=self.computed,
+        )
+
+    @on_device_thread
+    def _begin(self, stem: Stem, held: Held) -> Computed:
+        with self._computing():
+            recompute = self._count(stem.pack, stem.work.most_tokens())
+            computed, counts = compute_stem(self._policy, stem.pack, self._rows, recompute, held)
+        self._counts += filter(None, [counts])
+        return computed
+
+    @on_device_thread
+    def _finish(self, computed: Computed, gathering: Computed) -> None:
+        # The states go in even with no gradient of their own: a sharded model gathers its weights as they pass.
+        if gathering.states.grad is None and gathering.states.requires_grad:
+            gathering.states.grad = torch.zeros_like(gathering.states)
+        pairs = zip(computed.tensors(), gathering.tensors(), strict=True)
+        if reached := [(output, leaf.grad) for output, leaf in pairs if leaf.grad is not None]:
+            with self._computing(), repeatable_sums(self._decoder.ops.exact):
+                torch.autograd.backward([output for output, _ in reached], [gradient for _, gradient in reached])
+
+    def _count(self, pack: Pack, in_memory: int) -> bool:
+        """Counts a pass, and says whether it is recomputed."""
+        recompute = self._loss is not None and in_memory > self._kept
+        self.computed += len(pack.tokens)
+        self.recomputed += len(pack.tokens) * recompute
+        return recompute
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        make_current(self._decoder.device)
+        with torch.set_grad_enabled(self._loss is not None):
+            yield

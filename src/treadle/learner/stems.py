@@ -1,0 +1,79 @@
+"""Plans the passes over some rows, so that a prefix is computed once even if its rows need several packs.
+
+Such a prefix is a stem. It has a forward pass of its own, its keys and values are held while its rows' packs run, and
+its backward pass comes last, with the gradients that they left.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from treadle.learner.packing import PACK_OVERHEAD, Pack, Walk, build_pack
+from treadle.types import Row
+
+DEEPEST = 32
+"""How many forks down a stem is looked for."""
+
+
+@dataclass(eq=False)
+class Work:
+    packs: list[Pack] = field(default_factory=list)
+    stems: "list[Stem]" = field(default_factory=list)
+
+    def passes(self) -> Iterator[Pack]:
+        yield from self.packs
+        for stem in self.stems:
+            yield stem.pack
+            yield from stem.work.passes()
+
+    def most_tokens(self) -> int:
+        """The most that are in memory at once, held ones included."""
+        return max((len(pack.tree.ends) for pack in self.passes()), default=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Stem:
+    pack: Pack
+    """The prefix, as the start of one of its rows."""
+    work: Work
+
+
+def plan_work(rows: Sequence[Row], budget: int, *, holds: bool = True) -> Work:
+    """A model that `holds` no keys between passes gets packs with room for branches on top of a long prefix."""
+    return _plan(Walk.of(rows), budget, 0, holds, DEEPEST)
+
+
+def room_after(held: int, budget: int) -> int:
+    """The tokens that a pack may compute. A long stem must not leave its rows to go one by one."""
+    return max(budget - held, budget // 4, 1)
+
+
+def _plan(walk: Walk, budget: int, held: int, holds: bool, depth: int) -> Work:
+    work, packed = Work(), 0
+    for start, stop, end, left in _find_stems(walk, 0, len(walk), budget, held, depth):
+        work.packs += walk[packed:start].packs(room_after(held, budget), held) if packed < start else []
+        own, packed = walk[start:stop], stop
+        if holds:
+            prefix = build_pack(own.order[:1], [own.inputs[0][:end]], [held])
+            work.stems.append(Stem(prefix, _plan(own, budget, end, holds, left)))
+        else:
+            work.packs += own.packs(max(budget, 2 * end))
+    work.packs += walk[packed:].packs(room_after(held, budget), held) if packed < len(walk) else []
+    return work
+
+
+def _find_stems(
+    walk: Walk, start: int, stop: int, budget: int, held: int, depth: int
+) -> Iterator[tuple[int, int, int, int]]:
+    """Runs of rows that are worth a stem, each with where the stem ends and the depth that is left below it."""
+    part, room = walk[start:stop], room_after(held, budget)
+    if len(part) < 2 or not depth or sum(map(len, part.inputs)) - sum(part.shared) - held <= room:
+        return
+    common = min(part.shared[1:])
+    end = min(common, min(map(len, part.inputs)) - 1)  # Each row keeps a token for its own pack.
+    if end > held and (end - held) * (len(part.cuts(room, held)) - 2) > min(PACK_OVERHEAD, budget // 32):
+        yield start, stop, end, depth - 1
+        return
+    forks = [start + at for at, shared in enumerate(part.shared) if not at or shared == common]
+    for first, last in pairwise([*forks, stop]):
+        yield from _find_stems(walk, first, last, budget, held, depth - 1)

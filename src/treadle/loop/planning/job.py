@@ -1,0 +1,121 @@
+"""What a plan is made from: a run's model and rows, and the place where it is to run."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from treadle.cards import GIB, Card
+from treadle.chat import Chat
+from treadle.device import card_of, choose_device, free_memory, total_memory
+from treadle.loop.config import Config
+from treadle.loop.config_files import load_config
+from treadle.loop.inputs import Inputs
+from treadle.loop.planning.shape import Shape, read_shape
+from treadle.model.config import LoraConfig
+
+CONTEXT_BYTES = int(0.75 * GIB)
+"""What the driver, the kernels' code and the libraries' workspaces take on a card."""
+CARD_SHARE, HOST_SHARE = 0.92, 0.8
+"""The rest is left for the gaps between blocks, and on a host for other programs."""
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    device: torch.device
+    card: Card | None
+    room: float
+    """The bytes that sizes are chosen for."""
+    most: float
+    """A run that needs more cannot start. A host can take memory back from its caches, so this may exceed `room`."""
+
+    @classmethod
+    def here(cls, config: Config) -> Self:
+        device = choose_device(config.device, exact=config.deterministic)
+        card, free, total = card_of(device), free_memory(device), total_memory(device)
+        # Packs decide the order of the gradient's sum, so an exact run must not go by what happens to be free.
+        if card is None:
+            return cls(str(device), device, None, total / 2 if config.deterministic else free * HOST_SHARE, total)
+        most = min(free, total - CONTEXT_BYTES) * CARD_SHARE
+        return cls(card.name, device, card, cls.on(card).room if config.deterministic else most, most)
+
+    @classmethod
+    def on(cls, card: Card) -> Self:
+        """A card that is not here."""
+        room = max(card.memory - CONTEXT_BYTES, 0) * CARD_SHARE
+        return cls(card.name, torch.device("meta"), card, room, room)
+
+    def unbounded(self) -> Self:
+        return replace(self, room=math.inf, most=math.inf)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Every prompt is taken to be the longest, and every answer to reach its limit."""
+
+    config: Config
+    chat: Chat
+    shape: Shape
+    lengths: list[int]
+    """Of the training prompts, or of the whole rows if the run is supervised."""
+    eval_lengths: list[int]
+    teacher: int = 0
+    """The teacher's parameters, if the run has yet to load them."""
+    cap: int | None = None
+    """Where the plan cuts episodes that have no limit of their own."""
+
+    @classmethod
+    def of(cls, config: Config, inputs: Inputs, teacher: Chat | None = None, opening: int = 0) -> Self:
+        """`opening` is how many tokens the environment is known to add to a prompt."""
+        return cls(
+            config=config,
+            chat=inputs.chat,
+            shape=read_shape(inputs.chat, config.lora),
+            lengths=[length + opening for length in inputs.lengths],
+            eval_lengths=inputs.eval_lengths,
+            teacher=read_shape(teacher, LoraConfig(rank=0)).parameters if teacher else 0,
+        )
+
+    def changed(self, settings: dict[str, Any]) -> Self:
+        config = load_config(self.config, settings)
+        shape = self.shape if config.lora == self.config.lora else read_shape(self.chat, config.lora)
+        limit = config.rollout.max_prompt_tokens or self.chat.context
+        return replace(self, config=config, shape=shape, lengths=[n for n in self.lengths if n <= limit])
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether only the model's context bounds an episode."""
+        config = self.config
+        return bool(config.environment.kind and not config.rollout.max_episode_tokens and not self.supervised)
+
+    @property
+    def supervised(self) -> bool:
+        return self.config.algorithm.supervised
+
+    @property
+    def prompt(self) -> int:
+        return min(max(self.lengths), self.row)
+
+    @property
+    def first_turn(self) -> int:
+        """The longest prompt with one whole answer."""
+        return self._bounded(max(self.lengths) + self.config.rollout.max_tokens)
+
+    @property
+    def row(self) -> int:
+        if self.supervised:
+            return max(self.lengths)
+        return self._bounded(self.cap or self.chat.context) if self.config.environment.kind else self.first_turn
+
+    @property
+    def eval_row(self) -> int:
+        """The same as `first_turn`, in the evaluation sets that are sampled."""
+        config = self.config
+        if not (self.eval_lengths and config.grades_evaluations):
+            return 0
+        return self._bounded(max(self.eval_lengths) + (config.eval.max_tokens or config.rollout.max_tokens))
+
+    def _bounded(self, tokens: int) -> int:
+        return min(tokens, self.chat.context, self.config.rollout.max_episode_tokens or tokens)

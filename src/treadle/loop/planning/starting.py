@@ -1,0 +1,55 @@
+"""The plan of a run that is about to start, and the settings of its workers that follow from it."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+from treadle.chat import Chat
+from treadle.cluster.setup import Setup
+from treadle.device import choose_dtype
+from treadle.engine.pages import PAGE_TOKENS
+from treadle.loop.config import Config
+from treadle.loop.inputs import Inputs
+from treadle.loop.planning.job import Job, Place
+from treadle.loop.planning.plan import Plan, make_plan, trains_in_place
+from treadle.loop.planning.telling import gib, refusal
+from treadle.rollout.episode import Player
+from treadle.types import Sampler
+
+log = logging.getLogger(__name__)
+
+
+def plan_here(config: Config, inputs: Inputs, teacher: Chat | None = None) -> Plan | None:
+    """Refuses a run that cannot fit. None if its model lives in other processes, on devices that are not known."""
+    if config.server or config.cluster:
+        return None
+    plan = make_plan(Job.of(config, inputs, teacher), Place.here(config))
+    # What transformers keeps of a pass is only guessed, so only its weights can stop a run.
+    certain = plan.job.shape.native or sum(plan.processes[0].lasting.values()) > plan.place.most
+    if certain and not plan.fits:
+        raise refusal(plan)
+    if plan.needed > plan.place.room and not config.deterministic:
+        log.warning("The run may need %s, and only %s is free for it.", gib(plan.needed), gib(plan.place.room))
+    if plan.job.cap:
+        log.warning("Episodes are cut at %d tokens: longer ones would not fit on %s.", plan.job.cap, plan.place.name)
+    return plan
+
+
+def planned_setup(setup: Setup, plan: Plan) -> Setup:
+    setup = replace(setup, in_place=trains_in_place(plan.job))
+    if not plan.binds:
+        return setup
+    (process,), engine, config = plan.processes, setup.engine, plan.job.config
+    if process.cache_tokens and not engine.cache_mb:
+        dtype = choose_dtype(config.dtype if engine.dtype == "auto" else engine.dtype, plan.place.card)
+        size = (process.cache_tokens + PAGE_TOKENS / 2) * plan.job.shape.keys_and_values * dtype.itemsize
+        engine = engine.model_copy(update={"cache_mb": size / 2**20})
+    return replace(setup, engine=engine, pass_limits=process.limits)
+
+
+def planned_inputs(inputs: Inputs, plan: Plan | None) -> Inputs:
+    return replace(inputs, player=partial(_capped, inputs, plan.job.cap)) if plan and plan.job.cap else inputs
+
+
+def _capped(inputs: Inputs, cap: int, sampler: Sampler) -> Player:
+    return replace(inputs.player(sampler), max_episode_tokens=cap)

@@ -1,0 +1,184 @@
+"""Chooses each operator alone: the first implementation for the device that agrees with the plain one."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.cards import Card
+from treadle.device import card_of, is_out_of_memory
+from treadle.errors import TreadleError
+from treadle.ops.cpu import CpuOps
+from treadle.ops.cpu.compiled import CompiledOps
+from treadle.ops.cpu.compiler import BuildError, build_kernels
+from treadle.ops.cpu.exact import ExactCpuOps
+from treadle.ops.reference import Ops
+from treadle.ops.sdpa import SdpaOps
+from treadle.ops.trial import Sizes, disagreement
+
+log = logging.getLogger(__name__)
+
+OPERATORS = {
+    "norm": ("rms_norm",),
+    "activation": ("swiglu",),
+    "rope": ("rope", "waves"),
+    "linear": ("linear", "for_sampling"),
+    "experts": ("grouped_linear",),
+    "cache_write": ("rope_into_cache",),
+    "prefill": ("paged_attention",),
+    "decode": ("decoding_attention",),
+    "tree_attention": ("tree_attention",),
+    "draw": ("draw",),
+    "logprobs": ("score", "head_logprobs"),
+}
+"""The methods of `Ops` that make up each operator."""
+
+Candidates = dict[str, list[Ops]]
+"""For each operator, its implementations from the quickest on. The plain one follows them."""
+
+_verdicts: dict[tuple[object, ...], str | None] = {}
+
+
+@dataclass(frozen=True)
+class Choice:
+    ops: Ops
+    faults: tuple[str, ...] = ()
+    """Why each quicker implementation was passed over."""
+
+
+class Resolved(Ops):
+    """Operators that each come from an implementation of their own."""
+
+    def __init__(self, choices: Mapping[str, Choice], exact: bool = False) -> None:
+        self.choices, self.exact = choices, exact
+        for operator, choice in choices.items():
+            for method in OPERATORS[operator]:
+                setattr(self, method, getattr(choice.ops, method))
+        # The plain product of experts reads their sizes back to the host. The other plain operators never wait.
+        self.graphs = "decode" in choices and all(choices[o].ops.graphs for o in {"decode", "experts"} & {*choices})
+
+    def prepare(self, constants: Iterable[Tensor]) -> None:
+        weights = list(constants)
+        for operator, axes in (("linear", 2), ("experts", 3)):
+            if operator in self.choices:
+                self.choices[operator].ops.prepare(weight for weight in weights if weight.ndim == axes)
+
+
+def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Sizes, *, exact: bool = False) -> Resolved:
+    """The fastest that work here. Exact ones have no slower stand-in, so without them it raises."""
+    candidates, lack = candidates_for(device, card_of(device), dtype, sizes, exact)
+    if lack and exact:
+        raise TreadleError(f"deterministic = true cannot be kept: {lack}.")
+    resolved = resolve(candidates, sizes, device, dtype, exact, lack)
+    _announce(resolved.choices, lack)
+    return resolved
+
+
+def candidates_for(
+    device: torch.device, card: Card | None, dtype: torch.dtype, sizes: Sizes, exact: bool
+) -> tuple[Candidates, str | None]:
+    """Also returns why the device's own kernels are missing altogether, if they are."""
+    operators = [name for name in OPERATORS if name != "experts" or sizes.experts]
+    if card:
+        return _for_card(operators, card, dtype, sizes, exact)
+    operators.remove("decode")
+    if device.type != "cpu":
+        sdpa = {name: [SdpaOps()] for name in ("prefill", "tree_attention")}
+        return {name: [*sdpa.get(name, [])] for name in operators}, "it needs a CPU or CUDA" if exact else None
+    ranked: list[Ops] = [] if exact else [CpuOps()]
+    lack = 'on a CPU it needs dtype = "float32"' if exact and dtype != torch.float32 else None
+    if dtype == torch.float32:
+        try:
+            ranked.insert(0, (ExactCpuOps if exact else CompiledOps)(build_kernels()))
+        except BuildError as error:
+            lack = f"the CPU kernels need a C compiler, such as gcc or clang ({error})"
+    return dict.fromkeys(operators, ranked), lack
+
+
+def _for_card(
+    operators: Sequence[str], card: Card, dtype: torch.dtype, sizes: Sizes, exact: bool
+) -> tuple[Candidates, str | None]:
+    flash = dtype.itemsize == 2 and not card.before_ampere and sizes.head_width <= 256
+    fallbacks = {name: [] if exact else [SdpaOps(flash=flash)] for name in ("prefill", "tree_attention")}
+    try:
+        from treadle.ops.gpu.fused import FusedOps
+    except ImportError as error:
+        return {name: [*fallbacks.get(name, [])] for name in operators}, f"the GPU kernels need Triton ({error})"
+    fused = FusedOps(card, exact=exact)
+    candidates: Candidates = {name: [fused, *fallbacks.get(name, [])] for name in operators}
+    if exact:
+        return candidates, None
+    if flash:
+        candidates["tree_attention"].insert(0, FusedOps(card, flash=True))
+    elif card.before_ampere:
+        candidates["tree_attention"].reverse()
+    if sizes.experts and card.arch == "sm_90" and dtype == torch.bfloat16:
+        candidates["experts"].insert(0, FusedOps(card, grouped_mm=True))
+    return candidates, None
+
+
+def resolve(
+    candidates: Candidates, sizes: Sizes, device: torch.device, dtype: torch.dtype, exact: bool, lack: str | None = None
+) -> Resolved:
+    choices = {}
+    for operator, ranked in candidates.items():
+        chosen, faults = Ops(), [lack] if lack else []
+        for ops in ranked:
+            if (fault := _fault(ops, operator, sizes, device, dtype)) is None:
+                chosen = ops
+                break
+            if exact:
+                raise TreadleError(f"deterministic = true cannot be kept: for {operator}, {fault}.")
+            faults.append(fault)
+        choices[operator] = Choice(chosen, tuple(faults))
+    return Resolved(choices, exact)
+
+
+def _fault(ops: Ops, operator: str, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> str | None:
+    key = type(ops), ops.name, operator, sizes, device, dtype
+    if key not in _verdicts:
+        try:
+            with torch.inference_mode(False):
+                wrong = disagreement(ops, operator, sizes, device, dtype)
+            _verdicts[key] = wrong and f"{ops.name} disagrees with the plain operator: {wrong}"
+        except Exception as error:  # Triton may lack a C compiler or not know this card, and a tile may not fit.
+            if is_out_of_memory(error):
+                raise
+            cause = str(error).strip().rstrip(".").rpartition("\n")[2]
+            _verdicts[key] = f"{ops.name} did not run ({type(error).__name__}: {cause})"
+    return _verdicts[key]
+
+
+def _announce(choices: Mapping[str, Choice], lack: str | None) -> None:
+    if lack:
+        log.warning("Every step will be slower: %s.", lack)
+    by_fault: dict[str, list[str]] = {}
+    for operator, choice in choices.items():
+        if faults := [fault for fault in choice.faults if fault != lack]:
+            by_fault.setdefault("; ".join(faults), []).append(f"{operator} falls back to {choice.ops.name}")
+    for fault, fallen in by_fault.items():
+        log.warning("A KERNEL IS OFF, so steps will be slower: %s, because %s.", ", ".join(fallen), fault)
+
+
+def describe(ops: Ops) -> dict[str, str]:
+    """The implementation of each operator, by name."""
+    if isinstance(ops, Resolved):
+        return {operator: choice.ops.name for operator, choice in ops.choices.items()}
+    return {operator: ops.name for operator in OPERATORS if operator != "decode" or ops.graphs}
+
+
+def kernel_report(ops: Ops) -> dict[str, Any]:
+    choices = ops.choices if isinstance(ops, Resolved) else {}
+    faults = {operator: list(choice.faults) for operator, choice in choices.items() if choice.faults}
+    return {"operators": describe(ops), "passed_over": faults, "graphs": ops.graphs}
+
+
+def in_words(operators: Mapping[str, str]) -> str:
+    """As in "triton, and sdpa for tree_attention"."""
+    (usual, _), *others = Counter(operators.values()).most_common()
+    exceptions = (f"{name} for {', '.join(o for o, own in operators.items() if own == name)}" for name, _ in others)
+    return ", and ".join([usual, *exceptions])

@@ -1,0 +1,177 @@
+"""The memory plan as users meet it: in `--dry-run --gpu`, at the start of a run, and in the run's folder."""
+
+import json
+import logging
+import random
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import model_shapes
+import pytest
+import runs
+import torch
+
+import treadle
+from treadle import TreadleError
+from treadle.cards import GIB, find_card
+from treadle.loop.config import Config
+from treadle.loop.config_files import load_config
+from treadle.loop.inputs import load_inputs
+from treadle.loop.planning.job import Job, Place
+from treadle.loop.planning.plan import make_plan
+
+PEAK = "import resource, sys; from treadle.cli import main; main(sys.argv[1:]); print(resource.getrusage(0).ru_maxrss)"
+CHATTY = """
+import treadle
+class Chatty:
+    def __init__(self, task): pass
+    async def reset(self): return "go"
+    async def step(self, action): return treadle.Step(reward=len(set(action.text)), observation="and so on " * 5)
+    async def close(self): pass
+"""
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("8b")
+    model_shapes.write_shape(folder, "qwen3-8b")
+    config = {"model": str(folder), "reward": "exact", "out": str(folder / "run")}
+    return runs.write_toml(
+        folder / "run.toml", config | {"data": {"train": model_shapes.write_prompts(folder, 384, 4)}}
+    )
+
+
+def room_for(monkeypatch, size):
+    monkeypatch.setattr(Place, "here", lambda _: Place("cpu", torch.device("cpu"), None, size, size))
+
+
+def device_record(config):
+    return json.loads(Path(config["out"], "device.json").read_text())
+
+
+def test_an_8b_model_with_16k_rows_is_planned_into_80_gb_in_little_memory(large):
+    flags = ["train", large, "--dry-run", "--gpu", "A100-80", "--rollout.max-tokens", "16000"]
+    said = subprocess.run([sys.executable, "-c", PEAK, *flags], capture_output=True, text=True, check=True).stdout
+    assert "8,190,735,360 parameters" in said and "rows of 16384 tokens" in said and "it should fit" in said
+    assert int(said.split()[-1]) * 1024 < 2 * GIB
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--gpu H100 --lora.rank 0", "--lora.rank 16"),
+        ("--gpu A100-40 --rollout.max-tokens 16000 --learner.recompute false", "--learner.recompute auto"),
+        ("--gpu L4 --rollout.max-tokens 30000", "--rollout.max-tokens"),
+        ("--gpu 24GiB --dtype float32 --lora.rank 0", "--dtype auto --lora.rank 16"),
+        ("--gpu H100 --engine.cache-mb 20", "--engine.cache-mb"),
+        ("--gpu T4", "a larger card, such as the L4"),
+    ],
+)
+def test_each_remedy_for_a_run_that_cannot_fit_works(command, large, flags, expected):
+    status, shown, said = command("train", large, "--dry-run", *flags.split())
+    offered = [line.strip() for line in said.partition("any one of:")[2].strip().splitlines()]
+    assert status == 1 and "GiB  weights" in shown and any(line.startswith(expected) for line in offered)
+    for remedy in offered:
+        words = ["--gpu", remedy.split()[-1]] if "card" in remedy else shlex.split(remedy.partition(" (")[0])
+        settings = dict(zip(*[iter(flags.split() + words)] * 2, strict=True))
+        assert command("train", large, "--dry-run", *(word for pair in settings.items() for word in pair))[0] == 0
+
+
+def test_the_plan_fits_wherever_the_leanest_settings_would(large):
+    config, generator, verdicts = load_config(large), random.Random(0), []
+    with load_inputs(config) as inputs:
+        base = Job.of(config, inputs)
+    for _ in range(150):
+        rollout = {"max_tokens": 2 ** generator.randint(4, 14), "group_size": generator.choice([2, 8, 16])}
+        job = replace(base.changed({"rollout": rollout}), lengths=[int(2 ** generator.uniform(4, 14))])
+        place, lean = Place.on(find_card(f"{generator.uniform(18, 40):.1f}GiB")), {"token_budget": 1, "recompute": True}
+        verdicts.append(make_plan(job, place).fits)
+        assert verdicts[-1] == make_plan(job.changed({"learner": lean}), place).fits, (rollout, job.lengths, place)
+    assert 20 < sum(verdicts) < 145
+
+
+def test_a_t4_computes_in_float16(command, run_config, tmp_path):
+    config = runs.write_toml(tmp_path / "run.toml", run_config | {"device": "auto"})
+    assert "Memory on T4 in float16" in command("train", config, "--dry-run", "--gpu", "t4")[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "gibibytes"), [("rtx 4090", 23.5), ("a100-80gb", 79.1), ("24 GiB", 24), ("8GB", 7.45)]
+)
+def test_a_card_is_found_as_people_write_it(name, gibibytes):
+    assert find_card(name).memory / GIB == pytest.approx(gibibytes, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dry-run --gpu H101", "Did you mean 'H100'?"),
+        ("--dry-run --gpu 0GiB", "A size such as 24GiB"),
+        ("--gpu H100", "needs --dry-run"),
+        ("--dry-run --gpu H100", "device is 'cpu'"),
+    ],
+)
+def test_a_bad_gpu_flag_is_explained(command, run_config, tmp_path, flags, message):
+    status, _, said = command("train", runs.write_toml(tmp_path / "run.toml", run_config), *flags.split())
+    assert status == 1 and message in said
+
+
+def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_looked_for(large, monkeypatch):
+    room_for(monkeypatch, 16 * GIB)
+    with pytest.raises(TreadleError, match=r"(?s)does not fit on cpu.*30.51 GiB  weights.*a smaller model"):
+        treadle.train(large)
+
+
+def test_a_run_says_and_records_its_kernels_and_its_plan(run_config, caplog):
+    with caplog.at_level(logging.INFO):
+        run = treadle.train(run_config, {"steps": 1})
+    record, (line,) = device_record(run_config), runs.steps(run)
+    assert "Kernels: C." in caplog.text and "none are recomputed" in caplog.text
+    assert (record["format"], record["device"], record["plan"]["pass_tokens"]) == (1, "cpu", 1280)
+    assert set(record["learners"][0]["operators"].values()) == {"C"} and not record["samplers"][0]["graphs"]
+    assert line["engine/in_graphs"] == line["engine/preemptions"] == line["memory/recomputed"] == 0
+
+
+def test_a_tight_run_recomputes_and_learns_the_same(run_config, tmp_path, monkeypatch):
+    run_config["rollout"] |= {"max_tokens": 200, "prompts": 2}
+    roomy = treadle.train(run_config, {"steps": 2, "out": str(tmp_path / "roomy")})
+    room_for(monkeypatch, 2.2e6)
+    tight = treadle.train(run_config, {"steps": 2})
+    assert device_record(run_config)["plan"]["recomputes_above"] < 200
+    assert runs.steps(tight)[0]["memory/recomputed"] > 0
+    assert runs.consumed(tight.path) == runs.consumed(roomy.path)
+    assert [line["train/grad_norm"] for line in tight.metrics] == pytest.approx(
+        [line["train/grad_norm"] for line in roomy.metrics], rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("limited_by", ["the plan", "the cache"])
+def test_episodes_that_outgrow_the_memory_are_cut_and_the_run_goes_on(
+    run_config, tmp_path, monkeypatch, caplog, limited_by
+):
+    (tmp_path / "chatty.py").write_text(CHATTY)
+    settings = {"steps": 1, "environment.use": f"{tmp_path}/chatty.py:Chatty", "reward": None, "rollout.prompts": 1}
+    settings["rollout.stop"] = list("abcdefghijklmnopqrstuvwxyz\ufffd")
+    settings["rollout.max_tokens"] = 40
+    if limited_by == "the plan":
+        room_for(monkeypatch, 3.5e6)
+    else:
+        settings["engine.cache_mb"] = 0.125
+    (line,) = runs.steps(treadle.train(run_config, settings))
+    assert re.search("Episodes are cut at 256 tokens", caplog.text) and line["episodes/ended/token_limit"] == 1
+    assert 200 < max(len(each["tokens"]) for each in runs.records(run_config["out"])) < 256 + 60
+
+
+def test_a_stored_config_with_the_first_releases_defaults_still_opens(run_config):
+    once = {"learner": {"recompute": False}, "engine": {"prefill_tokens": 1024}, "device": "auto"}
+    for placed in ({"server": "http://127.0.0.1:1"}, {"vllm": {"launch": True}}):
+        assert Config.model_validate(run_config | once | placed).learner.recompute is False
+
+
+def test_recompute_is_still_a_bare_flag(command, run_config, tmp_path):
+    said = command("train", runs.write_toml(tmp_path / "run.toml", run_config), "--learner.recompute", "--dry-run")[1]
+    assert "all are recomputed" in said
