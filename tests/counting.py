@@ -115,7 +115,7 @@ def counting():
         patch.setattr(Graphs, "_capture", capture)
         patch.setattr("treadle.ops.reference.F", SimpleNamespace(**vars(F) | {"scaled_dot_product_attention": flash}))
         patch.setattr(
-            "treadle.ops.sdpa.causal_lower_right", lambda *_: SimpleNamespace()
+            "torch.nn.attention.bias.causal_lower_right", lambda *_: SimpleNamespace()
         )  # It cannot be made in a mode.
         patch.setattr(inspect.getmodule(torch.optim.Adam), "_device_dtype_check_for_fused", lambda *_, **__: None)
         patch.setattr(torch, "tensor", from_the_host)

@@ -110,6 +110,20 @@ def test_a_pass_that_runs_out_of_memory_is_made_again_smaller(tiny_model, caplog
     torch.testing.assert_close(gradient(tight), gradient(roomy), atol=1e-5, rtol=1e-3)
 
 
+def test_memory_that_runs_out_between_a_weight_and_its_master_doubles_no_gradient(tiny_folder, monkeypatch):
+    model, widen, failures = treadle.load_model(tiny_folder, device="cpu", dtype="bfloat16"), torch.Tensor.float, [1]
+
+    def failing(tensor):
+        return torch.empty(2**58) if tensor.shape == (32, 48) and failures and failures.pop() else widen(tensor)
+
+    norms = []
+    for learner in [treadle.LocalLearner(model, LoraConfig(rank=0)) for _ in range(2)]:
+        monkeypatch.setattr(torch.Tensor, "float", failing)
+        learner.forward_backward(ROWS[:1], loss)
+        norms.append(learner.optim_step(AdamStep()))
+    assert not failures and norms[0] == pytest.approx(norms[1], rel=1e-4)
+
+
 def test_memory_that_no_smaller_pass_saves_names_the_settings_and_loses_no_gradient(tiny_model):
     failed, spared = learner_of(tiny_model, recompute=False), learner_of(tiny_model, recompute=False)
     for learner in (failed, spared):

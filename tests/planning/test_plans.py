@@ -7,7 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import model_shapes
@@ -23,6 +23,7 @@ from treadle.loop.config_files import load_config
 from treadle.loop.inputs import load_inputs
 from treadle.loop.planning.job import Job, Place
 from treadle.loop.planning.plan import make_plan
+from treadle.loop.planning.starting import plan_cluster
 
 PEAK = "import resource, sys; from treadle.cli import main; main(sys.argv[1:]); print(resource.getrusage(0).ru_maxrss)"
 CHATTY = """
@@ -92,6 +93,41 @@ def test_the_plan_fits_wherever_the_leanest_settings_would(large):
         verdicts.append(make_plan(job, place).fits)
         assert verdicts[-1] == make_plan(job.changed({"learner": lean}), place).fits, (rollout, job.lengths, place)
     assert 20 < sum(verdicts) < 145
+
+
+def planned(large, place, **settings):
+    config = load_config(large, {key.replace("__", "."): value for key, value in settings.items()})
+    with load_inputs(load_config(large)) as inputs:
+        return make_plan(Job.of(config, inputs), place), config, inputs
+
+
+def test_an_exact_runs_passes_and_episodes_do_not_depend_on_what_is_free(large):
+    card, decided = Place.on(find_card("RTX4090"), exact=True), set()
+    for taken in (0, 0.5 * GIB, 1.5 * GIB):
+        place = replace(card, room=card.room - taken, most=card.most - taken)
+        plan, *_ = planned(large, place, deterministic=True, environment__tools=["submit"])
+        assert plan.fits and plan.job.cap
+        decided.add((plan.job.cap, plan.processes[0].limits))
+    assert len(decided) == 1
+
+
+@pytest.mark.parametrize("placed", [{"vllm__urls": ["http://127.0.0.1:1"]}, {"cluster__learners": 2}])
+def test_open_ended_episodes_are_cut_to_fit_wherever_they_are_sampled(large, placed):
+    plan, *_ = planned(large, Place.on(find_card("L4")), environment__tools=["submit"], **placed)
+    assert plan.fits and 640 < plan.job.cap < 40960
+
+
+def test_a_vllm_on_the_same_card_and_a_reference_policy_are_counted(large):
+    small, roomy = Place.on(find_card("L4")), Place.on(find_card("H200"))
+    assert not planned(large, small, vllm__launch=True)[0].fits and planned(large, roomy, vllm__launch=True)[0].fits
+    plan, *_ = planned(large, roomy, lora__rank=0, algorithm__kl_coef=0.1, warmup__data=load_config(large).data.train)
+    assert plan.processes[0].parts["reference policy"] == 6 * plan.job.shape.parameters
+
+
+def test_a_cluster_is_refused_by_the_cards_that_its_learners_report(large):
+    _, config, inputs = planned(large, Place.on(find_card("H100")), lora__rank=0, cluster__learners=2)
+    with pytest.raises(TreadleError, match=r"(?s)does not fit on A100-40.*Each of 2 learners"):
+        plan_cluster(config, inputs, {"learners": [{"card": asdict(find_card(name))} for name in ("H200", "A100-40")]})
 
 
 def test_a_t4_computes_in_float16(command, run_config, tmp_path):

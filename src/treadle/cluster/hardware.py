@@ -26,8 +26,10 @@ def announce(kernels: Kernels, on_card: bool) -> None:
     log.info("%s%s", said, f" CUDA graphs are {'on' if graphs else 'off'}." * (on_card and "samplers" in used))
 
 
-def usage(sampler: object, learner: PlannedLearner, device: torch.device) -> Metrics:
-    """Since the last call, of workers in this process."""
+def usage(sampler: object, learner: PlannedLearner, device: torch.device, exact: bool) -> Metrics:
+    """Since the last call, of workers in this process. An exact run's metrics repeat, so none may depend on timing."""
+    if exact:
+        return learner.usage()
     metrics = learner.usage() | (sampler_usage(sampler) if isinstance(sampler, NativeSampler) else {})
     if device.type == "cuda":
         metrics["memory/peak_gib"] = torch.cuda.max_memory_allocated(device) / 2**30

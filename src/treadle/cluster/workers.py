@@ -86,7 +86,7 @@ def start_workers(
             )
             sampler = stack.enter_context(closing(setup.start_sampler(chat, model, time_slice)))
             learners, samplers = [kernel_report(model.decoder.ops)], [sampler_kernels(sampler)]
-            usage = partial(hardware.usage, sampler, local, model.decoder.device)
+            usage = partial(hardware.usage, sampler, local, model.decoder.device, setup.deterministic)
         # A full collection would walk all of torch and transformers, which takes as long as a GPU's whole rollout.
         gc.freeze()
         stack.callback(gc.unfreeze)

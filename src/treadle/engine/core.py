@@ -77,7 +77,7 @@ class Engine(BaseEngine[Decoder]):
     def shrink(self) -> bool:
         scheduler, pages, prefill = self.scheduler, self.pool.size, self.scheduler.prefill_tokens
         longest = max((pages_for(sequence.request.max_length) for sequence in self._sequences()), default=1)
-        self._most_pages = min(pages, max(self.pool.touched * 3 // 4, longest))
+        self._most_pages = min(pages, max(pages * 3 // 4, longest))
         scheduler.prefill_tokens = min(prefill, max(prefill // 2, FEWEST_PREFILL_TOKENS))
         for sequence in scheduler.running[::-1]:
             scheduler.restart(sequence)

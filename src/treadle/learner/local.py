@@ -19,6 +19,7 @@ from treadle.errors import TreadleError, suggest
 from treadle.learner.activations import NEVER, PassLimits, pass_cost
 from treadle.learner.checks import check_rows
 from treadle.learner.config import LearnerConfig
+from treadle.learner.loss_scale import LossScale
 from treadle.learner.packing import pack_apart
 from treadle.learner.passes import Passes
 from treadle.learner.policy import Policy
@@ -120,6 +121,8 @@ class LocalLearner:
 
     def _run_within_range(self, rows: Sequence[Row], policy: Policy, loss: Loss) -> Passes:
         """In float16, a gradient that overflows is computed again at a lower scale."""
+        if policy.loss_scale and self._base.ops.exact:  # The scale is not saved, and a resumed run must repeat.
+            policy.loss_scale = LossScale()
         while True:
             passes = self._run_within_memory(rows, policy, loss)
             if (scale := policy.loss_scale) is None:

@@ -119,5 +119,6 @@ class MasterAdamW:
 
 def _move_gradient(reference: "weakref.ref[Tensor]", parameter: Tensor) -> None:
     if (master := reference()) is not None and parameter.grad is not None:
-        master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
-        parameter.grad = None
+        # Taken first: if memory runs out below, a retry must not find it there and add to it.
+        gradient, parameter.grad = parameter.grad, None
+        master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)

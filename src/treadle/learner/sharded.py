@@ -5,6 +5,7 @@ small, so every rank has them whole, and their gradients are summed once, before
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from treadle.chat import Chat
-from treadle.device import on_device_thread
+from treadle.device import card_of, on_device_thread
 from treadle.learner.activations import NEVER, PassLimits
 from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
@@ -66,7 +67,8 @@ class ShardedLearner(LocalLearner):
             yield from layout.gather(parameter, master if policy.adapter else master.to(self._base.dtype))
 
     def kernels(self) -> dict[str, Any]:
-        return kernel_report(self._base.ops)
+        card = card_of(self._base.device)
+        return kernel_report(self._base.ops) | {"card": card and asdict(card)}
 
     def version_and_alpha(self, adapter: str) -> tuple[int, float | None]:
         policy = self._policy(adapter)

@@ -156,11 +156,11 @@ def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None, 
     if unknown and config.device == "cuda":
         place = replace(Place.on(CARDS["H100"]), name="cuda")
     else:
-        place = Place.on(card) if card else Place.here(config)
+        place = Place.on(card, exact=config.deterministic) if card else Place.here(config)
     plan = make_plan(Job.of(config, inputs, teacher, opening), place.unbounded() if unknown else place)
     yield "\n" + "\n".join(telling.sizes(plan))
     if config.vllm.enabled:
-        yield "  vLLM takes its own share besides: see `gpu_memory_utilization` in vllm.options."
+        yield "  vLLM's weights and cache must fit in its own share: see `gpu_memory_utilization` in vllm.options."
     if not plan.job.shape.native:
         yield "  The model runs through transformers, so the size of a training pass is a guess."
     if unknown:

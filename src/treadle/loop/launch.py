@@ -139,12 +139,12 @@ def _train_from(
     # Imported late, so that bad input is reported without the wait for torch.
     from treadle.loop.feed import Feed
     from treadle.loop.planning import telling
-    from treadle.loop.planning.starting import planned_inputs
+    from treadle.loop.planning.starting import plan_cluster, with_episodes_cut
     from treadle.loop.profiling import Profiler
     from treadle.loop.trainer import Trainer
     from treadle.loop.workers import run_workers
 
-    rollout, algorithm, inputs = config.rollout, make_algorithm(config), planned_inputs(inputs, plan)
+    rollout, algorithm = config.rollout, make_algorithm(config)
     with contextlib.ExitStack() as stack:
 
         def closing(worker: _Closes) -> _Closes:
@@ -153,6 +153,8 @@ def _train_from(
 
         workers = closing(run_workers(config, inputs.chat, plan, value_head=value_head or algorithm.needs_value_head))
         sampler, learner = workers.sampler, workers.learner
+        plan = plan_cluster(config, inputs, workers.hardware) if workers.cluster else plan
+        playing, inputs = with_episodes_cut(config, inputs, plan)
         if plan and plan.binds:
             log.info("%s", telling.decisions(plan))
         reference = restore_policy(learner, config, folder, start, algorithm.needs_reference)
@@ -166,7 +168,7 @@ def _train_from(
         if workers.cluster and workers.cluster.plan.environments:
             from treadle.loop.crew import Crew
 
-            crew = closing(Crew(config, workers.cluster, cast(Any, sampler), queue))
+            crew = closing(Crew(playing, workers.cluster, cast(Any, sampler), queue))
         defaults = config.model, config.group_size, rollout.temperature
         link = crew.link if crew else closing(trainer_link(config.queue, queue, *defaults))
         background = closing(LoopThread("evaluation"))

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
 from treadle.device import upload
@@ -99,6 +98,8 @@ class _Call:
         queries, keys = len(q_THK), len(self._slots)
         k, v = k_SGK.index_select(0, self._slots), v_SGK.index_select(0, self._slots)
         if self._window is None:
+            from torch.nn.attention.bias import causal_lower_right  # It imports torch's compiler, which takes seconds.
+
             causal = causal_lower_right(0, 0)  # Given its real sizes, it would allocate a tensor of them.
             causal.seq_len_q, causal.seq_len_kv = queries, keys
             return masked_attention(q_THK, k, v, causal, self._scale, flash=self._flash)

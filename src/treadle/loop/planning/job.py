@@ -19,6 +19,7 @@ CONTEXT_BYTES = int(0.75 * GIB)
 """What the driver, the kernels' code and the libraries' workspaces take on a card."""
 CARD_SHARE, HOST_SHARE = 0.92, 0.8
 """The rest is left for the gaps between blocks, and on a host for other programs."""
+STEADY_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -30,25 +31,26 @@ class Place:
     """The bytes that sizes are chosen for."""
     most: float
     """A run that needs more cannot start. A host can take memory back from its caches, so this may exceed `room`."""
+    steady: float | None = None
+    """In an exact run, the room for all that decides its results, which must not go by what happens to be free."""
 
     @classmethod
     def here(cls, config: Config) -> Self:
         device = choose_device(config.device, exact=config.deterministic)
         card, free, total = card_of(device), free_memory(device), total_memory(device)
-        # Packs decide the order of the gradient's sum, so an exact run must not go by what happens to be free.
         if card is None:
-            return cls(str(device), device, None, total / 2 if config.deterministic else free * HOST_SHARE, total)
-        most = min(free, total - CONTEXT_BYTES) * CARD_SHARE
-        return cls(card.name, device, card, cls.on(card).room if config.deterministic else most, most)
+            return cls(str(device), device, None, free * HOST_SHARE, total, total / 2 if config.deterministic else None)
+        room = min(free, total - CONTEXT_BYTES) * CARD_SHARE
+        return replace(cls.on(card, exact=config.deterministic), device=device, room=room, most=room)
 
     @classmethod
-    def on(cls, card: Card) -> Self:
+    def on(cls, card: Card, *, exact: bool = False) -> Self:
         """A card that is not here."""
         room = max(card.memory - CONTEXT_BYTES, 0) * CARD_SHARE
-        return cls(card.name, torch.device("meta"), card, room, room)
+        return cls(card.name, torch.device("meta"), card, room, room, room * STEADY_SHARE if exact else None)
 
     def unbounded(self) -> Self:
-        return replace(self, room=math.inf, most=math.inf)
+        return replace(self, room=math.inf, most=math.inf, steady=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +109,9 @@ class Job:
     def row(self) -> int:
         if self.supervised:
             return max(self.lengths)
-        return self._bounded(self.cap or self.chat.context) if self.config.environment.kind else self.first_turn
+        # Too little is known of a model that transformers runs to cut its episodes, or to refuse it for their sake.
+        several_turns = self.config.environment.kind and (self.shape.native or not self.open_ended)
+        return self._bounded(self.cap or self.chat.context) if several_turns else self.first_turn
 
     @property
     def eval_row(self) -> int:

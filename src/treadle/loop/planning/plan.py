@@ -13,6 +13,7 @@ from treadle.learner.activations import FLOAT32, PassCost, PassLimits, largest, 
 from treadle.learner.stems import room_after
 from treadle.loop.assembly import make_algorithm
 from treadle.loop.planning.job import Job, Place
+from treadle.remote.vllm.config import SHARED_GPU, flag_name
 
 FLOAT16 = 2
 LOGIT_COPIES = 3
@@ -31,6 +32,8 @@ class Process:
     cache: float = 0
     sampling: float = 0
     """A sampler's own activations and logits."""
+    vllm: float = 0
+    """What a vLLM on the same card takes while it is awake."""
     takes_turns: bool = False
     limits: PassLimits | None = None
     cache_tokens: int = 0
@@ -39,12 +42,14 @@ class Process:
     def parts(self) -> dict[str, float]:
         passing = {"gradients": self.gradients, "training pass": self.activations, "KV cache": self.cache}
         return {
-            name: size for name, size in (self.lasting | passing | {"sampling step": self.sampling}).items() if size
+            name: size
+            for name, size in (self.lasting | passing | {"sampling step": self.sampling, "vLLM": self.vllm}).items()
+            if size
         }
 
     @property
     def peak(self) -> float:
-        phases = self.gradients + self.activations, self.cache + self.sampling
+        phases = self.gradients + self.activations, self.cache + self.sampling + self.vllm
         return sum(self.lasting.values()) + (max(phases) if self.takes_turns else sum(phases))
 
 
@@ -80,11 +85,12 @@ class Plan:
 
 def make_plan(job: Job, place: Place) -> Plan:
     """Episodes that have no limit of their own get the longest that fits."""
-    plan = _plan(job, place)
-    if plan.fits or not (job.open_ended and plan.binds):
-        return plan
-    longest = largest(lambda tokens: _plan(replace(job, cap=tokens), place).needed <= place.most, job.row)
-    return _plan(replace(job, cap=max(longest // 256 * 256, job.first_turn)), place)
+    if not (job.open_ended and job.shape.native):
+        return _plan(job, place)
+    limit = place.steady if place.steady and place.card else place.most
+    bounded = replace(place, room=limit, most=limit)
+    longest = largest(lambda tokens: _plan(replace(job, cap=tokens), bounded).needed <= limit, job.row)
+    return _plan(job if longest == job.row else replace(job, cap=max(longest // 256 * 256, job.first_turn)), place)
 
 
 def trains_in_place(job: Job) -> bool:
@@ -98,12 +104,12 @@ def _plan(job: Job, place: Place) -> Plan:
     config, cluster, sizes = job.config, job.config.cluster, _Sizes(job, place)
     samples = not config.vllm.enabled
     if cluster is None:
-        return Plan(job, place, [sizes.process("This process", place.room, ranks=1, replicas=int(samples))])
+        return Plan(job, place, [sizes.process("This process", 1, ranks=1, replicas=int(samples))])
     ranks, replicas = cluster.learners, cluster.samplers * samples
     sharing = ranks + replicas if not is_card(place.device) else 1 + (cluster.share_gpus and samples)
-    processes = [sizes.process(_each("learner", ranks), place.room / sharing, ranks=ranks, replicas=0)]
+    processes = [sizes.process(_each("learner", ranks), 1 / sharing, ranks=ranks, replicas=0)]
     if replicas:
-        processes.append(sizes.process(_each("sampler", replicas), place.room / sharing, ranks=0, replicas=replicas))
+        processes.append(sizes.process(_each("sampler", replicas), 1 / sharing, ranks=0, replicas=replicas))
     if job.teacher:
         processes.append(Process(name="This process", lasting={"teacher's weights": sizes.teacher}))
     return Plan(job, place, processes)
@@ -112,6 +118,7 @@ def _plan(job: Job, place: Place) -> Plan:
 class _Sizes:
     def __init__(self, job: Job, place: Place) -> None:
         self.job, self.config, self.shape, self.device = job, job.config, job.shape, place.device
+        self.place = place
         self.size = choose_dtype(job.config.dtype, place.card).itemsize
         engine = job.config.engine.dtype
         self.engine_size = self.size if engine == "auto" else getattr(torch, engine).itemsize
@@ -122,21 +129,33 @@ class _Sizes:
             pass_cost, job.shape.arch, job.config.lora, self.device, place.card, exact=job.config.deterministic
         )
 
-    def process(self, name: str, room: float, *, ranks: int, replicas: int) -> Process:
-        """One of `ranks` learners, or of `replicas` samplers, or with one of each, both."""
+    def process(self, name: str, share: float, *, ranks: int, replicas: int) -> Process:
+        """One of `ranks` learners or of `replicas` samplers, or with one of each, both, in a `share` of the place."""
         config, both = self.config, bool(ranks and replicas)
         lasting = (self._learner_weights(ranks) if ranks else {}) | (self._sampler_weights(both) if replicas else {})
         lasting |= {} if config.cluster else {"teacher's weights": self.teacher}
         gradients = ranks and FLOAT32 * (self.shape.adapter or self.shape.parameters / ranks)
-        turns, left = both and not config.rollout.max_staleness, room - sum(lasting.values())
+        vllm, room, taken = self._vllm() if ranks else 0, self.place.room * share, sum(lasting.values())
+        turns = bool(both or vllm) and not config.rollout.max_staleness
         process = Process(
-            name=name, count=max(ranks, replicas), lasting=lasting, gradients=gradients, takes_turns=turns
+            name=name, count=max(ranks, replicas), lasting=lasting, gradients=gradients, vllm=vllm, takes_turns=turns
         )
         if ranks:
-            process = self._with_passes(process, (left - gradients) / (2 if both and not turns else 1), ranks)
+            left = (self.place.steady or self.place.room) * share - taken - gradients - (0 if turns else vllm)
+            process = self._with_passes(process, left / (2 if both and not turns else 1), ranks)
         if replicas and (self.job.eval_row or not self.job.supervised):
-            process = self._with_cache(process, left - (0 if turns else gradients + process.activations), replicas)
+            process = self._with_cache(
+                process, room - taken - (0 if turns else gradients + process.activations), replicas
+            )
         return process
+
+    def _vllm(self) -> float:
+        vllm, cluster, card = self.config.vllm, self.config.cluster, self.place.card
+        if not (card and vllm.launch) or vllm.devices or (cluster and not cluster.share_gpus):
+            return 0
+        options = {flag_name(key): value for key, value in vllm.options.items()}
+        weights = self.shape.parameters * self.size / vllm.tensor_parallel
+        return max(weights, card.memory * float(options.get("gpu-memory-utilization", SHARED_GPU)))
 
     def _learner_weights(self, ranks: int) -> dict[str, float]:
         shape, size, cluster = self.shape, self.size, self.config.cluster
@@ -144,6 +163,9 @@ class _Sizes:
         # A rank gathers the embedding, the head and two layers whole.
         gathered = (2 * shape.arch.vocab * shape.arch.width + 2 * shape.parameters / shape.arch.layers) * size
         weights = {"weights": loaded, "gathered weights": gathered if cluster else 0}
+        if self.config.warmup.data and make_algorithm(self.config).needs_reference:  # The policy after the warm-up.
+            copy = FLOAT32 + size * (size != FLOAT32 and not cluster)
+            weights["reference policy"] = shape.adapter * FLOAT32 or shape.parameters * copy / ranks
         if self.config.lora.rank:
             return weights | {"adapter and its moments": shape.adapter * 3 * FLOAT32}
         # A float32 weight is its own master, and a rank keeps only masters.

@@ -26,7 +26,11 @@ def remedies(plan: Plan) -> list[str]:
     lines = [_flags(change) + _cost(job, change) for change in working or _together(job, place, changes)]
     if place.card:
         larger = sorted((card for card in CARDS.values() if card.memory > place.card.memory), key=lambda c: c.memory)
-        lines += [f"a larger card, such as the {c.name}" for c in larger if make_plan(job, Place.on(c)).fits][:1]
+        lines += [
+            f"a larger card, such as the {c.name}"
+            for c in larger
+            if make_plan(job, Place.on(c, exact=job.config.deterministic)).fits
+        ][:1]
     return lines or ["a smaller model"]
 
 

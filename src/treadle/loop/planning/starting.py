@@ -3,7 +3,9 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from treadle.cards import Card
 from treadle.chat import Chat
 from treadle.cluster.setup import Setup
 from treadle.device import choose_dtype
@@ -23,13 +25,26 @@ def plan_here(config: Config, inputs: Inputs, teacher: Chat | None = None) -> Pl
     """Refuses a run that cannot fit. None if its model lives in other processes, on devices that are not known."""
     if config.server or config.cluster:
         return None
-    plan = make_plan(Job.of(config, inputs, teacher), Place.here(config))
+    plan = _accepted(make_plan(Job.of(config, inputs, teacher), Place.here(config)))
+    if plan.needed > plan.place.room:
+        log.warning("The run may need %s, and only %s is free for it.", gib(plan.needed), gib(plan.place.room))
+    return plan
+
+
+def plan_cluster(config: Config, inputs: Inputs, hardware: dict[str, Any]) -> Plan | None:
+    """The same, once a cluster's learners have said which cards they have."""
+    cards = [Card(**rank["card"]) for rank in hardware["learners"] if rank["card"]]
+    if not cards:
+        return None
+    place = Place.on(min(cards, key=lambda card: card.memory), exact=config.deterministic)
+    return _accepted(make_plan(Job.of(config, inputs), place))
+
+
+def _accepted(plan: Plan) -> Plan:
     # What transformers keeps of a pass is only guessed, so only its weights can stop a run.
     certain = plan.job.shape.native or sum(plan.processes[0].lasting.values()) > plan.place.most
     if certain and not plan.fits:
         raise refusal(plan)
-    if plan.needed > plan.place.room and not config.deterministic:
-        log.warning("The run may need %s, and only %s is free for it.", gib(plan.needed), gib(plan.place.room))
     if plan.job.cap:
         log.warning("Episodes are cut at %d tokens: longer ones would not fit on %s.", plan.job.cap, plan.place.name)
     return plan
@@ -47,8 +62,14 @@ def planned_setup(setup: Setup, plan: Plan) -> Setup:
     return replace(setup, engine=engine, pass_limits=process.limits)
 
 
-def planned_inputs(inputs: Inputs, plan: Plan | None) -> Inputs:
-    return replace(inputs, player=partial(_capped, inputs, plan.job.cap)) if plan and plan.job.cap else inputs
+def with_episodes_cut(config: Config, inputs: Inputs, plan: Plan | None) -> tuple[Config, Inputs]:
+    """For those who play the episodes. The run's own config stays as its user wrote it."""
+    if not (plan and plan.job.cap):
+        return config, inputs
+    rollout = config.rollout.model_copy(update={"max_episode_tokens": plan.job.cap})
+    return config.model_copy(update={"rollout": rollout}), replace(
+        inputs, player=partial(_capped, inputs, plan.job.cap)
+    )
 
 
 def _capped(inputs: Inputs, cap: int, sampler: Sampler) -> Player:

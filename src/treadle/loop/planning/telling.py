@@ -18,7 +18,9 @@ def sizes(plan: Plan) -> Iterator[str]:
         f"{job.row} tokens:"
     )
     for process in plan.processes:
-        turns = ", since training and sampling take turns" if process.takes_turns and process.cache else ""
+        turns = (
+            ", since training and sampling take turns" if process.takes_turns and process.cache + process.vllm else ""
+        )
         yield f"  {process.name}: {gib(process.peak)} at the peak{turns}"
         yield from (f"    {gib(size):>11}  {name}" for name, size in process.parts.items())
 

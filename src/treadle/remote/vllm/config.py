@@ -11,6 +11,8 @@ from treadle.errors import TreadleError
 from treadle.settings import Settings
 
 KEY_VARIABLE = "VLLM_API_KEY"
+SHARED_GPU = 0.4
+"""The share of a GPU that vLLM takes if the learner is on it too."""
 
 _LAUNCH_KEYS = {"python", "tensor_parallel", "devices", "options", "start_seconds"}
 _OURS = "Treadle sets it"

@@ -19,7 +19,7 @@ from treadle.chat import Chat
 from treadle.device import card_of, choose_dtype, dtype_name
 from treadle.errors import TreadleError
 from treadle.hub import model_folder
-from treadle.remote.vllm.config import KEY_VARIABLE, VllmConfig, flag_name
+from treadle.remote.vllm.config import KEY_VARIABLE, SHARED_GPU, VllmConfig, flag_name
 from treadle.remote.vllm.tied_head import is_tied, untied_copy
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -53,7 +53,7 @@ def server_flags(chat: Chat, config: VllmConfig, lora_rank: int, dtype: str, cud
         # There, a seeded request crashes the engine if its prompt is read in chunks.
         flags |= {"enforce-eager": True, "enable-chunked-prefill": False}
     elif not config.devices:
-        flags |= {"enable-sleep-mode": True, "gpu-memory-utilization": 0.4}
+        flags |= {"enable-sleep-mode": True, "gpu-memory-utilization": SHARED_GPU}
     if cuda and chat.routing:
         flags["enable-return-routed-experts"] = True
     if config.transfer == "nccl" or (config.transfer == "auto" and cuda and config.devices and not lora_rank):
