@@ -183,7 +183,7 @@ def _train_from(
             reference=reference,
             teacher=teacher,
             queue=queue,
-            feed=closing(Feed(config, inputs, queue, link, sampler, start, crew)),
+            feed=closing(Feed(playing, inputs, queue, link, sampler, start, crew)),
             examiner=Examiner(config, folder, inputs, sampler, learner, background),
             background=background,
             dtype=workers.dtype,

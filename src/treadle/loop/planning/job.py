@@ -93,6 +93,11 @@ class Job:
         return bool(config.environment.kind and not config.rollout.max_episode_tokens and not self.supervised)
 
     @property
+    def can_cut(self) -> bool:
+        """Too little is known of a model that transformers runs, and other producers go by their own config."""
+        return self.open_ended and self.shape.native and self.config.queue.source == "local"
+
+    @property
     def supervised(self) -> bool:
         return self.config.algorithm.supervised
 
@@ -109,8 +114,7 @@ class Job:
     def row(self) -> int:
         if self.supervised:
             return max(self.lengths)
-        # Too little is known of a model that transformers runs to cut its episodes, or to refuse it for their sake.
-        several_turns = self.config.environment.kind and (self.shape.native or not self.open_ended)
+        several_turns = self.config.environment.kind and (self.can_cut or not self.open_ended)
         return self._bounded(self.cap or self.chat.context) if several_turns else self.first_turn
 
     @property

@@ -85,7 +85,7 @@ class Plan:
 
 def make_plan(job: Job, place: Place) -> Plan:
     """Episodes that have no limit of their own get the longest that fits."""
-    if not (job.open_ended and job.shape.native):
+    if not job.can_cut:
         return _plan(job, place)
     limit = place.steady if place.steady and place.card else place.most
     bounded = replace(place, room=limit, most=limit)
