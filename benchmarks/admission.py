@@ -13,8 +13,8 @@ import numpy as np
 from harness import print_table
 
 from treadle import SamplingParams
+from treadle.engine.cache.pages import PAGE_TOKENS, PagePool
 from treadle.engine.forecast import Demand
-from treadle.engine.pages import PAGE_TOKENS, PagePool
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Request
 

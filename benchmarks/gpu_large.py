@@ -19,17 +19,17 @@ from harness import report
 from model_shapes import SHAPES, write_prompts, write_shape
 
 import treadle
-from treadle.cluster.setup import Setup
-from treadle.device import card_of, choose_device, choose_dtype, on_device_thread
 from treadle.engine.native import sampler_usage
 from treadle.learner.planned import PlannedLearner
-from treadle.loop.inputs import load_inputs
-from treadle.loop.planning.job import Job, Place
-from treadle.loop.planning.plan import make_plan
-from treadle.loop.planning.starting import planned_setup
 from treadle.model.loading import Model, empty_decoder
 from treadle.ops import Sizes, Tree
 from treadle.ops.resolving import candidates_for, kernel_report
+from treadle.planning.applying import planned_setup
+from treadle.planning.job import Job, Place
+from treadle.planning.plan import make_plan
+from treadle.run.inputs import load_inputs
+from treadle.runtime.device import card_of, choose_device, choose_dtype, on_device_thread
+from treadle.workers.setup import Setup
 
 
 def plan_for(folder, shape, prompts, prompt_tokens, longest):

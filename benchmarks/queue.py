@@ -124,7 +124,7 @@ def rates(contender, rows, held, spread):
 
 
 def main():
-    from treadle.ray_setup import ray_session
+    from treadle.runtime.ray_setup import ray_session
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=2048, help=f"a multiple of {GROUP}")

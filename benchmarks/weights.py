@@ -8,9 +8,9 @@ import time
 from contextlib import closing
 
 from treadle import LoraConfig
-from treadle.cluster.config import ClusterConfig
-from treadle.cluster.setup import Setup
-from treadle.cluster.workers import start_workers
+from treadle.config.cluster import ClusterConfig
+from treadle.workers.setup import Setup
+from treadle.workers.starting import start_workers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UPDATES = 5

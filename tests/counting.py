@@ -15,7 +15,7 @@ from triton.runtime.jit import KernelInterface
 
 from treadle.engine.graphs import Graphs
 from treadle.model.loading import Model, empty_decoder
-from treadle.ops.resolving import Choice, Resolved, candidates_for
+from treadle.ops.resolving import Resolution, Resolved, candidates_for
 
 META, aten = torch.device("meta"), torch.ops.aten
 ALLOCATIONS = {aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided, aten.new_empty_strided}
@@ -126,5 +126,5 @@ def meta_model(chat, card, dtype):
     """With the operators that the card would take if each passed its trial."""
     decoder = empty_decoder(chat, META, dtype, plain=True)
     candidates, _ = candidates_for(META, card, dtype, decoder.arch.sizes, exact=False)
-    ops = Resolved({operator: Choice(ranked[0]) for operator, ranked in candidates.items()})
+    ops = Resolved({operator: Resolution(ranked[0]) for operator, ranked in candidates.items()})
     return Model(chat, type(decoder)(decoder.arch, ops, dtype).materialize(META))

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import treadle
-from treadle.cards import CARDS
-from treadle.device import card_of, choose_dtype
+from treadle.runtime.cards import CARDS
+from treadle.runtime.device import card_of, choose_dtype
 
 if not os.environ.get("CI"):
     pytest.importorskip("triton", reason="The CUDA kernels need Triton.")

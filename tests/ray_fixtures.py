@@ -44,16 +44,16 @@ def placed(tiny_folder):
     """Two learner ranks and two sampler replicas on a private Ray. Each can hold many learners or samplers."""
     from types import SimpleNamespace
 
-    from treadle.cluster.config import ClusterConfig
-    from treadle.cluster.session import Cluster
-    from treadle.cluster.setup import Setup
+    from treadle.config.cluster import ClusterConfig
+    from treadle.workers.ray.session import Cluster
+    from treadle.workers.setup import Setup
 
     config = ClusterConfig(learners=2, samplers=2, bucket_mb=0.01)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN", TOKEN)
         with Cluster(Setup(model=tiny_folder, cluster=config, lora_rank=8), environments=False) as cluster:
-            from treadle.cluster.learner import Ranks
-            from treadle.cluster.sampler import place_replicas
+            from treadle.workers.ray.learner import Ranks
+            from treadle.workers.ray.sampler import place_replicas
 
             ranks = functools.cache(lambda: Ranks(cluster))
             replicas = functools.cache(lambda: place_replicas(cluster, []))

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 import treadle
-from treadle.loop.folder import RunFolder
 from treadle.queue.records import read_records
+from treadle.run.folder import RunFolder
 
 
 def steps(run):

@@ -5,11 +5,11 @@ import threading
 
 import numpy as np
 
-from treadle.loop.config_files import load_config
-from treadle.loop.folder import RunFolder
+from treadle.config.loading import load_config
 from treadle.queue.sqlite import SqliteQueue
 from treadle.report.live import Watcher
 from treadle.report.runs import Runs
+from treadle.run.folder import RunFolder
 from treadle.types import Trajectory, Turn
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import treadle
-from treadle.loop.config_files import config_keys
+from treadle.config.loading import config_keys
 from treadle.recipes import recipe_names
 from treadle.server.config import ServerConfig
 

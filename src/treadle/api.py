@@ -2,19 +2,19 @@
 
 from treadle.algorithms.algorithm import Algorithm
 from treadle.algorithms.config import AlgorithmConfig
-from treadle.data import load_tasks
+from treadle.chat import Chat
+from treadle.config.loading import load_config
+from treadle.config.run import Config
+from treadle.data import load_tasks, read_rows
 from treadle.engine.config import EngineConfig
 from treadle.engine.native import NativeSampler
 from treadle.errors import TreadleError
 from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
-from treadle.loop.config import Config
-from treadle.loop.config_files import load_config
-from treadle.loop.dispatch import dispatch
-from treadle.loop.exporting import export
 from treadle.loop.launch import Run, train
 from treadle.model.config import LoraConfig
 from treadle.model.loading import load_model
+from treadle.producers.dispatching import dispatch
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.transfer import TransferQueue
 from treadle.remote.connection import Connection
@@ -31,6 +31,7 @@ from treadle.rollout.sandbox import CommandResult, Sandbox, Sandboxes, Workspace
 from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.rollout.tool_environment import ToolEnvironment
 from treadle.rollout.tools import EnvironmentBroken, Submission, ToolError, submit
+from treadle.run.exporting import export
 from treadle.types import (
     AdamStep,
     Learner,
@@ -53,6 +54,7 @@ __all__ = [
     "Agent",
     "Algorithm",
     "AlgorithmConfig",
+    "Chat",
     "Collector",
     "CommandResult",
     "Config",
@@ -101,6 +103,7 @@ __all__ = [
     "load_config",
     "load_model",
     "load_tasks",
+    "read_rows",
     "submit",
     "train",
 ]  # fmt: skip

@@ -29,7 +29,7 @@ def test_a_sound_machine_can_train(doctor, command):
 
 def test_what_is_missing_is_named_with_its_remedy_and_training_can_still_run(doctor, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr("treadle.doctor.EXTRAS", {"gym": ("no_such_module",)})
+    monkeypatch.setattr("treadle.checks.doctor.EXTRAS", {"gym": ("no_such_module",)})
     status, checks = doctor()
     assert status == 0 and checks["compiler"]["status"] == checks["operator/norm"]["status"] == "slow"
     assert "gcc" in checks["compiler"]["remedy"] and "bubblewrap" in checks["sandbox"]["remedy"]

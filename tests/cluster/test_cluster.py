@@ -94,16 +94,16 @@ def test_a_server_on_a_cluster_trains_as_one_process_does(run_config, address, t
 
 
 def test_weights_travel_in_buckets_and_a_damaged_one_is_refused(address):
-    from treadle.ray_setup import ray_session
+    from treadle.runtime.ray_setup import ray_session
 
     with ray_session(address):
-        from treadle.cluster.parcel import Parcel, fill_buckets
+        from treadle.workers.ray.weight_buckets import WeightBuckets, fill_buckets
 
         tensors = {f"expert {index}": torch.full((512,), index, dtype=torch.bfloat16) for index in range(5)}
         buckets = list(fill_buckets(tensors.items(), 2 / 1024))
         assert [len(label.names) for label, _ in buckets] == [2, 2, 1]
-        torch.testing.assert_close(dict(Parcel.of(tensors, 2 / 1024)), tensors)
+        torch.testing.assert_close(dict(WeightBuckets.of(tensors, 2 / 1024)), tensors)
         label, data = buckets[0][0], buckets[0][1].copy()
         data[-1] ^= 1
         with pytest.raises(TreadleError, match="checksum"):
-            dict(Parcel([(label, ray.put(data))]))
+            dict(WeightBuckets([(label, ray.put(data))]))

@@ -6,10 +6,10 @@ import tiny
 
 import treadle
 from treadle import TreadleError
-from treadle.cluster.config import ClusterConfig
-from treadle.cluster.placement import check_room, make_plan
+from treadle.config.cluster import ClusterConfig
 from treadle.learner.packing import pack_rows, share_rows
 from treadle.remote.balancer import Balancer
+from treadle.workers.ray.placement import check_room, make_plan
 
 
 def plan(tensor_parallel=1, **config):

@@ -7,9 +7,9 @@ import runs
 import tiny
 
 import treadle
-from treadle.diagnosis import diagnose
-from treadle.loop.config_files import config_keys
-from treadle.loop.display import Display
+from treadle.config.loading import config_keys
+from treadle.loop.callbacks.display import Display
+from treadle.monitor.findings import diagnose
 from treadle.recipes import arithmetic
 
 

@@ -2,7 +2,7 @@ import pytest
 import runs
 
 import treadle
-from treadle.loop.profiling import Event, own_seconds, read_events
+from treadle.loop.callbacks.profiling import Event, own_seconds, read_events
 
 
 def test_one_steady_step_is_traced_and_the_run_is_the_same(run_config, tmp_path, capsys):

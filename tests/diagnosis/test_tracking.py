@@ -5,7 +5,7 @@ import pytest
 import runs
 
 import treadle
-from treadle.loop import tracking
+from treadle.loop.callbacks import tracking
 
 
 def rewards(run):

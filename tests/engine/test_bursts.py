@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 import treadle
 from treadle import EngineConfig, LoraConfig, SamplingParams
-from treadle.device import on_device_thread
 from treadle.engine import burst
 from treadle.engine.graphs import Graphs
 from treadle.engine.native import sampler_usage
+from treadle.runtime.device import on_device_thread
 
 PROMPT = tiny.random_tokens(14)
 PARAMS = SamplingParams(max_tokens=5, seed=1, stop_ids=())

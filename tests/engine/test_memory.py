@@ -8,11 +8,11 @@ import torch
 
 import treadle
 from treadle import EngineConfig, SamplingParams
-from treadle.device import on_device_thread
 from treadle.engine import runner
 from treadle.engine.forecast import Demand
-from treadle.ops.resolving import Choice, Resolved
+from treadle.ops.resolving import Resolution, Resolved
 from treadle.ops.sdpa import SdpaOps
+from treadle.runtime.device import on_device_thread
 
 PARAMS = SamplingParams(max_tokens=20, n=3, seed=1, stop_ids=(), top_logprobs=2, prompt_logprobs=True)
 
@@ -64,6 +64,6 @@ def test_sampling_goes_on_with_the_same_tokens_after_memory_runs_out(tiny_folder
 def test_the_engine_on_torchs_own_attention(tiny_folder, tiny_model, monkeypatch):
     monkeypatch.setattr("treadle.ops.sdpa.GATHERED_SLOTS", 400)
     model = treadle.load_model(tiny_folder, device="cpu", plain=True)
-    model.decoder.ops = Resolved({"prefill": Choice(SdpaOps())})
+    model.decoder.ops = Resolved({"prefill": Resolution(SdpaOps())})
     got = sampled(treadle.NativeSampler(model, EngineConfig(prefill_tokens=50)))
     assert_same(got, sampled(treadle.NativeSampler(tiny_model)))

@@ -32,7 +32,7 @@ def new_sampler(request, tiny_model):
             return stack.enter_context(closing(treadle.NativeSampler(model)))
         if request.param == "cluster":
             placed = request.getfixturevalue("placed")
-            from treadle.cluster.sampler import ClusterSampler
+            from treadle.workers.ray.sampler import ClusterSampler
 
             return stack.enter_context(closing(ClusterSampler(placed.replicas(), placed.setup, tiny_model.chat)))
         server = request.getfixturevalue("server")

@@ -12,7 +12,7 @@ import torch
 
 import treadle
 from treadle.chat import Chat
-from treadle.loop import promises
+from treadle.run import determinism as promises
 
 ENVIRONMENTS = Path(tiny.__file__).with_name("environments.py")
 

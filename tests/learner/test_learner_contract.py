@@ -35,7 +35,7 @@ def new_learner(request, tmp_path_factory):
             )
         if request.param == "cluster":
             placed = request.getfixturevalue("placed")
-            from treadle.cluster.learner import ClusterLearner
+            from treadle.workers.ray.learner import ClusterLearner
 
             setup = replace(placed.setup, model=model.chat.model, dtype=dtype, learner=config or LearnerConfig())
             return ClusterLearner(placed.ranks(), setup, model.chat, lora or LoraConfig())

@@ -14,7 +14,7 @@ import runs
 import tiny
 
 import treadle
-from treadle.loop.folder import RunFolder
+from treadle.run.folder import RunFolder
 
 KILLS, STEPS, PROMPTS, GROUP = 20, 150, 2, 4
 

@@ -8,9 +8,9 @@ import torch
 
 import treadle
 from treadle import TreadleError
-from treadle.loop.teacher import Teacher
-from treadle.rollout.environment import Prompt
+from treadle.rollout.environment import PromptEnvironment
 from treadle.rollout.episode import Player
+from treadle.run.teacher import Teacher
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_the_students_kl_to_its_teacher_falls(unrewarded, teacher_folder, tiny_o
 
 
 def test_the_teacher_scores_the_students_own_ids(teacher, teacher_folder):
-    scorer = Teacher(Player(Prompt, teacher, treadle.SamplingParams()), concurrency=1)
+    scorer = Teacher(Player(PromptEnvironment, teacher, treadle.SamplingParams()), concurrency=1)
     episodes = [treadle.Trajectory.failed("g", 0, "error", "no tokens"), tiny.trajectory(answer=(7, 8, 9))]
     failed, scores = asyncio.run(scorer.logprobs(episodes))
     expected = tiny.oracle_logprobs(tiny.oracle(teacher_folder), episodes[1].tokens).detach().numpy()

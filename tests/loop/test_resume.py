@@ -7,7 +7,7 @@ import runs
 
 import treadle
 from treadle import TreadleError
-from treadle.loop.folder import RunFolder
+from treadle.run.folder import RunFolder
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import tiny
 import treadle
 from treadle import TreadleError
 from treadle.loop.audit import audit_ledger
-from treadle.loop.evaluation import pass_at_k
+from treadle.run.evaluation import pass_at_k
 
 
 @pytest.mark.parametrize("rank", [4, 0])

@@ -17,9 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from treadle.cards import SHARED_MEMORY, Card
 from treadle.ops import Sizes, trial
 from treadle.ops.gpu.fused import FusedOps
+from treadle.runtime.cards import SHARED_MEMORY, Card
 
 QWEN3 = Sizes(width=4096, mlp_width=12288, heads=32, kv_heads=8, head_width=128, vocab=151669, padding=267)
 MODELS = {

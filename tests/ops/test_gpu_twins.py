@@ -8,11 +8,11 @@ import pytest
 import tiny
 import torch
 
-from treadle.cards import CARDS
 from treadle.learner.packing import pack_rows
 from treadle.ops import Ops, Sizes, trial
 from treadle.ops.drawing import GREEDY, SAMPLE
 from treadle.ops.gpu import attention
+from treadle.runtime.cards import CARDS
 
 SIZES = Sizes(width=40, mlp_width=1100, heads=14, kv_heads=2, head_width=16, vocab=2501, padding=59, experts=5)
 NARROW = replace(SIZES, heads=2, kv_heads=1, windows=(70,), qk_norms=(16,))

@@ -11,11 +11,11 @@ import torch
 
 import treadle
 from treadle import TreadleError
-from treadle.cards import CARDS
-from treadle.device import choose_device, choose_dtype
 from treadle.ops import Sizes, resolving
 from treadle.ops.cpu.compiled import CompiledOps
 from treadle.ops.resolving import candidates_for, choose_ops, describe
+from treadle.runtime.cards import CARDS
+from treadle.runtime.device import choose_device, choose_dtype
 
 SIZES = Sizes(width=32, mlp_width=48, heads=2, kv_heads=1, head_width=16, vocab=260, experts=2)
 CPU = torch.device("cpu")

@@ -9,19 +9,19 @@ import pytest
 import torch
 
 from treadle import AdamStep, Row, SamplingParams
-from treadle.cards import CARDS
-from treadle.cluster.setup import Setup
-from treadle.device import choose_dtype, on_device_thread
+from treadle.config.loading import load_config
 from treadle.engine.core import Engine
 from treadle.engine.sequence import Request
 from treadle.learner.planned import PlannedLearner
-from treadle.loop.assembly import make_algorithm
-from treadle.loop.config_files import load_config
-from treadle.loop.inputs import load_inputs
-from treadle.loop.planning.job import Job, Place
-from treadle.loop.planning.plan import make_plan
-from treadle.loop.planning.starting import planned_setup
 from treadle.ops import trial
+from treadle.planning.applying import planned_setup
+from treadle.planning.job import Job, Place
+from treadle.planning.plan import make_plan
+from treadle.run.assembly import make_algorithm
+from treadle.run.inputs import load_inputs
+from treadle.runtime.cards import CARDS
+from treadle.runtime.device import choose_dtype, on_device_thread
+from treadle.workers.setup import Setup
 
 JOBS = {
     "0.5B, all weights": ("qwen2.5-0.5b", "H100", 128, {"lora.rank": 0, "rollout.prompts": 4}),

@@ -17,13 +17,13 @@ import torch
 
 import treadle
 from treadle import TreadleError
-from treadle.cards import GIB, find_card
-from treadle.loop.config import Config
-from treadle.loop.config_files import load_config
-from treadle.loop.inputs import load_inputs
-from treadle.loop.planning.job import Job, Place
-from treadle.loop.planning.plan import make_plan
-from treadle.loop.planning.starting import plan_cluster
+from treadle.config.loading import load_config
+from treadle.config.run import Config
+from treadle.planning.applying import plan_cluster
+from treadle.planning.job import Job, Place
+from treadle.planning.plan import make_plan
+from treadle.run.inputs import load_inputs
+from treadle.runtime.cards import GIB, find_card
 
 PEAK = "import resource, sys; from treadle.cli import main; main(sys.argv[1:]); print(resource.getrusage(0).ru_maxrss)"
 CHATTY = """

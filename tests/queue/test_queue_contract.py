@@ -14,8 +14,8 @@ import treadle
 from treadle import TreadleError, Turn
 from treadle.queue import transfer
 from treadle.queue.config import QueueConfig
-from treadle.queue.link import Bulletin, Order
 from treadle.queue.opening import producer_link, trainer_link
+from treadle.queue.transport import Bulletin, Order
 
 CAPACITY = 3
 PRODUCER = """

@@ -24,8 +24,8 @@ from treadle import Trajectory, TreadleError
 from treadle.queue import transfer, transfer_client
 from treadle.queue import transfer_service as service_module
 from treadle.queue.artifact import write_artifact
-from treadle.queue.link import Bulletin
 from treadle.queue.orders import OrderBook
+from treadle.queue.transport import Bulletin
 
 
 @pytest.fixture

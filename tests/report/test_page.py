@@ -15,7 +15,7 @@ from runs import records, steps
 from stored_runs import add_step, new_run, watching
 
 import treadle
-from treadle.diagnosis import diagnose
+from treadle.monitor.findings import diagnose
 from treadle.report import runs
 from treadle.types import Trajectory
 

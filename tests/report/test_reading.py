@@ -19,12 +19,12 @@ from stored_runs import add_step, new_run, watching
 from tokenizers import Tokenizer, decoders, models
 
 from treadle.chat import Chat
-from treadle.loop.folder import RunFolder
 from treadle.queue.search import Search
 from treadle.queue.sqlite import SqliteQueue
 from treadle.report import runs
 from treadle.report.runs import Runs
 from treadle.report.tokens import Speller
+from treadle.run.folder import RunFolder
 
 
 def only(folder):

@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from treadle.errors import TreadleError
 from treadle.rewards import Grader, RewardConfig, resolve_reward
-from treadle.settings import Settings
+from treadle.types.settings import Settings
 
 
 class Config(Settings):

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from treadle.chat.tool_calls import ToolCall, parse_calls, plain_length, write_call
 from treadle.chat_api.calls import CallStream
-from treadle.tool_calls import ToolCall, parse_calls, plain_length, write_call
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]

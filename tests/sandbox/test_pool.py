@@ -5,16 +5,16 @@ from functools import partial
 import pytest
 
 from treadle import SamplingParams, Task
+from treadle.config.loading import load_config
 from treadle.engine.native import NativeSampler
 from treadle.errors import TreadleError
-from treadle.loop.config_files import load_config
-from treadle.loop.environments import Environments
-from treadle.loop.warmup import warmup_config
 from treadle.rollout.environment import CALL_DEADLINE
 from treadle.rollout.episode import Player
 from treadle.rollout.sandbox import CommandResult, SandboxConfig, Sandboxes, Workspace
 from treadle.rollout.tool_environment import ToolEnvironment
 from treadle.rollout.tools import EnvironmentBroken
+from treadle.run.environments import Environments
+from treadle.run.warmup import warmup_config
 
 
 class Own:

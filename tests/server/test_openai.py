@@ -10,7 +10,7 @@ import servers
 import tiny
 
 from treadle.chat import Chat
-from treadle.chat_api.text import Decoder, TextStream
+from treadle.chat_api.text import Detokenizer, TextStream
 from treadle.engine.native import NativeSampler
 from treadle.errors import TreadleError
 
@@ -72,10 +72,10 @@ def test_streamed_text_equals_unstreamed(client, server):
 
 def test_text_waits_only_for_half_characters_and_possible_stops(tiny_folder):
     chat = Chat(tiny_folder)
-    stream = TextStream(Decoder(chat), ["END"])
+    stream = TextStream(Detokenizer(chat), ["END"])
     pieces = [stream.add(token) for token in chat.encode_text("é😀ENxEND!")]
     assert [*pieces, stream.finish()] == ["", "é", "", "", "", "😀", "", "", "ENx", "", "", "", "", ""]
-    stream = TextStream(Decoder(chat), ["END"])
+    stream = TextStream(Detokenizer(chat), ["END"])
     assert [*map(stream.add, chat.encode_text("ENé")[:-1]), stream.finish()] == ["", "", "", "EN\ufffd"]
 
 

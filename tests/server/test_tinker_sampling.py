@@ -10,7 +10,7 @@ from tinker import types
 from tinker_clients import PROBE, close_to, sampler_logprobs, train, trainer_logprobs
 
 from treadle.server.tinker_api import futures
-from treadle.server.tinker_api.clients import Client
+from treadle.server.tinker_api.clients import TinkerClient
 
 served, user = clients.served, clients.user
 PROMPT = types.ModelInput.from_ints(PROBE)
@@ -100,11 +100,11 @@ def test_a_repeated_request_draws_once_and_old_results_are_dropped(user, monkeyp
     (session,) = [
         each for each in user.served.service.sessions._open.values() if each.id in body["sampling_session_id"]
     ]
-    assert len(session.held[Client].futures) == 5
+    assert len(session.held[TinkerClient].futures) == 5
     assert user.collect(first).status_code == 410
     monkeypatch.setattr(futures, "READ_SECONDS", 0)
     user.post("session_heartbeat", {"session_id": session.id}).raise_for_status()
-    assert len(session.held[Client].futures) == 0
+    assert len(session.held[TinkerClient].futures) == 0
 
 
 def test_cancelling_a_sample_ends_its_work(user):

@@ -21,9 +21,9 @@ from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
 from treadle.engine.sequence import Request
 from treadle.learner.saving import read_weights
-from treadle.loop.exporting import export
-from treadle.loop.folder import RunFolder
 from treadle.model.peft_files import write_peft
+from treadle.run.exporting import export
+from treadle.run.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

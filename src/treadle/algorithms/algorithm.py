@@ -18,7 +18,7 @@ from treadle.types import Learner, PassResult, Row, Scores, Trajectory
 
 
 @dataclass(eq=False)
-class Plan:
+class UpdatePlan:
     """A step's work. Iterating over it gives the rows of each optimizer step in turn."""
 
     rows: list[Row]
@@ -78,13 +78,13 @@ class Algorithm:
         seed: int = 0,
         reference: str | None = None,
         teacher_logprobs: Sequence[np.ndarray] | None = None,
-    ) -> Plan:
+    ) -> UpdatePlan:
         """Scores what must be known before the first update, and deals the episodes into mini-batches.
 
         `reference` is the learner's adapter for KL; None is the model as loaded. `seed` decides the deal.
         """
         config = self.config
-        plan = Plan([self._blank_row(trajectory) for trajectory in trajectories])
+        plan = UpdatePlan([self._blank_row(trajectory) for trajectory in trajectories])
         if (teacher_logprobs is None) != (config.teacher is None):
             raise TreadleError("algorithm.teacher and teacher_logprobs go together: give both or neither.")
         if teacher_logprobs is not None:
@@ -146,7 +146,7 @@ class Algorithm:
             self._credit.assign(episodes, old_logprobs)
         return episodes
 
-    def _score_before(self, learner: Learner, plan: Plan, indices: list[int]) -> None:
+    def _score_before(self, learner: Learner, plan: UpdatePlan, indices: list[int]) -> None:
         rows = [plan.rows[index] for index in indices]
         result = learner.forward(rows)
         _attach(rows, "learner_logprobs", result.logprobs)

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from treadle.algorithms.presets import PRESETS, Preset
-from treadle.settings import Settings
+from treadle.types.settings import Settings
 
 Level = Literal["token", "sequence", "geometric"]
 

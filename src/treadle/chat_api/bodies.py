@@ -11,8 +11,8 @@ from treadle.chat import Chat
 from treadle.chat.images import images_in
 from treadle.chat_api.calls import CallStream
 from treadle.chat_api.prompts import Messages, MessagesWithImages, StopStrings, TokenIds, chat_tokens, tokenized
-from treadle.settings import Settings
 from treadle.types import Message, SamplingParams
+from treadle.types.settings import Settings
 
 DEFAULT_CHAT_TOKENS = 4096
 

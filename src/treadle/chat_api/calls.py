@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.chat import Tools
-from treadle.tool_calls import ToolCall, parse_calls, plain_length
+from treadle.chat.tool_calls import ToolCall, parse_calls, plain_length
 from treadle.types import Message
 
 

@@ -12,7 +12,7 @@ from treadle.chat import Chat
 from treadle.chat_api.bodies import Body, ChatBody, TextBody
 from treadle.chat_api.calls import CallStream, Reply
 from treadle.chat_api.formats import ChatFormat, Format, Json, Piece, Scored, TextFormat, call_id, chat_call
-from treadle.chat_api.text import Decoder, TextStream
+from treadle.chat_api.text import Detokenizer, TextStream
 from treadle.types import Sample, SamplingParams
 from treadle.types.sampling import TopLogprobs
 
@@ -25,7 +25,7 @@ Drawn = tuple[int, float, TopLogprobs]
 
 def read_reply(body: Body, chat: Chat, prompt: list[int], tokens: Iterable[int]) -> Reply:
     """What a Completion tells its client that these tokens say."""
-    text = TextStream(Decoder(chat), body.stop)
+    text = TextStream(Detokenizer(chat), body.stop)
     written = "".join(text.add(token) for token in tokens if token not in chat.stop_ids)
     return body.call_stream(chat.opening(prompt)).finish(written + text.finish())[1]
 
@@ -36,7 +36,7 @@ class Completion:
         self._body, self._prompt, self._chat = body, prompt, chat
         self._params = body.params(max_tokens - len(prompt))
         self._format: Format = ChatFormat() if isinstance(body, ChatBody) else TextFormat()
-        self._decoder = Decoder(chat)
+        self._decoder = Detokenizer(chat)
         self._texts: dict[int, TextStream] = defaultdict(lambda: TextStream(self._decoder, body.stop))
         self._begun: set[int] = set()
         self._calls: dict[int, CallStream] = defaultdict(lambda: body.call_stream(chat.opening(prompt)))

@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from treadle.chat_api.text import BROKEN, Decoder
-from treadle.tool_calls import ToolCall
+from treadle.chat.tool_calls import ToolCall
+from treadle.chat_api.text import BROKEN, Detokenizer
 from treadle.types import derive_seed
 from treadle.types.sampling import TopLogprobs
 
@@ -49,7 +49,7 @@ class Format(Protocol):
 
     def chunk(self, piece: Piece, *, first: bool) -> Json: ...
 
-    def logprobs(self, tokens: list[Scored], decoder: Decoder) -> Json: ...
+    def logprobs(self, tokens: list[Scored], decoder: Detokenizer) -> Json: ...
 
 
 class ChatFormat:
@@ -66,7 +66,7 @@ class ChatFormat:
             delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(piece.calls)]
         return {"delta": delta}
 
-    def logprobs(self, tokens: list[Scored], decoder: Decoder) -> Json:
+    def logprobs(self, tokens: list[Scored], decoder: Detokenizer) -> Json:
         def entry(token: int, logprob: float) -> Json:
             text = decoder.token(token)
             return {"token": text, "logprob": logprob, "bytes": None if BROKEN in text else list(text.encode())}
@@ -88,7 +88,7 @@ class TextFormat:
     def chunk(self, piece: Piece, *, first: bool) -> Json:
         return {"text": piece.text}
 
-    def logprobs(self, tokens: list[Scored], decoder: Decoder) -> Json:
+    def logprobs(self, tokens: list[Scored], decoder: Detokenizer) -> Json:
         def likeliest(each: Scored) -> dict[str, float] | None:
             if math.isnan(each.logprob):
                 return None

@@ -8,7 +8,7 @@ BROKEN = "\ufffd"
 MOST_UNDECODED = 64  # Past this, the bytes are broken for good, and decoding them again and again would be quadratic.
 
 
-class Decoder:
+class Detokenizer:
     """Decodes tokens as the middle of a text, since some tokenizers drop a space from the start of one."""
 
     def __init__(self, chat: Chat) -> None:
@@ -28,7 +28,7 @@ class Decoder:
 class TextStream:
     """Holds back half a character, and whatever may turn out to begin a stop string."""
 
-    def __init__(self, decoder: Decoder, stop: Sequence[str] = ()) -> None:
+    def __init__(self, decoder: Detokenizer, stop: Sequence[str] = ()) -> None:
         self._decoder, self._stop = decoder, stop
         self._undecoded: list[int] = []
         self._held, self._stopped = "", False

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from treadle.data.rows import Row
+from treadle.data.rows import DataRow
 from treadle.errors import TreadleError, suggest
 
 PROMPT_NAMES = ("prompt", "question", "problem", "messages", "instruction", "input")
@@ -29,7 +29,7 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def find(row: Row, name: str) -> Cell | None:
+def find(row: DataRow, name: str) -> Cell | None:
     """The value under a column name or dotted path. Only an unusual name may tell `x` from `X`."""
     return _find(row.values, name, row.where)
 
@@ -56,7 +56,7 @@ def _spellings(name: str, keys: tuple[Any, ...]) -> tuple[str, ...]:
     return tuple(key for key in keys if isinstance(key, str) and fold(key) == fold(name))
 
 
-def recognise(rows: Sequence[Row], usual: Sequence[str]) -> tuple[list[str], list[str]]:
+def recognise(rows: Sequence[DataRow], usual: Sequence[str]) -> tuple[list[str], list[str]]:
     """The `usual` names to read, and those passed over because some row also has an earlier one.
 
     A name that is passed over is never read, so a row that lacks its answer cannot borrow its label.
@@ -69,7 +69,7 @@ def recognise(rows: Sequence[Row], usual: Sequence[str]) -> tuple[list[str], lis
     return [name for name in usual if name in present - passed_over], [name for name in usual if name in passed_over]
 
 
-def require(rows: Sequence[Row], name: str, setting: str) -> list[str]:
+def require(rows: Sequence[DataRow], name: str, setting: str) -> list[str]:
     """The name that the user chose, once some row is seen to have it."""
     if not any(find(row, name) for row in rows):
         known = {path for row in rows for path in _paths(row.values)}
@@ -79,9 +79,9 @@ def require(rows: Sequence[Row], name: str, setting: str) -> list[str]:
     return [name]
 
 
-def one_of_each_shape(rows: Sequence[Row]) -> list[Row]:
+def one_of_each_shape(rows: Sequence[DataRow]) -> list[DataRow]:
     """The first row with each set of columns: all that `recognise` needs to see."""
-    shapes: dict[tuple[str, ...], Row] = {}
+    shapes: dict[tuple[str, ...], DataRow] = {}
     for row in rows:
         shapes.setdefault(tuple(_paths(row.values)), row)
     return list(shapes.values())

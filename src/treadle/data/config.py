@@ -3,8 +3,8 @@
 from pydantic import Field
 
 from treadle.data.tasks import load_tasks
-from treadle.settings import Settings
 from treadle.types import Task
+from treadle.types.settings import Settings
 
 
 class DataConfig(Settings):

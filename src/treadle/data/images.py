@@ -9,7 +9,7 @@ from treadle.chat import as_messages
 from treadle.chat.images import data_url, image_bytes, is_image, map_images, source_of
 from treadle.data.columns import Cell, find
 from treadle.data.prompts import Prompt
-from treadle.data.rows import Row
+from treadle.data.rows import DataRow
 from treadle.errors import TreadleError
 from treadle.types import Message
 
@@ -19,7 +19,7 @@ MARK = "<image>"
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".svg", ".heic", ".avif")
 
 
-def find_images(row: Row, folder: Path | None) -> Cell | None:
+def find_images(row: DataRow, folder: Path | None) -> Cell | None:
     """The `images` or `image` column as a list, unless it holds something else, such as a container's name."""
     for cell in filter(None, (find(row, "images"), find(row, "image"))):
         values = cell.value if isinstance(cell.value, list) else [cell.value] if cell.value else []

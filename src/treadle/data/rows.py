@@ -25,7 +25,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class DataRow:
     """One row of a source, before any column is recognised."""
 
     values: dict[str, Any]
@@ -51,11 +51,11 @@ def plain(value: Any) -> Any:
     return float(value) if isinstance(value, WrittenFloat) else value
 
 
-def checked_row(values: Any, index: int, where: str) -> Row:
+def checked_row(values: Any, index: int, where: str) -> DataRow:
     if not isinstance(values, dict) or not all(isinstance(key, str) for key in values):
         raise TreadleError(f'{where}: a row must be an object such as {{"prompt": "..."}}, not {values!r:.60}.')
     check_value(values, where)
-    return Row(values, index, where)
+    return DataRow(values, index, where)
 
 
 def check_value(value: Any, where: str) -> None:

@@ -12,9 +12,9 @@ from treadle.data.files import read_path
 from treadle.data.gym import PREFIX as _GYM
 from treadle.data.gym import read_gym
 from treadle.data.json_rows import read_json
-from treadle.data.rows import Records, Row, checked_row, plain
+from treadle.data.rows import DataRow, Records, checked_row, plain
 from treadle.errors import TreadleError
-from treadle.plugins import is_reference, load_callable
+from treadle.runtime.plugins import is_reference, load_callable
 
 _SLICED = re.compile(r"(?P<location>.*?)(?P<slice>@\[[^/\]]*\]?)?", re.DOTALL)
 _BOUNDS = re.compile(r"@\[(-?\d+)?:(-?\d+)?(?::(-?[1-9]\d*)?)?\]")
@@ -22,12 +22,12 @@ _STDIN = "-"
 _HUB = "hf:"
 
 
-def read_rows(source: str) -> list[Row]:
+def read_rows(source: str) -> list[DataRow]:
     """The rows of `source` as they were written. `-` is JSON lines on standard input."""
     return read_rows_expecting(source, USUAL_NAMES)
 
 
-def read_rows_expecting(source: str, expected: Set[str]) -> list[Row]:
+def read_rows_expecting(source: str, expected: Set[str]) -> list[DataRow]:
     """Column names that are `expected` tell a header from a title, and a lone row from an object that wraps rows."""
     location, written_slice = _split_slice(source)
     if not location.strip():

@@ -13,7 +13,7 @@ from treadle.data import columns
 from treadle.data.columns import ANSWER_NAMES, PROMPT_NAMES, USUAL_NAMES, Cell, find, fold
 from treadle.data.images import find_images, with_images
 from treadle.data.prompts import read_prompt, read_replies, read_tools, with_suffix, with_system
-from treadle.data.rows import Row, WrittenFloat, plain
+from treadle.data.rows import DataRow, WrittenFloat, plain
 from treadle.data.sources import read_rows_expecting, source_folder
 from treadle.errors import TreadleError
 from treadle.types import Message, Task
@@ -97,7 +97,7 @@ def answer_text(value: Any) -> str:
     return str(value)
 
 
-def _recognise_prompt(rows: list[Row], usual: list[str], source: str) -> list[str]:
+def _recognise_prompt(rows: list[DataRow], usual: list[str], source: str) -> list[str]:
     names, passed_over = columns.recognise(rows, usual)
     if not names:
         raise TreadleError(
@@ -113,7 +113,7 @@ def _recognise_prompt(rows: list[Row], usual: list[str], source: str) -> list[st
 
 
 def _task(
-    row: Row, prompt_names: list[str], answer_names: list[str], input_names: list[str], folder: Path | None
+    row: DataRow, prompt_names: list[str], answer_names: list[str], input_names: list[str], folder: Path | None
 ) -> Task:
     prompt, answer, tools = _first(row, prompt_names), _first(row, answer_names), find(row, "tools")
     if prompt is None:
@@ -136,7 +136,7 @@ def _task(
     )
 
 
-def _first(row: Row, names: list[str]) -> Cell | None:
+def _first(row: DataRow, names: list[str]) -> Cell | None:
     for name in names:
         if cell := find(row, name):
             return cell

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from treadle.device import upload
 from treadle.ops import LowRank
+from treadle.runtime.device import upload
 
 MOST_ADAPTERS = 8
 MOST_SLOTS = 16
@@ -15,7 +15,7 @@ MOST_SLOTS = 16
 Adapter = Mapping[str, LowRank]
 
 
-class Slot:
+class AdapterSlot:
     """Holds any adapter of one shape. It is applied to every row, and its gate is 0 at those that are not its own."""
 
     def __init__(self, like: Adapter, rows: int, device: torch.device) -> None:
@@ -47,17 +47,17 @@ class Slot:
 class AdapterSlots:
     def __init__(self, rows: int, device: torch.device) -> None:
         self._rows, self._device = rows, device
-        self._slots: list[Slot] = []
+        self._slots: list[AdapterSlot] = []
 
-    def load(self, adapters: Mapping[str, Adapter], of_row: Sequence[str | None]) -> list[Slot] | None:
+    def load(self, adapters: Mapping[str, Adapter], of_row: Sequence[str | None]) -> list[AdapterSlot] | None:
         """The slots that now hold the adapters. None if one is not finite, since a gate of 0 would not hide that."""
-        taken: list[Slot] = []
+        taken: list[AdapterSlot] = []
         # In a fixed order, and into the first that fits, so that the same mix of shapes finds its graph again.
         for name, adapter in sorted(adapters.items()):
             shape = _shape(adapter)
             slot = next((slot for slot in self._slots if slot.shape == shape and slot not in taken), None)
             if slot is None:
-                slot = Slot(adapter, self._rows, self._device)
+                slot = AdapterSlot(adapter, self._rows, self._device)
                 self._slots = [*self._slots[1 - MOST_SLOTS :], slot]
             slot.take(adapter)
             if not slot.finite:

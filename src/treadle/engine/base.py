@@ -8,18 +8,18 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from treadle.device import choose_dtype
 from treadle.engine.config import EngineConfig
 from treadle.engine.sequence import Request, Sequence
 from treadle.errors import Diverged, TreadleError, suggest
 from treadle.model.decoder import Decoder
+from treadle.model.hf.decoder import HfModel
 from treadle.model.lora import Adapter
 from treadle.model.weights import check_complete, checkpoint_views, clone_decoder, fill
-from treadle.model.wrapped.decoder import Wrapped
 from treadle.ops import LowRank
+from treadle.runtime.device import choose_dtype
 from treadle.types import DEFAULT_ADAPTER, Weights
 
-D = TypeVar("D", Decoder, Wrapped)
+D = TypeVar("D", Decoder, HfModel)
 
 FEWEST_PREFILL_TOKENS = 64
 

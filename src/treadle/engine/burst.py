@@ -10,18 +10,18 @@ from functools import partial
 import numpy as np
 import torch
 
-from treadle.device import upload
 from treadle.engine.adapter_slots import MOST_ADAPTERS, AdapterSlots
+from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
+from treadle.engine.cache.store import KvStore
 from treadle.engine.graphs import Graphs
-from treadle.engine.kv import KvStore
-from treadle.engine.pages import PAGE_TOKENS, pages_for
 from treadle.engine.sampling import choices, scales, truncates, uniforms
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
 from treadle.model.decoder import Decoder
-from treadle.model.parts import Adapters, Batch
-from treadle.model.routes import Router
+from treadle.model.layers.parts import Adapters, Batch
+from treadle.model.layers.routes import Router
 from treadle.ops import Decoding, LowRank
+from treadle.runtime.device import upload
 
 MOST_STEPS = 32
 SHORT_CONTEXT = 512

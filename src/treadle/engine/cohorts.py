@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.device import free_memory, is_card, return_memory
 from treadle.engine.base import FEWEST_PREFILL_TOKENS, BaseEngine
+from treadle.engine.cache.store import DEFAULT_SHARE
 from treadle.engine.config import EngineConfig, prefill_chunk
-from treadle.engine.kv import DEFAULT_SHARE
 from treadle.engine.runner import draw_tokens, score_prompt
 from treadle.engine.sequence import Request, Sequence
 from treadle.errors import ExceedsCache
-from treadle.model.wrapped.decoder import Grid, Memory, Wrapped
-from treadle.model.wrapped.tower import Placed
+from treadle.model.hf.decoder import Grid, HfModel, Memory
+from treadle.model.hf.tower import Placed
+from treadle.runtime.device import free_memory, is_card, return_memory
 
 MOST_COHORTS = 4  # For each adapter. Later sequences wait, and so gather into a larger batch.
 
@@ -45,8 +45,8 @@ class Cohort:
         self.keep(rows)
 
 
-class CohortEngine(BaseEngine[Wrapped]):
-    def __init__(self, decoder: Wrapped, config: EngineConfig) -> None:
+class CohortEngine(BaseEngine[HfModel]):
+    def __init__(self, decoder: HfModel, config: EngineConfig) -> None:
         super().__init__(decoder, config)
         self._seats, self._prefill = config.max_sequences, prefill_chunk(config, is_card(decoder.device))
         budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(decoder.device) * DEFAULT_SHARE

@@ -5,18 +5,18 @@ import sys
 
 import torch
 
-from treadle.device import is_card, make_current, return_memory
 from treadle.engine.base import FEWEST_PREFILL_TOKENS, BaseEngine
 from treadle.engine.burst import MOST_STEPS, Burst, only_decodes
+from treadle.engine.cache.pages import PAGE_TOKENS, PagePool, pages_for
+from treadle.engine.cache.store import KvStore
 from treadle.engine.config import EngineConfig, prefill_chunk
-from treadle.engine.kv import KvStore
-from treadle.engine.pages import PAGE_TOKENS, PagePool, pages_for
 from treadle.engine.runner import run_step
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Request, Sequence
 from treadle.errors import ExceedsCache, TreadleError
 from treadle.model.decoder import Decoder
 from treadle.model.loading import Model
+from treadle.runtime.device import is_card, make_current, return_memory
 
 
 class Engine(BaseEngine[Decoder]):

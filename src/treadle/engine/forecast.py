@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treadle.engine.pages import PAGE_TOKENS
+from treadle.engine.cache.pages import PAGE_TOKENS
 
 REMEMBERED, INTERVALS = 2048, 16
 HORIZON = 1 / 4

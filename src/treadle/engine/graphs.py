@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.device import is_out_of_memory
+from treadle.runtime.device import is_out_of_memory
 
 log = logging.getLogger(__name__)
 

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from treadle.device import device_thread, explain_out_of_memory, is_out_of_memory, on_device_thread
 from treadle.engine.base import BaseEngine
 from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
 from treadle.engine.core import Engine
 from treadle.engine.sequence import Request
 from treadle.errors import TreadleError
+from treadle.model.hf.decoder import HfModel
 from treadle.model.loading import Model
-from treadle.model.wrapped.decoder import Wrapped
 from treadle.ops.resolving import kernel_report
+from treadle.runtime.device import device_thread, explain_out_of_memory, is_out_of_memory, on_device_thread
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
 from treadle.types.sampling import OnToken
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @on_device_thread
 def _start_engine(model: Model, config: EngineConfig, lends: bool) -> BaseEngine[Any]:
-    return CohortEngine(model.decoder, config) if isinstance(model.decoder, Wrapped) else Engine(model, config, lends)
+    return CohortEngine(model.decoder, config) if isinstance(model.decoder, HfModel) else Engine(model, config, lends)
 
 
 class NativeSampler:

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.device import upload
-from treadle.engine.kv import KvStore
+from treadle.engine.cache.store import KvStore
 from treadle.engine.sampling import draw, likeliest, shape_logits, uniforms
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
 from treadle.model.decoder import Decoder
-from treadle.model.parts import Adapters, Batch
-from treadle.model.routes import Router
+from treadle.model.layers.parts import Adapters, Batch
+from treadle.model.layers.routes import Router
 from treadle.model.weights import AnyDecoder
 from treadle.ops import LowRank, Ops, Rotation, Span
+from treadle.runtime.device import upload
 
 Adapter = Mapping[str, LowRank]
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.device import upload
 from treadle.ops import Ops
 from treadle.ops.drawing import GREEDY, SAMPLE, place_randomness
+from treadle.runtime.device import upload
 from treadle.types import SamplingParams
 from treadle.types.sampling import TopLogprobs
 

@@ -10,9 +10,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from treadle.engine.cache.pages import PAGE_TOKENS, Match, PagePool, pages_for, slots_of
+from treadle.engine.cache.store import KvStore
 from treadle.engine.forecast import Demand, Forecast, Growth
-from treadle.engine.kv import KvStore
-from treadle.engine.pages import PAGE_TOKENS, Match, PagePool, pages_for, slots_of
 from treadle.engine.sequence import Sequence
 
 Work = list[tuple[Sequence, int]]

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from treadle.chat import Chat
-from treadle.engine.pages import PAGE_TOKENS, Page, slots_of
+from treadle.engine.cache.pages import PAGE_TOKENS, Page, slots_of
 from treadle.types import Sample, SamplingParams, derive_seed
 from treadle.types.sampling import OnToken, TopLogprobs
 

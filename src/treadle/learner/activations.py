@@ -9,13 +9,13 @@ from typing import Literal
 
 import torch
 
-from treadle.cards import Card
-from treadle.device import is_card
 from treadle.learner.config import LearnerConfig
-from treadle.model.architecture import Architecture
 from treadle.model.config import LoraConfig
-from treadle.model.wrapped.decoder import Traits
+from treadle.model.families.architecture import Architecture
+from treadle.model.hf.decoder import Traits
 from treadle.ops.reference import head_tile_rows
+from treadle.runtime.cards import Card
+from treadle.runtime.device import is_card
 
 FLOAT32, INDEX = 4, 8
 NEVER = sys.maxsize

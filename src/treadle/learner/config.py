@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from treadle.settings import Settings
 from treadle.types import AdamStep
+from treadle.types.settings import Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

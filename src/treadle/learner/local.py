@@ -6,15 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from treadle.device import (
-    card_of,
-    explain_out_of_memory,
-    free_memory,
-    is_out_of_memory,
-    on_device_thread,
-    return_memory,
-    total_memory,
-)
 from treadle.errors import TreadleError, suggest
 from treadle.learner.activations import NEVER, PassLimits, pass_cost
 from treadle.learner.checks import check_rows
@@ -26,9 +17,18 @@ from treadle.learner.policy import Policy
 from treadle.learner.saving import load_policy, save_policy
 from treadle.learner.stems import Work, plan_work
 from treadle.model.config import LoraConfig
+from treadle.model.hf.decoder import HfModel
 from treadle.model.loading import Model
 from treadle.model.policy_files import read_manifest
-from treadle.model.wrapped.decoder import Wrapped
+from treadle.runtime.device import (
+    card_of,
+    explain_out_of_memory,
+    free_memory,
+    is_out_of_memory,
+    on_device_thread,
+    return_memory,
+    total_memory,
+)
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Weights
 
 log = logging.getLogger(__name__)
@@ -169,9 +169,9 @@ class LocalLearner:
         return cost.limits(self._config, memory // 2)
 
     def _plan(self, rows: Sequence[Row], budget: int) -> Work:
-        if isinstance(self._base, Wrapped) and not self._base.arch.trees:
+        if isinstance(self._base, HfModel) and not self._base.arch.trees:
             return Work(pack_apart(rows, budget))
-        return plan_work(rows, budget, holds=not isinstance(self._base, Wrapped))
+        return plan_work(rows, budget, holds=not isinstance(self._base, HfModel))
 
     def _make_passes(
         self, work: Work, policy: Policy | None, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.device import make_current, on_device_thread, repeatable_sums
 from treadle.learner.packing import Pack
 from treadle.learner.policy import Policy
 from treadle.learner.scoring import Computed, compute_stem, score_pack
 from treadle.learner.stems import Stem, Work
-from treadle.model.routes import RouteCounts, routing_metrics
+from treadle.model.layers.routes import RouteCounts, routing_metrics
 from treadle.model.weights import AnyDecoder
+from treadle.runtime.device import make_current, on_device_thread, repeatable_sums
 from treadle.types import Loss, PassResult, Row
 
 Held = tuple[Computed, ...]

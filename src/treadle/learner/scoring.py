@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.device import upload
 from treadle.learner.packing import Pack
 from treadle.learner.policy import Policy
 from treadle.model.decoder import Decoder
-from treadle.model.parts import Batch
-from treadle.model.routes import RouteCounts, Router
+from treadle.model.hf.decoder import Grid, HfModel
+from treadle.model.hf.tower import Placed
+from treadle.model.layers.parts import Batch
+from treadle.model.layers.routes import RouteCounts, Router
 from treadle.model.weights import AnyDecoder
-from treadle.model.wrapped.decoder import Grid, Wrapped
-from treadle.model.wrapped.tower import Placed
 from treadle.ops import LowRank, Rotation
+from treadle.runtime.device import upload
 from treadle.types import Row, Scores
 
 
@@ -47,7 +47,7 @@ def score_pack(
     def joined(arrays: Sequence[np.ndarray], dtype: torch.dtype) -> Tensor:
         return upload(np.concatenate(arrays), device, dtype)
 
-    if isinstance(decoder, Wrapped):
+    if isinstance(decoder, HfModel):
         grid, paths = _grid(decoder, pack, own, updates)
         states, counts = decoder(grid, recompute=recompute).flatten(0, 1), None
     else:
@@ -124,7 +124,7 @@ def _after(held: list[Tensor], own: Tensor) -> Tensor:
 
 
 def _grid(
-    decoder: Wrapped, pack: Pack, rows: Sequence[Row], updates: Mapping[str, LowRank]
+    decoder: HfModel, pack: Pack, rows: Sequence[Row], updates: Mapping[str, LowRank]
 ) -> tuple[Grid, list[np.ndarray]]:
     """The pack as transformers takes it, and where each row's tokens lie in it."""
     tokens, paths = pack.tokens, pack.paths

@@ -1,1 +1,1 @@
-"""A run: its config and folder, the training loop, evaluation and export."""
+"""The training loop: `launch` puts a run together, and `trainer` makes its steps."""

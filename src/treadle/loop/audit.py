@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treadle.diagnosis import GAP_LIMITS
 from treadle.errors import TreadleError
-from treadle.metrics import Metrics
+from treadle.monitor.findings import GAP_LIMITS
+from treadle.monitor.metrics import Metrics
 from treadle.types import Learner, Row, Sampler, SamplingParams, Trajectory
 
 log = logging.getLogger(__name__)

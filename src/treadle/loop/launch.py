@@ -7,28 +7,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from treadle.background import LoopThread
+from treadle.config.loading import ConfigSource, load_config
+from treadle.config.run import Config
 from treadle.errors import LearnerLost
-from treadle.loop.assembly import close_or_warn, make_algorithm, restore_policy, teaching
-from treadle.loop.config import Config
-from treadle.loop.config_files import ConfigSource, load_config
-from treadle.loop.display import Display
-from treadle.loop.examiner import Examiner
-from treadle.loop.folder import RunFolder
-from treadle.loop.inputs import Inputs, load_inputs
-from treadle.loop.promises import warn_of_broken_promises
-from treadle.loop.resume import has_trained, prepare_folder, starting_step
+from treadle.loop.callbacks.display import Display
+from treadle.loop.callbacks.evaluation import Evaluator
+from treadle.loop.callbacks.tracking import Trackers, check_trackers
 from treadle.loop.stopwatch import Stopwatch
-from treadle.loop.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
-from treadle.loop.tracking import Trackers, check_trackers
-from treadle.loop.warmup import discard_outdated, warmup_config
-from treadle.metrics import Metrics
+from treadle.monitor.metrics import Metrics
 from treadle.queue.opening import trainer_link
 from treadle.queue.sqlite import SqliteQueue
+from treadle.run.assembly import close_or_warn, make_algorithm, restore_policy, teaching
+from treadle.run.determinism import warn_of_broken_promises
+from treadle.run.folder import RunFolder
+from treadle.run.inputs import Inputs, load_inputs
+from treadle.run.resume import has_trained, prepare_folder, starting_step
+from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
+from treadle.run.warmup import discard_outdated, warmup_config
+from treadle.runtime.threads import LoopThread
 from treadle.types import Sampler
 
 if TYPE_CHECKING:
-    from treadle.loop.planning.plan import Plan
+    from treadle.planning.plan import MemoryPlan
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +78,8 @@ def train(
     return Run(folder.path, folder.metrics.read())
 
 
-def _plan(config: Config, inputs: Inputs) -> "Plan | None":
-    from treadle.loop.planning.starting import plan_here  # Late, like the imports of `_train_from`.
+def _plan(config: Config, inputs: Inputs) -> "MemoryPlan | None":
+    from treadle.planning.applying import plan_here  # Late, like the imports of `_train_from`.
 
     return plan_here(config, inputs, chat_to_load(config, inputs))
 
@@ -105,7 +105,7 @@ def _train_through_losses(
     config: Config,
     folder: RunFolder,
     inputs: Inputs,
-    plan: "Plan | None",
+    plan: "MemoryPlan | None",
     teacher: Teacher | None,
     display: Display,
     profile: bool,
@@ -129,7 +129,7 @@ def _train_from(
     config: Config,
     folder: RunFolder,
     inputs: Inputs,
-    plan: "Plan | None",
+    plan: "MemoryPlan | None",
     teacher: Teacher | None,
     display: Display,
     *,
@@ -137,12 +137,12 @@ def _train_from(
     profile: bool = False,
 ) -> None:
     # Imported late, so that bad input is reported without the wait for torch.
-    from treadle.loop.feed import Feed
-    from treadle.loop.planning import telling
-    from treadle.loop.planning.starting import plan_cluster, with_episodes_cut
-    from treadle.loop.profiling import Profiler
+    from treadle.loop.callbacks.profiling import Profiler
     from treadle.loop.trainer import Trainer
     from treadle.loop.workers import run_workers
+    from treadle.planning import summary
+    from treadle.planning.applying import plan_cluster, with_episodes_cut
+    from treadle.producers.feed import Feed
 
     rollout, algorithm = config.rollout, make_algorithm(config)
     with contextlib.ExitStack() as stack:
@@ -156,19 +156,19 @@ def _train_from(
         plan = plan_cluster(config, inputs, workers.hardware) if workers.cluster else plan
         playing, inputs = with_episodes_cut(config, inputs, plan)
         if plan and plan.binds:
-            log.info("%s", telling.decisions(plan))
+            log.info("%s", summary.decisions(plan))
         reference = restore_policy(learner, config, folder, start, algorithm.needs_reference)
         if start:
             log.info("Resuming %s from step %d.", folder.path, start)
 
         prepare_folder(folder, config, inputs.digest, start)  # Only now that all of the above has worked.
-        folder.write_device(workers.hardware | {"plan": plan and telling.record(plan)})
+        folder.write_device(workers.hardware | {"plan": plan and summary.record(plan)})
         queue = closing(SqliteQueue(folder.queue_path, config.queue.capacity))
         crew = None
         if workers.cluster and workers.cluster.plan.environments:
-            from treadle.loop.crew import Crew
+            from treadle.producers.on_cluster import EnvironmentWorkers
 
-            crew = closing(Crew(playing, workers.cluster, cast(Any, sampler), queue))
+            crew = closing(EnvironmentWorkers(playing, workers.cluster, cast(Any, sampler), queue))
         defaults = config.model, config.group_size, rollout.temperature
         link = crew.link if crew else closing(trainer_link(config.queue, queue, *defaults))
         background = closing(LoopThread("evaluation"))
@@ -184,7 +184,7 @@ def _train_from(
             teacher=teacher,
             queue=queue,
             feed=closing(Feed(playing, inputs, queue, link, sampler, start, crew)),
-            examiner=Examiner(config, folder, inputs, sampler, learner, background),
+            examiner=Evaluator(config, folder, inputs, sampler, learner, background),
             background=background,
             dtype=workers.dtype,
             usage=workers.usage,

@@ -11,27 +11,27 @@ from functools import partial
 from typing import Any
 
 from treadle.chat import Chat
-from treadle.cluster.setup import Setup
+from treadle.config.loading import load_config
+from treadle.config.run import Config
 from treadle.data.demonstrations import Demonstrator
-from treadle.environ import DETERMINISTIC, with_variables
 from treadle.errors import TreadleError
 from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
-from treadle.loop.assembly import make_algorithm, restore_policy, teaching
-from treadle.loop.config import Config
-from treadle.loop.config_files import load_config
-from treadle.loop.folder import RunFolder
-from treadle.loop.inputs import Inputs
-from treadle.loop.targets import ON_THIS_MACHINE
-from treadle.loop.teacher import Teacher, teacher_metrics
 from treadle.loop.update import learn
-from treadle.metrics import Metrics
 from treadle.model.decoder import Decoder
+from treadle.monitor.metrics import Metrics
 from treadle.queue.database import Database
 from treadle.queue.records import read_group
-from treadle.rollout.environment import Prompt
+from treadle.rollout.environment import PromptEnvironment
 from treadle.rollout.episode import Player
+from treadle.run.assembly import make_algorithm, restore_policy, teaching
+from treadle.run.folder import RunFolder
+from treadle.run.inputs import Inputs
+from treadle.run.targets import ON_THIS_MACHINE
+from treadle.run.teacher import Teacher, teacher_metrics
+from treadle.runtime.environ import DETERMINISTIC, with_variables
 from treadle.types import Task, Trajectory
+from treadle.workers.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -163,5 +163,5 @@ def _trajectories(folder: RunFolder, groups: list[int]) -> list[Trajectory]:
 
 def _without_data(config: Config, chat: Chat) -> Inputs:
     """Enough to load a teacher, whose scores are not stored. The data and the reward may be long gone."""
-    player = partial(Player.from_config, config.rollout, Prompt)
-    return Inputs(chat, [Task("?")], None, player, {}, Prompt, Demonstrator(chat), [], [])
+    player = partial(Player.from_config, config.rollout, PromptEnvironment)
+    return Inputs(chat, [Task("?")], None, player, {}, PromptEnvironment, Demonstrator(chat), [], [])

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from treadle.metrics import Metrics
+from treadle.monitor.metrics import Metrics
 
 
 class Stopwatch:

@@ -8,20 +8,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle.algorithms.algorithm import Algorithm
-from treadle.background import LoopThread
+from treadle.config.run import Config
 from treadle.errors import Diverged, GradientNotFinite, LearnerLost
 from treadle.loop.audit import any_stale, audit_ledger, audit_step, probe_gap
-from treadle.loop.config import Config
-from treadle.loop.examiner import Examiner
-from treadle.loop.feed import Feed
-from treadle.loop.flat_groups import OnlyFlatGroups
-from treadle.loop.folder import RunFolder
-from treadle.loop.interrupts import Interrupts
+from treadle.loop.callbacks.evaluation import Evaluator
 from treadle.loop.stopwatch import Stopwatch
-from treadle.loop.teacher import Teacher, teacher_metrics
 from treadle.loop.update import learn, rollout_metrics
-from treadle.metrics import Metrics
+from treadle.monitor.metrics import Metrics
+from treadle.producers.feed import Feed
+from treadle.producers.flat_groups import OnlyFlatGroups
 from treadle.queue.sqlite import SqliteQueue
+from treadle.run.folder import RunFolder
+from treadle.run.teacher import Teacher, teacher_metrics
+from treadle.runtime.interrupts import Interrupts
+from treadle.runtime.threads import LoopThread
 from treadle.types import Learner, Sampler, Trajectory
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Trainer:
     teacher: Teacher | None
     queue: SqliteQueue
     feed: Feed
-    examiner: Examiner
+    examiner: Evaluator
     background: LoopThread
     dtype: str
     usage: Callable[[], Metrics]

@@ -6,10 +6,10 @@ from statistics import fmean, pstdev
 
 import numpy as np
 
-from treadle.algorithms.algorithm import Algorithm, Plan
+from treadle.algorithms.algorithm import Algorithm, UpdatePlan
 from treadle.algorithms.losses import LOG_RATIO_LIMIT
 from treadle.errors import Diverged, GradientNotFinite
-from treadle.metrics import Metrics
+from treadle.monitor.metrics import Metrics
 from treadle.queue.sqlite import SqliteQueue
 from treadle.types import AdamStep, Learner, PassResult, Row, Trajectory
 
@@ -105,7 +105,7 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
     }
 
 
-def _training(plan: Plan, results: list[PassResult]) -> Metrics:
+def _training(plan: UpdatePlan, results: list[PassResult]) -> Metrics:
     trained = {index: row for update in plan.updates for index, row in update.items()}
     visits = sum(int(row.mask.sum()) for rows in plan for row in rows)
     sums: dict[str, float] = defaultdict(float)

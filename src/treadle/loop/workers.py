@@ -4,20 +4,20 @@ import logging
 from typing import Any
 
 from treadle.chat import Chat
-from treadle.cluster.setup import Setup
-from treadle.cluster.workers import Workers, start_workers
-from treadle.loop.config import Config
-from treadle.loop.planning.plan import Plan
-from treadle.loop.planning.starting import planned_setup
+from treadle.config.run import Config
+from treadle.planning.applying import planned_setup
+from treadle.planning.plan import MemoryPlan
 from treadle.remote.connection import Connection
 from treadle.remote.learner import RemoteLearner
 from treadle.remote.sampler import RemoteSampler
 from treadle.types import Learner, Sampler
+from treadle.workers.setup import Setup
+from treadle.workers.starting import Workers, start_workers
 
 log = logging.getLogger(__name__)
 
 
-def run_workers(config: Config, chat: Chat, plan: Plan | None, *, value_head: bool) -> Workers[Sampler, Learner]:
+def run_workers(config: Config, chat: Chat, plan: MemoryPlan | None, *, value_head: bool) -> Workers[Sampler, Learner]:
     policy: dict[str, Any] = {"seed": config.seed, "value_head": value_head}
     if config.server is None:
         plays = config.queue.source == "local" and not config.algorithm.supervised

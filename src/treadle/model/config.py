@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from treadle.settings import Settings
+from treadle.types.settings import Settings
 
 Target = Literal[
     "attention",

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from treadle.model.architecture import Architecture
-from treadle.model.experts import Experts, ExpertStack
-from treadle.model.parts import Adapters, Batch, Norm, Projection
+from treadle.model.families.architecture import Architecture
+from treadle.model.layers.experts import Experts, ExpertStack
+from treadle.model.layers.parts import Adapters, Batch, Norm, Projection
 from treadle.ops import LowRank, Ops, Rotation
 
 

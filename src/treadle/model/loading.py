@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 
 from treadle.chat import Chat
-from treadle.device import card_of, choose_device, choose_dtype, explain_out_of_memory, on_device_thread
 from treadle.errors import TreadleError
-from treadle.hub import model_folder, read_json, weight_files
-from treadle.model.architecture import Unsupported, read_architecture
 from treadle.model.decoder import Decoder
+from treadle.model.families.architecture import Unsupported, read_architecture
+from treadle.model.hf.loading import load_wrapped
 from treadle.model.weights import AnyDecoder, checkpoint_views, fill, read_tensors
-from treadle.model.wrapped.loading import load_wrapped
 from treadle.ops import Ops, choose_ops
+from treadle.runtime.device import card_of, choose_device, choose_dtype, explain_out_of_memory, on_device_thread
+from treadle.runtime.hub import model_folder, read_json, weight_files
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from treadle.errors import TreadleError
 from treadle.model.config import LoraConfig
-from treadle.model.experts import ExpertStack
-from treadle.model.parts import Projection
+from treadle.model.hf.decoder import HfModel
+from treadle.model.hf.linears import Linear, choose_linears
+from treadle.model.layers.experts import ExpertStack
+from treadle.model.layers.parts import Projection
 from treadle.model.weights import AnyDecoder, Substitute, fill
-from treadle.model.wrapped.decoder import Wrapped
-from treadle.model.wrapped.linears import Linear, choose_linears
 from treadle.ops import LowRank
 
 PEFT_PREFIX = "base_model.model."
@@ -31,13 +31,13 @@ def peft_rank(tensors: Mapping[str, Tensor], experts: int) -> int:
 
 
 def _adaptable(decoder: AnyDecoder) -> list[Projection | ExpertStack | Linear]:
-    if isinstance(decoder, Wrapped):
+    if isinstance(decoder, HfModel):
         return list(decoder.linears.values())
     return [layer for layer in decoder.modules() if isinstance(layer, Projection | ExpertStack)]
 
 
 def _targeted(decoder: AnyDecoder, config: LoraConfig) -> set[str]:
-    if isinstance(decoder, Wrapped):
+    if isinstance(decoder, HfModel):
         return choose_linears(decoder.linears, config)
     return {name for layer in _adaptable(decoder) for name in layer.columns() if target_of(name) in config.modules()}
 
@@ -91,7 +91,7 @@ class Adapter:
     def merge_into(self, decoder: AnyDecoder) -> None:
         """Adds the updates to the weights. An adapted head stops being tied to the embedding."""
         if decoder.head.name in self.updates:
-            head = decoder.head.module if isinstance(decoder, Wrapped) else decoder.head
+            head = decoder.head.module if isinstance(decoder, HfModel) else decoder.head
             head.weight = torch.nn.Parameter(decoder.head.weight.clone(), requires_grad=False)
         for layer in _adaptable(decoder):
             if isinstance(layer, ExpertStack) and (update := self.updates.get(layer.name)):

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from treadle.errors import TreadleError
-from treadle.hub import ADAPTER_CONFIG, model_folder, read_json
-from treadle.model.architecture import FAMILIES
+from treadle.model.families.architecture import FAMILIES
 from treadle.model.lora import PEFT_PREFIX, peft_rank, target_of
 from treadle.model.weights import read_tensors, write_tensors
+from treadle.runtime.hub import ADAPTER_CONFIG, model_folder, read_json
 from treadle.types import Weights, read_routing
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

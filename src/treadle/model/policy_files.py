@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from treadle.errors import check_format
-from treadle.hub import read_json
 from treadle.model.config import LoraConfig
+from treadle.runtime.hub import read_json
 
 FORMAT = 1
 MANIFEST, WEIGHTS, OPTIMIZER = "policy.json", "weights.safetensors", "optimizer.safetensors"

@@ -9,15 +9,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from treadle.device import make_current
 from treadle.errors import TreadleError
 from treadle.model.decoder import Decoder
-from treadle.model.experts import ExpertStack
-from treadle.model.parts import Norm, Projection
-from treadle.model.wrapped.decoder import Wrapped
+from treadle.model.hf.decoder import HfModel
+from treadle.model.layers.experts import ExpertStack
+from treadle.model.layers.parts import Norm, Projection
 from treadle.ops import Ops, choose_ops
+from treadle.runtime.device import make_current
 
-AnyDecoder = Decoder | Wrapped
+AnyDecoder = Decoder | HfModel
 D = TypeVar("D", bound=AnyDecoder)
 
 Substitute = Callable[[Tensor], Tensor]
@@ -26,7 +26,7 @@ Substitute = Callable[[Tensor], Tensor]
 
 def checkpoint_views(decoder: AnyDecoder, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
     """Views of the decoder's parameters under their checkpoint names. Writing to a view writes to the parameter."""
-    if isinstance(decoder, Wrapped):
+    if isinstance(decoder, HfModel):
         return {name: of(parameter) for name, parameter in decoder.trainable().items()}
     views = {"model.embed_tokens.weight": of(decoder.embedding)}
     for module in decoder.modules():
@@ -77,7 +77,7 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def clone_decoder(decoder: D, dtype: torch.dtype | None = None) -> D:
-    if isinstance(decoder, Wrapped):
+    if isinstance(decoder, HfModel):
         return cast(D, decoder.clone(dtype or decoder.dtype))
     ops = decoder.ops
     if dtype and type(ops) is not Ops:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.device import upload
+from treadle.runtime.device import upload
 
 BLOCK = 256
 SAMPLE, GREEDY = -1, -2

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from treadle.device import is_card, upload
 from treadle.ops.drawing import choose_tokens
 from treadle.ops.layouts import Attend, AttendInCache, Decoding, LowRank, Rotation, Span, Tree
+from treadle.runtime.device import is_card, upload
 
 Updates = Sequence[tuple[slice, LowRank]]
 """The LoRA update of each run of a batch's tokens that has one."""

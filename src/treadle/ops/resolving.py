@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.cards import Card
-from treadle.device import card_of, is_out_of_memory
 from treadle.errors import TreadleError
 from treadle.ops.cpu import CpuOps
 from treadle.ops.cpu.compiled import CompiledOps
@@ -19,6 +17,8 @@ from treadle.ops.cpu.exact import ExactCpuOps
 from treadle.ops.reference import Ops
 from treadle.ops.sdpa import SdpaOps
 from treadle.ops.trial import Sizes, disagreement
+from treadle.runtime.cards import Card
+from treadle.runtime.device import card_of, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ _verdicts: dict[tuple[object, ...], str | None] = {}
 
 
 @dataclass(frozen=True)
-class Choice:
+class Resolution:
     ops: Ops
     faults: tuple[str, ...] = ()
     """Why each quicker implementation was passed over."""
@@ -53,7 +53,7 @@ class Choice:
 class Resolved(Ops):
     """Operators that each come from an implementation of their own."""
 
-    def __init__(self, choices: Mapping[str, Choice], exact: bool = False) -> None:
+    def __init__(self, choices: Mapping[str, Resolution], exact: bool = False) -> None:
         self.choices, self.exact = choices, exact
         for operator, choice in choices.items():
             for method in OPERATORS[operator]:
@@ -134,7 +134,7 @@ def resolve(
             if exact:
                 raise TreadleError(f"deterministic = true cannot be kept: for {operator}, {fault}.")
             faults.append(fault)
-        choices[operator] = Choice(chosen, tuple(faults))
+        choices[operator] = Resolution(chosen, tuple(faults))
     return Resolved(choices, exact)
 
 
@@ -153,7 +153,7 @@ def _fault(ops: Ops, operator: str, sizes: Sizes, device: torch.device, dtype: t
     return _verdicts[key]
 
 
-def _announce(choices: Mapping[str, Choice], lack: str | None) -> None:
+def _announce(choices: Mapping[str, Resolution], lack: str | None) -> None:
     if lack:
         log.warning("Every step will be slower: %s.", lack)
     by_fault: dict[str, list[str]] = {}

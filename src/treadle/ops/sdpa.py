@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from treadle.device import upload
 from treadle.ops.layouts import Attend, Span, Tree
 from treadle.ops.reference import Ops, masked_attention
+from treadle.runtime.device import upload
 
 LONG_BRANCH = 4096
 """From this mean length, a tree's branches go one by one to torch's flash attention, on a card that has it."""

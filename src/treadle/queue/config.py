@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from treadle.settings import Settings
+from treadle.types.settings import Settings
 
 
 class QueueConfig(Settings):

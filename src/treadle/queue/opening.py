@@ -4,11 +4,13 @@ from pathlib import Path
 
 from treadle.errors import TreadleError
 from treadle.queue.config import QueueConfig
-from treadle.queue.link import Link
 from treadle.queue.sqlite import SqliteQueue
+from treadle.queue.transport import Transport
 
 
-def trainer_link(config: QueueConfig, record: SqliteQueue, model: str, group_size: int, temperature: float) -> Link:
+def trainer_link(
+    config: QueueConfig, record: SqliteQueue, model: str, group_size: int, temperature: float
+) -> Transport:
     if config.backend == "sqlite":
         return record
     from treadle.queue.transfer import TransferQueue
@@ -17,7 +19,7 @@ def trainer_link(config: QueueConfig, record: SqliteQueue, model: str, group_siz
     return TransferQueue(run_id, model, config.address, record=record, group_size=group_size, temperature=temperature)
 
 
-def producer_link(config: QueueConfig, path: Path, model: str) -> Link:
+def producer_link(config: QueueConfig, path: Path, model: str) -> Transport:
     """`path` is the run folder's queue. With TransferQueue it need not exist on this machine."""
     if config.backend == "sqlite":
         path.parent.mkdir(parents=True, exist_ok=True)

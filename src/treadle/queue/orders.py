@@ -7,8 +7,8 @@ is ordered again before any new one. A group that is dropped as flat uses its ti
 import time
 from collections.abc import Sequence
 
-from treadle.queue.link import Order
 from treadle.queue.sqlite import DROP, PENDING, SqliteQueue, arrived_episodes
+from treadle.queue.transport import Order
 from treadle.types import Trajectory
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from treadle.errors import TreadleError
 from treadle.queue.codec import decode, encode
 from treadle.queue.database import Database
-from treadle.queue.link import Bulletin
+from treadle.queue.transport import Bulletin
 from treadle.types import UNSAMPLED, Trajectory
 
 PENDING = "state IN ('open', 'ready')"

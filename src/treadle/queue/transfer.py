@@ -13,10 +13,10 @@ import msgspec
 from treadle.errors import TreadleError, check_format
 from treadle.queue import artifact
 from treadle.queue.artifact import Artifact, BadRecord
-from treadle.queue.link import Bulletin
 from treadle.queue.orders import OrderBook
 from treadle.queue.sqlite import BY_KEY, SqliteQueue
 from treadle.queue.transfer_service import Endpoints, LocalService, find_service
+from treadle.queue.transport import Bulletin
 from treadle.types import Trajectory
 
 BULLETIN_FORMAT = 1

@@ -18,10 +18,10 @@ from transfer_queue.client import AsyncTransferQueueClient
 from transfer_queue.utils.enum_utils import Role
 from transfer_queue.utils.zmq_utils import ZMQServerInfo
 
-from treadle.background import LoopThread
 from treadle.errors import TreadleError
 from treadle.queue.artifact import FIELDS, Artifact
 from treadle.queue.transfer_service import Endpoints
+from treadle.runtime.threads import LoopThread
 
 ANSWER_SECONDS = 30
 

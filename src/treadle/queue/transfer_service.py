@@ -19,7 +19,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from treadle.errors import TreadleError, missing_extra
-from treadle.ray_setup import LOOPBACK, ray_session
+from treadle.runtime.ray_setup import LOOPBACK, ray_session
 
 START_SECONDS = 180
 FIND_SECONDS = 60

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import httpx
 
-from treadle.background import LoopThread
 from treadle.errors import Diverged, GradientNotFinite, TreadleError
 from treadle.remote.wire import ERROR_HEADER, PREFIX, Welcome, decode, encode
+from treadle.runtime.threads import LoopThread
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from treadle.chat.tool_calls import parse_calls
 from treadle.queue.records import Record
 from treadle.queue.search import prompt_text
 from treadle.report.tokens import Speller
-from treadle.tool_calls import parse_calls
 from treadle.types import UNSAMPLED, Trajectory
 
 Json = dict[str, Any]

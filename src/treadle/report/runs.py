@@ -12,15 +12,15 @@ from pathlib import Path
 
 import msgspec
 
-from treadle.diagnosis import diagnose
 from treadle.errors import TreadleError
-from treadle.loop.folder import LOCK, RunFolder
-from treadle.metrics import Metrics
+from treadle.monitor.findings import diagnose
+from treadle.monitor.metrics import Metrics
 from treadle.queue.database import Database
 from treadle.queue.records import read_group
 from treadle.queue.search import Search, find_groups, kept_groups
 from treadle.report.groups import Json, summary, whole_group
 from treadle.report.tokens import Speller
+from treadle.run.folder import LOCK, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,8 @@ SAMPLE_GROUPS, SAMPLE_BYTES = 256, 8_000_000
 ZERO_WHEN_ABSENT = ("episodes/ended/", "ledger/dropped/")
 
 
-class Run:
-    def __init__(self, folder: RunFolder, name: str, parent: "Run | None" = None) -> None:
+class RunReader:
+    def __init__(self, folder: RunFolder, name: str, parent: "RunReader | None" = None) -> None:
         """A warm-up is a run of its own, with a `parent`."""
         self.folder, self.name, self.parent = folder, name, parent
 
@@ -123,21 +123,21 @@ class Runs:
         if not paths:
             raise TreadleError("Name at least one run folder.")
         folders = {Path(os.path.abspath(Path(path).expanduser())): path for path in paths}  # noqa: PTH100
-        self._all: list[Run] = []
+        self._all: list[RunReader] = []
         for path, name in zip(folders, _names(list(folders)), strict=True):
-            run = Run(RunFolder(path), name)
+            run = RunReader(RunFolder(path), name)
             if not (run.folder.exists or run.folder.warmup.exists):
                 if (path / LOCK).exists():
                     raise TreadleError(f"The run in {folders[path]} has not begun. Try again once its model is loaded.")
                 raise TreadleError(f"{folders[path]} is not a run folder. Give the `out` folder of `treadle train`.")
             self._all.append(run)
             if run.folder.warmup.path not in folders:
-                self._all.append(Run(run.folder.warmup, f"{name} (warm-up)", run))
+                self._all.append(RunReader(run.folder.warmup, f"{name} (warm-up)", run))
 
-    def __iter__(self) -> Iterator[Run]:
+    def __iter__(self) -> Iterator[RunReader]:
         return (run for run in self._all if run.folder.exists)
 
-    def named(self, name: str) -> Run:
+    def named(self, name: str) -> RunReader:
         for run in self:
             if run.name == name:
                 return run

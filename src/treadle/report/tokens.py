@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from treadle.chat import Chat, ChatConfig
 from treadle.errors import TreadleError
-from treadle.hub import model_folder
+from treadle.runtime.hub import model_folder
 
 HALF_A_CHARACTER = "\ufffd"
 LONGEST_PIECE = 32

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import PlainSerializer, PlainValidator
 
-from treadle.plugins import is_reference
+from treadle.runtime.plugins import is_reference
 
 PART_KEYS = ("use", "weight", "timeout")
 DUMPED_CALLABLE = "<python "

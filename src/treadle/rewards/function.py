@@ -9,17 +9,16 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from treadle.background import LoopThread
 from treadle.errors import TreadleError
 from treadle.rewards.reward import Attempt, Reward, Ungraded, place
 from treadle.rewards.signatures import make_caller
-from treadle.threads import in_thread
+from treadle.runtime.threads import LoopThread, in_thread
 from treadle.types import Task
 
 _MAX_THREADS = 16
 
 
-class Function(Reward):
+class FunctionReward(Reward):
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any], timeout: float = 60.0) -> None:
         super().__init__(timeout)
         self._caller = make_caller(function, options)

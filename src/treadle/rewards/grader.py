@@ -8,15 +8,15 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from treadle.background import LoopThread
 from treadle.errors import TreadleError
-from treadle.plugins import choose
 from treadle.rewards.built_in import F1, Exact, Math, Regex
 from treadle.rewards.choice import Choice
 from treadle.rewards.config import DUMPED_CALLABLE, Part, RewardConfig, read_parts
-from treadle.rewards.function import Function
+from treadle.rewards.function import FunctionReward
 from treadle.rewards.gym import Gym
 from treadle.rewards.reward import Attempt, Reward, Ungraded, refuse_unknown_options
+from treadle.runtime.plugins import choose
+from treadle.runtime.threads import LoopThread
 from treadle.types import Grade, Task
 
 _BUILT_IN: dict[str, type[Reward]] = {
@@ -98,12 +98,12 @@ async def _score(reward: Reward, attempt: Attempt) -> float | str:
 def _load(part: Part) -> Reward:
     timeout = {} if part.timeout is None else {"timeout": part.timeout}
     if callable(part.use):
-        return Function(part.use, part.options, **timeout)
+        return FunctionReward(part.use, part.options, **timeout)
     if part.use.startswith(DUMPED_CALLABLE):
         raise TreadleError(f"{part.use} was passed from Python and cannot be loaded by name. Give it as file.py:name.")
     chosen = choose("reward", part.use, _BUILT_IN)
     if part.use not in _BUILT_IN:
-        return Function(chosen, part.options, **timeout)
+        return FunctionReward(chosen, part.options, **timeout)
     refuse_unknown_options(part.options, inspect.signature(chosen).parameters)
     try:
         return chosen(**part.options, **timeout)

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from treadle.rewards.reward import Ungraded
-from treadle.threads import in_thread
+from treadle.runtime.threads import in_thread
 
 _START_SECONDS = 120.0
 

@@ -11,11 +11,11 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from treadle.background import LoopThread
 from treadle.errors import TreadleError, suggest
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, Player
 from treadle.rollout.schedule import Schedule
+from treadle.runtime.threads import LoopThread
 from treadle.types import DEFAULT_ADAPTER, Queue, Sampler, SamplingParams, Task, Trajectory, Weights
 
 Unit = Literal["groups", "trajectories", "turns", "last_turns"]

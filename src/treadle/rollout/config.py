@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from treadle.settings import Settings
 from treadle.types import SamplingParams
+from treadle.types.settings import Settings
 
 KINDS = ("use", "tools", "agent", "command")
 

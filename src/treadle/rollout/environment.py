@@ -63,7 +63,7 @@ class Environment(Protocol):
 EnvironmentFactory = Callable[[Task], Environment]
 
 
-class Prompt:
+class PromptEnvironment:
     """The task's prompt and one answer, with no reward."""
 
     def __init__(self, task: Task) -> None:
@@ -115,4 +115,4 @@ class SingleTurn(Graded):
     """The task's prompt, one answer, and its grade."""
 
     def __init__(self, task: Task, grader: Grader) -> None:
-        super().__init__(task, grader, Prompt)
+        super().__init__(task, grader, PromptEnvironment)

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from treadle.chat.tool_calls import ToolCall, parse_calls
 from treadle.errors import TreadleError
 from treadle.rollout.config import ToolLimits
 from treadle.rollout.environment import CALL_DEADLINE, Action, Opening, Step
 from treadle.rollout.tools import BadArguments, EnvironmentBroken, Submission, Tool, ToolError, as_text
-from treadle.tool_calls import ToolCall, parse_calls
 from treadle.types import Message, Task
 
 

@@ -12,8 +12,8 @@ from typing import Any, Literal, get_args
 
 from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.errors import check_format
-from treadle.files import UNFINISHED, new_folder, remove_folder, write_atomically
-from treadle.hub import read_json
+from treadle.runtime.files import UNFINISHED, new_folder, remove_folder, write_atomically
+from treadle.runtime.hub import read_json
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

@@ -6,12 +6,12 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from treadle.chat import ChatConfig
-from treadle.cluster.config import ClusterConfig
-from treadle.cluster.setup import check_placement
+from treadle.config.cluster import ClusterConfig
+from treadle.config.placing import check_placement
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig
 from treadle.remote.vllm.config import VllmConfig
-from treadle.settings import Settings
+from treadle.types.settings import Settings
 
 
 class Limits(Settings):

@@ -9,8 +9,8 @@ from filelock import FileLock
 
 from treadle.chat_api.refusals import Unauthorized
 from treadle.errors import TreadleError, check_format
-from treadle.files import write_atomically
-from treadle.hub import read_json
+from treadle.runtime.files import write_atomically
+from treadle.runtime.hub import read_json
 
 FORMAT = 1
 PREFIX = "tml-"  # The Tinker SDK sends no other keys.

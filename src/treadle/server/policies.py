@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.chat_api.refusals import NotFound, Refusal
-from treadle.device import on_device_thread
 from treadle.model.config import LoraConfig
+from treadle.runtime.device import on_device_thread
 from treadle.server.config import Limits
 from treadle.server.fairness import FairGate
 from treadle.server.sessions import Session, checked_metadata
@@ -23,7 +23,7 @@ CONCURRENT_PASSES = 3  # They take turns on the device.
 
 
 @dataclass(eq=False)
-class Policy:
+class HostedPolicy:
     id: str
     session: Session
     lora: LoraConfig
@@ -43,12 +43,12 @@ class Policies:
     def __init__(self, learner: SharedLearner, limits: Limits, spill: Path) -> None:
         self._learner, self._limits, self._spill = learner, limits, spill
         self._gate = FairGate(CONCURRENT_PASSES)
-        self.live: dict[str, Policy] = {}
+        self.live: dict[str, HostedPolicy] = {}
 
-    def of(self, tenant: str) -> list[Policy]:
+    def of(self, tenant: str) -> list[HostedPolicy]:
         return [policy for policy in self.live.values() if policy.session.tenant == tenant]
 
-    def get(self, tenant: str, id: str) -> Policy:
+    def get(self, tenant: str, id: str) -> HostedPolicy:
         policy = self.live.get(id)
         if policy is None or policy.session.tenant != tenant:
             raise NotFound(f"This key has no model {id!r}. Its session may have been closed, or silent for too long.")
@@ -65,7 +65,7 @@ class Policies:
         metadata: dict[str, Any] | None = None,
         value_head: bool = False,
         peft_folder: Path | None = None,
-    ) -> Policy:
+    ) -> HostedPolicy:
         """`id` must start with the session's own, so that no tenant can take or probe another's."""
         if not id.startswith(session.id) or id in self.live:
             raise Refusal(f"The model id {id!r} is taken, or is not this session's.")
@@ -73,7 +73,7 @@ class Policies:
             raise Refusal(f"The server trains new LoRA adapters of rank 1 to {self._limits.rank} (limits.rank).")
         if len(self.of(session.tenant)) >= self._limits.adapters:
             raise Refusal(f"This key is training {self._limits.adapters} adapters, which is limits.adapters.")
-        policy = self.live[id] = Policy(id, session, lora, checked_metadata(metadata), value_head)
+        policy = self.live[id] = HostedPolicy(id, session, lora, checked_metadata(metadata), value_head)
         start = lora.model_copy(update={"init": str(peft_folder)}) if peft_folder else lora
         try:
             async with policy.lock:
@@ -87,7 +87,7 @@ class Policies:
         return policy
 
     async def run(
-        self, policy: Policy | None, rows: Sequence[Row], loss: Loss | None = None, *, tenant: str = ""
+        self, policy: HostedPolicy | None, rows: Sequence[Row], loss: Loss | None = None, *, tenant: str = ""
     ) -> PassResult:
         """A forward pass, and with a loss the backward pass too. With no policy, the base model scores the rows."""
         if len(rows) > self._limits.rows:
@@ -101,27 +101,27 @@ class Policies:
             policy.has_gradient = True
             return await asyncio.to_thread(self._learner.forward_backward, rows, loss, adapter=policy.name)
 
-    async def optim_step(self, policy: Policy, step: AdamStep) -> float:
+    async def optim_step(self, policy: HostedPolicy, step: AdamStep) -> float:
         async with self._using(policy):
             policy.has_gradient = False
             return await asyncio.to_thread(self._learner.optim_step, step, adapter=policy.name)
 
-    async def weights(self, policy: Policy, version: int | None = None) -> Weights:
+    async def weights(self, policy: HostedPolicy, version: int | None = None) -> Weights:
         """A copy, which later updates leave alone."""
         async with self._using(policy):
             return await asyncio.to_thread(lambda: _copied(self._learner.publish(version, adapter=policy.name)))
 
-    async def save(self, policy: Policy, write: Callable[[Callable[[Path], None]], None]) -> None:
+    async def save(self, policy: HostedPolicy, write: Callable[[Callable[[Path], None]], None]) -> None:
         """Calls `write(fill)` on a thread, where `fill(folder)` saves the weights and the optimizer."""
         async with self._using(policy):
             await asyncio.to_thread(write, lambda folder: self._learner.save(folder, adapter=policy.name))
 
-    async def load(self, policy: Policy, folder: Path, *, optimizer: bool) -> None:
+    async def load(self, policy: HostedPolicy, folder: Path, *, optimizer: bool) -> None:
         async with self._using(policy):
             await asyncio.to_thread(self._learner.load, folder, adapter=policy.name, optimizer=optimizer)
             policy.has_gradient = False
 
-    async def remove(self, policy: Policy) -> None:
+    async def remove(self, policy: HostedPolicy) -> None:
         if self.live.pop(policy.id, None) is policy:
             async with policy.lock:
                 if policy.resident:
@@ -139,7 +139,7 @@ class Policies:
                     policy.resident = False
 
     @contextlib.asynccontextmanager
-    async def _using(self, policy: Policy) -> AsyncIterator[None]:
+    async def _using(self, policy: HostedPolicy) -> AsyncIterator[None]:
         async with policy.lock:
             self.get(policy.session.tenant, policy.id)
             if not policy.resident:

@@ -17,8 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from treadle.chat_api.refusals import Refusal
-from treadle.cluster.setup import Setup
-from treadle.cluster.workers import start_workers
 from treadle.learner.saving import read_weights
 from treadle.model.config import LoraConfig
 from treadle.model.lora import peft_rank
@@ -26,11 +24,13 @@ from treadle.model.peft_files import read_peft, write_peft
 from treadle.server.checkpoints import Checkpoint, CheckpointStore, Kind, check_name
 from treadle.server.config import ServerConfig
 from treadle.server.fairness import FairGate
-from treadle.server.policies import Policies, Policy
+from treadle.server.policies import HostedPolicy, Policies
 from treadle.server.sessions import Session, Sessions, checked_metadata
 from treadle.server.snapshots import Snapshot, Snapshots
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
 from treadle.types.sampling import OnToken
+from treadle.workers.setup import Setup
+from treadle.workers.starting import start_workers
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class Service:
 
     async def save(
         self,
-        policy: Policy,
+        policy: HostedPolicy,
         kind: Kind,
         name: str,
         *,
@@ -173,7 +173,7 @@ class Service:
 
     async def restore(
         self, session: Session, id: str, uri: str, *, optimizer: bool, metadata: dict[str, Any] | None = None
-    ) -> Policy:
+    ) -> HostedPolicy:
         """A new policy from a checkpoint."""
         checkpoint = self._usable(session.tenant, uri)
         lora, folder = LoraConfig.model_validate(checkpoint.lora), self.checkpoints.folder(checkpoint)

@@ -9,18 +9,18 @@ import torch
 import triton
 from torch import Tensor
 
-from treadle.cards import Card
-from treadle.device import upload
 from treadle.ops.gpu import attention_kernels as kernels
 from treadle.ops.gpu.tiles import FEWEST_ROWS, attention_tiles, padded_width
 from treadle.ops.layouts import Attend, Span, Tree
+from treadle.runtime.cards import Card
+from treadle.runtime.device import upload
 
 MOST_SPLITS, FEWEST_SPLIT_KEYS, MOST_SPLIT_KEYS = 32, 256, 2048
 NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Plan:
+class AttentionPlan:
     card: Card
     table: Tensor
     """The pages of each sequence, end to end. With `page_bits` 0, a page is a slot."""
@@ -63,9 +63,9 @@ class SpanPlans:
         self._card, self._spans, self._window, self._scale = card, spans, window, scale
         decodes = splits and all(span.length == 1 for span in spans)
         self._longest = max(len(span.slots) for span in spans) if decodes else None
-        self._plan: Plan | None = None
+        self._plan: AttentionPlan | None = None
 
-    def plan(self, q_THK: Tensor, kv_heads: int) -> Plan:
+    def plan(self, q_THK: Tensor, kv_heads: int) -> AttentionPlan:
         if self._plan is None:
             size = _shape(self._card, q_THK, kv_heads)[0]["BLOCK_M"] // (q_THK.shape[1] // kv_heads)
             tiles, table_start = [], 0
@@ -74,7 +74,7 @@ class SpanPlans:
                 for at in range(0, span.length, size):
                     tiles.append((span.start + at, min(size, span.length - at), before + at, table_start))
                 table_start += len(span.slots)
-            self._plan = Plan(
+            self._plan = AttentionPlan(
                 card=self._card,
                 table=upload(np.concatenate([span.slots for span in self._spans]), q_THK.device, torch.int32),
                 tiles=upload(np.array(tiles), q_THK.device, torch.int32),
@@ -97,7 +97,7 @@ def tree_attention(card: Card, tree: Tree, window: int | None, scale: float, dev
 
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, layout: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, layout: list[Tensor]) -> Tensor:
         out, log_sums = plan(q, k, v, k.shape[1])
         ctx.save_for_backward(q, k, v, out, log_sums)
         ctx.plan, ctx.layout = plan, layout

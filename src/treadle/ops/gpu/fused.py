@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.cards import Card
 from treadle.ops.frozen_lora import frozen_lora_linear, trains_one_update
-from treadle.ops.gpu.attention import Plan, SpanPlans, tree_attention
+from treadle.ops.gpu.attention import AttentionPlan, SpanPlans, tree_attention
 from treadle.ops.gpu.elementwise import FusedElementwise, rope_into_cache
 from treadle.ops.gpu.products import Products
-from treadle.ops.gpu.softmax import Score, pick
+from treadle.ops.gpu.softmax import FusedScore, pick
 from treadle.ops.layouts import Attend, AttendInCache, Decoding, LowRank, Rotation, Span, Tree
 from treadle.ops.reference import Prelude, Updates
 from treadle.ops.sdpa import LONG_BRANCH, span_attention
+from treadle.runtime.cards import Card
 
 
 class FusedOps(FusedElementwise):
@@ -80,7 +80,7 @@ class FusedOps(FusedElementwise):
         slots = torch.where(state.active, page * state.page_tokens + state.positions % state.page_tokens, -1)
         longest = None if self.exact else state.longest
         plan = functools.partial(
-            Plan, card=self._card, table=state.pages, tiles=tiles, page_bits=bits, scale=scale, longest=longest
+            AttentionPlan, card=self._card, table=state.pages, tiles=tiles, page_bits=bits, scale=scale, longest=longest
         )
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
@@ -95,7 +95,7 @@ class FusedOps(FusedElementwise):
         return tokens, logprobs
 
     def score(self, logits_TV: Tensor, targets_T: Tensor, scale_T: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
-        return Score.apply(logits_TV, targets_T, scale_T, vocab)
+        return FusedScore.apply(logits_TV, targets_T, scale_T, vocab)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.exact:

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.cards import Card
 from treadle.ops.gpu.tiles import FEWEST_ROWS, product_tiles
+from treadle.runtime.cards import Card
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -106,7 +106,7 @@ def _readable(logits_TV: Tensor) -> int:
     return padded if end <= logits_TV.untyped_storage().nbytes() else vocab
 
 
-class Score(torch.autograd.Function):
+class FusedScore(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, scale: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
         _, logprobs, entropy, log_sums = pick(logits[:, :vocab], scale, targets)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import triton
 
-from treadle.cards import KIB, Card
+from treadle.runtime.cards import KIB, Card
 
 FEWEST_ROWS = 16
 """Tensor cores multiply at least this many rows, and each warp takes as many."""

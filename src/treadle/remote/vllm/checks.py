@@ -9,10 +9,10 @@ import torch
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
-from treadle.hub import model_folder, read_json, weight_files
-from treadle.remote.vllm.client import Client
+from treadle.remote.vllm.client import VllmClient
 from treadle.remote.vllm.config import VllmConfig
 from treadle.remote.vllm.wire import GENERATE, read_sample, request_body
+from treadle.runtime.hub import model_folder, read_json, weight_files
 from treadle.types import SamplingParams
 from treadle.types.sampling import TopLogprobs
 
@@ -54,13 +54,13 @@ class Expectations:
         # A launched server reads the very files that the learner does.
         self._reference = _score_here(chat, self._probe) if config.urls and config.check_weights else None
 
-    async def read_facts(self, client: Client) -> Facts:
+    async def read_facts(self, client: VllmClient) -> Facts:
         try:
             return await self._read_facts(client)
         except (KeyError, TypeError) as error:
             raise TreadleError(f"{client.url} does not describe itself as vLLM 0.32 does: {error!r}") from error
 
-    async def _read_facts(self, client: Client) -> Facts:
+    async def _read_facts(self, client: VllmClient) -> Facts:
         card = (await client.get("/v1/models"))["data"][0]  # Adapters come after the model.
         info = await client.get("/server_info?config_format=json")
         settings, chat = info["vllm_config"], self._chat
@@ -104,7 +104,7 @@ class Expectations:
             banned=banned,
         )
 
-    async def check_behaviour(self, client: Client, facts: Facts) -> None:
+    async def check_behaviour(self, client: VllmClient, facts: Facts) -> None:
         """The server must hold the model as it was loaded."""
         warm, cold = [await self._draw(client, facts, temperature) for temperature in (1.0, 0.5)]
         wide, narrow = (top[0][1] - top[-1][1] for top in (cold, warm))
@@ -122,7 +122,7 @@ class Expectations:
                     f"{self._chat.model} by {gap:.2g} a token. Start it on the same weights."
                 )
 
-    async def _draw(self, client: Client, facts: Facts, temperature: float) -> TopLogprobs:
+    async def _draw(self, client: VllmClient, facts: Facts, temperature: float) -> TopLogprobs:
         params = SamplingParams(max_tokens=1, temperature=temperature, seed=0, top_logprobs=8)
         body = request_body(self._chat, facts.model, self._probe, params)
         reply = await client.post(GENERATE, body)

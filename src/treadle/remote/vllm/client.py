@@ -22,7 +22,7 @@ class Refused(TreadleError):
         self.status = status
 
 
-class Client:
+class VllmClient:
     """Raises ConnectionError if the server is gone, unhealthy or late."""
 
     def __init__(self, url: str, key: str | None, seconds: float) -> None:

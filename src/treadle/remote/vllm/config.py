@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from treadle.errors import TreadleError
-from treadle.settings import Settings
+from treadle.types.settings import Settings
 
 KEY_VARIABLE = "VLLM_API_KEY"
 SHARED_GPU = 0.4

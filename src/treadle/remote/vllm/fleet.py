@@ -11,9 +11,9 @@ from treadle.chat import Chat
 from treadle.errors import TreadleError, suggest
 from treadle.remote.balancer import Balancer, group_of
 from treadle.remote.vllm.checks import Expectations
-from treadle.remote.vllm.client import Client, Refused
-from treadle.remote.vllm.replica import UNTRAINED, Replica, plain_label
-from treadle.remote.vllm.snapshots import Snapshot
+from treadle.remote.vllm.client import Refused, VllmClient
+from treadle.remote.vllm.replica import UNTRAINED, VllmReplica, plain_label
+from treadle.remote.vllm.snapshots import WeightCopy
 from treadle.remote.vllm.wire import read_sample, request_body
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, derive_seed
 
@@ -21,15 +21,15 @@ TRIES = 3
 
 
 class Fleet:
-    def __init__(self, chat: Chat, clients: Sequence[Client], expectations: Expectations, seconds: float) -> None:
+    def __init__(self, chat: Chat, clients: Sequence[VllmClient], expectations: Expectations, seconds: float) -> None:
         self._chat, self._seconds = chat, seconds
-        self.replicas = [Replica(client, expectations, lambda: self._models[-1]) for client in clients]
+        self.replicas = [VllmReplica(client, expectations, lambda: self._models[-1]) for client in clients]
         self.versions = {DEFAULT_ADAPTER: 0}
         self._balancer = Balancer(len(clients))
-        self._models: list[Snapshot | None] = [None]
+        self._models: list[WeightCopy | None] = [None]
         """Every whole model that was published. Only the last still has its tensors."""
-        self._adapters: dict[str, Snapshot] = {}
-        self._retired: set[Snapshot] = set()
+        self._adapters: dict[str, WeightCopy] = {}
+        self._retired: set[WeightCopy] = set()
         self._watchers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -45,7 +45,7 @@ class Fleet:
         seeded = replace(params, seed=secrets.randbits(63)) if params.seed is None else params
         return await self._balancer.run(group, lambda at: self._sample_on(self.replicas[at], prompt, seeded, scope))
 
-    async def publish_model(self, name: str, model: Snapshot) -> None:
+    async def publish_model(self, name: str, model: WeightCopy) -> None:
         old = self._models[-1]
         self._models.append(model)
         try:
@@ -59,7 +59,7 @@ class Fleet:
         await self._replace_adapter(name, None)
         self.versions[name] = model.version
 
-    async def publish_adapter(self, name: str, adapter: Snapshot) -> None:
+    async def publish_adapter(self, name: str, adapter: WeightCopy) -> None:
         try:
             await self._prepare_all(adapter)
         except BaseException:
@@ -86,7 +86,7 @@ class Fleet:
         await asyncio.gather(*(replica.unload(adapter) for replica in self.replicas for adapter in adapters))
         await asyncio.gather(*(replica.close() for replica in self.replicas))
 
-    async def _prepare_all(self, adapter: Snapshot | None) -> None:
+    async def _prepare_all(self, adapter: WeightCopy | None) -> None:
         """A server that is down catches up when it is back."""
         outcomes = await asyncio.gather(*(each.prepare(adapter) for each in self.replicas), return_exceptions=True)
         for outcome in outcomes:
@@ -95,7 +95,7 @@ class Fleet:
         if None not in outcomes:
             raise TreadleError(f"No sampler is left. The last one failed with: {outcomes[-1]}") from outcomes[-1]
 
-    async def _replace_adapter(self, name: str, adapter: Snapshot | None) -> None:
+    async def _replace_adapter(self, name: str, adapter: WeightCopy | None) -> None:
         if old := self._adapters.pop(name, None):
             self._retired.add(old)
         if adapter is not None:
@@ -110,7 +110,9 @@ class Fleet:
             await asyncio.gather(*(replica.unload(adapter) for replica in self.replicas))
             adapter.delete()
 
-    async def _sample_on(self, replica: Replica, prompt: list[int], params: SamplingParams, scope: str) -> list[Sample]:
+    async def _sample_on(
+        self, replica: VllmReplica, prompt: list[int], params: SamplingParams, scope: str
+    ) -> list[Sample]:
         if params.adapter is not None and params.adapter not in self.versions:
             hint = suggest(params.adapter, self.versions)
             raise TreadleError(f"No weights were published as {params.adapter!r}. {hint}")
@@ -157,7 +159,7 @@ class Fleet:
         return samples
 
     async def _draw(
-        self, replica: Replica, adapter: Snapshot | None, prompt: list[int], scope: str, params: SamplingParams
+        self, replica: VllmReplica, adapter: WeightCopy | None, prompt: list[int], scope: str, params: SamplingParams
     ) -> list[Sample]:
         """A server can restart between two health checks. Its reply then shows that it has lost the policy."""
         for _ in range(TRIES):

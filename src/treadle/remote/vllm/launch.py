@@ -16,11 +16,11 @@ import httpx
 import torch
 
 from treadle.chat import Chat
-from treadle.device import card_of, choose_dtype, dtype_name
 from treadle.errors import TreadleError
-from treadle.hub import model_folder
 from treadle.remote.vllm.config import KEY_VARIABLE, SHARED_GPU, VllmConfig, flag_name
 from treadle.remote.vllm.tied_head import is_tied, untied_copy
+from treadle.runtime.device import card_of, choose_dtype, dtype_name
+from treadle.runtime.hub import model_folder
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The values that vLLM takes for its largest rank."""
@@ -96,10 +96,10 @@ class Launched:
             flags = [f"--model={self.untied}" if flag.startswith("--model=") else flag for flag in flags]
         environment = server_environment(config, self.key, deterministic)
         environment["PATH"] = f"{Path(python).absolute().parent}{os.pathsep}{environment.get('PATH', os.defpath)}"
-        keeper = [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(os.getpid()), str(scratch)]
+        watchdog = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py")), str(os.getpid()), str(scratch)]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*keeper, python, "-m", "vllm.entrypoints.openai.api_server", "--port", str(port), *flags],
+                [*watchdog, python, "-m", "vllm.entrypoints.openai.api_server", "--port", str(port), *flags],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

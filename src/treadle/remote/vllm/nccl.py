@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.remote.vllm.client import Client
+from treadle.remote.vllm.client import VllmClient
 
 _REMEDY = 'NCCL needs the server on GPUs of its own. Otherwise, set vllm.transfer = "disk".'
 _TYPES = {torch.uint8: 1, torch.int32: 2, torch.int64: 4, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
@@ -67,7 +67,7 @@ class Communicator:
 class NcclSender:
     """One group for each server, so that a dead one holds up no other."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: VllmClient) -> None:
         self._client = client
         self._group: Communicator | None = None
 

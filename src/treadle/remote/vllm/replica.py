@@ -8,9 +8,9 @@ from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.remote.vllm.checks import Expectations, Facts
-from treadle.remote.vllm.client import Client, Refused
+from treadle.remote.vllm.client import Refused, VllmClient
 from treadle.remote.vllm.nccl import NcclSender
-from treadle.remote.vllm.snapshots import Snapshot
+from treadle.remote.vllm.snapshots import WeightCopy
 from treadle.remote.vllm.wire import GENERATE
 
 log = logging.getLogger(__name__)
@@ -25,10 +25,10 @@ def plain_label(label: str | None) -> str:
     return label if label and label.startswith(OURS) else UNTRAINED
 
 
-class Replica:
+class VllmReplica:
     facts: Facts
 
-    def __init__(self, client: Client, expectations: Expectations, latest: Callable[[], Snapshot | None]) -> None:
+    def __init__(self, client: VllmClient, expectations: Expectations, latest: Callable[[], WeightCopy | None]) -> None:
         """`latest` gives the whole model that the server should hold, or None for the one that it started with."""
         self.client, self._expectations, self._latest = client, expectations, latest
         self.live = 0
@@ -41,7 +41,7 @@ class Replica:
         self._asleep = self._paused = False
         self._requests: set[asyncio.Future[Any]] = set()
 
-    async def prepare(self, adapter: Snapshot | None = None) -> None:
+    async def prepare(self, adapter: WeightCopy | None = None) -> None:
         if self.fault:
             raise ConnectionError(self.fault)
         async with self._control:
@@ -81,7 +81,7 @@ class Replica:
         """It may have restarted, so it is examined again before it serves."""
         self._label = None
 
-    async def unload(self, adapter: Snapshot) -> None:
+    async def unload(self, adapter: WeightCopy) -> None:
         if adapter.name in self._adapters and not self.fault:
             self._adapters.discard(adapter.name)
             try:
@@ -139,7 +139,7 @@ class Replica:
         for request in self._requests:
             request.cancel()
 
-    async def _catch_up(self, adapter: Snapshot | None) -> None:
+    async def _catch_up(self, adapter: WeightCopy | None) -> None:
         if self._label is None:
             await self._examine()
         if self._asleep:
@@ -170,7 +170,7 @@ class Replica:
             await self._expectations.check_behaviour(self.client, self.facts)
         self._label = label
 
-    async def _load_model(self, model: Snapshot | None) -> None:
+    async def _load_model(self, model: WeightCopy | None) -> None:
         label = model.name if model else UNTRAINED
         self._label, self._paused = None, True
         try:

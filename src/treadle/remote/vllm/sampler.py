@@ -14,18 +14,18 @@ from typing import Any, TypeVar
 
 import torch
 
-from treadle.background import LoopThread
 from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.remote.vllm.checks import Expectations
-from treadle.remote.vllm.client import Client
+from treadle.remote.vllm.client import VllmClient
 from treadle.remote.vllm.config import KEY_VARIABLE, VllmConfig
 from treadle.remote.vllm.fleet import Fleet
 from treadle.remote.vllm.launch import Launched
 from treadle.remote.vllm.replica import OURS
-from treadle.remote.vllm.snapshots import Snapshots
+from treadle.remote.vllm.snapshots import WeightCopies
 from treadle.remote.vllm.tied_head import is_tied
 from treadle.remote.vllm.wire import check_request
+from treadle.runtime.threads import LoopThread
 from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
 from treadle.types.sampling import OnToken, replay_tokens
 
@@ -47,7 +47,7 @@ class VllmSampler:
         with ExitStack() as stack:
             folder = _make_folder(config)
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            self._snapshots = Snapshots(chat, folder, lora_rank)
+            self._snapshots = WeightCopies(chat, folder, lora_rank)
             expectations = Expectations(chat, config, lora_rank, dtype, deterministic)
             urls, key = config.urls, os.environ.get(KEY_VARIABLE)
             if config.launch:
@@ -57,7 +57,7 @@ class VllmSampler:
                 stack.callback(self._launched.close)
                 self._snapshots.with_head = self._launched.untied is not None
                 urls, key = (self._launched.url,), self._launched.key
-            clients = [Client(url, key, config.control_seconds) for url in urls]
+            clients = [VllmClient(url, key, config.control_seconds) for url in urls]
             self._fleet = Fleet(chat, clients, expectations, config.request_seconds)
             stack.callback(self._loop.close)
             stack.callback(lambda: self._loop.submit(self._fleet.close()).result())

@@ -12,20 +12,20 @@ from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
-from treadle.hub import model_folder
 from treadle.model.decoder import Decoder
 from treadle.model.loading import empty_decoder
 from treadle.model.lora import PEFT_PREFIX, Adapter, peft_rank, target_of
 from treadle.model.peft_files import write_peft
 from treadle.model.weights import check_complete, checkpoint_views, write_tensors
 from treadle.remote.vllm.tied_head import EMBEDDING, HEAD
+from treadle.runtime.hub import model_folder
 from treadle.types import Weights
 
 SHARD_BYTES = 2**30
 
 
 @dataclass(eq=False)
-class Snapshot:
+class WeightCopy:
     name: str
     """What servers call it. No two have the same, so nothing that is cached under one can serve another."""
     version: int
@@ -40,7 +40,7 @@ class Snapshot:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-class Snapshots:
+class WeightCopies:
     """vLLM only logs a missing tensor and keeps the old one, so weights are checked here, before it sees them."""
 
     def __init__(self, chat: Chat, folder: Path, lora_rank: int) -> None:
@@ -49,10 +49,10 @@ class Snapshots:
         """Whether the server holds a tied head apart from the embedding."""
         self._first_model: Mapping[str, Tensor] | None = None
 
-    def take(self, weights: Weights, dtype: torch.dtype, *, on_disk: bool, in_memory: bool) -> Snapshot:
+    def take(self, weights: Weights, dtype: torch.dtype, *, on_disk: bool, in_memory: bool) -> WeightCopy:
         """`dtype` and the choice of place are for a whole model. An adapter goes to disk as it is."""
         name = f"{self._folder.name}-{next(self._serials)}"
-        snapshot = Snapshot(name, weights.version, self._folder / name)
+        snapshot = WeightCopy(name, weights.version, self._folder / name)
         try:
             snapshot.folder.mkdir()
             if weights.lora_alpha is None:
@@ -74,7 +74,7 @@ class Snapshots:
         except TreadleError:
             return None
 
-    def _take_adapter(self, weights: Weights, snapshot: Snapshot) -> None:
+    def _take_adapter(self, weights: Weights, snapshot: WeightCopy) -> None:
         tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.tensors.items()}
         twins = {name.replace(f".lora_{a}.", f".lora_{b}.") for name in tensors for a, b in ("AB", "BA")}
         if missing := twins - tensors.keys():
@@ -89,7 +89,7 @@ class Snapshots:
         write_peft(replace(weights, tensors=tensors), self._chat.model, snapshot.folder)
 
     def _take_model(
-        self, weights: Weights, snapshot: Snapshot, dtype: torch.dtype, on_disk: bool, in_memory: bool
+        self, weights: Weights, snapshot: WeightCopy, dtype: torch.dtype, on_disk: bool, in_memory: bool
     ) -> None:
         shapes: dict[str, Tensor] = {}
         for index, shard in enumerate(_shards(weights.tensors, dtype)):

@@ -7,8 +7,8 @@ import json
 import shutil
 from pathlib import Path
 
-from treadle.hub import SMALL_FILES, WEIGHT_INDEX, model_folder, read_json, weight_files
 from treadle.model.weights import read_tensors, write_tensors
+from treadle.runtime.hub import SMALL_FILES, WEIGHT_INDEX, model_folder, read_json, weight_files
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

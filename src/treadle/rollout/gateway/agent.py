@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from treadle.errors import TreadleError, missing_extra
 from treadle.rewards import Grader
-from treadle.rollout.gateway.programs import AgentFailure, Command, Function
+from treadle.rollout.gateway.programs import AgentCommand, AgentFailure, AgentFunction
 from treadle.types import Grade, Task, Trajectory
 
 if TYPE_CHECKING:
     from treadle.rollout.episode import Player
-    from treadle.rollout.gateway.session import Session
+    from treadle.rollout.gateway.session import AgentSession
 
 
 class Agent:
@@ -38,14 +38,14 @@ class Agent:
             raise missing_extra("Training an agent through the gateway", "server") from error
         if options and not callable(program):
             raise TreadleError("environment.options is for a function. Give a command its options as arguments.")
-        self._program = Function(program, options or {}) if callable(program) else Command(program)
+        self._program = AgentFunction(program, options or {}) if callable(program) else AgentCommand(program)
         self._grader, self._listener = grader, Listener()
 
     async def play(self, player: Player, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
         """An agent that fails gives failed trajectories. A sampler that fails raises, since all would."""
-        from treadle.rollout.gateway.session import Session
+        from treadle.rollout.gateway.session import AgentSession
 
-        session = Session(player, task, group, episode, seed)
+        session = AgentSession(player, task, group, episode, seed)
         try:
             with self._listener.address_of(session) as url:
                 result = await session.watch(self._program.run(url, task))
@@ -65,7 +65,7 @@ class Agent:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _grade(self, result: object, session: Session, task: Task) -> Grade:
+    async def _grade(self, result: object, session: AgentSession, task: Task) -> Grade:
         if result is None:
             return Grade(None, error="The agent returned no reward.")
         if isinstance(result, str):

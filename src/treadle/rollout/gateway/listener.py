@@ -9,10 +9,10 @@ from concurrent.futures import Future, wait
 
 import uvicorn
 
-from treadle.background import LoopThread
 from treadle.rollout.gateway.routes import Routes
-from treadle.rollout.gateway.session import Session
+from treadle.rollout.gateway.session import AgentSession
 from treadle.rollout.open_files import allow_more_files
+from treadle.runtime.threads import LoopThread
 
 HOST = "127.0.0.1"
 CLOSE_SECONDS = 5.0
@@ -22,7 +22,7 @@ class Listener:
     """Starts on first use, on a thread of its own."""
 
     def __init__(self) -> None:
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, AgentSession] = {}
         self._lock, self._loop = threading.Lock(), LoopThread("gateway")
         self._server = uvicorn.Server(
             # With no log_config and no log_level, uvicorn leaves the process's logging alone.
@@ -34,7 +34,7 @@ class Listener:
         self._port = 0
 
     @contextlib.contextmanager
-    def address_of(self, session: Session) -> Iterator[str]:
+    def address_of(self, session: AgentSession) -> Iterator[str]:
         key = secrets.token_urlsafe(24)
         self._sessions[key] = session
         try:

@@ -13,7 +13,7 @@ from dataclasses import asdict
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.threads import in_thread
+from treadle.runtime.threads import in_thread
 from treadle.types import Task
 
 KEPT_BYTES = 2**20
@@ -28,7 +28,7 @@ class AgentFailure(Exception):
         self.reason = reason
 
 
-class Function:
+class AgentFunction:
     """An async one gets its own event loop too, so that blocking there holds up nobody else."""
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
@@ -61,7 +61,7 @@ class Function:
                     work.get_loop().call_soon_threadsafe(work.cancel)
 
 
-class Command:
+class AgentCommand:
     def __init__(self, arguments: Sequence[str]) -> None:
         if isinstance(arguments, str) or not arguments:
             raise TreadleError('The agent\'s command must be a list, such as ["python", "agent.py"].')

@@ -16,7 +16,7 @@ from treadle.chat_api.events import EventStream
 from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.chat_api.replies import error_response, json_reply, shape_faults, while_connected
 from treadle.errors import TreadleError
-from treadle.rollout.gateway.session import ENDED, Answer, Session
+from treadle.rollout.gateway.session import ENDED, AgentAnswer, AgentSession
 from treadle.types import Sample, SamplingParams
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ LABELS = {"metadata", "store", "service_tier", "safety_identifier", "prompt_cach
 
 
 class Routes:
-    def __init__(self, sessions: dict[str, Session]) -> None:
+    def __init__(self, sessions: dict[str, AgentSession]) -> None:
         self._sessions = sessions
         self._warned: set[str] = set()
         self._handlers = {
@@ -57,13 +57,13 @@ class Routes:
         except TreadleError as error:
             return error_response(getattr(error, "status", 400), str(error))
 
-    async def _models(self, session: Session, request: Request) -> Response:
+    async def _models(self, session: AgentSession, request: Request) -> Response:
         name = session.chat.model
         openai = {"id": name, "object": "model", "created": 0, "owned_by": "treadle"}
         anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
         return json_reply({"object": "list", "data": [openai | anthropic], "has_more": False})
 
-    async def _chat(self, session: Session, request: Request) -> Response:
+    async def _chat(self, session: AgentSession, request: Request) -> Response:
         body = self._body(session, await _fields(request))
         answers = await _answers(session, body, request)
 
@@ -73,7 +73,7 @@ class Routes:
         completion = Completion(body, answers[0].prompt, session.chat, session.chat.context, answers[0].id)
         return EventStream(completion.chunks(replay)) if body.stream else json_reply(await completion.whole(replay))
 
-    async def _messages(self, session: Session, request: Request) -> Response:
+    async def _messages(self, session: AgentSession, request: Request) -> Response:
         asked = MessagesBody.model_validate(await _fields(request))
         body = self._body(session, asked.as_chat() | {"n": 1})
         if body.messages[-1]["role"] == "assistant":
@@ -86,11 +86,11 @@ class Routes:
             return EventStream(message_events(message), named=True)
         return json_reply(message)
 
-    async def _count_tokens(self, session: Session, request: Request) -> Response:
+    async def _count_tokens(self, session: AgentSession, request: Request) -> Response:
         body = self._body(session, MessagesBody.model_validate(await _fields(request)).as_chat())
         return json_reply({"input_tokens": await session.call(session.count_tokens(body))})
 
-    def _body(self, session: Session, fields: dict[str, Any]) -> ChatBody:
+    def _body(self, session: AgentSession, fields: dict[str, Any]) -> ChatBody:
         params = session.player.params
         ours = {"temperature": params.temperature, "top_p": params.top_p, "top_k": params.top_k}
         differing = {name for name in OVERRIDDEN if fields.get(name) not in (None, ours.get(name, 0))}
@@ -118,10 +118,10 @@ async def _fields(request: Request) -> dict[str, Any]:
     return fields
 
 
-async def _answers(session: Session, body: ChatBody, request: Request) -> list[Answer]:
+async def _answers(session: AgentSession, body: ChatBody, request: Request) -> list[AgentAnswer]:
     """A turn whose client has gone is cancelled, and is in no row."""
 
-    async def every_choice() -> list[Answer]:
+    async def every_choice() -> list[AgentAnswer]:
         return await asyncio.gather(*(session.call(session.answer(body)) for _ in range(body.n)))
 
     return await while_connected(request.receive, every_choice())

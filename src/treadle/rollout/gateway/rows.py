@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle.chat import Chat, Tools
+from treadle.chat.tool_calls import ToolCall, write_call
 from treadle.rollout.transcript import Transcript
-from treadle.tool_calls import ToolCall, write_call
 from treadle.types import Message, Sample
 
 
 @dataclass(frozen=True)
-class Row:
+class EpisodeRow:
     transcript: Transcript
     opening: list[Message]
     """The messages of its first request, for people to read."""
@@ -23,7 +23,7 @@ class Row:
 class Point:
     """The end of a sampled turn, from which a later request may go on."""
 
-    row: Row
+    row: EpisodeRow
     turn: list[int]
     end: int
     messages: int
@@ -57,13 +57,13 @@ class History:
         return chat.encode_reply(self.unseen, self.known.turn) if self.known else chat.encode(self.unseen, self.tools)
 
 
-class Rows:
+class EpisodeRows:
     """An episode's turns form a tree. Each is in exactly one row, where it follows the ids that it was drawn after."""
 
     def __init__(self, chat: Chat) -> None:
         self._routing = chat.routing
         self._points: dict[bytes, Point] = {}
-        self.rows: list[Row] = []
+        self.rows: list[EpisodeRow] = []
 
     def find(self, messages: list[Message], tools: Tools) -> History:
         key, known = _extended(b"", tools or []), None
@@ -77,7 +77,7 @@ class Rows:
         if history.known and history.known.end == len(history.known.row.transcript.tokens):
             row = history.known.row
         else:
-            self.rows.append(row := Row(Transcript(self._routing), [*map(_for_reading, history.messages)]))
+            self.rows.append(row := EpisodeRow(Transcript(self._routing), [*map(_for_reading, history.messages)]))
         row.transcript.observe(prompt[len(row.transcript.tokens) :])
         row.transcript.act(sample)
         point = Point(row, sample.tokens, len(row.transcript.tokens), len(history.messages) + 1)

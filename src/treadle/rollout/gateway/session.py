@@ -16,7 +16,7 @@ from treadle.chat_api.prompts import TooLong, tokenized
 from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.errors import ExceedsCache
 from treadle.rollout.gateway.programs import AgentFailure
-from treadle.rollout.gateway.rows import History, Row, Rows
+from treadle.rollout.gateway.rows import EpisodeRow, EpisodeRows, History
 from treadle.rollout.transcript import Transcript
 from treadle.types import Grade, Sample, SamplingParams, Status, Task, Trajectory, derive_seed
 
@@ -29,7 +29,7 @@ ENDED = "No episode has this URL. An episode's URL stops working when it ends."
 
 
 @dataclass(frozen=True)
-class Answer:
+class AgentAnswer:
     prompt: list[int]
     sample: Sample
     reply: Reply
@@ -37,14 +37,14 @@ class Answer:
     """The same in a rerun, since templates may show the ids of calls to the model."""
 
 
-class Session:
+class AgentSession:
     """Lives on the event loop that plays the episode. Other loops reach it through `call`."""
 
     def __init__(self, player: Player, task: Task, group: str, episode: int, seed: int) -> None:
         self.player, self.chat = player, player.sampler.chat
         self._task, self._group, self._episode, self._seed = task, group, episode, seed
         self._loop = asyncio.get_running_loop()
-        self._rows = Rows(self.chat)
+        self._rows = EpisodeRows(self.chat)
         self._asked: Counter[bytes] = Counter()
         self._counts: Counter[str] = Counter()
         self._turns = 0
@@ -94,7 +94,7 @@ class Session:
     async def count_tokens(self, body: ChatBody) -> int:
         return len(await self._prompt(self._rows.find(body.messages, body.tools)))
 
-    async def answer(self, body: ChatBody) -> Answer:
+    async def answer(self, body: ChatBody) -> AgentAnswer:
         history = self._rows.find(body.messages, body.tools)
         try:
             prompt = await self._prompt(history)
@@ -109,7 +109,7 @@ class Session:
         self.last_tokens = sample.tokens
         if body.tools:  # So that a count of 0 means that tools were offered and never called.
             self._counts.update(tool_calls=len(reply.calls), bad_calls=reply.bad_calls)
-        return Answer(prompt, sample, reply, f"{derive_seed(params.seed or 0, self._episode):016x}")
+        return AgentAnswer(prompt, sample, reply, f"{derive_seed(params.seed or 0, self._episode):016x}")
 
     def ending(self) -> tuple[Status, str]:
         reason = self.limit or self._cut_by
@@ -180,7 +180,7 @@ class Session:
             self._quiet_since = self._loop.time()
 
     def _parts(self, status: Status, reason: str, grade: Grade) -> list[Trajectory]:
-        rows = self._rows.rows or [Row(Transcript(self.chat.routing), [])]
+        rows = self._rows.rows or [EpisodeRow(Transcript(self.chat.routing), [])]
         return [
             row.transcript.trajectory(
                 group=self._group,

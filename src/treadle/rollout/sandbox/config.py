@@ -2,7 +2,7 @@
 
 from pydantic import PositiveFloat, PositiveInt
 
-from treadle.settings import Settings
+from treadle.types.settings import Settings
 
 
 class SandboxConfig(Settings):

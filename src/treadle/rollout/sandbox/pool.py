@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from treadle import plugins
 from treadle.errors import TreadleError
 from treadle.rollout.environment import CALL_DEADLINE
 from treadle.rollout.open_files import allow_more_files
@@ -17,6 +16,7 @@ from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.rollout.sandbox.protocol import CommandResult, Sandbox
 from treadle.rollout.sandbox.supervised import Unsafe
 from treadle.rollout.tools import EnvironmentBroken
+from treadle.runtime import plugins
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.graded_tasks import GradedTasks, GradedText, NewDataset
 from treadle.server.service import Service
 from treadle.server.sessions import Session
-from treadle.settings import Settings
 from treadle.types import Grade, Task
+from treadle.types.settings import Settings
 
 MAX_DATASETS = 8
 MAX_BATCH = 1024
@@ -29,14 +29,14 @@ class BatchRequest(Settings):
     seed: int | None = None
 
 
-class Answer(Settings):
+class SubmittedAnswer(Settings):
     index: int = Field(ge=0)
     text: GradedText
     stop_reason: Literal["stop", "length"] = "stop"
 
 
 class Answers(Settings):
-    samples: list[Answer] = Field(max_length=MAX_BATCH)
+    samples: list[SubmittedAnswer] = Field(max_length=MAX_BATCH)
 
 
 @router.post("/sessions/{id}/datasets")
@@ -93,5 +93,5 @@ def _input(task: Task) -> dict[str, Any]:
     return {**prompt, "tools": task.tools} if task.tools else prompt
 
 
-async def _grades(grader: Grader, pairs: list[tuple[Answer, Task]]) -> list[Grade]:
+async def _grades(grader: Grader, pairs: list[tuple[SubmittedAnswer, Task]]) -> list[Grade]:
     return await asyncio.gather(*(grader.grade(a.text, task, finished=a.stop_reason == "stop") for a, task in pairs))

@@ -14,8 +14,8 @@ from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.data import load_tasks
 from treadle.errors import TreadleError, suggest
 from treadle.rewards import Grader
-from treadle.settings import Settings
 from treadle.types import Task, derive_seed
+from treadle.types.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from pydantic import Field, model_validator
 from treadle.chat.images import image_bytes
 from treadle.chat_api.prompts import TokenIds
 from treadle.chat_api.refusals import Refusal
-from treadle.settings import Settings
 from treadle.types import Row, Sample
+from treadle.types.settings import Settings
 
 
 class SampledRow(Settings):

@@ -14,8 +14,8 @@ from treadle.chat_api.replies import json_reply, while_connected
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import snapshot_at
 from treadle.server.sampler_api.rows import sampled_row
-from treadle.settings import Settings
 from treadle.types import Sample, SamplingParams
+from treadle.types.settings import Settings
 
 INLINE_TOKENS = 8192
 

@@ -13,8 +13,8 @@ from treadle.model.config import LoraConfig
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import SNAPSHOT
 from treadle.server.sampler_api.rows import SampledRow
-from treadle.settings import Settings
 from treadle.types import AdamStep
+from treadle.types.settings import Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -34,7 +34,7 @@ class NewAdapter(Settings):
         return self
 
 
-class Batch(Settings):
+class TrainRequest(Settings):
     rows: list[SampledRow] = Field(min_length=1)
     advantages: list[float]
     clip_low: float = Field(0.2, ge=0)
@@ -47,7 +47,7 @@ class Batch(Settings):
         return self
 
 
-class Update(Settings):
+class UpdateRequest(Settings):
     lr: float = Field(ge=0)
     betas: tuple[Beta, Beta] = AdamStep.betas
     eps: float = Field(AdamStep.eps, gt=0)
@@ -55,7 +55,7 @@ class Update(Settings):
     clip: float = Field(AdamStep.clip, ge=0)
 
 
-class Save(Settings):
+class SaveRequest(Settings):
     name: str
     optimizer: bool = False
     overwrite: bool = False
@@ -88,7 +88,7 @@ async def create_adapter(id: str, body: NewAdapter, tenant: Tenant, service: The
 
 
 @router.post("/adapters/{id}/forward_backward")
-async def forward_backward(id: str, body: Batch, tenant: Tenant, service: TheService) -> dict[str, float]:
+async def forward_backward(id: str, body: TrainRequest, tenant: Tenant, service: TheService) -> dict[str, float]:
     policy = service.policies.get(tenant, id)
     service.check_length(max(len(row.tokens) for row in body.rows))
     tokens = sum(len(row.logprobs) for row in body.rows)
@@ -103,7 +103,7 @@ async def forward_backward(id: str, body: Batch, tenant: Tenant, service: TheSer
 
 
 @router.post("/adapters/{id}/optim_step")
-async def optim_step(id: str, body: Update, tenant: Tenant, service: TheService) -> dict[str, float]:
+async def optim_step(id: str, body: UpdateRequest, tenant: Tenant, service: TheService) -> dict[str, float]:
     policy = service.policies.get(tenant, id)
     with service.queued(tenant):
         return {"grad_norm": await service.policies.optim_step(policy, AdamStep(**dict(body)))}
@@ -119,7 +119,7 @@ async def publish(id: str, tenant: Tenant, service: TheService) -> dict[str, str
 
 
 @router.post("/adapters/{id}/save")
-async def save(id: str, body: Save, tenant: Tenant, service: TheService) -> dict[str, str]:
+async def save(id: str, body: SaveRequest, tenant: Tenant, service: TheService) -> dict[str, str]:
     policy = service.policies.get(tenant, id)
     with service.queued(tenant):
         saving = service.save(

@@ -19,7 +19,7 @@ DTYPES = {pb.DTYPE_FLOAT32: np.float32, pb.DTYPE_INT64: np.int64, pb.DTYPE_INT32
 
 
 @dataclass(frozen=True)
-class Batch:
+class TinkerBatch:
     loss: TinkerLoss
     rows: list[Row]
     shapes: list[tuple[int, ...]]
@@ -33,13 +33,13 @@ def parse(body: bytes) -> pb.ForwardBackwardRequest:
         raise Refusal("The body is not a protobuf batch. SDKs that send JSON are too old: upgrade tinker.") from error
 
 
-def read_batch(request: pb.ForwardBackwardRequest, service: Service) -> Batch:
+def read_batch(request: pb.ForwardBackwardRequest, service: Service) -> TinkerBatch:
     if request.head_losses:
         raise Refusal("This server does not support head_losses.")
     if texts := [name for name, value in request.loss_fn_config_v2.items() if value.HasField("text")]:
         raise Refusal(f"The setting {texts[0]!r} of a loss must be a number.")
     settings = {**request.loss_fn_config, **{name: value.number for name, value in request.loss_fn_config_v2.items()}}
-    batch = Batch(choose_loss(request.loss_fn, settings), [], [])
+    batch = TinkerBatch(choose_loss(request.loss_fn, settings), [], [])
     room = service.limits.body_mb * 2**20
     for index, datum in enumerate(request.data):
         try:
@@ -65,7 +65,7 @@ def read_batch(request: pb.ForwardBackwardRequest, service: Service) -> Batch:
     return batch
 
 
-def write_output(batch: Batch, result: PassResult) -> bytes:
+def write_output(batch: TinkerBatch, result: PassResult) -> bytes:
     columns = [logprobs[1:] for logprobs in result.logprobs]
     if (loss := result.metrics.get("loss")) is None:
         loss = sum(_forward_loss(batch.loss, row, scored) for row, scored in zip(batch.rows, columns, strict=True))

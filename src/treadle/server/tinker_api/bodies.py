@@ -7,7 +7,7 @@ from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 from treadle.chat_api.refusals import Refusal
 
 
-class Body(BaseModel):
+class TinkerBody(BaseModel):
     model_config = ConfigDict(extra="allow", protected_namespaces=())
 
     type: str | None = None
@@ -17,20 +17,20 @@ class Body(BaseModel):
         if asked := [name for name, value in (self.model_extra or {}).items() if value]:
             raise Refusal(f"This server does not support {', '.join(asked)}.")
         for name, value in self:
-            if isinstance(value, Body):
+            if isinstance(value, TinkerBody):
                 value.refuse_unsupported()
             elif name.startswith("optimizer_") and value and value.get("type") != "adamw":
                 raise Refusal(f"This server does not support the optimizer {value.get('type')!r}, only 'adamw'.")
 
 
-class CreateSession(Body):
+class CreateSession(TinkerBody):
     sdk_version: str = ""
     tags: list[str] = []
     display_name: str | None = None
     user_metadata: dict[str, Any] | None = None
 
 
-class Lora(Body):
+class Lora(TinkerBody):
     rank: int
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     train_attn: bool = True
@@ -38,7 +38,7 @@ class Lora(Body):
     train_unembed: bool = True
 
 
-class NewModel(Body):
+class NewModel(TinkerBody):
     session_id: str
     model_seq_id: int
     base_model: str | None = None
@@ -55,14 +55,14 @@ class LoadWeights(NewModel):
     optimizer: bool
 
 
-class Ordered(Body):
+class Ordered(TinkerBody):
     """A request that is refused for its shape leaves a gap in its model's order, so values are checked later."""
 
     model_id: str
     seq_id: int
 
 
-class Adam(Body):
+class Adam(TinkerBody):
     model_config = ConfigDict(allow_inf_nan=False)
 
     learning_rate: float = Field(1e-4, ge=0)
@@ -90,14 +90,14 @@ class SaveForSampler(Save):
     kind: Literal["snapshot", "inflight"] = "snapshot"
 
 
-class CreateSampler(Body):
+class CreateSampler(TinkerBody):
     session_id: str
     sampling_session_seq_id: int
     base_model: str | None = None
     model_path: str | None = None
 
 
-class Chunk(Body):
+class Chunk(TinkerBody):
     tokens: list[Annotated[int, Field(ge=-(2**63), lt=2**63)]] = []
     data: Base64Bytes = b""
     format: str | None = None
@@ -105,11 +105,11 @@ class Chunk(Body):
     expected_tokens: int | None = None
 
 
-class Prompt(Body):
+class ModelInput(TinkerBody):
     chunks: list[Chunk]
 
 
-class Drawing(Body):
+class Drawing(TinkerBody):
     max_tokens: int | None = None
     seed: int | None = None
     stop: str | list[str] | list[int] | None = None
@@ -118,10 +118,10 @@ class Drawing(Body):
     top_p: float = 1.0
 
 
-class SampleRequest(Body):
+class TinkerSampleRequest(TinkerBody):
     sampling_session_id: str
     seq_id: int
-    prompt: Prompt
+    prompt: ModelInput
     sampling_params: Drawing
     num_samples: int = 1
     prompt_logprobs: bool | None = None

@@ -8,43 +8,43 @@ from treadle.server.service import Service
 from treadle.server.sessions import Session
 from treadle.server.snapshots import Snapshot
 from treadle.server.tinker_api.futures import Futures
-from treadle.server.tinker_api.order import Order
+from treadle.server.tinker_api.order import RequestOrder
 
 MOST_SAMPLERS = 4096  # An RL loop makes one at every step, and never lets go of any.
 
 
-class Sampler(NamedTuple):
+class SamplingSession(NamedTuple):
     snapshot: Snapshot | None
     """None is the base model."""
     path: str | None = None
 
 
-class Client:
+class TinkerClient:
     def __init__(self, session: Session, most_unfinished: int) -> None:
         self.session = session
         self.display_name: str | None = None
         self.futures = Futures(most_unfinished)
-        self.orders: defaultdict[str, Order] = defaultdict(Order)
+        self.orders: defaultdict[str, RequestOrder] = defaultdict(RequestOrder)
         self.in_flight: dict[str, Snapshot] = {}
-        self.samplers: OrderedDict[str, Sampler] = OrderedDict()
+        self.samplers: OrderedDict[str, SamplingSession] = OrderedDict()
 
-    def add_sampler(self, seq_id: int, sampler: Sampler) -> str:
+    def add_sampler(self, seq_id: int, sampler: SamplingSession) -> str:
         id = f"{self.session.id}:sample:{seq_id}"
         self.samplers.setdefault(id, sampler)
         if len(self.samplers) > MOST_SAMPLERS:
             self.samplers.popitem(last=False)
         return id
 
-    def sampler(self, id: str) -> Sampler:
+    def sampler(self, id: str) -> SamplingSession:
         if id not in self.samplers:
             raise NotFound(f"There is no sampler {id!r}. A session keeps the {MOST_SAMPLERS} that it used last.")
         self.samplers.move_to_end(id)
         return self.samplers[id]
 
 
-def client_of(service: Service, tenant: str, id: str) -> Client:
+def client_of(service: Service, tenant: str, id: str) -> TinkerClient:
     """The tenant's client that the id of a session, model, sampler or future belongs to."""
     session = service.sessions.get(tenant, id.partition(":")[0])
-    if Client not in session.held:
-        session.held[Client] = Client(session, service.limits.queue)
-    return session.held[Client]
+    if TinkerClient not in session.held:
+        session.held[TinkerClient] = TinkerClient(session, service.limits.queue)
+    return session.held[TinkerClient]

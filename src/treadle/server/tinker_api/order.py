@@ -8,7 +8,7 @@ from treadle.chat_api.refusals import Refusal
 CHUNK_GAP_SECONDS, GAP_SECONDS = 60.0, 2.0
 
 
-class Order:
+class RequestOrder:
     def __init__(self) -> None:
         self._next = 1
         self._turns: dict[int, asyncio.Future[None]] = {}

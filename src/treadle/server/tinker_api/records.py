@@ -10,9 +10,9 @@ from fastapi import APIRouter, Body, Depends, Query, Request
 from fastapi.responses import FileResponse
 
 from treadle.chat_api.refusals import NotFound, Refusal
-from treadle.hub import ADAPTER_CONFIG
 from treadle.model.config import TARGET_GROUPS, LoraConfig
 from treadle.model.peft_files import ADAPTER_WEIGHTS
+from treadle.runtime.hub import ADAPTER_CONFIG
 from treadle.server.checkpoints import Checkpoint
 from treadle.server.requests import Tenant, TheService
 from treadle.server.service import Service

@@ -11,9 +11,9 @@ from fastapi import APIRouter
 from tinker.proto import tinker_public_pb2 as pb
 
 from treadle.server.requests import Tenant, TheService
-from treadle.server.tinker_api.bodies import CreateSampler, SampleRequest
+from treadle.server.tinker_api.bodies import CreateSampler, TinkerSampleRequest
 from treadle.server.tinker_api.chunks import Picture, join_chunks, unknown_chunk
-from treadle.server.tinker_api.clients import Sampler, client_of
+from treadle.server.tinker_api.clients import SamplingSession, client_of
 from treadle.types.sampling import Sample, SamplingParams, TopLogprobs
 
 NO_LOGPROB = -99999.0  # With id 0, what the SDK takes for an empty cell.
@@ -27,7 +27,7 @@ async def create_sampler(body: CreateSampler, service: TheService, tenant: Tenan
     body.refuse_unsupported()
     if body.base_model is not None:
         service.check_model(body.base_model)
-    sampler = Sampler(None if path is None else service.snapshot_of(tenant, path), path)
+    sampler = SamplingSession(None if path is None else service.snapshot_of(tenant, path), path)
     return {"sampling_session_id": client.add_sampler(body.sampling_session_seq_id, sampler)}
 
 
@@ -38,7 +38,7 @@ async def get_sampler(sampler_id: str, service: TheService, tenant: Tenant) -> d
 
 
 @router.post("/asample")
-async def asample(body: SampleRequest, service: TheService, tenant: Tenant) -> dict[str, Any]:
+async def asample(body: TinkerSampleRequest, service: TheService, tenant: Tenant) -> dict[str, Any]:
     client = client_of(service, tenant, body.sampling_session_id)
     snapshot = client.sampler(body.sampling_session_id).snapshot
     body.refuse_unsupported()
@@ -64,7 +64,7 @@ async def asample(body: SampleRequest, service: TheService, tenant: Tenant) -> d
     return client.futures.start(id, run, cancellable=True) | {"sample_sequence_ids": sequence_ids}
 
 
-def _params(body: SampleRequest, ends: tuple[int, ...], room: int) -> SamplingParams:
+def _params(body: TinkerSampleRequest, ends: tuple[int, ...], room: int) -> SamplingParams:
     asked = body.sampling_params
     stops: Sequence[str | int] = [asked.stop] if isinstance(asked.stop, str) else asked.stop or []
     return SamplingParams(
@@ -82,7 +82,7 @@ def _params(body: SampleRequest, ends: tuple[int, ...], room: int) -> SamplingPa
     )
 
 
-def _response(body: SampleRequest, samples: list[Sample]) -> bytes:
+def _response(body: TinkerSampleRequest, samples: list[Sample]) -> bytes:
     first = samples[0]
     response = pb.SampleResponse(prompt_cache_hit_tokens=first.cached_tokens)
     for sample in samples:

@@ -10,12 +10,12 @@ from fastapi import APIRouter, Request
 from treadle.model.config import LoraConfig, Target
 from treadle.model.loading import why_transformers
 from treadle.server.checkpoints import Kind
-from treadle.server.policies import Policy
+from treadle.server.policies import HostedPolicy
 from treadle.server.requests import Tenant, TheService
 from treadle.server.service import Service
 from treadle.server.sessions import Session
 from treadle.server.tinker_api import batches, bodies
-from treadle.server.tinker_api.clients import Sampler, client_of
+from treadle.server.tinker_api.clients import SamplingSession, client_of
 from treadle.server.tinker_api.connecting import BodyField
 from treadle.server.tinker_api.futures import Result
 from treadle.server.tinker_api.records import check_ttl
@@ -28,7 +28,7 @@ router = APIRouter()
 
 @router.post("/create_model")
 async def create_model(body: bodies.CreateModel, service: TheService, tenant: Tenant) -> dict[str, Any]:
-    async def create(session: Session, id: str) -> Policy:
+    async def create(session: Session, id: str) -> HostedPolicy:
         asked = body.lora_config
         switches: dict[Target, bool] = {
             "attention": asked.train_attn,
@@ -45,7 +45,7 @@ async def create_model(body: bodies.CreateModel, service: TheService, tenant: Te
 
 @router.post("/load_weights")
 async def load_weights(body: bodies.LoadWeights, service: TheService, tenant: Tenant) -> dict[str, Any]:
-    async def restore(session: Session, id: str) -> Policy:
+    async def restore(session: Session, id: str) -> HostedPolicy:
         return await service.restore(session, id, body.path, optimizer=body.optimizer, metadata=body.user_metadata)
 
     return _new_model(service, tenant, body, restore)
@@ -62,7 +62,7 @@ async def get_info(model_id: BodyField, service: TheService, tenant: Tenant) -> 
 async def forward_backward(request: Request, service: TheService, tenant: Tenant) -> dict[str, Any]:
     message = await asyncio.to_thread(batches.parse, body := await request.body())
 
-    async def run(policy: Policy) -> Result:
+    async def run(policy: HostedPolicy) -> Result:
         batch = await asyncio.to_thread(batches.read_batch, message, service)
         result = await service.policies.run(policy, batch.rows, None if message.forward_only else batch.loss)
         return await asyncio.to_thread(batches.write_output, batch, result)
@@ -74,7 +74,7 @@ async def forward_backward(request: Request, service: TheService, tenant: Tenant
 
 @router.post("/optim_step")
 async def optim_step(body: bodies.OptimStep, service: TheService, tenant: Tenant) -> dict[str, Any]:
-    async def update(policy: Policy) -> Result:
+    async def update(policy: HostedPolicy) -> Result:
         adam = bodies.Adam.model_validate(body.adam_params or body.optimizer_params or {})
         adam.refuse_unsupported()
         step = AdamStep(
@@ -104,19 +104,19 @@ async def save_weights_for_sampler(body: bodies.SaveForSampler, service: TheServ
     if (sampler_seq_id := body.sampling_session_seq_id) is None:
         return _save(service, tenant, body, "sampler_weights")
 
-    async def publish(policy: Policy) -> Result:
+    async def publish(policy: HostedPolicy) -> Result:
         client, moving = client_of(service, tenant, policy.id), body.kind == "inflight"
         into = client.in_flight.get(policy.id) if moving else None
         snapshot = await service.snapshots.publish(policy.session, await service.policies.weights(policy), into)
         if moving:
             client.in_flight[policy.id] = snapshot
-        return {"sampling_session_id": client.add_sampler(sampler_seq_id, Sampler(snapshot))}
+        return {"sampling_session_id": client.add_sampler(sampler_seq_id, SamplingSession(snapshot))}
 
     return _in_order(service, tenant, body, publish)
 
 
 def _save(service: Service, tenant: str, body: bodies.Save, kind: Kind) -> dict[str, Any]:
-    async def save(policy: Policy) -> Result:
+    async def save(policy: HostedPolicy) -> Result:
         ttl, name = check_ttl(body.ttl_seconds), body.path or ""
         saved = await service.save(
             policy, kind, name, overwrite=body.overwrite, ttl_seconds=ttl, metadata=body.user_metadata
@@ -127,7 +127,7 @@ def _save(service: Service, tenant: str, body: bodies.Save, kind: Kind) -> dict[
 
 
 def _new_model(
-    service: Service, tenant: str, body: bodies.NewModel, make: Callable[[Session, str], Awaitable[Policy]]
+    service: Service, tenant: str, body: bodies.NewModel, make: Callable[[Session, str], Awaitable[HostedPolicy]]
 ) -> dict[str, Any]:
     client = client_of(service, tenant, body.session_id)
     id = f"{client.session.id}:train:{body.model_seq_id}"  # After a load, the SDK assumes this form.
@@ -145,7 +145,7 @@ def _in_order(
     service: Service,
     tenant: str,
     body: bodies.Ordered,
-    work: Callable[[Policy], Awaitable[Result]],
+    work: Callable[[HostedPolicy], Awaitable[Result]],
     *,
     chunk_bytes: int = 0,
 ) -> dict[str, Any]:

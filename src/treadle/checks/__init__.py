@@ -1,0 +1,1 @@
+"""What can be known before a run: of the machine (`doctor`), and of a config (`dry_run`)."""

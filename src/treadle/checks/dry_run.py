@@ -1,0 +1,174 @@
+"""`treadle train --dry-run`: all that can be known of a run without its weights, and without writing anything."""
+
+import subprocess
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from treadle.chat import Chat
+from treadle.chat.images import images_in
+from treadle.checks.probes import play_one_turn, try_reward
+from treadle.config.run import Config
+from treadle.errors import TreadleError
+from treadle.loop.callbacks.tracking import check_trackers
+from treadle.model.config import LoraConfig
+from treadle.planning import summary
+from treadle.planning.job import Job, Place
+from treadle.planning.plan import make_plan
+from treadle.queue.transfer_service import check_installed
+from treadle.rewards import Grader
+from treadle.run.assembly import make_algorithm
+from treadle.run.determinism import warn_of_broken_promises
+from treadle.run.folder import RunFolder
+from treadle.run.inputs import Inputs, load_inputs
+from treadle.run.resume import has_trained, starting_step
+from treadle.run.targets import find_target
+from treadle.run.teacher import checked_chat
+from treadle.run.warmup import warmup_config
+from treadle.runtime.cards import CARDS, Card
+from treadle.runtime.hub import ADAPTER_CONFIG, read_json
+
+FINDS_VLLM = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
+
+
+def check_run(config: Config, from_step: int | None, accept_changes: bool, card: Card | None) -> Iterator[str]:
+    """The lines of a report. It raises whatever would stop the run. With a `card`, the run is planned for that."""
+    if card and (config.server or config.device in ("cpu", "mps")):
+        key = "server" if config.server else "device"
+        remedy = "Leave one of them out." if config.server else "Add --device auto."
+        raise TreadleError(f"--gpu plans for a card, but {key} is {getattr(config, key)!r}. {remedy}")
+    check_trackers(config.tracking)
+    if config.cluster or config.queue.backend != "sqlite":
+        check_installed("[cluster]" if config.cluster else "TransferQueue")
+    _check_adapter(config.lora)
+    with load_inputs(config) as inputs:
+        warn_of_broken_promises(config, inputs.chat)
+        make_algorithm(config)
+        _check_vllm(config, inputs, here=not (card or _elsewhere(config)))
+        name = config.algorithm.teacher
+        teacher = checked_chat(find_target(name), config, inputs) if name else None
+        yield _start(config, inputs, from_step, accept_changes)
+        yield from _data(config, inputs)
+        yield from _rewards(config, inputs)
+        if config.algorithm.supervised:
+            yield from _demonstration(inputs)
+            opening, failure = 0, None
+        else:
+            opening, failure = yield from _episode(config, inputs)
+        yield from _memory(config, inputs, opening, teacher, card)
+    if failure:
+        raise TreadleError(f"The episode that was tried failed, and a run stops if all of its first do. {failure}")
+    yield "\nNothing was written. Leave --dry-run" + (" and --gpu" if card else "") + " out to train."
+
+
+def _check_adapter(lora: LoraConfig) -> None:
+    if not lora.init:
+        return
+    if not (file := Path(lora.init).expanduser() / ADAPTER_CONFIG).is_file():
+        raise TreadleError(f"lora.init is {lora.init}, which has no {ADAPTER_CONFIG}. Name a PEFT adapter.")
+    rank, alpha = map(read_json(file).get, ("r", "lora_alpha"))
+    if (rank, alpha) != (lora.rank, lora.alpha or lora.rank):
+        raise TreadleError(f"lora.init has rank {rank} and alpha {alpha}. Set lora.rank and lora.alpha to its own.")
+
+
+def _check_vllm(config: Config, inputs: Inputs, here: bool) -> None:
+    vllm = config.vllm
+    sampled = [] if config.algorithm.supervised else [inputs.tasks]
+    sampled += inputs.eval_sets.values() if config.grades_evaluations else []
+    if vllm.enabled and any(images_in(task.prompt) for tasks in sampled for task in tasks):
+        raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
+    if vllm.launch and here:
+        python = vllm.interpreter()
+        if subprocess.run([python, "-c", FINDS_VLLM], check=False).returncode:
+            raise TreadleError(f"vLLM is not installed for {python}. Set vllm.python to its environment's interpreter.")
+
+
+def _elsewhere(config: Config) -> bool:
+    """Whether the workers are meant for other machines than this one."""
+    cluster = config.cluster
+    return bool(cluster and (cluster.address or (config.device == "cuda" and not torch.cuda.is_available())))
+
+
+def _start(config: Config, inputs: Inputs, from_step: int | None, accept_changes: bool) -> str:
+    folder = RunFolder(config.out)
+    folder.check_usable()
+    start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
+    if start >= config.steps:
+        return f"Run: {folder.path} is already at step {start}, so nothing would train. Raise --steps to train on."
+    if start:
+        return f"Run: it would resume {folder.path} from step {start}, and train to step {config.steps}."
+    again = ", discarding the steps that are there" if has_trained(folder) else ""
+    return f"Run: it would start in {folder.path}{again}, and train to step {config.steps}."
+
+
+def _data(config: Config, inputs: Inputs) -> Iterator[str]:
+    draws = config.steps * config.rollout.prompts
+    yield f"Data: {len(inputs.tasks)} training rows. The run draws {draws}, or {draws / len(inputs.tasks):.3g} passes."
+    yield from (f"  {len(tasks)} rows in the evaluation set {name!r}." for name, tasks in inputs.eval_sets.items())
+    if config.warmup.data:
+        with load_inputs(warmup_config(config), evaluation=False) as warmup:
+            yield f"  {len(warmup.tasks)} rows for the {config.warmup.steps} steps of the warm-up."
+
+
+def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
+    if inputs.grader:
+        yield from try_reward("Reward", inputs.grader, inputs.chat, inputs.tasks)
+    if inputs.eval_sets and (reward := config.eval.reward or config.reward):
+        with ExitStack() as stack:
+            grader = (None if config.eval.reward else inputs.grader) or stack.enter_context(Grader(reward))
+            for name, tasks in inputs.eval_sets.items():
+                yield from try_reward(f"Reward of {name!r}", grader, inputs.chat, tasks)
+
+
+def _episode(config: Config, inputs: Inputs) -> Generator[str, None, tuple[int, str | None]]:
+    """Returns how many tokens the environment adds to a row's prompt, and its error if it failed."""
+    task = inputs.tasks[0]
+    prompt, episode = play_one_turn(inputs, task)
+    if config.environment.kind:
+        reply = "the row's answer" if task.answer else "a stock reply"
+        result = f"earned {episode.reward:.3g}" if episode.reward is not None else f"got no reward: {episode.error}"
+        yield f"Environment: an episode of one turn, with {reply}, ended as {episode.reason!r} and {result}"
+    yield _framed(f"{task.where}, as the model gets it: {len(prompt)} tokens", inputs.chat.decode(prompt))
+    opening = len(prompt) - len(inputs.chat.encode(task.prompt, task.tools))
+    return opening, episode.error if episode.status == "failed" else None
+
+
+def _demonstration(inputs: Inputs) -> Iterator[str]:
+    task = inputs.tasks[0]
+    row = inputs.demonstrator.trajectories(task)[0]
+    title = f"{task.where}, as the model gets it: {len(row.tokens)} tokens"
+    yield _framed(title, inputs.chat.decode(row.tokens.tolist()))
+    yield _framed(f"The {row.mask.sum()} of them that train", inputs.chat.decode(row.tokens[row.mask].tolist()))
+
+
+def _framed(title: str, text: str) -> str:
+    return f"\n----- {title} -----\n{text}\n-----"
+
+
+def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None, card: Card | None) -> Iterator[str]:
+    if config.server:
+        yield f"\nMemory: the model lives on {config.server}, which was not contacted."
+        return
+    unknown = card is None and _elsewhere(config)
+    if unknown and config.device == "cuda":
+        place = replace(Place.on(CARDS["H100"]), name="cuda")
+    else:
+        place = Place.on(card, exact=config.deterministic) if card else Place.here(config)
+    plan = make_plan(Job.of(config, inputs, teacher, opening), place.unbounded() if unknown else place)
+    yield "\n" + "\n".join(summary.sizes(plan))
+    if config.vllm.enabled:
+        yield "  vLLM's weights and cache must fit in its own share: see `gpu_memory_utilization` in vllm.options."
+    if not plan.job.shape.native:
+        yield "  The model runs through transformers, so the size of a training pass is a guess."
+    if unknown:
+        yield "  What is free on the cluster's machines is not known here. --gpu names their card."
+    elif not plan.fits:
+        raise summary.refusal(plan, with_sizes=False)
+    else:
+        yield f"  {summary.decisions(plan)}"
+        verdict = "so it should fit" if plan.needed <= place.room else "so it fits only if other programs give way"
+        needed, room = summary.gib(plan.needed), summary.gib(place.room)
+        yield f"  That is {needed} on one device, and {room} is free for it, {verdict}."

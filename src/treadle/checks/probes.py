@@ -1,0 +1,81 @@
+"""Tries a run's reward and environment without a model, with the rows' own answers in place of its replies."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any, cast
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.monitor.findings import FULL_REWARD
+from treadle.rewards import Grader
+from treadle.run.inputs import Inputs
+from treadle.types import Grade, Sample, Sampler, SamplingParams, Task, Trajectory
+
+GRADED_ROWS = 32
+WRONG_REPLY = "I do not know."
+QUOTED_CHARACTERS = 80
+
+
+@dataclass
+class ScriptedSampler:
+    """Stands in for the sampler. It keeps the prompts that it is sent, and answers each with `reply`."""
+
+    chat: Chat
+    reply: str
+    prompts: list[list[int]] = field(default_factory=list)
+
+    async def sample(self, prompt: Sequence[int], params: SamplingParams, *_: Any, **__: Any) -> list[Sample]:
+        self.prompts.append(list(prompt))
+        tokens = [*self.chat.encode_text(self.reply), *sorted(self.chat.stop_ids)[:1]]
+        routes = self.chat.routing.filler(len(prompt) + len(tokens)) if self.chat.routing else None
+        zeros = [0] * len(tokens)
+        return [Sample(tokens=tokens, logprobs=[*zeros], versions=zeros, finish="stop", routes=routes)]
+
+
+def play_one_turn(inputs: Inputs, task: Task) -> tuple[list[int], Trajectory]:
+    """The first prompt as the environment or the agent sends it, and how the episode ends after one reply."""
+    understudy = ScriptedSampler(inputs.chat, task.answer or WRONG_REPLY)
+    player = replace(inputs.player(cast(Sampler, understudy)), max_turns=1)
+    episode = asyncio.run(player.play(task, "dry-run", 0, 0))[-1]
+    if not understudy.prompts:
+        raise TreadleError(f"{task.where}: the episode failed before it asked the model. {episode.error}")
+    return understudy.prompts[0], episode
+
+
+def try_reward(title: str, grader: Grader, chat: Chat, tasks: list[Task]) -> Iterator[str]:
+    """Raises if the reward gives no score at all, to right answers or to wrong ones."""
+    spread = tasks[:: max(1, len(tasks) // GRADED_ROWS)][:GRADED_ROWS]
+    answered = [task for task in spread if task.answer.strip()]
+
+    async def grade_all() -> list[Grade]:
+        replies = [*((task.answer, task) for task in answered), *((WRONG_REPLY, task) for task in spread)]
+        return await asyncio.gather(*(grader.grade(r, task, tokens=chat.encode_text(r)) for r, task in replies))
+
+    grades = asyncio.run(grade_all())
+    right, wrong = grades[: len(answered)], grades[len(answered) :]
+    if all(grade.reward is None for grade in grades):
+        raise TreadleError(f"{title}: none of {len(grades)} replies got a score. The first cause: {grades[0].error}")
+    short = [(task, grade) for task, grade in zip(answered, right, strict=True) if not _is_full(grade)]
+    own = (
+        f"{len(right) - len(short)} of {len(right)} rows' own answers earn full reward, and the mean is {_mean(right)}"
+    )
+    yield f"{title}: {own if right else 'the rows have no answers to try'}. {WRONG_REPLY!r} earns {_mean(wrong)}."
+    for task, grade in short[:1]:
+        got = grade.error or ", ".join(f"{score:.3g} from {name}" for name, score in grade.parts.items())
+        yield f"  {task.where}: {task.answer[:QUOTED_CHARACTERS]!r} gets {got}."
+        yield "  That is to be expected only if the reward wants more than the bare answer, or has another scale."
+    if error := next((grade.error for grade in wrong if grade.reward is None), None):
+        yield f"  A wrong reply gets no score, so it would be left out instead of discouraged: {error}"
+    elif right and _mean(right) == _mean(wrong):
+        yield "  Right and wrong replies earn the same. Unless the reward looks at something else, nothing is learnt."
+
+
+def _is_full(grade: Grade) -> bool:
+    return grade.reward is not None and all((score or 0) >= FULL_REWARD for score in grade.parts.values())
+
+
+def _mean(grades: list[Grade]) -> str:
+    rewards = [grade.reward for grade in grades if grade.reward is not None]
+    return f"{fmean(rewards):.3g}" if rewards else "no score"

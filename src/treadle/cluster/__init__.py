@@ -1,1 +1,0 @@
-"""Learner ranks, sampler replicas and environment workers as Ray actors. Only `config` imports without Ray."""

@@ -1,0 +1,30 @@
+"""`treadle report`."""
+
+from pathlib import Path
+
+from treadle.errors import TreadleError
+from treadle.monitor.terminal import say
+
+
+def report(*runs: str, to: str) -> None:
+    """Write one HTML page that works offline, with all metrics and a sample of the rollouts.
+
+    Parameters
+    ----------
+    runs
+        Run folders, to show side by side. They may still be training.
+    to
+        The file to write.
+    """
+    from treadle.report.page import render
+    from treadle.report.runs import Runs
+
+    chosen, file = Runs(runs), Path(to).expanduser()
+    if file.is_dir():
+        raise TreadleError(f"{to} is a folder. Give --to a file, such as report.html.")
+    shown = [run.overview() | {"sample": run.sample()} for run in chosen]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(render({"runs": shown}, live=False))
+    for run in shown:
+        say(f"{run['name']}: all metrics, and {len(run['sample']['groups']):,} of {run['sample']['total']:,} groups.")
+    say(f"Wrote {file}")

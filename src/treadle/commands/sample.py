@@ -1,0 +1,85 @@
+"""`treadle sample`."""
+
+import asyncio
+from contextlib import closing
+from dataclasses import replace
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from treadle.config.flags import SAMPLING, Overrides, parse_overrides
+from treadle.errors import TreadleError
+from treadle.monitor.terminal import print_lines
+
+
+def sample(
+    target: str,
+    prompt: str,
+    *overrides: Overrides,
+    n: Annotated[int, Parameter(alias="-n")] = 1,
+    max_tokens: int = 256,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    stop: list[str] | None = None,
+    seed: int | None = None,
+    step: int | None = None,
+) -> None:
+    """Sample a model, a run or an export, and print each answer as a JSON line.
+
+    Parameters
+    ----------
+    target
+        A hub id, a model folder, a run folder or an export.
+    prompt
+        The user's message. A run adds its system prompt, suffix and stop strings.
+    overrides
+        Any config key as a flag, such as `--device cpu`.
+    n
+        How many answers.
+    max_tokens
+        The longest answer.
+    temperature
+        0 takes the likeliest token.
+    top_k
+        Sample from the k likeliest tokens. 0 keeps them all.
+    top_p
+        Sample from the likeliest tokens that together have this probability.
+    stop
+        A string that ends the answer. Repeat it for several.
+    seed
+        Makes the answers repeatable.
+    step
+        Which of a run's checkpoints to sample. 0 is the untrained model.
+    """
+    from treadle.chat import Chat
+    from treadle.config.loading import load_config
+    from treadle.data.prompts import with_system
+    from treadle.run.targets import find_target
+    from treadle.types import SamplingParams
+
+    params = SamplingParams(
+        n=n, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, stop=(*(stop or ()),), seed=seed
+    )
+    found = find_target(target, step)
+    config = load_config(
+        {"data": {"train": ""}, "reward": "exact", **found.settings}, parse_overrides(overrides, SAMPLING)
+    )
+    if stop is None:
+        params = replace(params, stop=config.rollout.stop)
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise TreadleError("The prompt is not valid UTF-8.")
+    chat = Chat(config.model, config.chat, config.remote_code)
+    text, system = prompt + config.data.prompt_suffix, config.data.system_prompt
+    tokens = chat.encode(with_system(text, system) if system else text)
+    with closing(found.sampler(config, chat)) as sampler:
+        samples = asyncio.run(sampler.sample(tokens, params))
+    print_lines(
+        {
+            "completion": chat.turn_text(tokens, s.tokens, params.stop),
+            "finish": s.finish,
+            "tokens": s.tokens,
+            "logprobs": s.logprobs,
+        }
+        for s in samples
+    )

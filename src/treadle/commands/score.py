@@ -1,0 +1,69 @@
+"""`treadle score`."""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+from treadle.errors import TreadleError
+from treadle.monitor.terminal import print_lines
+
+if TYPE_CHECKING:
+    from treadle.data import DataRow
+    from treadle.rewards import Grader
+    from treadle.types import Grade, Task
+
+
+log = logging.getLogger(__name__)
+
+
+GRADED_AT_ONCE = 64
+
+
+def score(file: str, /, *, reward: str) -> None:
+    """Grade rows that hold `completion` and `answer`, and print each with its `reward`.
+
+    Parameters
+    ----------
+    file
+        JSON lines or any other data file. `-` reads standard input.
+    reward
+        A reward's name, `file.py:function`, or a TOML table such as `{ math = { strict = true } }`.
+    """
+    from treadle.config.flags import toml_or_text
+    from treadle.data import read_rows
+    from treadle.rewards import Grader
+
+    with Grader(toml_or_text(reward) if reward.startswith("{") else reward) as grader:
+        rows = read_rows(file)
+        attempts = [_attempt(row) for row in rows]
+        grader.check([task for _, task in attempts])
+        grades = asyncio.run(_grade_all(grader, attempts))
+    print_lines(
+        {**row.values, "reward": grade.reward}
+        | ({"rewards": grade.parts} if len(grade.parts) > 1 else {})
+        | ({"error": grade.error} if grade.error else {})
+        for row, grade in zip(rows, grades, strict=True)
+    )
+    if ungraded := sum(grade.reward is None for grade in grades):
+        log.warning("%d of %d rows could not be graded. Their `error` says why.", ungraded, len(rows))
+
+
+def _attempt(row: "DataRow") -> "tuple[str, Task]":
+    from treadle.data import answer_text
+    from treadle.types import Task
+
+    columns = dict(row.values)
+    spelled = {name.strip().lower(): name for name in columns}
+    completion, answer, prompt = (
+        columns.pop(spelled.get(key, key), None) for key in ("completion", "answer", "prompt")
+    )
+    if not isinstance(completion, str | int | float):
+        raise TreadleError(f"{row.where}: `completion` must be text. The row has {', '.join(row.values)}.")
+    return answer_text(completion), Task(prompt or "", answer_text(answer), columns, row=row.index, where=row.where)
+
+
+async def _grade_all(grader: "Grader", attempts: "list[tuple[str, Task]]") -> "list[Grade]":
+    grades: list[Grade] = []
+    for start in range(0, len(attempts), GRADED_AT_ONCE):
+        grades += await asyncio.gather(*(grader.grade(*each) for each in attempts[start : start + GRADED_AT_ONCE]))
+    return grades

@@ -1,0 +1,14 @@
+"""`treadle settings`."""
+
+
+def settings() -> None:
+    """List every config key with its default and meaning, as a Markdown table."""
+    import json
+
+    from treadle.config.loading import config_keys
+
+    print("| Key | Default | Meaning |\n|---|---|---|")
+    for key, field in config_keys():
+        default = field.get_default(call_default_factory=True)
+        shown = "required" if field.is_required() else "" if default is None else f"`{json.dumps(default)}`"
+        print(f"| `{key}` | {shown} | {' '.join((field.description or '').split())} |")

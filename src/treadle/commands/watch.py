@@ -1,0 +1,21 @@
+"""`treadle watch`."""
+
+from treadle.monitor.terminal import say
+
+
+def watch(*runs: str, port: int = 8765) -> None:
+    """Serve a live page of metrics and every rollout, to this machine only.
+
+    Parameters
+    ----------
+    runs
+        Run folders, to show side by side.
+    port
+        The port on 127.0.0.1. 0 takes any that is free.
+    """
+    from treadle.report.live import Watcher
+    from treadle.report.runs import Runs
+
+    with Watcher(Runs(runs), port) as watcher:
+        say(f"Watching at {watcher.url} until Ctrl-C.")
+        watcher.serve_forever()

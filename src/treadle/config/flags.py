@@ -1,0 +1,60 @@
+"""Config keys as flags: `--rollout.group-size 4`."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from typing import Annotated, Any, get_args
+
+from cyclopts import Parameter
+
+from treadle.errors import TreadleError
+
+Overrides = Annotated[str, Parameter(allow_leading_hyphen=True)]
+
+SAMPLING = ("model", "device", "dtype", "chat.", "deterministic", "engine.", "data.system_prompt", "data.prompt_suffix")
+EVALUATING = (*SAMPLING, "seed", "reward", "eval.", "data.", "rollout.", "environment.", "sandbox.")
+_FLAG = re.compile(r"--(?P<key>[A-Za-z][^=]*)(=(?P<value>.*))?", re.DOTALL)
+
+
+def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -> dict[str, Any]:
+    """Values stay text for the config to convert, except TOML arrays and tables. A bare flag is true."""
+    from treadle.config.loading import config_keys
+
+    kinds = {key: field.annotation for key, field in config_keys()}
+    overrides: dict[str, Any] = {}
+    rest = list(words)
+    while rest:
+        if not (flag := _FLAG.fullmatch(word := rest.pop(0))):
+            raise TreadleError(f"{word!r} is not a flag. Settings are written like --rollout.group-size 4.")
+        written, text = flag["key"], flag["value"]
+        key = written.replace("-", "_")
+        # Past a known key come the user's own names, such as an evaluation set's, whose hyphens are meant.
+        table = next((known for known in kinds if key.startswith(f"{known}.")), None)
+        if text is None and rest and not _FLAG.fullmatch(rest[0]):
+            text = rest.pop(0)
+        if text is None and key in kinds and bool not in (kinds[key], *get_args(kinds[key])):
+            raise TreadleError(f"--{written} needs a value.")
+        if (table or key in kinds) and not key.startswith(applicable):
+            raise TreadleError(f"--{written} has no effect on this command.")
+        if key in overrides:
+            raise TreadleError(f'--{written} is given twice. Write several values as an array: \'["a", "b"]\'.')
+        if table:
+            overrides[table + written[len(table) :]] = True if text is None else toml_or_text(text)
+        else:
+            overrides[key] = True if text is None else _convert(text, kinds.get(key))
+    return overrides
+
+
+def _convert(text: str, kind: Any) -> Any:
+    if kind in (str, str | None):
+        return text
+    if text.startswith(("[", "{")) and not isinstance(value := toml_or_text(text), str):
+        return value
+    return [text] if getattr(kind, "__origin__", None) is tuple else text
+
+
+def toml_or_text(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text

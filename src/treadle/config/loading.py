@@ -1,0 +1,149 @@
+"""Reads a config from TOML and overrides, and words what is wrong with it."""
+
+import tomllib
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from treadle.config.run import Config
+from treadle.data import resolve_source, source_exists
+from treadle.errors import TreadleError, suggest
+from treadle.recipes import find_config
+from treadle.rewards import resolve_reward
+
+ConfigSource = Config | Mapping[str, Any] | str | Path
+
+SCRIPTS = (".py", ".sh", ".js")  # Of a command's words, only these are taken for paths.
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """A config from a TOML file, a recipe's name or a mapping. The keys of `overrides` are dotted: `rollout.prompts`.
+
+    A path in a file is looked for beside that file and then in the working folder. All come back absolute.
+    """
+    if isinstance(source, str | Path):
+        path = find_config(str(source))
+        config, name = read_toml(path), str(source)
+        config.setdefault("out", str(Path("runs", path.stem)))
+        values = _anchored(config, path.parent)
+    else:
+        values = source.model_dump(exclude_unset=True) if isinstance(source, Config) else _paths_as_text(source)
+        name = "The config"
+    for key, value in (overrides or {}).items():
+        values = _with(values, key.split("."), value)
+    try:
+        return Config.model_validate(_anchored(values, Path.cwd()))
+    except ValidationError as error:
+        raise TreadleError(f"{name}: {' '.join(map(explain, error.errors()))}") from error
+
+
+def config_keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key, a section's own after those of the level above."""
+    sections = {name: section for name, field in model.model_fields.items() if (section := _section(field))}
+    yield from ((prefix + name, field) for name, field in model.model_fields.items() if name not in sections)
+    for name, section in sections.items():
+        yield from config_keys(section, f"{prefix}{name}.")
+
+
+def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A dumped config by dotted keys."""
+    flat = {}
+    for key, _ in config_keys():
+        value: Any = config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        flat[key] = value
+    return flat
+
+
+def _section(field: FieldInfo) -> type[BaseModel] | None:
+    kinds = typing.get_args(field.annotation) or (field.annotation,)
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise TreadleError(f"{path} cannot be read as TOML: {error}") from error
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _paths_as_text(item) for key, item in value.items()}
+    return str(value) if isinstance(value, Path) else value
+
+
+def _with(values: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return _paths_as_text(value)
+    # A reward's name and a part's weight are short forms of tables, and keep their meaning when a key is added.
+    short = {values: 1.0} if isinstance(values, str) else {"weight": values} if isinstance(values, int | float) else {}
+    table = dict(values) if isinstance(values, Mapping) else short
+    return {**table, path[0]: _with(table.get(path[0]), path[1:], value)}
+
+
+def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
+    """Makes absolute each path that exists under `base`. Values of the wrong type are left for validation."""
+
+    def source(text: Any) -> Any:
+        if isinstance(text, Mapping):
+            return {name: source(item) for name, item in text.items()}
+        return anchored if isinstance(text, str) and source_exists(anchored := resolve_source(text, base)) else text
+
+    def file(name: str) -> Any:
+        return lambda text: (
+            str((base / text).resolve()) if isinstance(text, str) and (base / text / name).is_file() else text
+        )
+
+    def code(reference: Any) -> Any:
+        return resolve_reward(reference, base)
+
+    def script(word: Any) -> Any:
+        return file("")(word) if isinstance(word, str) and word.endswith(SCRIPTS) else word
+
+    def each(anchor: Callable[[Any], Any]) -> Any:
+        return lambda items: [anchor(item) for item in items] if isinstance(items, list | tuple) else items
+
+    anchors = {
+        "model": file("config.json"),
+        "chat.template": file(""),
+        "lora.init": file("adapter_config.json"),
+        "algorithm.teacher": lambda text: file("config.json")(file("adapter_config.json")(text)),
+        "data.train": source,
+        "data.eval": source,
+        "warmup.data": source,
+        "environment.tools": each(code),
+        "environment.command": each(script),
+    }
+    anchors |= dict.fromkeys(("environment.agent", "sandbox.use"), code)
+    anchors |= dict.fromkeys(
+        ("reward", "eval.reward", "environment.use", "algorithm.advantage", "algorithm.loss", "algorithm.reducer"), code
+    )
+    for key, value in flatten(values).items():
+        if key in anchors and value is not None:
+            values = _with(values, key.split("."), anchors[key](value))
+    return values
+
+
+def explain(error: Any, model: type[BaseModel] = Config) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        keys = [known for known, _ in config_keys(model)]
+        elsewhere = sorted(known for known in keys if known.rpartition(".")[2] == error["loc"][-1])
+        sections = {known.partition(".")[0] for known in keys}
+        beside = {known for known in keys if len(error["loc"]) > 1 and known.startswith(f"{error['loc'][0]}.")}
+        hint = f"Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else suggest(key, beside or sections)
+        return f"unknown key {key!r}. {hint}"
+    if error["type"] == "missing":
+        return f"{'data.train' if key == 'data' else key} is required."
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}." if key else f"{error['ctx']['error']}."
+    if error["type"] == "model_type":
+        return f"{key} must be a table, written [{key}]."
+    return f"{key} = {error['input']!r}: {error['msg']}."

@@ -1,0 +1,30 @@
+"""Checks that the settings which place a sampler and a learner agree, for a run or for a server."""
+
+from typing import Any
+
+from treadle.engine.config import EngineConfig
+from treadle.learner.config import LearnerConfig
+
+# Stored configs spell out every key, so those of release 0.1 have these where nothing was chosen.
+ONCE_DEFAULT = {("prefill_tokens", 1024), ("recompute", False)}
+
+
+def chosen_keys(section: EngineConfig | LearnerConfig) -> set[str]:
+    """The keys that are not at their default."""
+    return {key for key, value in section.model_dump(exclude_defaults=True).items() if (key, value) not in ONCE_DEFAULT}
+
+
+def check_placement(config: Any) -> None:
+    """Raises ValueError for settings of a run or a server that contradict each other."""
+    cluster, vllm = config.cluster, config.vllm
+    if vllm.enabled and chosen_keys(config.engine) - {"max_sequences"}:
+        raise ValueError("[engine] sets up the native sampler, and this run samples with vLLM. Use vllm.options")
+    if cluster and config.device not in ("auto", "cpu", "cuda"):
+        raise ValueError("Ray chooses each worker's GPU, so device must be auto, cpu or cuda")
+    if cluster and vllm.devices:
+        raise ValueError("Ray chooses each worker's GPU, so vllm.devices cannot be set")
+    if cluster and vllm.urls and (cluster.samplers > 1 or cluster.share_gpus):
+        raise ValueError("the servers in vllm.urls are the replicas, so cluster.samplers and share_gpus cannot be set")
+    if cluster and cluster.share_gpus and cluster.samplers * vllm.tensor_parallel > cluster.learners:
+        needed = cluster.samplers * vllm.tensor_parallel
+        raise ValueError(f"the samplers need {needed} GPUs, and cluster.learners has only {cluster.learners} to share")

@@ -1,0 +1,1 @@
+"""The KV cache: which pages hold which tokens, and the memory behind them."""

@@ -1,0 +1,73 @@
+"""The memory behind the pages."""
+
+import torch
+import torch.nn.functional as F
+
+from treadle.chat import Chat
+from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
+from treadle.engine.config import EngineConfig
+from treadle.model.decoder import Decoder
+from treadle.runtime.device import free_memory, is_card, return_memory, total_memory, upload
+
+DEFAULT_SHARE, LENDING_SHARE, LARGE_SHARE = 0.25, 0.7, 0.125
+GROWTH = 1.5
+
+
+class KvStore:
+    """Each layer's keys and values, as [2, slots, kv heads, head width]. It grows with use, up to its budget."""
+
+    def __init__(self, decoder: Decoder, config: EngineConfig, chat: Chat, lends: bool = False) -> None:
+        """A store that `lends` is released before each training pass, so on a GPU it may take most of the memory."""
+        arch, self._config, self._chat = decoder.arch, config, chat
+        self._share = LENDING_SHARE if lends and is_card(decoder.device) else DEFAULT_SHARE
+        self._empty = torch.empty(2, 0, arch.kv_heads, arch.head_width, dtype=decoder.dtype, device=decoder.device)
+        self.page_bytes = arch.layers * 2 * PAGE_TOKENS * arch.kv_heads * arch.head_width * decoder.dtype.itemsize
+        self.layers = [self._empty] * arch.layers
+        self.anchor = self._empty.new_empty(1)
+        self.shifts = self._empty.new_zeros(arch.layers, 2, dtype=torch.int64)
+        """Where the keys and values lie now, from `anchor`. A CUDA graph goes by these, so it outlives a move."""
+        self._copies: dict[int, int] = {}
+        self._last_size = 0
+        self.measure()
+
+    def measure(self) -> None:
+        """Sets the budget by what is free now. The store must be empty."""
+        config, chat = self._config, self._chat
+        budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(self._empty.device) * self._share
+        self.pages = min(int(budget // self.page_bytes), config.max_sequences * pages_for(chat.context))
+        self.usable = self.pages
+        """Fewer than the budget's pages, after memory has run out."""
+        self.routes = chat.routing.filler(self.pages * PAGE_TOKENS + 1) if chat.routing else None
+        """The experts behind each slot's keys and values."""
+
+    def reserve(self, slots: int) -> None:
+        held = self.layers[-1].shape[1]
+        if slots > held:
+            size = min(pages_for(max(int(slots * GROWTH), self._last_size)), self.usable) * PAGE_TOKENS
+            for index, layer in enumerate(self.layers):
+                self.layers[index] = F.pad(layer, (0, 0, 0, 0, 0, size - held))
+            places = torch.tensor([[half.data_ptr() for half in layer] for layer in self.layers])
+            self.shifts.copy_(upload((places - self.anchor.data_ptr()) // self.anchor.itemsize, self.anchor.device))
+
+    def copy_slots(self, source: int, target: int, count: int) -> None:
+        """The keys and values follow at `finish_copies`, since a group's copies are many and small."""
+        if self.routes is not None:
+            self.routes[target : target + count] = self.routes[source : source + count]
+        self._copies |= {target + at: self._copies.get(source + at, source + at) for at in range(count)}
+
+    def finish_copies(self) -> None:
+        copies, self._copies = self._copies, {}
+        if copies:
+            self.reserve(max(copies) + 1)
+            targets, sources = upload(list(copies.items()), self.anchor.device).T
+            for layer in self.layers:
+                layer.index_copy_(1, targets, layer.index_select(1, sources))
+
+    def release(self) -> None:
+        device, size = self.anchor.device, self.layers[0].shape[1]
+        self.layers, self._copies = [self._empty] * len(self.layers), {}
+        if device.type == "cuda" and size:
+            self._last_size = size  # Growing to it in steps would copy the cache, and leave holes among the blocks.
+            # torch would carve lasting tensors out of a large cache's blocks, which then could not be used whole.
+            if size // PAGE_TOKENS * self.page_bytes > total_memory(device) * LARGE_SHARE:
+                return_memory(device)

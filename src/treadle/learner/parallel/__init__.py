@@ -1,0 +1,1 @@
+"""A learner whose model is spread over ranks."""

@@ -1,0 +1,132 @@
+"""What a run shows while it trains, and when it is done."""
+
+import contextlib
+import json
+import logging
+import shlex
+from datetime import timedelta
+from statistics import fmean
+from typing import Any, Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+
+from treadle.chat import as_messages
+from treadle.chat.images import map_images
+from treadle.monitor.findings import Finding, diagnose
+from treadle.monitor.metrics import Metrics
+from treadle.monitor.terminal import console, plain, say, showing_log
+from treadle.run.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+EXAMPLES = 4
+EXAMPLE_CHARACTERS = 160
+RECENT_STEPS = 10
+NEWS_AGAIN = 50
+"""A finding that has been gone for fewer steps than this is not repeated."""
+EXTRAS = {"teacher/kl": "teacher KL {:.3f}", "reward/dropped_groups": "{:.0%} flat"}
+
+
+class Display(contextlib.ExitStack):
+    """A progress bar on a terminal, and a line a step elsewhere. When quiet, it shows only warnings."""
+
+    def __init__(self, quiet: bool) -> None:
+        super().__init__()
+        self._quiet, self._steps = quiet, 0
+        self._seconds: list[float] = []
+        self._lines: list[Metrics] = []
+        self._last_held: dict[str, int] = {}
+        columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=console, refresh_per_second=1, disable=quiet or not console.is_terminal)
+
+    def __enter__(self) -> Self:
+        self.enter_context(showing_log(logging.WARNING if self._quiet else logging.INFO))
+        return self
+
+    def start(self, step: int, steps: int, history: list[Metrics]) -> None:
+        self._steps, self._lines = steps, history
+        if not self._bar.disable:
+            self.enter_context(self._bar)
+        self._task = self._bar.add_task("", total=steps, completed=step)
+
+    def update(self, metrics: Metrics) -> None:
+        if not self._quiet:
+            self._show(metrics)
+        self._lines.append(metrics)
+        for finding in diagnose(self._lines):
+            if finding.step - self._last_held.get(finding.name, -NEWS_AGAIN) > NEWS_AGAIN:
+                log.warning("Step %d: %s", finding.step, describe_finding(finding))
+            self._last_held[finding.name] = finding.step
+
+    def _show(self, metrics: Metrics) -> None:
+        step = int(metrics["step"])
+        if "time/step" not in metrics:
+            say(f"step {step}: {describe_evaluation(metrics)}", "cyan")
+            return
+        self._seconds = [*self._seconds, metrics["time/step"]][-RECENT_STEPS:]
+        left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - step)))
+        if "reward/mean" in metrics:
+            reward = metrics.get("reward/unfiltered_mean", metrics["reward/mean"])
+            progress = f"reward {reward:.3f}  gap {metrics['gap/mean_abs']:.0e}"
+            tokens = metrics["tokens/sampled"] + metrics.get("tokens/dropped", 0)
+        else:
+            progress, tokens = f"loss {metrics['train/loss']:.3f}", metrics["tokens/trained"]
+        progress += "".join(f"  {words.format(metrics[key])}" for key, words in EXTRAS.items() if key in metrics)
+        seconds = metrics["time/step"]
+        status = f"{progress}  {seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, description=status, refresh=True)
+        if self._bar.disable:
+            say(f"step {step}/{self._steps}  {status}")
+
+    def finish(self, folder: RunFolder) -> None:
+        if self._quiet:
+            return
+        if not self._bar.disable:
+            self._bar.stop()
+        before, after = folder.evaluation(0), folder.evaluation(folder.choose_checkpoint(None))
+        if before.exists() and after.exists():
+            console.print(_before_and_after(*([*map(json.loads, p.read_text().splitlines())] for p in (before, after))))
+        stages = {"Before the warm-up": (folder.warmup, 0), "After it": (folder, 0), "After RL": (folder, -1)}
+        for stage, (source, which) in stages.items() if folder.warmup.exists else ():
+            if evaluations := [line for line in source.metrics.read() if "time/eval" in line]:
+                say(f"{stage}: {describe_evaluation(evaluations[which])}", "cyan")
+        for finding in diagnose(folder.metrics.read()):
+            say(f"At the end: {describe_finding(finding)}", "yellow")
+        run = shlex.quote(str(folder.path))
+        say(f"Done. To use the result:\n  treadle export {run} --to {shlex.quote(f'{folder.path}-export')}", "bold")
+
+
+def describe_finding(finding: Finding) -> str:
+    return f"{finding.problem}\n  {finding.remedy}"
+
+
+def describe_evaluation(metrics: Metrics) -> str:
+    sets = [key.removesuffix("/score") for key in metrics if key.startswith("eval/") and key.endswith("/score")]
+    losses = [key for key in metrics if key.startswith("eval/") and key.endswith("/loss")]
+    descriptions = [f"{key} {metrics[key]:.3f}" for key in losses]
+    for name in sets:
+        passes = [f"{key.rpartition('/')[2]} {metrics[key]:.3f}" for key in metrics if key.startswith(f"{name}/pass@")]
+        counts = f"{metrics[f'{name}/episodes']} episodes, {metrics[f'{name}/failures']} failures"
+        score = metrics[f"{name}/score"]
+        descriptions.append(f"{name} {', '.join([f'{score:.3f}', *passes])} ({counts})")
+    return "; ".join(descriptions)
+
+
+def _question(answer: dict[str, Any]) -> str:
+    """Prompts that show images may differ in nothing else, so there the row counts too."""
+    has_images = map_images(answer["prompt"], lambda _: None) != answer["prompt"]
+    return json.dumps([answer["prompt"], has_images and (answer["set"], answer["row"])])
+
+
+def _before_and_after(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Table:
+    table = Table("Prompt", "Before", "After", show_lines=True)
+    earlier = {_question(answer): answer for answer in before}
+    later = {_question(answer): answer for answer in after}
+    for prompt in [prompt for prompt in later if prompt in earlier][:EXAMPLES]:
+        question = as_messages(later[prompt]["prompt"])[-1].get("content")
+        if isinstance(question, list):
+            question = " ".join(part.get("text") or f"[{part['type']}]" for part in question)
+        cells = str(question), earlier[prompt]["completion"], later[prompt]["completion"]
+        table.add_row(*(plain(c if len(c) <= EXAMPLE_CHARACTERS else c[:EXAMPLE_CHARACTERS] + "…") for c in cells))
+    return table

@@ -1,0 +1,197 @@
+"""Model families as rows of data, and the shape of one model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from treadle.errors import TreadleError
+from treadle.ops import Sizes
+from treadle.runtime.hub import read_json
+
+
+class Unsupported(TreadleError):
+    """The decoder lacks this architecture, or a feature of it. transformers may have it."""
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """Where a checkpoint keeps a layer's experts."""
+
+    block: str = "mlp"
+    router: str = "gate"
+    gate_up: tuple[str, ...] = ("experts.{}.gate_proj", "experts.{}.up_proj")
+    down: tuple[str, ...] = ("experts.{}.down_proj",)
+    """With `{}`, each expert has a tensor of its own. Without, they are stacked."""
+    peft_block: str = "mlp"
+    """The block's name once transformers has loaded it, which is what PEFT goes by."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """What sets a family apart from Llama, beyond what its config says."""
+
+    qkv_bias: bool = False
+    qk_norm: Literal["head", "all"] | None = None
+    """Whether queries and keys are normalised, head by head or over all heads."""
+    multipliers: bool = False
+    """Whether the config scales embeddings, attention, residuals and logits."""
+    sliding: bool = False
+    """Whether the config's `sliding_window` is honoured."""
+    experts: ExpertNames | None = None
+
+
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(sliding=True),
+    "qwen2": Family(qkv_bias=True, sliding=True),
+    "qwen3": Family(qk_norm="head", sliding=True),
+    "granite": Family(multipliers=True),
+    "qwen3_moe": Family(qk_norm="head", sliding=True, experts=ExpertNames()),
+    "olmoe": Family(qk_norm="all", experts=ExpertNames()),
+    "mixtral": Family(
+        sliding=True,
+        experts=ExpertNames("block_sparse_moe", "gate", ("experts.{}.w1", "experts.{}.w3"), ("experts.{}.w2",)),
+    ),
+    "granitemoe": Family(
+        multipliers=True,
+        experts=ExpertNames(
+            "block_sparse_moe", "router.layer", ("input_linear",), ("output_linear",), "block_sparse_moe"
+        ),
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    family: Family
+    vocab: int
+    """The ids that are tokens. The embedding may have more rows."""
+    embedding_rows: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    windows: tuple[int | None, ...]
+    """Each layer's sliding window."""
+    norm_eps: float
+    tied: bool
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    rope_frequencies: tuple[float, ...]
+    rope_scale: float
+    attention_scale: float
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    qkv_limit: float | None = None
+    expert_layers: tuple[int, ...] = ()
+    experts: int = 0
+    top_k: int = 0
+    expert_width: int = 0
+    normalise_gates: bool = True
+    """Whether a token's gates are a softmax over its chosen experts, or over all of them."""
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def sizes(self) -> Sizes:
+        q_width, kv_width = self.heads * self.head_width, self.kv_heads * self.head_width
+        dense = len(self.expert_layers) < self.layers
+        return Sizes(
+            width=self.width,
+            mlp_width=self.mlp_width if dense else self.expert_width,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_width=self.head_width,
+            vocab=self.vocab,
+            padding=self.embedding_rows - self.vocab,
+            qk_norms={"head": (self.head_width,), "all": (q_width, kv_width), None: ()}[self.family.qk_norm],
+            experts=self.experts,
+            expert_width=self.expert_width,
+            windows=tuple(dict.fromkeys(self.windows)),
+        )
+
+
+def read_architecture(folder: Path, vocab: int) -> Architecture:
+    from transformers import AutoConfig
+
+    written = read_json(folder / "config.json")
+    kind = written.get("model_type")
+    if written.get("quantization_config"):
+        raise TreadleError("The model is quantized. Use its unquantized checkpoint.")
+    if kind not in FAMILIES:
+        raise Unsupported(f"The model is of type {kind!r}. The decoder knows {', '.join(FAMILIES)}.")
+    try:
+        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Config validation raises several unrelated types.
+        raise TreadleError(f"{folder / 'config.json'} is not a valid config: {error}") from error
+    if config.hidden_act != "silu":
+        raise Unsupported(f"The model's activation is {config.hidden_act!r}. The decoder knows silu.")
+
+    family = FAMILIES[kind]
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    window = config.sliding_window if family.sliding else None
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    frequencies, rope_scale = _rope(config, head_width)
+    attention_bias = getattr(config, "attention_bias", False) and not family.qkv_bias
+    scales: dict[str, Any] = {"attention_scale": head_width**-0.5}
+    if family.multipliers:
+        scales = {
+            "attention_scale": config.attention_multiplier,
+            "embedding_scale": config.embedding_multiplier,
+            "residual_scale": config.residual_multiplier,
+            "logit_scale": 1 / config.logits_scaling,
+        }
+    return Architecture(
+        family=family,
+        vocab=vocab,
+        embedding_rows=config.vocab_size,
+        width=config.hidden_size,
+        mlp_width=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_width=head_width,
+        windows=tuple(window if layer == "sliding_attention" else None for layer in layer_types),
+        norm_eps=config.rms_norm_eps,
+        tied=config.tie_word_embeddings,
+        qkv_bias=family.qkv_bias or attention_bias,
+        out_bias=attention_bias,
+        mlp_bias=getattr(config, "mlp_bias", False),
+        rope_frequencies=tuple(frequencies.tolist()),
+        rope_scale=rope_scale,
+        qkv_limit=getattr(config, "clip_qkv", None),
+        **scales,
+        **(_experts(config) if family.experts else {}),
+    )
+
+
+def _experts(config: Any) -> dict[str, Any]:
+    dense, step = getattr(config, "mlp_only_layers", None) or (), getattr(config, "decoder_sparse_step", 1)
+    return {
+        "expert_layers": tuple(n for n in range(config.num_hidden_layers) if n not in dense and (n + 1) % step == 0),
+        "experts": getattr(config, "num_local_experts", None) or config.num_experts,
+        "top_k": config.num_experts_per_tok,
+        "expert_width": getattr(config, "moe_intermediate_size", config.intermediate_size),
+        "normalise_gates": getattr(config, "norm_topk_prob", True),
+    }
+
+
+def _rope(config: Any, head_width: int) -> tuple[torch.Tensor, float]:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    kind = config.rope_parameters["rope_type"]
+    if config.rope_parameters.get("partial_rotary_factor", 1.0) != 1.0:
+        raise Unsupported("The model rotates only part of each head, which the decoder does not do.")
+    # Dynamic scaling sets in only past the context length, which no request may exceed.
+    if kind in ("default", "dynamic"):
+        exponents = torch.arange(0, head_width, 2, dtype=torch.float32) / head_width
+        return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+    if kind not in ("linear", "llama3", "yarn"):
+        raise Unsupported(f"The model's RoPE scaling is {kind!r}. The decoder knows linear, dynamic, llama3 and yarn.")
+    return ROPE_INIT_FUNCTIONS[kind](config)

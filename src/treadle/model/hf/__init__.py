@@ -1,0 +1,1 @@
+"""Any model that transformers runs, made to look like the decoder."""

@@ -1,0 +1,168 @@
+"""A transformers model with the decoder's interface: hidden states from a pass, then the head on those that matter."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from treadle.errors import TreadleError
+from treadle.model.hf.linears import Linear, adapted, find_linears
+from treadle.model.hf.tower import Placed, Tower
+from treadle.model.layers.parts import Adapters
+from treadle.ops import LowRank, Ops, Tree
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """The model's shape, and the short cuts that it was seen to take correctly."""
+
+    vocab: int
+    layers: int
+    width: int = 0
+    experts: int = 0
+    """Always 0: experts are neither adapted nor replayed here."""
+    logit_scale: float = 1.0
+    """Always 1: `logits` are the model's final ones."""
+    head_scale: float = 1.0
+    head_cap: float | None = None
+    caches: bool = False
+    chunks: bool = False
+    """Whether several tokens at once can follow a cache."""
+    pads: bool = False
+    """Whether padding on the left changes nothing."""
+    trees: bool = False
+    """Whether a mask alone decides what a token sees, so that rows can share a prefix."""
+    cache_bytes: int = 0
+    """For each token."""
+
+
+@dataclass
+class Memory:
+    """Holds the model's own kind of cache from one pass to the next."""
+
+    cache: Any = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Grid:
+    """Rows of tokens, of one length."""
+
+    tokens: Tensor
+    positions: Tensor | None = None
+    mask: Tensor | None = None
+    """[rows, tokens so far], 0 at padding; or [1, 1, tokens, tokens], true where one token sees another."""
+    adapter: Mapping[str, LowRank] = field(default_factory=dict)
+    images: Sequence[Placed] = ()
+    memory: Memory | None = None
+
+    @classmethod
+    def of_tree(cls, tokens: Tensor, tree: Tree, **fields: Any) -> Grid:
+        everything = slice(0, len(tokens))
+        positions, mask = (
+            torch.from_numpy(array).to(tokens.device)
+            for array in (tree.positions, tree.visible(everything, everything, None))
+        )
+        return cls(tokens=tokens[None], positions=positions[None], mask=mask[None, None], **fields)
+
+
+class HfModel(nn.Module):
+    def __init__(self, model: Any, vocab: int, tower: Tower | None) -> None:
+        super().__init__()
+        # Never in training mode: dropout would make a row's score differ from the sampler's, and from itself.
+        self.model, self.tower, self.ops = model.eval().requires_grad_(False), tower, Ops()
+        self.device, self.dtype = model.device, model.dtype
+        names = {module: name for name, module in model.named_modules()}
+        language, head = model.get_decoder() if tower else model, model.get_output_embeddings()
+        lists = [module for module in language.modules() if isinstance(module, nn.ModuleList)]
+        if not lists or not isinstance(head, nn.Linear):
+            raise TreadleError(f"{type(model).__name__} is not a stack of layers under a linear head.")
+        self._blocks = names[max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))]
+        self.head = Linear(names[head], head, frozenset({"lm_head"}))
+        self.linears = {linear.name: linear for linear in (*find_linears(model, self._blocks), self.head)}
+        own = {*language.parameters(), *head.parameters()}
+        self._frozen = {name for name, parameter in model.named_parameters() if parameter not in own}
+        self._arguments = set(inspect.signature(model.forward).parameters)
+        self.arch = Traits(vocab=vocab, layers=len(self.layers), width=head.in_features)
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.model.get_submodule(self._blocks)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """The language model's weights, as transformers names them. A vision tower is not among them."""
+        return {name: weight for name, weight in self.model.named_parameters() if name not in self._frozen}
+
+    def forward(self, grid: Grid, *, recompute: bool = False) -> Tensor:
+        """What the head would read at each token: [rows, tokens, width]."""
+        hidden: list[Tensor] = []
+
+        def intercept(head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            hidden.append(inputs[0])
+            return inputs[0][:, :0]
+
+        arguments = {"attention_mask": grid.mask, "use_cache": grid.memory is not None}
+        if "position_ids" in self._arguments and grid.positions is not None:
+            arguments["position_ids"] = grid.positions
+        cache_name = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), "")
+        if grid.memory and grid.memory.cache is not None:
+            arguments[cache_name] = grid.memory.cache
+        with ExitStack() as changes:
+            changes.enter_context(self.head.module.register_forward_pre_hook(intercept))
+            changes.enter_context(adapted(self.linears, grid.adapter))
+            if grid.images:
+                assert self.tower is not None
+                changes.enter_context(self.tower.showing(self.model, grid.images))
+            if recompute:
+                changes.enter_context(self._recomputing(grid.adapter))
+            output = self.model(input_ids=grid.tokens, **arguments)
+        if grid.memory:
+            grid.memory.cache = getattr(output, cache_name, None)
+        return hidden[0].to(self.dtype)
+
+    def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
+        arch, name, head = self.arch, self.head.name, self.head.module
+        updates = [(rows, adapter[name]) for rows, adapter in adapters if name in adapter]
+        logits = self.ops.linear(hidden_TD, self.head.weight, head.bias, updates)  # type: ignore[arg-type]
+        logits = logits[:, : arch.vocab].float() * arch.head_scale
+        return logits if arch.head_cap is None else (logits / arch.head_cap).tanh() * arch.head_cap
+
+    def logprobs(
+        self, hidden_TD: Tensor, targets_T: Tensor, temperature_T: Tensor, adapter: Mapping[str, LowRank] | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each target's log-prob and each position's entropy, without ever holding tokens x vocabulary."""
+        logits_of = partial(self.logits, adapters=[(slice(None), adapter)] if adapter else ())
+        return self.ops.head_logprobs(logits_of, self.arch.vocab, hidden_TD, targets_T, 1 / temperature_T)
+
+    def clone(self, dtype: torch.dtype) -> HfModel:
+        """A copy of the language model. The vision tower never changes, so it is shared, with what it has encoded."""
+        shared = [self.tower, *(self.model.get_parameter(name) for name in self._frozen)]
+        twin = copy.deepcopy(self, {id(each): each for each in shared})
+        for weight in twin.trainable().values():
+            if weight.dtype == self.dtype:
+                weight.data = weight.data.to(dtype)
+        twin.dtype = dtype
+        return twin
+
+    @contextmanager
+    def _recomputing(self, adapter: Mapping[str, LowRank]) -> Iterator[None]:
+        def contexts() -> tuple[Any, Any]:  # The backward pass comes after the adapter has been taken off.
+            return nullcontext(), adapted(self.linears, adapter)
+
+        for layer in self.layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)
+        try:
+            yield
+        finally:
+            for layer in self.layers:
+                del layer.forward

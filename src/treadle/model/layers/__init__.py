@@ -1,0 +1,1 @@
+"""The blocks that the decoder is made of."""

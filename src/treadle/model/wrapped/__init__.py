@@ -1,1 +1,0 @@
-"""Any other architecture, run by transformers behind the decoder's interface."""

@@ -1,0 +1,54 @@
+"""Messages for people, on standard error. Text from data and models is shown as text, never obeyed."""
+
+import contextlib
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+console = Console(stderr=True, highlight=False)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text in which neither markup nor a terminal's escape codes have any effect."""
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style)
+
+
+def say(text: str, style: str = "") -> None:
+    console.print(plain(text, style), soft_wrap=True)
+
+
+def print_lines(rows: Iterable[Mapping[str, Any]]) -> None:
+    """JSON lines for programs, on standard output."""
+    for row in rows:
+        print(json.dumps(row, default=str))
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warns = record.levelno >= logging.WARNING
+        say(f"Warning: {record.getMessage()}" if warns else record.getMessage(), "bold yellow" if warns else "")
+
+
+@contextlib.contextmanager
+def showing_log(level: int = logging.INFO) -> Iterator[None]:
+    """Shows Treadle's log here, unless the program has set up logging of its own."""
+    logger, handler = logging.getLogger("treadle"), _Handler()
+    if logger.hasHandlers() and not any(isinstance(each, _Handler) for each in logger.handlers):
+        yield
+        return
+    previous = logger.level
+    if not logger.handlers:
+        logger.addHandler(handler)
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(previous)

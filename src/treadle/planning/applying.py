@@ -1,0 +1,76 @@
+"""The plan of a run that is about to start, and the settings of its workers that follow from it."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from treadle.chat import Chat
+from treadle.config.run import Config
+from treadle.engine.cache.pages import PAGE_TOKENS
+from treadle.planning.job import Job, Place
+from treadle.planning.plan import MemoryPlan, make_plan, trains_in_place
+from treadle.planning.summary import gib, refusal
+from treadle.rollout.episode import Player
+from treadle.run.inputs import Inputs
+from treadle.runtime.cards import Card
+from treadle.runtime.device import choose_dtype
+from treadle.types import Sampler
+from treadle.workers.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+def plan_here(config: Config, inputs: Inputs, teacher: Chat | None = None) -> MemoryPlan | None:
+    """Refuses a run that cannot fit. None if its model lives in other processes, on devices that are not known."""
+    if config.server or config.cluster:
+        return None
+    plan = _accepted(make_plan(Job.of(config, inputs, teacher), Place.here(config)))
+    if plan.needed > plan.place.room:
+        log.warning("The run may need %s, and only %s is free for it.", gib(plan.needed), gib(plan.place.room))
+    return plan
+
+
+def plan_cluster(config: Config, inputs: Inputs, hardware: dict[str, Any]) -> MemoryPlan | None:
+    """The same, once a cluster's learners have said which cards they have."""
+    cards = [Card(**rank["card"]) for rank in hardware["learners"] if rank["card"]]
+    if not cards:
+        return None
+    place = Place.on(min(cards, key=lambda card: card.memory), exact=config.deterministic)
+    return _accepted(make_plan(Job.of(config, inputs), place))
+
+
+def _accepted(plan: MemoryPlan) -> MemoryPlan:
+    # What transformers keeps of a pass is only guessed, so only its weights can stop a run.
+    certain = plan.job.shape.native or sum(plan.processes[0].lasting.values()) > plan.place.most
+    if certain and not plan.fits:
+        raise refusal(plan)
+    if plan.job.cap:
+        log.warning("Episodes are cut at %d tokens: longer ones would not fit on %s.", plan.job.cap, plan.place.name)
+    return plan
+
+
+def planned_setup(setup: Setup, plan: MemoryPlan) -> Setup:
+    setup = replace(setup, in_place=trains_in_place(plan.job))
+    if not plan.binds:
+        return setup
+    (process,), engine, config = plan.processes, setup.engine, plan.job.config
+    if process.cache_tokens and not engine.cache_mb:
+        dtype = choose_dtype(config.dtype if engine.dtype == "auto" else engine.dtype, plan.place.card)
+        size = (process.cache_tokens + PAGE_TOKENS / 2) * plan.job.shape.keys_and_values * dtype.itemsize
+        engine = engine.model_copy(update={"cache_mb": size / 2**20})
+    return replace(setup, engine=engine, pass_limits=process.limits)
+
+
+def with_episodes_cut(config: Config, inputs: Inputs, plan: MemoryPlan | None) -> tuple[Config, Inputs]:
+    """For those who play the episodes. The run's own config stays as its user wrote it."""
+    if not (plan and plan.job.cap):
+        return config, inputs
+    rollout = config.rollout.model_copy(update={"max_episode_tokens": plan.job.cap})
+    return config.model_copy(update={"rollout": rollout}), replace(
+        inputs, player=partial(_capped, inputs, plan.job.cap)
+    )
+
+
+def _capped(inputs: Inputs, cap: int, sampler: Sampler) -> Player:
+    return replace(inputs.player(sampler), max_episode_tokens=cap)

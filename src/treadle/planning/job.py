@@ -1,0 +1,129 @@
+"""What a plan is made from: a run's model and rows, and the place where it is to run."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from treadle.chat import Chat
+from treadle.config.loading import load_config
+from treadle.config.run import Config
+from treadle.model.config import LoraConfig
+from treadle.planning.shape import Shape, read_shape
+from treadle.run.inputs import Inputs
+from treadle.runtime.cards import GIB, Card
+from treadle.runtime.device import card_of, choose_device, free_memory, total_memory
+
+CONTEXT_BYTES = int(0.75 * GIB)
+"""What the driver, the kernels' code and the libraries' workspaces take on a card."""
+CARD_SHARE, HOST_SHARE = 0.92, 0.8
+"""The rest is left for the gaps between blocks, and on a host for other programs."""
+STEADY_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    device: torch.device
+    card: Card | None
+    room: float
+    """The bytes that sizes are chosen for."""
+    most: float
+    """A run that needs more cannot start. A host can take memory back from its caches, so this may exceed `room`."""
+    steady: float | None = None
+    """In an exact run, the room for all that decides its results, which must not go by what happens to be free."""
+
+    @classmethod
+    def here(cls, config: Config) -> Self:
+        device = choose_device(config.device, exact=config.deterministic)
+        card, free, total = card_of(device), free_memory(device), total_memory(device)
+        if card is None:
+            return cls(str(device), device, None, free * HOST_SHARE, total, total / 2 if config.deterministic else None)
+        room = min(free, total - CONTEXT_BYTES) * CARD_SHARE
+        return replace(cls.on(card, exact=config.deterministic), device=device, room=room, most=room)
+
+    @classmethod
+    def on(cls, card: Card, *, exact: bool = False) -> Self:
+        """A card that is not here."""
+        room = max(card.memory - CONTEXT_BYTES, 0) * CARD_SHARE
+        return cls(card.name, torch.device("meta"), card, room, room, room * STEADY_SHARE if exact else None)
+
+    def unbounded(self) -> Self:
+        return replace(self, room=math.inf, most=math.inf, steady=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Every prompt is taken to be the longest, and every answer to reach its limit."""
+
+    config: Config
+    chat: Chat
+    shape: Shape
+    lengths: list[int]
+    """Of the training prompts, or of the whole rows if the run is supervised."""
+    eval_lengths: list[int]
+    teacher: int = 0
+    """The teacher's parameters, if the run has yet to load them."""
+    cap: int | None = None
+    """Where the plan cuts episodes that have no limit of their own."""
+
+    @classmethod
+    def of(cls, config: Config, inputs: Inputs, teacher: Chat | None = None, opening: int = 0) -> Self:
+        """`opening` is how many tokens the environment is known to add to a prompt."""
+        return cls(
+            config=config,
+            chat=inputs.chat,
+            shape=read_shape(inputs.chat, config.lora),
+            lengths=[length + opening for length in inputs.lengths],
+            eval_lengths=inputs.eval_lengths,
+            teacher=read_shape(teacher, LoraConfig(rank=0)).parameters if teacher else 0,
+        )
+
+    def changed(self, settings: dict[str, Any]) -> Self:
+        config = load_config(self.config, settings)
+        shape = self.shape if config.lora == self.config.lora else read_shape(self.chat, config.lora)
+        limit = config.rollout.max_prompt_tokens or self.chat.context
+        return replace(self, config=config, shape=shape, lengths=[n for n in self.lengths if n <= limit])
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether only the model's context bounds an episode."""
+        config = self.config
+        return bool(config.environment.kind and not config.rollout.max_episode_tokens and not self.supervised)
+
+    @property
+    def can_cut(self) -> bool:
+        """Too little is known of a model that transformers runs, and other producers go by their own config."""
+        return self.open_ended and self.shape.native and self.config.queue.source == "local"
+
+    @property
+    def supervised(self) -> bool:
+        return self.config.algorithm.supervised
+
+    @property
+    def prompt(self) -> int:
+        return min(max(self.lengths), self.row)
+
+    @property
+    def first_turn(self) -> int:
+        """The longest prompt with one whole answer."""
+        return self._bounded(max(self.lengths) + self.config.rollout.max_tokens)
+
+    @property
+    def row(self) -> int:
+        if self.supervised:
+            return max(self.lengths)
+        several_turns = self.config.environment.kind and (self.can_cut or not self.open_ended)
+        return self._bounded(self.cap or self.chat.context) if several_turns else self.first_turn
+
+    @property
+    def eval_row(self) -> int:
+        """The same as `first_turn`, in the evaluation sets that are sampled."""
+        config = self.config
+        if not (self.eval_lengths and config.grades_evaluations):
+            return 0
+        return self._bounded(max(self.eval_lengths) + (config.eval.max_tokens or config.rollout.max_tokens))
+
+    def _bounded(self, tokens: int) -> int:
+        return min(tokens, self.chat.context, self.config.rollout.max_episode_tokens or tokens)

@@ -1,0 +1,235 @@
+"""Shares a device's memory out among the weights, the training passes and the KV cache."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
+from treadle.engine.cache.store import GROWTH
+from treadle.engine.config import prefill_chunk
+from treadle.learner.activations import FLOAT32, PassCost, PassLimits, largest, pass_cost
+from treadle.learner.stems import room_after
+from treadle.planning.job import Job, Place
+from treadle.remote.vllm.config import SHARED_GPU, flag_name
+from treadle.run.assembly import make_algorithm
+from treadle.runtime.device import choose_dtype, is_card
+
+FLOAT16 = 2
+LOGIT_COPIES = 3
+"""Drawing a token without the GPU kernels holds the logits, their softmax and one temporary."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process:
+    """One kind of worker. Sizes are in bytes."""
+
+    name: str
+    count: int = 1
+    lasting: dict[str, float]
+    gradients: float = 0
+    activations: float = 0
+    cache: float = 0
+    sampling: float = 0
+    """A sampler's own activations and logits."""
+    vllm: float = 0
+    """What a vLLM on the same card takes while it is awake."""
+    takes_turns: bool = False
+    limits: PassLimits | None = None
+    cache_tokens: int = 0
+
+    @property
+    def parts(self) -> dict[str, float]:
+        passing = {"gradients": self.gradients, "training pass": self.activations, "KV cache": self.cache}
+        return {
+            name: size
+            for name, size in (self.lasting | passing | {"sampling step": self.sampling, "vLLM": self.vllm}).items()
+            if size
+        }
+
+    @property
+    def peak(self) -> float:
+        phases = self.gradients + self.activations, self.cache + self.sampling + self.vllm
+        return sum(self.lasting.values()) + (max(phases) if self.takes_turns else sum(phases))
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    job: Job
+    place: Place
+    processes: list[Process]
+
+    @property
+    def needed(self) -> float:
+        """On the fullest device. Processes on a host share it, and so do those told to share their GPUs."""
+        cluster = self.job.config.cluster
+        if not is_card(self.place.device):
+            return sum(process.peak * process.count for process in self.processes)
+        return (sum if cluster and cluster.share_gpus else max)(process.peak for process in self.processes)
+
+    @property
+    def cache_holds_a_row(self) -> bool:
+        wanted = max(0 if self.job.supervised else self.job.first_turn, self.job.eval_row)
+        return all(process.cache_tokens >= wanted for process in self.processes if process.sampling)
+
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.place.most and self.cache_holds_a_row
+
+    @property
+    def binds(self) -> bool:
+        """Whether the workers follow it. Elsewhere, each goes by what it finds free, with the same arithmetic."""
+        config = self.job.config
+        return self.job.shape.native and not config.cluster and not config.vllm.enabled
+
+
+def make_plan(job: Job, place: Place) -> MemoryPlan:
+    """Episodes that have no limit of their own get the longest that fits."""
+    if not job.can_cut:
+        return _plan(job, place)
+    limit = place.steady if place.steady and place.card else place.most
+    bounded = replace(place, room=limit, most=limit)
+    longest = largest(lambda tokens: _plan(replace(job, cap=tokens), bounded).needed <= limit, job.row)
+    return _plan(job if longest == job.row else replace(job, cap=max(longest // 256 * 256, job.first_turn)), place)
+
+
+def trains_in_place(job: Job) -> bool:
+    """Whether one copy of the weights can serve the learner and the sampler, and nobody needs them as they were."""
+    config = job.config
+    alone = not (config.cluster or config.rollout.max_staleness or make_algorithm(config).needs_reference)
+    return not config.lora.rank and alone and job.shape.native
+
+
+def _plan(job: Job, place: Place) -> MemoryPlan:
+    config, cluster, sizes = job.config, job.config.cluster, _Sizes(job, place)
+    samples = not config.vllm.enabled
+    if cluster is None:
+        return MemoryPlan(job, place, [sizes.process("This process", 1, ranks=1, replicas=int(samples))])
+    ranks, replicas = cluster.learners, cluster.samplers * samples
+    sharing = ranks + replicas if not is_card(place.device) else 1 + (cluster.share_gpus and samples)
+    processes = [sizes.process(_each("learner", ranks), 1 / sharing, ranks=ranks, replicas=0)]
+    if replicas:
+        processes.append(sizes.process(_each("sampler", replicas), 1 / sharing, ranks=0, replicas=replicas))
+    if job.teacher:
+        processes.append(Process(name="This process", lasting={"teacher's weights": sizes.teacher}))
+    return MemoryPlan(job, place, processes)
+
+
+class _Sizes:
+    def __init__(self, job: Job, place: Place) -> None:
+        self.job, self.config, self.shape, self.device = job, job.config, job.shape, place.device
+        self.place = place
+        self.size = choose_dtype(job.config.dtype, place.card).itemsize
+        engine = job.config.engine.dtype
+        self.engine_size = self.size if engine == "auto" else getattr(torch, engine).itemsize
+        # A CPU's sampler keeps frozen weights a second time, packed.
+        self.packed = FLOAT16 * (self.device.type == "cpu" and job.shape.native and not job.config.deterministic)
+        self.teacher = job.teacher * (self.size + self.packed)
+        self.cost = partial(
+            pass_cost, job.shape.arch, job.config.lora, self.device, place.card, exact=job.config.deterministic
+        )
+
+    def process(self, name: str, share: float, *, ranks: int, replicas: int) -> Process:
+        """One of `ranks` learners or of `replicas` samplers, or with one of each, both, in a `share` of the place."""
+        config, both = self.config, bool(ranks and replicas)
+        lasting = (self._learner_weights(ranks) if ranks else {}) | (self._sampler_weights(both) if replicas else {})
+        lasting |= {} if config.cluster else {"teacher's weights": self.teacher}
+        gradients = ranks and FLOAT32 * (self.shape.adapter or self.shape.parameters / ranks)
+        vllm, room, taken = self._vllm() if ranks else 0, self.place.room * share, sum(lasting.values())
+        turns = bool(both or vllm) and not config.rollout.max_staleness
+        process = Process(
+            name=name, count=max(ranks, replicas), lasting=lasting, gradients=gradients, vllm=vllm, takes_turns=turns
+        )
+        if ranks:
+            left = (self.place.steady or self.place.room) * share - taken - gradients - (0 if turns else vllm)
+            process = self._with_passes(process, left / (2 if both and not turns else 1), ranks)
+        if replicas and (self.job.eval_row or not self.job.supervised):
+            process = self._with_cache(
+                process, room - taken - (0 if turns else gradients + process.activations), replicas
+            )
+        return process
+
+    def _vllm(self) -> float:
+        vllm, cluster, card = self.config.vllm, self.config.cluster, self.place.card
+        if not (card and vllm.launch) or vllm.devices or (cluster and not cluster.share_gpus):
+            return 0
+        options = {flag_name(key): value for key, value in vllm.options.items()}
+        weights = self.shape.parameters * self.size / vllm.tensor_parallel
+        return max(weights, card.memory * float(options.get("gpu-memory-utilization", SHARED_GPU)))
+
+    def _learner_weights(self, ranks: int) -> dict[str, float]:
+        shape, size, cluster = self.shape, self.size, self.config.cluster
+        loaded = shape.parameters * size / ranks
+        # A rank gathers the embedding, the head and two layers whole.
+        gathered = (2 * shape.arch.vocab * shape.arch.width + 2 * shape.parameters / shape.arch.layers) * size
+        weights = {"weights": loaded, "gathered weights": gathered if cluster else 0}
+        if self.config.warmup.data and make_algorithm(self.config).needs_reference:  # The policy after the warm-up.
+            copy = FLOAT32 + size * (size != FLOAT32 and not cluster)
+            weights["reference policy"] = shape.adapter * FLOAT32 or shape.parameters * copy / ranks
+        if self.config.lora.rank:
+            return weights | {"adapter and its moments": shape.adapter * 3 * FLOAT32}
+        # A float32 weight is its own master, and a rank keeps only masters.
+        copy = 0 if trains_in_place(self.job) else FLOAT32 if cluster else size
+        master = 0 if size == FLOAT32 or cluster else FLOAT32
+        return weights | {"optimizer's state": shape.parameters * (copy + master + 2 * FLOAT32) / ranks}
+
+    def _sampler_weights(self, shares_model: bool) -> dict[str, float]:
+        shape, size, trains_all = self.shape, self.engine_size, not self.config.lora.rank
+        shared = shares_model and size == self.size
+        if shared and trains_in_place(self.job):
+            return {}
+        # Weights that train are never written over a model that others may hold. A graph reads a copy of the adapter.
+        copies = (not shared or trains_all) + (trains_all and not shares_model)
+        adapter = shape.adapter * size * (4 if is_card(self.device) else 2)
+        return {"sampler's weights": shape.parameters * (copies * size + self.packed) + adapter}
+
+    def _with_passes(self, process: Process, room: float, ranks: int) -> Process:
+        cost, config = self.cost(self.size), self.config.learner
+        limits = cost.limits(config, room, 0 if self.job.supervised else self.job.prompt)
+        if not config.token_budget:  # After a long stem, a pack takes memory beyond its budget.
+            fitting = largest(
+                lambda n: self._activations(cost, replace(limits, tokens=n), ranks) <= room, limits.tokens
+            )
+            limits = replace(limits, tokens=fitting or limits.tokens)
+        return replace(process, activations=self._activations(cost, limits, ranks), limits=limits)
+
+    def _activations(self, cost: PassCost, limits: PassLimits, ranks: int) -> int:
+        job, config = self.job, self.config
+        prompt, group = (0, 1) if job.supervised else (job.prompt, config.group_size)
+        answer = job.row - prompt
+        if prompt + group * answer <= limits.tokens or group == 1 or not job.shape.native:
+            step = config.rollout.prompts * (prompt + group * answer) // ranks
+            tokens, held = max(job.row, min(limits.tokens, step)), 0
+        else:
+            tokens, held = prompt + max(answer, min(room_after(prompt, limits.tokens), group * answer)), prompt
+        # Where the longest pass is recomputed, a shorter one that is not may take more.
+        kept = min(tokens, limits.kept)
+        shorter = kept and cost.peak(kept, False, min(held, kept - 1))
+        return max(cost.peak(tokens, tokens > kept, held), shorter)
+
+    def _with_cache(self, process: Process, room: float, replicas: int) -> Process:
+        job, config, engine, arch = self.job, self.config, self.config.engine, self.shape.arch
+        groups = 0 if job.supervised else -(-config.rollout.prompts * (config.rollout.max_staleness + 1) // replicas)
+        running = min(groups * config.group_size, engine.max_sequences)
+        evaluated = min(len(job.eval_lengths) * config.eval.samples, engine.max_sequences) if job.eval_row else 0
+        pages = groups * pages_for(job.prompt) + running * (pages_for(job.row - job.prompt) + 1)
+        eval_row = max(job.eval_row, job.row if config.environment.kind else 0)
+        eval_row = job.chat.context if job.supervised and config.environment.kind else eval_row
+        wanted = PAGE_TOKENS * max(pages, evaluated * (pages_for(eval_row) + 1))
+
+        cost, token = self.cost(self.engine_size), max(self.shape.keys_and_values * self.engine_size, 1)
+        prefill = min(prefill_chunk(engine, is_card(self.device)), max(groups * job.prompt, evaluated * job.eval_row))
+        logit = 2 * self.engine_size if is_card(self.device) and self.shape.native else LOGIT_COPIES * FLOAT32
+        sampling = prefill * (cost.working + cost.stream) + max(running, evaluated) * arch.vocab * logit
+        growing = 1 + 1 / arch.layers  # A layer's cache is copied when it grows.
+        if engine.cache_mb:
+            tokens = int(engine.cache_mb * 2**20 / token) // PAGE_TOKENS * PAGE_TOKENS
+            used = min(tokens, GROWTH * wanted)
+        else:
+            longest = PAGE_TOKENS * pages_for(max(0 if job.supervised else job.row, job.eval_row))
+            used = tokens = max(longest, int(min(wanted, (room - sampling) / growing / token)))
+        return replace(process, cache=used * token * growing, sampling=sampling, cache_tokens=tokens)
+
+
+def _each(worker: str, count: int) -> str:
+    return f"Each of {count} {worker}s" if count > 1 else f"The {worker}"

@@ -1,0 +1,107 @@
+"""What would make a run fit. Each remedy is planned again before it is offered."""
+
+import json
+from collections.abc import Iterator
+from statistics import median_low
+from typing import Any
+
+import torch
+
+from treadle.errors import TreadleError
+from treadle.learner.activations import largest
+from treadle.planning.job import Job, Place
+from treadle.planning.plan import MemoryPlan, make_plan
+from treadle.runtime.cards import CARDS
+from treadle.runtime.device import choose_dtype
+
+Change = dict[str, Any]
+
+SMALL_RANK, SHORTEST_ANSWER = 16, 64
+
+
+def remedies(plan: MemoryPlan) -> list[str]:
+    job, place = plan.job, plan.place
+    changes = list(_changes(plan))
+    working = [change for change in (*changes, *_shorter(job, place)) if _fits(job, place, change)]
+    lines = [_flags(change) + _cost(job, change) for change in working or _together(job, place, changes)]
+    if place.card:
+        larger = sorted((card for card in CARDS.values() if card.memory > place.card.memory), key=lambda c: c.memory)
+        lines += [
+            f"a larger card, such as the {c.name}"
+            for c in larger
+            if make_plan(job, Place.on(c, exact=job.config.deterministic)).fits
+        ][:1]
+    return lines or ["a smaller model"]
+
+
+def _changes(plan: MemoryPlan) -> Iterator[Change]:
+    """Those that change the least come first."""
+    config, place = plan.job.config, plan.place
+    if config.learner.recompute is False:
+        yield {"learner.recompute": "auto"}
+    if config.learner.token_budget or config.engine.cache_mb:
+        free = make_plan(plan.job.changed({"learner.token_budget": None, "engine.cache_mb": None}), place).processes
+        if config.learner.token_budget and free[0].limits:
+            yield {"learner.token_budget": free[0].limits.tokens}
+        if config.engine.cache_mb:
+            yield {"engine.cache_mb": int(max(process.cache for process in free) / 2**20) + 1}
+    if config.engine.dtype != "auto":
+        yield {"engine.dtype": "auto"}
+    if config.rollout.max_staleness:
+        yield {"rollout.max_staleness": 0}
+    if choose_dtype(config.dtype, place.card) == torch.float32 and (place.card or not config.deterministic):
+        yield {"dtype": "auto" if place.card else "bfloat16"}
+    if not config.lora.init and not 0 < config.lora.rank <= SMALL_RANK:
+        yield {"lora.rank": SMALL_RANK}
+
+
+def _shorter(job: Job, place: Place) -> Iterator[Change]:
+    rollout = job.config.rollout
+    if not job.supervised:
+        whole = job.config.environment.kind and rollout.max_episode_tokens
+        key, now = ("rollout.max_episode_tokens", whole) if whole else ("rollout.max_tokens", rollout.max_tokens)
+        steps = largest(lambda n: _fits(job, place, {key: n * SHORTEST_ANSWER}), (now - 1) // SHORTEST_ANSWER)
+        if steps * SHORTEST_ANSWER > (max(job.lengths) if whole else 0):
+            yield {key: steps * SHORTEST_ANSWER}
+
+    def skipping(limit: int) -> Change:
+        return {"rollout.max_prompt_tokens": limit, "rollout.skip_long_prompts": True}
+
+    limits = sorted(length for length in set(job.lengths) if length >= median_low(job.lengths))[:-1]
+    if count := largest(lambda n: _fits(job, place, skipping(limits[n - 1])), len(limits)):
+        yield skipping(limits[count - 1])
+
+
+def _together(job: Job, place: Place, changes: list[Change]) -> list[Change]:
+    """All the changes, with shorter rows if it takes that too, less each one that turns out not to be needed."""
+    merged = {key: value for change in changes for key, value in change.items()}
+    try:
+        extras = [{}] if _fits(job, place, merged) else list(_shorter(job.changed(merged), place))
+    except TreadleError:  # The changes contradict another setting.
+        return []
+    found = []
+    for extra in extras:
+        chosen = merged | extra
+        for key in reversed(merged):
+            fewer = {other: value for other, value in chosen.items() if other != key}
+            chosen = fewer if _fits(job, place, fewer) else chosen
+        found.append(chosen)
+    return found
+
+
+def _fits(job: Job, place: Place, change: Change) -> bool:
+    try:
+        return make_plan(job.changed(change), place).fits
+    except TreadleError:  # The change contradicts another setting, so it is no remedy.
+        return False
+
+
+def _flags(change: Change) -> str:
+    values = (value if isinstance(value, str) else json.dumps(value) for value in change.values())
+    return " ".join(f"--{key.replace('_', '-')} {value}" for key, value in zip(change, values, strict=True))
+
+
+def _cost(job: Job, change: Change) -> str:
+    if limit := change.get("rollout.max_prompt_tokens"):
+        return f" (leaves out {sum(length > limit for length in job.lengths)} of {len(job.lengths)} rows)"
+    return ""

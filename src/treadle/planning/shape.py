@@ -1,0 +1,71 @@
+"""A model's sizes, read from its config alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.model.config import LoraConfig
+from treadle.model.families.architecture import Architecture
+from treadle.model.hf.decoder import Traits
+from treadle.model.hf.linears import Linear, choose_linears, find_linears
+from treadle.model.loading import empty_decoder, why_transformers
+from treadle.model.lora import Adapter
+from treadle.runtime.hub import model_folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """In counts of numbers."""
+
+    parameters: int
+    adapter: int
+    keys_and_values: int
+    """What one token adds to the cache."""
+    arch: Architecture | Traits
+
+    @property
+    def native(self) -> bool:
+        return isinstance(self.arch, Architecture)
+
+
+def read_shape(chat: Chat, lora: LoraConfig) -> Shape:
+    """The model is built on torch's meta device, where tensors have sizes and no memory."""
+    if why_transformers(chat):
+        return _wrapped_shape(chat, lora)
+    decoder = empty_decoder(chat, torch.device("meta"), torch.float32, plain=True)
+    arch = decoder.arch
+    return Shape(
+        parameters=sum(weight.numel() for weight in decoder.parameters()),
+        adapter=sum(factor.numel() for factor in Adapter.fresh(decoder, lora, 0).parameters()) if lora.rank else 0,
+        keys_and_values=arch.layers * 2 * arch.kv_heads * arch.head_width,
+        arch=arch,
+    )
+
+
+def _wrapped_shape(chat: Chat, lora: LoraConfig) -> Shape:
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    loader: Any = AutoModelForImageTextToText if chat.has_vision else AutoModelForCausalLM
+    try:
+        folder = model_folder(chat.model, code=chat.remote_code)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=chat.remote_code)
+        with torch.device("meta"):
+            model = loader.from_config(config, trust_remote_code=chat.remote_code)
+    except Exception as error:  # Each architecture fails in its own way.
+        cause = str(error).strip().partition("\n")[0]
+        raise TreadleError(f"transformers cannot build {chat.model} from its config: {cause}") from error
+    text, head = config.get_text_config(), model.get_output_embeddings()
+    linears = {linear.name: linear for linear in find_linears(model.get_decoder(), "") if linear.module is not head}
+    linears["lm_head"] = Linear("lm_head", head, frozenset({"lm_head"}))
+    adapted = choose_linears(linears, lora) if lora.rank else ()
+    heads = getattr(text, "num_attention_heads", 1)
+    head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return Shape(
+        parameters=sum(weight.numel() for weight in model.parameters()),
+        adapter=lora.rank * sum(sum(linears[name].weight.shape) for name in adapted),
+        keys_and_values=text.num_hidden_layers * 2 * (getattr(text, "num_key_value_heads", None) or heads) * head_width,
+        arch=Traits(vocab=chat.vocab_size, layers=text.num_hidden_layers, width=text.hidden_size),
+    )

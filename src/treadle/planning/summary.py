@@ -1,0 +1,67 @@
+"""A plan in words, and as a record."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from treadle.errors import TreadleError
+from treadle.planning.plan import MemoryPlan, Process
+from treadle.planning.remedies import remedies
+from treadle.runtime.device import choose_dtype, dtype_name
+
+
+def sizes(plan: MemoryPlan) -> Iterator[str]:
+    job, shape = plan.job, plan.job.shape
+    yield (
+        f"Memory on {plan.place.name} in {dtype_name(choose_dtype(job.config.dtype, plan.place.card))}, estimated for "
+        f"{shape.parameters:,} parameters, of which {shape.adapter or shape.parameters:,} train, and rows of "
+        f"{job.row} tokens:"
+    )
+    for process in plan.processes:
+        turns = (
+            ", since training and sampling take turns" if process.takes_turns and process.cache + process.vllm else ""
+        )
+        yield f"  {process.name}: {gib(process.peak)} at the peak{turns}"
+        yield from (f"    {gib(size):>11}  {name}" for name, size in process.parts.items())
+
+
+def decisions(plan: MemoryPlan) -> str:
+    said = [sentence for process in plan.processes for sentence in _decided(process, plan.job.row)]
+    return " ".join([*said, *([f"Episodes are cut at {plan.job.cap} tokens."] if plan.job.cap else [])])
+
+
+def refusal(plan: MemoryPlan, *, with_sizes: bool = True) -> TreadleError:
+    if plan.cache_holds_a_row:
+        why = f"It needs {gib(plan.needed)} on one device, and {gib(plan.place.most)} can be used."
+    else:
+        held, row = max(process.cache_tokens for process in plan.processes), max(plan.job.first_turn, plan.job.eval_row)
+        why = f"engine.cache_mb gives a KV cache of {held} tokens, and a prompt with its answer may have {row}."
+    lines = [f"The run does not fit on {plan.place.name}. {why}", *(sizes(plan) if with_sizes else ())]
+    return TreadleError("\n".join([*lines, "It would fit with any one of:", *(f"  {line}" for line in remedies(plan))]))
+
+
+def record(plan: MemoryPlan) -> dict[str, Any]:
+    (process, *_), row = plan.processes, plan.job.row
+    limits = process.limits
+    return {
+        "followed": plan.binds,
+        "longest_row": row,
+        "episodes_cut_at": plan.job.cap,
+        "pass_tokens": limits and limits.tokens,
+        "recomputes_above": limits.kept if limits and limits.kept < max(row, limits.tokens) else None,
+        "cache_tokens": process.cache_tokens,
+        "bytes": {"peak": round(process.peak), **{name: round(size) for name, size in process.parts.items()}},
+    }
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if math.isfinite(size) else "any amount"
+
+
+def _decided(process: Process, row: int) -> Iterator[str]:
+    if limits := process.limits:
+        never, some = limits.kept >= max(row, limits.tokens), f"those over {limits.kept} tokens"
+        recomputed = "none" if never else some if limits.kept else "all"
+        yield f"Training passes take up to {limits.tokens} tokens, and {recomputed} are recomputed."
+    if process.cache_tokens:
+        yield f"The KV cache holds {process.cache_tokens} tokens."

@@ -1,0 +1,127 @@
+"""A producer in a process of its own."""
+
+import logging
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from treadle.config.run import Config
+from treadle.errors import TreadleError
+from treadle.producers.local import LocalProducer
+from treadle.producers.weight_follower import WeightFollower
+from treadle.queue.opening import producer_link
+from treadle.queue.transport import Transport
+from treadle.rollout.collector import Collector
+from treadle.rollout.schedule import Schedule
+from treadle.run.folder import RunFolder
+from treadle.run.inputs import Inputs, load_inputs
+from treadle.run.targets import Target
+from treadle.types import Sampler
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.05
+
+
+def dispatch(
+    config: Config, sampler: Sampler | None = None, *, shard: tuple[int, int] = (0, 1), groups: int | None = None
+) -> None:
+    """Does what `treadle dispatch` does, with the config's model or with any sampler."""
+    if config.queue.source == "local":
+        raise TreadleError('The trainer samples for itself. Set queue.source to "dispatch" or "outside" for both.')
+    if groups is not None and (config.queue.source == "dispatch" or groups < 1):
+        raise TreadleError('--groups must be 1 or more, and needs queue.source = "outside".')
+    with load_inputs(config, evaluation=False) as inputs, ExitStack() as stack:
+        link = stack.enter_context(closing(producer_link(config.queue, RunFolder(config.out).queue_path, config.model)))
+        sampler = sampler or stack.enter_context(closing(Target({}).sampler(config, inputs.chat)))
+        if config.queue.source == "dispatch":
+            fill_orders(config, inputs, link, sampler, shard)
+        else:
+            _sample_freely(config, inputs, link, sampler, shard, groups)
+
+
+def fill_orders(config: Config, inputs: Inputs, link: Transport, sampler: Sampler, shard: tuple[int, int]) -> None:
+    from treadle.producers.remote import orders_digest
+
+    follower, schedule = (
+        WeightFollower(link, sampler, config.steps),
+        Schedule(inputs.tasks, config.seed, config.data.shuffle),
+    )
+    digest, deadline = orders_digest(config, inputs), config.queue.deadline
+    previous, last_news = None, time.monotonic()
+    producer: LocalProducer | None = None
+    log.info("Waiting for orders from the trainer of %s.", config.out)
+    try:
+        while not ((bulletin := follower.catch_up()) and bulletin.finished):
+            if bulletin != previous or (producer and producer.busy):
+                last_news = time.monotonic()
+            elif time.monotonic() - last_news > deadline:
+                raise TreadleError(f"The trainer has said nothing for {deadline:g} s (queue.deadline). Is it running?")
+            if bulletin is None:
+                time.sleep(POLL_SECONDS)
+                continue
+            if bulletin.digest != digest:
+                raise TreadleError("The trainer has another model, data, seed, reward or sampling. Use its config.")
+            if producer is None or previous is None or previous.restart != bulletin.restart:
+                if producer:
+                    producer.close()  # Its episodes may hold tokens from weights that were abandoned.
+                player, concurrency = inputs.player(sampler), config.rollout.concurrency
+                producer = LocalProducer(player, schedule, link.put, concurrency, bulletin.restart)
+            producer.fill([order for order in bulletin.orders if order.ticket % shard[1] == shard[0]])
+            producer.wait(POLL_SECONDS)
+            previous = bulletin
+    finally:
+        if producer:
+            producer.close()
+    log.info("The run has finished.")
+
+
+def _sample_freely(
+    config: Config, inputs: Inputs, link: Transport, sampler: Sampler, shard: tuple[int, int], groups: int | None
+) -> None:
+    rollout, tasks, follower = (
+        config.rollout,
+        inputs.tasks[shard[0] :: shard[1]],
+        WeightFollower(link, sampler, config.steps),
+    )
+    collector = Collector(
+        inputs.player(sampler).environment,
+        sampler,
+        tasks,
+        batch_size=1,
+        group_size=rollout.group_size,
+        total=groups or len(tasks),
+        concurrency=min(rollout.concurrency, rollout.prompts * rollout.group_size),
+        params=rollout.sampling(),
+        max_turns=rollout.max_turns,
+        max_episode_tokens=rollout.max_episode_tokens,
+        timeout=rollout.timeout,
+        episode_timeout=rollout.episode_timeout,
+        retries=rollout.retries,
+        seed=config.seed * shard[1] + shard[0],
+        shuffle=config.data.shuffle,
+    )
+    first = bulletin = follower.catch_up()
+    sent, restart = 0, first.restart if first else 0
+    with collector:
+        for group in collector:
+            # What was sent before a restart may have been dropped, and a dropped group takes nothing more.
+            name = f"{group[0].group}.{restart}" if restart else group[0].group
+            waiting_since = time.monotonic()
+            while not ((bulletin := follower.catch_up()) and bulletin.finished):
+                if link.open_group(name, rollout.group_size):
+                    break
+                if time.monotonic() - waiting_since > config.queue.deadline:
+                    raise TreadleError(
+                        f"The queue has been full for {config.queue.deadline:g} s. Is the trainer running?"
+                    )
+                time.sleep(POLL_SECONDS)
+            if bulletin and bulletin.finished:
+                break
+            if bulletin and bulletin.restart != restart:
+                raise TreadleError(f"The trainer has restarted, after {sent} groups. Start this producer again.")
+            if link.put([replace(trajectory, group=name, restart=restart) for trajectory in group]):
+                sent += 1
+            else:
+                log.warning("The queue has the group %s already. Give this producer another --seed for new ones.", name)
+    log.info("Sent %d groups.", sent)

@@ -1,0 +1,48 @@
+"""DAPO's dynamic sampling: which groups teach nothing, and what it means when a step finds no others."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from treadle.errors import TreadleError
+from treadle.monitor.metrics import Metrics
+from treadle.types import Trajectory
+
+Group = list[Trajectory]
+
+
+class OnlyFlatGroups(TreadleError):
+    """A step has dropped as many groups as it may."""
+
+    def __init__(self, step: int, kept: Sequence[Group], flat: Sequence[Group]) -> None:
+        self.reward = flat_metrics(kept, flat)["reward/unfiltered_mean"]
+        self.finding = (
+            f"{len(flat)} of the {len(kept) + len(flat)} groups for step {step} were flat, with equal rewards "
+            f"throughout, and the mean reward was {self.reward:.3g}"
+        )
+        super().__init__(
+            f"Dynamic sampling cannot fill a step: {self.finding}. Use prompts that the model solves only some of "
+            "the time or a reward with partial credit, or raise rollout.group_size or its max_flat_groups."
+        )
+
+    def follows_learning(self, history: Sequence[Metrics]) -> bool:
+        """Whether the reward is above where the run began. If not, the task is too hard or the policy has collapsed."""
+        means = (line.get("reward/unfiltered_mean", line.get("reward/mean")) for line in history)
+        return self.reward > next((mean for mean in means if mean is not None), self.reward)
+
+
+def is_flat(group: Group) -> bool:
+    """A group with no grade at all is not flat: it is a failure, and is reported as one."""
+    return len(set(_rewards(group))) == 1
+
+
+def flat_metrics(kept: Sequence[Group], flat: Sequence[Group]) -> Metrics:
+    rewards = [reward for group in (*kept, *flat) for reward in _rewards(group)]
+    return {
+        "reward/unfiltered_mean": fmean(rewards or [float("nan")]),
+        "reward/dropped_groups": len(flat) / (len(kept) + len(flat)),
+        "tokens/dropped": sum(int((t.versions >= 0).sum()) for group in flat for t in group),
+    }
+
+
+def _rewards(group: Group) -> list[float]:
+    return list({t.episode: t.reward for t in group if t.reward is not None and not t.unusable}.values())

@@ -1,0 +1,73 @@
+"""Fills orders for episodes in the background, and puts each one in a queue as it ends."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from treadle.queue.transport import Order
+from treadle.rollout.episode import Player
+from treadle.rollout.schedule import Schedule
+from treadle.runtime.threads import LoopThread
+from treadle.types import Task, Trajectory
+
+CLOSE_SECONDS = 10.0
+
+
+class LocalProducer:
+    def __init__(
+        self,
+        player: Player,
+        schedule: Schedule,
+        put: Callable[[list[Trajectory]], object],
+        concurrency: int,
+        restart: int,
+    ) -> None:
+        self._player, self._schedule, self._put, self._restart = player, schedule, put, restart
+        self._loop, self._slots = LoopThread("producer", CLOSE_SECONDS), asyncio.Semaphore(concurrency)
+        self._episodes: dict[tuple[str, int], Future[None]] = {}
+        self._progress = threading.Event()
+        self._unsent: list[Trajectory] = []
+
+    @property
+    def busy(self) -> bool:
+        return not all(future.done() for future in self._episodes.values())
+
+    def fill(self, orders: Sequence[Order]) -> None:
+        """Starts what is ordered and not yet under way, and cancels what is no longer wanted."""
+        self._raise_failure()
+        wanted = {order.group for order in orders}
+        for key in [key for key in self._episodes if key[0] not in wanted]:
+            self._episodes.pop(key).cancel()
+        for order in orders:
+            for episode in order.episodes:
+                if (order.group, episode) not in self._episodes:
+                    task, seed = self._schedule.task(order.ticket), self._schedule.seed(order.ticket)
+                    future = self._loop.submit(self._produce(task, order.group, episode, seed))
+                    future.add_done_callback(lambda _: self._progress.set())
+                    self._episodes[order.group, episode] = future
+
+    def wait(self, seconds: float) -> None:
+        """Returns once an episode has ended, or after `seconds`. Raises the error of one that could not be played."""
+        self._progress.wait(seconds)
+        self._progress.clear()
+        self._raise_failure()
+
+    def close(self) -> None:
+        self._loop.close()
+
+    async def _produce(self, task: Task, group: str, episode: int, seed: int) -> None:
+        async with self._slots:
+            parts = await self._player.play(task, group, episode, seed)
+        for part in parts:
+            part.restart = self._restart
+        self._unsent += parts
+        await asyncio.sleep(0)  # Episodes that end together share one write.
+        unsent, self._unsent = self._unsent, []
+        if unsent:
+            self._put(unsent)
+
+    def _raise_failure(self) -> None:
+        for future in self._episodes.values():
+            if future.done():
+                future.result()

@@ -1,0 +1,64 @@
+"""A cluster's environment workers. They fill the trainer's orders as `treadle dispatch` does, on shared samplers."""
+
+import uuid
+from contextlib import closing
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from treadle.config.run import Config
+from treadle.errors import TreadleError
+from treadle.producers.dispatching import fill_orders
+from treadle.queue.sqlite import SqliteQueue
+from treadle.queue.transfer import TransferQueue
+from treadle.queue.transfer_service import Endpoints
+from treadle.run.inputs import load_inputs
+from treadle.workers.ray.calls import cause, send_code_along
+from treadle.workers.ray.replica import ReplicaClient
+from treadle.workers.ray.session import Cluster
+
+
+class EnvironmentWorker:
+    def run(
+        self, config: Config, run_id: str, endpoints: Endpoints, actors: list[Any], key: str, shard: tuple[int, int]
+    ) -> None:
+        assert config.cluster is not None
+        with (
+            load_inputs(config, evaluation=False) as inputs,
+            closing(TransferQueue(run_id, config.model, endpoints)) as link,
+        ):
+            # The trainer sends the weights to the replicas itself, so this end only ever samples.
+            sampler: Any = ReplicaClient(actors, key, inputs.chat, config.cluster.deadline, first=shard[0])
+            fill_orders(config, inputs, link, sampler, shard)
+
+
+class EnvironmentWorkers:
+    """Ray starts a dead worker again, and it takes up the orders that are still open."""
+
+    def __init__(self, config: Config, cluster: Cluster, sampler: ReplicaClient, record: SqliteQueue) -> None:
+        self._sampler, seats, restarts = sampler, cluster.plan.environments, cluster.config.restarts
+        run_id = uuid.uuid4().hex  # Its own, so that nothing of an earlier start can reach this one.
+        self.link = TransferQueue(run_id, config.model, cluster.endpoints, record=record, group_size=config.group_size)
+        self._actors = [
+            cluster.actor(EnvironmentWorker, seat, max_restarts=restarts, max_task_retries=restarts) for seat in seats
+        ]
+        send_code_along(config.reward)
+        job = config, run_id, cluster.endpoints, sampler.actors, sampler.key
+        self._jobs = [actor.run.remote(*job, (index, len(seats))) for index, actor in enumerate(self._actors)]
+
+    def check(self) -> None:
+        self._sampler.check()
+        for job in ray.wait(self._jobs, timeout=0)[0]:
+            try:
+                ray.get(job)
+            except RayError as error:
+                if isinstance(cause(error), RayError):
+                    died = f"Environment worker {self._jobs.index(job)} died more often than cluster.restarts allows."
+                    raise TreadleError(died) from error
+                raise cause(error) from None
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        self.link.close()

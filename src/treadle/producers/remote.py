@@ -1,0 +1,75 @@
+"""The trainer's side of producers in other processes: it publishes weights and orders for them."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.config.run import Config
+from treadle.model.peft_files import write_peft
+from treadle.model.weights import write_tensors
+from treadle.producers.weight_follower import WHOLE_MODEL
+from treadle.queue.transport import Bulletin, Order, Transport
+from treadle.run.inputs import Inputs
+from treadle.runtime.files import UNFINISHED, new_folder, remove_folder
+from treadle.types import Weights, derive_seed
+
+if TYPE_CHECKING:
+    from treadle.producers.on_cluster import EnvironmentWorkers
+
+POLL_SECONDS = 0.02
+
+
+def orders_digest(config: Config, inputs: Inputs) -> str:
+    """Covers all that turns a ticket into a graded episode. Of a path only the last part counts, as machines differ."""
+    rollout = {"temperature", "max_tokens", "stop", "max_turns", "max_episode_tokens"}
+    keys: Any = {"data": {"shuffle"}, "rollout": rollout} | dict.fromkeys(
+        ("model", "seed", "deterministic", "reward", "environment", "chat"), True
+    )
+    settings = re.sub(r'"[^"]*/', '"', config.model_dump_json(include=keys))
+    return f"{derive_seed(inputs.digest, settings):x}"
+
+
+class RemoteProducers:
+    def __init__(
+        self, config: Config, inputs: Inputs, link: Transport, restart: int, crew: "EnvironmentWorkers | None"
+    ) -> None:
+        """A cluster's `crew` needs no weights, since it samples on the trainer's own replicas."""
+        self._link, self._model, self._crew = link, config.model, crew
+        self._folder = Path(config.out).expanduser().resolve() / "published"
+        self._bulletin = Bulletin(restart=restart, version=0, digest=orders_digest(config, inputs))
+
+    def publish(self, weights: Weights) -> None:
+        if self._crew:
+            self._post(replace(self._bulletin, version=weights.version))
+            return
+        folder, previous = self._folder / f"{self._bulletin.restart}.{weights.version}", self._bulletin.weights
+        if folder.exists():
+            remove_folder(folder)
+        with new_folder(folder) as draft:
+            if weights.lora_alpha is None:
+                write_tensors(weights.tensors, draft / WHOLE_MODEL)
+            else:
+                write_peft(weights, self._model, draft)
+        self._post(replace(self._bulletin, version=weights.version, weights=str(folder)))
+        for old in list(self._folder.iterdir()):
+            if str(old) not in (str(folder), previous) and old.suffix != UNFINISHED:
+                remove_folder(old)
+
+    def fill(self, orders: Sequence[Order]) -> None:
+        self._post(replace(self._bulletin, orders=tuple(orders)))
+
+    def wait(self, seconds: float) -> None:
+        if self._crew:
+            self._crew.check()
+        time.sleep(min(seconds, POLL_SECONDS))
+
+    def finish(self) -> None:
+        self._post(replace(self._bulletin, orders=(), finished=True))
+
+    def _post(self, bulletin: Bulletin) -> None:
+        if bulletin != self._bulletin:
+            self._link.post(bulletin)
+            self._bulletin = bulletin

@@ -1,0 +1,94 @@
+"""Checks trajectories that another process made, and grades those that came without a reward."""
+
+import asyncio
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from treadle.chat.images import images_in
+from treadle.errors import TreadleError
+from treadle.queue.sqlite import SqliteQueue
+from treadle.run.inputs import Inputs
+from treadle.types import Task, Trajectory
+
+
+class Validator:
+    def __init__(self, inputs: Inputs, queue: SqliteQueue, *, grade: bool, has_teacher: bool) -> None:
+        self._needs_temperature_1 = has_teacher
+        self._inputs, self._chat, self._queue, self._grades = inputs, inputs.chat, queue, grade
+
+    def check(self, trajectories: list[Trajectory], version: int) -> list[Trajectory]:
+        """A bad trajectory comes back as a failed one, which keeps its place in its group and says what was wrong."""
+
+        async def check_all() -> list[Trajectory]:
+            return await asyncio.gather(*(self._check(trajectory, version) for trajectory in trajectories))
+
+        with ThreadPoolExecutor(1) as thread:  # This thread may have an event loop already, as in a notebook.
+            checked = thread.submit(asyncio.run, check_all()).result()
+        for before, after in zip(trajectories, checked, strict=True):
+            if after is not before:
+                self._queue.amend(after)
+        return checked
+
+    async def _check(self, t: Trajectory, version: int) -> Trajectory:
+        if t.status == "failed" and not len(t.tokens):
+            return t
+        if fault := self._fault(t, version):
+            return Trajectory.failed(t.group, t.episode, "invalid", fault, part=t.part, parts=t.parts, row=t.row)
+        if t.status == "failed":
+            return t
+        start = t.turns[0].start if t.turns else int(t.mask.argmax()) if t.mask.any() else len(t.tokens)
+        prompt, answer = t.tokens[:start].tolist(), t.tokens[start:].tolist()
+        if not t.prompt:
+            t = replace(t, prompt=self._chat.decode(prompt), completion=t.completion or self._chat.answer_text(answer))
+        if t.reward is not None or t.error or not self._grades:
+            return t
+        task = self._by_row.get(t.row) if t.row is not None else self._by_prompt.get((*prompt, *t.images))
+        if task is None or self._inputs.grader is None:
+            cause = "data.train has no such row or prompt" if task is None else "the run has no `reward`"
+            return replace(t, error=f"It came without a reward, and {cause}.")
+        grade = await self._inputs.grader.grade(t.completion, task, finished=t.status == "completed", tokens=answer)
+        return replace(t, reward=grade.reward, rewards=grade.parts, error=grade.error, row=task.row)
+
+    def _fault(self, t: Trajectory, version: int) -> str | None:
+        if not len(t.tokens) or t.mask[0]:
+            return "It has no prompt."
+        if t.tokens.min() < 0 or t.tokens.max() >= self._chat.vocab_size:
+            return f"It has token ids outside the vocabulary of {self._chat.vocab_size}."
+        if len(t.tokens) > self._chat.context:
+            return f"It has {len(t.tokens)} tokens, and the model's context is {self._chat.context}."
+        rewards = t.reward, *t.rewards.values(), *(turn.reward for turn in t.turns)
+        if not all(0 <= turn.start <= turn.end <= len(t.tokens) for turn in t.turns):
+            return "Its turns lie outside its tokens."
+        if t.routes is not None and self._chat.routing is None:
+            return "It has routes, and the model has no experts."
+        if self._needs_temperature_1 and t.temperature != 1:
+            return f"Its temperature is {t.temperature}, and a teacher scores at 1."
+        if not np.isfinite(t.logprobs[t.mask]).all() or not all(math.isfinite(reward or 0) for reward in rewards):
+            return "Its log-probs or its reward are not finite."
+        if (
+            t.routes is not None
+            and (routing := self._chat.routing)
+            and (fault := routing.fault(t.routes, len(t.tokens)))
+        ):
+            return f"It cannot be replayed: {fault}."
+        if not 0 < t.temperature < math.inf:
+            return f"Its temperature is {t.temperature}."
+        if (t.versions[t.mask] < 0).any() or t.versions.max() > version:
+            return f"It claims a policy version that does not exist. The latest is {version}."
+        try:
+            self._chat.locate_images(t.tokens, t.images)
+        except TreadleError as error:
+            return str(error)
+        return None
+
+    @cached_property
+    def _by_row(self) -> dict[int, Task]:
+        return {task.row: task for task in self._inputs.tasks}
+
+    @cached_property
+    def _by_prompt(self) -> dict[tuple[int | bytes, ...], Task]:
+        return {(*self._chat.encode(t.prompt, t.tools), *images_in(t.prompt)): t for t in self._inputs.tasks}

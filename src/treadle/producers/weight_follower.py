@@ -1,0 +1,41 @@
+"""Keeps a producer's sampler on the weights that its trainer has published."""
+
+from pathlib import Path
+
+from treadle.errors import TreadleError
+from treadle.queue.transport import Bulletin, Transport
+from treadle.runtime.hub import ADAPTER_CONFIG
+from treadle.types import Sampler, Weights
+
+WHOLE_MODEL = "model.safetensors"
+
+
+class WeightFollower:
+    def __init__(self, link: Transport, sampler: Sampler, steps: int) -> None:
+        self._link, self._sampler, self._steps = link, sampler, steps
+        self._loaded: tuple[int, int] | None = None
+
+    def catch_up(self) -> Bulletin | None:
+        """The latest bulletin, whose weights the sampler now has."""
+        bulletin = self._link.bulletin()
+        if bulletin and bulletin.finished and self._loaded is None and bulletin.version < self._steps:
+            return None  # It is left from a shorter run, which the trainer is about to extend.
+        while bulletin and bulletin.weights and (bulletin.restart, bulletin.version) != self._loaded:
+            try:
+                self._sampler.update_weights(_read(Path(bulletin.weights), bulletin.version))
+                self._loaded = bulletin.restart, bulletin.version
+            except TreadleError as error:
+                # The trainer deletes old versions. If it has not moved on, the fault is real.
+                missed, bulletin = bulletin, self._link.bulletin()
+                if bulletin is None or bulletin.weights == missed.weights:
+                    raise TreadleError(f"The trainer's weights cannot be loaded from here: {error}") from error
+        return bulletin
+
+
+def _read(folder: Path, version: int) -> Weights:
+    from treadle.model.peft_files import read_peft
+    from treadle.model.weights import read_tensors
+
+    if (folder / ADAPTER_CONFIG).exists():
+        return read_peft(folder, version)
+    return Weights(tensors=dict(read_tensors([folder / WHOLE_MODEL])), version=version)

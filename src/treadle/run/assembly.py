@@ -1,0 +1,57 @@
+"""The parts of a run that training it, checking it and replaying it must all set up alike."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from treadle.config.run import Config
+from treadle.run.folder import RunFolder
+from treadle.run.inputs import Inputs
+from treadle.run.teacher import Teacher, check_teacher, load_teacher
+from treadle.run.warmup import warmed_up
+from treadle.types import Learner, Sampler
+
+if TYPE_CHECKING:
+    from treadle.algorithms.algorithm import Algorithm
+
+log = logging.getLogger(__name__)
+
+
+def make_algorithm(config: Config) -> "Algorithm":
+    from treadle.algorithms.algorithm import Algorithm
+
+    return Algorithm(config.algorithm, stale=config.rollout.max_staleness > 0, max_tokens=config.rollout.max_tokens)
+
+
+def restore_policy(learner: Learner, config: Config, folder: RunFolder, step: int, needs_reference: bool) -> str | None:
+    """Makes a new learner what it was after `step`. Returns the adapter of the step-0 policy, if that needs one."""
+    origin = warmed_up(config, folder)
+    reference = "reference" if needs_reference and (config.lora.init or origin) else None
+    if reference:
+        learner.add_adapter(reference, config.lora)
+    if origin and reference:
+        learner.load(origin, adapter=reference, optimizer=False)
+    if step:
+        learner.load(folder.checkpoint(step))
+    elif origin:
+        learner.load(origin, optimizer=False)
+    return reference
+
+
+@contextlib.contextmanager
+def teaching(config: Config, inputs: Inputs, sampler: Sampler | None) -> Iterator[Teacher | None]:
+    with contextlib.ExitStack() as stack:
+        if sampler is not None:
+            check_teacher(sampler.chat, config, inputs)
+        elif config.algorithm.teacher:
+            sampler = load_teacher(config.algorithm.teacher, config, inputs)
+            stack.callback(close_or_warn, sampler.close)
+        yield None if sampler is None else Teacher(inputs.player(sampler), config.rollout.concurrency)
+
+
+def close_or_warn(close: Callable[[], None]) -> None:
+    try:
+        close()
+    except Exception as error:  # It must not hide an error that is already on its way up.
+        log.warning("Cleaning up failed: %s: %s", type(error).__name__, error)

@@ -1,0 +1,78 @@
+"""Writes a run's policy in the formats that other tools load."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.learner.saving import read_weights
+from treadle.model.hf.loading import load_wrapped, without_progress_bars
+from treadle.model.loading import load_model, why_transformers
+from treadle.model.lora import PEFT_PREFIX, Adapter
+from treadle.model.peft_files import write_peft
+from treadle.model.weights import checkpoint_views, fill, write_tensors
+from treadle.run.folder import RunFolder
+from treadle.runtime.files import new_folder
+from treadle.runtime.hub import model_folder, read_json
+from treadle.types import Weights
+
+
+def export(run: str | Path, to: str | Path, *, merge: bool = False, step: int | None = None) -> Path:
+    """Writes a PEFT adapter; or a whole model, with `merge` or if every weight was trained.
+
+    A whole model is float32, because 16 bits would round much of a small update away.
+    """
+    folder, to = RunFolder(run), Path(to).expanduser().absolute()
+    config = folder.config()
+    if to.exists() and (to.is_file() or any(to.iterdir())):
+        raise TreadleError(f"{to} already exists. Choose a new folder for --to.")
+    weights = read_weights(folder.checkpoint(folder.choose_checkpoint(step)), version=0)
+    chat = Chat(config.model, config.chat, config.remote_code)
+    with new_folder(to) as draft:
+        if weights.lora_alpha is not None and not merge:
+            write_peft(weights, config.model, draft)
+        elif why_transformers(chat):
+            _write_wrapped(weights, chat, draft)
+        else:
+            _write_model(weights, config.model, draft)
+        chat.save(draft)
+    return to
+
+
+def _write_wrapped(weights: Weights, chat: Chat, to: Path) -> None:
+    """transformers writes it, since only it knows the checkpoint's own names. A vision tower goes along."""
+    decoder = load_wrapped(chat, torch.device("cpu"), torch.float32)
+    if weights.lora_alpha is None:
+        fill(checkpoint_views(decoder), weights.tensors.items(), "The checkpoint")
+    else:
+        adapter = Adapter.from_peft(decoder, weights.tensors, weights.lora_alpha, decoder.dtype)
+        adapter.merge_into(decoder)
+        if decoder.head.name in adapter.updates:
+            config = decoder.model.config
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    with without_progress_bars():
+        decoder.model.save_pretrained(to)
+
+
+def _write_model(weights: Weights, model: str, to: Path) -> None:
+    base = model_folder(model)
+    shape = {**read_json(base / "config.json"), "dtype": "float32"}
+    shape.pop("torch_dtype", None)
+    tensors = weights.tensors if weights.lora_alpha is None else _merged(weights, model)
+    if f"{PEFT_PREFIX}lm_head.lora_A.weight" in weights.tensors:
+        shape["tie_word_embeddings"] = False  # The head has moved away from the embedding.
+    write_tensors(tensors, to / "model.safetensors")
+    (to / "config.json").write_text(json.dumps(shape, indent=2) + "\n")
+    if (base / "generation_config.json").is_file():
+        shutil.copyfile(base / "generation_config.json", to / "generation_config.json")
+
+
+def _merged(adapter: Weights, model: str) -> dict[str, Tensor]:
+    assert adapter.lora_alpha is not None
+    decoder = load_model(model, device="cpu", dtype="float32", plain=True).decoder
+    Adapter.from_peft(decoder, adapter.tensors, adapter.lora_alpha, decoder.dtype).merge_into(decoder)
+    return checkpoint_views(decoder)

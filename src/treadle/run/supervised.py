@@ -1,0 +1,57 @@
+"""What supervised training has in place of sampling: checked rows, and a producer that reads them out."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from treadle.data.demonstrations import Demonstrator
+from treadle.errors import TreadleError
+from treadle.queue.transport import Order
+from treadle.rollout.schedule import Schedule
+from treadle.types import Task, Trajectory
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RowProducer:
+    """Fills each order at once, with the row's own replies."""
+
+    demonstrator: Demonstrator
+    schedule: Schedule
+    put: Callable[[list[Trajectory]], object]
+
+    def fill(self, orders: Sequence[Order]) -> None:
+        for order in orders:
+            self.put(self.demonstrator.trajectories(self.schedule.task(order.ticket), order.group))
+
+
+def usable_rows(
+    tasks: list[Task], demonstrator: Demonstrator, limit: int, remedy: str, skip_long: bool
+) -> list[tuple[Task, int]]:
+    """Renders every row, so that none can fail in the middle of a run. Returns each with its length."""
+    usable, faults, long, endless = [], [], [], []
+    for task in tasks:
+        try:
+            parts = demonstrator.trajectories(task)
+        except TreadleError as error:
+            faults.append(f"{task.where}: {error}")
+            continue
+        if (length := max(len(part.tokens) for part in parts)) > limit:
+            long.append(f"{task.where}: the row is {length} tokens with its replies, and the limit is {limit}.")
+        else:
+            usable.append((task, length))
+        if parts[-1].tokens[-1] not in demonstrator.chat.stop_ids:
+            endless.append(task.where)
+    if faults:
+        raise TreadleError(f"{faults[0]} Rows that cannot be used: {len(faults)}.")
+    if long and not (skip_long and usable):
+        raise TreadleError(f"{long[0]} Rows over it: {len(long)}. {remedy}")
+    if long:
+        log.warning("Leaving out %d of %d rows, which are over %d tokens.", len(long), len(tasks), limit)
+    if endless:
+        log.warning(
+            "%s: the chat template ends a reply with none of the model's stop tokens, so it will not learn to stop.",
+            endless[0],
+        )
+    return usable

@@ -1,0 +1,58 @@
+"""Opens whatever a user points `eval`, `sample` or `export` at: a model, a run or an export."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.chat import Chat
+from treadle.config.run import Config
+from treadle.errors import TreadleError
+from treadle.run.folder import RunFolder
+from treadle.run.warmup import warmed_up
+from treadle.runtime.hub import ADAPTER_CONFIG, read_json
+from treadle.types import Sampler
+from treadle.workers.setup import Setup
+
+ON_THIS_MACHINE: dict[str, Any] = {"server": None, "cluster": None, "vllm": {}}
+"""Where a run was trained says nothing of where it can be used now."""
+
+
+@dataclass(frozen=True)
+class Target:
+    settings: dict[str, Any]
+    """Config values that come with it: a run's whole config, or else just the model."""
+    checkpoint: Path | None = None
+    adapter: Path | None = None
+
+    def sampler(self, config: Config, chat: Chat) -> Sampler:
+        from treadle.learner.saving import read_weights
+        from treadle.model.peft_files import read_peft
+
+        if config.server:
+            raise TreadleError("Only `treadle train` uses a server. Leave `server` out to sample here.")
+        sampler = Setup.of(config, config.lora.rank).start_sampler(chat)
+        if self.checkpoint:
+            sampler.update_weights(read_weights(self.checkpoint, version=0))
+        elif self.adapter:
+            sampler.update_weights(read_peft(self.adapter))
+        return sampler
+
+
+def find_target(name: str, step: int | None = None) -> Target:
+    folder = RunFolder(name)
+    if folder.exists:
+        checkpoint = (
+            warmed_up(folder.config(), folder) if step == 0 else folder.checkpoint(folder.choose_checkpoint(step))
+        )
+        return Target(folder.record()["config"] | ON_THIS_MACHINE, checkpoint=checkpoint)
+    if step is not None:
+        raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")
+    if (folder.path / ADAPTER_CONFIG).is_file():
+        settings = {"model": read_json(folder.path / ADAPTER_CONFIG).get("base_model_name_or_path")}
+        tokenizer = folder.path / "tokenizer_config.json"
+        if (template := folder.path / "chat_template.jinja").is_file():
+            settings["chat"] = {"template": str(template)}
+        elif tokenizer.is_file() and "chat_template" not in read_json(tokenizer):
+            settings["chat"] = {"template": "none"}
+        return Target(settings, adapter=folder.path)
+    return Target({"model": name})

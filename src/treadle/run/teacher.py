@@ -1,0 +1,100 @@
+"""The teacher of on-policy distillation, which scores the ids that the student sampled."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from treadle.chat import Chat, ChatConfig
+from treadle.chat.images import images_in
+from treadle.config.run import Config
+from treadle.errors import TreadleError
+from treadle.monitor.metrics import Metrics
+from treadle.remote.vllm.config import VllmConfig
+from treadle.rollout.episode import Player
+from treadle.run.inputs import Inputs
+from treadle.run.targets import Target, find_target
+from treadle.types import Sampler, SamplingParams, Trajectory
+
+GIVEN_IN_PYTHON = "a Sampler of "
+"""How `algorithm.teacher` starts when the teacher is an object, which no later start could load by name."""
+
+SCORING = SamplingParams(max_tokens=0, prompt_logprobs=True)
+
+
+@dataclass(frozen=True)
+class Teacher:
+    player: Player
+    concurrency: int
+
+    async def logprobs(self, trajectories: Sequence[Trajectory]) -> list[np.ndarray]:
+        """Aligned with each trajectory's tokens, and 0 where it is masked."""
+        slots = asyncio.Semaphore(self.concurrency)
+        scores = await asyncio.gather(*(self._score(trajectory, slots) for trajectory in trajectories))
+        self.player.sampler.release_memory()
+        return scores
+
+    async def _score(self, t: Trajectory, slots: asyncio.Semaphore) -> np.ndarray:
+        if not t.mask.any():
+            return np.zeros_like(t.logprobs)
+        if t.temperature != 1:
+            raise TreadleError(f"{t.key} was sampled at temperature {t.temperature}, but a teacher scores at 1.")
+        async with slots:
+            sample = await self.player.sample(t.tokens.tolist(), replace(SCORING, images=t.images))
+        scores = np.array(sample.prompt_logprobs or [], np.float32)
+        if scores.shape != t.tokens.shape or not np.isfinite(scores[t.mask]).all():
+            raise TreadleError(f"The teacher did not give a finite prompt log-prob for each token of {t.key}.")
+        return np.where(t.mask, scores, 0)
+
+
+def teacher_metrics(trajectories: Sequence[Trajectory], logprobs: Sequence[np.ndarray] | None) -> Metrics:
+    if logprobs is None or not any(t.mask.any() for t in trajectories):
+        return {}
+    excess = [(t.logprobs - theirs)[t.mask] for t, theirs in zip(trajectories, logprobs, strict=True)]
+    return {"teacher/kl": float(np.concatenate(excess).mean())}
+
+
+def load_teacher(name: str, config: Config, inputs: Inputs) -> Sampler:
+    if name.startswith(GIVEN_IN_PYTHON):
+        raise TreadleError(f"The teacher was {name}. Pass it again, as in treadle.train(config, teacher=sampler).")
+    target = find_target(name)
+    chat = checked_chat(target, config, inputs)
+    return target.sampler(config.model_copy(update={"server": None, "vllm": VllmConfig()}), chat)
+
+
+def chat_to_load(config: Config, inputs: Inputs) -> Chat | None:
+    """Of the teacher that the run is to load, if there is one."""
+    name = config.algorithm.teacher
+    return checked_chat(find_target(name), config, inputs) if name and not name.startswith(GIVEN_IN_PYTHON) else None
+
+
+def checked_chat(teacher: Target, config: Config, inputs: Inputs) -> Chat:
+    chat = Chat(teacher.settings["model"], ChatConfig(image_options=config.chat.image_options), config.remote_code)
+    check_teacher(chat, config, inputs)
+    return chat
+
+
+def check_teacher(teacher: Chat, config: Config, inputs: Inputs) -> None:
+    """Every id that the student can write must be the same token to the teacher, which may know more."""
+    student, theirs = inputs.chat, teacher.tokenizer.get_vocab()
+    differing = [
+        (index, token)
+        for token, index in student.tokenizer.get_vocab().items()
+        if index < student.vocab_size and (theirs.get(token) != index or index >= teacher.vocab_size)
+    ]
+    if differing:
+        index, token = min(differing)
+        raise TreadleError(
+            f"The teacher {teacher.model} has another vocabulary than {student.model}: {len(differing)} ids differ, "
+            f"the first being {index} ({token!r}). Choose a teacher with the student's tokenizer."
+        )
+    if (seen := next((task for task in inputs.tasks if images_in(task.prompt)), None)) is not None:
+        teacher.locate_images(student.encode(seen.prompt, seen.tools), images_in(seen.prompt))
+    if teacher.context < student.context:
+        longest = config.rollout.max_tokens + max(len(student.encode(t.prompt, t.tools)) for t in inputs.tasks)
+        if longest > teacher.context:
+            raise TreadleError(
+                f"An episode may reach {longest} tokens, but the teacher's context is {teacher.context}. "
+                "Lower rollout.max_tokens or shorten the prompts."
+            )

@@ -1,0 +1,65 @@
+"""The supervised run that comes before RL. It lies inside the run's folder, and resumes like any other."""
+
+from pathlib import Path
+
+from treadle.config.loading import flatten, load_config
+from treadle.config.run import ONLY_FOR_GRADING, Config
+from treadle.run.folder import RunFolder
+from treadle.run.resume import changes, has_trained
+from treadle.runtime.files import remove_folder
+
+SHARED = (
+    "model",
+    "seed",
+    "device",
+    "dtype",
+    "remote_code",
+    "deterministic",
+    "server",
+    "chat.",
+    "lora.",
+    "engine.",
+    "vllm.",
+    "cluster.",
+    "learner.",
+    "checkpoint.",
+    "data.system_prompt",
+    "data.prompt_suffix",
+    "environment.tools",
+)
+FOR_EVALUATION = ("reward", "data.eval", "environment.", "sandbox.", "eval.", *ONLY_FOR_GRADING)
+
+
+def warmup_config(config: Config) -> Config:
+    """It is scored as the run is, so its step 0 is the model before the warm-up."""
+    warmup, kept = config.warmup, SHARED + (FOR_EVALUATION if config.data.eval else ())
+    if config.environment.tools:  # They are set up even where they are only shown.
+        kept += ("environment.limits.", "sandbox.")
+    values = {
+        key: value for key, value in flatten(config.model_dump()).items() if key.startswith(kept) and value is not None
+    }
+    if config.data.eval and config.eval.samples > 1 and config.eval.temperature is None:
+        values["eval.temperature"] = config.rollout.temperature
+    own = {
+        "out": str(RunFolder(config.out).warmup.path),
+        "steps": warmup.steps,
+        "data.train": warmup.data,
+        "rollout.prompts": warmup.rows,
+        "algorithm.preset": "sft",
+        "optimizer.lr": config.optimizer.lr if warmup.lr is None else warmup.lr,
+        "eval.every": 0,
+    }
+    return load_config({}, values | own)
+
+
+def discard_outdated(folder: RunFolder, config: Config) -> None:
+    """A run that has made no step of RL may change freely, as any other that has not trained."""
+    if folder.warmup.exists and not has_trained(folder):
+        before, digest = folder.warmup.config(), folder.warmup.record()["data_digest"]
+        if changes(folder.warmup, config, digest) or before.steps > config.steps:
+            remove_folder(folder.warmup.path)
+
+
+def warmed_up(config: Config, folder: RunFolder) -> Path | None:
+    """The checkpoint that RL starts from."""
+    return folder.warmup.checkpoint(config.warmup.steps) if config.warmup.data else None

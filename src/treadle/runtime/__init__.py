@@ -1,0 +1,1 @@
+"""What any part may need of the machine: devices, threads, processes, files and the hub. Nothing here knows of RL."""

@@ -1,0 +1,1 @@
+"""Places a sampler and a learner: in this process, or on Ray."""

@@ -1,0 +1,1 @@
+"""Learner ranks and sampler replicas as Ray actors."""

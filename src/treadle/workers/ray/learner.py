@@ -1,0 +1,151 @@
+"""The Learner whose ranks are Ray actors."""
+
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import RayError
+
+from treadle.chat import Chat
+from treadle.errors import LearnerLost, TreadleError
+from treadle.learner.checks import check_rows
+from treadle.learner.packing import share_rows
+from treadle.model.config import LoraConfig
+from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Weights
+from treadle.workers.ray.calls import cause, send_code_along
+from treadle.workers.ray.rank import Rank
+from treadle.workers.ray.session import Cluster
+from treadle.workers.ray.weight_buckets import WeightBuckets
+from treadle.workers.setup import Setup
+
+GRACE_SECONDS = 60  # For the other ranks to finish a call that one has failed.
+
+
+class Ranks:
+    """Actors in one process group. They must all get the same calls in the same order, so one call runs at a time."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.config, self.lock = cluster.config, threading.RLock()
+        self.actors = [cluster.actor(Rank, seat) for seat in cluster.plan.learners]
+        self._lost: str | None = None
+        self.described = self.each(lambda _, actor: actor.describe.remote())
+        (meeting,) = self.results([self.actors[0].listen.remote()])
+        settings = len(self.actors), cluster.setup.device, self.config.deadline
+        self.each(lambda rank, actor: actor.join.remote(meeting, rank, *settings))
+
+    def each(self, call: Callable[[int, Any], Any]) -> list[Any]:
+        with self.lock:
+            if self._lost:
+                raise LearnerLost(self._lost)
+            return self.results([call(rank, actor) for rank, actor in enumerate(self.actors)])
+
+    def results(self, calls: list[Any]) -> list[Any]:
+        """A rank that dies or falls out of step takes the group with it, since the others wait for it."""
+        errors: list[BaseException] = []
+        pending, deadline = calls, time.monotonic() + self.config.deadline
+        while pending:
+            done, pending = ray.wait(pending, timeout=max(deadline - time.monotonic(), 0))
+            if not done:
+                if errors and isinstance(errors[0], TreadleError):  # Such as running out of memory: it would recur.
+                    self._lose(str(errors[0]))
+                    raise errors[0]
+                late = f"it gave no answer in {self.config.deadline:g} s (cluster.deadline)"
+                raise self._lose(f"Learner rank {calls.index(pending[0])} is stuck: {errors[0] if errors else late}")
+            try:
+                ray.get(done[0])
+            except RayError as error:
+                if isinstance(cause(error), RayError):
+                    raise self._lose(f"Learner rank {calls.index(done[0])} died") from error
+                errors.append(cause(error))
+                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        if errors:
+            raise errors[0]
+        return ray.get(calls)
+
+    def _lose(self, why: str) -> LearnerLost:
+        self._lost = f"{why}. What was not saved is lost."
+        for actor in self.actors:
+            ray.kill(actor)
+        return LearnerLost(self._lost)
+
+
+class ClusterLearner:
+    """The folders that it saves to and loads from must be on a file system that every rank sees."""
+
+    def __init__(
+        self, ranks: Ranks, setup: Setup, chat: Chat, lora: LoraConfig, *, seed: int = 0, value_head: bool = False
+    ) -> None:
+        self._ranks, self._chat, self._key = ranks, chat, uuid.uuid4().hex
+        self.dtype: str = ranks.each(lambda _, actor: actor.create.remote(self._key, setup, lora, seed, value_head))[0]
+
+    def add_adapter(self, name: str, lora: LoraConfig, *, seed: int = 0, value_head: bool = False) -> None:
+        self._all("add_adapter", name, lora, seed=seed, value_head=value_head)
+
+    def remove_adapter(self, name: str) -> None:
+        self._all("remove_adapter", name)
+
+    def forward(self, rows: Sequence[Row], *, adapter: str | None = DEFAULT_ADAPTER) -> PassResult:
+        return self._pass("forward", rows, adapter=adapter)
+
+    def forward_backward(self, rows: Sequence[Row], loss: Loss, *, adapter: str = DEFAULT_ADAPTER) -> PassResult:
+        send_code_along(loss)
+        return self._pass("forward_backward", rows, loss, adapter=adapter)
+
+    def optim_step(self, step: AdamStep, *, adapter: str = DEFAULT_ADAPTER) -> float:
+        return self._all("optim_step", step, adapter=adapter)
+
+    def publish(self, version: int | None = None, *, adapter: str = DEFAULT_ADAPTER) -> Weights:
+        ranks, buckets = self._ranks, []
+        with ranks.lock:
+            settings = self._key, adapter, ranks.config.bucket_mb
+            updates, alpha = ranks.each(lambda _, actor: actor.start_publishing.remote(*settings))[0]
+            while True:
+                calls = [actor.next_bucket.options(num_returns=2).remote() for actor in ranks.actors]
+                if (label := ranks.results([label for label, _ in calls])[0]) is None:
+                    break
+                buckets.append((label, calls[0][1]))
+        version = updates if version is None else version
+        return Weights(tensors=WeightBuckets(buckets), version=version, lora_alpha=alpha, adapter=adapter)
+
+    def save(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER) -> None:
+        self._all("save", Path(folder).absolute(), adapter=adapter)
+        if not any(Path(folder).glob("*")):
+            raise TreadleError(f"The first rank saved to {folder} on its own node. Use a folder that all nodes share.")
+
+    def load(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER, optimizer: bool = True) -> None:
+        self._all("load", Path(folder).absolute(), adapter=adapter, optimizer=optimizer)
+
+    def kernels(self) -> list[dict[str, Any]]:
+        return self._ranks.each(lambda _, actor: actor.call.remote(self._key, "kernels"))
+
+    def _all(self, method: str, *arguments: Any, **options: Any) -> Any:
+        return self._ranks.each(lambda _, actor: actor.call.remote(self._key, method, *arguments, **options))[0]
+
+    def _pass(self, method: str, rows: Sequence[Row], *loss: Loss, adapter: str | None) -> PassResult:
+        check_rows(rows, self._chat)  # Here, where no rank can be left waiting for one that refuses its share.
+        shares = share_rows(rows, len(self._ranks.actors))
+
+        def call(rank: int, actor: Any) -> Any:
+            return actor.call.remote(self._key, method, [rows[index] for index in shares[rank]], *loss, adapter=adapter)
+
+        return _joined(rows, shares, self._ranks.each(call))
+
+
+def _joined(rows: Sequence[Row], shares: list[list[int]], results: list[PassResult]) -> PassResult:
+    arrays = {key: [np.zeros(len(row.tokens), np.float32) for row in rows] for key in ("logprobs", "entropy", "values")}
+    computed = sum(result.computed_tokens for result in results)
+    metrics: Any = Counter()
+    routing: Any = Counter()
+    for share, result in zip(shares, results, strict=True):
+        for key, aligned in arrays.items():
+            for index, values in zip(share, getattr(result, key), strict=True):
+                aligned[index][:] = values
+        metrics.update(result.metrics)
+        routing.update({name: value * result.computed_tokens / computed for name, value in result.routing.items()})
+    return PassResult(**arrays, metrics=metrics, routing=dict(routing), computed_tokens=computed)

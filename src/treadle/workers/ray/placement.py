@@ -1,0 +1,65 @@
+"""Which resources each worker takes, and whether the cluster has them. It is arithmetic, and needs no Ray."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from treadle.config.cluster import ClusterConfig
+from treadle.errors import TreadleError
+
+Resources = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Seat:
+    bundle: int
+    gpus: int = 0
+    borrows: tuple[int, ...] = ()
+    """The learner ranks whose GPUs it shares."""
+
+
+@dataclass
+class Placement:
+    """A bundle lies on one node."""
+
+    bundles: list[dict[str, float]] = field(default_factory=list)
+    learners: list[Seat] = field(default_factory=list)
+    samplers: list[Seat] = field(default_factory=list)
+    environments: list[Seat] = field(default_factory=list)
+
+    def total(self, resource: str) -> float:
+        return sum(bundle.get(resource, 0) for bundle in self.bundles)
+
+
+def make_plan(config: ClusterConfig, *, learner_gpus: int, sampler_gpus: int, environments: int) -> Placement:
+    plan = Placement()
+
+    def bundle(workers: int, gpus: int) -> int:
+        plan.bundles.append({"CPU": workers * config.cpus} | ({"GPU": gpus} if gpus else {}))
+        return len(plan.bundles) - 1
+
+    for _ in range(config.samplers if config.share_gpus and sampler_gpus else 0):
+        shared, first = bundle(sampler_gpus + 1, sampler_gpus), len(plan.learners)
+        plan.learners += [Seat(shared, 1)] * sampler_gpus
+        plan.samplers.append(Seat(shared, 0, tuple(range(first, len(plan.learners)))))
+    plan.learners += [Seat(bundle(1, learner_gpus), learner_gpus) for _ in range(config.learners - len(plan.learners))]
+    plan.samplers += [Seat(bundle(1, sampler_gpus), sampler_gpus) for _ in range(config.samplers - len(plan.samplers))]
+    plan.environments += [Seat(bundle(1, 0)) for _ in range(environments)]
+    return plan
+
+
+def check_room(plan: Placement, free: Resources, nodes: Sequence[Resources], extra_cpus: int = 0) -> None:
+    """Ray itself would wait for ever. `nodes` are the resources that each has in all."""
+    asked = {"GPU": plan.total("GPU"), "CPU": plan.total("CPU") + extra_cpus}
+    workers = f"{len(plan.learners)} learners, {len(plan.samplers)} samplers and {len(plan.environments)} environments"
+    workers += f", and TransferQueue's {extra_cpus} CPUs," if extra_cpus else ""
+    lacking = [
+        f"{count:g} {name}s, of which the cluster has {free.get(name, 0):g} free: {count - free.get(name, 0):g} missing"
+        for name, count in asked.items()
+        if count > free.get(name, 0)
+    ]
+    if lacking:
+        raise TreadleError(f"{workers} need {'; and '.join(lacking)}. Ask for less, or add nodes.")
+    for bundle in plan.bundles:
+        if not any(all(node.get(name, 0) >= count for name, count in bundle.items()) for node in nodes):
+            wanted = " and ".join(f"{count:g} {name}s" for name, count in bundle.items())
+            raise TreadleError(f"A worker needs {wanted} on one node, and no node has that many.")

@@ -1,0 +1,76 @@
+"""The actor that is one rank of a learner."""
+
+import os
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import psutil
+import ray
+import torch
+import torch.distributed as dist
+
+from treadle.learner.parallel.sharded import ShardedLearner
+from treadle.model.config import LoraConfig
+from treadle.runtime.device import card_of, choose_device, choose_dtype, dtype_name, on_device_thread
+from treadle.workers.ray.weight_buckets import BucketIndex, fill_buckets
+from treadle.workers.setup import Setup
+
+
+class Rank:
+    def __init__(self) -> None:
+        self._learners: dict[str, ShardedLearner] = {}
+        self._buckets: Iterator[tuple[BucketIndex, np.ndarray]] = iter(())
+
+    def describe(self) -> dict[str, Any]:
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        return {"host": ray.util.get_node_ip_address(), "pid": os.getpid(), "gpus": gpus}
+
+    def listen(self) -> tuple[str, int]:
+        """Where the ranks meet. Left to itself, torch would listen on every address of the machine."""
+        host = ray.util.get_node_ip_address()
+        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return host, self._listener.getsockname()[1]
+
+    @on_device_thread
+    def join(self, meeting: tuple[str, int], rank: int, ranks: int, device: str, seconds: float) -> None:
+        self._device, timeout, host = choose_device(device), timedelta(seconds=seconds), ray.util.get_node_ip_address()
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == host for address in addresses):  # gloo would go by the host's name.
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        listener = self._listener.detach() if rank == 0 else None
+        store = dist.TCPStore(*meeting, ranks, is_master=rank == 0, timeout=timeout, master_listen_fd=listener)
+        backend = "nccl" if self._device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+
+    @on_device_thread
+    def create(self, key: str, setup: Setup, lora: LoraConfig, seed: int, value_head: bool) -> str:
+        """Returns the precision."""
+        dtype = choose_dtype(setup.dtype, card_of(self._device))
+        self._learners[key] = ShardedLearner(
+            setup.open_chat(),
+            self._device,
+            dtype,
+            lora,
+            setup.learner,
+            seed=seed,
+            value_head=value_head,
+            exact=setup.deterministic,
+        )
+        return dtype_name(dtype)
+
+    def call(self, key: str, method: str, *arguments: Any, **options: Any) -> Any:
+        return getattr(self._learners[key], method)(*arguments, **options)
+
+    def start_publishing(self, key: str, adapter: str, megabytes: float) -> tuple[int, float | None]:
+        self._buckets = fill_buckets(self._learners[key].published(adapter), megabytes)
+        return self._learners[key].version_and_alpha(adapter)
+
+    @on_device_thread
+    def next_bucket(self) -> tuple[BucketIndex | None, np.ndarray | None]:
+        label, data = next(self._buckets, (None, None))
+        if label is None:
+            torch.cuda.empty_cache()  # A sampler that shares this GPU is next.
+        return label, data if dist.get_rank() == 0 else None

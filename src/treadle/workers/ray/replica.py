@@ -1,0 +1,92 @@
+"""The actor that is one replica of a sampler, and the client that any process reaches the replicas with."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import RayError
+
+from treadle.chat import Chat
+from treadle.engine.native import sampler_kernels
+from treadle.remote.balancer import Balancer, group_of
+from treadle.types import Sample, SamplingParams, Weights
+from treadle.types.protocols import SharedSampler
+from treadle.types.sampling import OnToken, replay_tokens
+from treadle.workers.ray.calls import cause
+from treadle.workers.setup import Setup
+
+
+class Replica:
+    """Ray starts it again empty after a death, and it serves nobody until it has been given the weights again."""
+
+    def __init__(self) -> None:
+        self._samplers: dict[str, SharedSampler] = {}
+        self._ready: set[str] = set()
+
+    async def start(self, key: str, setup: Setup) -> dict[str, Any]:
+        if key not in self._samplers:
+            self._samplers[key] = await asyncio.to_thread(lambda: setup.start_sampler(setup.open_chat()))
+        dtype = getattr(self._samplers[key], "dtype", setup.engine.dtype)
+        kernels = sampler_kernels(self._samplers[key])
+        return {"host": ray.util.get_node_ip_address(), "pid": os.getpid(), "dtype": dtype, "kernels": kernels}
+
+    async def stock(self, key: str, published: list[Weights]) -> None:
+        for weights in published:
+            await asyncio.to_thread(self._samplers[key].update_weights, weights)
+        self._ready.add(key)
+
+    async def healthy(self, key: str) -> bool:
+        return key in self._ready and await asyncio.to_thread(getattr(self._samplers[key], "healthy", lambda: True))
+
+    async def sample(self, key: str, prompt: list[int], params: SamplingParams, scope: str) -> list[Sample]:
+        try:
+            return await self._sampler(key).sample(prompt, params, scope=scope)
+        except Exception as error:
+            if not await self.healthy(key):  # Its vLLM has died. Another replica can do the work.
+                raise ConnectionError(str(error)) from error
+            raise
+
+    async def call(self, key: str, method: str, *arguments: Any) -> None:
+        await asyncio.to_thread(getattr(self._sampler(key), method), *arguments)
+        if method == "release_memory":
+            torch.cuda.empty_cache()  # A learner that shares this GPU is next.
+
+    def _sampler(self, key: str) -> SharedSampler:
+        if key not in self._ready:
+            raise ConnectionError("The replica is starting.")
+        return self._samplers[key]
+
+
+class ReplicaClient:
+    """Samples on the replicas. A request whose replica dies is made again on another, or on its replacement."""
+
+    def __init__(self, actors: list[Any], key: str, chat: Chat, patience: float, first: int = 0) -> None:
+        self.actors, self.key, self.chat = actors, key, chat
+        self._balancer = Balancer(len(actors), patience, first)
+
+    async def sample(
+        self, prompt: Sequence[int], params: SamplingParams, *, on_token: OnToken | None = None, scope: str = ""
+    ) -> list[Sample]:
+        async def ask(replica: int) -> list[Sample]:
+            self.check()
+            call = self.actors[replica].sample.remote(self.key, list(prompt), params, scope)
+            try:
+                return await call
+            except asyncio.CancelledError:
+                if ray.is_initialized():
+                    ray.cancel(call)
+                raise
+            except RayError as error:
+                if isinstance(cause(error), RayError):
+                    raise ConnectionError(f"sampler {replica} died") from error
+                raise cause(error) from None
+
+        samples = await self._balancer.run(group_of(prompt, params), ask)
+        replay_tokens(samples, on_token)
+        return samples
+
+    def check(self) -> None:
+        """Raises if no replacement is coming."""

@@ -1,0 +1,61 @@
+"""What a process needs to know to load the model and sample it, whether for a run or for a server."""
+
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Self
+
+from treadle.chat import Chat, ChatConfig
+from treadle.config.cluster import ClusterConfig
+from treadle.engine.config import EngineConfig
+from treadle.learner.config import LearnerConfig
+from treadle.remote.vllm.config import VllmConfig
+
+if TYPE_CHECKING:
+    from treadle.learner.activations import PassLimits
+    from treadle.model.loading import Model
+    from treadle.types.protocols import SharedSampler
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    model: str
+    device: str = "auto"
+    dtype: str = "auto"
+    remote_code: bool = False
+    deterministic: bool = False
+    lends: bool = False
+    """Whether the sampler's memory is released before each training pass."""
+    pass_limits: "PassLimits | None" = None
+    in_place: bool = False
+    """Whether the loaded weights themselves are trained."""
+    chat: ChatConfig = ChatConfig()  # noqa: RUF009 (settings are immutable)
+    engine: EngineConfig = EngineConfig()  # noqa: RUF009
+    learner: LearnerConfig = LearnerConfig()  # noqa: RUF009
+    vllm: VllmConfig = VllmConfig()  # noqa: RUF009
+    cluster: ClusterConfig | None = None
+    lora_rank: int
+    """The largest rank that a sampler will be sent. 0 means all weights."""
+
+    @classmethod
+    def of(cls, config: Any, lora_rank: int, lends: bool = False) -> Self:
+        names = [field.name for field in fields(cls) if field.name != "lora_rank" and hasattr(config, field.name)]
+        return cls(lora_rank=lora_rank, lends=lends, **{name: getattr(config, name) for name in names})
+
+    def open_chat(self) -> Chat:
+        return Chat(self.model, self.chat, remote_code=self.remote_code)
+
+    def load_model(self, chat: Chat) -> "Model":
+        from treadle.model.loading import load_model
+
+        return load_model(chat, device=self.device, dtype=self.dtype, deterministic=self.deterministic)
+
+    def start_sampler(self, chat: Chat, model: "Model | None" = None, time_slice: float = 0.0) -> "SharedSampler":
+        """The native sampler shares `model`, if one is given."""
+        from treadle.engine.native import NativeSampler
+
+        if self.vllm.enabled:
+            from treadle.remote.vllm import VllmSampler
+
+            return VllmSampler(
+                chat, self.vllm, lora_rank=self.lora_rank, dtype=self.dtype, deterministic=self.deterministic
+            )
+        return NativeSampler(model or self.load_model(chat), self.engine, time_slice=time_slice, lends=self.lends)
