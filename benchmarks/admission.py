@@ -13,8 +13,9 @@ import numpy as np
 from harness import print_table
 
 from treadle import SamplingParams
-from treadle.engine.cache.pages import PAGE_TOKENS, PagePool
+from treadle.engine.cache.pages import PAGE_TOKENS
 from treadle.engine.forecast import Demand
+from treadle.engine.prefix_cache import PrefixCache
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Request
 
@@ -23,10 +24,17 @@ STOP, BURST = 0, 8
 
 def simulate(lengths, limit, cache_tokens, prompt_tokens=512, group=8, scheduler=None):
     """Returns the scheduler, the decoding steps, and the tokens that were computed more than once."""
-    store = SimpleNamespace(routes=None, finish_copies=lambda: None, copy_slots=lambda *_: None)
+    store = SimpleNamespace(
+        pages=cache_tokens // PAGE_TOKENS,
+        release=lambda: None,
+        routes=None,
+        finish_copies=lambda: None,
+        copy_slots=lambda *_: None,
+    )
     chat = SimpleNamespace(locate_images=lambda *_: [], stop_ids=(STOP,), context=2**20)
-    scheduler = scheduler or Scheduler(PagePool(cache_tokens // PAGE_TOKENS), store, 256, 8192)
-    scheduler.pool, scheduler.preemptions, ends = PagePool(scheduler.pool.size), 0, {}
+    scheduler = scheduler or Scheduler(PrefixCache(store), 256, 8192)
+    scheduler.cache.clear()
+    scheduler.preemptions, ends = 0, {}
     for index, length in enumerate(lengths):
         (sequence,) = Request([1 + index // group] * prompt_tokens, SamplingParams(max_tokens=limit), chat).sequences()
         scheduler.waiting.append(sequence)
@@ -41,12 +49,12 @@ def simulate(lengths, limit, cache_tokens, prompt_tokens=512, group=8, scheduler
         for sequence, count, drawn in zip(sequences, counts, draws, strict=True):
             repeated += (count - 1) * bool(sequence.logprobs)
             if sequence.computed + count < len(sequence.tokens):
-                scheduler.mark_computed(sequence, count)
+                scheduler.cache.commit(sequence, count)
                 continue
             length, token = ends[sequence]
             places = range(len(sequence.logprobs) + 1, len(sequence.logprobs) + 1 + drawn)
             sequence.extend([STOP if at == length else token for at in places], [0.0] * drawn, 0)
-            scheduler.mark_computed(sequence, len(sequence.tokens) - 1 - sequence.computed)
+            scheduler.cache.commit(sequence, len(sequence.tokens) - 1 - sequence.computed)
             if finish := sequence.finish_reason():
                 scheduler.remove(sequence)
                 scheduler.forecast.record(len(sequence.logprobs), finish == "stop")

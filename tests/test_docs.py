@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import treadle
-from treadle.config.loading import config_keys
+from treadle.config.keys import config_keys
 from treadle.recipes import recipe_names
 from treadle.server.config import ServerConfig
 

@@ -7,7 +7,8 @@ import runs
 import tiny
 
 import treadle
-from treadle.config.loading import config_keys
+from treadle.config.keys import config_keys
+from treadle.config.run import Config
 from treadle.loop.callbacks.display import Display
 from treadle.monitor.findings import diagnose
 from treadle.recipes import arithmetic
@@ -57,7 +58,7 @@ def test_a_healthy_run_gets_no_finding_at_any_step():
 def test_each_waste_is_found_alone_and_its_remedy_names_real_keys(name, changes):
     (finding,) = diagnose([{"step": 0, "eval/test/score": 0}, *history(changes)])
     assert (finding.name, finding.step) == (name, 30)
-    assert set(re.findall(r"`(\w+\.\w+)`", finding.remedy)) <= {key for key, _ in config_keys()}
+    assert set(re.findall(r"`(\w+\.\w+)`", finding.remedy)) <= {key for key, _ in config_keys(Config)}
 
 
 def test_a_finding_does_not_flicker_at_its_limit_and_goes_when_mended():

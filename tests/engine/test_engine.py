@@ -27,7 +27,7 @@ def submit(engine, model, prompt, **params):
 def finish(engine):
     while engine.busy:
         engine.step()
-    assert engine.pool.available == engine.pool.size
+    assert engine.cache.pool.available == engine.cache.pool.size
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -100,7 +100,7 @@ def test_a_lending_cache_is_sized_by_what_is_free_at_its_first_request(tiny_mode
     engine = Engine(tiny_model, EngineConfig(), lends=True)
     monkeypatch.setattr("treadle.engine.cache.store.free_memory", lambda _: 40 * PAGE_MB * 2**20)
     submit(engine, tiny_model, [5], max_tokens=1)
-    assert engine.pool.size == 10
+    assert engine.cache.pool.size == 10
 
 
 def test_fault_27_an_answer_carries_on_through_an_update_within_its_budget(tiny_model):

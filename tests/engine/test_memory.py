@@ -58,7 +58,7 @@ def test_sampling_goes_on_with_the_same_tokens_after_memory_runs_out(tiny_folder
     sampler = treadle.NativeSampler(model)
     assert_same(sampled(sampler), wanted)
     assert "Going on with a smaller cache" in caplog.text
-    assert backend != "auto" or sampler._engine.pool.size == sampler._engine.store.pages * 3 // 4
+    assert backend != "auto" or sampler._engine.cache.pool.size == sampler._engine.store.pages * 3 // 4
 
 
 def test_the_engine_on_torchs_own_attention(tiny_folder, tiny_model, monkeypatch):

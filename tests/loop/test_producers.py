@@ -12,7 +12,7 @@ import tiny
 
 import treadle
 from treadle import TreadleError
-from treadle.queue.orders import OrderBook
+from treadle.queue.store import RunStore
 
 
 def configured(run_config, source, **changes):
@@ -60,7 +60,7 @@ def test_a_part_that_comes_after_the_deadline_leaves_the_ledger_whole(tmp_path):
     queue = treadle.SqliteQueue(tmp_path / "queue.sqlite")
     queue.open_group("g", 1)
     queue.put([tiny.trajectory(part=0, parts=3)])
-    OrderBook(queue).give_up(-1)
+    RunStore(queue).give_up(-1)
     assert [t.reason for t in queue.take(1, step=1)[0]] == ["deadline"]
     assert queue.put([tiny.trajectory(part=2, parts=3)]) == 0
     assert queue.ledger() == {"started": 1, "trained": 1, "pending": 0}

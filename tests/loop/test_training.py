@@ -52,7 +52,14 @@ def test_fault_32_a_sync_that_changes_nothing_is_a_loud_warning(run_config, stal
 
 def test_a_ledger_that_does_not_add_up_stops_the_run():
     with pytest.raises(TreadleError, match="does not add up"):
-        audit_ledger({"started": 8, "trained": 4, "dropped/failed": 1, "pending": 2})
+        audit_ledger({"started": 8, "trained": 4, "dropped/failed": 1, "pending": 2}, trained=4)
+
+
+def test_an_episode_that_the_queue_loses_on_its_way_to_the_trainer_stops_the_run(run_config, monkeypatch):
+    take = treadle.SqliteQueue.take
+    monkeypatch.setattr(treadle.SqliteQueue, "take", lambda *arguments: [group[:-1] for group in take(*arguments)])
+    with pytest.raises(TreadleError, match="trained on 12 episodes, which the queue's ledger denies"):
+        treadle.train(run_config)
 
 
 def test_a_step_of_flat_groups_still_measures_the_gap(run_config):

@@ -17,7 +17,7 @@ from treadle import AdamStep, EngineConfig, LearnerConfig, LoraConfig, SamplingP
 from treadle.engine.core import Engine
 from treadle.engine.sequence import Request
 from treadle.model.peft_files import write_peft
-from treadle.model.weights import checkpoint_views, clone_decoder, fill
+from treadle.model.weights import fill
 from treadle.rollout.episode import Player
 from treadle.types import Routing, read_routing
 
@@ -190,12 +190,12 @@ def test_fault_39_a_failed_first_episode_leaves_replay_on_and_the_router_learns(
 
 
 def test_fault_40_each_expert_arrives_in_its_own_place(moe):
-    decoder = clone_decoder(moe.decoder)
+    decoder = moe.decoder.clone()
     sent = load_file(f"{moe.chat.model}/model.safetensors")  # One tensor for each expert, where the decoder has stacks.
     for expert in range(6):
         for offset, part in enumerate(("gate", "up", "down")):
             sent[f"model.layers.2.mlp.experts.{expert}.{part}_proj.weight"].fill_(10 * expert + offset)
-    fill(checkpoint_views(decoder), reversed(sent.items()), "The transfer")
+    fill(decoder.checkpoint_views(), reversed(sent.items()), "The transfer")
     block = decoder.layers[2].mlp
     for offset, stack in enumerate((*block.gate_up.weight.chunk(2, 1), block.down.weight)):
         assert [matrix.unique().tolist() for matrix in stack] == [[10 * expert + offset] for expert in range(6)]

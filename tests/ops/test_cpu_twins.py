@@ -9,11 +9,11 @@ import tiny
 import torch
 
 from treadle.learner.packing import pack_rows
-from treadle.ops import LowRank, Ops, Span
+from treadle.ops import LowRank, Matrix, Ops, Span
 from treadle.ops.cpu import CpuOps
 from treadle.ops.cpu.compiled import CompiledOps
 from treadle.ops.cpu.compiler import BuildError, build_kernels
-from treadle.ops.cpu.packed import PackedWeights
+from treadle.ops.cpu.matrices import PackedMatrix
 from treadle.ops.sdpa import SdpaOps
 
 CPU = torch.device("cpu")
@@ -60,11 +60,10 @@ def test_elementwise(fast):
 @pytest.mark.parametrize("rows", [1, 4, 13, 200])
 def test_linear_with_lora_on_some_parts(fast, rows, packed):
     weight, bias = torch.randn(24, 16).bfloat16().float(), torch.randn(24)
-    fast.prepare([weight] if packed else [])
 
     def call(ops, x, a, first, last):
         lora = LowRank(a, (first, last), (slice(0, 8), slice(20, 24)), 0.5)
-        return ops.linear(x, weight, bias, [(slice(None), lora)], ops.swiglu)
+        return ops.linear(x, ops.matrix(weight, constant=packed), bias, [(slice(None), lora)], ops.swiglu)
 
     assert_twins(fast, call, torch.randn(rows, 32), torch.randn(6, 16), torch.randn(8, 3), torch.randn(4, 3), atol=2e-4)
 
@@ -73,10 +72,10 @@ def test_linear_with_lora_on_some_parts(fast, rows, packed):
 def test_only_weights_that_lose_nothing_are_packed():
     exact = torch.randn(64, 64).bfloat16().float()
     others = [torch.randn(64, 64), exact * 2.0**20, exact * 2.0**-20]
-    packed, x = PackedWeights(), torch.randn(5, 64)
-    packed.add([exact, *others])
-    torch.testing.assert_close(packed.product(x, exact), x @ exact.T)
-    assert [packed.product(x, weight) for weight in others] == [None] * 3
+    packed, *rest = (CpuOps().matrix(weight, constant=True) for weight in (exact, *others))
+    x = torch.randn(5, 64)
+    torch.testing.assert_close(packed.product(x, None), x @ exact.T)
+    assert [isinstance(matrix, PackedMatrix) for matrix in (packed, *rest)] == [True, False, False, False]
 
 
 @pytest.mark.parametrize("window", [None, 5, 100])
@@ -137,5 +136,5 @@ def test_several_adapters_in_their_sampling_form(fast, width):
         (rows, LowRank(torch.randn(2 * rank, 20), (torch.randn(width, rank), torch.randn(32, rank)), columns, 0.3))
         for rank, rows in runs.items()
     ]
-    quick = fast.linear(x, weight, None, [(rows, fast.for_sampling(lora)) for rows, lora in updates])
-    torch.testing.assert_close(quick, Ops().linear(x, weight, None, updates), atol=1e-4, rtol=1e-5)
+    quick = fast.linear(x, Matrix(weight), None, [(rows, fast.for_sampling(lora)) for rows, lora in updates])
+    torch.testing.assert_close(quick, Ops().linear(x, Matrix(weight), None, updates), atol=1e-4, rtol=1e-5)

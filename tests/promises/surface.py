@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 import treadle
 from treadle.cli import app
-from treadle.config.loading import config_keys
+from treadle.config.keys import config_keys
 from treadle.recipes import recipe_names
 from treadle.server.app import ROUTERS
 from treadle.server.config import ServerConfig

@@ -14,7 +14,7 @@ import treadle
 from treadle import TreadleError, Turn
 from treadle.queue import transfer
 from treadle.queue.config import QueueConfig
-from treadle.queue.opening import producer_link, trainer_link
+from treadle.queue.opening import producer_transport, trainer_transport
 from treadle.queue.transport import Bulletin, Order
 
 CAPACITY = 3
@@ -22,10 +22,10 @@ PRODUCER = """
 import sys
 from pathlib import Path
 from treadle.queue.config import QueueConfig
-from treadle.queue.opening import producer_link
+from treadle.queue.opening import producer_transport
 from treadle.types import Trajectory
 
-link = producer_link(QueueConfig.model_validate_json(sys.argv[1]), Path(sys.argv[2]), "model")
+link = producer_transport(QueueConfig.model_validate_json(sys.argv[1]), Path(sys.argv[2]), "model")
 link.open_group("g", 2)
 version = link.bulletin().version
 link.put([Trajectory(tokens=[5, 6], mask=[0, 1], logprobs=[0, -1], versions=[-1, version], group="g", episode=1)])
@@ -47,14 +47,14 @@ def queue(config, tmp_path):
     """The trainer's end."""
     with (
         closing(treadle.SqliteQueue(tmp_path / "queue.sqlite", CAPACITY)) as record,
-        closing(trainer_link(config, record, "model", group_size=8, temperature=1.0)) as link,
+        closing(trainer_transport(config, record, "model", group_size=8, temperature=1.0)) as link,
     ):
         yield link
 
 
 @pytest.fixture
 def producer(config, queue, tmp_path):
-    with closing(producer_link(config, tmp_path / "queue.sqlite", "model")) as link:
+    with closing(producer_transport(config, tmp_path / "queue.sqlite", "model")) as link:
         yield link
 
 

@@ -24,7 +24,7 @@ from treadle import Trajectory, TreadleError
 from treadle.queue import transfer, transfer_client
 from treadle.queue import transfer_service as service_module
 from treadle.queue.artifact import write_artifact
-from treadle.queue.orders import OrderBook
+from treadle.queue.store import RunStore
 from treadle.queue.transport import Bulletin
 
 
@@ -137,9 +137,9 @@ def test_a_row_put_in_several_calls_is_waited_for_but_not_for_ever(trainer, raw,
 
 
 def test_a_plain_version_belongs_to_the_restart_that_was_running(trainer, record, raw, foreign):
-    OrderBook(record).roll_back(0)
+    RunStore(record).roll_back(0)
     before = [foreign("before", episode, version=2) for episode in range(2)]
-    OrderBook(record).roll_back(1)
+    RunStore(record).roll_back(1)
     raw.put([*before, *(foreign("after", episode, version=2) for episode in range(2))])
     assert [(t.group, t.restart) for group in trainer.take(9, step=3) for t in group] == [("v2/after", 1)] * 2
     assert trainer.ledger()["dropped/rolled_back"] == 2

@@ -1,12 +1,12 @@
 """Settings of the algorithm, and the combinations of them that are refused."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from treadle.algorithms.presets import PRESETS, Preset
-from treadle.types.settings import Settings
+from treadle.types.settings import PathTo, Settings
 
 Level = Literal["token", "sequence", "geometric"]
 
@@ -23,11 +23,11 @@ class AlgorithmConfig(Settings):
 
     preset: Preset | None = None
     """A paper's whole setting: `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `ppo` or `sft`. Your own keys win."""
-    advantage: str = "grpo"
+    advantage: Annotated[str, PathTo.CODE] = "grpo"
     """`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `reinforce++_baseline`, `gae` or `file.py:function`."""
-    loss: str = "ppo"
+    loss: Annotated[str, PathTo.CODE] = "ppo"
     """`ppo`, `gspo`, `cispo`, `importance_sampling`, `reinforce`, `sft` or `file.py:function`."""
-    reducer: str = "token_mean"
+    reducer: Annotated[str, PathTo.CODE] = "token_mean"
     """How an update averages its token losses: `token_mean`, `sequence_mean`, `constant` or `file.py:function`."""
     mini_batches: int = Field(1, ge=1)
     """Updates in each pass over a step's episodes."""
@@ -87,7 +87,7 @@ class AlgorithmConfig(Settings):
     """How many tokens before the limit the penalty starts. The default is a fifth of the limit."""
     dynamic_sampling: bool = False
     """Replace each group whose rewards are all equal with a new one."""
-    teacher: str | None = Field(None, min_length=1)
+    teacher: Annotated[str | None, PathTo.POLICY] = Field(None, min_length=1)
     """A model to distil from, with the same vocabulary: a hub id, a model folder, a run or an export."""
     teacher_coef: float = Field(1.0, gt=0)
     """Each token's advantage gains this times (the teacher's log-prob - the policy's)."""

@@ -7,23 +7,23 @@ import shutil
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from treadle.chat.images import images_in, without_images
+from treadle.chat.response_format import DEFAULT_FORMAT
 from treadle.chat.tool_prompts import calls_as_text, describe_tools
 from treadle.chat.vision import Vision
 from treadle.errors import TreadleError
 from treadle.runtime.hub import model_folder, read_json
 from treadle.types import Message, read_routing
-from treadle.types.settings import Settings
+from treadle.types.settings import PathTo, Settings
 
 Tools = list[dict[str, Any]] | None
 
 REMEMBERED_TEXTS = 16
 
-_THINK = "<think>"
 _TURN_MARK = "TREADLE0TURN0MARK"
 _SPLIT_MARK = "TREADLE0SPLIT0MARK"
 
@@ -31,7 +31,7 @@ _SPLIT_MARK = "TREADLE0SPLIT0MARK"
 class ChatConfig(Settings):
     """How prompts are rendered."""
 
-    template: str = "model"
+    template: Annotated[str, PathTo.FILE] = "model"
     """`model` for the model's own chat template, `none` to send text as it is, or the path of a Jinja file."""
     options: dict[str, Any] = {}  # noqa: RUF012
     """Variables for the template, such as `enable_thinking = false`."""
@@ -55,6 +55,7 @@ class Chat:
                 f"{model} comes with Python code of its own, which loading it would run. "
                 "If you trust that code, set remote_code = true."
             )
+        self._replies = DEFAULT_FORMAT
         self.has_vision = "vision_config" in shape
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code)
@@ -189,7 +190,7 @@ class Chat:
 
     def opening(self, prompt: Sequence[int]) -> str:
         """What the template has written of the model's turn that changes its meaning."""
-        return _THINK if self.decode(prompt[-len(_THINK) - 2 :]).rstrip().endswith(_THINK) else ""
+        return self._replies.opened_by(self.decode(prompt[-len(self._replies.reasoning_start) - 2 :]))
 
     def save(self, folder: Path) -> None:
         """Writes the tokenizer, with the template that is in use here."""

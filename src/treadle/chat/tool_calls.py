@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from treadle.chat.response_format import DEFAULT_FORMAT
 from treadle.errors import suggest
 
 Schemas = Sequence[Mapping[str, Any]] | None
@@ -46,7 +47,7 @@ class Parsed:
 def parse_calls(text: str, tools: Schemas = None) -> Parsed:
     """With `tools`, a call to any other is a fault. A call inside reasoning is only a thought."""
     known = {function["name"]: function for function in (tool.get("function", tool) for tool in tools or ())}
-    at = _after_reasoning(text)
+    at = DEFAULT_FORMAT.after_reasoning(text)
     parsed = Parsed(text[:at])
     while (start := _next_call(text, at, known)) is not None:
         parsed.text += text[at:start]
@@ -70,7 +71,7 @@ def parse_calls(text: str, tools: Schemas = None) -> Parsed:
 
 def plain_length(text: str) -> int:
     """How much of a text that is still growing surely belongs to no call."""
-    start = _after_reasoning(text)
+    start = DEFAULT_FORMAT.after_reasoning(text)
     if text[start:].lstrip()[:1] in ("{", "[", ""):
         return start
     if opener := _OPENER.search(text, start):
@@ -86,15 +87,8 @@ def write_call(call: ToolCall) -> str:
     return f"<tool_call>{written}</tool_call>"
 
 
-def _after_reasoning(text: str) -> int:
-    if not text.lstrip().startswith("<think>"):
-        return 0
-    end = text.find("</think>")
-    return len(text) if end < 0 else end + len("</think>")
-
-
 def _next_call(text: str, at: int, known: Mapping[str, Any]) -> int | None:
-    if at == _after_reasoning(text):  # Llama's calls without a marker are the whole of a reply.
+    if at == DEFAULT_FORMAT.after_reasoning(text):  # Llama's calls without a marker are the whole of a reply.
         python = _BARE_PYTHON.match(text, at)
         if _BARE_JSON.match(text, at) or (python and python[1] in known):
             return at

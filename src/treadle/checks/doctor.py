@@ -143,7 +143,9 @@ def _training(ops: Resolved, device: torch.device, dtype: torch.dtype) -> Check:
     try:
         optimizer = MasterAdamW([weight])
         for _ in range(3):
-            logprobs, _ = ops.score(ops.linear(x, weight, None, ()), targets, torch.ones(4, device=device), 16)
+            logprobs, _ = ops.score(
+                ops.linear(x, ops.matrix(weight), None, ()), targets, torch.ones(4, device=device), 16
+            )
             (loss := -logprobs.mean()).backward()
             optimizer.step(AdamStep(lr=0.1))
             losses.append(loss.item())

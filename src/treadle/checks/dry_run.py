@@ -114,11 +114,12 @@ def _data(config: Config, inputs: Inputs) -> Iterator[str]:
 
 
 def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
-    if inputs.grader:
-        yield from try_reward("Reward", inputs.grader, inputs.chat, inputs.tasks)
+    for source in inputs.sources:
+        if source.grader:
+            yield from try_reward("Reward", source.grader, inputs.chat, source.tasks)
     if inputs.eval_sets and (reward := config.eval.reward or config.reward):
         with ExitStack() as stack:
-            grader = (None if config.eval.reward else inputs.grader) or stack.enter_context(Grader(reward))
+            grader = (None if config.eval.reward else inputs.sources[0].grader) or stack.enter_context(Grader(reward))
             for name, tasks in inputs.eval_sets.items():
                 yield from try_reward(f"Reward of {name!r}", grader, inputs.chat, tasks)
 

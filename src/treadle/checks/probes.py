@@ -36,12 +36,12 @@ class ScriptedSampler:
 
 def play_one_turn(inputs: Inputs, task: Task) -> tuple[list[int], Trajectory]:
     """The first prompt as the environment or the agent sends it, and how the episode ends after one reply."""
-    understudy = ScriptedSampler(inputs.chat, task.answer or WRONG_REPLY)
-    player = replace(inputs.player(cast(Sampler, understudy)), max_turns=1)
+    scripted = ScriptedSampler(inputs.chat, task.answer or WRONG_REPLY)
+    player = replace(inputs.player(cast(Sampler, scripted)), max_turns=1)
     episode = asyncio.run(player.play(task, "dry-run", 0, 0))[-1]
-    if not understudy.prompts:
+    if not scripted.prompts:
         raise TreadleError(f"{task.where}: the episode failed before it asked the model. {episode.error}")
-    return understudy.prompts[0], episode
+    return scripted.prompts[0], episode
 
 
 def try_reward(title: str, grader: Grader, chat: Chat, tasks: list[Task]) -> Iterator[str]:

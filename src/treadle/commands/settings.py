@@ -5,10 +5,11 @@ def settings() -> None:
     """List every config key with its default and meaning, as a Markdown table."""
     import json
 
-    from treadle.config.loading import config_keys
+    from treadle.config.keys import config_keys
+    from treadle.config.run import Config
 
     print("| Key | Default | Meaning |\n|---|---|---|")
-    for key, field in config_keys():
+    for key, field in config_keys(Config):
         default = field.get_default(call_default_factory=True)
         shown = "required" if field.is_required() else "" if default is None else f"`{json.dumps(default)}`"
         print(f"| `{key}` | {shown} | {' '.join((field.description or '').split())} |")

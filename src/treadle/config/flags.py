@@ -18,9 +18,10 @@ _FLAG = re.compile(r"--(?P<key>[A-Za-z][^=]*)(=(?P<value>.*))?", re.DOTALL)
 
 def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -> dict[str, Any]:
     """Values stay text for the config to convert, except TOML arrays and tables. A bare flag is true."""
-    from treadle.config.loading import config_keys
+    from treadle.config.keys import config_keys
+    from treadle.config.run import Config
 
-    kinds = {key: field.annotation for key, field in config_keys()}
+    kinds = {key: field.annotation for key, field in config_keys(Config)}
     overrides: dict[str, Any] = {}
     rest = list(words)
     while rest:

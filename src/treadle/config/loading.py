@@ -1,19 +1,19 @@
 """Reads a config from TOML and overrides, and words what is wrong with it."""
 
 import tomllib
-import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from pydantic.fields import FieldInfo
 
+from treadle.config.keys import config_keys, keys_with
 from treadle.config.run import Config
 from treadle.data import resolve_source, source_exists
 from treadle.errors import TreadleError, suggest
 from treadle.recipes import find_config
 from treadle.rewards import resolve_reward
+from treadle.types.settings import PathTo
 
 ConfigSource = Config | Mapping[str, Any] | str | Path
 
@@ -41,28 +41,15 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         raise TreadleError(f"{name}: {' '.join(map(explain, error.errors()))}") from error
 
 
-def config_keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key, a section's own after those of the level above."""
-    sections = {name: section for name, field in model.model_fields.items() if (section := _section(field))}
-    yield from ((prefix + name, field) for name, field in model.model_fields.items() if name not in sections)
-    for name, section in sections.items():
-        yield from config_keys(section, f"{prefix}{name}.")
-
-
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     """A dumped config by dotted keys."""
     flat = {}
-    for key, _ in config_keys():
+    for key, _ in config_keys(Config):
         value: Any = config
         for part in key.split("."):
             value = value.get(part) if isinstance(value, Mapping) else None
         flat[key] = value
     return flat
-
-
-def _section(field: FieldInfo) -> type[BaseModel] | None:
-    kinds = typing.get_args(field.annotation) or (field.annotation,)
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -111,23 +98,20 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
         return lambda items: [anchor(item) for item in items] if isinstance(items, list | tuple) else items
 
     anchors = {
-        "model": file("config.json"),
-        "chat.template": file(""),
-        "lora.init": file("adapter_config.json"),
-        "algorithm.teacher": lambda text: file("config.json")(file("adapter_config.json")(text)),
-        "data.train": source,
-        "data.eval": source,
-        "warmup.data": source,
-        "environment.tools": each(code),
-        "environment.command": each(script),
+        PathTo.FILE: file(""),
+        PathTo.MODEL: file("config.json"),
+        PathTo.ADAPTER: file("adapter_config.json"),
+        PathTo.POLICY: lambda text: file("config.json")(file("adapter_config.json")(text)),
+        PathTo.DATA: source,
+        PathTo.CODE: code,
+        PathTo.CODE_LIST: each(code),
+        PathTo.COMMAND: each(script),
     }
-    anchors |= dict.fromkeys(("environment.agent", "sandbox.use"), code)
-    anchors |= dict.fromkeys(
-        ("reward", "eval.reward", "environment.use", "algorithm.advantage", "algorithm.loss", "algorithm.reducer"), code
-    )
-    for key, value in flatten(values).items():
-        if key in anchors and value is not None:
-            values = _with(values, key.split("."), anchors[key](value))
+    flat = flatten(values)
+    for kind, anchor in anchors.items():
+        for key in keys_with(Config, kind):
+            if flat[key] is not None:
+                values = _with(values, key.split("."), anchor(flat[key]))
     return values
 
 

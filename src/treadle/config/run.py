@@ -1,13 +1,14 @@
 """The config of a run."""
 
 from collections.abc import Iterator
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from treadle.algorithms.config import AlgorithmConfig
 from treadle.chat import ChatConfig
 from treadle.config.cluster import ClusterConfig
+from treadle.config.keys import keys_with
 from treadle.config.placing import check_placement, chosen_keys
 from treadle.data import DataConfig
 from treadle.engine.config import EngineConfig
@@ -18,18 +19,7 @@ from treadle.remote.vllm.config import VllmConfig
 from treadle.rewards import RewardConfig
 from treadle.rollout.config import EnvironmentConfig, RolloutConfig
 from treadle.rollout.sandbox.config import SandboxConfig
-from treadle.types.settings import Settings
-
-# Keys, and sections with their dot, that supervised training has no use for; and those that only a graded set uses.
-UNUSED_IN_SFT = (
-    "rollout.group_size", "rollout.temperature", "rollout.max_staleness", "queue.source", "queue.backend",
-    "queue.capacity", "queue.deadline",
-)  # fmt: skip
-ONLY_FOR_GRADING = (
-    "rollout.max_tokens", "rollout.stop", "rollout.concurrency", "rollout.retries", "rollout.timeout", "eval.samples",
-    "eval.temperature", "eval.top_k", "eval.top_p", "eval.max_tokens", "eval.pass_reward",
-    "rollout.max_turns", "rollout.max_episode_tokens", "rollout.episode_timeout",
-)  # fmt: skip
+from treadle.types.settings import PathTo, Role, Settings
 
 
 class EvalConfig(Settings):
@@ -37,26 +27,26 @@ class EvalConfig(Settings):
 
     every: int = Field(10, ge=0)
     """Steps between evaluations. 0 evaluates only at the start and the end."""
-    reward: RewardConfig | None = None
+    reward: Annotated[RewardConfig | None, PathTo.CODE] = None
     """The default is the training reward."""
-    samples: int = Field(1, ge=1)
+    samples: Annotated[int, Role.GRADING] = Field(1, ge=1)
     """Answers for each prompt. Above 1, pass@k is reported too."""
-    temperature: float | None = Field(None, ge=0)
+    temperature: Annotated[float | None, Role.GRADING] = Field(None, ge=0)
     """The default is 0 for one sample, and the training temperature for several."""
-    top_k: int = Field(0, ge=0)
+    top_k: Annotated[int, Role.GRADING] = Field(0, ge=0)
     """Sample from the k likeliest tokens. 0 keeps them all."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: Annotated[float, Role.GRADING] = Field(1.0, gt=0, le=1)
     """Sample from the likeliest tokens that together have this probability."""
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: Annotated[int | None, Role.GRADING] = Field(None, ge=1)
     """The default is `rollout.max_tokens`."""
-    pass_reward: float = 1.0
+    pass_reward: Annotated[float, Role.GRADING] = 1.0
     """The reward from which an answer counts as a pass."""
 
 
 class WarmupConfig(Settings):
     """Supervised steps before the first step of RL, to show the model a format. They are a run of their own."""
 
-    data: str | None = None
+    data: Annotated[str | None, Role.MAY_CHANGE, PathTo.DATA] = None
     """Rows with the replies to learn, written like `data.train`. Without it there is no warm-up."""
     steps: int = Field(20, ge=1)
     """Supervised steps."""
@@ -100,46 +90,46 @@ class TrackingConfig(Settings):
 class Config(Settings):
     """Everything that `treadle train` needs."""
 
-    model: str = Field(min_length=1)
+    model: Annotated[str, Role.WARMUP, PathTo.MODEL] = Field(min_length=1)
     """A Hugging Face hub id, or a folder."""
-    reward: RewardConfig | None = None
+    reward: Annotated[RewardConfig | None, Role.WARMUP_EVAL, PathTo.CODE] = None
     """`math`, `exact`, `f1`, `regex`, `choice`, `gym`, `file.py:function`, or a weighted table of several. Required,
     unless the run is supervised or has a teacher, or an environment gives the rewards; with an environment, it grades
     the last turn and is added."""
-    out: str = Field("runs/treadle", min_length=1)
+    out: Annotated[str, Role.MAY_CHANGE] = Field("runs/treadle", min_length=1)
     """The run folder. For a config file or a recipe, the default is `runs/<its name>`."""
-    steps: int = Field(100, ge=1)
+    steps: Annotated[int, Role.MAY_CHANGE] = Field(100, ge=1)
     """Training steps. The data repeats, reshuffled, as often as it takes."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: Annotated[int, Role.FIXED, Role.WARMUP] = Field(0, ge=0, lt=2**63)
     """Decides the adapter's start, the order of the data and every sample."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, Role.WARMUP] = False
     """Bit-exact mode: runs repeat exactly, and the sampler's log-probs equal the learner's. It is somewhat slower."""
-    device: str = "auto"
+    device: Annotated[str, Role.MAY_CHANGE, Role.WARMUP] = "auto"
     """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Role.MAY_CHANGE, Role.WARMUP] = "auto"
     """`auto` is bfloat16 on CUDA, float16 on a card that lacks bfloat16, and float32 elsewhere. Trained weights always
     have float32 masters."""
-    remote_code: bool = False
+    remote_code: Annotated[bool, Role.MAY_CHANGE, Role.WARMUP] = False
     """Run the Python code that comes with the model. Set it only for a model whose code you trust."""
-    server: str | None = Field(None, pattern="^https?://")
+    server: Annotated[str | None, Role.MAY_CHANGE, Role.WARMUP] = Field(None, pattern="^https?://")
     """The URL of a `treadle serve` to sample and train on. The key is read from `TREADLE_API_KEY`."""
     data: DataConfig
-    chat: ChatConfig = ChatConfig()
-    environment: EnvironmentConfig = EnvironmentConfig()
-    sandbox: SandboxConfig = SandboxConfig()
-    warmup: WarmupConfig = WarmupConfig()
+    chat: Annotated[ChatConfig, Role.WARMUP] = ChatConfig()
+    environment: Annotated[EnvironmentConfig, Role.WARMUP_EVAL] = EnvironmentConfig()
+    sandbox: Annotated[SandboxConfig, Role.WARMUP_EVAL] = SandboxConfig()
+    warmup: Annotated[WarmupConfig, Role.FIXED] = WarmupConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
-    lora: LoraConfig = LoraConfig()
+    lora: Annotated[LoraConfig, Role.FIXED, Role.WARMUP] = LoraConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
-    eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    tracking: TrackingConfig = TrackingConfig()
+    eval: Annotated[EvalConfig, Role.MAY_CHANGE, Role.WARMUP_EVAL] = EvalConfig()
+    checkpoint: Annotated[CheckpointConfig, Role.MAY_CHANGE, Role.WARMUP] = CheckpointConfig()
+    tracking: Annotated[TrackingConfig, Role.MAY_CHANGE] = TrackingConfig()
     queue: QueueConfig = QueueConfig()
-    engine: EngineConfig = EngineConfig()
-    learner: LearnerConfig = LearnerConfig()
-    vllm: VllmConfig = VllmConfig()
-    cluster: ClusterConfig | None = None
+    engine: Annotated[EngineConfig, Role.MAY_CHANGE, Role.WARMUP] = EngineConfig()
+    learner: Annotated[LearnerConfig, Role.WARMUP] = LearnerConfig()
+    vllm: Annotated[VllmConfig, Role.MAY_CHANGE, Role.WARMUP] = VllmConfig()
+    cluster: Annotated[ClusterConfig | None, Role.MAY_CHANGE, Role.WARMUP] = None
 
     @property
     def group_size(self) -> int:
@@ -197,13 +187,11 @@ class Config(Settings):
         return self
 
     def _unused_in_sft(self) -> Iterator[str]:
-        unused = UNUSED_IN_SFT + (() if self.grades_evaluations else ONLY_FOR_GRADING)
-        for name in ("rollout", "queue", "eval"):
-            section = getattr(self, name)
-            for key, field in type(section).model_fields.items():
-                changed = getattr(section, key) != field.get_default(call_default_factory=True)
-                if changed and f"{name}.{key}".startswith(unused):
-                    yield f"{name}.{key}"
+        for key in keys_with(type(self), Role.RL_ONLY, *([] if self.grades_evaluations else [Role.GRADING])):
+            section, name = key.split(".")
+            settings = getattr(self, section)
+            if getattr(settings, name) != type(settings).model_fields[name].get_default(call_default_factory=True):
+                yield key
         if self.reward is not None and not self.data.eval:
             yield "reward without data.eval"
         if self.environment.kind not in (None, "tools") and not self.data.eval:

@@ -1,6 +1,6 @@
 """Turns the bytes of a text file into text, however it was saved."""
 
-import codecs
+import json
 import logging
 import re
 
@@ -17,14 +17,6 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed with gzip. Unpack it, or add .gz to its name.",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the data.",
 }
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 # Western text has an accent here and there; in Cyrillic or Asian code pages whole words are high bytes.
 _NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}")
 
@@ -34,7 +26,8 @@ def decode(data: bytes, name: str) -> str:
     for magic, kind in _NOT_TEXT.items():
         if data.startswith(magic):
             raise TreadleError(f"{name} is {kind}")
-    encoding = _encoding(data)
+    # By a byte-order mark, or by the zero bytes of wide text that begins in ASCII, as any data file does.
+    encoding = json.detect_encoding(data).removesuffix("-sig")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -51,17 +44,6 @@ def decode(data: bytes, name: str) -> str:
         line = text.count("\n", 0, position) + 1
         raise TreadleError(f"{name}, line {line}: found a NUL byte. The file is binary or damaged; export it again.")
     return text
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Data files begin in ASCII, so UTF-16 without a mark shows as alternating zero bytes.
-    zeros = [byte == 0 for byte in data[:4]]
-    if zeros == [False, True, False, True]:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False, True, False] else "utf-8"
 
 
 def _is_windows_1252(data: bytes) -> bool:

@@ -11,15 +11,14 @@ from torch import Tensor
 from treadle.engine.config import EngineConfig
 from treadle.engine.sequence import Request, Sequence
 from treadle.errors import Diverged, TreadleError, suggest
-from treadle.model.decoder import Decoder
-from treadle.model.hf.decoder import HfModel
 from treadle.model.lora import Adapter
-from treadle.model.weights import check_complete, checkpoint_views, clone_decoder, fill
+from treadle.model.protocol import LanguageModel
+from treadle.model.weights import check_complete, fill
 from treadle.ops import LowRank
 from treadle.runtime.device import choose_dtype
 from treadle.types import DEFAULT_ADAPTER, Weights
 
-D = TypeVar("D", Decoder, HfModel)
+D = TypeVar("D", bound=LanguageModel)
 
 FEWEST_PREFILL_TOKENS = 64
 
@@ -31,7 +30,7 @@ class BaseEngine(ABC, Generic[D]):
         self.decoder: D = decoder
         self._owns_decoder = False
         if config.dtype != "auto" and (dtype := choose_dtype(config.dtype, None)) != decoder.dtype:
-            self.decoder = clone_decoder(decoder, dtype)
+            self.decoder = decoder.clone(dtype)
         self.adapters: dict[str | None, dict[str, LowRank]] = {}
         self.versions: dict[str | None, int] = {None: 0, DEFAULT_ADAPTER: 0}
         self.computed_tokens = 0
@@ -96,13 +95,13 @@ class BaseEngine(ABC, Generic[D]):
         self._forget([name])
 
     def _take_whole(self, tensors: Mapping[str, Tensor]) -> None:
-        views = checkpoint_views(self.decoder)
+        views = self.decoder.checkpoint_views()
         check_complete(views, tensors, "The published model")
         if all(view.untyped_storage() is tensors[name].untyped_storage() for name, view in views.items()):
             return  # The learner trains these very weights.
         if not self._owns_decoder:
-            self.decoder, self._owns_decoder = clone_decoder(self.decoder), True
-        fill(checkpoint_views(self.decoder), tensors.items(), "The published model")
+            self.decoder, self._owns_decoder = self.decoder.clone(), True
+        fill(self.decoder.checkpoint_views(), tensors.items(), "The published model")
 
     def _append(self, drawn: Iterable[tuple[Sequence, int, float]]) -> None:
         for sequence, token, logprob in drawn:

@@ -7,9 +7,10 @@ import torch
 
 from treadle.engine.base import FEWEST_PREFILL_TOKENS, BaseEngine
 from treadle.engine.burst import MOST_STEPS, Burst, only_decodes
-from treadle.engine.cache.pages import PAGE_TOKENS, PagePool, pages_for
+from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
 from treadle.engine.cache.store import KvStore
 from treadle.engine.config import EngineConfig, prefill_chunk
+from treadle.engine.prefix_cache import PrefixCache
 from treadle.engine.runner import run_step
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Request, Sequence
@@ -25,9 +26,9 @@ class Engine(BaseEngine[Decoder]):
         super().__init__(model.decoder, config)
         self.decoder.prepare()
         self.store = KvStore(self.decoder, config, model.chat, lends)
-        self.pool = PagePool(self.store.pages)
+        self.cache = PrefixCache(self.store)
         prefill = prefill_chunk(config, is_card(self.decoder.device))
-        self.scheduler = Scheduler(self.pool, self.store, config.max_sequences, prefill)
+        self.scheduler = Scheduler(self.cache, config.max_sequences, prefill)
         self._context, self._lends, self._lent = model.chat.context, lends, lends
         self._most_pages = sys.maxsize  # Lowered for good whenever memory runs out.
         self.burst: Burst | None = None
@@ -50,13 +51,13 @@ class Engine(BaseEngine[Decoder]):
         if self._lent:  # Copies of the weights and the optimizer's state may have come since the last measure.
             self._lent = False
             self.store.measure()
-            self._use_pages(min(self.store.pages, self._most_pages))
+            self.cache.resize(min(self.store.pages, self._most_pages))
         try:
             self.check(request)
         except TreadleError as refusal:
             request.fail(refusal)
         else:
-            self._use_pages(max(self.pool.size, pages_for(request.max_length)))
+            self.cache.resize(max(self.cache.pool.size, pages_for(request.max_length)))
             self.scheduler.waiting.extend(request.sequences())
 
     @torch.inference_mode()
@@ -68,37 +69,30 @@ class Engine(BaseEngine[Decoder]):
             return
         drawn = run_step(self.decoder, self.store, self.adapters, work)
         for sequence, count in work:
-            self.scheduler.mark_computed(sequence, count)
+            self.cache.commit(sequence, count)
             self.computed_tokens += count
         self.counts["drawn"] += len(drawn)
         self._append(drawn)
         self._deliver([sequence for sequence, _ in work])
 
     def shrink(self) -> bool:
-        scheduler, pages, prefill = self.scheduler, self.pool.size, self.scheduler.prefill_tokens
+        scheduler, pages, prefill = self.scheduler, self.cache.pool.size, self.scheduler.prefill_tokens
         longest = max((pages_for(sequence.request.max_length) for sequence in self._sequences()), default=1)
         self._most_pages = min(pages, max(pages * 3 // 4, longest))
         scheduler.prefill_tokens = min(prefill, max(prefill // 2, FEWEST_PREFILL_TOKENS))
         for sequence in scheduler.running[::-1]:
             scheduler.restart(sequence)
-        self._empty_cache()
-        self._use_pages(self._most_pages)
+        self.cache.clear()
+        self.cache.resize(self._most_pages)
         return_memory(self.decoder.device)
         return (self._most_pages, scheduler.prefill_tokens) != (pages, prefill)
-
-    def _use_pages(self, pages: int) -> None:
-        self.pool.size = self.store.usable = pages
-
-    def _empty_cache(self) -> None:
-        self.pool = self.scheduler.pool = PagePool(self.pool.size)
-        self.store.release()
 
     def _run_burst(self, sequences: list[Sequence]) -> bool:
         if self.burst is None or self.burst.decoder is not self.decoder:  # The first whole model goes into a copy.
             self.burst = Burst(self.decoder, self.store, self.scheduler.max_sequences, self._context)
         # A sequence that ends keeps its place until the burst does, so bursts are short while others wait for one.
         steps = self.scheduler.make_room(sequences, MOST_STEPS // 4 if self.scheduler.waiting else MOST_STEPS)
-        self.store.reserve(self.pool.touched * PAGE_TOKENS)
+        self.store.reserve(self.cache.pool.touched * PAGE_TOKENS)
         if (drawn := self.burst.run(sequences, steps, self.adapters)) is None:
             return False
         for sequence, (tokens, logprobs) in zip(sequences, drawn, strict=True):
@@ -110,7 +104,7 @@ class Engine(BaseEngine[Decoder]):
                     if sequence.request.future.done() or sequence.finish_reason():
                         break
             count = len(sequence.tokens) - 1 - sequence.computed
-            self.scheduler.mark_computed(sequence, count)
+            self.cache.commit(sequence, count)
             self.computed_tokens += count
             self.counts.update(drawn=count, in_graphs=count * self.burst.graphs.enabled)
         self._deliver(sequences)
@@ -128,7 +122,7 @@ class Engine(BaseEngine[Decoder]):
 
     def _forget(self, adapters: list[str | None]) -> None:
         for name in adapters:
-            self.pool.forget(name)
+            self.cache.pool.forget(name)
         # An answer under way keeps its old keys and values. One not yet begun must not: its tokens would claim the
         # new version alone.
         for sequence in self.scheduler.running[::-1]:
@@ -138,7 +132,7 @@ class Engine(BaseEngine[Decoder]):
 
     def release_memory(self) -> None:
         if not self.busy:
-            self._empty_cache()
+            self.cache.clear()
             self._lent = self._lends
 
     def abort(self, error: BaseException) -> None:

@@ -14,7 +14,7 @@ from treadle.engine.sequence import Sequence
 from treadle.model.decoder import Decoder
 from treadle.model.layers.parts import Adapters, Batch
 from treadle.model.layers.routes import Router
-from treadle.model.weights import AnyDecoder
+from treadle.model.protocol import LanguageModel
 from treadle.ops import LowRank, Ops, Rotation, Span
 from treadle.runtime.device import upload
 
@@ -114,7 +114,7 @@ def _adapter_runs(work: Work, adapters: Mapping[str | None, Adapter]) -> Adapter
     return runs
 
 
-def score_prompt(decoder: AnyDecoder, sequence: Sequence, hidden: Tensor, adapter: Adapter | None) -> None:
+def score_prompt(decoder: LanguageModel, sequence: Sequence, hidden: Tensor, adapter: Adapter | None) -> None:
     scored = sequence.request.prompt_logprobs
     assert scored is not None
     targets = sequence.request.prompt[len(scored) : sequence.computed + len(hidden) + 1]

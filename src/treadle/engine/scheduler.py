@@ -8,11 +8,9 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Hashable
 
-import numpy as np
-
-from treadle.engine.cache.pages import PAGE_TOKENS, Match, PagePool, pages_for, slots_of
-from treadle.engine.cache.store import KvStore
+from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
 from treadle.engine.forecast import Demand, Forecast, Growth
+from treadle.engine.prefix_cache import PrefixCache
 from treadle.engine.sequence import Sequence
 
 Work = list[tuple[Sequence, int]]
@@ -22,8 +20,8 @@ WORTH_WAITING = 8  # Tokens in common that make a sequence wait a step for anoth
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, store: KvStore, max_sequences: int, prefill_tokens: int) -> None:
-        self.pool, self._store, self.max_sequences, self.prefill_tokens = pool, store, max_sequences, prefill_tokens
+    def __init__(self, cache: PrefixCache, max_sequences: int, prefill_tokens: int) -> None:
+        self.cache, self.max_sequences, self.prefill_tokens = cache, max_sequences, prefill_tokens
         self.forecast = Forecast()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -36,16 +34,16 @@ class Scheduler:
         while len(work) < len(self.running):
             sequence = self.running[len(work)]
             count = max(1, min(len(sequence.tokens) - sequence.computed, budget))
-            if pages_for(sequence.computed + count) - len(sequence.pages) > self.pool.available:
+            if pages_for(sequence.computed + count) - len(sequence.pages) > self.cache.pool.available:
                 self.preemptions += 1
                 self.restart(self.running[-1])
                 continue
-            self._grow(sequence, sequence.computed + count)
+            self.cache.grow(sequence, sequence.computed + count)
             work.append((sequence, count))
             budget -= count - 1
         if self.preemptions == preemptions:
             self._admit(work, budget)
-        self._store.finish_copies()
+        self.cache.store.finish_copies()
         return work
 
     def make_room(self, sequences: list[Sequence], steps: int) -> list[int]:
@@ -54,26 +52,16 @@ class Scheduler:
         ends = [sequence.computed + count for sequence, count in zip(sequences, counts, strict=True)]
         if (
             sum(max(pages_for(end) - len(s.pages), 0) for s, end in zip(sequences, ends, strict=True))
-            > self.pool.available
+            > self.cache.pool.available
         ):
             return [1] * len(sequences)
         for sequence, end in zip(sequences, ends, strict=True):
-            self._grow(sequence, end)
+            self.cache.grow(sequence, end)
         return counts
-
-    def mark_computed(self, sequence: Sequence, count: int) -> None:
-        """Records that `count` more tokens are in the cache, where other sequences can now find them."""
-        end = sequence.computed + count
-        while sequence.computed < end:
-            page = sequence.computed // PAGE_TOKENS
-            stop = min(end, (page + 1) * PAGE_TOKENS)
-            self.pool.write(sequence.pages[page], sequence.tokens[sequence.computed : stop])
-            sequence.computed = stop
 
     def remove(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.pool.release(sequence.pages)
-        sequence.hold([])
+        self.cache.release(sequence)
 
     def restart(self, sequence: Sequence) -> None:
         """Takes a sequence's pages away. It keeps its tokens, and is first in line to compute them again."""
@@ -93,7 +81,7 @@ class Scheduler:
             sequence = self.waiting.popleft()
             if sequence.request.future.done():
                 continue
-            match = self._match(sequence)
+            match = self.cache.match(sequence)
             upcoming = self._next_tokens(sequence, match.length)
             remaining = len(sequence.tokens) - match.length
             if remaining > 1 and upcoming in being_read:
@@ -103,50 +91,17 @@ class Scheduler:
             demand = demand or self.forecast.demand([_growth(each, _own_pages(each)) for each in self.running])
             # The forecast may count on pages that others free. A spare one for each keeps the next steps safe too.
             later = demand.add(_growth(sequence, pages_for(len(sequence.tokens)) - len(match.pages)))
-            if self.running and needed + owed + max(later, len(self.running)) > self.pool.available:
+            if self.running and needed + owed + max(later, len(self.running)) > self.cache.pool.available:
                 deferred.append(sequence)
                 break
             count = min(remaining, budget)
-            self._start(sequence, match, count)
+            self.cache.fork(sequence, match, count)
+            self.running.append(sequence)
             work.append((sequence, count))
             being_read.add(upcoming)
             owed += pages_for(len(sequence.tokens)) - len(sequence.pages)
             budget -= count - 1
         self.waiting.extendleft(reversed(deferred))
-
-    def _match(self, sequence: Sequence) -> Match:
-        tokens = sequence.reusable_tokens()
-        while True:
-            match = self.pool.match(sequence.request.cache_key, tokens)
-            known = min(match.length, len(sequence.routes))
-            if self._store.routes is None or not known:
-                return match
-            # The same tokens through other experts are another prefix.
-            cached = self._store.routes[slots_of([*match.pages, *filter(None, [match.partial])])[:known]]
-            differing = np.flatnonzero((cached != np.array(sequence.routes[:known])).any((1, 2)))
-            if not len(differing):
-                return match
-            tokens = tokens[: differing[0]]
-
-    def _start(self, sequence: Sequence, match: Match, count: int) -> None:
-        self.pool.share(match.pages)
-        sequence.hold(list(match.pages))
-        self._grow(sequence, match.length + count)
-        if match.partial is not None:
-            # Growing may have evicted the source, but nothing writes to a page before this copy.
-            target, tokens = sequence.pages[len(match.pages)], match.length - sequence.computed
-            self._store.copy_slots(match.partial.index * PAGE_TOKENS, target.index * PAGE_TOKENS, tokens)
-            self.mark_computed(sequence, tokens)
-        if self._store.routes is not None:
-            sequence.routes += list(self._store.routes[sequence.slots[len(sequence.routes) : match.length]])
-        if not sequence.logprobs:
-            sequence.cached_tokens = match.length
-        self.running.append(sequence)
-
-    def _grow(self, sequence: Sequence, tokens: int) -> None:
-        pages = sequence.pages
-        for _ in range(pages_for(tokens) - len(pages)):
-            pages.append(self.pool.allocate(pages[-1] if pages else self.pool.root(sequence.request.cache_key)))
 
     @staticmethod
     def _next_tokens(sequence: Sequence, start: int) -> Hashable:

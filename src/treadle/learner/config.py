@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from treadle.types import AdamStep
-from treadle.types.settings import Settings
+from treadle.types.settings import Role, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -14,10 +14,10 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class LearnerConfig(Settings):
     """How a batch is cut up. These change speed and memory, never the gradient."""
 
-    token_budget: int | None = Field(None, ge=1)
+    token_budget: Annotated[int | None, Role.MAY_CHANGE] = Field(None, ge=1)
     """The most tokens in a micro-batch, a shared prefix counting once. A longer row goes alone. The default is
     as many as are useful and fit."""
-    recompute: bool | Literal["auto"] = "auto"
+    recompute: Annotated[bool | Literal["auto"], Role.MAY_CHANGE] = "auto"
     """Recompute each layer's activations in the backward pass: far less memory, and about half as much time again.
     `auto` does it for the passes that would not fit otherwise."""
     replay_routes: bool = True

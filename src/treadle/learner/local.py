@@ -17,7 +17,6 @@ from treadle.learner.policy import Policy
 from treadle.learner.saving import load_policy, save_policy
 from treadle.learner.stems import Work, plan_work
 from treadle.model.config import LoraConfig
-from treadle.model.hf.decoder import HfModel
 from treadle.model.loading import Model
 from treadle.model.policy_files import read_manifest
 from treadle.runtime.device import (
@@ -169,9 +168,9 @@ class LocalLearner:
         return cost.limits(self._config, memory // 2)
 
     def _plan(self, rows: Sequence[Row], budget: int) -> Work:
-        if isinstance(self._base, HfModel) and not self._base.arch.trees:
+        if not self._base.shares_prefixes:
             return Work(pack_apart(rows, budget))
-        return plan_work(rows, budget, holds=not isinstance(self._base, HfModel))
+        return plan_work(rows, budget, holds=self._base.paged)
 
     def _make_passes(
         self, work: Work, policy: Policy | None, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float

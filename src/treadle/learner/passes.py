@@ -10,10 +10,10 @@ from torch import Tensor
 
 from treadle.learner.packing import Pack
 from treadle.learner.policy import Policy
-from treadle.learner.scoring import Computed, compute_stem, score_pack
+from treadle.learner.scoring import run_pack, score_pack
 from treadle.learner.stems import Stem, Work
 from treadle.model.layers.routes import RouteCounts, routing_metrics
-from treadle.model.weights import AnyDecoder
+from treadle.model.protocol import Computed, LanguageModel
 from treadle.runtime.device import make_current, on_device_thread, repeatable_sums
 from treadle.types import Loss, PassResult, Row
 
@@ -22,7 +22,7 @@ Held = tuple[Computed, ...]
 
 class Passes:
     def __init__(
-        self, policy: Policy | AnyDecoder, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float = 1.0
+        self, policy: Policy | LanguageModel, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float = 1.0
     ) -> None:
         """A pass with more than `kept` tokens in memory is recomputed. Gradients come out times `scale`."""
         self._policy, self._rows, self._loss, self._kept, self._scale = policy, rows, loss, kept, scale
@@ -86,9 +86,9 @@ class Passes:
     def _begin(self, stem: Stem, held: Held) -> Computed:
         with self._computing():
             recompute = self._count(stem.pack, stem.work.most_tokens())
-            computed, counts = compute_stem(self._policy, stem.pack, self._rows, recompute, held)
-        self._counts += filter(None, [counts])
-        return computed
+            output = run_pack(self._policy, stem.pack, self._rows, recompute, held, is_stem=True)
+        self._counts += filter(None, [output.routes])
+        return output.computed
 
     @on_device_thread
     def _finish(self, computed: Computed, gathering: Computed) -> None:

@@ -12,7 +12,8 @@ from treadle.learner.optimizer import MasterAdamW
 from treadle.model.config import LoraConfig
 from treadle.model.lora import Adapter
 from treadle.model.peft_files import read_peft
-from treadle.model.weights import AnyDecoder, Substitute, checkpoint_views, clone_decoder, fill
+from treadle.model.protocol import LanguageModel, Substitute
+from treadle.model.weights import fill
 
 VALUE_HEAD = "value_head.weight"
 
@@ -20,11 +21,11 @@ VALUE_HEAD = "value_head.weight"
 class Policy:
     def __init__(
         self,
-        base: AnyDecoder,
+        base: LanguageModel,
         lora: LoraConfig,
         seed: int,
         value_head: bool,
-        clone: Callable[[AnyDecoder], AnyDecoder] = clone_decoder,
+        clone: Callable[[LanguageModel], LanguageModel] = lambda base: base.clone(),
         optimizer: type[MasterAdamW] = MasterAdamW,
     ) -> None:
         self.lora = lora
@@ -41,7 +42,7 @@ class Policy:
 
     def views(self, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
         """The policy's tensors, or their stand-ins, under the names that the outside world knows."""
-        return self.adapter.peft_views(of) if self.adapter else checkpoint_views(self.decoder, of)
+        return self.adapter.peft_views(of) if self.adapter else self.decoder.checkpoint_views(of)
 
     def all_views(self, of: Substitute) -> dict[str, Tensor]:
         """The same with the value head, which is saved but never published."""

@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 PROBE_PROMPT, PROBE_ANSWER = 24, 4
 
 
-def audit_ledger(ledger: dict[str, int]) -> Metrics:
+def audit_ledger(ledger: dict[str, int], trained: int) -> Metrics:
+    """`trained` is the trainer's own count, of the episodes that reached it. The ledger goes by the queue's records."""
+    if ledger["trained"] != trained:
+        raise TreadleError(f"The trainer has trained on {trained} episodes, which the queue's ledger denies: {ledger}")
     dropped = sum(count for key, count in ledger.items() if key.startswith("dropped/"))
     if ledger["started"] != ledger["trained"] + dropped + ledger["pending"]:
         raise TreadleError(f"The queue's ledger does not add up, so episodes were lost or counted twice: {ledger}")

@@ -2,22 +2,24 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 from treadle.config.loading import ConfigSource, load_config
 from treadle.config.run import Config
 from treadle.errors import LearnerLost
+from treadle.loop.callbacks.base import RunState
+from treadle.loop.callbacks.checkpoints import Checkpointer
 from treadle.loop.callbacks.display import Display
 from treadle.loop.callbacks.evaluation import Evaluator
 from treadle.loop.callbacks.tracking import Trackers, check_trackers
 from treadle.loop.stopwatch import Stopwatch
 from treadle.monitor.metrics import Metrics
-from treadle.queue.opening import trainer_link
 from treadle.queue.sqlite import SqliteQueue
-from treadle.run.assembly import close_or_warn, make_algorithm, restore_policy, teaching
+from treadle.queue.store import RunStore
+from treadle.run.assembly import closed_with, make_algorithm, restore_policy, teaching
 from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs
@@ -142,16 +144,13 @@ def _train_from(
     from treadle.loop.workers import run_workers
     from treadle.planning import summary
     from treadle.planning.applying import plan_cluster, with_episodes_cut
-    from treadle.producers.feed import Feed
+    from treadle.producers.opening import open_feed
 
-    rollout, algorithm = config.rollout, make_algorithm(config)
+    algorithm = make_algorithm(config)
     with contextlib.ExitStack() as stack:
-
-        def closing(worker: _Closes) -> _Closes:
-            stack.callback(close_or_warn, worker.close)
-            return worker
-
-        workers = closing(run_workers(config, inputs.chat, plan, value_head=value_head or algorithm.needs_value_head))
+        workers = closed_with(
+            stack, run_workers(config, inputs.chat, plan, value_head=value_head or algorithm.needs_value_head)
+        )
         sampler, learner = workers.sampler, workers.learner
         plan = plan_cluster(config, inputs, workers.hardware) if workers.cluster else plan
         playing, inputs = with_episodes_cut(config, inputs, plan)
@@ -163,40 +162,24 @@ def _train_from(
 
         prepare_folder(folder, config, inputs.digest, start)  # Only now that all of the above has worked.
         folder.write_device(workers.hardware | {"plan": plan and summary.record(plan)})
-        queue = closing(SqliteQueue(folder.queue_path, config.queue.capacity))
-        crew = None
-        if workers.cluster and workers.cluster.plan.environments:
-            from treadle.producers.on_cluster import EnvironmentWorkers
-
-            crew = closing(EnvironmentWorkers(playing, workers.cluster, cast(Any, sampler), queue))
-        defaults = config.model, config.group_size, rollout.temperature
-        link = crew.link if crew else closing(trainer_link(config.queue, queue, *defaults))
-        background = closing(LoopThread("evaluation"))
-        trackers = closing(Trackers(config, folder))
+        queue = closed_with(stack, SqliteQueue(folder.queue_path, config.queue.capacity))
+        store, background = RunStore(queue), closed_with(stack, LoopThread("evaluation"))
+        state = RunState(metrics=folder.metrics, background=background, finished=start)
+        state.callbacks += [
+            Checkpointer(config, folder, learner, store, state),
+            Evaluator(config, folder, inputs, sampler, learner, state),
+            display,
+            closed_with(stack, Trackers(config, folder)),
+        ]
         display.start(start, config.steps, folder.metrics.read())
         Trainer(
             config=config,
-            folder=folder,
             algorithm=algorithm,
-            sampler=sampler,
-            learner=learner,
+            workers=workers,
             reference=reference,
             teacher=teacher,
-            queue=queue,
-            feed=closing(Feed(playing, inputs, queue, link, sampler, start, crew)),
-            examiner=Evaluator(config, folder, inputs, sampler, learner, background),
-            background=background,
-            dtype=workers.dtype,
-            usage=workers.usage,
-            reports=(display.update, trackers.add),
-            stopwatch=closing(Profiler(config, folder, start)) if profile else Stopwatch(),
-            finished=start,
+            store=store,
+            feed=open_feed(stack, playing, inputs, workers, queue, start),
+            stopwatch=closed_with(stack, Profiler(config, folder, start)) if profile else Stopwatch(),
+            state=state,
         ).run()
-
-
-class _Closable(Protocol):
-    @property
-    def close(self) -> Callable[[], None]: ...
-
-
-_Closes = TypeVar("_Closes", bound=_Closable)

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from treadle.chat import Chat
@@ -18,15 +17,14 @@ from treadle.errors import TreadleError
 from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
 from treadle.loop.update import learn
-from treadle.model.decoder import Decoder
 from treadle.monitor.metrics import Metrics
 from treadle.queue.database import Database
 from treadle.queue.records import read_group
 from treadle.rollout.environment import PromptEnvironment
-from treadle.rollout.episode import Player
 from treadle.run.assembly import make_algorithm, restore_policy, teaching
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs
+from treadle.run.sources import Source
 from treadle.run.targets import ON_THIS_MACHINE
 from treadle.run.teacher import Teacher, teacher_metrics
 from treadle.runtime.environ import DETERMINISTIC, with_variables
@@ -86,8 +84,7 @@ def before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> I
     with with_variables(DETERMINISTIC if config.deterministic else {}):
         setup = Setup.of(config, config.lora.rank)
         model = setup.load_model(chat := setup.open_chat())
-        if isinstance(model.decoder, Decoder):
-            model.decoder.prepare()  # As the sampler would have, which changes how the learner's products round.
+        model.decoder.prepare()  # As the sampler would have, which changes how the learner's products round.
         planned = folder.planned_pass_tokens(str(model.decoder.device))
 
         def new_learner(own: LearnerConfig) -> LocalLearner:
@@ -163,5 +160,5 @@ def _trajectories(folder: RunFolder, groups: list[int]) -> list[Trajectory]:
 
 def _without_data(config: Config, chat: Chat) -> Inputs:
     """Enough to load a teacher, whose scores are not stored. The data and the reward may be long gone."""
-    player = partial(Player.from_config, config.rollout, PromptEnvironment)
-    return Inputs(chat, [Task("?")], None, player, {}, PromptEnvironment, Demonstrator(chat), [], [])
+    source = Source([Task("?")], None, PromptEnvironment)
+    return Inputs(chat, [source], config.rollout, {}, PromptEnvironment, Demonstrator(chat), [], [])

@@ -10,7 +10,7 @@ from treadle.algorithms.algorithm import Algorithm, UpdatePlan
 from treadle.algorithms.losses import LOG_RATIO_LIMIT
 from treadle.errors import Diverged, GradientNotFinite
 from treadle.monitor.metrics import Metrics
-from treadle.queue.sqlite import SqliteQueue
+from treadle.queue.store import RunStore
 from treadle.types import AdamStep, Learner, PassResult, Row, Trajectory
 
 Scored = dict[int, tuple[np.ndarray, np.ndarray]]
@@ -20,7 +20,7 @@ Scored = dict[int, tuple[np.ndarray, np.ndarray]]
 def learn(
     learner: Learner,
     algorithm: Algorithm,
-    queue: SqliteQueue | None,
+    store: RunStore | None,
     trajectories: list[Trajectory],
     *,
     version: int,
@@ -31,12 +31,12 @@ def learn(
 ) -> Metrics:
     """Makes the step's updates, and measures how far the learner's log-probs were from the sampler's.
 
-    The queue, if there is one, is told what became of each trajectory.
+    The store, if there is one, is told what became of each trajectory.
     """
     plan = algorithm.plan(learner, trajectories, seed=version, reference=reference, teacher_logprobs=teacher_logprobs)
-    if queue:
+    if store:
         pairs = zip(trajectories, plan.rows, strict=True)
-        queue.settle({t: (_mean_advantage(row), algorithm.left_out(t)) for t, row in pairs})
+        store.settle({t: (_mean_advantage(row), algorithm.left_out(t)) for t, row in pairs})
     scored, computed = _scored(*plan.before) if plan.before else {}, plan.computed_tokens
     results: list[PassResult] = []
     norms: list[float] = []

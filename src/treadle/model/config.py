@@ -1,10 +1,10 @@
 """Settings of a LoRA adapter."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from treadle.types.settings import Settings
+from treadle.types.settings import PathTo, Settings
 
 Target = Literal[
     "attention",
@@ -33,8 +33,13 @@ class LoraConfig(Settings):
     """The layers to adapt: `attention`, `mlp` (dense layers only), `experts`, `lm_head`, or single projections such
     as `q_proj`. A router is never adapted."""
 
-    init: str | None = None
+    init: Annotated[str | None, PathTo.ADAPTER] = None
     """A PEFT adapter's folder to start from. It must have this rank, alpha and targets."""
 
     def modules(self) -> set[str]:
         return {module for target in self.targets for module in TARGET_GROUPS.get(target, (target,))}
+
+
+def target_of(module: str) -> str:
+    """What `lora.targets` calls the layer with this checkpoint name."""
+    return "experts" if ".experts" in module else module.rpartition(".")[2]

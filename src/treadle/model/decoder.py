@@ -3,76 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from treadle.model.config import LoraConfig, target_of
 from treadle.model.families.architecture import Architecture
-from treadle.model.layers.experts import Experts, ExpertStack
-from treadle.model.layers.parts import Adapters, Batch, Norm, Projection
-from treadle.ops import LowRank, Ops, Rotation
-
-
-class Attention(nn.Module):
-    def __init__(self, arch: Architecture, ops: Ops, name: str, layer: int) -> None:
-        super().__init__()
-        self.arch, self.ops, self.layer = arch, ops, layer
-        q_width, kv_width = arch.heads * arch.head_width, arch.kv_heads * arch.head_width
-        parts = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self.qkv = Projection(ops, arch.width, parts, arch.qkv_bias)
-        self.out = Projection(ops, q_width, {f"{name}.o_proj": arch.width}, arch.out_bias)
-        if kind := arch.family.qk_norm:
-            self.q_norm = Norm(ops, f"{name}.q_norm", arch.head_width if kind == "head" else q_width, arch.norm_eps)
-            self.k_norm = Norm(ops, f"{name}.k_norm", arch.head_width if kind == "head" else kv_width, arch.norm_eps)
-
-    def forward(self, x_TD: Tensor, norm: Norm, rotation: Rotation, batch: Batch) -> Tensor:
-        arch = self.arch
-        qkv = self.qkv(x_TD, batch.adapters, norm).view(len(x_TD), -1, arch.head_width)
-        q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], 1)
-        if arch.family.qk_norm == "head":
-            q, k = self.q_norm(q), self.k_norm(k)
-        elif arch.family.qk_norm == "all":
-            q, k = self.q_norm(q.flatten(1)).view_as(q), self.k_norm(k.flatten(1)).view_as(k)
-        if arch.qkv_limit is not None:
-            q, k, v = (x.clamp(-arch.qkv_limit, arch.qkv_limit) for x in (q, k, v))
-        attended = batch.attend(self.layer, q, k, v, rotation)
-        return self.out(attended.flatten(1), batch.adapters)
-
-
-class Mlp(nn.Module):
-    def __init__(self, arch: Architecture, ops: Ops, name: str) -> None:
-        super().__init__()
-        self.ops = ops
-        parts = {f"{name}.gate_proj": arch.mlp_width, f"{name}.up_proj": arch.mlp_width}
-        self.gate_up = Projection(ops, arch.width, parts, arch.mlp_bias)
-        self.down = Projection(ops, arch.mlp_width, {f"{name}.down_proj": arch.width}, arch.mlp_bias)
-
-    def forward(self, x_TD: Tensor, norm: Norm, batch: Batch) -> Tensor:
-        return self.down(self.gate_up(x_TD, batch.adapters, norm), batch.adapters, self.ops.swiglu)
-
-
-class Layer(nn.Module):
-    def __init__(self, arch: Architecture, ops: Ops, index: int) -> None:
-        super().__init__()
-        name = f"model.layers.{index}"
-        self.residual_scale = arch.residual_scale
-        self.attention_norm = Norm(ops, f"{name}.input_layernorm", arch.width, arch.norm_eps)
-        self.attention = Attention(arch, ops, f"{name}.self_attn", index)
-        self.mlp_norm = Norm(ops, f"{name}.post_attention_layernorm", arch.width, arch.norm_eps)
-        self.mlp = Experts(arch, ops, index) if index in arch.expert_layers else Mlp(arch, ops, f"{name}.mlp")
-
-    def forward(self, x_TD: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
-        x_TD = x_TD + _scaled(self.attention(x_TD, self.attention_norm, rotation, batch), self.residual_scale)
-        return x_TD + _scaled(self.mlp(x_TD, self.mlp_norm, batch), self.residual_scale)
-
-
-def _scaled(x: Tensor, scale: float) -> Tensor:
-    return x if scale == 1 else x * scale
+from treadle.model.layers.experts import ExpertStack
+from treadle.model.layers.layer import Layer, scaled
+from treadle.model.layers.parts import Adapters, Batch, KvState, Norm, Projection, Weighted
+from treadle.model.layers.routes import Router, routes_in_tree
+from treadle.model.protocol import Computed, Substitute, TreeBatch, TreeOutput
+from treadle.ops import LowRank, Ops, Rotation, choose_ops
+from treadle.runtime.device import make_current, upload
 
 
 class Decoder(nn.Module):
+    """A `LanguageModel` of one of the families in `treadle.model.families.table`."""
+
+    paged = shares_prefixes = True
     frequencies: Tensor
 
     def __init__(self, arch: Architecture, ops: Ops, dtype: torch.dtype) -> None:
@@ -82,13 +34,13 @@ class Decoder(nn.Module):
         with torch.device("meta"):
             self.embedding = nn.Parameter(torch.empty(arch.embedding_rows, arch.width))
             self.layers = nn.ModuleList(Layer(arch, ops, index) for index in range(arch.layers))
-            self.norm = Norm(ops, "model.norm", arch.width, arch.norm_eps)
-            self.head = Projection(ops, arch.width, {"lm_head": arch.embedding_rows})
+            self.norm = Norm(ops, arch.family.weights.final_norm, arch.width, arch.norm_eps)
+            self.head = Projection(ops, arch.width, {arch.family.weights.head: arch.embedding_rows})
         self.requires_grad_(False).to(dtype)
         if arch.tied:
             self.head.weight = self.embedding
 
-    def materialize(self, device: torch.device) -> Decoder:
+    def materialize(self, device: torch.device) -> Self:
         """Gives the weights memory, unset, for a loader to fill."""
         self.to_empty(device=device)
         if self.arch.tied:
@@ -98,9 +50,9 @@ class Decoder(nn.Module):
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Tensor:
         """Every token's last hidden state. With `recompute`, only each layer's input is kept for the backward pass."""
-        x_TD = _scaled(F.embedding(batch.tokens, self.embedding), self.arch.embedding_scale)
+        x_TD = scaled(F.embedding(batch.tokens, self.embedding), self.arch.embedding_scale)
         angles = batch.positions[:, None, None] * self.frequencies
-        cos, sin = (_scaled(wave, self.arch.rope_scale).to(self.dtype) for wave in self.ops.waves(angles))
+        cos, sin = (scaled(wave, self.arch.rope_scale).to(self.dtype) for wave in self.ops.waves(angles))
         rotation = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         for layer in self.layers:
             inputs = x_TD, rotation, batch
@@ -110,10 +62,73 @@ class Decoder(nn.Module):
     def trainable(self) -> dict[str, nn.Parameter]:
         return dict(self.named_parameters())
 
+    @property
+    def states(self) -> list[KvState]:
+        """What each layer keeps of earlier tokens."""
+        return [layer.mixer.state for layer in self.modules() if isinstance(layer, Layer)]
+
+    def run_tree(self, batch: TreeBatch) -> TreeOutput:
+        arch, ops, device, tree = self.arch, self.ops, self.device, batch.tree
+        plans = {window: ops.tree_attention(tree, window, arch.attention_scale, device) for window in {*arch.windows}}
+        kept: list[tuple[Tensor, Tensor]] | None = [] if batch.is_stem else None
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
+            q, k = ops.rope(q, *rotation), ops.rope(k, *rotation)
+            if kept is not None:
+                v = v.contiguous()  # As a view, it would keep the whole fused projection alive.
+                kept.append((k, v))
+            if batch.held:
+                k = torch.cat([*(each.keys[layer] for each in batch.held), k])
+                v = torch.cat([*(each.values[layer] for each in batch.held), v])
+            return plans[arch.windows[layer]](q, k, v)
+
+        router = Router(arch, device, routes_in_tree(tree, batch.rows, batch.paths) if arch.experts else None)
+        tokens = Batch(
+            tokens=upload(batch.tokens, device),
+            positions=upload(tree.positions[tree.held :], device),
+            attend=attend,
+            route=router,
+            adapters=[(slice(None), batch.updates)] if batch.updates else (),
+        )
+        states = self(tokens, recompute=batch.recompute)
+        computed = Computed([k for k, _ in kept or ()], [v for _, v in kept or ()], states)
+        kept = None  # A recomputed layer adds nothing, and the graph must not hold its own outputs.
+        return TreeOutput(computed, batch.paths, router.counts() if arch.expert_layers else None)
+
+    def checkpoint_views(self, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
+        views = {f"{self.arch.family.weights.embedding}.weight": of(self.embedding)}
+        for module in self.modules():
+            if isinstance(module, Norm):
+                views[f"{module.name}.weight"] = of(module.weight)
+            elif isinstance(module, ExpertStack):
+                views |= module.checkpoint_views(of(module.weight))
+            elif isinstance(module, Projection) and module.weight is not self.embedding:
+                for kind, parameter in module.named_parameters():
+                    fused = of(parameter)
+                    views |= {f"{name}.{kind}": fused[columns] for name, columns in module.columns().items()}
+        return views
+
+    def adaptable(self) -> list[Weighted]:
+        return [layer for layer in self.modules() if isinstance(layer, Weighted)]
+
+    def targeted(self, config: LoraConfig) -> set[str]:
+        return {name for layer in self.adaptable() for name in layer.columns() if target_of(name) in config.modules()}
+
+    def untie_head(self) -> None:
+        self.head.weight = nn.Parameter(self.head.weight.clone(), requires_grad=False)
+
     def prepare(self) -> None:
-        """Promises that the frozen weights will not change, so that the operators may keep them in a quicker form."""
-        layers = (module for module in self.modules() if isinstance(module, Projection | ExpertStack))
-        self.ops.prepare([layer.weight for layer in layers if not layer.weight.requires_grad])
+        for layer in self.adaptable():
+            layer.freeze()
+
+    def clone(self, dtype: torch.dtype | None = None) -> Self:
+        ops = self.ops
+        if dtype and type(ops) is not Ops:
+            make_current(self.device)
+            ops = choose_ops(self.device, dtype, self.arch.sizes, exact=ops.exact)
+        twin = type(self)(self.arch, ops, dtype or self.dtype).materialize(self.device)
+        twin.load_state_dict(self.state_dict())
+        return twin
 
     def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
         """Logits before `arch.logit_scale`, which callers fold into their temperature."""
@@ -122,7 +137,6 @@ class Decoder(nn.Module):
     def logprobs(
         self, hidden_TD: Tensor, targets_T: Tensor, temperature_T: Tensor, adapter: Mapping[str, LowRank] | None
     ) -> tuple[Tensor, Tensor]:
-        """Each target's log-prob and each position's entropy, without ever holding tokens x vocabulary."""
         inputs = hidden_TD, targets_T, self.arch.logit_scale / temperature_T
         adapters = [(slice(None), adapter)] if adapter and self.head.name in adapter else []
         frozen = None if adapters or self.head.weight.requires_grad else self.head.weight[: self.arch.vocab]

@@ -11,7 +11,8 @@ from treadle.errors import TreadleError
 from treadle.model.decoder import Decoder
 from treadle.model.families.architecture import Unsupported, read_architecture
 from treadle.model.hf.loading import load_wrapped
-from treadle.model.weights import AnyDecoder, checkpoint_views, fill, read_tensors
+from treadle.model.protocol import LanguageModel
+from treadle.model.weights import fill, read_tensors
 from treadle.ops import Ops, choose_ops
 from treadle.runtime.device import card_of, choose_device, choose_dtype, explain_out_of_memory, on_device_thread
 from treadle.runtime.hub import model_folder, read_json, weight_files
@@ -24,7 +25,7 @@ class Model:
     """A loaded model. Its weights never change, so samplers and learners can share it."""
 
     chat: Chat
-    decoder: AnyDecoder
+    decoder: LanguageModel
 
 
 @on_device_thread
@@ -51,7 +52,7 @@ def load_model(
             log.warning("%s runs through transformers, which is slower%s. %s", chat.model, routes, reason)
             return Model(chat, load_wrapped(chat, place, precision))
         decoder = empty_decoder(chat, place, precision, plain=plain, exact=deterministic)
-        fill(checkpoint_views(decoder.materialize(place)), checkpoint_tensors(chat, decoder), chat.model)
+        fill(decoder.materialize(place).checkpoint_views(), checkpoint_tensors(chat, decoder), chat.model)
     return Model(chat, decoder)
 
 
@@ -77,7 +78,7 @@ def empty_decoder(
 
 
 def checkpoint_tensors(chat: Chat, decoder: Decoder) -> Iterator[tuple[str, torch.Tensor]]:
-    # Old checkpoints store RoPE's frequencies, and some store a tied head twice.
-    redundant = ("rotary_emb.inv_freq", "lm_head.weight") if decoder.arch.tied else ("rotary_emb.inv_freq",)
+    names = decoder.arch.family.weights
+    redundant = (*names.ignored, f"{names.head}.weight") if decoder.arch.tied else names.ignored  # Some store it twice.
     files = weight_files(model_folder(chat.model, weights=True))
     return ((name, tensor) for name, tensor in read_tensors(files) if not name.endswith(redundant))

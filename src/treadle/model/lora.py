@@ -8,19 +8,13 @@ import torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.model.config import LoraConfig
-from treadle.model.hf.decoder import HfModel
-from treadle.model.hf.linears import Linear, choose_linears
+from treadle.model.config import LoraConfig, target_of
 from treadle.model.layers.experts import ExpertStack
-from treadle.model.layers.parts import Projection
-from treadle.model.weights import AnyDecoder, Substitute, fill
+from treadle.model.protocol import LanguageModel, Substitute
+from treadle.model.weights import fill
 from treadle.ops import LowRank
 
 PEFT_PREFIX = "base_model.model."
-
-
-def target_of(module: str) -> str:
-    return "experts" if ".experts" in module else module.rpartition(".")[2]
 
 
 def peft_rank(tensors: Mapping[str, Tensor], experts: int) -> int:
@@ -30,28 +24,16 @@ def peft_rank(tensors: Mapping[str, Tensor], experts: int) -> int:
     raise TreadleError("The adapter holds no LoRA weights.")
 
 
-def _adaptable(decoder: AnyDecoder) -> list[Projection | ExpertStack | Linear]:
-    if isinstance(decoder, HfModel):
-        return list(decoder.linears.values())
-    return [layer for layer in decoder.modules() if isinstance(layer, Projection | ExpertStack)]
-
-
-def _targeted(decoder: AnyDecoder, config: LoraConfig) -> set[str]:
-    if isinstance(decoder, HfModel):
-        return choose_linears(decoder.linears, config)
-    return {name for layer in _adaptable(decoder) for name in layer.columns() if target_of(name) in config.modules()}
-
-
 class Adapter:
     """Low-rank updates by projection name. It never touches the decoder, so any number can share one."""
 
     def __init__(
-        self, decoder: AnyDecoder, rank: int, alpha: float, adapts: Callable[[str], bool], dtype: torch.dtype
+        self, decoder: LanguageModel, rank: int, alpha: float, adapts: Callable[[str], bool], dtype: torch.dtype
     ) -> None:
         self.rank, self.alpha = rank, alpha
         self.updates: dict[str, LowRank] = {}
         self._modules: dict[str, list[str]] = {}
-        for layer in _adaptable(decoder):
+        for layer in decoder.adaptable():
             if columns := {name: span for name, span in layer.columns().items() if adapts(name)}:
                 # Experts' factors lie side by side, as PEFT has them: each expert has `rank` of its own.
                 width = rank * (len(layer.weight) if isinstance(layer, ExpertStack) else 1)
@@ -61,11 +43,11 @@ class Adapter:
                 self._modules[layer.name] = list(columns)
 
     @classmethod
-    def fresh(cls, decoder: AnyDecoder, config: LoraConfig, seed: int) -> Adapter:
+    def fresh(cls, decoder: LanguageModel, config: LoraConfig, seed: int) -> Adapter:
         """A float32 adapter that changes nothing yet, drawn from the same distribution as PEFT's."""
         modules = config.modules()
         alpha = config.alpha or config.rank
-        adapter = cls(decoder, config.rank, alpha, _targeted(decoder, config).__contains__, torch.float32)
+        adapter = cls(decoder, config.rank, alpha, decoder.targeted(config).__contains__, torch.float32)
         if not adapter.updates or ("experts" in modules and not decoder.arch.experts):
             raise TreadleError(f"lora.targets is {list(config.targets)}, but the model has no such layers.")
         generator = torch.Generator().manual_seed(seed)
@@ -75,25 +57,26 @@ class Adapter:
         return adapter
 
     @classmethod
-    def from_peft(cls, decoder: AnyDecoder, tensors: Mapping[str, Tensor], alpha: float, dtype: torch.dtype) -> Adapter:
+    def from_peft(
+        cls, decoder: LanguageModel, tensors: Mapping[str, Tensor], alpha: float, dtype: torch.dtype
+    ) -> Adapter:
         """A copy of PEFT-named tensors."""
         rank = peft_rank(tensors, decoder.arch.experts)
         adapter = cls(decoder, rank, alpha, lambda name: f"{PEFT_PREFIX}{name}.lora_A.weight" in tensors, dtype)
         fill(adapter.peft_views(), tensors.items(), "The adapter")
         return adapter
 
-    def for_sampling(self, decoder: AnyDecoder) -> dict[str, LowRank]:
+    def for_sampling(self, decoder: LanguageModel) -> dict[str, LowRank]:
         """The updates in the form that is quickest to decode with. The adapter must never change afterwards."""
         quicker = decoder.ops.for_sampling
         return {name: u if target_of(name) == "experts" else quicker(u) for name, u in self.updates.items()}
 
     @torch.no_grad()
-    def merge_into(self, decoder: AnyDecoder) -> None:
+    def merge_into(self, decoder: LanguageModel) -> None:
         """Adds the updates to the weights. An adapted head stops being tied to the embedding."""
         if decoder.head.name in self.updates:
-            head = decoder.head.module if isinstance(decoder, HfModel) else decoder.head
-            head.weight = torch.nn.Parameter(decoder.head.weight.clone(), requires_grad=False)
-        for layer in _adaptable(decoder):
+            decoder.untie_head()
+        for layer in decoder.adaptable():
             if isinstance(layer, ExpertStack) and (update := self.updates.get(layer.name)):
                 a, b = layer.factors(update)
                 layer.weight.baddbmm_(b, a, alpha=update.scale)

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 from treadle.errors import TreadleError
-from treadle.model.families.architecture import FAMILIES
-from treadle.model.lora import PEFT_PREFIX, peft_rank, target_of
+from treadle.model.config import target_of
+from treadle.model.families.table import FAMILIES
+from treadle.model.lora import PEFT_PREFIX, peft_rank
 from treadle.model.weights import read_tensors, write_tensors
 from treadle.runtime.hub import ADAPTER_CONFIG, model_folder, read_json
 from treadle.types import Weights, read_routing

@@ -1,8 +1,7 @@
-"""Moves weights between the decoder's fused tensors and the names of a Hugging Face checkpoint."""
+"""Reads and writes safetensors, and fills a model's views from them. No tensor is ever skipped in silence."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -10,35 +9,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.model.decoder import Decoder
-from treadle.model.hf.decoder import HfModel
-from treadle.model.layers.experts import ExpertStack
-from treadle.model.layers.parts import Norm, Projection
-from treadle.ops import Ops, choose_ops
-from treadle.runtime.device import make_current
-
-AnyDecoder = Decoder | HfModel
-D = TypeVar("D", bound=AnyDecoder)
-
-Substitute = Callable[[Tensor], Tensor]
-"""Maps a parameter to a tensor of its shape, such as its gradient or its optimizer state."""
-
-
-def checkpoint_views(decoder: AnyDecoder, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
-    """Views of the decoder's parameters under their checkpoint names. Writing to a view writes to the parameter."""
-    if isinstance(decoder, HfModel):
-        return {name: of(parameter) for name, parameter in decoder.trainable().items()}
-    views = {"model.embed_tokens.weight": of(decoder.embedding)}
-    for module in decoder.modules():
-        if isinstance(module, Norm):
-            views[f"{module.name}.weight"] = of(module.weight)
-        elif isinstance(module, ExpertStack):
-            views |= module.checkpoint_views(of(module.weight))
-        elif isinstance(module, Projection) and module.weight is not decoder.embedding:
-            for kind, parameter in module.named_parameters():
-                fused = of(parameter)
-                views |= {f"{name}.{kind}": fused[columns] for name, columns in module.columns().items()}
-    return views
 
 
 @torch.no_grad()
@@ -74,18 +44,6 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise TreadleError(f"{path} could not be written: {error}. Is the disk full?") from error
-
-
-def clone_decoder(decoder: D, dtype: torch.dtype | None = None) -> D:
-    if isinstance(decoder, HfModel):
-        return cast(D, decoder.clone(dtype or decoder.dtype))
-    ops = decoder.ops
-    if dtype and type(ops) is not Ops:
-        make_current(decoder.device)
-        ops = choose_ops(decoder.device, dtype, decoder.arch.sizes, exact=ops.exact)
-    twin = Decoder(decoder.arch, ops, dtype or decoder.dtype).materialize(decoder.device)
-    twin.load_state_dict(decoder.state_dict())
-    return cast(D, twin)
 
 
 def _check_fit(views: Mapping[str, Tensor], name: str, tensor: Tensor, source: str) -> None:

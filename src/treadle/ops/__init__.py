@@ -5,8 +5,21 @@ K head width, V vocabulary.
 """
 
 from treadle.ops.layouts import Attend, Decoding, LowRank, Rotation, Span, Tree
+from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Ops, Prelude
 from treadle.ops.resolving import choose_ops
 from treadle.ops.trial import Sizes
 
-__all__ = ["Attend", "Decoding", "LowRank", "Ops", "Prelude", "Rotation", "Sizes", "Span", "Tree", "choose_ops"]
+__all__ = [
+    "Attend",
+    "Decoding",
+    "LowRank",
+    "Matrix",
+    "Ops",
+    "Prelude",
+    "Rotation",
+    "Sizes",
+    "Span",
+    "Tree",
+    "choose_ops",
+]

@@ -1,6 +1,5 @@
 """A frozen linear layer with one trainable LoRA update, with a hand-written gradient."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,20 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops.layouts import LowRank
+from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Prelude, Updates
 
-Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""(input, weight, bias) -> output, with no gradient."""
+
+def trains_one_update(matrix: Matrix, updates: Updates) -> bool:
+    return (
+        torch.is_grad_enabled()
+        and len(updates) == 1
+        and updates[0][0] == slice(None)
+        and not matrix.weight.requires_grad
+    )
 
 
-def trains_one_update(weight: Tensor, updates: Updates) -> bool:
-    return torch.is_grad_enabled() and len(updates) == 1 and updates[0][0] == slice(None) and not weight.requires_grad
-
-
-def frozen_lora_linear(
-    multiply: Multiply, x: Tensor, weight: Tensor, bias: Tensor | None, lora: LowRank, before: Prelude
-) -> Tensor:
-    layer, inputs = _Layer(multiply, weight, bias, lora, before), before(x) if before else x
+def frozen_lora_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, lora: LowRank, before: Prelude) -> Tensor:
+    layer, inputs = _Layer(matrix, bias, lora, before), before(x) if before else x
     return _FrozenLoraLinear.apply(layer, inputs, x.detach(), *(factor.to(x.dtype) for factor in (lora.a, *lora.b)))
 
 
@@ -36,8 +36,7 @@ def add_low_rank(y: Tensor, x: Tensor, lora: LowRank) -> Tensor:
 
 
 class _Layer(NamedTuple):
-    multiply: Multiply
-    weight: Tensor
+    matrix: Matrix
     bias: Tensor | None
     lora: LowRank
     before: Prelude
@@ -51,7 +50,7 @@ class _FrozenLoraLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, layer: _Layer, x: Tensor, source: Tensor, a: Tensor, *b: Tensor) -> Tensor:
-        y = layer.multiply(x, layer.weight, layer.bias)
+        y = layer.matrix.product(x, layer.bias)
         ctx.save_for_backward(source, add_low_rank(y, x, replace(layer.lora, a=a, b=b)), a, *b)
         ctx.layer = layer
         return y
@@ -59,10 +58,10 @@ class _FrozenLoraLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         source, low, a, *factors = ctx.saved_tensors
-        _, weight, _, lora, before = ctx.layer
+        matrix, _, lora, before = ctx.layer
         dy_parts = [dy[:, columns] for columns in lora.columns]
         d_low = torch.cat([part @ b for part, b in zip(dy_parts, factors, strict=True)], -1).mul_(lora.scale)
         low_parts = (low * lora.scale).split(lora.rank, -1)
         d_factors = [(part.T @ dy_part).T for dy_part, part in zip(dy_parts, low_parts, strict=True)]
-        dx = (dy @ weight).addmm_(d_low, a) if ctx.needs_input_grad[1] else None
+        dx = matrix.input_gradient(dy).addmm_(d_low, a) if ctx.needs_input_grad[1] else None
         return None, dx, None, d_low.T @ (before(source) if before else source), *d_factors

@@ -1,7 +1,7 @@
 """Each operator in its plain form: short, obviously right, and the twin that fast paths are tested against."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.ops.drawing import choose_tokens
 from treadle.ops.layouts import Attend, AttendInCache, Decoding, LowRank, Rotation, Span, Tree
+from treadle.ops.matrix import Matrix
 from treadle.runtime.device import is_card, upload
 
 Updates = Sequence[tuple[slice, LowRank]]
@@ -29,27 +30,28 @@ class Ops:
     graphs = False
     """Whether there is a `decoding_attention`, and no operator waits for the device."""
 
-    def prepare(self, constants: Iterable[Tensor]) -> None:
-        """Announces weight matrices that will never change, which a fast twin may keep in another form."""
+    def matrix(self, weight: Tensor, *, constant: bool = False) -> Matrix:
+        """The weights in the form that `linear` or `grouped_linear` is quickest with. Constant ones never change."""
+        return Matrix(weight)
 
     def for_sampling(self, lora: LowRank) -> LowRank:
         """The same update, in the form that is quickest to decode with. It must never change afterwards."""
         return lora
 
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, updates: Updates, before: Prelude = None
     ) -> Tensor:
         x = before(x) if before else x
-        y = F.linear(x, weight, bias)
+        y = F.linear(x, matrix.weight, bias)
         for rows, lora in updates:
             low = lora.scaled(F.linear(x[rows], lora.a.to(x.dtype)))
             for part, b, columns in zip(low.split(lora.rank, -1), lora.b, lora.columns, strict=True):
                 y[rows, columns] += F.linear(part, b.to(x.dtype))
         return y
 
-    def grouped_linear(self, x: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
+    def grouped_linear(self, x: Tensor, stack: Matrix, ends_E: Tensor) -> Tensor:
         """Rows sorted by expert, each run times its expert's matrix. `ends` says where each run stops."""
-        return torch.cat([F.linear(*pair) for pair in zip(x.split(group_sizes(ends_E)), weight_EOI, strict=True)])
+        return torch.cat([F.linear(*pair) for pair in zip(x.split(group_sizes(ends_E)), stack.weight, strict=True)])
 
     def sum_experts(self, outputs_TKD: Tensor) -> Tensor:
         # The order of a sum over a middle axis depends on the other two.

@@ -2,12 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from treadle.errors import TreadleError
 from treadle.ops.cpu import CpuOps
@@ -26,7 +25,7 @@ OPERATORS = {
     "norm": ("rms_norm",),
     "activation": ("swiglu",),
     "rope": ("rope", "waves"),
-    "linear": ("linear", "for_sampling"),
+    "linear": ("linear", "matrix", "for_sampling"),
     "experts": ("grouped_linear",),
     "cache_write": ("rope_into_cache",),
     "prefill": ("paged_attention",),
@@ -60,12 +59,6 @@ class Resolved(Ops):
                 setattr(self, method, getattr(choice.ops, method))
         # The plain product of experts reads their sizes back to the host. The other plain operators never wait.
         self.graphs = "decode" in choices and all(choices[o].ops.graphs for o in {"decode", "experts"} & {*choices})
-
-    def prepare(self, constants: Iterable[Tensor]) -> None:
-        weights = list(constants)
-        for operator, axes in (("linear", 2), ("experts", 3)):
-            if operator in self.choices:
-                self.choices[operator].ops.prepare(weight for weight in weights if weight.ndim == axes)
 
 
 def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Sizes, *, exact: bool = False) -> Resolved:

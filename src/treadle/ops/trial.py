@@ -87,7 +87,7 @@ def _linear(sizes: Sizes, device: torch.device) -> Iterator[Case]:
         lora = LowRank(a, (first, last), (slice(0, 16), slice(32, 48)), 0.5)
         update = lora if torch.is_grad_enabled() else ops.for_sampling(lora)
         weight, bias = layer or frozen
-        return ops.linear(x, weight, bias, [(slice(None), update)])
+        return ops.linear(x, ops.matrix(weight), bias, [(slice(None), update)])
 
     shapes: list[tuple[int, ...]] = [(TOKENS, 64), (32, 64), (16, 16), (16, 16)]
     yield from (Case(adapted, shapes), Case(adapted, shapes, trains=False), Case(adapted, [*shapes, (48, 64), (48,)]))
@@ -99,7 +99,7 @@ def _experts(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def multiply(ops: Ops, x: Tensor, stack: Tensor) -> Tensor:
         ends = torch.arange(sizes.experts) ** 2 * len(x) // max(sizes.experts - 1, 1) ** 2
         ends[-1] = len(x)
-        return ops.grouped_linear(x, stack, ends.int().to(device))
+        return ops.grouped_linear(x, ops.matrix(stack), ends.int().to(device))
 
     for rows in (TOKENS, TOKENS * sizes.experts):
         yield Case(multiply, [(rows, 80), (sizes.experts, 48, 80)])

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from treadle.chat import Chat
@@ -11,11 +10,9 @@ from treadle.engine.cache.pages import PAGE_TOKENS
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import MemoryPlan, make_plan, trains_in_place
 from treadle.planning.summary import gib, refusal
-from treadle.rollout.episode import Player
 from treadle.run.inputs import Inputs
 from treadle.runtime.cards import Card
 from treadle.runtime.device import choose_dtype
-from treadle.types import Sampler
 from treadle.workers.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -67,10 +64,4 @@ def with_episodes_cut(config: Config, inputs: Inputs, plan: MemoryPlan | None) -
     if not (plan and plan.job.cap):
         return config, inputs
     rollout = config.rollout.model_copy(update={"max_episode_tokens": plan.job.cap})
-    return config.model_copy(update={"rollout": rollout}), replace(
-        inputs, player=partial(_capped, inputs, plan.job.cap)
-    )
-
-
-def _capped(inputs: Inputs, cap: int, sampler: Sampler) -> Player:
-    return replace(inputs.player(sampler), max_episode_tokens=cap)
+    return config.model_copy(update={"rollout": rollout}), replace(inputs, rollout=rollout)

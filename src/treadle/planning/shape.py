@@ -40,7 +40,7 @@ def read_shape(chat: Chat, lora: LoraConfig) -> Shape:
     return Shape(
         parameters=sum(weight.numel() for weight in decoder.parameters()),
         adapter=sum(factor.numel() for factor in Adapter.fresh(decoder, lora, 0).parameters()) if lora.rank else 0,
-        keys_and_values=arch.layers * 2 * arch.kv_heads * arch.head_width,
+        keys_and_values=sum(2 * state.heads * state.width for state in decoder.states),
         arch=arch,
     )
 

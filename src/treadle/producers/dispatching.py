@@ -9,7 +9,7 @@ from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.producers.local import LocalProducer
 from treadle.producers.weight_follower import WeightFollower
-from treadle.queue.opening import producer_link
+from treadle.queue.opening import producer_transport
 from treadle.queue.transport import Transport
 from treadle.rollout.collector import Collector
 from treadle.rollout.schedule import Schedule
@@ -32,19 +32,21 @@ def dispatch(
     if groups is not None and (config.queue.source == "dispatch" or groups < 1):
         raise TreadleError('--groups must be 1 or more, and needs queue.source = "outside".')
     with load_inputs(config, evaluation=False) as inputs, ExitStack() as stack:
-        link = stack.enter_context(closing(producer_link(config.queue, RunFolder(config.out).queue_path, config.model)))
+        transport = stack.enter_context(
+            closing(producer_transport(config.queue, RunFolder(config.out).queue_path, config.model))
+        )
         sampler = sampler or stack.enter_context(closing(Target({}).sampler(config, inputs.chat)))
         if config.queue.source == "dispatch":
-            fill_orders(config, inputs, link, sampler, shard)
+            fill_orders(config, inputs, transport, sampler, shard)
         else:
-            _sample_freely(config, inputs, link, sampler, shard, groups)
+            _sample_freely(config, inputs, transport, sampler, shard, groups)
 
 
-def fill_orders(config: Config, inputs: Inputs, link: Transport, sampler: Sampler, shard: tuple[int, int]) -> None:
+def fill_orders(config: Config, inputs: Inputs, transport: Transport, sampler: Sampler, shard: tuple[int, int]) -> None:
     from treadle.producers.remote import orders_digest
 
     follower, schedule = (
-        WeightFollower(link, sampler, config.steps),
+        WeightFollower(transport, sampler, config.steps),
         Schedule(inputs.tasks, config.seed, config.data.shuffle),
     )
     digest, deadline = orders_digest(config, inputs), config.queue.deadline
@@ -66,7 +68,7 @@ def fill_orders(config: Config, inputs: Inputs, link: Transport, sampler: Sample
                 if producer:
                     producer.close()  # Its episodes may hold tokens from weights that were abandoned.
                 player, concurrency = inputs.player(sampler), config.rollout.concurrency
-                producer = LocalProducer(player, schedule, link.put, concurrency, bulletin.restart)
+                producer = LocalProducer(player, schedule, transport.put, concurrency, bulletin.restart)
             producer.fill([order for order in bulletin.orders if order.ticket % shard[1] == shard[0]])
             producer.wait(POLL_SECONDS)
             previous = bulletin
@@ -77,12 +79,12 @@ def fill_orders(config: Config, inputs: Inputs, link: Transport, sampler: Sample
 
 
 def _sample_freely(
-    config: Config, inputs: Inputs, link: Transport, sampler: Sampler, shard: tuple[int, int], groups: int | None
+    config: Config, inputs: Inputs, transport: Transport, sampler: Sampler, shard: tuple[int, int], groups: int | None
 ) -> None:
     rollout, tasks, follower = (
         config.rollout,
         inputs.tasks[shard[0] :: shard[1]],
-        WeightFollower(link, sampler, config.steps),
+        WeightFollower(transport, sampler, config.steps),
     )
     collector = Collector(
         inputs.player(sampler).environment,
@@ -109,7 +111,7 @@ def _sample_freely(
             name = f"{group[0].group}.{restart}" if restart else group[0].group
             waiting_since = time.monotonic()
             while not ((bulletin := follower.catch_up()) and bulletin.finished):
-                if link.open_group(name, rollout.group_size):
+                if transport.open_group(name, rollout.group_size):
                     break
                 if time.monotonic() - waiting_since > config.queue.deadline:
                     raise TreadleError(
@@ -120,7 +122,7 @@ def _sample_freely(
                 break
             if bulletin and bulletin.restart != restart:
                 raise TreadleError(f"The trainer has restarted, after {sent} groups. Start this producer again.")
-            if link.put([replace(trajectory, group=name, restart=restart) for trajectory in group]):
+            if transport.put([replace(trajectory, group=name, restart=restart) for trajectory in group]):
                 sent += 1
             else:
                 log.warning("The queue has the group %s already. Give this producer another --seed for new ones.", name)

@@ -1,26 +1,18 @@
 """Supplies each step with its groups, and keeps the producers in work."""
 
 import time
-from typing import TYPE_CHECKING
 
 from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.monitor.metrics import Metrics
+from treadle.producers.base import Producer
 from treadle.producers.flat_groups import Group, OnlyFlatGroups, flat_metrics, is_flat
-from treadle.producers.local import LocalProducer
-from treadle.producers.remote import RemoteProducers
 from treadle.producers.validation import Validator
-from treadle.queue.orders import OrderBook
-from treadle.queue.sqlite import SqliteQueue
+from treadle.queue.store import RunStore
 from treadle.queue.transport import Transport
-from treadle.rollout.schedule import Schedule
 from treadle.run.inputs import Inputs
-from treadle.run.supervised import RowProducer
 from treadle.runtime.interrupts import POLL_SECONDS, Interrupts
-from treadle.types import Sampler, Trajectory, Weights
-
-if TYPE_CHECKING:
-    from treadle.producers.on_cluster import EnvironmentWorkers
+from treadle.types import Trajectory
 
 UNGRADED_STEPS = 3
 STALE_ATTEMPTS = 8
@@ -30,38 +22,13 @@ FLAT_BATCHES, FLAT_GROUPS = 16, 64
 
 class Feed:
     def __init__(
-        self,
-        config: Config,
-        inputs: Inputs,
-        queue: SqliteQueue,
-        link: Transport,
-        sampler: Sampler,
-        start: int,
-        crew: "EnvironmentWorkers | None",
+        self, config: Config, inputs: Inputs, store: RunStore, transport: Transport, producer: Producer
     ) -> None:
-        self._config, self._queue, self._link, self._book = config, queue, link, OrderBook(queue)
-        # What came after the checkpoint will be made again to the bit, so the run need show no trace of the break.
-        repeats = config.deterministic and config.queue.source == "local" and not config.rollout.max_staleness
-        restart = self._book.erase_after(start) if repeats else self._book.roll_back(start)
-        self._screen = Validator(
-            inputs, queue, grade=config.queue.source == "outside", has_teacher=bool(config.algorithm.teacher)
-        )
+        self._config, self._store, self._transport, self.producer = config, store, transport, producer
+        outside = config.queue.source == "outside"
+        self._validator = Validator(inputs, store, grade=outside, has_teacher=bool(config.algorithm.teacher))
         self._patience = 1  # A reward that has never worked gets no second chance.
         self._most_flat = config.rollout.max_flat_groups or max(FLAT_GROUPS, FLAT_BATCHES * config.rollout.prompts)
-        self._producer: RowProducer | LocalProducer | RemoteProducers
-        schedule = Schedule(inputs.tasks, config.seed, config.data.shuffle)
-        if config.algorithm.supervised:
-            self._producer = RowProducer(inputs.demonstrator, schedule, link.put)
-        elif config.queue.source == "local" and crew is None:
-            self._producer = LocalProducer(
-                inputs.player(sampler), schedule, link.put, config.rollout.concurrency, restart
-            )
-        else:
-            self._producer = RemoteProducers(config, inputs, link, restart, crew)
-
-    def announce(self, weights: Weights) -> None:
-        if isinstance(self._producer, RemoteProducers):
-            self._producer.publish(weights)
 
     def gather(self, step: int, interrupts: Interrupts) -> tuple[list[Trajectory], Metrics]:
         """The step's trajectories, and with dynamic sampling what was dropped to find them."""
@@ -77,65 +44,51 @@ class Feed:
             if len(groups) == self._config.rollout.prompts:
                 break
             if len(flat) >= self._most_flat:
-                self._book.put_back(step - 1)
+                self._store.put_back(step - 1)
                 raise OnlyFlatGroups(step, groups, flat)
             if dropped:  # Their slots are free, and there may be nothing under way to wait for.
                 last_progress = time.monotonic()
                 continue
             # An outside producer may send stale groups for ever, so there only a group that is taken counts.
             outside = self._config.queue.source == "outside"
-            if progress != (progress := len(groups) if outside else self._book.arrivals()):
+            if progress != (progress := len(groups) if outside else self._store.arrivals()):
                 last_progress = time.monotonic()
             elif began - last_progress > self._config.queue.deadline:
                 raise self._starved(step, len(groups))
-            if not isinstance(self._producer, RowProducer):
+            if not self.producer.immediate:
                 # The sampler needs the interpreter too, however many episodes end at once.
                 time.sleep(min(POLL_SECONDS, (time.monotonic() - began) / POLLING_SHARE))
-                self._producer.wait(POLL_SECONDS)
+                self.producer.wait(POLL_SECONDS)
         # Sorted, so that the order of arrival cannot reach the order of a sum.
         trajectories = [member for group in sorted(groups, key=lambda group: group[0].group) for member in group]
         self._check_graded(step, trajectories)
         return trajectories, flat_metrics(groups, flat) if self._config.algorithm.dynamic_sampling else {}
 
-    def retire(self, checkpoint: int) -> None:
-        if (keep := self._config.queue.keep_steps) is not None:
-            self._book.purge(checkpoint - keep)
-
-    def finish(self) -> None:
-        if isinstance(self._producer, RemoteProducers):
-            self._producer.finish()
-        else:
-            self._producer.fill(())
-
-    def close(self) -> None:
-        if isinstance(self._producer, LocalProducer):
-            self._producer.close()
-
     def _poll(self, step: int, held: int) -> list[Group]:
         config, rollout, version = self._config, self._config.rollout, step - 1
         oldest_allowed = version - rollout.max_staleness
-        self._link.receive()
-        with self._queue.db.transaction():  # As one, so that no stale group can become ready in between.
-            self._book.give_up(config.queue.deadline)
-            self._book.drop_stale(oldest_allowed)
-            free = rollout.prompts - held - self._book.last_chances(oldest_allowed)
-            taken = self._queue.take(max(free, 0), step)
+        self._transport.receive()
+        with self._store.transaction():  # As one, so that no stale group can become ready in between.
+            self._store.give_up(config.queue.deadline)
+            self._store.drop_stale(oldest_allowed)
+            free = rollout.prompts - held - self._store.last_chances(oldest_allowed)
+            taken = self._store.take(max(free, 0), step)
             if config.queue.source != "outside":
                 steps_ahead = min(rollout.max_staleness + 1, config.steps - version)
-                self._book.top_up(steps_ahead * rollout.prompts - held - len(taken), config.group_size, version)
-        if self._book.most_stale_attempts() >= STALE_ATTEMPTS:
+                self._store.top_up(steps_ahead * rollout.prompts - held - len(taken), config.group_size, version)
+        if self._store.most_stale_attempts() >= STALE_ATTEMPTS:
             raise TreadleError(f"A prompt was dropped as stale {STALE_ATTEMPTS} times. Its sampler gets no weights.")
-        self._producer.fill(self._book.unfilled())
+        self.producer.fill(self._store.unfilled())
         return taken
 
     def _sift(self, taken: list[Group], step: int) -> tuple[list[Group], list[Group]]:
         """The groups to train on, and those that are hereby dropped as flat."""
         if taken and self._config.queue.source != "local":
-            checked = iter(self._screen.check([member for group in taken for member in group], step - 1))
+            checked = iter(self._validator.check([member for group in taken for member in group], step - 1))
             taken = [[next(checked) for _ in group] for group in taken]
         flat = [group for group in taken if self._config.algorithm.dynamic_sampling and is_flat(group)]
         if flat:
-            self._book.drop([group[0].group for group in flat], "flat", redo=False)
+            self._store.drop([group[0].group for group in flat], "flat", redo=False)
         return [group for group in taken if group not in flat], flat
 
     def _starved(self, step: int, held: int) -> TreadleError:
@@ -144,7 +97,7 @@ class Feed:
         )
         return TreadleError(
             f"Step {step} expected {self._config.rollout.prompts} groups and got {held}. Nothing usable came for "
-            f"{self._config.queue.deadline:g} s (queue.deadline). {stuck}. So far: {self._queue.ledger()}"
+            f"{self._config.queue.deadline:g} s (queue.deadline). {stuck}. So far: {self._store.ledger()}"
         )
 
     def _check_graded(self, step: int, trajectories: list[Trajectory]) -> None:
@@ -152,6 +105,6 @@ class Feed:
             return
         self._patience = self._patience - 1 if all(t.unusable for t in trajectories) else UNGRADED_STEPS
         if not self._patience:
-            self._book.drop(sorted({t.group for t in trajectories}), "ungraded", redo=True)
+            self._store.drop(sorted({t.group for t in trajectories}), "ungraded", redo=True)
             cause = next((t.error for t in trajectories if t.error), "the reward was None")
             raise TreadleError(f"No episode of step {step} could be graded. The first cause: {cause}")

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
+from treadle.producers.base import Producer
 from treadle.queue.transport import Order
 from treadle.rollout.episode import Player
 from treadle.rollout.schedule import Schedule
@@ -14,7 +15,7 @@ from treadle.types import Task, Trajectory
 CLOSE_SECONDS = 10.0
 
 
-class LocalProducer:
+class LocalProducer(Producer):
     def __init__(
         self,
         player: Player,

@@ -26,11 +26,11 @@ class EnvironmentWorker:
         assert config.cluster is not None
         with (
             load_inputs(config, evaluation=False) as inputs,
-            closing(TransferQueue(run_id, config.model, endpoints)) as link,
+            closing(TransferQueue(run_id, config.model, endpoints)) as transport,
         ):
             # The trainer sends the weights to the replicas itself, so this end only ever samples.
             sampler: Any = ReplicaClient(actors, key, inputs.chat, config.cluster.deadline, first=shard[0])
-            fill_orders(config, inputs, link, sampler, shard)
+            fill_orders(config, inputs, transport, sampler, shard)
 
 
 class EnvironmentWorkers:
@@ -39,7 +39,9 @@ class EnvironmentWorkers:
     def __init__(self, config: Config, cluster: Cluster, sampler: ReplicaClient, record: SqliteQueue) -> None:
         self._sampler, seats, restarts = sampler, cluster.plan.environments, cluster.config.restarts
         run_id = uuid.uuid4().hex  # Its own, so that nothing of an earlier start can reach this one.
-        self.link = TransferQueue(run_id, config.model, cluster.endpoints, record=record, group_size=config.group_size)
+        self.transport = TransferQueue(
+            run_id, config.model, cluster.endpoints, record=record, group_size=config.group_size
+        )
         self._actors = [
             cluster.actor(EnvironmentWorker, seat, max_restarts=restarts, max_task_retries=restarts) for seat in seats
         ]
@@ -61,4 +63,4 @@ class EnvironmentWorkers:
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
-        self.link.close()
+        self.transport.close()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.config.run import Config
 from treadle.model.peft_files import write_peft
 from treadle.model.weights import write_tensors
+from treadle.producers.base import Producer
 from treadle.producers.weight_follower import WHOLE_MODEL
 from treadle.queue.transport import Bulletin, Order, Transport
 from treadle.run.inputs import Inputs
@@ -32,17 +33,17 @@ def orders_digest(config: Config, inputs: Inputs) -> str:
     return f"{derive_seed(inputs.digest, settings):x}"
 
 
-class RemoteProducers:
+class RemoteProducers(Producer):
     def __init__(
-        self, config: Config, inputs: Inputs, link: Transport, restart: int, crew: "EnvironmentWorkers | None"
+        self, config: Config, inputs: Inputs, transport: Transport, restart: int, workers: "EnvironmentWorkers | None"
     ) -> None:
-        """A cluster's `crew` needs no weights, since it samples on the trainer's own replicas."""
-        self._link, self._model, self._crew = link, config.model, crew
+        """A cluster's `workers` need no weights, since they sample on the trainer's own replicas."""
+        self._transport, self._model, self._workers = transport, config.model, workers
         self._folder = Path(config.out).expanduser().resolve() / "published"
         self._bulletin = Bulletin(restart=restart, version=0, digest=orders_digest(config, inputs))
 
     def publish(self, weights: Weights) -> None:
-        if self._crew:
+        if self._workers:
             self._post(replace(self._bulletin, version=weights.version))
             return
         folder, previous = self._folder / f"{self._bulletin.restart}.{weights.version}", self._bulletin.weights
@@ -62,8 +63,8 @@ class RemoteProducers:
         self._post(replace(self._bulletin, orders=tuple(orders)))
 
     def wait(self, seconds: float) -> None:
-        if self._crew:
-            self._crew.check()
+        if self._workers:
+            self._workers.check()
         time.sleep(min(seconds, POLL_SECONDS))
 
     def finish(self) -> None:
@@ -71,5 +72,5 @@ class RemoteProducers:
 
     def _post(self, bulletin: Bulletin) -> None:
         if bulletin != self._bulletin:
-            self._link.post(bulletin)
+            self._transport.post(bulletin)
             self._bulletin = bulletin

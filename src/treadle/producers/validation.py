@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,15 +9,16 @@ import numpy as np
 
 from treadle.chat.images import images_in
 from treadle.errors import TreadleError
-from treadle.queue.sqlite import SqliteQueue
+from treadle.queue.store import RunStore
 from treadle.run.inputs import Inputs
+from treadle.runtime.threads import run_to_end
 from treadle.types import Task, Trajectory
 
 
 class Validator:
-    def __init__(self, inputs: Inputs, queue: SqliteQueue, *, grade: bool, has_teacher: bool) -> None:
+    def __init__(self, inputs: Inputs, store: RunStore, *, grade: bool, has_teacher: bool) -> None:
         self._needs_temperature_1 = has_teacher
-        self._inputs, self._chat, self._queue, self._grades = inputs, inputs.chat, queue, grade
+        self._inputs, self._chat, self._store, self._grades = inputs, inputs.chat, store, grade
 
     def check(self, trajectories: list[Trajectory], version: int) -> list[Trajectory]:
         """A bad trajectory comes back as a failed one, which keeps its place in its group and says what was wrong."""
@@ -26,11 +26,10 @@ class Validator:
         async def check_all() -> list[Trajectory]:
             return await asyncio.gather(*(self._check(trajectory, version) for trajectory in trajectories))
 
-        with ThreadPoolExecutor(1) as thread:  # This thread may have an event loop already, as in a notebook.
-            checked = thread.submit(asyncio.run, check_all()).result()
+        checked = run_to_end(check_all())
         for before, after in zip(trajectories, checked, strict=True):
             if after is not before:
-                self._queue.amend(after)
+                self._store.amend(after)
         return checked
 
     async def _check(self, t: Trajectory, version: int) -> Trajectory:
@@ -47,10 +46,11 @@ class Validator:
         if t.reward is not None or t.error or not self._grades:
             return t
         task = self._by_row.get(t.row) if t.row is not None else self._by_prompt.get((*prompt, *t.images))
-        if task is None or self._inputs.grader is None:
+        grader = self._inputs.source_of(task).grader if task else None
+        if task is None or grader is None:
             cause = "data.train has no such row or prompt" if task is None else "the run has no `reward`"
             return replace(t, error=f"It came without a reward, and {cause}.")
-        grade = await self._inputs.grader.grade(t.completion, task, finished=t.status == "completed", tokens=answer)
+        grade = await grader.grade(t.completion, task, finished=t.status == "completed", tokens=answer)
         return replace(t, reward=grade.reward, rewards=grade.parts, error=grade.error, row=task.row)
 
     def _fault(self, t: Trajectory, version: int) -> str | None:

@@ -11,13 +11,13 @@ WHOLE_MODEL = "model.safetensors"
 
 
 class WeightFollower:
-    def __init__(self, link: Transport, sampler: Sampler, steps: int) -> None:
-        self._link, self._sampler, self._steps = link, sampler, steps
+    def __init__(self, transport: Transport, sampler: Sampler, steps: int) -> None:
+        self._transport, self._sampler, self._steps = transport, sampler, steps
         self._loaded: tuple[int, int] | None = None
 
     def catch_up(self) -> Bulletin | None:
         """The latest bulletin, whose weights the sampler now has."""
-        bulletin = self._link.bulletin()
+        bulletin = self._transport.bulletin()
         if bulletin and bulletin.finished and self._loaded is None and bulletin.version < self._steps:
             return None  # It is left from a shorter run, which the trainer is about to extend.
         while bulletin and bulletin.weights and (bulletin.restart, bulletin.version) != self._loaded:
@@ -26,7 +26,7 @@ class WeightFollower:
                 self._loaded = bulletin.restart, bulletin.version
             except TreadleError as error:
                 # The trainer deletes old versions. If it has not moved on, the fault is real.
-                missed, bulletin = bulletin, self._link.bulletin()
+                missed, bulletin = bulletin, self._transport.bulletin()
                 if bulletin is None or bulletin.weights == missed.weights:
                     raise TreadleError(f"The trainer's weights cannot be loaded from here: {error}") from error
         return bulletin

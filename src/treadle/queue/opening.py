@@ -8,7 +8,7 @@ from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.transport import Transport
 
 
-def trainer_link(
+def trainer_transport(
     config: QueueConfig, record: SqliteQueue, model: str, group_size: int, temperature: float
 ) -> Transport:
     if config.backend == "sqlite":
@@ -19,7 +19,7 @@ def trainer_link(
     return TransferQueue(run_id, model, config.address, record=record, group_size=group_size, temperature=temperature)
 
 
-def producer_link(config: QueueConfig, path: Path, model: str) -> Transport:
+def producer_transport(config: QueueConfig, path: Path, model: str) -> Transport:
     """`path` is the run folder's queue. With TransferQueue it need not exist on this machine."""
     if config.backend == "sqlite":
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,8 +13,8 @@ import msgspec
 from treadle.errors import TreadleError, check_format
 from treadle.queue import artifact
 from treadle.queue.artifact import Artifact, BadRecord
-from treadle.queue.orders import OrderBook
 from treadle.queue.sqlite import BY_KEY, SqliteQueue
+from treadle.queue.store import RunStore
 from treadle.queue.transfer_service import Endpoints, LocalService, find_service
 from treadle.queue.transport import Bulletin
 from treadle.types import Trajectory
@@ -166,7 +166,7 @@ class TransferQueue:
 
     def _admit(self, rows: list[Artifact]) -> None:
         record = self._trainer_record()
-        restart_at = OrderBook(record).restart_at
+        restart_at = RunStore(record).restart_at
         sizes: dict[str, int] = {}
         by_size: dict[int, list[Trajectory]] = defaultdict(list)
         for row in rows:

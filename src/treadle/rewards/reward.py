@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from treadle.chat.response_format import DEFAULT_FORMAT
 from treadle.errors import TreadleError, suggest
 from treadle.rewards.config import PART_KEYS
 from treadle.types import Task
@@ -24,8 +25,8 @@ class Attempt:
 
     @property
     def reply(self) -> str:
-        """The completion without its reasoning. The opening tag may have been part of the prompt."""
-        return self.completion.rpartition("</think>")[2].partition("<think>")[0]
+        """The completion without its reasoning."""
+        return DEFAULT_FORMAT.without_reasoning(self.completion)
 
     @property
     def gold(self) -> str:

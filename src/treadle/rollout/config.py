@@ -1,11 +1,11 @@
 """Settings of rollouts."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from treadle.types import SamplingParams
-from treadle.types.settings import Settings
+from treadle.types.settings import PathTo, Role, Settings
 
 KINDS = ("use", "tools", "agent", "command")
 
@@ -26,13 +26,13 @@ class ToolLimits(Settings):
 class EnvironmentConfig(Settings):
     """What the model works with, in place of one answer to each prompt. Choose one of the first four keys."""
 
-    use: str | None = None
+    use: Annotated[str | None, PathTo.CODE] = None
     """`file.py:name` of a class or function that takes a task and gives an environment."""
-    tools: tuple[str, ...] = ()
+    tools: Annotated[tuple[str, ...], Role.WARMUP, PathTo.CODE_LIST] = ()
     """Tools for the model to call: `file.py:function`, `submit`, and in a sandbox `python`, `shell` and `editor`."""
-    agent: str | None = None
+    agent: Annotated[str | None, PathTo.CODE] = None
     """`file.py:function` of an agent that talks to the model through the gateway."""
-    command: tuple[str, ...] = ()
+    command: Annotated[tuple[str, ...], PathTo.COMMAND] = ()
     """A program and its arguments that do the same."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `use` or `agent`."""
@@ -56,34 +56,34 @@ class RolloutConfig(Settings):
 
     prompts: int = Field(8, ge=1)
     """Groups in each step."""
-    group_size: int = Field(8, ge=1)
+    group_size: Annotated[int, Role.FIXED, Role.RL_ONLY] = Field(8, ge=1)
     """Episodes for each prompt."""
-    max_tokens: int = Field(256, ge=1)
+    max_tokens: Annotated[int, Role.GRADING] = Field(256, ge=1)
     """The most tokens that the model may write in one turn."""
-    temperature: float = Field(1.0, gt=0)
+    temperature: Annotated[float, Role.RL_ONLY] = Field(1.0, gt=0)
     """Used by the sampler and the learner alike."""
-    max_staleness: int = Field(0, ge=0)
+    max_staleness: Annotated[int, Role.RL_ONLY] = Field(0, ge=0)
     """How many updates old the weights behind a trained token may be. Above 0, sampling overlaps training."""
-    max_flat_groups: int | None = Field(None, ge=1)
+    max_flat_groups: Annotated[int | None, Role.MAY_CHANGE] = Field(None, ge=1)
     """With `algorithm.dynamic_sampling`, the run ends when one step has dropped this many groups. The default is 16
     times `prompts`, and at least 64."""
-    max_turns: int = Field(32, ge=1)
+    max_turns: Annotated[int, Role.GRADING] = Field(32, ge=1)
     """The most turns of the model in one episode."""
-    max_episode_tokens: int | None = Field(None, ge=2)
+    max_episode_tokens: Annotated[int | None, Role.GRADING] = Field(None, ge=2)
     """The most tokens in an episode, its prompt and tool output included. The default is the model's context."""
-    episode_timeout: float | None = Field(None, gt=0)
+    episode_timeout: Annotated[float | None, Role.MAY_CHANGE, Role.GRADING] = Field(None, gt=0)
     """Seconds for a whole episode, waits for the sampler included. One that exceeds it fails, and the step goes on."""
-    concurrency: int = Field(1024, ge=1)
+    concurrency: Annotated[int, Role.MAY_CHANGE, Role.GRADING] = Field(1024, ge=1)
     """The most episodes that one producer plays at once."""
-    retries: int = Field(2, ge=0)
+    retries: Annotated[int, Role.MAY_CHANGE, Role.GRADING] = Field(2, ge=0)
     """How often to repeat a call to the sampler that failed for a reason that may pass."""
-    stop: tuple[str, ...] = ()
+    stop: Annotated[tuple[str, ...], Role.GRADING] = ()
     """Strings that end a turn, besides the model's stop tokens."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """The longest prompt, counted after the chat template. The default is what the context leaves for it."""
     skip_long_prompts: bool = False
     """Leave out and count training rows whose prompt is too long, instead of stopping."""
-    timeout: float = Field(600, gt=0)
+    timeout: Annotated[float, Role.MAY_CHANGE, Role.GRADING] = Field(600, gt=0)
     """Seconds for each call to an environment. An episode that exceeds it fails, and the step goes on."""
 
     @model_validator(mode="before")

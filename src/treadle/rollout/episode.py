@@ -48,7 +48,7 @@ class Player:
     retries: int = 0
     max_episode_tokens: int | None = None
     episode_timeout: float | None = None
-    _cache_sizes: set[int] = field(default_factory=set, init=False, repr=False, compare=False)
+    _cache_sizes: set[int] = field(default_factory=set, repr=False, compare=False)
 
     @classmethod
     def from_config(cls, config: RolloutConfig, environment: EnvironmentFactory | Driver, sampler: Sampler) -> "Player":

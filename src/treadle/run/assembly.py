@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeVar
 
 from treadle.config.run import Config
 from treadle.run.folder import RunFolder
@@ -14,6 +14,8 @@ from treadle.types import Learner, Sampler
 
 if TYPE_CHECKING:
     from treadle.algorithms.algorithm import Algorithm
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +48,18 @@ def teaching(config: Config, inputs: Inputs, sampler: Sampler | None) -> Iterato
             check_teacher(sampler.chat, config, inputs)
         elif config.algorithm.teacher:
             sampler = load_teacher(config.algorithm.teacher, config, inputs)
-            stack.callback(close_or_warn, sampler.close)
+            closed_with(stack, sampler)
         yield None if sampler is None else Teacher(inputs.player(sampler), config.rollout.concurrency)
 
 
-def close_or_warn(close: Callable[[], None]) -> None:
-    try:
-        close()
-    except Exception as error:  # It must not hide an error that is already on its way up.
-        log.warning("Cleaning up failed: %s: %s", type(error).__name__, error)
+def closed_with(stack: contextlib.ExitStack, thing: T) -> T:
+    """A failure to close is only a warning: it must not hide an error that is already on its way up."""
+
+    def close() -> None:
+        try:
+            thing.close()  # type: ignore[attr-defined]
+        except Exception as error:
+            log.warning("Cleaning up failed: %s: %s", type(error).__name__, error)
+
+    stack.callback(close)
+    return thing

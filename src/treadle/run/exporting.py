@@ -14,7 +14,7 @@ from treadle.model.hf.loading import load_wrapped, without_progress_bars
 from treadle.model.loading import load_model, why_transformers
 from treadle.model.lora import PEFT_PREFIX, Adapter
 from treadle.model.peft_files import write_peft
-from treadle.model.weights import checkpoint_views, fill, write_tensors
+from treadle.model.weights import fill, write_tensors
 from treadle.run.folder import RunFolder
 from treadle.runtime.files import new_folder
 from treadle.runtime.hub import model_folder, read_json
@@ -47,7 +47,7 @@ def _write_wrapped(weights: Weights, chat: Chat, to: Path) -> None:
     """transformers writes it, since only it knows the checkpoint's own names. A vision tower goes along."""
     decoder = load_wrapped(chat, torch.device("cpu"), torch.float32)
     if weights.lora_alpha is None:
-        fill(checkpoint_views(decoder), weights.tensors.items(), "The checkpoint")
+        fill(decoder.checkpoint_views(), weights.tensors.items(), "The checkpoint")
     else:
         adapter = Adapter.from_peft(decoder, weights.tensors, weights.lora_alpha, decoder.dtype)
         adapter.merge_into(decoder)
@@ -75,4 +75,4 @@ def _merged(adapter: Weights, model: str) -> dict[str, Tensor]:
     assert adapter.lora_alpha is not None
     decoder = load_model(model, device="cpu", dtype="float32", plain=True).decoder
     Adapter.from_peft(decoder, adapter.tensors, adapter.lora_alpha, decoder.dtype).merge_into(decoder)
-    return checkpoint_views(decoder)
+    return decoder.checkpoint_views()

@@ -4,18 +4,20 @@ import contextlib
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 from treadle.chat import Chat
 from treadle.config.run import Config
 from treadle.data.demonstrations import Demonstrator
 from treadle.errors import TreadleError
 from treadle.rewards import Grader, RewardConfig
+from treadle.rollout.config import RolloutConfig
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, Player
 from treadle.run.environments import Environments
+from treadle.run.sources import BySource, Source
 from treadle.run.supervised import usable_rows
 from treadle.runtime.environ import DETERMINISTIC, with_variables
 from treadle.types import Sampler, Task
@@ -26,15 +28,28 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Inputs:
     chat: Chat
-    tasks: list[Task]
-    grader: Grader | None
-    player: Callable[[Sampler], Player]
+    sources: list[Source]
+    rollout: RolloutConfig
     eval_sets: dict[str, list[Task]]
     eval_environment: EnvironmentFactory | Driver
     demonstrator: Demonstrator
     lengths: list[int]
     """The tokens of each training prompt, or of each whole row if the run is supervised."""
     eval_lengths: list[int]
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return [task for source in self.sources for task in source.tasks]
+
+    def source_of(self, task: Task) -> Source:
+        return self._sources[id(task)]
+
+    def player(self, sampler: Sampler) -> Player:
+        return Player.from_config(self.rollout, BySource(self.source_of), sampler)
+
+    @cached_property
+    def _sources(self) -> dict[int, Source]:
+        return {id(task): source for source in self.sources for task in source.tasks}
 
     @cached_property
     def digest(self) -> str:
@@ -92,12 +107,16 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         elif training:
             room = _room(chat, rollout.max_tokens)
             measured = _fitting(tasks, chat, min(room, rollout.max_prompt_tokens or room), rollout.skip_long_prompts)
-        tasks, lengths = (
-            [task for task, _ in measured],
-            ([length for _, length in own] for own in (measured, evaluated)),
+        yield Inputs(
+            chat=chat,
+            sources=[Source([task for task, _ in measured], grader, environment)],
+            rollout=rollout,
+            eval_sets=eval_sets,
+            eval_environment=eval_environment,
+            demonstrator=demonstrator,
+            lengths=[length for _, length in measured],
+            eval_lengths=[length for _, length in evaluated],
         )
-        player = partial(Player.from_config, rollout, environment)
-        yield Inputs(chat, tasks, grader, player, eval_sets, eval_environment, demonstrator, *lengths)
 
 
 def _room(chat: Chat, max_tokens: int) -> int:

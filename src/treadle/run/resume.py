@@ -3,46 +3,18 @@
 import logging
 from contextlib import closing
 
+from treadle.config.keys import keys_with
 from treadle.config.loading import flatten
 from treadle.config.run import Config
 from treadle.errors import TreadleError
-from treadle.queue.orders import OrderBook
 from treadle.queue.sqlite import SqliteQueue
+from treadle.queue.store import RunStore
 from treadle.run.folder import RunFolder
+from treadle.types.settings import Role
 
 log = logging.getLogger(__name__)
 
-HARMLESS = (
-    "queue.deadline",
-    "queue.capacity",
-    "queue.keep_steps",
-    "queue.backend",
-    "queue.address",
-    "queue.run_id",
-    "rollout.concurrency",
-    "rollout.retries",
-    "rollout.timeout",
-    "rollout.episode_timeout",
-    "warmup.data",
-    "out",
-    "steps",
-    "rollout.max_flat_groups",
-    "server",
-    "device",
-    "dtype",
-    "data.train",
-    "data.eval",
-    "eval.",
-    "checkpoint.",
-    "tracking.",
-    "engine.",
-    "vllm.",
-    "cluster.",
-    "remote_code",
-    "learner.token_budget",
-    "learner.recompute",
-)
-STRUCTURAL = ("seed", "warmup.", "lora.", "data.shuffle", "rollout.group_size", "queue.source")
+MAY_CHANGE, FIXED = (set(keys_with(Config, role)) for role in (Role.MAY_CHANGE, Role.FIXED))
 
 
 def starting_step(folder: RunFolder, config: Config, digest: str, from_step: int | None, accept_changes: bool) -> int:
@@ -65,7 +37,7 @@ def prepare_folder(folder: RunFolder, config: Config, digest: str, start: int) -
         folder.forget_after(start)
     if changed:
         with closing(SqliteQueue(folder.queue_path)) as queue:
-            OrderBook(queue).discard_after(start)
+            RunStore(queue).discard_after(start)
     folder.write_config(config, digest)
     folder.metrics.path.touch()
 
@@ -77,7 +49,7 @@ def has_trained(folder: RunFolder) -> bool:
 def changes(folder: RunFolder, config: Config, digest: str) -> dict[str, str]:
     """The keys that would make this another run than the folder's, each with a description."""
     before, now = (flatten(each.model_dump(mode="json")) for each in (folder.config(), config))
-    changed = [key for key in now if before[key] != now[key] and not key.startswith(HARMLESS)]
+    changed = [key for key in now if before[key] != now[key] and key not in MAY_CHANGE]
     described = {key: f"{key} was {before[key]!r} and is now {now[key]!r}" for key in changed}
     if folder.record()["data_digest"] != digest:
         described["data"] = "the training rows differ"
@@ -89,7 +61,7 @@ def _check_same_run(folder: RunFolder, config: Config, digest: str, accept_chang
     if not changed:
         return
     summary = "; ".join(changed.values())
-    structural = any(key.startswith(STRUCTURAL) for key in changed)
+    structural = not FIXED.isdisjoint(changed)
     if structural or not accept_changes:
         option = "" if structural else ", or pass --accept-changes to go on from its weights"
         raise TreadleError(f"{folder.path} holds another run: {summary}. Choose another folder with --out{option}.")

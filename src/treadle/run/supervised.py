@@ -1,29 +1,12 @@
-"""What supervised training has in place of sampling: checked rows, and a producer that reads them out."""
+"""Checks and measures the rows of supervised training."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from treadle.data.demonstrations import Demonstrator
 from treadle.errors import TreadleError
-from treadle.queue.transport import Order
-from treadle.rollout.schedule import Schedule
-from treadle.types import Task, Trajectory
+from treadle.types import Task
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RowProducer:
-    """Fills each order at once, with the row's own replies."""
-
-    demonstrator: Demonstrator
-    schedule: Schedule
-    put: Callable[[list[Trajectory]], object]
-
-    def fill(self, orders: Sequence[Order]) -> None:
-        for order in orders:
-            self.put(self.demonstrator.trajectories(self.schedule.task(order.ticket), order.group))
 
 
 def usable_rows(

@@ -2,37 +2,19 @@
 
 from pathlib import Path
 
+from treadle.config.keys import keys_with
 from treadle.config.loading import flatten, load_config
-from treadle.config.run import ONLY_FOR_GRADING, Config
+from treadle.config.run import Config
 from treadle.run.folder import RunFolder
 from treadle.run.resume import changes, has_trained
 from treadle.runtime.files import remove_folder
-
-SHARED = (
-    "model",
-    "seed",
-    "device",
-    "dtype",
-    "remote_code",
-    "deterministic",
-    "server",
-    "chat.",
-    "lora.",
-    "engine.",
-    "vllm.",
-    "cluster.",
-    "learner.",
-    "checkpoint.",
-    "data.system_prompt",
-    "data.prompt_suffix",
-    "environment.tools",
-)
-FOR_EVALUATION = ("reward", "data.eval", "environment.", "sandbox.", "eval.", *ONLY_FOR_GRADING)
+from treadle.types.settings import Role
 
 
 def warmup_config(config: Config) -> Config:
     """It is scored as the run is, so its step 0 is the model before the warm-up."""
-    warmup, kept = config.warmup, SHARED + (FOR_EVALUATION if config.data.eval else ())
+    roles = (Role.WARMUP, Role.WARMUP_EVAL, Role.GRADING) if config.data.eval else (Role.WARMUP,)
+    warmup, kept = config.warmup, tuple(keys_with(Config, *roles))
     if config.environment.tools:  # They are set up even where they are only shown.
         kept += ("environment.limits.", "sandbox.")
     values = {

@@ -20,11 +20,13 @@ class KvStore:
         """A store that `lends` is released before each training pass, so on a GPU it may take most of the memory."""
         arch, self._config, self._chat = decoder.arch, config, chat
         self._share = LENDING_SHARE if lends and is_card(decoder.device) else DEFAULT_SHARE
-        self._empty = torch.empty(2, 0, arch.kv_heads, arch.head_width, dtype=decoder.dtype, device=decoder.device)
-        self.page_bytes = arch.layers * 2 * PAGE_TOKENS * arch.kv_heads * arch.head_width * decoder.dtype.itemsize
-        self.layers = [self._empty] * arch.layers
-        self.anchor = self._empty.new_empty(1)
-        self.shifts = self._empty.new_zeros(arch.layers, 2, dtype=torch.int64)
+        self.anchor = torch.empty(1, dtype=decoder.dtype, device=decoder.device)
+        self._empty = [self.anchor.new_empty(2, 0, state.heads, state.width) for state in decoder.states]
+        self.page_bytes = (
+            sum(2 * PAGE_TOKENS * state.heads * state.width for state in decoder.states) * decoder.dtype.itemsize
+        )
+        self.layers = list(self._empty)
+        self.shifts = self.anchor.new_zeros(arch.layers, 2, dtype=torch.int64)
         """Where the keys and values lie now, from `anchor`. A CUDA graph goes by these, so it outlives a move."""
         self._copies: dict[int, int] = {}
         self._last_size = 0
@@ -33,7 +35,7 @@ class KvStore:
     def measure(self) -> None:
         """Sets the budget by what is free now. The store must be empty."""
         config, chat = self._config, self._chat
-        budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(self._empty.device) * self._share
+        budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(self.anchor.device) * self._share
         self.pages = min(int(budget // self.page_bytes), config.max_sequences * pages_for(chat.context))
         self.usable = self.pages
         """Fewer than the budget's pages, after memory has run out."""
@@ -65,7 +67,7 @@ class KvStore:
 
     def release(self) -> None:
         device, size = self.anchor.device, self.layers[0].shape[1]
-        self.layers, self._copies = [self._empty] * len(self.layers), {}
+        self.layers, self._copies = list(self._empty), {}
         if device.type == "cuda" and size:
             self._last_size = size  # Growing to it in steps would copy the cache, and leave holes among the blocks.
             # torch would carve lasting tensors out of a large cache's blocks, which then could not be used whole.

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from treadle.chat import Chat
@@ -23,6 +22,7 @@ from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
 from treadle.learner.optimizer import MOMENTS, MasterAdamW
 from treadle.learner.packing import pack_rows
+from treadle.learner.parallel.dims import ParallelDims
 from treadle.learner.parallel.shards import Layout, load_sharded, local
 from treadle.learner.passes import Held, Passes
 from treadle.learner.policy import Policy
@@ -30,7 +30,8 @@ from treadle.learner.stems import Stem, Work
 from treadle.model.config import LoraConfig
 from treadle.model.loading import Model
 from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
-from treadle.model.weights import AnyDecoder, Substitute, read_tensors, write_tensors
+from treadle.model.protocol import LanguageModel, Substitute
+from treadle.model.weights import read_tensors, write_tensors
 from treadle.ops.resolving import kernel_report
 from treadle.runtime.device import card_of, on_device_thread
 from treadle.types import DEFAULT_ADAPTER, Loss, Row, Scores
@@ -53,8 +54,8 @@ class ShardedLearner(LocalLearner):
         value_head: bool,
         exact: bool,
     ) -> None:
-        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-        self._load_model = partial(load_sharded, chat, mesh, device, dtype, exact=exact)
+        dims = ParallelDims(device.type, shard=dist.get_world_size())
+        self._load_model = partial(load_sharded, chat, dims, device, dtype, exact=exact)
         model = Model(chat, self._load_model(masters=False))
         super().__init__(model, lora, config, seed=seed, value_head=value_head)
 
@@ -122,7 +123,7 @@ class ShardedLearner(LocalLearner):
         shared = loss and partial(_share_of, loss, failures)
         passes = _PassesInStep(policy or self._base, rows, shared, 0 if recomputes else NEVER, scale)
         passes.run(work)
-        (policy.decoder if policy else self._base).reshard()  # type: ignore[operator]
+        (policy.decoder if policy else self._base).reshard()  # type: ignore[attr-defined]
         if failures:
             raise failures[0]
         return passes
@@ -136,7 +137,7 @@ class _PassesInStep(Passes):
     """Each pass gathers the weights from all ranks, so one with less to do makes passes that count for nothing."""
 
     def __init__(
-        self, policy: Policy | AnyDecoder, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float
+        self, policy: Policy | LanguageModel, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float
     ) -> None:
         super().__init__(policy, rows, loss, kept, scale)
         self._idle = Passes(policy, [FILLER], loss and _nothing, kept)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from treadle.chat import Chat
+from treadle.learner.parallel.dims import ParallelDims
 from treadle.model.hf.loading import load_wrapped
 from treadle.model.loading import checkpoint_tensors, empty_decoder, why_transformers
-from treadle.model.weights import AnyDecoder, Substitute, check_complete, checkpoint_views
+from treadle.model.protocol import LanguageModel, Substitute
+from treadle.model.weights import check_complete
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -59,24 +59,18 @@ class Layout:
 
 
 def load_sharded(
-    chat: Chat, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype, *, masters: bool, exact: bool
-) -> AnyDecoder:
+    chat: Chat, dims: ParallelDims, device: torch.device, dtype: torch.dtype, *, masters: bool, exact: bool
+) -> LanguageModel:
     """It computes in `dtype`. With `masters`, the shards and their gradients are float32."""
     stored = torch.float32 if masters else dtype
     if why_transformers(chat):  # transformers loads it whole into the host's memory, and sharding moves it on.
         wrapped = load_wrapped(chat, torch.device("cpu"), stored)
         wrapped.device, wrapped.dtype = device, dtype
-        _shard(wrapped, mesh)
+        dims.apply(wrapped)
         return wrapped
     decoder = empty_decoder(chat, device, dtype, exact=exact).to(stored)
-    _shard(decoder, mesh)
+    dims.apply(decoder)
     decoder.materialize(device)
-    layout = Layout(lambda of: checkpoint_views(decoder, of))
+    layout = Layout(decoder.checkpoint_views)
     layout.scatter(dict(checkpoint_tensors(chat, decoder)), local, chat.model)
     return decoder
-
-
-def _shard(decoder: AnyDecoder, mesh: DeviceMesh) -> None:
-    precision = MixedPrecisionPolicy(param_dtype=decoder.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in (*decoder.layers, decoder):
-        fully_shard(module, mesh=mesh, mp_policy=precision)

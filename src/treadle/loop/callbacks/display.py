@@ -13,6 +13,7 @@ from rich.table import Table
 
 from treadle.chat import as_messages
 from treadle.chat.images import map_images
+from treadle.loop.callbacks.base import Callback
 from treadle.monitor.findings import Finding, diagnose
 from treadle.monitor.metrics import Metrics
 from treadle.monitor.terminal import console, plain, say, showing_log
@@ -28,7 +29,7 @@ NEWS_AGAIN = 50
 EXTRAS = {"teacher/kl": "teacher KL {:.3f}", "reward/dropped_groups": "{:.0%} flat"}
 
 
-class Display(contextlib.ExitStack):
+class Display(contextlib.ExitStack, Callback):
     """A progress bar on a terminal, and a line a step elsewhere. When quiet, it shows only warnings."""
 
     def __init__(self, quiet: bool) -> None:
@@ -50,7 +51,7 @@ class Display(contextlib.ExitStack):
             self.enter_context(self._bar)
         self._task = self._bar.add_task("", total=steps, completed=step)
 
-    def update(self, metrics: Metrics) -> None:
+    def on_metrics(self, metrics: Metrics) -> None:
         if not self._quiet:
             self._show(metrics)
         self._lines.append(metrics)

@@ -4,28 +4,37 @@ import time
 from dataclasses import dataclass
 
 from treadle.config.run import Config
+from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
 from treadle.run.evaluation import evaluate
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs
 from treadle.runtime.files import write_atomically
-from treadle.runtime.interrupts import Interrupts
-from treadle.runtime.threads import LoopThread
 from treadle.types import Learner, Row, Sampler, Task
 
 HELD_OUT_BATCH = 64
 
 
 @dataclass(frozen=True)
-class Evaluator:
+class Evaluator(Callback):
     config: Config
     folder: RunFolder
     inputs: Inputs
     sampler: Sampler
     learner: Learner
-    background: LoopThread
+    state: RunState
 
-    def due(self, step: int, *, last: bool = False) -> bool:
+    def after_step(self, step: int) -> None:
+        if self._due(step, last=False):
+            self.state.log(self._evaluate(step))
+
+    on_start = after_step
+
+    def on_end(self, step: int) -> None:
+        if self._due(step, last=True):
+            self.state.log(self._evaluate(step))
+
+    def _due(self, step: int, *, last: bool) -> bool:
         every, measure = self.config.eval.every, "score" if self.config.grades_evaluations else "loss"
         scheduled = last or step in (0, self.config.steps) or (every and step % every == 0)
         if not (scheduled and self.inputs.eval_sets):
@@ -33,22 +42,21 @@ class Evaluator:
         logged = {key for line in self.folder.metrics.read() if line["step"] == step for key in line}
         return not logged.issuperset(f"eval/{name}/{measure}" for name in self.inputs.eval_sets)
 
-    def run(self, step: int, interrupts: Interrupts) -> Metrics:
+    def _evaluate(self, step: int) -> Metrics:
         began, sets = time.perf_counter(), self.inputs.eval_sets
         if self.config.grades_evaluations:
-            pending = evaluate(self.config, sets, self.inputs.eval_environment, self.sampler)
-            evaluation = interrupts.result(self.background.submit(pending))
+            evaluation = self.state.wait(evaluate(self.config, sets, self.inputs.eval_environment, self.sampler))
             self.folder.evaluation(step).parent.mkdir(exist_ok=True)
             write_atomically(self.folder.evaluation(step), evaluation.json_lines())
             metrics = evaluation.metrics()
         else:
-            metrics = {f"eval/{name}/loss": self._held_out_loss(tasks, interrupts) for name, tasks in sets.items()}
+            metrics = {f"eval/{name}/loss": self._held_out_loss(tasks) for name, tasks in sets.items()}
         return {"step": step, **metrics, "time/eval": time.perf_counter() - began}
 
-    def _held_out_loss(self, tasks: list[Task], interrupts: Interrupts) -> float:
+    def _held_out_loss(self, tasks: list[Task]) -> float:
         total, tokens = 0.0, 0
         for first in range(0, len(tasks), HELD_OUT_BATCH):
-            interrupts.check()
+            self.state.interrupts.check()
             parts = map(self.inputs.demonstrator.trajectories, tasks[first : first + HELD_OUT_BATCH])
             rows = [Row(tokens=t.tokens, mask=t.mask, images=t.images) for episode in parts for t in episode]
             total -= sum(float(logprobs.sum()) for logprobs in self.learner.forward(rows).logprobs)

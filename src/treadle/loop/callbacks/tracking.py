@@ -12,6 +12,7 @@ from typing import Protocol
 
 from treadle.config.run import Config, TrackingConfig
 from treadle.errors import check_format, missing_extra
+from treadle.loop.callbacks.base import Callback
 from treadle.monitor.metrics import Metrics
 from treadle.run.folder import RunFolder
 from treadle.runtime.files import write_atomically
@@ -114,7 +115,7 @@ def check_trackers(config: TrackingConfig) -> None:
             raise missing_extra(f"tracking.{name}", name)
 
 
-class Trackers:
+class Trackers(Callback):
     """Those that the config asks for. One that fails is given up with a warning, and the run goes on."""
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
@@ -124,10 +125,10 @@ class Trackers:
             if getattr(config.tracking, name):
                 self._attempt(name, partial(self._open, name, config, folder))
 
-    def add(self, line: Metrics) -> None:
+    def on_metrics(self, metrics: Metrics) -> None:
         for name, tracker in self._opened.items():
             if name not in self._failed:
-                self._attempt(name, partial(tracker.add, _numbers(line)))
+                self._attempt(name, partial(tracker.add, _numbers(metrics)))
 
     def close(self) -> None:
         for name, tracker in self._opened.items():

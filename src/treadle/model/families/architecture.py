@@ -1,12 +1,14 @@
-"""Model families as rows of data, and the shape of one model."""
+"""The shape of one model, read from its config.json."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from treadle.errors import TreadleError
+from treadle.model.families.table import FAMILIES, Family
 from treadle.ops import Sizes
 from treadle.runtime.hub import read_json
 
@@ -16,51 +18,12 @@ class Unsupported(TreadleError):
 
 
 @dataclass(frozen=True)
-class ExpertNames:
-    """Where a checkpoint keeps a layer's experts."""
+class LayerSpec:
+    """One layer: a mixer of tokens and a feed-forward block, each named as in `treadle.model.layers.layer`."""
 
-    block: str = "mlp"
-    router: str = "gate"
-    gate_up: tuple[str, ...] = ("experts.{}.gate_proj", "experts.{}.up_proj")
-    down: tuple[str, ...] = ("experts.{}.down_proj",)
-    """With `{}`, each expert has a tensor of its own. Without, they are stacked."""
-    peft_block: str = "mlp"
-    """The block's name once transformers has loaded it, which is what PEFT goes by."""
-
-
-@dataclass(frozen=True)
-class Family:
-    """What sets a family apart from Llama, beyond what its config says."""
-
-    qkv_bias: bool = False
-    qk_norm: Literal["head", "all"] | None = None
-    """Whether queries and keys are normalised, head by head or over all heads."""
-    multipliers: bool = False
-    """Whether the config scales embeddings, attention, residuals and logits."""
-    sliding: bool = False
-    """Whether the config's `sliding_window` is honoured."""
-    experts: ExpertNames | None = None
-
-
-FAMILIES = {
-    "llama": Family(),
-    "mistral": Family(sliding=True),
-    "qwen2": Family(qkv_bias=True, sliding=True),
-    "qwen3": Family(qk_norm="head", sliding=True),
-    "granite": Family(multipliers=True),
-    "qwen3_moe": Family(qk_norm="head", sliding=True, experts=ExpertNames()),
-    "olmoe": Family(qk_norm="all", experts=ExpertNames()),
-    "mixtral": Family(
-        sliding=True,
-        experts=ExpertNames("block_sparse_moe", "gate", ("experts.{}.w1", "experts.{}.w3"), ("experts.{}.w2",)),
-    ),
-    "granitemoe": Family(
-        multipliers=True,
-        experts=ExpertNames(
-            "block_sparse_moe", "router.layer", ("input_linear",), ("output_linear",), "block_sparse_moe"
-        ),
-    ),
-}
+    mixer: Literal["attention"]
+    feed_forward: Literal["mlp", "experts"]
+    window: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +37,7 @@ class Architecture:
     heads: int
     kv_heads: int
     head_width: int
-    windows: tuple[int | None, ...]
-    """Each layer's sliding window."""
+    specs: tuple[LayerSpec, ...]
     norm_eps: float
     tied: bool
     qkv_bias: bool
@@ -88,7 +50,6 @@ class Architecture:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     qkv_limit: float | None = None
-    expert_layers: tuple[int, ...] = ()
     experts: int = 0
     top_k: int = 0
     expert_width: int = 0
@@ -97,7 +58,15 @@ class Architecture:
 
     @property
     def layers(self) -> int:
-        return len(self.windows)
+        return len(self.specs)
+
+    @cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(spec.window for spec in self.specs)
+
+    @cached_property
+    def expert_layers(self) -> tuple[int, ...]:
+        return tuple(index for index, spec in enumerate(self.specs) if spec.feed_forward == "experts")
 
     @property
     def sizes(self) -> Sizes:
@@ -136,8 +105,6 @@ def read_architecture(folder: Path, vocab: int) -> Architecture:
 
     family = FAMILIES[kind]
     head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    window = config.sliding_window if family.sliding else None
-    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     frequencies, rope_scale = _rope(config, head_width)
     attention_bias = getattr(config, "attention_bias", False) and not family.qkv_bias
     scales: dict[str, Any] = {"attention_scale": head_width**-0.5}
@@ -157,7 +124,7 @@ def read_architecture(folder: Path, vocab: int) -> Architecture:
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_width=head_width,
-        windows=tuple(window if layer == "sliding_attention" else None for layer in layer_types),
+        specs=tuple(_layer_spec(config, family, index) for index in range(config.num_hidden_layers)),
         norm_eps=config.rms_norm_eps,
         tied=config.tie_word_embeddings,
         qkv_bias=family.qkv_bias or attention_bias,
@@ -167,14 +134,20 @@ def read_architecture(folder: Path, vocab: int) -> Architecture:
         rope_scale=rope_scale,
         qkv_limit=getattr(config, "clip_qkv", None),
         **scales,
-        **(_experts(config) if family.experts else {}),
+        **(_experts(config) if family.weights.experts else {}),
     )
 
 
+def _layer_spec(config: Any, family: Family, index: int) -> LayerSpec:
+    kinds = getattr(config, "layer_types", None)
+    slides = family.sliding and (not kinds or kinds[index] == "sliding_attention")
+    dense = index in (getattr(config, "mlp_only_layers", None) or ())
+    sparse = family.weights.experts and not dense and (index + 1) % getattr(config, "decoder_sparse_step", 1) == 0
+    return LayerSpec("attention", "experts" if sparse else "mlp", config.sliding_window if slides else None)
+
+
 def _experts(config: Any) -> dict[str, Any]:
-    dense, step = getattr(config, "mlp_only_layers", None) or (), getattr(config, "decoder_sparse_step", 1)
     return {
-        "expert_layers": tuple(n for n in range(config.num_hidden_layers) if n not in dense and (n + 1) % step == 0),
         "experts": getattr(config, "num_local_experts", None) or config.num_experts,
         "top_k": config.num_experts_per_tok,
         "expert_width": getattr(config, "moe_intermediate_size", config.intermediate_size),

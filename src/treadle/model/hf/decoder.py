@@ -8,17 +8,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.errors import TreadleError
-from treadle.model.hf.linears import Linear, adapted, find_linears
+from treadle.model.config import LoraConfig
+from treadle.model.hf.linears import Linear, adapted, choose_linears, find_linears
 from treadle.model.hf.tower import Placed, Tower
 from treadle.model.layers.parts import Adapters
+from treadle.model.protocol import Computed, Substitute, TreeBatch, TreeOutput
 from treadle.ops import LowRank, Ops, Tree
+from treadle.runtime.device import upload
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -77,6 +81,10 @@ class Grid:
 
 
 class HfModel(nn.Module):
+    """A `LanguageModel` that transformers runs, with its own kind of cache."""
+
+    paged = False
+
     def __init__(self, model: Any, vocab: int, tower: Tower | None) -> None:
         super().__init__()
         # Never in training mode: dropout would make a row's score differ from the sampler's, and from itself.
@@ -102,6 +110,41 @@ class HfModel(nn.Module):
     def trainable(self) -> dict[str, nn.Parameter]:
         """The language model's weights, as transformers names them. A vision tower is not among them."""
         return {name: weight for name, weight in self.model.named_parameters() if name not in self._frozen}
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.arch.trees
+
+    def checkpoint_views(self, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
+        return {name: of(parameter) for name, parameter in self.trainable().items()}
+
+    def adaptable(self) -> list[Linear]:
+        return list(self.linears.values())
+
+    def targeted(self, config: LoraConfig) -> set[str]:
+        return choose_linears(self.linears, config)
+
+    def untie_head(self) -> None:
+        self.head.module.weight = nn.Parameter(self.head.weight.clone(), requires_grad=False)
+
+    def prepare(self) -> None:
+        """transformers keeps its weights in one form."""
+
+    def run_tree(self, batch: TreeBatch) -> TreeOutput:
+        tokens, paths = batch.tokens, batch.paths
+        if not self.arch.trees:  # Padded on the right, where no token of a causal model sees it.
+            tokens = np.zeros((len(paths), max(map(len, paths))), np.int64)
+            paths = [index * tokens.shape[1] + np.arange(len(path)) for index, path in enumerate(paths)]
+            tokens.flat[np.concatenate(paths)] = batch.tokens[np.concatenate(batch.paths)]
+        images = [
+            Placed(image, np.where(at < len(path), path.take(at, mode="clip"), -1))
+            for row, path in zip(batch.rows, paths, strict=True)
+            if row.images and self.tower
+            for image, at in zip(row.images, self.tower.chat.locate_images(row.tokens, row.images), strict=True)
+        ]
+        make_grid = partial(Grid.of_tree, tree=batch.tree) if self.arch.trees else Grid
+        grid = make_grid(tokens=upload(tokens, self.device), adapter=batch.updates, images=images)
+        return TreeOutput(Computed([], [], self(grid, recompute=batch.recompute).flatten(0, 1)), paths)
 
     def forward(self, grid: Grid, *, recompute: bool = False) -> Tensor:
         """What the head would read at each token: [rows, tokens, width]."""
@@ -133,19 +176,19 @@ class HfModel(nn.Module):
     def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
         arch, name, head = self.arch, self.head.name, self.head.module
         updates = [(rows, adapter[name]) for rows, adapter in adapters if name in adapter]
-        logits = self.ops.linear(hidden_TD, self.head.weight, head.bias, updates)  # type: ignore[arg-type]
+        logits = self.ops.linear(hidden_TD, self.ops.matrix(self.head.weight), head.bias, updates)  # type: ignore[arg-type]
         logits = logits[:, : arch.vocab].float() * arch.head_scale
         return logits if arch.head_cap is None else (logits / arch.head_cap).tanh() * arch.head_cap
 
     def logprobs(
         self, hidden_TD: Tensor, targets_T: Tensor, temperature_T: Tensor, adapter: Mapping[str, LowRank] | None
     ) -> tuple[Tensor, Tensor]:
-        """Each target's log-prob and each position's entropy, without ever holding tokens x vocabulary."""
         logits_of = partial(self.logits, adapters=[(slice(None), adapter)] if adapter else ())
         return self.ops.head_logprobs(logits_of, self.arch.vocab, hidden_TD, targets_T, 1 / temperature_T)
 
-    def clone(self, dtype: torch.dtype) -> HfModel:
+    def clone(self, dtype: torch.dtype | None = None) -> Self:
         """A copy of the language model. The vision tower never changes, so it is shared, with what it has encoded."""
+        dtype = dtype or self.dtype
         shared = [self.tower, *(self.model.get_parameter(name) for name in self._frozen)]
         twin = copy.deepcopy(self, {id(each): each for each in shared})
         for weight in twin.trainable().values():

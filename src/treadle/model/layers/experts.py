@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from treadle.model.families.architecture import Architecture
-from treadle.model.layers.parts import Adapters, Batch, Norm, Projection
+from treadle.model.layers.parts import Adapters, Batch, Norm, Projection, Weighted
 from treadle.ops import LowRank, Ops
 
 
-class ExpertStack(nn.Module):
+class ExpertStack(Weighted):
     """One linear layer of every expert: [experts, outputs, inputs]. `name` is PEFT's, and `parts` the checkpoint's."""
 
     def __init__(self, ops: Ops, name: str, parts: list[str], experts: int, outputs: int, inputs: int) -> None:
@@ -35,10 +35,10 @@ class ExpertStack(nn.Module):
 
     def forward(self, x: Tensor, ends_E: Tensor, tokens: Tensor, adapters: Adapters) -> Tensor:
         """`tokens` says which of the batch's tokens each row of `x` belongs to."""
-        y = self.ops.grouped_linear(x, self.weight, ends_E)
+        y = self.ops.grouped_linear(x, self.matrix, ends_E)
         for rows, adapter in adapters:
             if lora := adapter.get(self.name):
-                a, b = (factor.to(x.dtype).contiguous() for factor in self.factors(lora))
+                a, b = (self.ops.matrix(factor.to(x.dtype).contiguous()) for factor in self.factors(lora))
                 low = lora.scaled(self.ops.grouped_linear(x, a, ends_E), tokens)
                 if rows != slice(None):
                     low = low * ((tokens >= rows.start) & (tokens < rows.stop))[:, None]
@@ -50,9 +50,9 @@ class Experts(nn.Module):
     def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
         super().__init__()
         self.arch, self.ops, self.layer = arch, ops, layer
-        names = arch.family.experts
+        names, layers = arch.family.weights.experts, arch.family.weights.layers
         assert names is not None
-        block, peft = (f"model.layers.{layer}.{name}" for name in (names.block, f"{names.peft_block}.experts"))
+        block, peft = (f"{layers}.{layer}.{name}" for name in (names.block, f"{names.peft_block}.experts"))
         gate_up, down = ([f"{block}.{part}" for part in parts] for parts in (names.gate_up, names.down))
         self.router = Projection(ops, arch.width, {f"{block}.{names.router}": arch.experts})
         # PEFT wraps the experts once for each of their two weights, and the first ends up inside.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from treadle.ops import LowRank, Ops, Prelude, Rotation
+from treadle.ops import LowRank, Matrix, Ops, Prelude, Rotation
 
 Adapters = Sequence[tuple[slice, Mapping[str, LowRank]]]
 """The adapter of each run of tokens that has one, as updates by projection name."""
@@ -25,7 +25,37 @@ class Batch:
     adapters: Adapters = ()
 
 
-class Projection(nn.Module):
+@dataclass(frozen=True)
+class KvState:
+    """A key and a value for each earlier token, which the engine keeps in pages."""
+
+    heads: int
+    width: int
+
+
+class Weighted(nn.Module):
+    """A layer that multiplies by a matrix, and that LoRA can adapt."""
+
+    ops: Ops
+    name: str
+    weight: nn.Parameter
+    _frozen: Matrix | None = None
+
+    @property
+    def matrix(self) -> Matrix:
+        return self._frozen or self.ops.matrix(self.weight)
+
+    def freeze(self) -> None:
+        """Promises that the weights will never change, unless they are being trained."""
+        if self._frozen is None and not self.weight.requires_grad:
+            self._frozen = self.ops.matrix(self.weight, constant=True)
+
+    def columns(self) -> dict[str, slice]:
+        """The outputs that belong to each of its checkpoint's layers."""
+        raise NotImplementedError
+
+
+class Projection(Weighted):
     """Linear layers that read the same input, fused. `parts` gives their checkpoint names and widths."""
 
     def __init__(self, ops: Ops, inputs: int, parts: dict[str, int], bias: bool = False) -> None:
@@ -42,7 +72,7 @@ class Projection(nn.Module):
 
     def forward(self, x: Tensor, adapters: Adapters, before: Prelude = None) -> Tensor:
         updates = [(rows, adapter[self.name]) for rows, adapter in adapters if self.name in adapter]
-        return self.ops.linear(x, self.weight, self.bias, updates, before)
+        return self.ops.linear(x, self.matrix, self.bias, updates, before)
 
 
 class Norm(nn.Module):

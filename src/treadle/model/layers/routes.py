@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from treadle.model.families.architecture import Architecture
+from treadle.ops import Tree
 from treadle.runtime.device import upload
+from treadle.types import Row
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,16 @@ class Router:
             changed=(own != used).any(-1).sum(),
             load=flat.new_zeros(len(flat), self._arch.experts).scatter_add_(1, flat, torch.ones_like(flat)),
         )
+
+
+def routes_in_tree(tree: Tree, rows: Sequence[Row], paths: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The routes of a tree's own tokens, with -1 for rows that have none. Those never switch replay off for others."""
+    routes = None
+    for row, path in zip(rows, paths, strict=True):
+        if row.routes is not None:
+            routes = np.full((len(tree.ends), *row.routes.shape[1:]), -1) if routes is None else routes
+            routes[path] = row.routes[: len(path)]
+    return None if routes is None else routes[tree.held :]
 
 
 def routing_metrics(counts: Sequence[RouteCounts]) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """Fast twins for the CPU. They need no compiler: each is a better arrangement of torch's own kernels."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,12 @@ from torch import Tensor
 from treadle.ops.cpu.allocator import keep_freed_memory
 from treadle.ops.cpu.decode import decode_attention
 from treadle.ops.cpu.head import TILE_ROWS, FrozenHead
-from treadle.ops.cpu.linear import FrozenGroupedLinear, product
-from treadle.ops.cpu.packed import PackedWeights
+from treadle.ops.cpu.matrices import CpuMatrix, FrozenGroupedLinear, PackedMatrix
 from treadle.ops.cpu.tree import TreeAttention, plan_blocks
 from treadle.ops.elementwise import Elementwise
 from treadle.ops.frozen_lora import add_low_rank, frozen_lora_linear, trains_one_update
 from treadle.ops.layouts import Attend, LowRank, Span, Tree
+from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Ops, Prelude, Updates
 from treadle.ops.sdpa import decode_and_fill
 
@@ -26,32 +26,31 @@ class CpuOps(Elementwise):
 
     def __init__(self) -> None:
         keep_freed_memory()
-        self._packed = PackedWeights()
 
-    def prepare(self, constants: Iterable[Tensor]) -> None:
-        self._packed.add(constants)
+    def matrix(self, weight: Tensor, *, constant: bool = False) -> Matrix:
+        return PackedMatrix(weight) if constant and PackedMatrix.loses_nothing(weight) else CpuMatrix(weight)
 
     def for_sampling(self, lora: LowRank) -> LowRank:
         return lora.joined()
 
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, updates: Updates, before: Prelude = None
     ) -> Tensor:
-        if trains_one_update(weight, updates):
-            return frozen_lora_linear(partial(product, packed=self._packed), x, weight, bias, updates[0][1], before)
+        if trains_one_update(matrix, updates):
+            return frozen_lora_linear(x, matrix, bias, updates[0][1], before)
         if torch.is_grad_enabled():
-            return super().linear(x, weight, bias, updates, before)
+            return super().linear(x, matrix, bias, updates, before)
         inputs = before(x) if before else x
-        y = product(inputs, weight, bias, self._packed)
+        y = matrix.product(inputs, bias)
         self.add_updates(y, inputs, updates)
         return y
 
-    def grouped_linear(self, x: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
-        if weight_EOI in self._packed:
-            return FrozenGroupedLinear.apply(x, weight_EOI, ends_E, self._packed)
-        if any(size * x.itemsize % 16 for size in weight_EOI.shape[1:]):  # The grouped product needs aligned rows.
-            return super().grouped_linear(x, weight_EOI, ends_E)
-        return F.grouped_mm(x.contiguous(), weight_EOI.contiguous().mT, offs=ends_E)
+    def grouped_linear(self, x: Tensor, stack: Matrix, ends_E: Tensor) -> Tensor:
+        if isinstance(stack, PackedMatrix):
+            return FrozenGroupedLinear.apply(x, stack, ends_E)
+        if any(size * x.itemsize % 16 for size in stack.weight.shape[1:]):  # The grouped product needs aligned rows.
+            return super().grouped_linear(x, stack, ends_E)
+        return F.grouped_mm(x.contiguous(), stack.weight.contiguous().mT, offs=ends_E)
 
     def add_updates(self, y: Tensor, x: Tensor, updates: Updates) -> None:
         for rows, lora in updates:

@@ -3,7 +3,7 @@
 Decoding, prefill and training share every forward kernel. Gradients need only repeat, so they keep BLAS.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from treadle.ops.cpu.head import FrozenHead
 from treadle.ops.cpu.tree import TreeAttention, plan_blocks
 from treadle.ops.drawing import choose_tokens
 from treadle.ops.layouts import Attend, LowRank, Span, Tree
+from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Prelude, Updates, group_sizes
 
 LANES = 8
@@ -27,8 +28,8 @@ class ExactCpuOps(CompiledOps):
     name = "exact C"
     exact = True
 
-    def prepare(self, constants: Iterable[Tensor]) -> None:
-        pass
+    def matrix(self, weight: Tensor, *, constant: bool = False) -> Matrix:
+        return Matrix(weight)
 
     def for_sampling(self, lora: LowRank) -> LowRank:
         return lora if any(len(b) % PANEL for b in lora.b) else super().for_sampling(lora)
@@ -41,9 +42,9 @@ class ExactCpuOps(CompiledOps):
         return y
 
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, updates: Updates, before: Prelude = None
     ) -> Tensor:
-        x = before(x) if before else x
+        x, weight = before(x) if before else x, matrix.weight
         if torch.is_grad_enabled():
             factors = [factor for _, lora in updates for factor in (lora.a, *lora.b)]
             return _Linear.apply(self, updates, x, weight, bias, *factors)
@@ -58,9 +59,9 @@ class ExactCpuOps(CompiledOps):
                 y[rows, columns] += self.product(part, b)
         return y
 
-    def grouped_linear(self, x: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
-        runs = zip(x.split(group_sizes(ends_E)), weight_EOI, strict=True)
-        return torch.cat([self.linear(rows, weight, None, ()) for rows, weight in runs if len(rows)])
+    def grouped_linear(self, x: Tensor, stack: Matrix, ends_E: Tensor) -> Tensor:
+        runs = zip(x.split(group_sizes(ends_E)), stack.weight, strict=True)
+        return torch.cat([self.linear(rows, Matrix(weight), None, ()) for rows, weight in runs if len(rows)])
 
     def waves(self, angles: Tensor) -> tuple[Tensor, Tensor]:
         angles, cos, sin = angles.contiguous(), angles.new_empty(angles.shape), angles.new_empty(angles.shape)
@@ -99,7 +100,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, ops: ExactCpuOps, updates: Updates, x: Tensor, weight: Tensor, *bias_and_factors: Any) -> Any:
         ctx.save_for_backward(x, weight)
         ctx.updates = updates
-        return ops.linear(x, weight, bias_and_factors[0], updates)
+        return ops.linear(x, Matrix(weight), bias_and_factors[0], updates)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

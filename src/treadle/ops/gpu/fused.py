@@ -13,6 +13,7 @@ from treadle.ops.gpu.elementwise import FusedElementwise, rope_into_cache
 from treadle.ops.gpu.products import Products
 from treadle.ops.gpu.softmax import FusedScore, pick
 from treadle.ops.layouts import Attend, AttendInCache, Decoding, LowRank, Rotation, Span, Tree
+from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Prelude, Updates
 from treadle.ops.sdpa import LONG_BRANCH, span_attention
 from treadle.runtime.cards import Card
@@ -35,11 +36,11 @@ class FusedOps(FusedElementwise):
         return _joined(lora, lora.a.dtype)
 
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, updates: Updates, before: Prelude = None
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, updates: Updates, before: Prelude = None
     ) -> Tensor:
-        if trains_one_update(weight, updates) and not self.exact:
-            return frozen_lora_linear(F.linear, x, weight, bias, updates[0][1], before)
-        x = before(x) if before else x
+        if trains_one_update(matrix, updates) and not self.exact:
+            return frozen_lora_linear(x, matrix, bias, updates[0][1], before)
+        x, weight = before(x) if before else x, matrix.weight
         y = self._product(x, weight, bias)
         for rows, parts in updates:
             lora = _joined(parts, x.dtype)
@@ -55,8 +56,8 @@ class FusedOps(FusedElementwise):
                 y[rows, columns].addmm_(lora.scaled(low), b.T)
         return y
 
-    def grouped_linear(self, x: Tensor, weight_EOI: Tensor, ends_E: Tensor) -> Tensor:
-        return self._products(x, weight_EOI, ends_E)
+    def grouped_linear(self, x: Tensor, stack: Matrix, ends_E: Tensor) -> Tensor:
+        return self._products(x, stack.weight, ends_E)
 
     def rope_into_cache(
         self, q_THK: Tensor, k_TGK: Tensor, v_TGK: Tensor, rotation: Rotation, cache_2SGK: Tensor, slots_T: Tensor

@@ -1,7 +1,7 @@
 """Copies of published weights. They outlive the learner's next update, so that a late server can catch up."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -12,12 +12,14 @@ from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
+from treadle.model.config import target_of
 from treadle.model.decoder import Decoder
 from treadle.model.loading import empty_decoder
-from treadle.model.lora import PEFT_PREFIX, Adapter, peft_rank, target_of
+from treadle.model.lora import PEFT_PREFIX, Adapter, peft_rank
 from treadle.model.peft_files import write_peft
-from treadle.model.weights import check_complete, checkpoint_views, write_tensors
+from treadle.model.weights import check_complete, write_tensors
 from treadle.remote.vllm.tied_head import EMBEDDING, HEAD
+from treadle.runtime.buckets import in_buckets
 from treadle.runtime.hub import model_folder
 from treadle.types import Weights
 
@@ -92,7 +94,8 @@ class WeightCopies:
         self, weights: Weights, snapshot: WeightCopy, dtype: torch.dtype, on_disk: bool, in_memory: bool
     ) -> None:
         shapes: dict[str, Tensor] = {}
-        for index, shard in enumerate(_shards(weights.tensors, dtype)):
+        copies = ((name, _on_host(tensor, dtype)) for name, tensor in weights.tensors.items())
+        for index, shard in enumerate(in_buckets(copies, SHARD_BYTES)):
             shapes |= {name: tensor.to("meta") for name, tensor in shard.items()}
             if self.with_head and EMBEDDING in shard:
                 shard[HEAD] = shard[EMBEDDING].clone()
@@ -100,20 +103,12 @@ class WeightCopies:
                 write_tensors(shard, snapshot.folder / f"model-{index:05}.safetensors")
             if in_memory:
                 snapshot.tensors |= shard
-        expected = checkpoint_views(self._decoder) if self._decoder is not None else self._first_model or shapes
+        expected = self._decoder.checkpoint_views() if self._decoder is not None else self._first_model or shapes
         check_complete(expected, shapes, "The published model")
         self._first_model = expected
         shutil.copyfile(model_folder(self._chat.model) / "config.json", snapshot.folder / "config.json")
 
 
-def _shards(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
-    """Reads each tensor once and in order, since they may arrive in buckets."""
-    shard, size = {}, 0
-    for name, tensor in tensors.items():
-        kind = dtype if tensor.is_floating_point() else tensor.dtype
-        shard[name] = tensor.detach().to("cpu", kind, copy=True, memory_format=torch.contiguous_format)
-        if (size := size + shard[name].nbytes) >= SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-    if shard:
-        yield shard
+def _on_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    kind = dtype if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to("cpu", kind, copy=True, memory_format=torch.contiguous_format)

@@ -1,12 +1,14 @@
 """The `[sandbox]` section."""
 
+from typing import Annotated
+
 from pydantic import PositiveFloat, PositiveInt
 
-from treadle.types.settings import Settings
+from treadle.types.settings import PathTo, Settings
 
 
 class SandboxConfig(Settings):
-    use: str = "bubblewrap"
+    use: Annotated[str, PathTo.CODE] = "bubblewrap"
     """Where the model's code runs: "bubblewrap", your own "file.py:Class", or "unsafe" for no isolation at all."""
     seconds: PositiveFloat = 10.0
     """How long one command may run."""

@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from treadle.errors import TreadleError
 from treadle.rollout.environment import CALL_DEADLINE
@@ -17,6 +15,7 @@ from treadle.rollout.sandbox.protocol import CommandResult, Sandbox
 from treadle.rollout.sandbox.supervised import Unsafe
 from treadle.rollout.tools import EnvironmentBroken
 from treadle.runtime import plugins
+from treadle.runtime.threads import run_to_end
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ class Sandboxes:
     def check(self) -> None:
         """Tries one sandbox, so that a run that cannot have any stops before it starts."""
         try:
-            _run_apart(self._try_one())
+            run_to_end(self._try_one())
         except EnvironmentBroken as error:
             raise TreadleError(f"{error} {REMEDY if self._kind is Bubblewrap else ''}".strip()) from error
 
@@ -69,7 +68,7 @@ class Sandboxes:
     def close(self) -> None:
         """Deletes those that are left. Any that still resist are reported, and kept for the next call."""
         if self._open:
-            _run_apart(self._close_all())
+            run_to_end(self._close_all())
         if self._open:
             log.error("%d of %d sandboxes could not be deleted.", len(self._open), self.created)
 
@@ -153,9 +152,3 @@ def _kind(use: str) -> Callable[[SandboxConfig], Sandbox]:
 
 def _cause(error: Exception) -> str:
     return str(error).rstrip(".") or type(error).__name__
-
-
-def _run_apart(work: Coroutine[Any, Any, None]) -> None:
-    """On a thread of its own, since the caller's may have an event loop already."""
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, work).result()

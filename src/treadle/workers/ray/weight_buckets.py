@@ -11,6 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
+from treadle.runtime.buckets import in_buckets
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,10 @@ class BucketIndex:
 
 
 def fill_buckets(tensors: Iterable[tuple[str, Tensor]], megabytes: float) -> Iterator[tuple[BucketIndex, np.ndarray]]:
-    bucket: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if bucket and size + tensor.nbytes > megabytes * 2**20:
-            yield _sealed(bucket)
-            bucket, size = {}, 0
-        bucket[name], size = tensor.to("cpu", copy=True).contiguous(), size + tensor.nbytes
-    if bucket:
-        yield _sealed(bucket)
-
-
-def _sealed(bucket: dict[str, Tensor]) -> tuple[BucketIndex, np.ndarray]:
-    data = safetensors.torch.save(bucket)
-    return BucketIndex(tuple(bucket), zlib.crc32(data), len(data)), np.frombuffer(data, np.uint8)
+    copies = ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in tensors)
+    for bucket in in_buckets(copies, megabytes * 2**20):
+        data = safetensors.torch.save(bucket)
+        yield BucketIndex(tuple(bucket), zlib.crc32(data), len(data)), np.frombuffer(data, np.uint8)
 
 
 class WeightBuckets(Mapping[str, Tensor]):

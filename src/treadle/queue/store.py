@@ -1,4 +1,4 @@
-"""The trainer's book-keeping. It lives beside the trajectories, so that no prompt is lost or trained twice.
+"""What a run keeps of its episodes: the trainer's only way to its queue. No prompt is lost or trained twice.
 
 The n-th draw of a prompt is ticket n. A ticket has one live group at a time; when that group is discarded, the ticket
 is ordered again before any new one. A group that is dropped as flat uses its ticket up.
@@ -12,9 +12,11 @@ from treadle.queue.transport import Order
 from treadle.types import Trajectory
 
 
-class OrderBook:
+class RunStore:
     def __init__(self, queue: SqliteQueue) -> None:
         self._queue, self._db = queue, queue.db
+        self.take, self.amend, self.settle, self.ledger = queue.take, queue.amend, queue.settle, queue.ledger
+        self.transaction, self.sync = queue.db.transaction, queue.db.sync
 
     def top_up(self, pending: int, size: int, version: int) -> None:
         """Opens groups until `pending` of them wait to be consumed."""

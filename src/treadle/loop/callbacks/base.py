@@ -1,0 +1,51 @@
+"""What a callback is told, and what it may ask of the run."""
+
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from treadle.monitor.metrics import Metrics, MetricsLog
+from treadle.runtime.interrupts import Interrupts
+from treadle.runtime.threads import LoopThread
+
+T = TypeVar("T")
+
+
+class Callback:
+    """Callbacks are called in order, on the trainer's thread. Each overrides what it needs."""
+
+    def on_start(self, step: int) -> None:
+        """The sampler has the weights of `step`, from which the run goes on."""
+
+    def on_metrics(self, metrics: Metrics) -> None:
+        """A line has been added to `metrics.jsonl`."""
+
+    def after_step(self, step: int) -> None:
+        """The step is trained, published and logged."""
+
+    def on_end(self, step: int) -> None:
+        """`step` was the last."""
+
+    def on_failure(self) -> None:
+        """An error or Ctrl-C is on its way up."""
+
+
+@dataclass(kw_only=True)
+class RunState:
+    """What the trainer and its callbacks share."""
+
+    metrics: MetricsLog
+    background: LoopThread
+    finished: int | None
+    """The step that the learner's weights belong to. None while they belong to no whole step."""
+    callbacks: list[Callback] = field(default_factory=list)
+    interrupts: Interrupts = field(default_factory=Interrupts)
+
+    def log(self, metrics: Metrics) -> None:
+        self.metrics.append(metrics)
+        for callback in self.callbacks:
+            callback.on_metrics(metrics)
+
+    def wait(self, pending: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine to its end, unless Ctrl-C comes first."""
+        return self.interrupts.result(self.background.submit(pending))

@@ -1,0 +1,106 @@
+"""What the learner, the engines and the exporter need of a model, whether the decoder or transformers runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treadle.model.config import LoraConfig
+from treadle.model.layers.parts import Adapters
+from treadle.model.layers.routes import RouteCounts
+from treadle.ops import LowRank, Ops, Tree
+from treadle.types import Row
+
+Substitute = Callable[[Tensor], Tensor]
+"""Maps a parameter to a tensor of its shape, such as its gradient or its optimizer state."""
+
+
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """What later tokens need of a run of tokens: each layer's rotated keys and its values, and the last states."""
+
+    keys: list[Tensor]
+    values: list[Tensor]
+    states: Tensor
+
+    def tensors(self) -> list[Tensor]:
+        return [self.states, *self.keys, *self.values]
+
+    def detached(self) -> Computed:
+        """A twin in which gradients gather, instead of flowing on."""
+        states, *rest = (tensor.detach().requires_grad_(tensor.requires_grad) for tensor in self.tensors())
+        return Computed(rest[: len(self.keys)], rest[len(self.keys) :], states)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TreeBatch:
+    """Rows that are packed as a prefix tree, for one pass of a learner."""
+
+    tokens: np.ndarray
+    tree: Tree
+    rows: Sequence[Row]
+    paths: list[np.ndarray]
+    """Where each row's tokens lie in the tree."""
+    updates: Mapping[str, LowRank]
+    recompute: bool
+    held: Sequence[Computed]
+    is_stem: bool = False
+    """Whether later passes will need these tokens' keys and values."""
+
+
+@dataclass(frozen=True, eq=False)
+class TreeOutput:
+    computed: Computed
+    paths: list[np.ndarray]
+    """Where each row's tokens lie among the held states and these."""
+    routes: RouteCounts | None = None
+
+
+class LanguageModel(Protocol):
+    """Frozen weights, with adapters and all else that varies given to each call."""
+
+    arch: Any
+    ops: Ops
+    device: torch.device
+    dtype: torch.dtype
+    head: Any
+    paged: bool
+    """Whether the caller holds the keys and values: in the engine's pages, and in the learner's stems."""
+
+    @property
+    def layers(self) -> nn.ModuleList: ...
+
+    @property
+    def shares_prefixes(self) -> bool: ...
+
+    def run_tree(self, batch: TreeBatch) -> TreeOutput: ...
+
+    def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor: ...
+
+    def logprobs(
+        self, hidden_TD: Tensor, targets_T: Tensor, temperature_T: Tensor, adapter: Mapping[str, LowRank] | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each target's log-prob and each position's entropy, without ever holding tokens x vocabulary."""
+
+    def trainable(self) -> dict[str, nn.Parameter]: ...
+
+    def checkpoint_views(self, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
+        """Views of the parameters under their checkpoint names. Writing to a view writes to the parameter."""
+
+    def adaptable(self) -> Sequence[Any]:
+        """The layers that LoRA can adapt. Each has a `name`, a `weight` and `columns()`."""
+
+    def targeted(self, config: LoraConfig) -> set[str]:
+        """The checkpoint names of the layers that `lora.targets` means."""
+
+    def untie_head(self) -> None: ...
+
+    def prepare(self) -> None:
+        """Promises that the frozen weights will not change, so that they may be kept in a quicker form."""
+
+    def clone(self, dtype: torch.dtype | None = None) -> Self: ...

@@ -1,0 +1,46 @@
+"""Connects a run to whoever its config says will make the episodes."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from treadle.config.run import Config
+from treadle.producers.base import Producer
+from treadle.producers.feed import Feed
+from treadle.producers.local import LocalProducer
+from treadle.producers.remote import RemoteProducers
+from treadle.producers.rows import RowProducer
+from treadle.queue.opening import trainer_transport
+from treadle.queue.sqlite import SqliteQueue
+from treadle.queue.store import RunStore
+from treadle.rollout.schedule import Schedule
+from treadle.run.assembly import closed_with
+from treadle.run.inputs import Inputs
+from treadle.workers.starting import Workers
+
+
+def open_feed(
+    stack: ExitStack, config: Config, inputs: Inputs, workers: Workers[Any, Any], queue: SqliteQueue, start: int
+) -> Feed:
+    """It returns the queue to how the checkpoint of `start` knows it. `stack` closes what it opens."""
+    rollout, store, local = config.rollout, RunStore(queue), config.queue.source == "local"
+    on_cluster = None
+    if workers.cluster and workers.cluster.plan.environments:
+        from treadle.producers.on_cluster import EnvironmentWorkers
+
+        on_cluster = closed_with(stack, EnvironmentWorkers(config, workers.cluster, workers.sampler, queue))
+    defaults = config.model, config.group_size, rollout.temperature
+    transport = (
+        on_cluster.transport if on_cluster else closed_with(stack, trainer_transport(config.queue, queue, *defaults))
+    )
+    # What came after the checkpoint will be made again to the bit, so the run need show no trace of the break.
+    repeats = config.deterministic and local and not rollout.max_staleness
+    restart = store.erase_after(start) if repeats else store.roll_back(start)
+    schedule = Schedule(inputs.tasks, config.seed, config.data.shuffle)
+    producer: Producer
+    if config.algorithm.supervised:
+        producer = RowProducer(inputs.demonstrator, schedule, transport.put)
+    elif local and not on_cluster:
+        producer = LocalProducer(inputs.player(workers.sampler), schedule, transport.put, rollout.concurrency, restart)
+    else:
+        producer = RemoteProducers(config, inputs, transport, restart, on_cluster)
+    return Feed(config, inputs, store, transport, closed_with(stack, producer))
