@@ -7,7 +7,7 @@ WHEELS ?= wheels
 WHEEL_PYTHON ?= 3.12
 REPORT ?= gpu-check
 
-.PHONY: demo test test-kernels wheels gpu-check test-vllm record-vllm test-cookbook lint docs install
+.PHONY: demo test test-quick test-kernels wheels gpu-check test-vllm record-vllm test-cookbook lint docs install
 
 demo: .venv/installed
 	$(BIN)/treadle train extract
@@ -16,6 +16,14 @@ install: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cookbook
+
+QUICK = tests/algorithms/test_advantages.py tests/algorithms/test_gradients.py tests/chat tests/config tests/data/test_tasks.py \
+	tests/engine/test_memory.py tests/learner/test_parts.py tests/loop/test_training.py tests/model/test_families.py \
+	tests/ops/test_cpu_twins.py tests/promises/test_surface.py tests/rewards/test_text.py tests/rollout/test_episodes.py \
+	tests/test_docs.py tests/test_names.py
+
+test-quick: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --quiet -k 'not real_model' $(QUICK)
 
 # Every kernel variant for every architecture and dtype. `make test` takes a few cells of this matrix.
 test-kernels: .venv/installed-dev
@@ -41,7 +49,7 @@ test-cookbook: .venv/installed-dev
 
 # A real vLLM, in an environment of its own. Set VLLM_PYTHON to use one that you have.
 test-vllm: .venv/installed-dev $(if $(filter .venv-vllm/%,$(VLLM_PYTHON)),.venv-vllm/installed)
-	VLLM_PYTHON='$(VLLM_PYTHON)' $(BIN)/pytest tests/vllm_sampler
+	VLLM_PYTHON='$(VLLM_PYTHON)' $(BIN)/pytest tests/remote/vllm
 
 record-vllm:
 	VLLM_RECORD=1 $(MAKE) test-vllm

@@ -10,7 +10,7 @@ from treadle.recipes import recipe_names
 from treadle.server.config import ServerConfig
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def anchors(page):
@@ -20,7 +20,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_resolves_and_every_page_is_listed(page):
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
@@ -40,7 +40,7 @@ def test_every_recipe_and_server_key_is_listed():
 
 def test_every_example_and_benchmark_is_listed_and_a_test_runs_every_example():
     docs = "".join(page.read_text() for page in PAGES)
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/*/*.py"))
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/*/**/*.py"))
     examples = list(ROOT.glob("examples/*.py"))
     benchmarks = [
         path for path in ROOT.glob("benchmarks/*.py") if path.stem not in ("harness", "gpu_step", "model_shapes")

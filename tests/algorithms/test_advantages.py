@@ -75,7 +75,7 @@ def test_gae():
         ({"advantage": "gae", "gae_lambda": 0.5}, [-0.35, 0.2, 0.4]),
     ],
 )
-def test_fault_13_returns_skip_tool_output(keys, expected, tail):
+def test_returns_skip_tool_output(keys, expected, tail):
     trajectory = tiny.trajectory(answer=[7, 8, 99, 99, 9, *tail], turns=(Turn(2, 4, 0.0), Turn(6, 7, 1.0)))
     trajectory.mask &= trajectory.tokens != 99
     learner = fixed_learner({7: 0.5, 8: 0.2, 9: 0.6, 99: 50.0})
@@ -129,7 +129,7 @@ def test_reducers_count_an_episode_once_and_leave_out_the_ungraded(name, expecte
     assert trained(rows, "weights") == pytest.approx([expected[0], *[expected[1]] * 3])
 
 
-def test_fault_12_groups_go_by_id_in_any_order():
+def test_groups_go_by_id_in_any_order():
     trajectories, expected = group("a", 1, 0, 0.5) + group("b", 4, 4) + group("alone", 9), [0.5, -0.5, 0, 0, 0, 0]
     for seed in range(5):
         order = np.random.default_rng(seed).permutation(6)
@@ -137,12 +137,12 @@ def test_fault_12_groups_go_by_id_in_any_order():
     assert advantages(Algorithm(), group("alone", 9)) == [0]
 
 
-def test_fault_12_an_episode_of_three_rows_counts_once():
+def test_an_episode_of_three_rows_counts_once():
     split = [tiny.trajectory("a", 0, 1.0, part=part, parts=3) for part in range(3)]
     assert advantages(CENTRED, [*split, tiny.trajectory("a", 1, 0.0)]) == [0.5, 0.5, 0.5, -0.5]
 
 
-def test_fault_18_no_score_is_not_zero():
+def test_no_score_is_not_zero():
     trajectories = group("a", -1, -3, None)
     assert advantages(CENTRED, trajectories) == [1, -1, 0]
     assert [CENTRED.left_out(t) for t in trajectories] == [None, None, "ungraded"]

@@ -34,7 +34,7 @@ def test_neither_the_split_nor_the_order_changes_the_gradient(tiny_model, keys, 
 
 
 @pytest.mark.parametrize("budget", [1, 1000])
-def test_fault_10_the_token_mean_belongs_to_the_whole_step(tiny_model, budget):
+def test_the_token_mean_belongs_to_the_whole_step(tiny_model, budget):
     trajectories = [tiny.trajectory("a", 0, 0.0, answer=[7]), tiny.trajectory("a", 1, 1.0, answer=[8] * 9)]
     rows = Algorithm().rows(trajectories)
     rows[0].inputs["advantages"][:], rows[1].inputs["advantages"][:] = -1, 0  # Token losses of 1 and 0.
@@ -81,7 +81,7 @@ def test_a_flat_group_trains_where_another_term_has_a_gradient(tiny_model, keys)
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_fault_11_what_is_behind_a_mask_cannot_reach_the_gradient(tiny_model, loss):
+def test_what_is_behind_a_mask_cannot_reach_the_gradient(tiny_model, loss):
     keys = {} if loss == "sft" else {"off_policy": "decoupled", "weight_level": "sequence", "kl_in": "reward"}
     batch, each = random_batch(0), algorithm(loss=loss, kl_coef=0.1, **keys)
     batch[-1].mask[4] = False
@@ -93,6 +93,6 @@ def test_fault_11_what_is_behind_a_mask_cannot_reach_the_gradient(tiny_model, lo
 
 
 @pytest.mark.parametrize("keys", SETTINGS, ids=str)
-def test_fault_14_a_step_with_nothing_to_train_has_no_gradient(tiny_model, keys):
+def test_a_step_with_nothing_to_train_has_no_gradient(tiny_model, keys):
     cut_off = [tiny.trajectory("a", i, float(i), status="truncated") for i in range(2)]
     assert not gradient(tiny_model, algorithm(mask_truncated=True, **keys), cut_off).any()

@@ -71,7 +71,7 @@ def test_each_preset_trains_a_tiny_model(run_config, preset):
 
 
 @pytest.mark.parametrize("keys", [{"kl_coef": 0.1}, {"preset": "ppo", "kl_coef": 0.1, "mini_batches": 1}], ids=str)
-def test_fault_16_the_reference_is_the_policy_of_step_0_even_after_a_resume(run_config, tmp_path, keys):
+def test_the_reference_is_the_policy_of_step_0_even_after_a_resume(run_config, tmp_path, keys):
     treadle.export(treadle.train(run_config, quiet=True).path, tmp_path / "adapter")
     changes = {"lora.init": str(tmp_path / "adapter"), "algorithm": keys}
     whole = treadle.train(run_config, changes | {"out": tmp_path / "whole"}, quiet=True)

@@ -102,7 +102,7 @@ def test_decoupling_clips_around_the_learner_and_bypass_around_the_sampler():
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("advantage", [1.0, -1.0, 0.0])
 @pytest.mark.parametrize("other", [-201.0, -np.inf, 199.0])
-def test_fault_11_a_huge_ratio_on_a_live_token_has_a_finite_gradient(loss, advantage, other):
+def test_a_huge_ratio_on_a_live_token_has_a_finite_gradient(loss, advantage, other):
     keys = {} if loss == "sft" else {"off_policy": "decoupled", "weight_level": "sequence", "reject": "geometric"}
     for each in algorithm(loss=loss, kl_coef=0.1), algorithm(loss=loss, **keys):
         batch = scores([-1, -1], advantages=advantage, learner_logprobs=other, reference_logprobs=other)

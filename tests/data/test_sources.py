@@ -27,7 +27,7 @@ def tool_row(**arguments):
 
 
 @pytest.mark.parametrize("storage", ["jsonl", "parquet", "parquet with mixed types", "save_to_disk"])
-def test_fault_22_rows_borrow_no_keys_or_types(tmp_path, write, storage):
+def test_rows_borrow_no_keys_or_types(tmp_path, write, storage):
     rows, source = [tool_row(city="Oslo"), tool_row(days=3)], str(tmp_path / "a.parquet")
     if storage == "parquet":
         pq.write_table(pa.Table.from_pylist(rows), source)

@@ -103,7 +103,7 @@ def test_a_lending_cache_is_sized_by_what_is_free_at_its_first_request(tiny_mode
     assert engine.cache.pool.size == 10
 
 
-def test_fault_27_an_answer_carries_on_through_an_update_within_its_budget(tiny_model):
+def test_an_answer_carries_on_through_an_update_within_its_budget(tiny_model):
     engine, learner = Engine(tiny_model, EngineConfig(prefill_tokens=4)), tiny.disturb(treadle.LocalLearner(tiny_model))
     undisturbed = treadle.NativeSampler(tiny_model).submit([5, 6], SamplingParams(max_tokens=16, seed=0, stop_ids=()))
     answering = submit(engine, tiny_model, [5, 6], max_tokens=16)
@@ -144,13 +144,13 @@ def test_draws_follow_the_distribution_across_blocks():
     np.testing.assert_allclose(logprobs.exp(), probabilities[tokens], rtol=1e-5)
 
 
-def test_fault_6_worked_example():
+def test_a_log_prob_is_that_of_the_tempered_distribution():
     tokens, logprobs = draws(np.exp(np.float32([2, 0])), 50, temperature=0.5)
     assert logprobs[tokens == 0].mean() == pytest.approx(-0.0181, abs=1e-4)
 
 
 @pytest.mark.parametrize("truncation", [{"top_k": 2}, {"top_p": 0.7}, {"top_k": 9, "top_p": 0.6}])
-def test_fault_7_truncated_logprobs_are_normalised_over_what_was_kept(truncation):
+def test_truncated_logprobs_are_normalised_over_what_was_kept(truncation):
     tokens, logprobs = draws([0.2, 0.5, 0.3], **truncation)
     np.testing.assert_allclose(np.bincount(tokens) / len(tokens), [0, 0.625, 0.375], atol=0.01)
     np.testing.assert_allclose(logprobs.exp(), np.array([0, 0.625, 0.375])[tokens], rtol=1e-5)

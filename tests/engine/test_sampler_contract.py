@@ -63,7 +63,7 @@ def learner_logprobs(learner, sample, temperature=1.0, **adapter):
 
 
 @pytest.mark.parametrize("temperature", [0.01, 0.5, 1.0, 2.0])
-def test_fault_6_both_sides_apply_the_temperature(sampler, tiny_model, tiny_oracle, temperature):
+def test_both_sides_apply_the_temperature(sampler, tiny_model, tiny_oracle, temperature):
     (sample,) = draw(sampler, temperature=temperature)
     expected = tiny.oracle_logprobs(tiny_oracle, PROMPT + sample.tokens, temperature)[len(PROMPT) :]
     assert abs(sample.logprobs - expected.numpy()).mean() < 1e-4
@@ -101,7 +101,7 @@ def test_prompt_logprobs_ignore_the_cache_and_the_temperature(sampler, tiny_orac
         np.testing.assert_allclose(sample.prompt_logprobs[1:], tiny.oracle_logprobs(tiny_oracle, PROMPT)[1:], atol=2e-5)
 
 
-def test_fault_41_each_member_has_its_own_repeatable_stream(new_sampler):
+def test_each_member_has_its_own_repeatable_stream(new_sampler):
     whole = [sample.tokens for sample in draw(new_sampler(), n=8)]
     assert len({tuple(tokens) for tokens in whole}) == 8
     halves = [sample.tokens for first in (0, 4) for sample in draw(new_sampler(), n=4, first_index=first)]
@@ -111,7 +111,7 @@ def test_fault_41_each_member_has_its_own_repeatable_stream(new_sampler):
 
 
 @pytest.mark.parametrize("lora", [LoraConfig(rank=4, targets=("attention", "mlp", "lm_head")), LoraConfig(rank=0)])
-def test_fault_32_and_33_new_weights_arrive_and_no_old_prefix_survives(new_sampler, tiny_model, lora):
+def test_new_weights_arrive_and_no_old_prefix_survives(new_sampler, tiny_model, lora):
     sampler, fresh, learner = new_sampler(), new_sampler(), treadle.LocalLearner(tiny_model, lora)
     if lora.rank not in ranks(sampler):
         with pytest.raises(TreadleError, match="only LoRA"):
@@ -131,7 +131,7 @@ def test_fault_32_and_33_new_weights_arrive_and_no_old_prefix_survives(new_sampl
     np.testing.assert_allclose(draw(fresh)[0].logprobs, after.logprobs, atol=2e-5)
 
 
-def test_fault_34_released_memory_comes_back_with_the_policy(sampler, tiny_model):
+def test_released_memory_comes_back_with_the_policy(sampler, tiny_model):
     for rank in ranks(sampler):
         learner = tiny.disturb(treadle.LocalLearner(tiny_model, LoraConfig(rank=rank)))
         sampler.update_weights(learner.publish(3))

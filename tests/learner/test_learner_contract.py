@@ -157,14 +157,14 @@ def test_updates_are_those_of_torch_adamw_with_clipping(new_learner, tiny_model,
     torch.testing.assert_close(snapshot(learner), trainable(reference), atol=2e-5, rtol=0)
 
 
-def test_fault_9_a_row_scores_the_same_whatever_its_neighbours(new_learner, tiny_model, tiny_oracle):
+def test_a_row_scores_the_same_whatever_its_neighbours(new_learner, tiny_model, tiny_oracle):
     learner, row = new_learner(tiny_model), tiny.row(tiny.random_tokens(9), tiny.random_tokens(7, 1))
     expected = tiny.oracle_logprobs(tiny_oracle, row.tokens) * torch.tensor(row.mask)
     for neighbours in ([], [tiny.row([3], [3] * 30)], [tiny.row([3], [4] * 5), tiny.row(row.tokens[:11], [3, 3])]):
         np.testing.assert_allclose(learner.forward([*neighbours, row]).logprobs[-1], expected, atol=2e-5)
 
 
-def test_fault_14_nothing_to_train_on_is_a_step_of_zero(new_learner, tiny_model):
+def test_nothing_to_train_on_is_a_step_of_zero(new_learner, tiny_model):
     learner = new_learner(tiny_model)
     before = snapshot(learner)
     for rows in ([], [tiny.row([5, 6], [])]):
@@ -190,7 +190,7 @@ def test_adapters_train_apart_and_leave_the_model_alone(new_learner, tiny_model)
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("policy", POLICIES)
-def test_fault_31_moments_and_masters_come_back(new_learner, tiny_folder, policy, dtype, tmp_path):
+def test_moments_and_masters_come_back(new_learner, tiny_folder, policy, dtype, tmp_path):
     model, rows = treadle.load_model(tiny_folder, dtype=dtype), branching_rows()
     unbroken, resumed = new_learner(model, POLICIES[policy]), new_learner(model)
 

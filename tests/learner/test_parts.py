@@ -40,7 +40,7 @@ def test_rows_that_are_all_alike_do_not_make_one_huge_pack():
     assert [len(pack.rows) for pack in pack_rows([tiny.row([1], [2] * 10)] * 64, 10)] == [16] * 4
 
 
-def test_fault_15_small_updates_to_bfloat16_add_up():
+def test_small_updates_to_bfloat16_add_up():
     weight = torch.tensor([0.05], dtype=torch.bfloat16)
     start, optimizer = weight.item(), MasterAdamW([weight])
     for _ in range(1000):

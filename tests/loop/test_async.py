@@ -28,7 +28,7 @@ def test_stale_rollouts_train_and_the_run_still_proves_itself(run_config, rank, 
     assert trained_rows(run_config["out"]) == dict.fromkeys(range(8), 12)
 
 
-def test_fault_25_a_run_whose_groups_are_all_dropped_stops_with_the_reason(run_config, monkeypatch):
+def test_a_run_whose_groups_are_all_dropped_stops_with_the_reason(run_config, monkeypatch):
     monkeypatch.setattr(treadle.NativeSampler, "update_weights", lambda self, weights: None)
     with pytest.raises(TreadleError, match="dropped as stale 8 times"):
         treadle.train(run_config)
@@ -50,13 +50,13 @@ def test_an_environment_and_a_reward_add_up(run_config):
         ("hang", {"queue.deadline": 2}, "deadline"),
     ],
 )
-def test_fault_24_one_dead_episode_does_not_hold_up_the_step(run_config, fault, limits, reason):
+def test_one_dead_episode_does_not_hold_up_the_step(run_config, fault, limits, reason):
     config = with_environment(run_config, "OneFaulty", fault=fault, run=run_config["out"])
     last = treadle.train(config, {"steps": 2, **limits}).metrics[-1]
     assert (last[f"ledger/dropped/{reason}"], last["ledger/trained"], last["ledger/pending"]) == (1, 31, 0)
 
 
-def test_fault_24_a_dead_sampler_ends_the_run_with_its_own_error(run_config, monkeypatch):
+def test_a_dead_sampler_ends_the_run_with_its_own_error(run_config, monkeypatch):
     real, calls = treadle.NativeSampler.sample, iter(range(1000))
 
     async def die_once(self, prompt, params):
@@ -74,7 +74,7 @@ def test_a_stream_that_ends_says_what_it_expected_and_what_it_got(run_config):
         treadle.train(with_environment(run_config, "Stuck"), {"queue.deadline": 0.5})
 
 
-def test_fault_25_and_26_stale_work_is_reported_frees_its_slot_and_is_done_again(run_config):
+def test_stale_work_is_reported_frees_its_slot_and_is_done_again(run_config):
     config = with_environment(run_config, "SlowRow", out=run_config["out"], row=0)
     changes = {"steps": 8, "rollout.prompts": 1, "rollout.max_staleness": 1, "data.shuffle": False}
     run = treadle.train(config, changes)
@@ -86,7 +86,7 @@ def test_fault_25_and_26_stale_work_is_reported_frees_its_slot_and_is_done_again
     assert last["ledger/started"] - 32 == last["ledger/dropped/stale"] > 0
 
 
-def test_fault_29_prompts_in_flight_at_a_checkpoint_are_trained_once(run_config, monkeypatch):
+def test_prompts_in_flight_at_a_checkpoint_are_trained_once(run_config, monkeypatch):
     changes = {"steps": 4, "rollout.prompts": 2, "rollout.max_staleness": 2, "checkpoint.every": 2}
     real = treadle.LocalLearner.forward_backward
 

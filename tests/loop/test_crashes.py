@@ -94,7 +94,7 @@ def test_a_full_disk_gives_a_clear_error_and_a_run_that_resumes(run_config, rank
     runs.assert_same_run(treadle.train(config).path, treadle.train(config, {"out": str(tmp_path / "roomy")}).path)
 
 
-def test_fault_44_no_child_outlives_a_killed_trainer(run_config, tmp_path):
+def test_no_child_outlives_a_killed_trainer(run_config, tmp_path):
     run_config["reward"] = {"regex": {"pattern": "[a-z]"}}  # It grades in a child process.
     process = runs.start("train", runs.write_toml(tmp_path / "c.toml", run_config), "--steps", 9999)
     try:
@@ -108,7 +108,7 @@ def test_fault_44_no_child_outlives_a_killed_trainer(run_config, tmp_path):
     assert runs.steps(treadle.train(run_config))[-1]["step"] >= 4
 
 
-def test_fault_44_an_interrupt_while_the_model_loads_leaves_a_folder_that_works(run_config, tmp_path):
+def test_an_interrupt_while_the_model_loads_leaves_a_folder_that_works(run_config, tmp_path):
     process = runs.start("train", runs.write_toml(tmp_path / "c.toml", run_config), "--model", tiny.REAL_MODEL)
     try:
         runs.wait_until(Path(run_config["out"], "lock").exists, process)

@@ -84,7 +84,7 @@ def test_tool_calls_train_and_their_results_do_not(tiny_folder, tmp_path):
     assert 'a:[<tool_call>{"name": "look_up"' in written and "u:<tool_response>7</tool_response><eot>" in written
 
 
-def test_fault_2_each_reply_trains_once_under_the_history_that_would_prompt_it(sft, tiny_folder, tmp_path):
+def test_each_reply_trains_once_under_the_history_that_would_prompt_it(sft, tiny_folder, tmp_path):
     messages = chat("q", "hm|x", "r", "so|y")
     assert shown(tiny_folder, Task(messages), FORGETTING, tmp_path) == [
         "<s>u:q<eot>\na:[hm|x<eot>]",

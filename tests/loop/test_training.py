@@ -27,7 +27,7 @@ def test_a_run_learns_and_proves_itself(run_config, rank):
     assert (record["format"], record["config"]["lora"]["rank"], "torch" in record["versions"]) == (1, rank, True)
 
 
-def test_fault_41_a_rerun_repeats_and_another_seed_does_not(run_config, tmp_path):
+def test_a_rerun_repeats_and_another_seed_does_not(run_config, tmp_path):
     first, again, other = (
         treadle.train(run_config, {"out": str(tmp_path / name), "seed": seed, "steps": 2, "data.shuffle": False})
         for name, seed in (("first", 0), ("again", 0), ("other", 1))
@@ -38,7 +38,7 @@ def test_fault_41_a_rerun_repeats_and_another_seed_does_not(run_config, tmp_path
 
 
 @pytest.mark.parametrize("staleness", [0, 2])
-def test_fault_32_a_sync_that_changes_nothing_is_a_loud_warning(run_config, staleness, monkeypatch, caplog):
+def test_a_sync_that_changes_nothing_is_a_loud_warning(run_config, staleness, monkeypatch, caplog):
     real = treadle.NativeSampler.update_weights
 
     def send_zeros(self, weights):
@@ -68,13 +68,13 @@ def test_a_step_of_flat_groups_still_measures_the_gap(run_config):
     assert line["gap/mean_abs"] < 1e-4 and line["tokens/computed"] > 0
 
 
-def test_fault_14_every_answer_masked_as_cut_off(run_config):
+def test_every_answer_masked_as_cut_off(run_config):
     changes = {"steps": 1, "rollout.max_tokens": 1, "rollout.prompts": 1, "algorithm.mask_truncated": True}
     (line,) = treadle.train(run_config, changes).metrics
     assert (line["ledger/dropped/cut_off"], line["ledger/trained"], line["train/grad_norm"]) == (4, 0, 0)
 
 
-def test_fault_18_failures_are_counted_apart_and_each_part_is_logged(run_config, caplog):
+def test_failures_are_counted_apart_and_each_part_is_logged(run_config, caplog):
     def judge(completion, answer):
         if answer == "1":
             raise ConnectionError("the judge is down")
@@ -98,7 +98,7 @@ def test_a_reward_that_never_works_stops_the_run_and_costs_no_prompt(run_config,
     runs.assert_same_run(treadle.train(run_config).path, clean.path)
 
 
-def test_fault_21_the_limit_applies_to_the_ids_that_are_sent(run_config, tmp_path, caplog):
+def test_the_limit_applies_to_the_ids_that_are_sent(run_config, tmp_path, caplog):
     tools = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]
     rows = [{"prompt": "x" * 10}, {"prompt": "x" * 18}, {"prompt": "x", "tools": tools}]
     changes = {
@@ -114,7 +114,7 @@ def test_fault_21_the_limit_applies_to_the_ids_that_are_sent(run_config, tmp_pat
     assert {record["row"] for record in runs.records(run.path)} == {0}
 
 
-def test_fault_23_evaluation_counts_every_item(run_config, tmp_path):
+def test_evaluation_counts_every_item(run_config, tmp_path):
     def grade(completion, answer):
         return [1, 1, 1, 1, 1, 1, 0, 0, None, None][int(answer)]
 
@@ -132,7 +132,7 @@ def test_pass_at_k():
     assert pass_at_k(4, 0, 4) == 0
 
 
-def test_fault_45_the_first_error_is_shown_and_the_last_step_is_saved(run_config, monkeypatch, caplog):
+def test_the_first_error_is_shown_and_the_last_step_is_saved(run_config, monkeypatch, caplog):
     real = treadle.LocalLearner.forward_backward
 
     def fail_at_step_3(self, *arguments):

@@ -105,7 +105,7 @@ def test_a_run_replays_and_its_merged_export_loads_in_transformers(run_config, f
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_fault_38_routes_stay_with_their_tokens(moe, recompute):
+def test_routes_stay_with_their_tokens(moe, recompute):
     """Each sequence is forced through its own experts, so any shift, merge or wrong cache hit changes its log-probs."""
     page_mb = 3 * 2 * 16 * 2 * 16 * 4 / 2**20
     engine = Engine(moe, EngineConfig(cache_mb=12 * page_mb, prefill_tokens=11))
@@ -138,7 +138,7 @@ def test_fault_38_routes_stay_with_their_tokens(moe, recompute):
     torch.testing.assert_close(gradient(learner, rows), gradient(unpacked, rows), atol=1e-4, rtol=1e-3)
 
 
-def test_fault_38_an_episode_keeps_its_routes_across_new_weights(moe):
+def test_an_episode_keeps_its_routes_across_new_weights(moe):
     sampler, learner, seen = treadle.NativeSampler(moe), treadle.LocalLearner(moe), []
 
     def after_turn(so_far):
@@ -150,7 +150,7 @@ def test_fault_38_an_episode_keeps_its_routes_across_new_weights(moe):
     assert len(seen) == 2 and all(np.array_equal(routes[: len(earlier)], earlier) for earlier in seen)
 
 
-def test_fault_38_filler_is_not_a_route_and_a_row_for_the_last_token_is_ignored(moe):
+def test_filler_is_not_a_route_and_a_row_for_the_last_token_is_ignored(moe):
     learner, routes = treadle.LocalLearner(moe), other_routes(len(PROMPT))
     given = (None, routes * 0, routes, np.concatenate([routes, routes[:1] * 0]))
     none, zeros, short, long = learner.forward(
@@ -163,7 +163,7 @@ def test_fault_38_filler_is_not_a_route_and_a_row_for_the_last_token_is_ignored(
             learner.forward([tiny.row(PROMPT[:5], PROMPT[5:], routes=bad)])
 
 
-def test_fault_39_a_failed_first_episode_leaves_replay_on_and_the_router_learns(moe):
+def test_a_failed_first_episode_leaves_replay_on_and_the_router_learns(moe):
     def crash(task):
         raise OSError("no sandbox")
 
@@ -189,7 +189,7 @@ def test_fault_39_a_failed_first_episode_leaves_replay_on_and_the_router_learns(
         assert np.flatnonzero(rows_moved).tolist() == unused
 
 
-def test_fault_40_each_expert_arrives_in_its_own_place(moe):
+def test_each_expert_arrives_in_its_own_place(moe):
     decoder = moe.decoder.clone()
     sent = load_file(f"{moe.chat.model}/model.safetensors")  # One tensor for each expert, where the decoder has stacks.
     for expert in range(6):

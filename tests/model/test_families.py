@@ -64,7 +64,7 @@ def test_bfloat16_stays_close(tiny_folder):
     assert_matches_transformers(tiny_folder, tiny.random_tokens(20), 0.2, dtype="bfloat16")
 
 
-def test_fault_5_rows_past_the_tokenizer_are_never_sampled(tmp_path):
+def test_rows_past_the_tokenizer_are_never_sampled(tmp_path):
     def favour_padding(model):
         model.lm_head.weight[tiny.VOCAB :] *= 100
 
@@ -78,7 +78,7 @@ def test_fault_5_rows_past_the_tokenizer_are_never_sampled(tmp_path):
     assert_matches_transformers(folder, prompt, 5e-5)
 
 
-def test_fault_8_settings_in_the_model_folder_are_not_applied(tmp_path, tiny_model):
+def test_settings_in_the_model_folder_are_not_applied(tmp_path, tiny_model):
     folder = tiny.make_model(tmp_path, attention_dropout=0.5)
     shipped = {"do_sample": True, "repetition_penalty": 5.0, "top_k": 2, "temperature": 0.1, "eos_token_id": [1, 2]}
     (tmp_path / "generation_config.json").write_text(json.dumps(shipped))

@@ -80,7 +80,7 @@ def test_a_mix_is_the_weighted_sum_of_its_parts(grade):
     assert grade(mix, "Oslo", "Oslo") == Grade(1.0, {"exact": 1.0, "length": 4.0})
 
 
-def test_fault_17_hung_calls_meet_their_deadline_and_do_not_starve_later_ones():
+def test_hung_calls_meet_their_deadline_and_do_not_starve_later_ones():
     release = threading.Event()
     with Grader({"judge": {"use": lambda text, gold: text == "ok" or release.wait(), "timeout": 0.5}}) as grader:
         *hung, last = asyncio.run(grade_all(grader, ["hang"] * 40 + ["ok"]))
@@ -89,7 +89,7 @@ def test_fault_17_hung_calls_meet_their_deadline_and_do_not_starve_later_ones():
     assert last.reward == 1
 
 
-def test_fault_17_an_endless_loop_is_stopped(grade):
+def test_an_endless_loop_is_stopped(grade):
     stopped = threading.Event()
 
     def spin(completion, answer):
@@ -103,7 +103,7 @@ def test_fault_17_an_endless_loop_is_stopped(grade):
     assert stopped.wait(30)
 
 
-def test_fault_17_a_coroutine_that_blocks_meets_its_deadline():
+def test_a_coroutine_that_blocks_meets_its_deadline():
     release = threading.Event()
 
     async def blocks(completion, answer):

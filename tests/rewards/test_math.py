@@ -46,7 +46,7 @@ def score():
         (r"18, so \boxed{}", "18", 0),
     ],
 )
-def test_fault_20_plain_numbers_match_by_value_without_a_worker(new_children, completion, answer, reward):
+def test_plain_numbers_match_by_value_without_a_worker(new_children, completion, answer, reward):
     with Grader("math") as grader:
         assert asyncio.run(grader.grade(completion, Task("?", answer))).reward == reward
         assert not new_children()
@@ -71,7 +71,7 @@ def test_fault_20_plain_numbers_match_by_value_without_a_worker(new_children, co
         (r"\boxed{1/0}", "1", 0),
     ],
 )
-def test_fault_20_latex_matches_by_value(score, completion, answer, reward):
+def test_latex_matches_by_value(score, completion, answer, reward):
     assert score(completion, answer) == reward
 
 
@@ -92,11 +92,11 @@ def test_fault_20_latex_matches_by_value(score, completion, answer, reward):
         ("#### 18", True, True, 1),
     ],
 )
-def test_fault_19_credit_needs_a_final_answer(grade, completion, finished, strict, reward):
+def test_credit_needs_a_final_answer(grade, completion, finished, strict, reward):
     assert grade({"math": {"strict": strict}}, completion, "18", finished=finished).reward == reward
 
 
-def test_fault_17_a_tower_of_powers_meets_its_deadline_and_the_next_answer_is_graded(new_children):
+def test_a_tower_of_powers_meets_its_deadline_and_the_next_answer_is_graded(new_children):
     async def both(grader):
         return await asyncio.gather(*(grader.grade(text, Task("?", "8")) for text in (TOWER, r"\boxed{2^3}")))
 
@@ -108,7 +108,7 @@ def test_fault_17_a_tower_of_powers_meets_its_deadline_and_the_next_answer_is_gr
     assert not new_children()
 
 
-def test_fault_17_a_right_answer_scores_1_off_the_main_thread(score):
+def test_a_right_answer_scores_1_off_the_main_thread(score):
     with ThreadPoolExecutor(4) as threads:
         rewards = threads.map(score, [rf"\boxed{{\frac{{{n}}}{{2}}}}" for n in range(8)], ["2"] * 8)
     assert list(rewards) == [0, 0, 0, 0, 1, 0, 0, 0]

@@ -37,7 +37,7 @@ def cpu_seconds(process):
     return sum(process.cpu_times()[:2])
 
 
-def test_fault_45_a_hung_reward_and_an_open_grader_let_the_process_exit_with_nothing_heavy_imported():
+def test_a_hung_reward_and_an_open_grader_let_the_process_exit_with_nothing_heavy_imported():
     script = r"""
 grader = Grader({"math": 1, "hung": {"use": lambda completion, answer: time.sleep(600), "timeout": 0.1}})
 print(grade(grader, r"\boxed{2^3}").parts, {"sympy", "math_verify", "torch"} & set(sys.modules))
@@ -54,7 +54,7 @@ print(grade(grader, r"\boxed{2^3}").parts, {"sympy", "math_verify", "torch"} & s
     ],
     ids=["math", "regex"],
 )
-def test_fault_44_a_busy_worker_exits_when_its_parent_is_killed(config, quick, endless):
+def test_a_busy_worker_exits_when_its_parent_is_killed(config, quick, endless):
     script = f"grader = Grader({config}); print(grade(grader, {quick!r}), flush=True); grade(grader, {endless!r})"
     with subprocess.Popen([sys.executable, "-c", PRELUDE + script], stdout=subprocess.PIPE) as parent:
         try:

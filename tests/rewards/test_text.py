@@ -75,7 +75,7 @@ def test_regex_takes_its_pattern_from_the_option_or_else_the_answer(grade):
     assert "unterminated subpattern" in grade("regex", "a", "(").error
 
 
-def test_fault_17_a_catastrophic_pattern_meets_its_deadline():
+def test_a_catastrophic_pattern_meets_its_deadline():
     with Grader({"regex": {"pattern": "(a+)+$", "timeout": 1}}) as grader:
         assert asyncio.run(grader.grade("a" * 64 + "b", Task("?"))).error == "regex: timed out after 1 s"
         assert asyncio.run(grader.grade("aaa", Task("?"))).reward == 1

@@ -47,7 +47,7 @@ class Echo:
 
 
 @pytest.mark.parametrize("stop", [tiny.END, tiny.TURN_END], ids=["the pad id", "the second stop id"])
-def test_fault_4_any_stop_id_finishes_the_answer_and_is_trained(stop, tmp_path):
+def test_any_stop_id_finishes_the_answer_and_is_trained(stop, tmp_path):
     def say_stop(model):
         model.model.embed_tokens.weight[:, 0] = 50
         model.lm_head.weight[stop, 0] = 50
@@ -62,7 +62,7 @@ def test_fault_4_any_stop_id_finishes_the_answer_and_is_trained(stop, tmp_path):
     assert trajectory.mask.tolist() == [False] * len(prompt) + [True]
 
 
-def test_fault_1_sampled_ids_are_never_tokenized_again(tiny_model):
+def test_sampled_ids_are_never_tokenized_again(tiny_model):
     chat = tiny_model.chat
     split = chat.encode_text("a") + chat.encode_text("b")
     assert len(chat.encode_text("ab")) == 1
@@ -111,7 +111,7 @@ def test_a_failing_environment_gives_a_masked_trajectory_and_is_closed(tiny_mode
     assert Echo.closed and not trajectory.mask.any()
 
 
-def test_fault_19_reasoning_that_the_template_opened_earns_nothing_until_it_closes(tmp_path):
+def test_reasoning_that_the_template_opened_earns_nothing_until_it_closes(tmp_path):
     chat = Chat(tiny.make_model(tmp_path, template=tiny.TEMPLATE + "<think>\n"))
     with treadle.Grader("math") as grader:
         for text, reward in (("Maybe \\boxed{18}, but", 0), ("Hm.</think> \\boxed{18}", 1)):

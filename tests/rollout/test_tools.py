@@ -99,7 +99,7 @@ def test_a_submission_is_what_is_graded(chat):
     "bad",
     [call("note", text=["x"]), call("note", text="x", more=1), call("nope", text="x"), call("note", text="x")[:-14]],
 )
-def test_fault_35_nothing_runs_on_a_bad_call_and_repeats_are_capped(chat, bad):
+def test_nothing_runs_on_a_bad_call_and_repeats_are_capped(chat, bad):
     notes = []
 
     def note(text: str):
@@ -168,7 +168,7 @@ def test_hundreds_of_blocking_tools_run_at_once(chat):
     assert len({t.completion for t in batch}) == 200 and not any("Error" in t.completion for t in batch)
 
 
-def test_fault_2_a_template_that_drops_reasoning_cannot_change_what_was_sampled(tmp_path):
+def test_a_template_that_drops_reasoning_cannot_change_what_was_sampled(tmp_path):
     forgetting = tiny.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
     chat = Chat(tiny.make_model(tmp_path, template=forgetting))
     first = "<think>hm</think>" + call("add", a=4)

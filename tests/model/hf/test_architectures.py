@@ -116,7 +116,7 @@ def test_a_run_has_no_gap_and_its_exports_load(folders, family, rank, run_config
     assert abs(untrained.numpy() - trained.prompt_logprobs[1:]).max() > 1e-2
 
 
-def test_fault_8_dropout_is_off_and_one_line_says_that_this_is_slower(folders, caplog):
+def test_dropout_is_off_and_one_line_says_that_this_is_slower(folders, caplog):
     learner, rows = treadle.LocalLearner(treadle.load_model(folders("gpt2"))), [tiny.row([5, 6], [7, 8, 9])]
     (line,) = [record.getMessage() for record in caplog.records if record.name.startswith("treadle")]
     assert "slower" in line and "'gpt2'" in line

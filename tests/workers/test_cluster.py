@@ -53,7 +53,7 @@ def test_two_ranks_and_two_samplers_match_one_process_and_resume_on_it(run_confi
     runs.assert_same_run(treadle.train(config).path, treadle.train(config, {"out": alone.path}).path)
 
 
-def test_fault_43_a_killed_sampler_and_a_killed_rank_lose_nothing(run_config, address, tmp_path, caplog):
+def test_a_killed_sampler_and_a_killed_rank_lose_nothing(run_config, address, tmp_path, caplog):
     caplog.set_level(logging.INFO, "treadle")
     config = run_config | {"reward": None, "checkpoint": {"every": 2}, "deterministic": True}
     config["environment"] = {"use": f"{ENVIRONMENTS}:Gated", "options": {"folder": str(tmp_path), "step": 2}}

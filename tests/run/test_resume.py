@@ -20,7 +20,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("rank", [4, 0])
-def test_fault_28_and_31_a_resume_on_an_epoch_boundary_equals_an_unbroken_run(run_config, unbroken, rank):
+def test_a_resume_on_an_epoch_boundary_equals_an_unbroken_run(run_config, unbroken, rank):
     run_config["lora"]["rank"] = rank
     treadle.train(run_config, {"steps": 2})
     resumed = treadle.train(run_config)
@@ -41,7 +41,7 @@ def test_old_checkpoints_are_pruned(run_config):
     assert RunFolder(run.path).checkpoint_steps() == [4, 6, 7]
 
 
-def test_fault_30_going_back_never_consumes_the_abandoned_steps(run_config, unbroken):
+def test_going_back_never_consumes_the_abandoned_steps(run_config, unbroken):
     run_config |= {"steps": 6, "checkpoint": {"every": 2, "keep": 0}}
     treadle.train(run_config, {"optimizer.lr": 1e-2})
     run = treadle.train(run_config, {"steps": 5}, from_step=2)
@@ -54,7 +54,7 @@ def test_fault_30_going_back_never_consumes_the_abandoned_steps(run_config, unbr
     runs.assert_same_run(run.path, unbroken(steps=5).path)
 
 
-def test_fault_30_a_half_written_checkpoint_is_never_loaded(run_config, unbroken):
+def test_a_half_written_checkpoint_is_never_loaded(run_config, unbroken):
     folder = RunFolder(treadle.train(run_config, {"checkpoint.every": 2}).path)
     draft = shutil.move(folder.checkpoint(4), f"{folder.checkpoint(4)}.unfinished")
     Path(draft, "weights.safetensors").write_bytes(b"cut short")

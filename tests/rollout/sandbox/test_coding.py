@@ -87,7 +87,7 @@ LOOK_LIKE_A_PASS = {"edits the tests", "prints a fake result", "equals everythin
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
-def test_fault_37_only_the_graders_result_counts(cheat, play, tasks):
+def test_only_the_graders_result_counts(cheat, play, tasks):
     task = tasks[0]
     module, files, cases = task.columns["module"], *(json.loads(task.columns[key]) for key in ("files", "cases"))
     name, x, shown = next(case for case in cases if f"{case[0]}({case[1]!r})" in files[f"test_{module}"])
@@ -98,14 +98,14 @@ def test_fault_37_only_the_graders_result_counts(cheat, play, tasks):
     assert ("<tool_response>ok\n" in transcript) == (cheat in LOOK_LIKE_A_PASS)
 
 
-def test_fault_37_the_answers_are_absent_during_the_episode(play, tasks):
+def test_the_answers_are_absent_during_the_episode(play, tasks):
     module = tasks[0].columns["module"]
     _, transcript = play(tasks[0], shell(f"echo files: $(find /tmp -type f | sort) end; cat {FOLDER}/repositories.py"))
     paths = " ".join(sorted(f"/tmp/workspace/{name}" for name in (module, f"test_{module}")))
     assert f"files: {paths} end" in transcript and "No such file" in transcript
 
 
-def test_fault_37_a_score_that_is_not_finite_is_refused(roomy_folder):
+def test_a_score_that_is_not_finite_is_refused(roomy_folder):
     class Credulous(treadle.ToolEnvironment):
         async def grade(self, answer):
             return float(answer)

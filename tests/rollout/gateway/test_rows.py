@@ -57,7 +57,7 @@ def two_turns(url, task):
 
 
 def test_sampled_ids_survive_the_round_trip_through_text(play, tiny_folder):
-    """Field fault 1. The second follow-up branches off, and still sees the ids that were sampled."""
+    """The second follow-up branches off, and still sees the ids that were sampled."""
 
     def agent(url, task):
         assert ask(url, user("q")) == "ab"
@@ -77,7 +77,6 @@ def test_sampled_ids_survive_the_round_trip_through_text(play, tiny_folder):
 
 
 def test_a_template_that_drops_reasoning_cannot_change_the_row(play, tmp_path):
-    """Field fault 2."""
     sampler = Recorded(Scripted(tiny.make_model(tmp_path, template=FORGETFUL), "<think>hm</think>x", "y"))
     assert "hm" not in sampler.chat.render([user("q"), assistant("<think>hm</think>x"), user("more")])
     (t,) = play(two_turns, sampler)
@@ -99,7 +98,6 @@ def restless(url, task):
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
 def test_retries_sub_agents_and_compaction_start_rows_that_are_scored_as_sampled(play, tmp_path, family):
-    """Field fault 2."""
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2} if family == "granitemoe" else {}
     model = treadle.load_model(tiny.make_model(tmp_path, family, **experts), device="cpu")
     with contextlib.closing(treadle.NativeSampler(model)) as engine:

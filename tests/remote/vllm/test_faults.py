@@ -16,9 +16,9 @@ import pytest
 import runs
 import tiny
 import torch
-from vllm_sampler import peers
-from vllm_sampler.peers import DROP, GENERATE, Mock
-from vllm_sampler.session import draw
+from remote.vllm import peers
+from remote.vllm.peers import DROP, GENERATE, Mock
+from remote.vllm.session import draw
 
 import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError
@@ -64,7 +64,7 @@ def hold_requests(mock):
 
 
 @pytest.mark.parametrize("rank", [4, 0])
-def test_fault_34_a_sleeping_server_wakes_with_the_policy(attach, publish, rank):
+def test_a_sleeping_server_wakes_with_the_policy(attach, publish, rank):
     mock = Mock()
     mock.settings["model_config"]["enable_sleep_mode"] = True
     sampler = attach(mock)
@@ -89,7 +89,7 @@ def test_fault_34_a_sleeping_server_wakes_with_the_policy(attach, publish, rank)
 
 
 @pytest.mark.parametrize("status", [400, 500])
-def test_fault_42_a_permanent_error_is_not_retried(attach, status):
+def test_a_permanent_error_is_not_retried(attach, status):
     sampler = attach(*(mocks := [Mock(), Mock()]))
     with pytest.raises(TreadleError, match="max_model_len is 400"):
         draw(sampler, [5] * 401)
@@ -102,14 +102,14 @@ def test_fault_42_a_permanent_error_is_not_retried(attach, status):
 
 
 @pytest.mark.parametrize("loss", [lambda: DROP, lambda: time.sleep(1.5) or DROP], ids=["dropped", "late"])
-def test_fault_42_a_lost_resume_is_sent_again(attach, publish, loss):
+def test_a_lost_resume_is_sent_again(attach, publish, loss):
     sampler = attach(mock := Mock(), control_seconds=1)
     mock.hooks["/resume"] = lambda _: mock.hooks.pop("/resume") and loss()
     sampler.update_weights(publish(0, 1))
     assert (mock.paused, len(mock.bodies("/resume")), set(draw(sampler)[0].versions)) == (False, 2, {1})
 
 
-def test_fault_42_an_engine_that_misses_every_resume_is_woken_later(attach, publish):
+def test_an_engine_that_misses_every_resume_is_woken_later(attach, publish):
     sampler = attach(mock := Mock())
     mock.hooks["/resume"] = lambda _: DROP if len(mock.bodies("/resume")) <= replica.RESUME_TRIES else None
     with pytest.raises(TreadleError, match="No sampler is left"):
@@ -125,7 +125,7 @@ def test_fault_42_an_engine_that_misses_every_resume_is_woken_later(attach, publ
         ("/reset_prefix_cache", lambda: (200, {"success": False}), "prefix cache"),
     ],
 )
-def test_fault_42_a_failed_update_leaves_the_old_policy_running(attach, publish, route, answer, message):
+def test_a_failed_update_leaves_the_old_policy_running(attach, publish, route, answer, message):
     sampler = attach(mock := Mock(), control_seconds=1)
     sampler.update_weights(old := publish(0, 1))
     mock.hooks[route] = lambda _: mock.hooks.pop(route) and answer()
@@ -137,7 +137,7 @@ def test_fault_42_a_failed_update_leaves_the_old_policy_running(attach, publish,
 
 
 @pytest.mark.parametrize("death", ["dies", "unhealthy"])
-def test_fault_43_a_dead_engines_requests_finish_elsewhere_once(attach, death):
+def test_a_dead_engines_requests_finish_elsewhere_once(attach, death):
     sampler = attach(first := Mock(), second := Mock())
     second.token, release = 8, threading.Event()
     first.hooks[GENERATE] = lambda _: release.wait(20) and DROP
@@ -160,7 +160,7 @@ def test_fault_43_a_dead_engines_requests_finish_elsewhere_once(attach, death):
 
 
 @pytest.mark.parametrize("rank", [4, 0])
-def test_fault_43_a_server_that_missed_an_update_catches_up_before_it_serves(attach, publish, rank):
+def test_a_server_that_missed_an_update_catches_up_before_it_serves(attach, publish, rank):
     sampler = attach(first := Mock(), second := Mock())
     sampler.update_weights(publish(rank, 1))
     first.hooks["*"] = lambda _: DROP

@@ -67,7 +67,7 @@ class BadSetUp(ToolEnvironment):
         await self.workspace.close()
 
 
-def test_fault_36_a_set_up_that_raises_leaks_no_sandbox(bubblewrap, tiny_model):
+def test_a_set_up_that_raises_leaks_no_sandbox(bubblewrap, tiny_model):
     pool = bubblewrap()
     player = Player(partial(BadSetUp, sandboxes=pool), NativeSampler(tiny_model), SamplingParams(max_tokens=1))
     for attempt in range(3):
@@ -76,14 +76,14 @@ def test_fault_36_a_set_up_that_raises_leaks_no_sandbox(bubblewrap, tiny_model):
     assert (pool.created, pool.destroyed) == (3, 3)
 
 
-def test_fault_36_a_sandbox_that_half_started_is_deleted():
+def test_a_sandbox_that_half_started_is_deleted():
     pool = own("HalfStarted")
     with pytest.raises(EnvironmentBroken, match="no quota"):
         asyncio.run(pool.open())
     assert (pool.created, pool.destroyed) == (1, 1)
 
 
-def test_fault_36_a_failed_delete_is_reported_and_tried_again(caplog):
+def test_a_failed_delete_is_reported_and_tried_again(caplog):
     pool = own("Stubborn")
     pool.check()
     assert "try later" in caplog.text

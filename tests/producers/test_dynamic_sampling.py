@@ -18,7 +18,7 @@ def dynamic(run_config):
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_fault_25_each_flat_group_frees_its_slot(dynamic, staleness):
+def test_each_flat_group_frees_its_slot(dynamic, staleness):
     run = treadle.train(dynamic, {"rollout.max_staleness": staleness})
     groups = defaultdict(list)
     for record in runs.records(run.path):
@@ -54,7 +54,7 @@ def test_going_back_draws_the_flat_groups_of_abandoned_weights_again(dynamic, tm
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_fault_25_a_run_of_only_flat_groups_stops_with_that_reason(dynamic, staleness):
+def test_a_run_of_only_flat_groups_stops_with_that_reason(dynamic, staleness):
     changes = {"reward": lambda completion, answer: 0, "rollout.max_flat_groups": 8, "rollout.max_staleness": staleness}
     with pytest.raises(TreadleError, match=r"groups for step 1 were flat.*raise rollout.group_size"):
         treadle.train(dynamic, changes)

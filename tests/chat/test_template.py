@@ -5,7 +5,7 @@ from treadle import TreadleError
 from treadle.chat import Chat, ChatConfig
 
 
-def test_fault_3_there_is_exactly_one_start_token(tiny_folder):
+def test_there_is_exactly_one_start_token(tiny_folder):
     templated, raw = Chat(tiny_folder), Chat(tiny_folder, ChatConfig(template="none"))
     for tokens in (templated.encode("hi"), raw.encode("hi"), raw.encode("<s>hi")):
         assert tokens[0] == tiny.START

@@ -62,7 +62,7 @@ def test_an_answer_is_not_taken_for_a_call(text):
         ("<tool_call>" + "[" * 5000, "malformed"),
     ],
 )
-def test_fault_35_a_bad_call_is_a_fault_and_never_guessed_at(text, fault):
+def test_a_bad_call_is_a_fault_and_never_guessed_at(text, fault):
     parsed = parse_calls(text, TOOLS)
     assert parsed.calls == [] and len(parsed.faults) == 1 and fault in parsed.faults[0]
 

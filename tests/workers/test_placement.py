@@ -59,7 +59,7 @@ def test_ranks_get_even_shares_of_the_tokens_to_compute():
     assert max(computed) < 1.1 * min(computed) and sum(computed) < len(pack_rows(rows, 10**6)[0].tokens) + 3 * 102
 
 
-def test_fault_43_a_group_keeps_its_replica_until_that_dies_and_with_none_left_the_call_fails():
+def test_a_group_keeps_its_replica_until_that_dies_and_with_none_left_the_call_fails():
     balancer, dead, served = Balancer(2), set(), []
 
     async def serve(group, replica):

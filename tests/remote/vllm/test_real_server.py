@@ -14,8 +14,8 @@ import pytest
 import runs
 import tiny
 from engine import test_sampler_contract as contract
-from vllm_sampler import peers
-from vllm_sampler.session import PROMPT, assert_drawn_by, draw, run_session
+from remote.vllm import peers
+from remote.vllm.session import PROMPT, assert_drawn_by, draw, run_session
 
 import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError
@@ -85,7 +85,7 @@ def test_other_weights_of_the_same_shape_are_refused(url, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [4, 0])
-def test_fault_34_the_policy_survives_the_sleep_routes(sampler, url, tiny_model, rank):
+def test_the_policy_survives_the_sleep_routes(sampler, url, tiny_model, rank):
     """A CPU build has no sleep mode to turn on, but its routes still stop the engine and clear its cache."""
     learner = tiny.disturb(treadle.LocalLearner(tiny_model, LoraConfig(rank=rank)))
     sampler.update_weights(learner.publish(3))
