@@ -1,6 +1,7 @@
 import os
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "DO_NOT_TRACK": "1"}
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 # Tiny models gain nothing from a second thread, and spinning ones would starve the tests' child processes.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # With no GPU, Triton's kernels run in its interpreter. It decides that when it is first imported.

@@ -8,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -141,6 +142,18 @@ def test_layouts_online_and_then_from_the_cache(monkeypatch, caplog, name, expec
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert prompts(name) == expected
     assert "read from the local cache" in caplog.text
+
+
+def test_splits_are_those_that_datasets_finds(tmp_path, monkeypatch):
+    names = ["train/a.jsonl", "train/b.jsonl", "test/c.jsonl", "pretraining/d.jsonl", "notes-eval.jsonl"]
+    monkeypatch.setitem(BRANCHES, ("org/odd", "main"), {name: jsonl(name) for name in names})
+    for name in names:
+        (tmp_path / "odd" / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / "odd" / name).write_bytes(jsonl(name))
+    theirs = datasets.load_dataset(str(tmp_path / "odd"), cache_dir=str(tmp_path / "cache"))
+    assert {split: prompts(f"odd:{split}") for split in theirs} == {
+        s: list(own["question"]) for s, own in theirs.items()
+    }
 
 
 @pytest.mark.parametrize(

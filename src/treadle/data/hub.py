@@ -1,14 +1,18 @@
 """Finds and downloads one split of a Hugging Face data set. Import it only when needed."""
 
+import contextlib
 import logging
 import posixpath
 import re
-from collections.abc import Sequence, Set
+import uuid
+from collections.abc import Callable, Set
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import fsspec
+from datasets.data_files import EmptyDatasetError, get_data_patterns, resolve_pattern, sanitize_patterns
 from huggingface_hub import HfApi, errors, hf_hub_download, metadata_load, snapshot_download
 
 from treadle.data.files import read_file
@@ -82,12 +86,12 @@ def _locate(source: str, repo: str, config: str | None, split: str) -> tuple[_Br
         config = next((str(entry["config_name"]) for entry in declared if entry.get("default")), None)
     files = []
     if declared or readable:
-        configs = {str(entry["config_name"]): _declared_splits(entry, readable) for entry in declared}
-        files = _choose(configs or {"default": _usual_splits(readable)}, config, split, source, branch)
+        configs = {str(entry["config_name"]): entry for entry in declared} or {"default": {}}
+        files = _choose(configs, config, split, source, branch, partial(_splits, readable))
     if not files and (branch.cache is None or not readable):
         log.warning("%s has no files in a readable format, so the hub's Parquet conversion is used.", source)
         branch = _open_branch(repo, _CONVERSION)
-        files = _choose(_converted_configs(branch.files), config, split, source, branch)
+        files = _choose(_converted_configs(branch.files), config, split, source, branch, dict)
     if not files:
         raise TreadleError(f"{source} is not in the local cache, and the hub is out of reach. Load it once online.")
     if branch.cache is not None:
@@ -126,7 +130,14 @@ def _cached_branch(repo: str, revision: str) -> _Branch | None:
     return _Branch(repo, revision, files, cache)
 
 
-def _choose(configs: dict[str, _Splits], config: str | None, split: str, source: str, branch: _Branch) -> list[str]:
+def _choose(
+    configs: dict[str, Any],
+    config: str | None,
+    split: str,
+    source: str,
+    branch: _Branch,
+    splits_of: Callable[[Any], _Splits],
+) -> list[str]:
     if config is None and len(configs) > 1 and "default" not in configs:
         example = f"hf:{branch.repo}:{next(iter(configs))}:{split}"
         raise TreadleError(f"{source} has several configs ({', '.join(configs)}). Name one, as in {example}.")
@@ -134,31 +145,38 @@ def _choose(configs: dict[str, _Splits], config: str | None, split: str, source:
     place = source if branch.cache is None else f"The local cache of {source}"
     if config not in configs:
         raise TreadleError(f"{place} has no config {config!r}. {suggest(config, configs)}")
-    if split not in configs[config]:
-        raise TreadleError(f"{place} has no split {split!r}. {suggest(split, configs[config])} {_FORM}")
-    return configs[config][split]
+    if split not in (splits := splits_of(configs[config])):
+        raise TreadleError(f"{place} has no split {split!r}. {suggest(split, splits)} {_FORM}")
+    return splits[split]
 
 
-def _declared_splits(config: dict[str, Any], files: list[str]) -> _Splits:
-    """The splits of one entry of a card's `configs`."""
+def _splits(files: list[str], config: dict[str, Any]) -> _Splits:
+    """The splits of one entry of a card's `configs`, by the rules of `datasets` itself.
 
-    def matching(patterns: Any) -> list[str]:
-        paths = (posixpath.normpath(posixpath.join(config.get("data_dir", ""), glob)) for glob in _listed(patterns))
-        found = (file for path in paths for file in files if _matches(file.split("/"), path.split("/")))
-        return list(dict.fromkeys(found))
-
-    if "data_files" not in config:
-        return _usual_splits(matching("**"))
-    entries = _listed(config["data_files"])
-    if all(isinstance(entry, str) for entry in entries):
-        return {"train": matching(entries)}
-    return {str(entry["split"]): matching(entry["path"]) for entry in entries}
-
-
-def _usual_splits(files: list[str]) -> _Splits:
-    """Splits by file name. Where no name gives a split, everything is `train`."""
-    splits = {split: names for split, names in group_by_split(files).items() if split is not None}
-    return {split: _one_format(names) for split, names in (splits or {"train": files}).items()}
+    It looks at empty stand-ins of the files, so that it works from the cache too and calls nobody. The rows stay ours
+    to read, since it would unify their types.
+    """
+    memory, root, splits = fsspec.filesystem("memory"), f"/{uuid.uuid4().hex}/", {}
+    memory.pipe(dict.fromkeys((root + file for file in (".keep", *files)), b""))
+    base = "memory://" + posixpath.normpath(root + config.get("data_dir", ""))
+    try:
+        declared = config.get("data_files")
+        for split, globs in (sanitize_patterns(declared) if declared else get_data_patterns(base)).items():
+            found: list[str] = []
+            for glob in globs:
+                if "::" not in base + glob:  # That would chain another file system, of the card's choosing.
+                    with contextlib.suppress(FileNotFoundError):
+                        matches = resolve_pattern(f"{base}/{posixpath.normpath(glob)}", base)
+                        found += data_files(match.partition(root)[2] for match in matches)
+            splits[str(split)] = list(dict.fromkeys(found)) if declared else _one_format(data_files(set(found)))
+    except EmptyDatasetError:
+        return {"train": []}
+    finally:
+        memory.rm(root, recursive=True)
+    # `datasets` stops at the first kind of name that it finds. A split that only another kind gives is offered too.
+    inside = (file for file in files if f"memory://{root}{file}".startswith(base + "/"))
+    named = {} if declared else group_by_split(inside)
+    return {split: _one_format(names) for split, names in named.items() if split} | splits
 
 
 def _one_format(files: list[str]) -> list[str]:
@@ -174,16 +192,3 @@ def _converted_configs(files: list[str]) -> dict[str, _Splits]:
         config, split, _ = file.rsplit("/", 2)
         configs.setdefault(config, {}).setdefault(split, []).append(file)
     return configs
-
-
-def _matches(path: Sequence[str], glob: Sequence[str]) -> bool:
-    """Unlike fnmatch alone, `*` stays inside one folder and `**` crosses any number."""
-    if not path or not glob:
-        return not path and not glob
-    if glob[0] == "**":
-        return len(glob) == 1 or _matches(path, glob[1:]) or _matches(path[1:], glob)
-    return fnmatchcase(path[0], glob[0]) and _matches(path[1:], glob[1:])
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
