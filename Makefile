@@ -24,7 +24,7 @@ test-kernels: .venv/installed-dev
 # What `make gpu-check` installs, at the versions that are installed here, for a Linux machine with no network.
 wheels: .venv/installed-dev
 	mkdir -p '$(WHEELS)'
-	$(BIN)/python -m pip freeze --exclude-editable > .venv/versions.txt
+	$(BIN)/python -m pip freeze --exclude-editable | grep -iv ^antlr > .venv/versions.txt
 	$(BIN)/python -m pip download --quiet --no-deps --only-binary=:all: --python-version $(WHEEL_PYTHON) \
 		$(foreach glibc,2_28 2_17,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
 		--constraint .venv/versions.txt --requirement benchmarks/gpu-wheels.txt --dest '$(WHEELS)'

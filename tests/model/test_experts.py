@@ -118,13 +118,16 @@ def test_fault_38_routes_stay_with_their_tokens(moe, recompute):
         for request in requests:
             engine.check(request)
             engine.add(request)
+        while len(engine.scheduler.running[-1].logprobs if engine.scheduler.running else ()) < 5:
+            engine.step()
+        engine.scheduler.restart(engine.scheduler.running[-1])  # As when it is pre-empted.
         while engine.busy:
             engine.step()
         samples = [request.future.result()[0] for request in requests]
         assert all(np.array_equal(s.routes[: len(r)], r) for s, r in zip(samples, routes, strict=True))
         rows = [tiny.row(p, s.tokens, routes=s.routes) for p, s in zip(prompts, samples, strict=True)]
         prompts, routes = [[*row.tokens, 7, 8 + turn] for row in rows], [row.routes for row in rows]
-    assert engine.scheduler.preemptions and any(sample.cached_tokens for sample in samples)
+    assert any(sample.cached_tokens for sample in samples)
     assert (routes[0].shape, routes[0].dtype) == ((len(rows[0].tokens) - 1, 3, 2), np.uint8)
 
     learner = treadle.LocalLearner(moe, EVERYWHERE, LearnerConfig(recompute=recompute))

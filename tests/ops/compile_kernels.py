@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from treadle.cards import SHARED_MEMORY, Card
 from treadle.ops import Sizes, trial
 from treadle.ops.gpu.fused import FusedOps
+from treadle.ops.resolving import candidates_for
 
 QWEN3 = Sizes(width=4096, mlp_width=12288, heads=32, kv_heads=8, head_width=128, vocab=151669, padding=267)
 MODELS = {
@@ -59,9 +60,7 @@ def exercise(card, dtype, sizes, operators, tokens):
     trial.TOKENS = tokens
     for ops in (FusedOps(card), FusedOps(card, exact=True)):
         for operator in operators:
-            for case in (
-                trial.CASES[operator](sizes, torch.device("cpu")) if operator != "experts" or sizes.experts else ()
-            ):
+            for case in trial.CASES[operator](sizes, torch.device("cpu")):
                 inputs = [torch.zeros(shape, dtype=dtype, requires_grad=case.trains) for shape in case.shapes]
                 with torch.set_grad_enabled(case.trains):
                     out = case.call(ops, *inputs)
@@ -85,7 +84,9 @@ def describe(binary):
 def faults_of(cell):
     Driver.arch, dtype, model, *only_tiled = cell.split(":")
     card, began = Card.of(Driver.arch), time.perf_counter()
-    job = card, getattr(torch, dtype), MODELS[model], TILED if only_tiled else trial.CASES
+    candidates, _ = candidates_for(torch.device("meta"), card, getattr(torch, dtype), MODELS[model], exact=False)
+    offered = [operator for operator, ranked in candidates.items() if any(type(ops) is FusedOps for ops in ranked)]
+    job = card, getattr(torch, dtype), MODELS[model], [each for each in offered if each in TILED or not only_tiled]
     compiled.clear()
     exercise(*job, tokens=21)
     print(f"{cell}: {len(compiled)} kernels in {time.perf_counter() - began:.0f} s")

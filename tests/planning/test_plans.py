@@ -25,7 +25,8 @@ from treadle.loop.planning.job import Job, Place
 from treadle.loop.planning.plan import make_plan
 from treadle.loop.planning.starting import plan_cluster
 
-PEAK = "import resource, sys; from treadle.cli import main; main(sys.argv[1:]); print(resource.getrusage(0).ru_maxrss)"
+# Not getrusage, whose peak a child inherits from this process.
+PEAK = "import sys; from treadle.cli import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
 CHATTY = """
 import treadle
 class Chatty:
@@ -58,7 +59,7 @@ def test_an_8b_model_with_16k_rows_is_planned_into_80_gb_in_little_memory(large)
     flags = ["train", large, "--dry-run", "--gpu", "A100-80", "--rollout.max-tokens", "16000"]
     said = subprocess.run([sys.executable, "-c", PEAK, *flags], capture_output=True, text=True, check=True).stdout
     assert "8,190,735,360 parameters" in said and "rows of 16384 tokens" in said and "it should fit" in said
-    assert int(said.split()[-1]) * 1024 < 2 * GIB
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", said)[1]) * 1024 < 2 * GIB
 
 
 @pytest.mark.parametrize(

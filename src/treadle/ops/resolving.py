@@ -115,7 +115,8 @@ def _for_card(
     if flash:
         candidates["tree_attention"].insert(0, FusedOps(card, flash=True))
     elif card.before_ampere:
-        candidates["tree_attention"].reverse()
+        fits = sizes.head_width * dtype.itemsize <= 512  # Wider, even the smallest tiles overflow shared memory.
+        candidates["tree_attention"] = [*fallbacks["tree_attention"], *[fused] * fits]
     if sizes.experts and card.arch == "sm_90" and dtype == torch.bfloat16:
         candidates["experts"].insert(0, FusedOps(card, grouped_mm=True))
     return candidates, None
