@@ -122,7 +122,7 @@ def test_a_collapse_is_told_from_slow_learning_through_noise():
 def test_the_terminal_does_not_repeat_a_finding_that_comes_and_goes(caplog):
     with Display(quiet=True) as display:
         for line in history({"episodes/truncated": lambda step: float(step % 16 < 8 and not 50 < step < 140)}, 160):
-            display.update(line)
+            display.on_metrics(line)
     assert caplog.text.count("were cut off") == 2
 
 
