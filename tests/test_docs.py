@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 import treadle
+from treadle.algorithms.losses import LOSSES
 from treadle.config.keys import config_keys
+from treadle.model.families.table import FAMILIES
 from treadle.recipes import recipe_names
 from treadle.server.config import ServerConfig
 
@@ -36,6 +38,15 @@ def test_every_recipe_and_server_key_is_listed():
         if not key.startswith(("chat.", "engine.", "learner.", "vllm.", "cluster."))
     ]
     assert [key for key in own if f"| `{key}` |" not in server] == []
+
+
+def test_every_loss_and_family_is_listed():
+    keys, algorithms, models = (
+        (ROOT / f"docs/{name}.md").read_text() for name in ("configuration", "algorithms", "models")
+    )
+    described = next(line for line in keys.splitlines() if line.startswith("| `algorithm.loss`"))
+    assert [name for name in LOSSES if f"`{name}`" not in described or f"| `{name}` |" not in algorithms] == []
+    assert [name for name in FAMILIES if f"`{name}`" not in models] == []
 
 
 def test_every_example_and_benchmark_is_listed_and_a_test_runs_every_example():

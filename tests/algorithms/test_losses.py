@@ -43,6 +43,12 @@ def test_the_unclipped_losses():
     check(algorithm(loss="sft"), batch, 3, [-1, -1])
 
 
+@pytest.mark.parametrize("loss", sorted(LOSSES.keys() - {"sft"}))
+def test_a_built_in_loss_has_no_gradient_at_zero_advantage_since_such_rows_are_skipped(loss):
+    batch = scores(np.log([2, 0.5, 1]), advantages=0, learner_logprobs=0)
+    check(algorithm(loss=loss), batch, 0, [0, 0, 0])
+
+
 def test_the_entropy_bonus():
     batch = scores([-1, -1], entropy=[2, 3], advantages=0, weights=0.5)
     check(algorithm(entropy_coef=0.1), batch, -0.25, [-0.05, -0.05], of="entropy")

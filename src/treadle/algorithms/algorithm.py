@@ -126,7 +126,7 @@ class Algorithm:
         try:
             for method, keys in (self._objective.method, CLIP_KEYS), (self._credit.method, DISCOUNT_KEYS):
                 if "config" not in method.takes:
-                    self.config.refuse_idle(keys, "your function does not take config")
+                    self.config.refuse_idle(keys, f"{method.title.replace('The', 'the', 1)} does not take config")
             if not self.needs_value_head:
                 self.config.refuse_idle(VALUE_KEYS, "your advantage does not take values")
         except ValueError as error:

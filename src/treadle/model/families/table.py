@@ -1,4 +1,7 @@
-"""The families that the decoder runs. One that reuses existing layers is a row here, and nothing else."""
+"""The families that the decoder runs. One that reuses existing layers is a row here.
+
+Its config is read in `architecture.py`, which may need to learn a key that this family spells in its own way.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -39,6 +42,7 @@ class Family:
     """What sets a family apart from Llama, beyond what its config says."""
 
     qkv_bias: bool = False
+    """Whether queries, keys and values always have a bias and the output never. Otherwise `attention_bias` decides."""
     qk_norm: Literal["head", "all"] | None = None
     """Whether queries and keys are normalised, head by head or over all heads."""
     multipliers: bool = False
