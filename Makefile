@@ -17,7 +17,7 @@ install: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cookbook
 
-QUICK = tests/algorithms/test_advantages.py tests/algorithms/test_gradients.py tests/chat tests/config tests/data/test_tasks.py \
+QUICK = tests/algorithms/test_advantages.py tests/algorithms/test_gradients.py tests/chat/test_tool_calls.py tests/config tests/data/test_tasks.py \
 	tests/engine/test_memory.py tests/learner/test_parts.py tests/loop/test_training.py tests/model/test_families.py \
 	tests/ops/test_cpu_twins.py tests/promises/test_surface.py tests/rewards/test_text.py tests/rollout/test_episodes.py \
 	tests/test_docs.py tests/test_names.py

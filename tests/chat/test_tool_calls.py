@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treadle.chat.tool_calls import ToolCall, parse_calls, plain_length, write_call
+from treadle.chat.call_syntaxes import ToolCall
+from treadle.chat.tool_calls import parse_calls, plain_length, write_call
 from treadle.chat_api.calls import CallStream
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
@@ -17,6 +18,17 @@ FORMS = {
     "llama function": '<function=weather>{"city": "12", "days": 3}</function>',
     "llama python": '[weather(city="12", days=3)]',
     "granite": f"<|tool_call|>[{JSON}]",
+    "phi": f"<|tool_call|>[{JSON}]<|/tool_call|>",
+    "mistral": '[TOOL_CALLS]weather[ARGS]{"city": "12", "days": 3}',
+    "mistral with an id": '[TOOL_CALLS]weather[CALL_ID]abc123XYZ[ARGS]{"city": "12", "days": 3}',
+    "mistral list": f"[TOOL_CALLS] [{JSON}]",
+    "glm": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>12</arg_value><arg_key>days</arg_key>"
+    "<arg_value>3</arg_value></tool_call>",
+    "gemma": '<|tool_call>call:weather{city:<|"|>12<|"|>,days:3}<tool_call|>',
+    "lfm": "<|tool_call_start|>[weather(city='12', days=3)]<|tool_call_end|>",
+    "olmo": '<function_calls>weather(city="12", days=3)</function_calls>',
+    "gpt-oss as it samples": "<|channel|>commentary to=functions.weather "
+    '<|constrain|>json<|message|>{"city":"12","days":3}',
 }
 CALL = ToolCall("weather", {"city": "12", "days": 3})
 
@@ -42,7 +54,15 @@ def test_several_calls_in_a_turn(text):
 
 
 @pytest.mark.parametrize(
-    "text", ['{"name": "Ada", "age": 3}', "[1, 2]", "[see(this)] note", f"<think>{FORMS['hermes']}</think>no", "a < b"]
+    "text",
+    [
+        '{"name": "Ada", "age": 3}',
+        "[1, 2]",
+        "[see(this)] note",
+        f"<think>{FORMS['hermes']}</think>no",
+        "a < b",
+        "Set to=functions.sort first.",
+    ],
 )
 def test_an_answer_is_not_taken_for_a_call(text):
     parsed = parse_calls(text, TOOLS)
@@ -60,11 +80,23 @@ def test_an_answer_is_not_taken_for_a_call(text):
         ('<tool_call>{"name": "wether", "arguments": {}}</tool_call>', "Did you mean 'weather'"),
         ('[weather(city=open("x"))]', "malformed"),
         ("<tool_call>" + "[" * 5000, "malformed"),
+        ("<function_calls>weather(days=" + "[" * 5000, "malformed"),
+        ('<function_calls>weather("Oslo")</function_calls>', "needs a name"),
+        ("<|tool_call>call:weather{city:Oslo}<tool_call|>", "must be a literal"),
+        ("[TOOL_CALLS]weather[ARGS]{", "malformed"),
     ],
 )
 def test_a_bad_call_is_a_fault_and_never_guessed_at(text, fault):
     parsed = parse_calls(text, TOOLS)
     assert parsed.calls == [] and len(parsed.faults) == 1 and fault in parsed.faults[0]
+
+
+def test_values_in_pythons_form_may_mix_in_json_and_hold_anything():
+    call = """get-sky(from='a\\'b\nc)', to="\\ud83d\\ude00", at=[true, None, {'x': -1.5e3}])"""
+    text = f"<function_calls>{call}</function_calls>"
+    assert parse_calls(text).calls == [
+        ToolCall("get-sky", {"from": "a'b\nc)", "to": "😀", "at": [True, None, {"x": -1500.0}]})
+    ]
 
 
 PIECES = st.lists(st.sampled_from([*FORMS.values(), "<tool_call>", "</tool_call>", "<function=", "{", "[", '"', "x "]))

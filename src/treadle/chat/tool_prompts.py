@@ -1,58 +1,70 @@
-"""Tools for a chat template that knows nothing of them: described, called and answered in the Hermes form."""
+"""Tools for a chat template that leaves them out: described, called and answered in the messages' own text."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from treadle.chat.tool_calls import ToolCall, write_call
-from treadle.errors import TreadleError
+from treadle.chat.call_syntaxes import ToolCall
+from treadle.chat.messages import arguments_of, joined
+from treadle.chat.template import Template
+from treadle.chat.tool_calls import call_json, write_call
 from treadle.types import Message
 
-HOW_TO_CALL = 'To use one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+HERMES_EXAMPLE = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+
+CallWriter = Callable[[list[ToolCall]], str]
 
 
-def describe_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """The messages, with the tools in the system message."""
+def describe_tools(
+    messages: list[Message], tools: Sequence[Mapping[str, Any]], example: str, role: str
+) -> list[Message]:
+    """The messages, with the tools in the system message, or for a template that has none, in the first question."""
     schemas = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    description = "\n".join(["You have these tools:", *schemas, HOW_TO_CALL])
-    if messages and messages[0]["role"] == "system":
-        return [messages[0] | {"content": _joined(messages[0].get("content"), description, "\n\n")}, *messages[1:]]
-    return [{"role": "system", "content": description}, *messages]
+    description = "\n".join(["You have these tools:", *schemas, f"To use one, write {example}"])
+    if not messages or messages[0]["role"] != role:
+        return [{"role": role, "content": description}, *messages]
+    own = messages[0]["content"]
+    first, second = (own, description) if role == "system" else (description, own)
+    return [messages[0] | {"content": joined(first, second, "\n\n")}, *messages[1:]]
 
 
-def calls_as_text(messages: list[Message]) -> list[Message]:
-    """The messages, with calls in the assistant's text and each run of results as one user message."""
+def write_hermes(calls: list[ToolCall]) -> str:
+    return "\n".join(map(write_call, calls))
+
+
+def own_call_writer(template: Template) -> CallWriter:
+    """For a template that offers tools, and expects calls in the assistant's text. Its tokens tell the model's form."""
+    tokens = template.tokenizer.get_added_vocab()
+    if "<|tool_call_start|>" in tokens or template.mentions("<|tool_list_start|>"):
+        return _write_python
+    return _write_json_list if template.mentions("<|tool_call|>") else write_hermes
+
+
+def calls_as_text(message: Message, write: CallWriter) -> Message:
+    calls = [ToolCall(call["function"]["name"], arguments_of(call)) for call in message["tool_calls"]]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": joined(message["content"], write(calls), "\n")}
+
+
+def results_as_text(messages: list[Message]) -> list[Message]:
+    """The messages, with each run of results as one user message."""
     written: list[Message] = []
     for previous, message in zip([{"role": ""}, *messages], messages, strict=False):
-        content = message.get("content")
         if message["role"] == "tool":
-            result = _joined(_joined("<tool_response>", content, ""), "</tool_response>", "")
+            result = joined(joined("<tool_response>", message["content"], ""), "</tool_response>", "")
             earlier = written.pop()["content"] if previous["role"] == "tool" else None
-            written.append({"role": "user", "content": _joined(earlier, result, "\n")})
-        elif message.get("tool_calls"):
-            calls = "\n".join(write_call(_read(call)) for call in message["tool_calls"])
-            written.append({"role": message["role"], "content": _joined(content, calls, "\n")})
-        else:
-            written.append(message)
+            message = {"role": "user", "content": joined(earlier, result, "\n")}
+        written.append(message)
     return written
 
 
-def _joined(first: Any, second: Any, between: str) -> Any:
-    """Content is text, or a list of parts."""
-    if not first or not second:
-        return first or second
-    if isinstance(first, list) or isinstance(second, list):
-        parts = (
-            each if isinstance(each, list) else [{"type": "text", "text": each}] for each in (first, between, second)
-        )
-        return [part for each in parts for part in each if part.get("text") != ""]
-    return f"{first}{between}{second}"
+def _write_json_list(calls: list[ToolCall]) -> str:
+    return f"<|tool_call|>[{', '.join(map(call_json, calls))}]"
 
 
-def _read(call: Any) -> ToolCall:
-    try:
-        function = call.get("function", call)
-        arguments = function.get("arguments") or {}
-        return ToolCall(function["name"], json.loads(arguments) if isinstance(arguments, str) else arguments)
-    except (AttributeError, KeyError, ValueError) as error:
-        raise TreadleError(f"A tool call needs a name and JSON arguments, and this one is {call!r:.120}.") from error
+def _write_python(calls: list[ToolCall]) -> str:
+    def written(call: ToolCall) -> str:
+        arguments = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in call.arguments.items())
+        return f"{call.name}({', '.join(arguments)})"
+
+    return f"<|tool_call_start|>[{', '.join(map(written, calls))}]<|tool_call_end|>"

@@ -11,7 +11,7 @@ from treadle.chat import Chat
 from treadle.chat.images import images_in
 from treadle.chat_api.calls import CallStream
 from treadle.chat_api.prompts import Messages, MessagesWithImages, StopStrings, TokenIds, chat_tokens, tokenized
-from treadle.types import Message, SamplingParams
+from treadle.types import SamplingParams
 from treadle.types.settings import Settings
 
 DEFAULT_CHAT_TOKENS = 4096
@@ -67,8 +67,8 @@ class Body(Settings):
     @abstractmethod
     async def prompt_tokens(self, chat: Chat, max_tokens: int) -> list[int]: ...
 
-    def call_stream(self, opening: str) -> CallStream:
-        return CallStream(None, opening=opening)
+    def call_stream(self, chat: Chat, prompt: list[int]) -> CallStream:
+        return CallStream(None)
 
     def params(self, room: int) -> SamplingParams:
         """`room` is how many tokens may follow the prompt."""
@@ -100,12 +100,6 @@ class ChatBody(Body):
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
 
-    @field_validator("messages")
-    @classmethod
-    def _known_roles(cls, messages: list[Message]) -> list[Message]:
-        # `developer` is OpenAI's newer name for the role that templates know as `system`.
-        return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-
     @field_validator("tools")
     @classmethod
     def _only_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -130,15 +124,23 @@ class ChatBody(Body):
         return self.top_logprobs if self.logprobs else None
 
     async def prompt_tokens(self, chat: Chat, max_tokens: int) -> list[int]:
+        self.check_calls(chat)
         return await chat_tokens(chat, self.messages, self.tools, max_tokens)
 
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
-    def call_stream(self, opening: str) -> CallStream:
+    def check_calls(self, chat: Chat) -> None:
+        if self.tools and self.tool_choice == "auto":
+            chat.response_format.check_calls()
+
+    def call_stream(self, chat: Chat, prompt: list[int]) -> CallStream:
         return CallStream(
-            self.tools if self.tool_choice == "auto" else None, parallel=self.parallel_tool_calls, opening=opening
+            self.tools if self.tool_choice == "auto" else None,
+            parallel=self.parallel_tool_calls,
+            opening=chat.opening(prompt),
+            format=chat.response_format,
         )
 
     def params(self, room: int) -> SamplingParams:

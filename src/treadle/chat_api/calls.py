@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.chat import Tools
-from treadle.chat.tool_calls import ToolCall, parse_calls, plain_length
+from treadle.chat.call_syntaxes import ToolCall
+from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
+from treadle.chat.tool_calls import parse_calls, plain_length
 from treadle.types import Message
 
 
@@ -24,23 +26,26 @@ class Reply:
 class CallStream:
     """Holds back whatever may belong to a call, and the space around the rest. With no tools, it holds nothing."""
 
-    def __init__(self, tools: Tools, *, parallel: bool = True, opening: str = "") -> None:
+    def __init__(
+        self, tools: Tools, *, parallel: bool = True, opening: str = "", format: ResponseFormat = ANY_FORMAT
+    ) -> None:
         """`opening` is a `<think>` that the template wrote. It is not sent, but it makes a call a thought."""
         self._tools, self._most = tools, None if parallel else 1
-        self._written, self._sent, self._opening = "", 0, opening
+        self._written, self._sent, self._opening, self._format = "", 0, opening, format
 
     def add(self, text: str) -> str:
         self._written += text
         if not self._tools:
             return self._unsent(self._written)
-        return self._unsent(self._written[: plain_length(self._opening + self._written) - len(self._opening)].strip())
+        plain = plain_length(self._opening + self._written, self._format) - len(self._opening)
+        return self._unsent(self._written[:plain].strip())
 
     def finish(self, text: str) -> tuple[str, Reply]:
         """The rest of the text, and the whole reply. With no sound call in it, a malformed one stays as text."""
         self._written += text
         reply = Reply(self._written)
         if self._tools:
-            parsed = parse_calls(self._opening + self._written, self._tools)
+            parsed = parse_calls(self._opening + self._written, self._tools, self._format)
             outside = parsed.text.removeprefix(self._opening) if parsed.calls else self._written
             reply = Reply(outside.strip(), parsed.calls[: self._most], len(parsed.faults))
         return self._unsent(reply.text), reply

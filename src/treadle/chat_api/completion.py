@@ -27,7 +27,7 @@ def read_reply(body: Body, chat: Chat, prompt: list[int], tokens: Iterable[int])
     """What a Completion tells its client that these tokens say."""
     text = TextStream(Detokenizer(chat), body.stop)
     written = "".join(text.add(token) for token in tokens if token not in chat.stop_ids)
-    return body.call_stream(chat.opening(prompt)).finish(written + text.finish())[1]
+    return body.call_stream(chat, prompt).finish(written + text.finish())[1]
 
 
 class Completion:
@@ -39,7 +39,7 @@ class Completion:
         self._decoder = Detokenizer(chat)
         self._texts: dict[int, TextStream] = defaultdict(lambda: TextStream(self._decoder, body.stop))
         self._begun: set[int] = set()
-        self._calls: dict[int, CallStream] = defaultdict(lambda: body.call_stream(chat.opening(prompt)))
+        self._calls: dict[int, CallStream] = defaultdict(lambda: body.call_stream(chat, prompt))
         id = f"{self._format.id_prefix}-{id or uuid.uuid4().hex}"
         self._head = {"id": id, "created": int(time.time()), "model": body.model}
 

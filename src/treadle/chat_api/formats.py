@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from treadle.chat.tool_calls import ToolCall
+from treadle.chat.call_syntaxes import ToolCall
 from treadle.chat_api.text import BROKEN, Detokenizer
 from treadle.types import derive_seed
 from treadle.types.sampling import TopLogprobs

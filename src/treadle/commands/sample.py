@@ -76,7 +76,7 @@ def sample(
         samples = asyncio.run(sampler.sample(tokens, params))
     print_lines(
         {
-            "completion": chat.turn_text(tokens, s.tokens, params.stop),
+            "completion": chat.turn_text(tokens, s.tokens, params.stop, config.rollout.keep_stop),
             "finish": s.finish,
             "tokens": s.tokens,
             "logprobs": s.logprobs,

@@ -1,11 +1,12 @@
 """Turns a row's own replies into trajectories for supervised training."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from treadle.chat import Chat, Tools, as_messages
+from treadle.chat import Chat, as_messages
 from treadle.chat.images import images_in
 from treadle.errors import TreadleError
 from treadle.types import UNSAMPLED, Message, Task, Trajectory, Turn
@@ -46,44 +47,49 @@ class Demonstrator:
             for part, (tokens, turns, images) in enumerate(parts)
         ]
 
-    def _exchanges(self, task: Task) -> Iterator[Exchange]:
+    def _exchanges(self, task: Task) -> list[Exchange]:
         messages = as_messages(task.prompt)
         if task.answer.strip():
             messages = [*messages, {"role": "assistant", "content": task.answer}]
-        replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        if not any(messages[at].get("content") or messages[at].get("tool_calls") for at in replies):
+        if not any(_is_reply(message) and _says_something(message) for message in messages):
             raise TreadleError("it has nothing to train on. Give it an answer or an assistant message.")
-        for at in replies:
-            if images_in([messages[at]]):
-                raise TreadleError("a reply holds an image, which the model cannot write. Move it to a user message.")
-            for stop in (self.chat.decode([token]) for token in self.chat.stop_ids):
-                if stop in str(messages[at]):
-                    raise TreadleError(f"a reply holds the stop token {stop}, where the model would end. Remove it.")
-            yield self._turn(messages[: at + 1], task.tools) if self.chat.templated else self._plain(task)
+        for message in filter(_is_reply, messages):
+            self._check(message)
+        if not self.chat.templated:
+            return [self._plain(task)]
+        exchanges = list(self.chat.exchanges(messages, task.tools))
+        for (_, prompt, reply), (_, later, _) in itertools.pairwise(exchanges):
+            # Some templates end a turn in one way if it is the last, and in another if more follow.
+            end = len(prompt) + len(reply)
+            if later[: end - 1] == prompt + reply[:-1] and {reply[-1], *later[end - 1 : end]} <= {*self.chat.stop_ids}:
+                reply[-1:] = later[end - 1 : end] or reply[-1:]
+        return [(prompt, reply, images_in(seen)) for seen, prompt, reply in exchanges if _is_reply(seen[-1])]
+
+    def _check(self, reply: Message) -> None:
+        if reply.get("weight") not in (None, 1):
+            raise TreadleError(f"a reply has the weight {reply['weight']!r}. Give it 0 to leave it out, or else 1.")
+        if images_in([reply]):
+            raise TreadleError("a reply holds an image, which the model cannot write. Move it to a user message.")
+        for stop in (self.chat.decode([token]) for token in self.chat.stop_ids):
+            if stop and stop in str(reply):
+                raise TreadleError(f"a reply holds the stop token {stop}, where the model would end. Remove it.")
 
     def _plain(self, task: Task) -> Exchange:
         prompt = self.chat.encode(task.prompt, task.tools)
-        answer = self._continuation(prompt, self.chat.encode(f"{task.prompt}{task.answer}"), task.answer)
+        whole = self.chat.encode(f"{task.prompt}{task.answer}")
+        # Encoded alone, text may gain a leading space. That is needed only where a token would span the join.
+        answer = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self.chat.encode_text(task.answer)
         end = self.chat.tokenizer.eos_token_id
         return prompt, answer + ([*self.chat.stop_ids[:1]] if end is None else [end]), ()
 
-    def _turn(self, messages: list[Message], tools: Tools) -> Exchange:
-        before, whole = self.chat.render(messages[:-1], tools), self.chat.render(messages, tools, prompt_model=False)
-        where, text = f"message {len(messages)}", whole[len(before) :]
-        if not whole.startswith(before) or not text.strip():
-            raise TreadleError(
-                f"the chat template does not write {where} as a continuation of its prompt, so the model could never "
-                "sample it. Set chat.options or chat.template."
-            )
-        prompt = self.chat.encode_text(before)
-        reply = self._continuation(prompt, self.chat.encode_text(whole), text)
-        # What a template puts after the end of a turn is never the model's to write.
-        end = next((at + 1 for at, token in enumerate(reply) if token in self.chat.stop_ids), len(reply))
-        return prompt, reply[:end], images_in(messages)
 
-    def _continuation(self, prompt: list[int], whole: list[int], text: str) -> list[int]:
-        """Encoded alone, text may gain a leading space. That is needed only where a token would span the join."""
-        return whole[len(prompt) :] if whole[: len(prompt)] == prompt else self.chat.encode_text(text)
+def _is_reply(message: Message) -> bool:
+    """OpenAI's files give a weight of 0 to a reply that is only context."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _says_something(reply: Message) -> bool:
+    return any(reply.get(key) for key in ("content", "tool_calls", "function_call", "refusal"))
 
 
 def _mask(length: int, turns: Sequence[Turn]) -> np.ndarray:

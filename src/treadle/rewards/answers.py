@@ -1,65 +1,93 @@
-"""Finds the final answer in a text, and reads plain numbers."""
+"""Finds the places where a text gives its final answer: a box, a `####` line, an `<answer>` tag or a statement."""
 
+import ast
+import contextlib
 import re
-from decimal import Decimal
-from fractions import Fraction
+from dataclasses import dataclass
 
-_LONGEST_PLAIN = 10_000  # A Fraction takes quadratic time, so a longer number goes where there is a deadline.
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*(?P<brace>\{)|\s+(?P<bare>[^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(?P<answer>.*)(?P<newline>\n?)")
 _HEADING = re.compile(r"[*_]*(?:\d+[.):][ *_]+)?[^\W\d_]{2}")
+_TAG = re.compile(r"<answer>|<\|begin_of_box\|>", re.IGNORECASE)
+_TAG_END = re.compile(r"</answer>|<\|end_of_box\|>", re.IGNORECASE)
+_SPACING = r"(?:[\s$*]|\\[()\[\], ]|\\q?quad|\\text\{|\})*"
+_BETWEEN_BOXES = re.compile(
+    rf"{_SPACING}(?P<word>(?:[a-z]+ ){{0,2}}(?:[a-z]*[,;]\s*)?(?:and|or)\b(?: [a-z]+){{0,3}}|[,;]|)"
+    rf"{_SPACING}(?:[a-z](?:_\{{?\d\}}?)?\s*=\s*\$?)?"
+)
+_MOST_BETWEEN = 60
+_STATEMENT = re.compile(
+    r"""\b(?:final[ _])?answer(?:[*_"']*[ ]?(?P<label>[:=\uff1a]|[-\u2013\u2014](?=[ ]))
+    |(?:[ ]to[ ]th(?:e|is)[ ]\w+)?[ ](?:is|are|would[ ]be|should[ ]be|must[ ]be)\b[*_]*:?)
+    |答案[是为:\uff1a]+""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
-_DECORATION = re.compile(r"\\?[$€£¥]|\\[!,()\[\]]|\*\*(?!\d)|(?<!\S)\*\*")
-_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
-_RATIO = rf"(?P<top>{_DECIMAL})(?:/(?P<bottom>[1-9]\d*)(?![.,]?\d))?"
-_UNIT = r" (?!hundred|thousand|[a-z]+illion)[a-z]{3,}"
-_PLAIN = re.compile(rf"(?P<sign>[-+]?){_RATIO}(?:{_UNIT})?\.?")
-# After a word, digit or bracket, "-" is a hyphen or a subtraction.
-_LOOSE = re.compile(rf"(?:(?<![\w)}}])-)?(?:\\[dt]?frac\{{-?\d+\}}\{{\d+\}}|{_RATIO})")
+
+@dataclass(frozen=True)
+class Marked:
+    text: str
+    """Empty if it breaks off."""
+    end: int
+    is_box: bool = False
+
+
+def last_marked(text: str, *, finished: bool = True) -> Marked | None:
+    """Boxes that stand side by side are one answer, since paying the last would pay for a part or a hedge."""
+    boxes = list(_BOX.finditer(text))
+    lines = [line for line in _HASHES.finditer(text) if line["answer"] and not _HEADING.match(line["answer"])]
+    last = max([*boxes, *lines, *_TAG.finditer(text)], key=re.Match.start, default=None)
+    if last is None:
+        return None
+    if last.re is _HASHES:
+        return Marked(last["answer"].strip() if finished or last["newline"] else "", last.end())
+    if last.re is _TAG:
+        closer = _TAG_END.search(text, last.end())
+        if closer is None:  # A stop string may have taken it.
+            return Marked(text[last.end() :].strip() if finished else "", len(text))
+        return Marked(text[last.end() : closer.start()].strip(), closer.end())
+    answer, end = _in_box(text, last, len(text))
+    seen, start = {answer}, last.start()
+    for box in reversed(boxes[:-1] if answer else ()):
+        earlier, after = _in_box(text, box, start)
+        between = _BETWEEN_BOXES.fullmatch(text, after, start) if earlier and start - after < _MOST_BETWEEN else None
+        if between is None:
+            break
+        if earlier not in seen:
+            answer = f"{earlier}{' or ' if 'or' in between['word'].split() else ', '}{answer}"
+        seen.add(earlier)
+        start = box.start()
+    return Marked(answer, end, is_box=True)
 
 
 def marked_answer(text: str, *, finished: bool = True) -> str | None:
-    """What the last box or `####` line holds: None if there is neither, and "" if it breaks off."""
-    lines = [line for line in _HASHES.finditer(text) if line["answer"] and not _HEADING.match(line["answer"])]
-    last = max([*_BOX.finditer(text), *lines], key=re.Match.start, default=None)
-    if last is None:
-        return None
-    if last.re is _BOX:
-        return _until_closing_brace(text[last.end() :]).strip()
-    return last["answer"].strip() if finished or last["newline"] else ""
+    """What the last mark holds: None if there is none, and "" if it breaks off."""
+    marked = last_marked(text, finished=finished)
+    return marked.text if marked else None
 
 
-def final_number(text: str) -> str | None:
-    numbers = [match[0] for match in _LOOSE.finditer(_undecorated(text))]
-    return numbers[-1] if numbers else None
+def last_statement(text: str) -> tuple[str, bool] | None:
+    """What follows the last "Answer:" or "the answer is", and whether it was the first of those."""
+    found = list(_STATEMENT.finditer(text))
+    return (text[found[-1].end() :], bool(found[-1]["label"])) if found else None
 
 
-def plain_number(text: str) -> Fraction | None:
-    """The value of a text such as `-7`, `$1,250.00`, `3/4` or `18 eggs`. None for anything harder."""
-    match = _PLAIN.fullmatch(_undecorated(text).strip()) if len(text) <= _LONGEST_PLAIN else None
-    if match is None:
-        return None
-    # Decimal, unlike int, reads any number of digits.
-    top, bottom = Decimal(match["sign"] + match["top"].replace(",", "")), Decimal(match["bottom"] or 1)
-    return Fraction(top) / Fraction(bottom)
+def listed_golds(answer: str) -> list[str]:
+    """The texts in a gold answer that is a list of them, as JSON or Python writes one. Any other answer has none."""
+    if re.match(r"""\s*\[\s*["']""", answer):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            items = ast.literal_eval(answer.strip())
+            return list(items) if all(isinstance(item, str) for item in items) else []
+    return []
 
 
-def readings(text: str) -> list[Fraction]:
-    """The values that a plain number or a percentage may mean: `25%` is 25 or 1/4."""
-    bare, signs = re.subn(r"\\?%$", "", text.strip())
-    number = plain_number(bare)
-    return [] if number is None else [number, number / 100] if signs else [number]
-
-
-def _undecorated(text: str) -> str:
-    return _DECORATION.sub("", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
-
-
-def _until_closing_brace(text: str) -> str:
+def _in_box(text: str, box: re.Match[str], limit: int) -> tuple[str, int]:
+    if box["bare"]:
+        return box["bare"].rstrip("."), box.end()
     depth = 1
-    for brace in _BRACE.finditer(text):
+    for brace in _BRACE.finditer(text, box.end(), limit):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
-            return text[: brace.start()]
-    return ""
+            return text[box.end() : brace.start()].strip(), brace.end()
+    return "", limit

@@ -1,76 +1,32 @@
-"""The rewards that have a name. A constructor's keywords are the reward's options."""
+"""The built-in rewards for text. A constructor's keywords are the reward's options."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from fractions import Fraction
 
 from pydantic import validate_call
 
 from treadle.errors import TreadleError
-from treadle.rewards.answers import final_number, marked_answer, plain_number, readings
+from treadle.rewards.answers import listed_golds
 from treadle.rewards.reward import Attempt, Reward, place
 from treadle.rewards.worker import Worker
 from treadle.types import Task
-
-
-class Math(Reward):
-    """1 if the final answer has the gold answer's value."""
-
-    @validate_call
-    def __init__(self, timeout: float = 5.0, strict: bool = False) -> None:
-        super().__init__(timeout)
-        self._strict = strict
-        self._worker = Worker("math", timeout)
-
-    async def score(self, attempt: Attempt) -> float:
-        gold = self._gold_value(attempt.gold)
-        given = marked_answer(attempt.reply, finished=attempt.finished)
-        if given is None and attempt.finished and not self._strict:
-            given = final_number(attempt.reply)
-        if not given:
-            return 0.0
-        gold_number, given_number = plain_number(gold), plain_number(given)
-        if gold_number is not None and given_number is not None:
-            return float(self._same_number(gold_number, given_number))
-        # math-verify reads a percentage only with some versions of its parser's runtime.
-        if ("%" in gold) != ("%" in given) and any(
-            self._same_number(a, b) for a in readings(gold) for b in readings(given)
-        ):
-            return 1.0
-        return float(given == gold or await self._worker.score(gold, given))
-
-    def close(self) -> None:
-        self._worker.stop()
-
-    @staticmethod
-    def _gold_value(answer: str) -> str:
-        if marked := marked_answer(answer):
-            return marked
-        is_prose = "\\" not in answer and re.search(r"\b[A-Za-z]{2,} [a-z]{2,}\b", answer)
-        return (is_prose and final_number(answer)) or answer.rpartition("####")[2].strip()
-
-    @staticmethod
-    def _same_number(a: Fraction, b: Fraction) -> bool:
-        # Six decimals stand for a fraction, as in math-verify. Integers and tiny values must be exact.
-        may_round = all(value.denominator > 1 and abs(value) > 1e-3 for value in (a, b))
-        return round(a, 6) == round(b, 6) if may_round else a == b
 
 
 class Exact(Reward):
     """1 if the reply is the gold answer, apart from case, spacing and a final full stop."""
 
     async def score(self, attempt: Attempt) -> float:
-        return float(_normalised(attempt.reply) == _normalised(attempt.gold))
+        return float(_normalised(attempt.reply) in map(_normalised, _accepted(attempt.gold)))
 
 
 class F1(Reward):
     """The harmonic mean of precision and recall over words."""
 
     async def score(self, attempt: Attempt) -> float:
-        gold, given = self._words(attempt.gold), self._words(attempt.reply)
-        return 2 * (gold & given).total() / (gold.total() + given.total())
+        golds, given = map(self._words, _accepted(attempt.gold)), self._words(attempt.reply)
+        return max(2 * (gold & given).total() / (gold.total() + given.total()) for gold in golds)
 
     @staticmethod
     def _words(text: str) -> Counter[str]:
@@ -108,6 +64,11 @@ class Regex(Reward):
             re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
             raise TreadleError(f"{what} {pattern!r} is not a valid regular expression: {error}.") from error
+
+
+def _accepted(gold: str) -> list[str]:
+    """Question-answering sets list every wording that they accept."""
+    return [gold, *listed_golds(gold)]
 
 
 def _normalised(text: str) -> str:

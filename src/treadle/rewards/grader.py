@@ -8,12 +8,14 @@ from typing import Self
 
 from pydantic import ValidationError
 
+from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
 from treadle.errors import TreadleError
-from treadle.rewards.built_in import F1, Exact, Math, Regex
+from treadle.rewards.built_in import F1, Exact, Regex
 from treadle.rewards.choice import Choice
 from treadle.rewards.config import DUMPED_CALLABLE, Part, RewardConfig, read_parts
 from treadle.rewards.function import FunctionReward
 from treadle.rewards.gym import Gym
+from treadle.rewards.math_reward import Math
 from treadle.rewards.reward import Attempt, Reward, Ungraded, refuse_unknown_options
 from treadle.runtime.plugins import choose
 from treadle.runtime.threads import LoopThread
@@ -53,9 +55,20 @@ class Grader:
             with _naming(name):
                 reward.check(tasks)
 
-    async def grade(self, completion: str, task: Task, *, finished: bool = True, tokens: Sequence[int] = ()) -> Grade:
-        """`finished` is false for an answer that was cut off. `tokens` are its ids, for rewards written for TRL."""
-        return await self._loop.run(self._grade(Attempt(completion, task, finished, tuple(tokens))))
+    async def grade(
+        self,
+        completion: str,
+        task: Task,
+        *,
+        finished: bool = True,
+        tokens: Sequence[int] = (),
+        format: ResponseFormat = ANY_FORMAT,
+    ) -> Grade:
+        """`finished` is false for an answer that was cut off. `tokens` are its ids, for rewards written for TRL.
+
+        `format` is a `Chat.response_format`, which says where reasoning lies. The default knows the usual marks.
+        """
+        return await self._loop.run(self._grade(Attempt(completion, task, finished, tuple(tokens), format)))
 
     def close(self) -> None:
         """Cancels the calls to `grade` that are still running, and ends all workers."""

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from treadle.chat.response_format import DEFAULT_FORMAT
+from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
 from treadle.errors import TreadleError, suggest
 from treadle.rewards.config import PART_KEYS
 from treadle.types import Task
@@ -22,11 +22,12 @@ class Attempt:
     task: Task
     finished: bool
     tokens: Sequence[int]
+    format: ResponseFormat = ANY_FORMAT
 
     @property
     def reply(self) -> str:
         """The completion without its reasoning."""
-        return DEFAULT_FORMAT.without_reasoning(self.completion)
+        return self.format.without_reasoning(self.completion)
 
     @property
     def gold(self) -> str:

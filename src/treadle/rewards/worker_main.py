@@ -4,6 +4,7 @@ It writes one JSON line when it is ready, then one for each `[expected, given]` 
 """
 
 import functools
+import importlib.util
 import json
 import logging
 import os
@@ -11,6 +12,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -21,13 +23,6 @@ MATHEMATICS = frozenset(
     """sympy Integer Float Rational Symbol Function Add Mul Pow E I pi oo Abs abs sqrt exp log ln factorial
     sin cos tan cot sec csc asin acos atan sinh cosh tanh""".split()  # noqa: SIM905
 )
-
-
-def same_value(expected: str, given: str) -> bool:
-    from math_verify import parse, verify
-
-    gold, answer = (parse(rf"$\boxed{{{text}}}$", parsing_timeout=None) for text in (expected, given))
-    return verify(gold, answer, timeout_seconds=None)
 
 
 def pattern_found(expected: str, given: str) -> bool:
@@ -69,8 +64,12 @@ def gym_check() -> Check:
 
 
 def math_check() -> Check:
-    same_value("x^2 + 0.5", r"x \cdot x + \frac{1}{2}")  # Pays for imports and warm-up before any deadline runs.
-    return same_value
+    spec: Any = importlib.util.spec_from_file_location("symbolic", Path(__file__).with_name("symbolic.py"))
+    spec.loader.exec_module(symbolic := importlib.util.module_from_spec(spec))
+    symbolic.same_value(
+        "x^2 + 0.5", r"x \cdot x + \frac{1}{2}"
+    )  # Pays for imports and warm-up before any deadline runs.
+    return symbolic.same_value
 
 
 def exit_with_parent() -> None:

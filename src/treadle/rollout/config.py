@@ -42,6 +42,11 @@ class EnvironmentConfig(Settings):
     def kind(self) -> str | None:
         return next((key for key in KINDS if getattr(self, key)), None)
 
+    @property
+    def makes_prompts(self) -> bool:
+        """Whether the user's own code decides what the model is asked."""
+        return self.kind not in (None, "tools")
+
     @model_validator(mode="after")
     def _check_one_kind(self) -> Self:
         if len(chosen := [key for key in KINDS if getattr(self, key)]) > 1:
@@ -79,6 +84,8 @@ class RolloutConfig(Settings):
     """How often to repeat a call to the sampler that failed for a reason that may pass."""
     stop: Annotated[tuple[str, ...], Role.GRADING] = ()
     """Strings that end a turn, besides the model's stop tokens."""
+    keep_stop: Annotated[bool, Role.GRADING] = False
+    """Whether rewards and environments see the stop string that ended a turn."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """The longest prompt, counted after the chat template. The default is what the context leaves for it."""
     skip_long_prompts: bool = False
@@ -95,6 +102,12 @@ class RolloutConfig(Settings):
                 "distribution than they were drawn from. Lower the temperature instead"
             )
         return values
+
+    @model_validator(mode="after")
+    def _check_stop(self) -> Self:
+        if self.keep_stop and not self.stop:
+            raise ValueError("keep_stop needs rollout.stop")
+        return self
 
     def sampling(self) -> SamplingParams:
         return SamplingParams(max_tokens=self.max_tokens, temperature=self.temperature, stop=self.stop)

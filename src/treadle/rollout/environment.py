@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
 from treadle.rewards import Grader
 from treadle.types import Message, Task
 
@@ -28,6 +29,12 @@ class Action:
     tokens: list[int]
     finished: bool
     """False if the turn was cut off at its limit, which also ends the episode."""
+    format: ResponseFormat = field(default=ANY_FORMAT, repr=False, compare=False)
+
+    @property
+    def reply(self) -> str:
+        """The text without its reasoning, however the model marks that."""
+        return self.format.without_reasoning(self.text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +110,9 @@ class Graded:
         if deadline := CALL_DEADLINE.get():  # Rewards have deadlines of their own, which leave out time spent in line.
             deadline.reschedule(None)
         action, answer = self._last
-        grade = await self._grader.grade(answer, self._task, finished=finished, tokens=action.tokens)
+        grade = await self._grader.grade(
+            answer, self._task, finished=finished, tokens=action.tokens, format=action.format
+        )
         reward = None if grade.reward is None else (step.reward or 0.0) + grade.reward
         return replace(step, reward=reward, rewards=step.rewards | grade.parts, error=grade.error)
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
+from treadle.chat import Tools, as_messages
 from treadle.chat.images import images_in, read_images, without_images
 from treadle.errors import ExceedsCache, TreadleError
 from treadle.rollout.config import RolloutConfig
@@ -48,12 +49,22 @@ class Player:
     retries: int = 0
     max_episode_tokens: int | None = None
     episode_timeout: float | None = None
+    keep_stop: bool = False
     _cache_sizes: set[int] = field(default_factory=set, repr=False, compare=False)
 
     @classmethod
     def from_config(cls, config: RolloutConfig, environment: EnvironmentFactory | Driver, sampler: Sampler) -> "Player":
-        limits = config.timeout, config.max_turns, config.retries, config.max_episode_tokens, config.episode_timeout
-        return cls(environment, sampler, config.sampling(), *limits)
+        return cls(
+            environment,
+            sampler,
+            config.sampling(),
+            timeout=config.timeout,
+            max_turns=config.max_turns,
+            retries=config.retries,
+            max_episode_tokens=config.max_episode_tokens,
+            episode_timeout=config.episode_timeout,
+            keep_stop=config.keep_stop,
+        )
 
     @property
     def most_tokens(self) -> int:
@@ -103,6 +114,8 @@ class _Episode:
         self.prompt: str | list[Message] = task.prompt
         self.steps: list[Step] = []
         self.text = ""
+        self.history: list[Message] = []
+        self.tools: Tools = None
 
     async def run(self, factory: EnvironmentFactory) -> Trajectory:
         environment, deadline = None, asyncio.timeout(self.player.episode_timeout)
@@ -128,7 +141,7 @@ class _Episode:
         tokens = self.chat.encode(prompt, opening.tools)
         if not 0 < len(tokens) < (most := self.player.most_tokens):
             raise TreadleError(f"the prompt has {len(tokens)} tokens, and an episode may have {most}")
-        self.prompt = opening.prompt
+        self.prompt, self.history, self.tools = opening.prompt, [*as_messages(prompt)], opening.tools
         self.transcript.observe(tokens, images_in(prompt))
 
     async def _take_turns(self, environment: Environment) -> tuple[Status, str]:
@@ -147,9 +160,9 @@ class _Episode:
                     raise _EnvironmentFailure("error", str(full)) from full
                 await self._grade_unfinished(environment)
                 return "truncated", "token_limit"
-            self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, self.params.stop)
+            self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, params.stop, self.player.keep_stop)
             self.transcript.act(sample)
-            action = Action(self.text, sample.tokens, sample.finish == "stop")
+            action = Action(self.text, sample.tokens, sample.finish == "stop", self.chat.response_format)
             async with self._environment_call("The environment's step"):
                 step = _checked(await environment.step(action))
                 self.steps.append(step)
@@ -160,14 +173,18 @@ class _Episode:
                     return "truncated", self.player.reason_when_full if room < self.params.max_tokens else "length"
                 if step.observation is None:
                     return "completed", step.reason
-                observation = read_images(step.observation)
-                self.transcript.observe(self.chat.encode_reply(observation, sample.tokens), images_in(observation))
+                self._observe(read_images(step.observation), sample.tokens)
             out_of_turns = len(self.steps) >= self.player.max_turns
             if out_of_turns or len(self.transcript.tokens) >= self.player.most_tokens:
                 await self._grade_unfinished(environment)
                 return "truncated", "turn_limit" if out_of_turns else self.player.reason_when_full
             if self.on_turn:
                 self.on_turn(self._result("completed", "ongoing"))
+
+    def _observe(self, observation: str | list[Message], turn: list[int]) -> None:
+        tokens = self.chat.encode_reply(observation, turn, self.history, self.tools)
+        self.transcript.observe(tokens, images_in(observation))
+        self.history += [{"role": "assistant", "content": self.text}, *as_messages(observation)]
 
     async def _grade_unfinished(self, environment: Environment) -> None:
         if isinstance(environment, Graded):

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.chat.tool_calls import ToolCall, parse_calls
+from treadle.chat.call_syntaxes import ToolCall
+from treadle.chat.tool_calls import parse_calls
 from treadle.errors import TreadleError
 from treadle.rollout.config import ToolLimits
 from treadle.rollout.environment import CALL_DEADLINE, Action, Opening, Step
@@ -39,7 +40,8 @@ class ToolEnvironment:
         pass
 
     async def step(self, action: Action) -> Step:
-        parsed, most = parse_calls(action.text, self.schemas), self._limits.calls_per_turn
+        action.format.check_calls()
+        parsed, most = parse_calls(action.text, self.schemas, action.format), self._limits.calls_per_turn
         attempts, excess = parsed.attempts[:most], parsed.attempts[most:]
         counts = {"tool_calls": 0, "bad_calls": sum(isinstance(each, str) for each in attempts) + len(excess)}
         if not action.finished:  # Nothing of a turn that was cut off is run, since the rest might have changed it.

@@ -72,7 +72,8 @@ class Agent:
             if self._grader is None:
                 raise AgentFailure("The agent returned text, and there is no `reward` to grade it. Set one.")
             finished = session.ending()[0] == "completed"
-            return await self._grader.grade(result, task, finished=finished, tokens=session.last_tokens)
+            format = session.chat.response_format
+            return await self._grader.grade(result, task, finished=finished, tokens=session.last_tokens, format=format)
         if not isinstance(result, numbers.Real) or not math.isfinite(result):
             raise AgentFailure(f"The agent must return a finite number, text or None, not {result!r:.80}.")
         return Grade(float(result))

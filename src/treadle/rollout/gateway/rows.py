@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle.chat import Chat, Tools
-from treadle.chat.tool_calls import ToolCall, write_call
+from treadle.chat.call_syntaxes import ToolCall
+from treadle.chat.tool_calls import write_call
 from treadle.rollout.transcript import Transcript
 from treadle.types import Message, Sample
 
@@ -54,7 +55,9 @@ class History:
         return self.messages[self.known.messages :] if self.known else self.messages
 
     def encode_unseen(self, chat: Chat) -> list[int]:
-        return chat.encode_reply(self.unseen, self.known.turn) if self.known else chat.encode(self.unseen, self.tools)
+        if self.known is None:
+            return chat.encode(self.messages, self.tools)
+        return chat.encode_reply(self.unseen, self.known.turn, self.messages[: self.known.messages - 1], self.tools)
 
 
 class EpisodeRows:

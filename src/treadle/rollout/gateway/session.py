@@ -95,6 +95,7 @@ class AgentSession:
         return len(await self._prompt(self._rows.find(body.messages, body.tools)))
 
     async def answer(self, body: ChatBody) -> AgentAnswer:
+        body.check_calls(self.chat)
         history = self._rows.find(body.messages, body.tools)
         try:
             prompt = await self._prompt(history)

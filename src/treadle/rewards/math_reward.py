@@ -1,0 +1,126 @@
+"""The `math` reward."""
+
+import re
+
+from pydantic import validate_call
+
+from treadle.rewards.answers import last_marked, last_statement, listed_golds
+from treadle.rewards.expressions import final_answer, spelled
+from treadle.rewards.quantities import read_quantity, same_quantity, without_text_commands
+from treadle.rewards.reward import Attempt, Reward
+from treadle.rewards.worker import Worker
+
+MOST_PARTS = 64
+
+_SEPARATOR = re.compile(r"\\[{}]|[(\[{]|[)\]}]|(?P<between>(?:[,;] ?)? (?:and|or) |;|,(?!\d{3}(?!\d)))")
+_SAID_BETWEEN = re.compile(r"\\text\{ ?(and|or) ?\}")
+_PROSE = re.compile(r"(?<![\\\w{])(?!and |or )[A-Za-z]{2,} (?!and\b|or\b)[a-z]{2,}\b")
+_WORD_BETWEEN_NUMBERS = re.compile(r"\d (?!(?:and|or|sin|cos|tan|log|ln|exp) )[A-Za-z]{2,},? .*\d")
+_CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)(?: ?([ap])\.?m\.?)?", re.IGNORECASE)
+_EQUALS = re.compile(r"(?<![<>!])=|\\approx")
+
+
+class Math(Reward):
+    """1 if the whole final answer has the gold answer's value."""
+
+    @validate_call
+    def __init__(self, timeout: float = 5.0, strict: bool = False) -> None:
+        super().__init__(timeout)
+        self._strict = strict
+        self._worker = Worker("math", timeout)
+
+    async def score(self, attempt: Attempt) -> float:
+        golds = [_gold_value(each) for each in listed_golds(attempt.gold) or [attempt.gold]]
+        given = final_answer(attempt.reply, finished=attempt.finished, strict=self._strict)
+        if not given:
+            return 0.0
+        # A list of golds holds the parts of one answer, or else one value in several spellings.
+        if len(golds) > 1 and await self._same(", ".join(golds), given):
+            return 1.0
+        return float(await self._all_same([(gold, given) for gold in golds]))
+
+    def close(self) -> None:
+        self._worker.stop()
+
+    async def _same(self, gold: str, given: str) -> bool:
+        if _as_words(gold) == _as_words(given):
+            return True
+        wanted, offered = _parts(gold), _parts(given)
+        if len(wanted) == 1 < len(offered):  # A hedge is paid only if it says the same thing twice.
+            if len(offered) <= MOST_PARTS and await self._all_same([(gold, each) for each in offered]):
+                return True
+            return read_quantity(gold) is None and await self._by_sympy(gold, given)
+        if len(wanted) == 1 and not _EQUALS.search(gold) and len(sides := _EQUALS.split(given)) > 1:
+            exact = sides[-2].strip()  # As in "\sqrt{2} \approx 1.41".
+            rounded = given.rfind("\\approx") > given.rfind("=") and not re.fullmatch(r"[-\d.,]*|[a-z]", exact)
+            return await self._same(gold, sides[-1].strip()) or (rounded and await self._same(gold, exact))
+        if (verdict := _same_plain(wanted, offered)) is not None:
+            return verdict
+        if remark := re.fullmatch(r"([^()]*\d[^()]*) \((?:or )?([^()]*)\)", given):
+            return await self._all_same([(gold, remark[1]), (gold, remark[2])]) or await self._by_sympy(gold, given)
+        return await self._by_sympy(gold, given)
+
+    async def _all_same(self, pairs: list[tuple[str, str]]) -> bool:
+        for gold, given in pairs:
+            if not await self._same(gold, given):
+                return False
+        return True
+
+    async def _by_sympy(self, gold: str, given: str) -> bool:
+        # math-verify drops words, which would pay for one number of "2 hours 30 minutes".
+        words = [without_text_commands(each) for each in (gold, given)]
+        if any(_WORD_BETWEEN_NUMBERS.search(each) for each in words) or re.fullmatch(r"[A-Za-z ']{4,}", words[1]):
+            return False
+        return bool(await self._worker.score(_for_sympy(gold), _for_sympy(given)))
+
+
+def _gold_value(answer: str) -> str:
+    """It is a bare value, or a worked solution that is read as a reply is."""
+    bare = spelled(answer.rpartition("####")[2]).removesuffix(".")
+    starts_with_value = "\n" not in bare and re.match(r"[-+(\[\\\d]", bare) and len(bare.split()) <= 8
+    is_prose = _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", bare)) and re.search(r"[\d\\]", bare)
+    is_working = "\n" in bare and "\\" not in bare and "=" in bare
+    if last_marked(answer) or last_statement(answer) or is_working or (is_prose and not starts_with_value):
+        return final_answer(answer) or bare
+    return bare
+
+
+def _parts(text: str) -> list[str]:
+    """The items of a list that has no brackets around it."""
+    text, parts, depth, start = _SAID_BETWEEN.sub(r" \1 ", text), [], 0, 0
+    for found in _SEPARATOR.finditer(text):
+        if not found["between"]:
+            depth += 1 if found[0][-1] in "([{" else -1
+        elif depth == 0:
+            parts.append(text[start : found.start()])
+            start = found.end()
+    return [part.strip() for part in (*parts, text[start:]) if part.strip()] or [text]
+
+
+def _same_plain(wanted: list[str], offered: list[str]) -> bool | None:
+    """None unless both are times of day, or lists of plain numbers."""
+    clocks = [_CLOCK.fullmatch(without_text_commands(each)) for each in (*wanted, *offered)]
+    if len(clocks) == 2 and clocks[0] and clocks[1]:
+        halves = {clock[2].lower() for clock in clocks if clock and clock[2]}
+        return clocks[0][1] == clocks[1][1] and len(halves) < 2
+    golds, givens = ([q for each in parts if (q := read_quantity(each))] for parts in (wanted, offered))
+    if len(golds) < len(wanted) or len(givens) < len(offered):
+        return None
+    pairs = zip(*(sorted(each, key=lambda quantity: quantity.value) for each in (golds, givens)), strict=False)
+    return len(golds) == len(givens) and all(same_quantity(gold, given) for gold, given in pairs)
+
+
+def _as_words(text: str) -> str:
+    """Case matters only in words, where it carries no value."""
+    text = without_text_commands(text).removesuffix(".")
+    return text.casefold() if re.search(r"(?<![\\\w])[A-Za-z]{2}", text) and "\\" not in text else text
+
+
+def _for_sympy(text: str) -> str:
+    text = ", ".join(_parts(text)).replace("!{}", "!")
+    if (quantity := read_quantity(text)) and quantity.digits is None:
+        value = quantity.value
+        if max(abs(value.numerator), value.denominator).bit_length() < 10_000:  # Python writes no longer integers.
+            number = str(value) if value.denominator == 1 else rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
+            return number + r"\%" * quantity.percent
+    return re.sub(r"(?<![A-Za-z\d.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)(?![\w.])", r"\1 \\times 10^{\2}", text)

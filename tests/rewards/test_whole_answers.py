@@ -1,0 +1,221 @@
+"""`math` and `choice` pay for the whole stated answer, by its value, and for no part of it."""
+
+import asyncio
+import random
+from decimal import Decimal
+from fractions import Fraction
+
+import pytest
+
+from treadle import Grader, Task
+
+
+@pytest.fixture(scope="module")
+def score():
+    with Grader("math") as grader:
+        yield lambda completion, answer: asyncio.run(grader.grade(completion, Task("?", answer))).reward
+
+
+# A completion, the gold answers that it earns, and those that it does not.
+STATED = [
+    (r"Answer: $5\sqrt{7}$", [r"5\sqrt{7}", r"\sqrt{175}"], ["7", "5"]),
+    ("Answer: 3^{12}", ["531441", "3^{12}"], ["12", "3"]),
+    ("So it comes to 2^10.", ["1024"], ["10", "2"]),
+    ("It comes to 2**10.", ["1024"], ["10"]),
+    (r"<answer>\sqrt{5}</answer>", [r"\sqrt{5}"], ["5"]),
+    ("<answer>\n42\n</answer> That took 3 steps.", ["42"], ["3"]),
+    ("<answer>The total is 42 apples", ["42"], []),
+    ("Answer: 61\nI tried it 2 ways.", ["61"], ["2"]),
+    ("**Final Answer:** 61. I tried it 2 ways.", ["61"], ["2"]),
+    ("The answer is 18 dollars for 2 days.", ["18"], ["2"]),
+    ("The final answer is:\n\\[\n\\frac{\\pi}{2}\n\\]", [r"\pi/2"], ["2"]),
+    ('{"steps": 3, "answer": "12", "sure": 1}', ["12"], ["1", "3"]),
+    ("Answer: 16 - 3 - 4 = 9 eggs\nShe makes 9 * 2 = 18 dollars.", ["18"], ["9"]),
+    ("Answer: First she has 16.\nThen she has 18.", ["18"], ["16"]),
+    ("\\boxed{17}\nThat was wrong. The answer is 18.", ["18"], ["17"]),
+    ("\\boxed{18}\nThe answer is right, as 2 checks show.", ["18"], ["2"]),
+    ("It is sqrt(2).", [r"\sqrt{2}"], ["2"]),
+    ("It is the square root of 2.", [r"\sqrt2"], ["2"]),
+    ("It is 3√2", [r"3\sqrt{2}"], ["2", "3"]),
+    ("The area is 4π.", [r"4\pi"], ["4"]),
+    ("The area is 4 pi.", [r"4\pi"], ["4"]),
+    ("We get 2x + 3.", ["3 + 2x"], ["3", "2"]),
+    ("We get $xy + 1$.", ["1+xy"], ["1"]),
+    ("We get 5t.", ["5t"], ["5"]),
+    ("We get $x^2$", ["x^2"], ["2"]),
+    ("We get x²", ["x^2"], ["2"]),
+    (r"So $\log_2 3$.", [r"\log_2 3"], ["3", "2"]),
+    ("So x > 5.", ["x>5"], ["5"]),
+    ("So x = 5.", ["5"], []),
+    ("The point is (3, 4).", ["(3,4)"], ["4", "3", "(4,3)"]),
+    ("The interval is $[1, 2)$.", ["[1,2)"], ["2", "[1,2]"]),
+    ("The roots are 2 and 5.", ["5, 2"], ["5", "2"]),
+    ("So x = 2 or x = 5.", ["2,5"], ["5", "2"]),
+    (r"They are $\boxed{2}$ and $\boxed{5}$.", ["2, 5", '["2", "5"]'], ["5", "2"]),
+    (r"\boxed{3} or maybe \boxed{4}", [], ["3", "4"]),
+    (r"\boxed{3}\boxed{4}\boxed{5}", [], ["3", "5"]),
+    (r"\boxed{4}, \boxed{4}", ["4"], []),
+    ("Answer: 17 or 18", [], ["17", "18"]),
+    ("Answer: 17 apples or 18 apples", [], ["17", "18"]),
+    ("The answer is 17. Or maybe 18.", [], ["17", "18"]),
+    ("It is 17 apples or 18 apples.", [], ["17", "18"]),
+    ("Answer: 18 (or 19)", [], ["18", "19"]),
+    ("Answer: 5 to 7", [], ["5", "7"]),
+    ("Answer: 5-7", ["-2"], ["5", "7"]),
+    ("Answer: 0.5 or 1/2", ["0.5"], ["2"]),
+    ("The answer is 18 (9 * 2).", ["18"], ["2"]),
+    ("The answer is not 18.", [], ["18"]),
+    ("After day 3, 18 remain.", ["18"], ["3"]),
+    ("It is negative 5.", ["-5"], ["5"]),
+    ("It is 2 1/2 cups.", ["2.5"], ["0.5", "2"]),
+    (r"\boxed{2\frac{1}{2}}", ["2.5"], ["1", "0.5"]),
+    ("It is 2½.", ["2.5"], ["2"]),
+    ("It is 1.5 million.", ["1500000"], ["1.5"]),
+    (r"\boxed{1.5 \text{ million}}", ["1,500,000"], ["1.5"]),
+    ("The answer is 18!", ["18"], []),
+    ("Answer: $5!$", ["120"], ["5"]),
+    ("It ends at 4:30.", ["4:30", "4:30 pm"], ["30", "4", "2:15"]),
+    ("Answer: 4:30 am", ["4:30 a.m."], ["4:30 pm"]),
+    ("It takes 2 hours 30 minutes.", ["2 hours 30 minutes"], ["30", "2", "3 hours 30 minutes"]),
+    (r"\boxed{2 \text{ hours } 30 \text{ minutes}}", ["2 hours 30 minutes"], ["30", "2", "60"]),
+    (r"\boxed{40 miles per hour}", ["40 miles per hour", "40"], ["41 miles per hour", "40 km per hour"]),
+    (r"\boxed{5 \text{ cm}^2}", ["5"], ["25"]),
+    (r"\boxed{90^\circ}", ["90", "90 degrees"], []),
+    (r"\boxed{3\sqrt{2} \text{ cm}}", [r"\sqrt{18}"], ["3"]),
+    (r"\boxed{7.2 \times 10^{21}}", ["7.2e21", "7200000000000000000000"], ["7.2e20", "21", "7.2"]),
+    ("It is 3 \N{MULTIPLICATION SIGN} 10⁻⁸ m.", ["3e-8"], ["2e-8", "8", "0"]),
+    (r"\boxed{10^{-9}}", ["1e-9"], ["1e-10", "0"]),
+    (r"\boxed{\frac{1}{2^{99}}}", ["2^{-99}"], ["2^{-98}", "0"]),
+    (r"\boxed{\sqrt{2} \cdot 10^{-20}}", [r"\frac{\sqrt{2}}{10^{20}}"], [r"\sqrt{3} \cdot 10^{-20}", "0"]),
+    (r"\boxed{(0.00000001, 2)}", ["(10^{-8}, 2)"], ["(0.00000002, 2)"]),
+    (r"\boxed{0.0000001x}", [r"\frac{x}{10^7}"], ["0.0000002x"]),
+    (r"\boxed{1.414214}", [r"\sqrt{2}"], ["1.4142135"]),
+    (r"\boxed{1.41}", [], [r"\sqrt{2}"]),
+    (r"Answer: $\sqrt{2} \approx 1.41$", [r"\sqrt{2}"], ["2"]),
+    (r"\boxed{1/3}", ["0.3333333333333333"], ["0.333"]),
+    (r"\boxed{2,5}", ['["2,5"]', "['2,5']", "5, 2"], ["2.5", "5", '["2"]']),
+    (r"\boxed{0.5}", [r'["\\frac{1}{2}", "0.5"]'], ['["0.5", "2"]']),
+    (r"\boxed{1, -1}", [r"\pm 1", r"\{-1, 1\}"], ["1"]),
+    (r"\boxed 7", ["7"], []),
+    (r"\boxed{\text{Evelyn}}", ["Evelyn", r"\text{Evelyn}"], ["Carla", "Eevlyn"]),
+    ("The answer is yes.", ["Yes"], ["No"]),
+    (r"\boxed{\text{no real roots}}", ["No real roots"], ["no roots"]),
+]
+
+
+@pytest.mark.parametrize(("completion", "right", "wrong"), STATED)
+def test_the_whole_answer_earns_and_no_part_of_it_does(score, completion, right, wrong):
+    scores = {gold: score(completion, gold) for gold in (*right, *wrong)}
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+def test_every_gold_answer_earns_full_reward_from_itself(score):
+    golds = {gold for _, right, wrong in STATED for gold in (*right, *wrong) if not gold.startswith(("['", '["'))}
+    assert [gold for gold in sorted(golds) if score(rf"\boxed{{{gold}}}", gold) != 1] == []
+
+
+FRAMES = [
+    r"So \boxed{{{}}}, after 3 steps.",
+    "Answer: ${}$\nI checked it 2 ways.",
+    "<answer>{}</answer>",
+    "We have 12 of them.\n#### {}",
+    r"Of the 3 ways, the last gives \({}\).",
+    "The final answer is **{}**.",
+]
+
+
+def decimal_forms(digits, exponent):
+    value = Decimal(digits).scaleb(exponent)
+    ratio, (mantissa, _, power) = Fraction(value), f"{value:e}".partition("e")
+    return [
+        f"{value:f}",
+        f"{value:,f}",
+        f"{value:e}",
+        rf"{mantissa} \times 10^{{{int(power)}}}",
+        rf"\frac{{{ratio.numerator}}}{{{ratio.denominator}}}",
+        f"{2 * ratio.numerator}/{2 * ratio.denominator}",
+    ]
+
+
+def test_equal_numbers_agree_and_a_changed_digit_does_not_at_any_magnitude(score):
+    draw = random.Random(0)
+    for _ in range(400):
+        digits = draw.choice([-1, 1]) * draw.randrange(2, 10 ** draw.randint(1, 14))
+        exponent, frame = draw.randint(-30, 30), draw.choice(FRAMES)
+        gold, same = (draw.choice(decimal_forms(digits, exponent)) for _ in range(2))
+        changed = draw.choice([(digits + 1, exponent), (-digits, exponent), (digits, exponent + 1)])
+        other = draw.choice(decimal_forms(*changed))
+        assert (score(frame.format(same), gold), score(frame.format(other), gold)) == (1, 0), (gold, same, other)
+
+
+FORMULAS = [
+    (r"{a}\sqrt{{{b}}}", r"\sqrt{{{a}^2 \cdot {b}}}"),
+    (r"\frac{{{a}\pi}}{{{b}}}", r"\pi \cdot \frac{{{a}}}{{{b}}}"),
+    (r"{a}^{{-{b}}}", r"\frac{{1}}{{{a}^{{{b}}}}}"),
+    (r"{a}x + {b}", r"{b} + x \cdot {a}"),
+    (r"({a}, {b})", r"\left({a}, \frac{{2 \cdot {b}}}{{2}}\right)"),
+]
+
+
+def test_equal_formulas_agree_and_neither_a_changed_one_nor_a_part_does(score):
+    draw = random.Random(1)
+    for _ in range(30):
+        (gold, form), frame = draw.choice(FORMULAS), draw.choice(FRAMES)
+        a, b = draw.randint(2, 40), draw.randint(41, 90)
+        reply = frame.format(form.format(a=a, b=b))
+        golds = [gold.format(a=a, b=b), gold.format(a=a, b=b + 1), str(a), str(b)]
+        assert [score(reply, each) for each in golds] == [1, 0, 0, 0], reply
+
+
+@pytest.mark.parametrize(
+    ("completion", "letter"),
+    [
+        ("We get $\\boxed{x = 4}$.\n\n**Answer: C**", "C"),
+        ("The answer is C, since $\\boxed{x = 4}$.", "C"),
+        ("<answer>C</answer>", "C"),
+        ("<answer>\n(c)\n</answer>", "C"),
+        ("<answer>C. Paris</answer>", "C"),
+        ("The answer is C, I think.", "C"),
+        ("The answer is C and I am sure.", "C"),
+        ("Answer:\n\nB", "B"),
+        ("**Answer:** $\\text{B}$", "B"),
+        ('{"answer": "B"}', "B"),
+        ("A is wrong. Option B is correct.", "B"),
+        ("A) is too low, and C) too high. I choose B.", "B"),
+        ("The correct answer is (B) Paris.", "B"),
+        (r"\boxed{\textbf{(B)}\ 12}", "B"),
+        ("Lyon is smaller.\n\nB", "B"),
+        ("\\boxed{A}\nNo. The answer is B.", "B"),
+        (r"\boxed{A} or \boxed{B}", None),
+        ("<answer>A, B</answer>", None),
+        ("<answer>AB</answer>", None),
+        ("The answer is A or maybe B.", None),
+        ("The answer is A) Lyon or B) Paris.", None),
+        ("Answer: A B", None),
+        ("Either A or B is correct.", None),
+        ("The answer is not B.", None),
+        ("A\nB\nC", None),
+        ("The answer is A bit unclear.", None),
+    ],
+)
+def test_a_choice_is_found_in_its_usual_forms(grade, completion, letter):
+    assert [gold for gold in "ABC" if grade("choice", completion, gold).reward] == ([letter] if letter else [])
+
+
+@pytest.mark.parametrize("reward", ["exact", "f1"])
+def test_any_listed_wording_of_a_text_answer_earns(grade, reward):
+    gold = '["The Big Apple", "New York"]'
+    assert [grade(reward, reply, gold).reward for reply in ("new york", "Boston")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "reasoning",
+    [
+        "[THINK]{}[/THINK]",
+        "<|channel>thought\n{}<channel|>",
+        "<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
+    ],
+)
+def test_with_no_model_the_usual_marks_of_reasoning_are_known(grade, reasoning):
+    thought = reasoning.format(r"It may be \boxed{3}.")
+    assert [grade("math", f"{thought}It is 4.", gold).reward for gold in "34"] == [0, 1]
