@@ -183,3 +183,37 @@ def test_a_failing_hub_never_gives_part_of_a_split(hub, tmp_path):
     for name in ("card:main:test", "plain:train"):
         with pytest.raises(TreadleError, match="not in the local cache"):
             prompts(name)
+
+
+def test_a_split_that_the_hub_converted_in_part_is_read_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setitem(
+        BRANCHES, ("org/script", "refs/convert/parquet"), {"default/partial-train/0000.parquet": parquet("some")}
+    )
+    assert prompts("script:train") == ["some"]
+    assert "only the start" in caplog.text
+
+
+def test_a_split_is_never_read_from_only_some_of_its_files(monkeypatch):
+    monkeypatch.setitem(BRANCHES, ("org/mixed", "main"), {"train/a.jsonl": jsonl("a"), "train/b.jsonl.zst": b""})
+    with pytest.raises(TreadleError, match="no files in a readable format"):
+        prompts("mixed:train")
+
+
+def test_a_cards_labels_and_options_mean_what_they_do_to_datasets(monkeypatch, tmp_path):
+    card = b"""---
+configs:
+- {config_name: default, data_files: rows.csv, sep: "#", column_names: [question, label]}
+dataset_info:
+  features:
+  - {name: question, dtype: string}
+  - {name: label, dtype: {class_label: {names: {'0': 'no', '1': 'yes'}}}}
+---
+"""
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", str(tmp_path / "built"))
+    monkeypatch.setitem(
+        BRANCHES, ("org/options", "main"), {"README.md": card, "rows.csv": b"Rain, or not?#1\nSun?#0\n"}
+    )
+    assert [(t.prompt, t.answer) for t in load_tasks("hf:org/options:train")] == [
+        ("Rain, or not?", "yes"),
+        ("Sun?", "no"),
+    ]

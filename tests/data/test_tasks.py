@@ -131,10 +131,10 @@ def test_answer_text(value, text):
         ({"answer": "a"}, "has no 'prompt'"),
         ({"messages": []}, "the prompt is empty"),
         ({"messages": [says("user", ""), says("assistant", "a")]}, "no user message has content"),
-        ({"messages": [{"from": "human", "value": "q"}]}, "message 1: a message must look like"),
+        ({"messages": [{"speaker": "human", "text": "q"}]}, "message 1: a message must look like"),
         ({"messages": [*CHAT, says("asistant", "a")]}, "message 2: unknown role .* Did you mean 'assistant'"),
         ({"messages": [says("user", None)]}, '"content" must be text'),
-        ({"prompt": str(CHAT)}, "not valid JSON"),
+        ({"prompt": str(CHAT).replace(", ", " ")}, "not valid JSON"),
         ({"prompt": "q", "tools": ["hammer"]}, "expected a list of tool schemas"),
     ],
 )

@@ -15,6 +15,7 @@ from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.loop.callbacks.tracking import check_trackers
 from treadle.model.config import LoraConfig
+from treadle.model.peft_files import read_plain_config
 from treadle.planning import summary
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import make_plan
@@ -24,12 +25,13 @@ from treadle.run.assembly import make_algorithm
 from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs
-from treadle.run.resume import has_trained, starting_step
+from treadle.run.preflight import framed
+from treadle.run.resume import has_trained, starting_step, with_known_digest
 from treadle.run.targets import find_target
 from treadle.run.teacher import checked_chat
 from treadle.run.warmup import warmup_config
 from treadle.runtime.cards import CARDS, Card
-from treadle.runtime.hub import ADAPTER_CONFIG, read_json
+from treadle.runtime.hub import ADAPTER_CONFIG
 
 FINDS_VLLM = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
 
@@ -69,7 +71,7 @@ def _check_adapter(lora: LoraConfig) -> None:
         return
     if not (file := Path(lora.init).expanduser() / ADAPTER_CONFIG).is_file():
         raise TreadleError(f"lora.init is {lora.init}, which has no {ADAPTER_CONFIG}. Name a PEFT adapter.")
-    rank, alpha = map(read_json(file).get, ("r", "lora_alpha"))
+    rank, alpha = map(read_plain_config(file.parent).get, ("r", "lora_alpha"))
     if (rank, alpha) != (lora.rank, lora.alpha or lora.rank):
         raise TreadleError(f"lora.init has rank {rank} and alpha {alpha}. Set lora.rank and lora.alpha to its own.")
 
@@ -95,7 +97,7 @@ def _elsewhere(config: Config) -> bool:
 def _start(config: Config, inputs: Inputs, from_step: int | None, accept_changes: bool) -> str:
     folder = RunFolder(config.out)
     folder.check_usable()
-    start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
+    start = starting_step(folder, config, with_known_digest(folder, config, inputs).digest, from_step, accept_changes)
     if start >= config.steps:
         return f"Run: {folder.path} is already at step {start}, so nothing would train. Raise --steps to train on."
     if start:
@@ -132,7 +134,7 @@ def _episode(config: Config, inputs: Inputs) -> Generator[str, None, tuple[int, 
         reply = "the row's answer" if task.answer else "a stock reply"
         result = f"earned {episode.reward:.3g}" if episode.reward is not None else f"got no reward: {episode.error}"
         yield f"Environment: an episode of one turn, with {reply}, ended as {episode.reason!r} and {result}"
-    yield _framed(f"{task.where}, as the model gets it: {len(prompt)} tokens", inputs.chat.decode(prompt))
+    yield framed(f"{task.where}, as the model gets it: {len(prompt)} tokens", inputs.chat.decode(prompt))
     opening = len(prompt) - len(inputs.chat.encode(task.prompt, task.tools))
     return opening, episode.error if episode.status == "failed" else None
 
@@ -141,12 +143,8 @@ def _demonstration(inputs: Inputs) -> Iterator[str]:
     task = inputs.tasks[0]
     row = inputs.demonstrator.trajectories(task)[0]
     title = f"{task.where}, as the model gets it: {len(row.tokens)} tokens"
-    yield _framed(title, inputs.chat.decode(row.tokens.tolist()))
-    yield _framed(f"The {row.mask.sum()} of them that train", inputs.chat.decode(row.tokens[row.mask].tolist()))
-
-
-def _framed(title: str, text: str) -> str:
-    return f"\n----- {title} -----\n{text}\n-----"
+    yield framed(title, inputs.chat.decode(row.tokens.tolist()))
+    yield framed(f"The {row.mask.sum()} of them that train", inputs.chat.decode(row.tokens[row.mask].tolist()))
 
 
 def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None, card: Card | None) -> Iterator[str]:

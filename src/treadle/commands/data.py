@@ -1,9 +1,10 @@
 """`treadle data`."""
 
+from treadle.commands import Source
 from treadle.monitor.terminal import print_lines
 
 
-def data(file: str, /, *, prompt_column: str | None = None, answer_column: str | None = None) -> None:
+def data(file: Source, /, *, prompt_column: str | None = None, answer_column: str | None = None) -> None:
     """Print each row of a data set as the trainer will see it.
 
     Parameters

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from typing import TYPE_CHECKING
 
+from treadle.commands import Source
 from treadle.errors import TreadleError
 from treadle.monitor.terminal import print_lines
 
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 GRADED_AT_ONCE = 64
 
 
-def score(file: str, /, *, reward: str) -> None:
+def score(file: Source, /, *, reward: str) -> None:
     """Grade rows that hold `completion` and `answer`, and print each with its `reward`.
 
     Parameters

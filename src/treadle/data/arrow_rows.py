@@ -1,5 +1,6 @@
 """Reads Parquet and Arrow files, and undoes what columnar storage does to rows. Import it only when needed."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from treadle.data.json_rows import parse_cell
+from treadle.data.labels import Labels, labelled, labels_in_features
 from treadle.data.rows import Records
 from treadle.errors import TreadleError
 
@@ -17,16 +19,21 @@ def read_arrow(path: Path, name: str) -> Records:
     number = 0
     try:
         for batch in _batches(path):
-            restore = _struct_restorer(batch.schema, name)
+            restore, labels = _struct_restorer(batch.schema, name), _labels(batch.schema)
             for values in batch.to_pylist():
                 number += 1
                 where = f"{name}, row {number}"
-                yield restore(values, where), where
+                yield labelled(restore(values, where), labels), where
     except (pa.ArrowException, OSError, ValueError) as error:
         raise TreadleError(
             f"{name} cannot be read as {path.suffix[1:].title()}: {str(error).strip().rstrip('.')}. "
             "Check its extension, or export or download it again."
         ) from error
+
+
+def _labels(schema: pa.Schema) -> Labels:
+    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return labels_in_features(stored.get("info", {}).get("features") or {})
 
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:

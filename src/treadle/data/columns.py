@@ -9,9 +9,37 @@ from typing import Any
 from treadle.data.rows import DataRow
 from treadle.errors import TreadleError, suggest
 
-PROMPT_NAMES = ("prompt", "question", "problem", "messages", "instruction", "input")
-ANSWER_NAMES = ("answer", "reward_model.ground_truth", "ground_truth", "label", "solution", "output")
-USUAL_NAMES = frozenset({*PROMPT_NAMES, *ANSWER_NAMES, "reward_model", "completion"})
+
+@dataclass(frozen=True)
+class Conventions:
+    """The columns that are recognised, best first."""
+
+    prompts: tuple[str, ...]
+    answers: tuple[str, ...]
+    replies: tuple[str, ...]
+    """The answers of supervised training."""
+    tools: tuple[str, ...] = ("tools",)
+    extras: bool = False
+    """Whether system and history columns, and the names of class labels, are read."""
+
+
+_PROMPTS = ("prompt", "question", "problem", "messages", "instruction", "input")
+_ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "label", "solution", "output")
+FIRST_RELEASE = Conventions(_PROMPTS, _ANSWERS, ("completion", "response", *_ANSWERS))
+"""Kept so that its runs can still be recognised by their rows, and its rewards still get their columns."""
+
+_GRADED = ("final_answer", "expected_answer", "gold_answer", "correct_answer", "reference_answer")
+_WEAKER = ("answers", "answerkey", "gold", "target")
+_LOGGED = ("response.choices.0.message", "response.body.choices.0.message")
+CONVENTIONS = Conventions(
+    prompts=(*_PROMPTS, "conversations", "conversation", "request.messages", "body.messages", "query"),
+    answers=(*_ANSWERS[:3], *_GRADED, *_ANSWERS[3:], *_WEAKER, *_LOGGED),
+    replies=(*_LOGGED, *FIRST_RELEASE.replies, *_GRADED, "target"),
+    tools=("tools", "functions", "request.tools", "body.tools"),
+    extras=True,
+)
+CHAT_NAMES = frozenset({"messages", "conversations", "conversation", "request.messages", "body.messages"})
+USUAL_NAMES = frozenset({*_PROMPTS, *_ANSWERS, "reward_model", "completion", "conversations", "conversation", "query"})
 
 
 @dataclass(slots=True)

@@ -18,6 +18,8 @@ class DataConfig(Settings):
     """Evaluation sets by name. Each source is written like `train`."""
     shuffle: Annotated[bool, Role.FIXED] = True
     """Whether to visit the training rows in random order."""
+    drop_repeats: bool = False
+    """Keep only the first of the training rows that have the same prompt and answer."""
     prompt_column: str | None = None
     """The column that holds the prompt, when it is not a usual one. Dots reach into nested values."""
     answer_column: str | None = None

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+from datasets import load_dataset
 from datasets.data_files import EmptyDatasetError, get_data_patterns, resolve_pattern, sanitize_patterns
 from huggingface_hub import HfApi, errors, hf_hub_download, metadata_load, snapshot_download
 
 from treadle.data.files import read_file
+from treadle.data.labels import Labels, labelled, labels_in_card
 from treadle.data.layouts import check_shards, data_files, format_of, group_by_split
 from treadle.data.rows import Records
 from treadle.errors import TreadleError, suggest
@@ -26,6 +28,10 @@ _SOURCE = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?::(?P<config>[^:]+))?:(?P<s
 _FORM = "A hub data set is written hf:owner/name[:config]:split, as in hf:openai/gsm8k:main:train."
 _CONVERSION = "refs/convert/parquet"
 _TIMEOUT_S = 15
+_NOT_FOR_READERS = ("config_name", "data_files", "data_dir", "default", "description", "features", "version")
+_BUILDERS = dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | {".csv": "csv", ".tsv": "csv"}
+_BUILDERS |= {".parquet": "parquet", ".arrow": "arrow"}
+_PACKED = re.compile(r"\.(jsonl?|ndjson|csv|tsv)\.(zip|zst|zstd|xz|bz2|lz4)$")
 
 _Splits = dict[str, list[str]]
 
@@ -45,14 +51,23 @@ class _Branch:
         return Path(hf_hub_download(self.repo, file, repo_type="dataset", revision=self.revision))
 
 
+@dataclass(frozen=True)
+class _Split:
+    branch: _Branch
+    files: list[str]
+    labels: Labels
+    options: dict[str, Any]
+    """What the card tells the reader, such as a CSV's separator or the field of a JSON file that holds the rows."""
+
+
 def read_hub(source: str, expected: Set[str]) -> Records:
     match = _SOURCE.fullmatch(source)
     if match is None:
         raise TreadleError(f"{source} does not name a data set and its split. {_FORM}")
     repo = match["repo"]
     try:
-        branch, files = _locate(source, repo, match["config"], match["split"])
-        paths = [branch.fetch(file) for file in files]
+        split = _locate(source, repo, match["config"], match["split"])
+        paths = [split.branch.fetch(file) for file in split.files]
     except TreadleError:
         raise
     except errors.GatedRepoError as error:
@@ -71,11 +86,28 @@ def read_hub(source: str, expected: Set[str]) -> Records:
             f"{source} could not be fetched ({type(error).__name__}: {error}). Try again, or download its files "
             "and name those."
         ) from error
-    for file, path in zip(files, paths, strict=True):
-        yield from read_file(path, f"hf:{repo}/{file}", expected)
+    if split.options:
+        yield from _built(source, paths, split)
+        return
+    for file, path in zip(split.files, paths, strict=True):
+        for row, where in read_file(path, f"hf:{repo}/{file}", expected):
+            yield labelled(row, split.labels), where
 
 
-def _locate(source: str, repo: str, config: str | None, split: str) -> tuple[_Branch, list[str]]:
+def _built(source: str, paths: list[Path], split: _Split) -> Records:
+    """Only `datasets` knows what a card's options for its readers mean."""
+    extension = format_of(split.files[0])
+    options = ({"sep": "\t"} if extension == ".tsv" else {}) | split.options
+    try:
+        rows = load_dataset(_BUILDERS[str(extension)], data_files=[*map(str, paths)], split="train", **options)
+    except Exception as error:  # Each reader fails in its own way.
+        raise TreadleError(f"{source} cannot be read with its card's options {split.options}: {error}") from error
+    for number, row in enumerate(rows, 1):
+        present = {column: value for column, value in row.items() if value is not None}
+        yield labelled(present, split.labels), f"{source}, row {number}"
+
+
+def _locate(source: str, repo: str, config: str | None, split: str) -> _Split:
     branch = _open_branch(repo, "main")
     card = metadata_load(branch.fetch("README.md")) if "README.md" in branch.files else None
     declared = (card or {}).get("configs") or []
@@ -84,19 +116,24 @@ def _locate(source: str, repo: str, config: str | None, split: str) -> tuple[_Br
     readable = [] if has_script else data_files(branch.files)
     if config is None:
         config = next((str(entry["config_name"]) for entry in declared if entry.get("default")), None)
-    files = []
+    files, labels, options = [], {}, {}
     if declared or readable:
         configs = {str(entry["config_name"]): entry for entry in declared} or {"default": {}}
-        files = _choose(configs, config, split, source, branch, partial(_splits, readable))
+        files = _choose(configs, config, split, source, branch, partial(_splits, branch.files if readable else []))
+        chosen = config or ("default" if "default" in configs else next(iter(configs)))
+        labels = dict(labels_in_card(card or {}, chosen))
+        options = {key: value for key, value in configs[chosen].items() if key not in _NOT_FOR_READERS}
     if not files and (branch.cache is None or not readable):
         log.warning("%s has no files in a readable format, so the hub's Parquet conversion is used.", source)
         branch = _open_branch(repo, _CONVERSION)
-        files = _choose(_converted_configs(branch.files), config, split, source, branch, dict)
+        files, options = _choose(_converted_configs(branch.files), config, split, source, branch, dict), {}
+        if any("/partial-" in file for file in files):
+            log.warning("The hub has converted only the start of %s, so its later rows are missing.", source)
     if not files:
         raise TreadleError(f"{source} is not in the local cache, and the hub is out of reach. Load it once online.")
     if branch.cache is not None:
         check_shards(files, f"The local cache of {source}")
-    return branch, files
+    return _Split(branch, files, labels, options)
 
 
 def _open_branch(repo: str, revision: str) -> _Branch:
@@ -167,16 +204,24 @@ def _splits(files: list[str], config: dict[str, Any]) -> _Splits:
                 if "::" not in base + glob:  # That would chain another file system, of the card's choosing.
                     with contextlib.suppress(FileNotFoundError):
                         matches = resolve_pattern(f"{base}/{posixpath.normpath(glob)}", base)
-                        found += data_files(match.partition(root)[2] for match in matches)
-            splits[str(split)] = list(dict.fromkeys(found)) if declared else _one_format(data_files(set(found)))
+                        found += sorted(match.partition(root)[2] for match in matches)
+            splits[str(split)] = _readable(list(dict.fromkeys(found)), every_format=bool(declared))
     except EmptyDatasetError:
         return {"train": []}
     finally:
         memory.rm(root, recursive=True)
     # `datasets` stops at the first kind of name that it finds. A split that only another kind gives is offered too.
-    inside = (file for file in files if f"memory://{root}{file}".startswith(base + "/"))
+    inside = (file for file in data_files(files) if f"memory://{root}{file}".startswith(base + "/"))
     named = {} if declared else group_by_split(inside)
     return {split: _one_format(names) for split, names in named.items() if split} | splits
+
+
+def _readable(files: list[str], every_format: bool) -> list[str]:
+    """None of them, if some hold rows in a packed form that we do not read. Part of a split would pass for all."""
+    if any(_PACKED.search(file.lower()) for file in files if not format_of(file)):
+        return []
+    readable = [file for file in files if data_files([file])]
+    return readable if every_format else _one_format(readable)
 
 
 def _one_format(files: list[str]) -> list[str]:
@@ -189,6 +234,7 @@ def _one_format(files: list[str]) -> list[str]:
 def _converted_configs(files: list[str]) -> dict[str, _Splits]:
     configs: dict[str, _Splits] = {}
     for file in data_files(files):
-        config, split, _ = file.rsplit("/", 2)
+        config, folder, _ = file.rsplit("/", 2)
+        split = re.sub(r"^partial-|-part\d+$", "", folder)  # A split that is very large, or has very many files.
         configs.setdefault(config, {}).setdefault(split, []).append(file)
     return configs

@@ -1,5 +1,6 @@
 """Reads JSON and JSON lines. Each row is parsed alone, so none borrows keys or types from another."""
 
+import ast
 import json
 import re
 from collections import Counter
@@ -44,7 +45,11 @@ def parse_cell(text: str, where: str) -> Any:
     except RecursionError as error:
         raise TreadleError(f"{where}: {TOO_DEEP}") from error
     except ValueError as error:
-        raise TreadleError(f"{where}: not valid JSON ({error}). Write it as a JSON list, in double quotes.") from error
+        try:
+            value = ast.literal_eval(text.strip())  # As pandas writes a list into a CSV.
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            message = f"{where}: not valid JSON ({error}). Write it as a JSON list, in double quotes."
+            raise TreadleError(message) from error
     check_value(value, where)
     return value
 

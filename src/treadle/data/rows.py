@@ -1,7 +1,7 @@
 """A row as it was written, and the rules that rows of every format obey."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,13 +42,25 @@ class WrittenFloat(float):
         self.text = text
 
 
+class ClassIndex(int):
+    """A `ClassLabel` of `datasets`. As an answer it is its name, and as a column its number."""
+
+    name: str
+
+    @classmethod
+    def among(cls, names: Sequence[str], index: int) -> "ClassIndex":
+        label = cls(index)
+        label.name = names[index] if 0 <= index < len(names) else ""  # Test splits hide their labels as -1.
+        return label
+
+
 def plain(value: Any) -> Any:
-    """A copy of `value` with built-in floats, because serialisers refuse subclasses."""
+    """A copy of `value` with built-in numbers, because serialisers refuse subclasses."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [plain(item) for item in value]
-    return float(value) if isinstance(value, WrittenFloat) else value
+    return float(value) if isinstance(value, WrittenFloat) else int(value) if isinstance(value, ClassIndex) else value
 
 
 def checked_row(values: Any, index: int, where: str) -> DataRow:

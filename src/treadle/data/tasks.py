@@ -3,24 +3,42 @@
 import json
 import logging
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from treadle.chat import as_messages
+from treadle.chat.messages import plain_messages
 from treadle.data import columns
-from treadle.data.columns import ANSWER_NAMES, PROMPT_NAMES, USUAL_NAMES, Cell, find, fold
+from treadle.data.chats import read_history
+from treadle.data.columns import CHAT_NAMES, CONVENTIONS, FIRST_RELEASE, USUAL_NAMES, Cell, Conventions, find, fold
 from treadle.data.images import find_images, with_images
-from treadle.data.prompts import read_prompt, read_replies, read_tools, with_suffix, with_system
-from treadle.data.rows import DataRow, WrittenFloat, plain
+from treadle.data.prompts import Prompt, read_prompt, read_replies, read_tools, with_suffix, with_system
+from treadle.data.rows import ClassIndex, DataRow, WrittenFloat, plain
 from treadle.data.sources import read_rows_expecting, source_folder
+from treadle.data.unread import warn_of_unread_columns
 from treadle.errors import TreadleError
 from treadle.types import Message, Task
 
 log = logging.getLogger(__name__)
 
-REPLY_NAMES = ("completion", "response", *ANSWER_NAMES)
+_TAKEN = {*FIRST_RELEASE.prompts, *FIRST_RELEASE.replies, "context", "tools", "image", "images"}
+"""Recognised columns that rewards get under another name. The others are passed on as columns too."""
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """The columns of one source."""
+
+    prompts: list[str]
+    answers: list[str]
+    inputs: list[str]
+    tools: Sequence[str]
+    extras: bool
+    taken: set[str]
+    folder: Path | None
 
 
 def load_tasks(
@@ -36,47 +54,52 @@ def load_tasks(
 
     With `supervised`, a chat keeps its last reply, and `answer` is a reply still to be added to it.
     """
+    tasks = read_tasks(source, prompt_column, answer_column, supervised, CONVENTIONS)
+    return with_added_text(tasks, system_prompt, prompt_suffix)
+
+
+def read_tasks(
+    source: str, prompt_column: str | None, answer_column: str | None, supervised: bool, usual: Conventions
+) -> list[Task]:
     chosen = {fold(part) for name in (prompt_column, answer_column) if name for part in (name, name.partition(".")[0])}
     rows = read_rows_expecting(source, USUAL_NAMES | chosen)
     shapes = columns.one_of_each_shape(rows)
     if prompt_column is None:
-        prompt_names = _recognise_prompt(shapes, [name for name in PROMPT_NAMES if name not in chosen], source)
+        prompts = _recognise_prompt(shapes, [name for name in usual.prompts if name not in chosen], source)
     else:
-        prompt_names = columns.require(rows, prompt_column, "data.prompt_column")
+        prompts = columns.require(rows, prompt_column, "data.prompt_column")
     if answer_column is None:
-        usual = REPLY_NAMES if supervised else ANSWER_NAMES
-        answer_names, rivals = columns.recognise(shapes, [name for name in usual if name not in chosen])
-        if supervised and rivals:
+        names = usual.replies if supervised else usual.answers
+        answers, rivals = columns.recognise(shapes, [name for name in names if name not in chosen])
+        if supervised and (rivals := [name for name in rivals if not answers[0].startswith(f"{name}.")]):
             message = "%s: the reply is read from %r, not %r. Set data.answer_column to choose."
-            log.warning(message, source, answer_names[0], rivals[0])
+            log.warning(message, source, answers[0], rivals[0])
     else:
-        answer_names = columns.require(rows, answer_column, "data.answer_column")
-    input_names = [] if prompt_column else [name for name in ("input", "context") if name not in chosen]
+        answers = columns.require(rows, answer_column, "data.answer_column")
+    layout = _Layout(
+        prompts=prompts,
+        answers=answers,
+        inputs=[] if prompt_column else [name for name in ("input", "context") if name not in chosen],
+        tools=[name for name in usual.tools if any(find(row, name) for row in shapes)],
+        extras=usual.extras,
+        taken=_TAKEN | chosen | CHAT_NAMES,
+        folder=source_folder(source),
+    )
+    tasks = [_task(row, layout) for row in rows]
+    warn_of_unread_columns(tasks[0])
+    if supervised:
+        return [_with_replies(task, row, layout, answer_column) for task, row in zip(tasks, rows, strict=True)]
+    if answers and (count := sum(map(_ends_with_reply, tasks))):
+        message = "%s: %d chat(s) end with an assistant message. It is left out, and the answer is read from %r."
+        log.warning(message, source, count, answers[0])
+    return [_without_reply(task, is_answer=not answers) if _ends_with_reply(task) else task for task in tasks]
 
-    tasks, unused_replies, folder = [], 0, source_folder(source)
-    for row in rows:
-        task = _task(row, prompt_names, answer_names, input_names, folder)
-        prompt, answer = task.prompt, task.answer
-        if supervised:
-            prompt, answer = _with_replies(task, read_replies(_first(row, answer_names), row.where))
-        elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            *prompt, reply = prompt
-            if answer_names:
-                unused_replies += 1
-            else:
-                answer = _reply_text(reply)
-        if prompt_suffix:
-            prompt = with_suffix(prompt, prompt_suffix)
-        if system_prompt:
-            prompt = with_system(prompt, system_prompt)
-        tasks.append(replace(task, prompt=prompt, answer=answer) if supervised or prompt is not task.prompt else task)
-    if unused_replies:
-        log.warning(
-            "%s: %d chat(s) end with an assistant message. It is left out, and the answer is read from %r.",
-            source,
-            unused_replies,
-            answer_names[0],
-        )
+
+def with_added_text(tasks: list[Task], system_prompt: str | None, prompt_suffix: str) -> list[Task]:
+    if prompt_suffix:
+        tasks = [replace(task, prompt=with_suffix(task.prompt, prompt_suffix)) for task in tasks]
+    if system_prompt:
+        tasks = [replace(task, prompt=with_system(task.prompt, system_prompt)) for task in tasks]
     return tasks
 
 
@@ -86,12 +109,16 @@ def answer_text(value: Any) -> str:
         return value
     if isinstance(value, WrittenFloat):
         return value.text
+    if isinstance(value, ClassIndex):
+        return value.name
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays.
         value = value.tolist()
     if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is how pandas says "absent".
         return ""
     if isinstance(value, float):
         return format(Decimal(repr(value)), "f").removesuffix(".0")
+    if isinstance(value, list):
+        value = [item.name if isinstance(item, ClassIndex) else item for item in value]
     if isinstance(value, (bool, list, tuple, dict)):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)
@@ -102,7 +129,7 @@ def _recognise_prompt(rows: list[DataRow], usual: list[str], source: str) -> lis
     if not names:
         raise TreadleError(
             f"{rows[0].where}: found no prompt among the columns {list(rows[0].values)!s:.200}. Name one with "
-            f"data.prompt_column, or call it one of: {', '.join(PROMPT_NAMES)}."
+            f"data.prompt_column, or call it one of: {', '.join(name for name in usual if '.' not in name)}."
         )
     rivals = [name for name in passed_over if name != "input" or "instruction" not in names]
     if rivals:
@@ -112,23 +139,24 @@ def _recognise_prompt(rows: list[DataRow], usual: list[str], source: str) -> lis
     return names
 
 
-def _task(
-    row: DataRow, prompt_names: list[str], answer_names: list[str], input_names: list[str], folder: Path | None
-) -> Task:
-    prompt, answer, tools = _first(row, prompt_names), _first(row, answer_names), find(row, "tools")
+def _task(row: DataRow, layout: _Layout) -> Task:
+    prompt, answer, tools = _first(row, layout.prompts), _first(row, layout.answers), _tools(row, layout)
     if prompt is None:
-        raise TreadleError(f"{row.where}: the row has no {prompt_names[0]!r}. Give it a prompt or remove it.")
+        raise TreadleError(f"{row.where}: the row has no {layout.prompts[0]!r}. Give it a prompt or remove it.")
     if answer and isinstance(answer.value, bytes):
         raise TreadleError(f"{row.where}, column {answer.column!r}: the answer is binary. Store it as text.")
     # In the layouts of Alpaca and Dolly, the instruction and what it refers to make one prompt.
-    extra = _first(row, input_names) if fold(prompt.column) == "instruction" else None
+    extra = _first(row, layout.inputs) if fold(prompt.column) == "instruction" else None
     if extra and isinstance(prompt.value, str) and (text := answer_text(extra.value)).strip():
         prompt = Cell(prompt.column, f"{prompt.value}\n\n{text}")
-    images = find_images(row, folder)
-    used = {cell.column for cell in (prompt, answer, tools, extra, images) if cell}
+    images = find_images(row, layout.folder)
+    used = {
+        cell.column for cell in (prompt, answer, tools, extra, images) if cell and fold(cell.column) in layout.taken
+    }
+    read = with_images(read_prompt(prompt, row.where), images, layout.folder, row.where)
     return Task(
-        prompt=with_images(read_prompt(prompt, row.where), images, folder, row.where),
-        answer=answer_text(answer.value) if answer else "",
+        prompt=_with_earlier_messages(read, prompt.column, row) if layout.extras else read,
+        answer=_answer(answer, row, layout.extras),
         columns={key: plain(value) for key, value in row.values.items() if key not in used},
         tools=read_tools(tools, row.where),
         row=row.index,
@@ -136,21 +164,66 @@ def _task(
     )
 
 
-def _first(row: DataRow, names: list[str]) -> Cell | None:
+def _answer(cell: Cell | None, row: DataRow, extras: bool) -> str:
+    if cell is None:
+        return ""
+    if not extras:
+        return answer_text(plain(cell.value) if isinstance(cell.value, ClassIndex) else cell.value)
+    replies = read_replies(cell, row.where) if isinstance(cell.value, dict | list) else []
+    return _reply_text(replies[-1]) if replies else answer_text(cell.value)
+
+
+def _tools(row: DataRow, layout: _Layout) -> Cell | None:
+    cell = _first(row, layout.tools)
+    # Other data has a column of that name too, for code.
+    is_other = cell and fold(cell.column) == "functions" and "parameters" not in str(cell.value)
+    return None if is_other else cell
+
+
+def _with_earlier_messages(prompt: Prompt, column: str, row: DataRow) -> Prompt:
+    """A column called just `system` counts only in the layouts that define it."""
+    is_alpaca = fold(column) == "instruction"
+    if is_alpaca and (history := find(row, "history")) and (earlier := read_history(history.value)):
+        prompt = [*earlier, *as_messages(prompt)]
+    system = _first(row, ["system_prompt", "system"] if is_alpaca or isinstance(prompt, list) else ["system_prompt"])
+    if system and isinstance(system.value, str) and system.value.strip():
+        has_its_own = as_messages(prompt)[0]["role"] in ("system", "developer")
+        return prompt if has_its_own else with_system(prompt, system.value)
+    return prompt
+
+
+def _first(row: DataRow, names: Sequence[str]) -> Cell | None:
     for name in names:
         if cell := find(row, name):
             return cell
     return None
 
 
-def _with_replies(task: Task, replies: list[Message]) -> tuple[str | list[Message], str]:
+def _with_replies(task: Task, row: DataRow, layout: _Layout, answer_column: str | None) -> Task:
     """The answer of a chat that already has its reply is there for a grader, not to be trained on."""
-    messages = [*as_messages(task.prompt), *replies]
-    return (messages, "") if replies or messages[-1]["role"] == "assistant" else (task.prompt, task.answer)
+    reply, label = _first(row, layout.answers), find(row, "label")
+    if not answer_column and reply and fold(reply.column) == "completion" and label and label.value is False:
+        raise TreadleError(
+            f"{row.where}: its label is false, which marks a completion as one not to imitate. Remove such rows, or "
+            'set data.answer_column = "completion" to train on them.'
+        )
+    replies = read_replies(reply, row.where)
+    if replies or _ends_with_reply(task):
+        return replace(task, prompt=[*as_messages(task.prompt), *replies], answer="")
+    return task
+
+
+def _ends_with_reply(task: Task) -> bool:
+    return isinstance(task.prompt, list) and task.prompt[-1]["role"] == "assistant"
+
+
+def _without_reply(task: Task, is_answer: bool) -> Task:
+    *prompt, reply = as_messages(task.prompt)
+    return replace(task, prompt=prompt, answer=_reply_text(reply) if is_answer else task.answer)
 
 
 def _reply_text(reply: Message) -> str:
-    content = reply.get("content")
+    content = plain_messages([reply])[0]["content"]
     if isinstance(content, list):
-        content = "".join(str(part.get("text", "")) for part in content)
-    return content or answer_text(reply.get("tool_calls"))
+        content = "".join(part.get("text", "") for part in content)
+    return content or answer_text(reply.get("tool_calls") or reply.get("function_call"))

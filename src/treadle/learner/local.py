@@ -192,7 +192,7 @@ class LocalLearner:
         )
 
     def _new_policy(self, lora: LoraConfig, seed: int, value_head: bool) -> Policy:
-        return Policy(self._base, lora, seed, value_head)
+        return Policy(self._base, lora, seed, value_head, self._chat.model)
 
     def _restore(self, policy: Policy, folder: Path, optimizer: bool) -> None:
         load_policy(policy, folder, optimizer)

@@ -48,5 +48,5 @@ class PlannedLearner(LocalLearner):
 
     def _new_policy(self, lora: LoraConfig, seed: int, value_head: bool) -> Policy:
         if self._in_place:
-            return Policy(self._base, lora, seed, value_head, clone=lambda base: base)
+            return Policy(self._base, lora, seed, value_head, self._chat.model, clone=lambda base: base)
         return super()._new_policy(lora, seed, value_head)

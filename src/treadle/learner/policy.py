@@ -25,6 +25,7 @@ class Policy:
         lora: LoraConfig,
         seed: int,
         value_head: bool,
+        model: str,
         clone: Callable[[LanguageModel], LanguageModel] = lambda base: base.clone(),
         optimizer: type[MasterAdamW] = MasterAdamW,
     ) -> None:
@@ -38,7 +39,7 @@ class Policy:
         self.optimizer = optimizer([*trained, *extra])
         self.loss_scale = LossScale() if base.dtype == torch.float16 else None
         if lora.init:
-            self._start_from(lora.init)
+            self._start_from(lora.init, model)
 
     def views(self, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
         """The policy's tensors, or their stand-ins, under the names that the outside world knows."""
@@ -48,8 +49,8 @@ class Policy:
         """The same with the value head, which is saved but never published."""
         return self.views(of) | ({} if self.value_head is None else {VALUE_HEAD: of(self.value_head)})
 
-    def _start_from(self, folder: str) -> None:
-        weights = read_peft(Path(folder).expanduser())
+    def _start_from(self, folder: str, model: str) -> None:
+        weights = read_peft(Path(folder).expanduser(), base=model)
         if self.adapter is None or weights.lora_alpha != self.adapter.alpha:
             raise TreadleError(f"lora.init has alpha {weights.lora_alpha}. Set lora.rank and lora.alpha to its own.")
         fill(self.views(), weights.tensors.items(), f"lora.init ({folder})")

@@ -14,6 +14,7 @@ from treadle.loop.callbacks.base import RunState
 from treadle.loop.callbacks.checkpoints import Checkpointer
 from treadle.loop.callbacks.display import Display
 from treadle.loop.callbacks.evaluation import Evaluator
+from treadle.loop.callbacks.first_episodes import FirstEpisodes
 from treadle.loop.callbacks.tracking import Trackers, check_trackers
 from treadle.loop.stopwatch import Stopwatch
 from treadle.monitor.metrics import Metrics
@@ -23,7 +24,8 @@ from treadle.run.assembly import closed_with, make_algorithm, restore_policy, te
 from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs
-from treadle.run.resume import has_trained, prepare_folder, starting_step
+from treadle.run.preflight import check_golds, show_prompt
+from treadle.run.resume import has_trained, prepare_folder, starting_step, with_known_digest
 from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
 from treadle.run.warmup import discard_outdated, warmup_config
 from treadle.runtime.threads import LoopThread
@@ -67,10 +69,13 @@ def train(
     folder = RunFolder(config.out)
     with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
         warn_of_broken_promises(config, inputs.chat)
+        inputs = with_known_digest(folder, config, inputs)
         start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
         if start > config.steps:
             log.info("%s is already at step %d. Raise --steps to train on.", folder.path, start)
         else:
+            if start == 0:
+                _preflight(config, inputs)
             plan = _plan(config, inputs)
             if config.warmup.data and not has_trained(folder):
                 _warm_up(config, inputs, folder, quiet)
@@ -78,6 +83,20 @@ def train(
                 _train_through_losses(start, config, folder, inputs, plan, tutor, display, profile)
         display.finish(folder)
     return Run(folder.path, folder.metrics.read())
+
+
+def _preflight(config: Config, inputs: Inputs) -> None:
+    chat, task = inputs.chat, inputs.tasks[0]
+    if config.algorithm.supervised:
+        show_prompt(task.where, chat, inputs.demonstrator.trajectories(task)[0].tokens.tolist())
+    elif not config.environment.makes_prompts:
+        show_prompt(task.where, chat, chat.encode(task.prompt, task.tools))
+    for source in inputs.sources:
+        if source.grader and config.reward:
+            check_golds("Reward", config.reward, source.grader, chat, source.tasks)
+    if inputs.eval_grader and (reward := config.eval.reward or config.reward):
+        for name, tasks in inputs.eval_sets.items():
+            check_golds(f"Reward of {name!r}", reward, inputs.eval_grader, chat, tasks)
 
 
 def _plan(config: Config, inputs: Inputs) -> "MemoryPlan | None":
@@ -98,6 +117,7 @@ def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool) 
             eval_environment=scored_as.eval_environment,
             eval_lengths=scored_as.eval_lengths,
         )
+        inputs = with_known_digest(folder, own, inputs)
         start = starting_step(folder, own, inputs.digest, None, False)
         _train_from(start, own, folder, inputs, _plan(own, inputs), None, display, value_head=value_head)
 
@@ -168,6 +188,7 @@ def _train_from(
         state.callbacks += [
             Checkpointer(config, folder, learner, store, state),
             Evaluator(config, folder, inputs, sampler, learner, state),
+            FirstEpisodes(config, inputs.chat, start),
             display,
             closed_with(stack, Trackers(config, folder)),
         ]

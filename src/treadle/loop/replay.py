@@ -161,4 +161,15 @@ def _trajectories(folder: RunFolder, groups: list[int]) -> list[Trajectory]:
 def _without_data(config: Config, chat: Chat) -> Inputs:
     """Enough to load a teacher, whose scores are not stored. The data and the reward may be long gone."""
     source = Source([Task("?")], None, PromptEnvironment)
-    return Inputs(chat, [source], config.rollout, {}, PromptEnvironment, Demonstrator(chat), [], [])
+    return Inputs(
+        chat=chat,
+        sources=[source],
+        rollout=config.rollout,
+        eval_sets={},
+        eval_environment=PromptEnvironment,
+        eval_grader=None,
+        demonstrator=Demonstrator(chat),
+        lengths=[],
+        eval_lengths=[],
+        digest="",
+    )

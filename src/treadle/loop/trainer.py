@@ -75,6 +75,8 @@ class Trainer:
             trajectories, dropped = self.feed.gather(step, self.state.interrupts)
             self.workers.sampler.release_memory()
             teacher_logprobs = self.state.wait(self.teacher.logprobs(trajectories)) if self.teacher else None
+        for callback in self.state.callbacks:
+            callback.on_episodes(trajectories)
         with self.stopwatch.phase("train"):
             metrics = {"step": step, **rollout_metrics(trajectories), **dropped}
             metrics |= self._learn(step, trajectories, teacher_logprobs)

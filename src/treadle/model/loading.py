@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
+from treadle.model.checkpoint import Checkpoint
 from treadle.model.decoder import Decoder
-from treadle.model.families.architecture import Unsupported, read_architecture
+from treadle.model.families.architecture import Architecture, Unsupported, read_architecture
 from treadle.model.hf.loading import load_wrapped
 from treadle.model.protocol import LanguageModel
-from treadle.model.weights import fill, read_tensors
+from treadle.model.weights import fill
 from treadle.ops import Ops, choose_ops
 from treadle.runtime.device import card_of, choose_device, choose_dtype, explain_out_of_memory, on_device_thread
-from treadle.runtime.hub import model_folder, read_json, weight_files
+from treadle.runtime.hub import model_folder, read_json
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def load_model(
             routes = " and does not replay expert routes" if chat.routing else ""
             log.warning("%s runs through transformers, which is slower%s. %s", chat.model, routes, reason)
             return Model(chat, load_wrapped(chat, place, precision))
-        decoder = empty_decoder(chat, place, precision, plain=plain, exact=deterministic)
+        decoder = decoder_to_fill(chat, place, precision, plain=plain, exact=deterministic)
         fill(decoder.materialize(place).checkpoint_views(), checkpoint_tensors(chat, decoder), chat.model)
     return Model(chat, decoder)
 
@@ -73,12 +74,28 @@ def why_transformers(chat: Chat, backend: str = "auto") -> str | None:
 def empty_decoder(
     chat: Chat, device: torch.device, dtype: torch.dtype, *, plain: bool = False, exact: bool = False
 ) -> Decoder:
+    """From the config alone."""
+    return _decoder(read_architecture(model_folder(chat.model), chat.vocab_size), device, dtype, plain, exact)
+
+
+def decoder_to_fill(
+    chat: Chat, device: torch.device, dtype: torch.dtype, *, plain: bool = False, exact: bool = False
+) -> Decoder:
+    """With a place for each tensor in the model's files."""
     arch = read_architecture(model_folder(chat.model), chat.vocab_size)
-    return Decoder(arch, Ops() if plain else choose_ops(device, dtype, arch.sizes, exact=exact), dtype)
+    if arch.unread:
+        log.warning(
+            "%s: config.json sets %s, which neither transformers nor Treadle reads.", chat.model, ", ".join(arch.unread)
+        )
+    if arch.tied and Checkpoint(chat.model).has_own_head(arch.family.weights):
+        log.warning("%s stores a head that is not its embedding, so tie_word_embeddings does not hold.", chat.model)
+        arch = replace(arch, tied=False)
+    return _decoder(arch, device, dtype, plain, exact)
 
 
 def checkpoint_tensors(chat: Chat, decoder: Decoder) -> Iterator[tuple[str, torch.Tensor]]:
-    names = decoder.arch.family.weights
-    redundant = (*names.ignored, f"{names.head}.weight") if decoder.arch.tied else names.ignored  # Some store it twice.
-    files = weight_files(model_folder(chat.model, weights=True))
-    return ((name, tensor) for name, tensor in read_tensors(files) if not name.endswith(redundant))
+    return Checkpoint(chat.model).tensors(decoder.arch.family.weights, decoder.arch.tied)
+
+
+def _decoder(arch: Architecture, device: torch.device, dtype: torch.dtype, plain: bool, exact: bool) -> Decoder:
+    return Decoder(arch, Ops() if plain else choose_ops(device, dtype, arch.sizes, exact=exact), dtype)

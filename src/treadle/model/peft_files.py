@@ -1,9 +1,16 @@
 """Adapters as PEFT stores them."""
 
 import json
+import logging
+import re
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from treadle.errors import TreadleError
+from treadle.model.checkpoint import Checkpoint
 from treadle.model.config import target_of
 from treadle.model.families.table import FAMILIES
 from treadle.model.lora import PEFT_PREFIX, peft_rank
@@ -11,9 +18,20 @@ from treadle.model.weights import read_tensors, write_tensors
 from treadle.runtime.hub import ADAPTER_CONFIG, model_folder, read_json
 from treadle.types import Weights, read_routing
 
+log = logging.getLogger(__name__)
+
+_LOADED_AS = (torch.float32, torch.bfloat16, torch.float16)
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TRANSPOSED = ("gpt2", "openai-gpt")  # Their layers are Conv1D.
-OTHER_ARITHMETIC = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
+PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
+"""The values of `init_lora_weights` that leave the base as it is. PiSSA, OLoRA and others take part of it away."""
+PLAIN_OPTIONS = frozenset(
+    """peft_type peft_version task_type auto_mapping base_model_name_or_path revision inference_mode r lora_alpha
+    lora_dropout bias fan_in_fan_out init_lora_weights target_modules target_parameters exclude_modules
+    layers_to_transform layers_pattern megatron_core qalora_group_size runtime_config ensure_weight_tying eva_config
+    loftq_config corda_config astra_config lora_ga_config""".split()  # noqa: SIM905
+)
+"""Those that change nothing, or nothing that the tensors do not show. Any other is refused if it is set."""
 
 
 def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
@@ -46,12 +64,66 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
     write_tensors(weights.tensors, folder / ADAPTER_WEIGHTS)
 
 
-def read_peft(folder: Path, version: int = 0) -> Weights:
+def read_peft(folder: Path, version: int = 0, *, base: str | None = None) -> Weights:
+    """`base` is the model that it is for. PEFT saves a copy of its head with an adapter for that."""
+    config = read_plain_config(folder)
+    if not (folder / ADAPTER_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
+        raise TreadleError(f"{folder} lacks {ADAPTER_WEIGHTS}. Weights must be safetensors; pickles are never loaded.")
+    tensors = {}
+    for name, tensor in read_tensors([folder / ADAPTER_WEIGHTS]):
+        module, is_lora, _ = name.removeprefix(PEFT_PREFIX).rpartition(".lora_")
+        if name.endswith((".lora_A.weight", ".lora_B.weight")):
+            if not _is_targeted(module, config):
+                raise TreadleError(f"{folder} holds {name}, but its target_modules leave that layer out.")
+            tensors[name] = tensor
+        elif is_lora or base is None or not _is_copy(name, tensor, Checkpoint(base)):
+            why = f"its bias is {config['bias']!r}, so it" if name.endswith(".bias") and config.get("bias") else "it"
+            raise TreadleError(
+                f"{folder}: {why} holds {name}, which is neither an update of a linear layer nor the base's own. "
+                "Merge it with PEFT first."
+            )
+    return Weights(tensors=tensors, version=version, lora_alpha=config.get("lora_alpha", 8))
+
+
+def read_plain_config(folder: Path) -> dict[str, Any]:
+    """Raises unless the adapter is plain LoRA."""
     config = read_json(folder / ADAPTER_CONFIG)
     if config.get("peft_type") != "LORA":
         raise TreadleError(f"{folder} holds a {config.get('peft_type')} adapter. Only LoRA is supported.")
-    if unsupported := [key for key in OTHER_ARITHMETIC if config.get(key)]:
+    if (start := config.get("init_lora_weights", True)) not in PLAIN_STARTS:
+        raise TreadleError(
+            f"{folder} has init_lora_weights = {start!r}, so it belongs to a changed base, which is not supported. "
+            "Merge it with PEFT first, or save it with path_initial_model_for_weight_conversion."
+        )
+    if unsupported := [key for key, value in config.items() if value and key not in PLAIN_OPTIONS]:
         raise TreadleError(f"{folder} uses {unsupported[0]}, which is not supported. Merge it with PEFT first.")
-    return Weights(
-        tensors=dict(read_tensors([folder / ADAPTER_WEIGHTS])), version=version, lora_alpha=config["lora_alpha"]
-    )
+    if config.get("revision") not in (None, "main"):
+        log.warning("%s was made for revision %s of its base, which is not checked.", folder, config["revision"])
+    return config
+
+
+def _is_targeted(module: str, config: dict[str, Any]) -> bool:
+    """PEFT drops the tensors of a layer that its config does not name."""
+
+    def named(key: str) -> bool:
+        names = config.get(key) or ()
+        if isinstance(names, str):
+            return names == "all-linear" or re.fullmatch(names, module) is not None
+        return any(module == name or module.endswith(f".{name}") for name in names)
+
+    if target_of(module) == "experts" or not config.get("target_modules"):
+        return True
+    layers, layer = config.get("layers_to_transform"), re.search(r"\.(\d+)\.", module)
+    in_layers = layers in (None, []) or not layer or int(layer[1]) in (layers if isinstance(layers, list) else [layers])
+    return named("target_modules") and in_layers and not named("exclude_modules")
+
+
+def _is_copy(name: str, tensor: Tensor, base: Checkpoint) -> bool:
+    """Up to the rounding of a base that was loaded in 16 bits. A tied head is stored as the embedding."""
+    ending = ".".join(name.replace(".base_layer", "").split(".")[-2:])
+    alike = [each for each, shape in base.shapes.items() if shape == tensor.shape]
+    named = [each for each in alike if name.replace(".base_layer", "").endswith(f".{each}") or each == ending]
+    for stored in map(base.tensor, named or (alike if tensor.dim() == 2 else ())):
+        if any(torch.equal(stored.to(dtype).float(), tensor.float()) for dtype in _LOADED_AS):
+            return True
+    return False

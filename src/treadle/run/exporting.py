@@ -1,7 +1,6 @@
 """Writes a run's policy in the formats that other tools load."""
 
 import json
-import shutil
 from pathlib import Path
 
 import torch
@@ -12,10 +11,11 @@ from treadle.errors import TreadleError
 from treadle.learner.saving import read_weights
 from treadle.model.hf.loading import load_wrapped, without_progress_bars
 from treadle.model.loading import load_model, why_transformers
-from treadle.model.lora import PEFT_PREFIX, Adapter
+from treadle.model.lora import Adapter
 from treadle.model.peft_files import write_peft
 from treadle.model.weights import fill, write_tensors
 from treadle.run.folder import RunFolder
+from treadle.run.generation_settings import write_generation_settings
 from treadle.runtime.files import new_folder
 from treadle.runtime.hub import model_folder, read_json
 from treadle.types import Weights
@@ -40,6 +40,7 @@ def export(run: str | Path, to: str | Path, *, merge: bool = False, step: int | 
         else:
             _write_model(weights, config.model, draft)
         chat.save(draft)
+        write_generation_settings(config, chat, draft)
     return to
 
 
@@ -51,9 +52,10 @@ def _write_wrapped(weights: Weights, chat: Chat, to: Path) -> None:
     else:
         adapter = Adapter.from_peft(decoder, weights.tensors, weights.lora_alpha, decoder.dtype)
         adapter.merge_into(decoder)
-        if decoder.head.name in adapter.updates:
-            config = decoder.model.config
-            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    if decoder.head.weight is not decoder.model.get_input_embeddings().weight:
+        config = decoder.model.config
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    decoder.model.generation_config = type(decoder.model.generation_config)()  # An invalid one would stop the save.
     with without_progress_bars():
         decoder.model.save_pretrained(to)
 
@@ -62,13 +64,12 @@ def _write_model(weights: Weights, model: str, to: Path) -> None:
     base = model_folder(model)
     shape = {**read_json(base / "config.json"), "dtype": "float32"}
     shape.pop("torch_dtype", None)
+    shape.pop("transformers_weights", None)
     tensors = weights.tensors if weights.lora_alpha is None else _merged(weights, model)
-    if f"{PEFT_PREFIX}lm_head.lora_A.weight" in weights.tensors:
-        shape["tie_word_embeddings"] = False  # The head has moved away from the embedding.
+    if "lm_head.weight" in tensors:
+        shape["tie_word_embeddings"] = False  # The head is not the embedding, or is no longer.
     write_tensors(tensors, to / "model.safetensors")
     (to / "config.json").write_text(json.dumps(shape, indent=2) + "\n")
-    if (base / "generation_config.json").is_file():
-        shutil.copyfile(base / "generation_config.json", to / "generation_config.json")
 
 
 def _merged(adapter: Weights, model: str) -> dict[str, Tensor]:

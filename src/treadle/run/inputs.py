@@ -4,19 +4,21 @@ import contextlib
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from treadle.chat import Chat
 from treadle.config.run import Config
 from treadle.data.demonstrations import Demonstrator
+from treadle.data.repeats import without_repeats
 from treadle.errors import TreadleError
 from treadle.rewards import Grader, RewardConfig
 from treadle.rollout.config import RolloutConfig
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, Player
 from treadle.run.environments import Environments
+from treadle.run.preflight import check_template
 from treadle.run.sources import BySource, Source
 from treadle.run.supervised import usable_rows
 from treadle.runtime.environ import DETERMINISTIC, with_variables
@@ -32,10 +34,13 @@ class Inputs:
     rollout: RolloutConfig
     eval_sets: dict[str, list[Task]]
     eval_environment: EnvironmentFactory | Driver
+    eval_grader: Grader | None
     demonstrator: Demonstrator
     lengths: list[int]
     """The tokens of each training prompt, or of each whole row if the run is supervised."""
     eval_lengths: list[int]
+    digest: str
+    """Identifies the training rows, wherever their file lies."""
 
     @cached_property
     def tasks(self) -> list[Task]:
@@ -51,13 +56,12 @@ class Inputs:
     def _sources(self) -> dict[int, Source]:
         return {id(task): source for source in self.sources for task in source.tasks}
 
-    @cached_property
-    def digest(self) -> str:
-        """Identifies the training rows, wherever their file lies."""
-        digest = hashlib.sha256()
-        for task in self.tasks:
-            digest.update(json.dumps([task.prompt, task.answer, task.tools], default=str).encode())
-        return digest.hexdigest()
+
+def digest_of(tasks: Iterable[Task]) -> str:
+    digest = hashlib.sha256()
+    for task in tasks:
+        digest.update(json.dumps([task.prompt, task.answer, task.tools], default=str).encode())
+    return digest.hexdigest()
 
 
 @contextlib.contextmanager
@@ -83,13 +87,14 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         def load(source: str, supervised: bool) -> list[Task]:
             return environments.offer_tools(data.load(source, supervised=supervised))
 
-        tasks = load(data.train, supervised) if training else []
+        tasks = without_repeats(load(data.train, supervised), data.train, drop=data.drop_repeats) if training else []
         eval_sets = {name: load(source, held_out) for name, source in data.eval.items() if evaluation}
         grader = None if supervised else checked(config.reward, tasks)
         eval_grader = checked(config.eval.reward or config.reward, *eval_sets.values())
         environment, eval_environment = environments.graded_by(grader), environments.graded_by(eval_grader)
 
         chat, rollout = Chat(config.model, config.chat, config.remote_code), config.rollout
+        check_template(config, chat, [*tasks, *(task for rows in eval_sets.values() for task in rows)])
         demonstrator = Demonstrator(chat)
         measured: list[tuple[Task, int]] = []
         evaluated: list[tuple[Task, int]] = []
@@ -113,9 +118,11 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
             rollout=rollout,
             eval_sets=eval_sets,
             eval_environment=eval_environment,
+            eval_grader=eval_grader,
             demonstrator=demonstrator,
             lengths=[length for _, length in measured],
             eval_lengths=[length for _, length in evaluated],
+            digest=digest_of(task for task, _ in measured),
         )
 
 

@@ -34,7 +34,7 @@ class Target:
         if self.checkpoint:
             sampler.update_weights(read_weights(self.checkpoint, version=0))
         elif self.adapter:
-            sampler.update_weights(read_peft(self.adapter))
+            sampler.update_weights(read_peft(self.adapter, base=chat.model))
         return sampler
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from treadle.errors import TreadleError
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
-WEIGHT_INDEX = "model.safetensors.index.json"
+WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -16,6 +16,11 @@ def model_folder(name: str, *, weights: bool = False, code: bool = False) -> Pat
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _hub_folder(name, weights, code)
+    if (folder / ADAPTER_CONFIG).is_file():  # transformers would put it on the model, and say nothing.
+        raise TreadleError(
+            f"{name} holds an adapter ({ADAPTER_CONFIG}). Set model to a folder with its base alone, and lora.init to "
+            "this one."
+        )
     if not (folder / "config.json").is_file():
         raise TreadleError(f"{name} is not a model: it has no config.json.")
     if weights and (missing := _missing_weights(folder)):
@@ -24,9 +29,14 @@ def model_folder(name: str, *, weights: bool = False, code: bool = False) -> Pat
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if not (folder / WEIGHT_INDEX).is_file():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(read_json(folder / WEIGHT_INDEX)["weight_map"].values()))]
+    """Those that transformers would read. It takes a whole file before an index, which may be left from before."""
+    usual = WEIGHT_INDEX if (folder / WEIGHT_INDEX).is_file() and not (folder / WEIGHTS).is_file() else WEIGHTS
+    path = folder / (read_json(folder / "config.json").get("transformers_weights") or usual)
+    if path.suffix != ".json" or not path.is_file():
+        return [path]
+    if not isinstance(shards := read_json(path).get("weight_map"), dict):
+        raise TreadleError(f"{path} has no weight_map. Save or download the model again.")
+    return [folder / name for name in sorted(set(shards.values()))]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -54,7 +64,10 @@ def _hub_folder(name: str, weights: bool, code: bool) -> Path:
             if has_tokenizer and not lacks_code and not (weights and _missing_weights(folder)):
                 return folder
         patterns = SMALL_FILES + ["model*.safetensors"] * weights + ["*.py"] * code
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        if weights and (folder / "config.json").is_file() and (others := _missing_weights(folder)):
+            snapshot_download(name, revision=folder.name, allow_patterns=[path.name for path in others])
+        return folder
     except Exception as error:  # The hub client's errors have no common base.
         cause = str(error).strip().partition("\n")[0]
         raise TreadleError(

@@ -112,7 +112,9 @@ class ShardedLearner(LocalLearner):
         policy.optimizer.copy_masters_to_parameters()
 
     def _new_policy(self, lora: LoraConfig, seed: int, value_head: bool) -> Policy:
-        return Policy(self._base, lora, seed, value_head, lambda _: self._load_model(masters=True), ShardedAdamW)
+        return Policy(
+            self._base, lora, seed, value_head, self._chat.model, lambda _: self._load_model(masters=True), ShardedAdamW
+        )
 
     @on_device_thread
     def _make_passes(

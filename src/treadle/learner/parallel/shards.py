@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from treadle.chat import Chat
 from treadle.learner.parallel.dims import ParallelDims
 from treadle.model.hf.loading import load_wrapped
-from treadle.model.loading import checkpoint_tensors, empty_decoder, why_transformers
+from treadle.model.loading import checkpoint_tensors, decoder_to_fill, why_transformers
 from treadle.model.protocol import LanguageModel, Substitute
 from treadle.model.weights import check_complete
 
@@ -68,7 +68,7 @@ def load_sharded(
         wrapped.device, wrapped.dtype = device, dtype
         dims.apply(wrapped)
         return wrapped
-    decoder = empty_decoder(chat, device, dtype, exact=exact).to(stored)
+    decoder = decoder_to_fill(chat, device, dtype, exact=exact).to(stored)
     dims.apply(decoder)
     decoder.materialize(device)
     layout = Layout(decoder.checkpoint_views)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from treadle.monitor.metrics import Metrics, MetricsLog
 from treadle.runtime.interrupts import Interrupts
 from treadle.runtime.threads import LoopThread
+from treadle.types import Trajectory
 
 T = TypeVar("T")
 
@@ -16,6 +17,9 @@ class Callback:
 
     def on_start(self, step: int) -> None:
         """The sampler has the weights of `step`, from which the run goes on."""
+
+    def on_episodes(self, trajectories: list[Trajectory]) -> None:
+        """A step's episodes are about to be trained on."""
 
     def on_metrics(self, metrics: Metrics) -> None:
         """A line has been added to `metrics.jsonl`."""

@@ -1,5 +1,6 @@
 """The shape of one model, read from its config.json."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,11 @@ from treadle.errors import TreadleError
 from treadle.model.families.table import FAMILIES, Family
 from treadle.ops import Sizes
 from treadle.runtime.hub import read_json
+
+_NO_ARITHMETIC = re.compile(
+    r"^_|^(is|transformers|unsloth)|version|token_id|dtype|auto_map|dropout|pdrop|cache|name|attn_implementation"
+    r"|pretraining_tp|max_window_layers|checkpointing|max_length|^init|_loss|^do_sample|^temperature|^top_[kp]$"
+)
 
 
 class Unsupported(TreadleError):
@@ -55,6 +61,8 @@ class Architecture:
     expert_width: int = 0
     normalise_gates: bool = True
     """Whether a token's gates are a softmax over its chosen experts, or over all of them."""
+    unread: tuple[str, ...] = ()
+    """Options in the config that mean nothing for this family."""
 
     @property
     def layers(self) -> int:
@@ -100,6 +108,11 @@ def read_architecture(folder: Path, vocab: int) -> Architecture:
         config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Config validation raises several unrelated types.
         raise TreadleError(f"{folder / 'config.json'} is not a valid config: {error}") from error
+    if written.get("is_causal") is False:
+        raise TreadleError("The model's config has is_causal = false. Only a causal model can be sampled from.")
+    config, unread = _own_options(config)
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise Unsupported(f"The model has layers of type {min(other)!r}, which the decoder does not compute.")
     if config.hidden_act != "silu":
         raise Unsupported(f"The model's activation is {config.hidden_act!r}. The decoder knows silu.")
 
@@ -133,9 +146,19 @@ def read_architecture(folder: Path, vocab: int) -> Architecture:
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=rope_scale,
         qkv_limit=getattr(config, "clip_qkv", None),
+        unread=unread,
         **scales,
         **(_experts(config) if family.weights.experts else {}),
     )
+
+
+def _own_options(config: Any) -> tuple[Any, tuple[str, ...]]:
+    """The config without the options of other families, which transformers keeps but does not act on."""
+    known = {*type(config)().to_dict(), *config.attribute_map, "head_dim"}
+    foreign = {key: value for key, value in config.to_dict().items() if key not in known}
+    for key in foreign.keys() & vars(config).keys():
+        delattr(config, key)
+    return config, tuple(key for key, value in foreign.items() if value and not _NO_ARITHMETIC.search(key))
 
 
 def _layer_spec(config: Any, family: Family, index: int) -> LayerSpec:
@@ -158,7 +181,7 @@ def _experts(config: Any) -> dict[str, Any]:
 def _rope(config: Any, head_width: int) -> tuple[torch.Tensor, float]:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    kind = config.rope_parameters["rope_type"]
+    kind = config.rope_parameters.get("rope_type")
     if config.rope_parameters.get("partial_rotary_factor", 1.0) != 1.0:
         raise Unsupported("The model rotates only part of each head, which the decoder does not do.")
     # Dynamic scaling sets in only past the context length, which no request may exceed.

@@ -8,6 +8,7 @@ import torch
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
+from treadle.model.checkpoint import report_unused
 from treadle.model.hf.decoder import HfModel
 from treadle.model.hf.probing import probe
 from treadle.model.hf.tower import Tower
@@ -45,6 +46,7 @@ def load_wrapped(chat: Chat, device: torch.device, dtype: torch.dtype) -> HfMode
         raise TreadleError(f"transformers cannot load {chat.model} as a causal language model: {cause}") from error
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers.
         raise TreadleError(f"{chat.model} lacks {len(missing)} of the model's tensors, such as {min(missing)}.")
+    report_unused(chat.model, report["unexpected_keys"])
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
     decoder = HfModel(model.to(device), chat.vocab_size, Tower(chat) if chat.has_vision else None)

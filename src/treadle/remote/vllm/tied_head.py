@@ -33,5 +33,5 @@ def untied_copy(model: str, into: Path) -> Path | None:
     for path in (path for pattern in SMALL_FILES for path in source.glob(pattern) if path.name != WEIGHT_INDEX):
         shutil.copyfile(path, into / path.name)
     (into / "config.json").write_text(json.dumps(read_json(source / "config.json") | {"tie_word_embeddings": False}))
-    write_tensors(tensors | {HEAD: tensors[EMBEDDING].clone()}, into / "model.safetensors")
+    write_tensors({HEAD: tensors[EMBEDDING].clone()} | tensors, into / "model.safetensors")
     return into

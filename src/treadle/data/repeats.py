@@ -1,0 +1,34 @@
+"""Finds rows that repeat. Some published sets hold each prompt a hundred times."""
+
+import hashlib
+import json
+import logging
+
+from treadle.types import Task
+
+log = logging.getLogger(__name__)
+
+NOTABLE_COPIES = 2
+"""The mean number of copies from which a run says so."""
+
+
+def without_repeats(tasks: list[Task], source: str, *, drop: bool) -> list[Task]:
+    firsts: dict[bytes, Task] = {}
+    for task in tasks:
+        firsts.setdefault(_identity(task), task)
+    if drop and len(firsts) < len(tasks):
+        log.info("%s: leaving out %d repeated rows, which leaves %d.", source, len(tasks) - len(firsts), len(firsts))
+    elif len(tasks) >= NOTABLE_COPIES * len(firsts):
+        log.warning(
+            "%s: its %d rows hold only %d different prompts, so one pass repeats each about %.3g times. "
+            "data.drop_repeats = true keeps one of each.",
+            *(source, len(tasks), len(firsts), len(tasks) / len(firsts)),
+        )
+    return list(firsts.values()) if drop else tasks
+
+
+def _identity(task: Task) -> bytes:
+    """Without an answer, it is the columns that tell one task from another with the same prompt."""
+    is_chat = isinstance(task.prompt, list) and task.prompt[-1]["role"] == "assistant"
+    told_by = [task.prompt, task.tools, task.answer or is_chat or task.columns]
+    return hashlib.sha256(json.dumps(told_by, default=str, skipkeys=True).encode()).digest()

@@ -1,0 +1,126 @@
+"""The layouts that people publish are read as they are."""
+
+import io
+import json
+import sys
+
+import datasets
+import pytest
+import tiny
+
+from treadle import TreadleError, load_tasks
+
+HI, YES, BRIEF = ({"role": r, "content": c} for r, c in (("user", "Hi"), ("assistant", "Yes"), ("system", "Be brief.")))
+SKY = {"name": "sky", "parameters": {"type": "object", "properties": {}}}
+CALL = {"name": "sky", "arguments": {"city": "Oslo"}}
+
+
+def said(*pairs):
+    return [{"from": role, "value": text} for role, text in pairs]
+
+
+@pytest.fixture
+def read(tmp_path):
+    return lambda row, **options: load_tasks(tiny.write_lines(tmp_path / "rows.jsonl", [row]), **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "chat"),
+    [
+        ({"conversations": said(("human", "Hi"), ("gpt", "Yes"))}, [HI, YES]),
+        ({"conversations": said(("system", "Be brief."), ("Human", "Hi"), ("GPT", "Yes"))}, [BRIEF, HI, YES]),
+        ({"conversations": said(("user", "Hi"), ("assistant", "Yes")), "system": "Be brief."}, [BRIEF, HI, YES]),
+        ({"conversations": json.dumps(said(("human", "Hi"), ("gpt", "Yes")))}, [HI, YES]),
+        ({"conversation": [HI, YES], "model": "x"}, [HI, YES]),
+        ({"messages": repr([HI, YES])}, [HI, YES]),
+        ({"messages": [HI | {"role": "User"}, YES | {"role": "model"}]}, [HI, YES]),
+        ({"request": {"messages": [HI]}, "response": {"choices": [{"message": YES}]}}, [HI, YES]),
+        ({"body": {"messages": [HI]}, "response": {"body": {"choices": [{"message": YES}]}}}, [HI, YES]),
+    ],
+)
+def test_a_chat_is_a_prompt_and_its_answer_or_a_demonstration(read, row, chat):
+    task = read(row)
+    assert (task.prompt, task.answer) == (chat[:-1], "Yes")
+    assert read(row, supervised=True).prompt == chat
+
+
+def test_sharegpts_calls_and_results(read):
+    turns = said(("human", "Hi"), ("function_call", json.dumps(CALL)), ("observation", "rain"), ("gpt", "Yes"))
+    task = read({"conversations": turns, "tools": json.dumps([SKY])}, supervised=True)
+    calling = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+    assert (task.prompt, task.tools) == ([HI, calling, {"role": "tool", "content": "rain"}, YES], [SKY])
+
+
+def test_openais_first_form_of_tools(read):
+    calling = {"role": "assistant", "content": None, "function_call": CALL}
+    row = {"messages": [HI, calling, {"role": "function", "content": {"mm": 3}}, YES], "functions": [SKY]}
+    task = read(row, supervised=True)
+    assert task.prompt[2] == {"role": "tool", "content": '{"mm": 3}'}
+    assert task.tools == [{"type": "function", "function": SKY}]
+
+
+def test_alpacas_system_and_history(read):
+    task = read(
+        {"instruction": "Add", "input": "1 1", "output": "2", "system": "Be brief.", "history": [["Hi", "Yes"]]}
+    )
+    assert (task.prompt, task.answer) == ([BRIEF, HI, YES, {"role": "user", "content": "Add\n\n1 1"}], "2")
+    assert read({"question": "Which?", "system": "linux"}).prompt == "Which?"
+
+
+@pytest.mark.parametrize(
+    ("row", "answer", "reply"),
+    [
+        ({"problem": "?", "solution": "Long.", "final_answer": "4"}, "4", "Long."),
+        ({"question": "?", "Expected Answer": "4"}, "4", "4"),
+        ({"query": "?", "response": "Long.", "target": "4"}, "4", "Long."),
+    ],
+)
+def test_a_final_answer_is_graded_against_and_a_solution_imitated(read, row, answer, reply):
+    assert (read(row).answer, read(row, supervised=True).answer) == (answer, reply)
+    assert "4" in read(row).columns.values()
+
+
+@pytest.mark.parametrize("save", ["to_parquet", "save_to_disk"])
+def test_a_class_label_is_its_name(tmp_path, save):
+    kinds = {"label": datasets.ClassLabel(names=["no", "yes"]), "topic": datasets.ClassLabel(names=["a", "b"])}
+    rows = {"prompt": ["x", "y", "z"], "label": [1, 0, -1], "topic": [1, 1, 0]}
+    data = datasets.Dataset.from_dict(rows, datasets.Features({"prompt": datasets.Value("string"), **kinds}))
+    getattr(data, save)(path := str(tmp_path / "rows.parquet"))
+    tasks = load_tasks(path)
+    assert [task.answer for task in tasks] == ["yes", "no", ""]
+    assert type(tasks[0].columns["topic"]) is int
+
+
+@pytest.mark.parametrize(
+    ("row", "fault"),
+    [
+        (
+            {"conversations": said(("narrator", "Hi"))},
+            "line 1, column 'conversations', message 1: unknown role 'narrator'",
+        ),
+        ({"conversations": said(("human", "Hi"), ("function_call", "sky("))}, "line 1, .*message 2: not valid JSON"),
+        ({"messages": [HI, YES | {"tool_calls": [{"id": "a"}]}]}, "line 1, .*message 2: a tool call needs a name"),
+        ({"prompt": "Hi", "completion": "No", "label": False}, "line 1: its label is false"),
+    ],
+)
+def test_a_bad_row_is_named(read, row, fault):
+    with pytest.raises(TreadleError, match=rf"rows\.jsonl, {fault}"):
+        read(row, supervised=True)
+
+
+def test_options_that_the_model_would_not_see_are_mentioned(read, caplog):
+    read({"question": "Which? A) x B) y", "choices": ["x", "y"], "answer": "A"})
+    assert not caplog.text
+    read({"question": "Which?", "choices": ["Lyon", "Paris"], "answer": "A"})
+    assert "not shown the column 'choices'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [(["data", "-"], "prompt"), (["data", "-@[:1]"], "prompt"), (["score", "-", "--reward", "math"], "reward")],
+)
+def test_a_dash_reads_standard_input(command, monkeypatch, arguments, shown):
+    row = b'{"prompt": "2 + 2?", "completion": "4", "answer": "4"}\n'
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(row)))
+    status, output, _ = command(*arguments)
+    assert (status, json.loads(output)[shown]) == (0, {"prompt": "2 + 2?", "reward": 1}[shown])
