@@ -25,8 +25,13 @@ MOST_GAP, SHOWN_LINES = 0.05, 60
 LARGE = {
     "8B with LoRA and rows of 16,384 tokens": ("qwen3-8b", 1, 15872, 512),
     "30B with experts": ("qwen3-30b-a3b", 16, 128, 256),
+    "9B with gated delta layers": ("qwen3.5-9b", 8, 512, 256),
 }
-REHEARSED = {"Long rows": ("toy", 1, 1500, 32), "Experts": ("toy-experts", 2, 16, 16)}
+REHEARSED = {
+    "Long rows": ("toy", 1, 1500, 32),
+    "Experts": ("toy-experts", 2, 16, 16),
+    "Delta": ("toy-delta", 2, 16, 16),
+}
 
 
 class Failed(Exception):

@@ -8,6 +8,8 @@ from string import ascii_letters
 QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
 TOY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
 TOY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+TOY_DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16}
+TOY_DELTA |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 16}
 SHAPES = {
     "qwen2.5-0.5b": {
         "model_type": "qwen2",
@@ -39,6 +41,16 @@ SHAPES = {
         "norm_topk_prob": True,
         **QWEN3,
     },
+    "qwen3.5-9b": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+    },
+    "toy-delta": {"model_type": "qwen3_5_text", **TOY, **TOY_DELTA},
     "toy": {"model_type": "qwen2", **TOY},
     "toy-experts": {
         "model_type": "qwen3_moe",

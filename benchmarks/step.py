@@ -1,6 +1,7 @@
 """Times a whole RL step beside TRL's, on one workload and in one run. Use an idle machine.
 
     python benchmarks/step.py cpu [--data train.jsonl]
+    python benchmarks/step.py families [--data train.jsonl]
     python benchmarks/step.py exact [--data train.jsonl]
     python benchmarks/step.py scaling [--data train.jsonl]
     python benchmarks/step.py gpu
@@ -23,6 +24,30 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP, NEW_TOKENS, RANK, LR = 8, 128, 16, 1e-4
 
 
+QWEN_3_5 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 24, "tie_word_embeddings": True}
+QWEN_3_5 |= {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 5, "linear_num_value_heads": 5}
+
+
+def write_qwen_3_5(folder):
+    """Random weights in bfloat16, as published ones are, with Qwen3.5's own head widths and SmolLM2's tokenizer."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3_5TextConfig(**QWEN_3_5, **ids))
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    print(f"A random Qwen3.5 of {model.num_parameters() / 1e6:.0f}M parameters.")
+
+
+def every_linear_layer(model):
+    from transformers import AutoConfig
+
+    return ["attention", "mlp", *["delta_out"] * hasattr(AutoConfig.from_pretrained(model), "linear_key_head_dim")]
+
+
 def run_treadle(options):
     import treadle
 
@@ -30,7 +55,7 @@ def run_treadle(options):
     with tempfile.TemporaryDirectory() as out:
         run = treadle.train(
             {
-                "model": MODEL,
+                "model": options.model,
                 "out": out,
                 "steps": options.steps,
                 "device": "cpu",
@@ -38,7 +63,7 @@ def run_treadle(options):
                 "reward": "math" if options.reward == "math" else lambda completion, answer: rewards.random(),
                 "data": {"train": f"{options.data}@[0:{options.steps * options.prompts}]", "shuffle": False},
                 "rollout": {"prompts": options.prompts, "group_size": GROUP, "max_tokens": NEW_TOKENS},
-                "lora": {"rank": RANK},
+                "lora": {"rank": RANK, "targets": every_linear_layer(options.model)},
                 "optimizer": {"lr": LR},
                 "engine": {"cache_mb": options.cache_mb},
             },
@@ -88,7 +113,7 @@ def run_trl(options):
             disable_tqdm=True,
         )
         GRPOTrainer(
-            MODEL,
+            options.model,
             args=settings,
             train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": t.prompt}]} for t in tasks]),
             reward_funcs=lambda completions, **_: [random.random() for _ in completions],
@@ -122,6 +147,21 @@ def compare_cpu(options):
             for name, result in results.items()
         ],
     )
+
+
+def compare_families(options):
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        write_qwen_3_5(folder)
+        for name, model in (("granite-4.0-350m", "ibm-granite/granite-4.0-350m"), ("A random Qwen3.5", folder)):
+            common = "--data", options.data, "--steps", options.steps, "--model", model
+            ours, theirs = (measure(__file__, side, *common) for side in ("treadle", "trl"))
+            quick, slow = (fmean(result["seconds"][1:]) for result in (ours, theirs))
+            memory, gap = ours["peak_gib"] / theirs["peak_gib"], max(ours["gap/mean_abs"])
+            rows.append(
+                [name, f"{quick:.1f} s", f"{slow:.1f} s", f"{slow / quick:.1f}x", f"{memory:.0%}", f"{gap:.1g}"]
+            )
+    print_table(["", "Steady step", "TRL's", "Speed-up", "Share of TRL's memory", "Largest `gap/mean_abs`"], rows)
 
 
 def compare_exact(options):
@@ -161,10 +201,11 @@ def compare_scaling(options):
 
 if __name__ == "__main__":
     modes = {"cpu": compare_cpu, "exact": compare_exact, "scaling": compare_scaling, "gpu": gpu_step.compare}
-    modes |= {"treadle": run_treadle, "trl": run_trl}
+    modes |= {"families": compare_families, "treadle": run_treadle, "trl": run_trl}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("--data", default="hf:openai/gsm8k:main:train", help="GSM8K's training set")
+    parser.add_argument("--model", default=MODEL, help="for the modes treadle and trl")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--reward", choices=["random", "math"], default="random")

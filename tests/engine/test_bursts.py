@@ -4,6 +4,7 @@ import logging
 from contextlib import closing
 from dataclasses import replace
 
+import families
 import gpu
 import numpy as np
 import pytest
@@ -166,6 +167,30 @@ def test_experts_their_routes_and_their_adapters_are_in_the_graph(tmp_path, capt
         sampler.update_weights(weights)
     assert_same(samplers, (PROMPT[:4], PARAMS), (PROMPT[:4], replace(PARAMS, adapter=None)))
     assert len(captures) == 1 and samplers[0]._engine.burst.graphs.enabled
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "lfm2", "gemma 4", "gpt-oss", "deepseek-v3"])
+def test_each_kind_of_layer_decodes_in_a_graph_and_trains(name, tmp_path, captures):
+    fewer_heads = {"num_attention_heads": 2, "num_key_value_heads": 2 if "deepseek" in name else 1}
+    folder = families.make(tmp_path, name, **fewer_heads, **{"linear_num_value_heads": 2} if "qwen" in name else {})
+    plain, samplers = pair(folder)
+    prompt, params = PROMPT[:6], replace(PARAMS, n=1, max_tokens=4)
+    (whole,) = assert_same(samplers, (prompt, params))
+    assert captures and samplers[0]._engine.burst.graphs.enabled
+    # A burst runs on past a stop, so the next turn must not take its state for the answer's.
+    (cut,) = assert_same(samplers, (prompt, replace(params, seed=5)))
+    stopped = replace(params, seed=5, stop_ids=(cut.tokens[1],))
+    samplers = pair(folder)[1]
+    assert_same(samplers, (prompt, stopped))
+    assert_same(samplers, ([*prompt, *cut.tokens[:2], 9], replace(params, max_tokens=1)))
+
+    rows, gradients = [tiny.row(prompt, whole.tokens), tiny.row(prompt, cut.tokens)], []
+    for model in (gpu.load(folder), plain):
+        learner = treadle.LocalLearner(model, LoraConfig(rank=0))
+        learner.forward_backward(rows, lambda scores: (scores.logprobs.sum(), {}))
+        policy = learner._policy("default")
+        gradients.append({key: each.cpu() for key, each in policy.views(policy.optimizer.gradient).items()})
+    torch.testing.assert_close(*gradients, atol=3e-4, rtol=1e-3)
 
 
 def test_a_graph_that_disagrees_is_announced_and_left_out(folder, captures, monkeypatch, caplog):

@@ -18,18 +18,28 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from treadle.ops import Sizes, trial
+from treadle.ops.gating import GELU, SIGMOID, Gating
 from treadle.ops.gpu.fused import FusedOps
 from treadle.ops.resolving import candidates_for
 from treadle.runtime.cards import SHARED_MEMORY, Card
 
 QWEN3 = Sizes(width=4096, mlp_width=12288, heads=32, kv_heads=8, head_width=128, vocab=151669, padding=267)
+DELTA = {"channels": 8192, "taps": 4, "delta": (16, 32, 128, 128)}
+GEMMA = {"width": 2560, "mlp_width": 10240, "heads": 8, "kv_heads": 2, "head_width": 256, "vocab": 262144}
+CLAMPED = Gating(1.702, limit=7.0, shift=1.0)
 MODELS = {
     "qwen2.5-0.5b": Sizes(width=896, mlp_width=4864, heads=14, kv_heads=2, head_width=64, vocab=151665, padding=271),
     "qwen3-8b": replace(QWEN3, qk_norms=(128,)),
     "qwen3-30b-a3b": replace(QWEN3, width=2048, mlp_width=768, kv_heads=4, qk_norms=(128,), experts=128),
     "wide-heads": Sizes(width=2560, mlp_width=10240, heads=8, kv_heads=4, head_width=256, vocab=262144),
+    "qwen3.5-9b": replace(QWEN3, heads=16, kv_heads=4, head_width=256, gatings=((SIGMOID, 4096),), **DELTA),
+    "gemma-4": Sizes(**GEMMA, other_heads=((2, 512),), gatings=((GELU, 10240),), wide_logits=True, windows=(512, None)),
+    "gpt-oss-20b": replace(
+        QWEN3, width=2880, heads=64, head_width=64, experts=32, sinks=True, gatings=((CLAMPED, 2880),)
+    ),
+    "deepseek-v3": replace(QWEN3, width=7168, heads=128, kv_heads=128, head_width=192, experts=256),
 }
-TILED = ("prefill", "decode", "tree_attention", "experts")
+TILED = ("prefill", "decode", "tree_attention", "experts", "delta", "decode_states")
 compiled = {}
 
 
@@ -60,7 +70,7 @@ def exercise(card, dtype, sizes, operators, tokens):
     trial.TOKENS = tokens
     for ops in (FusedOps(card), FusedOps(card, exact=True)):
         for operator in operators:
-            for case in trial.CASES[operator](sizes, torch.device("cpu")):
+            for case in trial.cases(operator, sizes, torch.device("cpu")):
                 inputs = [torch.zeros(shape, dtype=dtype, requires_grad=case.trains) for shape in case.shapes]
                 with torch.set_grad_enabled(case.trains):
                     out = case.call(ops, *inputs)

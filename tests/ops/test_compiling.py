@@ -14,11 +14,11 @@ import pytest
     [
         "sm_90:bfloat16:qwen2.5-0.5b",
         "sm_75:float16:wide-heads:tiled",
-        "sm_80:bfloat16:wide-heads:tiled",
+        "sm_80:bfloat16:qwen3.5-9b:tiled",
         "sm_86:bfloat16:qwen3-30b-a3b:tiled",
         "sm_89:float32:qwen3-8b:tiled",
-        "sm_120:bfloat16:wide-heads:tiled",
-        "gfx942:bfloat16:qwen3-8b:tiled",
+        "sm_120:bfloat16:gemma-4:tiled",
+        "gfx942:bfloat16:gpt-oss-20b:tiled",
     ],
 )
 def test_the_kernels_compile_once_and_fit_in_shared_memory(cell):

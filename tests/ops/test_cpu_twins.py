@@ -9,11 +9,12 @@ import tiny
 import torch
 
 from treadle.learner.packing import pack_rows
-from treadle.ops import LowRank, Matrix, Ops, Span
+from treadle.ops import DeltaInputs, LowRank, Matrix, Ops, Runs, Sizes, Span, trial
 from treadle.ops.cpu import CpuOps
 from treadle.ops.cpu.compiled import CompiledOps
 from treadle.ops.cpu.compiler import BuildError, build_kernels
 from treadle.ops.cpu.matrices import PackedMatrix
+from treadle.ops.gating import GELU, SIGMOID, Gating
 from treadle.ops.sdpa import SdpaOps
 
 CPU = torch.device("cpu")
@@ -138,3 +139,22 @@ def test_several_adapters_in_their_sampling_form(fast, width):
     ]
     quick = fast.linear(x, Matrix(weight), None, [(rows, fast.for_sampling(lora)) for rows, lora in updates])
     torch.testing.assert_close(quick, Ops().linear(x, Matrix(weight), None, updates), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("operator", ["gate", "convolution", "delta", "prefill", "tree_attention"])
+def test_gates_recurrences_and_sinks(fast, operator, monkeypatch):
+    gatings = (GELU, 1100), (SIGMOID, 5), (Gating(1.702, limit=3.1, shift=1.0), 24)
+    sizes = Sizes(width=40, mlp_width=8, heads=6, kv_heads=2, head_width=16, vocab=9, windows=(None, 7), sinks=True)
+    sizes = replace(sizes, gatings=gatings, channels=37, taps=4, delta=(2, 4, 12, 40))
+    monkeypatch.setattr(trial, "TOLERANCE", {torch.float32: 1e-5})
+    assert trial.disagreement(fast, operator, sizes, CPU, torch.float32) is None
+
+
+@pytest.mark.parametrize("rate", [0.01, 30.0], ids=["a long memory", "none"])
+def test_the_delta_rule_over_runs_of_several_chunks(fast, rate):
+    def call(ops, states, q, k, v, decay, beta):
+        inputs = DeltaInputs(q, k, v, -rate * decay.abs(), beta.sigmoid())
+        return torch.cat([each.flatten() for each in ops.gated_delta(inputs, Runs.of([130, 1, 64, 5], CPU), states)])
+
+    shapes = (4, 2, 16, 8), (200, 1, 16), (200, 1, 16), (200, 2, 8), (200, 2), (200, 2)
+    assert_twins(fast, call, *map(torch.randn, shapes), atol=2e-4)

@@ -11,11 +11,14 @@ import torch
 from treadle.learner.packing import pack_rows
 from treadle.ops import Ops, Sizes, trial
 from treadle.ops.drawing import GREEDY, SAMPLE
+from treadle.ops.gating import GELU, SIGMOID, Gating
 from treadle.ops.gpu import attention
 from treadle.runtime.cards import CARDS
 
 SIZES = Sizes(width=40, mlp_width=1100, heads=14, kv_heads=2, head_width=16, vocab=2501, padding=59, experts=5)
-NARROW = replace(SIZES, heads=2, kv_heads=1, windows=(70,), qk_norms=(16,))
+GATINGS = (GELU, 1100), (SIGMOID, 24), (Gating(1.702, limit=3.1, shift=1.0), 24)
+SIZES = replace(SIZES, gatings=GATINGS, channels=1100, taps=3, delta=(1, 2, 24, 72))
+NARROW = replace(SIZES, heads=2, kv_heads=1, windows=(70,), qk_norms=(16,), sinks=True, wide_norms=True, taps=4)
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
@@ -24,7 +27,11 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
     ("sizes", "dtype", "options"),
     [
         (SIZES, torch.float32, {}),
-        (replace(SIZES, heads=3, kv_heads=3, head_width=24, windows=(7,), padding=0), torch.float32, {"exact": True}),
+        (
+            replace(SIZES, heads=3, kv_heads=3, head_width=24, windows=(7,), padding=0, sinks=True),
+            torch.float32,
+            {"exact": True},
+        ),
         (NARROW, torch.float16, {"card": CARDS["T4"]}),
         (replace(NARROW, windows=(None,)), gpu.HALVES[0], {}),
     ],

@@ -29,6 +29,7 @@ JOBS = {
     "8B, 16k answers": ("qwen3-8b", "A100-80", 384, {"rollout.max_tokens": 16000, "rollout.group_size": 2}),
     "8B, 5k prompts in 24 GB": ("qwen3-8b", "RTX4090", 5000, {"rollout.max_tokens": 1000, "rollout.group_size": 2}),
     "30B with experts": ("qwen3-30b-a3b", "H100", 512, {"rollout.max_tokens": 2048, "rollout.group_size": 4}),
+    "9B with delta layers": ("qwen3.5-9b", "H100", 512, {"rollout.max_tokens": 1024, "rollout.prompts": 2}),
 }
 
 
@@ -83,7 +84,7 @@ def count_step(plan, prompts):
         learner.forward_backward(fullest_pass(plan), make_algorithm(config).loss)
     with counting.counting() as tried:
         for operator, choice in model.decoder.ops.choices.items():
-            for case in trial.CASES[operator](model.decoder.arch.sizes, counting.META):
+            for case in trial.cases(operator, model.decoder.arch.sizes, counting.META):
                 inputs = [torch.empty(s, dtype=dtype, device="meta", requires_grad=case.trains) for s in case.shapes]
                 with torch.set_grad_enabled(case.trains):
                     out = case.call(choice.ops, *inputs)
@@ -130,6 +131,7 @@ def test_each_prompt_is_computed_once(step):
 def test_a_decoding_step_never_waits_and_launches_little(step):
     arch = step.plan.job.shape.arch
     by_layer = 37 if arch.experts else 13 + 4 * bool(arch.family.qk_norm) + 8 * bool(step.plan.job.shape.adapter)
+    by_layer += 28 * bool(arch.delta)
     assert step.count.graphs
     for events in step.count.graphs:
         assert "wait" not in events and len(events) <= by_layer * arch.layers + 50

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -18,7 +17,7 @@ from treadle.chat.messages import Tools, as_messages, plain_messages
 from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
 from treadle.chat.template import ASKED, Template, mark
 from treadle.chat.turns import after_turn, reply_text
-from treadle.chat.vision import Vision
+from treadle.chat.vision import Vision, copy_processor_files
 from treadle.errors import TreadleError
 from treadle.runtime.hub import model_folder, read_json
 from treadle.types import Message, read_routing
@@ -71,7 +70,10 @@ class Chat:
         if config.image_options:
             _ = self.vision  # Which checks them.
 
-        outer, shape = shape, {**shape, **shape.get("text_config", {})}
+        # Gemma 3's files leave out every size that is its class's default.
+        defaults = CONFIG_MAPPING["gemma3_text"]().to_dict() if shape.get("model_type") == "gemma3" else {}
+        sizes = {key: defaults[key] for key in ("vocab_size", "max_position_embeddings") if key in defaults}
+        outer, shape = shape, {**shape, **sizes, **shape.get("text_config", {})}
         known = max(self.tokenizer.get_vocab().values()) + 1
         # Heads are often padded past the tokenizer. Those rows are not tokens, so nothing samples or scores them.
         self.vocab_size: int = min(known, shape.get("vocab_size", known))
@@ -176,7 +178,8 @@ class Chat:
         """For each reply in a chat: the messages up to it, the ids that prompt it, and the ids that it consists of."""
         dialect = self._dialect
         messages = dialect.one_turn_each(self._defused(messages))
-        for end in (at for at, message in enumerate(messages, 1) if message["role"] == "assistant"):
+        # A greeting that opens the chat answers nothing, and templates cannot prompt for one.
+        for end in (at for at, message in enumerate(messages, 1) if message["role"] == "assistant" and at > 1):
             before, whole = self._render(messages[: end - 1], tools, True), self._render(messages[:end], tools, False)
             try:
                 text = reply_text(dialect, before, whole, messages[end - 1])
@@ -212,8 +215,7 @@ class Chat:
         if "vision" in vars(self):
             self.vision.save(folder)
         elif self.has_vision:
-            for path in model_folder(self.model).glob("*processor_config.json"):
-                shutil.copyfile(path, folder / path.name)
+            copy_processor_files(model_folder(self.model), folder)
         sources = self._template.standalone_sources() if self._template else {}
         self.tokenizer.chat_template = sources if len(sources) > 1 else sources.get("default")
         end_of_text = self.tokenizer.eos_token

@@ -2,6 +2,8 @@
 
 import hashlib
 import inspect
+import json
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,12 @@ import numpy as np
 
 from treadle.chat.images import open_image
 from treadle.errors import TreadleError, missing_extra, suggest
+from treadle.runtime.hub import read_json
 
 REMEMBERED = 4096
-# A model that takes one of these gives images positions or attention of their own, which a pass here would leave out.
+WITH_TOWERS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4")
+"""The models whose text the decoder runs. It gives their images the positions and the attention that they need."""
+# A model that takes one of these needs such things, which a pass through transformers would leave out.
 _SPECIAL_INPUTS = ("image_grid_thw", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 
 
@@ -24,15 +29,18 @@ class Vision:
             raise missing_extra("An image", "vision")
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
         kind: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-        if kind and (
-            special := [name for name in _SPECIAL_INPUTS if name in inspect.signature(kind.forward).parameters]
-        ):
-            raise TreadleError(
-                f"{model} can train on text only: its images need {special[0]}, which Treadle does not supply. "
-                "For images, choose a model like SmolVLM, Idefics3 or LLaVA."
-            )
+        taken = inspect.signature(kind.forward).parameters if kind else ()
+        self._model, self._folder = model, folder
+        self._special = next((name for name in _SPECIAL_INPUTS if name in taken), None)
+        self._in_decoder = config.model_type in WITH_TOWERS
+        if not self._in_decoder:
+            self.check_placeholders_suffice()
         try:
-            self._processor: Any = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=remote_code)
+            self._processor: Any = (
+                _for_images_alone(config, folder)
+                if self._in_decoder
+                else transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=remote_code)
+            )
             self.mark = str(self._processor.image_token)
         except Exception as error:  # Each kind of processor fails in its own way.
             raise TreadleError(f"The image processor of {model} cannot be loaded: {error}") from error
@@ -40,8 +48,16 @@ class Vision:
         for name in options.keys() - settings.to_dict().keys():
             raise TreadleError(f"chat.image_options has {name!r}, an unknown key. {suggest(name, settings.to_dict())}")
         self._processor.image_processor = type(settings).from_dict(settings.to_dict() | dict(options))
-        self._placeholder = self._processor.tokenizer.convert_tokens_to_ids(self.mark)
-        self._blocks: dict[bytes, np.ndarray] = {}
+        marked = self._processor.tokenizer.convert_tokens_to_ids(self.mark)
+        self._placeholder = config.image_token_id if self._in_decoder else marked
+        self._layouts: dict[bytes, tuple[np.ndarray, tuple[int, int]]] = {}
+
+    def check_placeholders_suffice(self) -> None:
+        if self._special:
+            raise TreadleError(
+                f"{self._model} can train on text only: its images need {self._special}, which Treadle does not supply "
+                "to transformers. For images, choose a model like Qwen3.5, Gemma 3, SmolVLM or LLaVA."
+            )
 
     def inputs(self, image: bytes) -> Mapping[str, Any]:
         """What the processor makes of one image, with no text around it."""
@@ -55,12 +71,11 @@ class Vision:
 
     def tokens(self, image: bytes) -> np.ndarray:
         """The ids that stand for an image: placeholders, and whatever the model wants around and between them."""
-        key = hashlib.sha256(image).digest()
-        if (block := self._blocks.get(key)) is None:
-            if len(self._blocks) >= REMEMBERED:
-                self._blocks.clear()
-            block = self._blocks[key] = self.inputs(image)["input_ids"][0].numpy().astype(np.int32)
-        return block
+        return self._layout(image)[0]
+
+    def grid(self, image: bytes) -> tuple[int, int]:
+        """The rows and columns of its placeholders, in a model that gives them such positions."""
+        return self._layout(image)[1]
 
     def expand(self, text: str, images: Sequence[bytes]) -> str:
         """Rendered text, with each image's mark replaced by its tokens' text."""
@@ -90,4 +105,43 @@ class Vision:
         return found
 
     def save(self, folder: Path) -> None:
-        self._processor.save_pretrained(folder)
+        if not self._in_decoder:
+            self._processor.save_pretrained(folder)
+            return
+        copy_processor_files(self._folder, folder)
+        self._processor.image_processor.save_pretrained(folder)
+        if (whole := folder / "processor_config.json").is_file():  # Its own copy of the settings comes first.
+            settings = read_json(whole) | {"image_processor": read_json(folder / "preprocessor_config.json")}
+            whole.write_text(json.dumps(settings, indent=2) + "\n")
+
+    def _layout(self, image: bytes) -> tuple[np.ndarray, tuple[int, int]]:
+        if (layout := self._layouts.get(key := hashlib.sha256(image).digest())) is None:
+            inputs, grid = self.inputs(image), (0, 0)
+            block = inputs["input_ids"][0].numpy().astype(np.int32)
+            if self._in_decoder and (np.diff(np.flatnonzero(block == self._placeholder)) > 1).any():
+                raise TreadleError("An image was cut into crops. Set chat.image_options.do_pan_and_scan = false.")
+            if "image_grid_thw" in inputs:
+                grid = tuple((inputs["image_grid_thw"][0, 1:] // self._processor.image_processor.merge_size).tolist())
+            if len(self._layouts) >= REMEMBERED:
+                self._layouts.clear()
+            layout = self._layouts[key] = block, grid
+        return layout
+
+
+def copy_processor_files(source: Path, target: Path) -> None:
+    for path in source.glob("*processor_config.json"):
+        shutil.copyfile(path, target / path.name)
+
+
+def _for_images_alone(config: Any, folder: Path) -> Any:
+    """The model's processor without its parts for video and sound, which need libraries that images do not."""
+    import transformers
+
+    whole: Any = transformers.PROCESSOR_MAPPING[type(config)]
+    lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
+    written, taken = whole.get_processor_dict(folder)[0], inspect.signature(whole.__init__).parameters
+    parts = dict.fromkeys(whole.get_attributes()) | {
+        "image_processor": transformers.AutoImageProcessor.from_pretrained(folder),
+        "tokenizer": transformers.AutoTokenizer.from_pretrained(folder),
+    }
+    return lenient(**{name: value for name, value in written.items() if name in taken} | parts)

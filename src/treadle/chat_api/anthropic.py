@@ -23,6 +23,16 @@ class _Text(BaseModel):
 _Texts = Annotated[list[_Text], BeforeValidator(_as_blocks)]
 
 
+class _Base64(BaseModel):
+    type: Literal["base64"]
+    data: str
+
+
+class _Image(BaseModel):
+    type: Literal["image"]
+    source: _Base64
+
+
 class _ToolUse(BaseModel):
     type: Literal["tool_use"]
     id: str
@@ -33,10 +43,10 @@ class _ToolUse(BaseModel):
 class _ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Texts = []
+    content: Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], BeforeValidator(_as_blocks)] = []
 
 
-_Block = Annotated[_Text | _ToolUse | _ToolResult, Field(discriminator="type")]
+_Block = Annotated[_Text | _Image | _ToolUse | _ToolResult, Field(discriminator="type")]
 
 
 class _Message(BaseModel):
@@ -44,7 +54,7 @@ class _Message(BaseModel):
     content: Annotated[list[_Block], BeforeValidator(_as_blocks)]
 
     def as_chat(self) -> Iterator[Message]:
-        texts = [block for block in self.content if isinstance(block, _Text)]
+        texts = [block for block in self.content if isinstance(block, _Text | _Image)]
         results = [block for block in self.content if isinstance(block, _ToolResult)]
         calls = [
             {"id": block.id, "type": "function", "function": {"name": block.name, "arguments": block.input}}
@@ -52,9 +62,9 @@ class _Message(BaseModel):
             if isinstance(block, _ToolUse)
         ]
         for result in results:
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": _joined(result.content)}
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": _content(result.content)}
         if texts or calls or not results:
-            yield {"role": self.role, "content": _joined(texts), "tool_calls": calls}
+            yield {"role": self.role, "content": _content(texts), "tool_calls": calls}
 
 
 class _Tool(BaseModel):
@@ -136,3 +146,15 @@ async def message_events(message: Json) -> AsyncGenerator[Json, None]:
 
 def _joined(texts: list[_Text]) -> str:
     return "\n\n".join(block.text for block in texts)
+
+
+def _content(blocks: list[_Text | _Image]) -> str | list[Json]:
+    texts = [block for block in blocks if isinstance(block, _Text)]
+    if len(texts) == len(blocks):
+        return _joined(texts)
+    return [
+        block.model_dump()
+        if isinstance(block, _Text)
+        else {"type": "image", "url": f"data:;base64,{block.source.data}"}
+        for block in blocks
+    ]

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from treadle.engine.adapter_slots import MOST_ADAPTERS, AdapterSlots
 from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
@@ -18,9 +19,11 @@ from treadle.engine.sampling import choices, scales, truncates, uniforms
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
 from treadle.model.decoder import Decoder
+from treadle.model.images import position_shift
 from treadle.model.layers.parts import Adapters, Batch
 from treadle.model.layers.routes import Router
 from treadle.ops import Decoding, LowRank
+from treadle.ops.layouts import DecodingStates, Recurrence
 from treadle.runtime.device import upload
 
 MOST_STEPS = 32
@@ -50,6 +53,7 @@ def only_decodes(work: Work) -> bool:
         count == 1
         and sequence.computed + 1 == len(sequence.tokens) < sequence.request.max_length
         and len(sequence.routes) <= sequence.computed
+        and sequence.keys(sequence.computed, sequence.computed + 1)[0] >= 0  # It is no part of an image.
         and not (sequence.scores_prompt or sequence.params.top_logprobs or truncates(sequence.params))
         for sequence, count in work
     )
@@ -60,7 +64,10 @@ class Burst:
         self.decoder, self._store, rows, arch = decoder, store, bucket(sequences), decoder.arch
         zeros = partial(torch.zeros, dtype=torch.int64, device=decoder.device)
         self._pages, self._step = zeros(rows, pages_for(context), dtype=torch.int32), zeros(1)
-        self._tokens, self._positions, self._limits, self._how = (zeros(rows) for _ in range(4))
+        self._rows, self._how = zeros(5, rows), zeros(rows)
+        self._tokens, self._positions, self._limits, self._states, self._rope_shifts = self._rows
+        self._in_earnest = zeros(1, dtype=torch.bool)
+        """A graph is tried out by running its step. Keys can be written twice, but a state must move on only once."""
         self._scales, self._randomness = (
             zeros(rows, dtype=torch.float32),
             zeros(MOST_STEPS, rows, 2, dtype=torch.float64),
@@ -85,6 +92,7 @@ class Burst:
         eager = partial(self._one_step, rows, longest, [(slice(None), slot.updates(rows, scale)) for slot in slots])
         step = self.graphs.get((rows, longest, scale, *slots), eager, start, lambda: self._logprobs[0, :live].clone())
         start()
+        self._in_earnest.fill_(True)
         for _ in range(max(steps)):
             step()
 
@@ -101,21 +109,28 @@ class Burst:
         pages = np.zeros((live, max(len(sequence.pages) for sequence in sequences)), np.int32)
         for row, sequence in zip(pages, sequences, strict=True):
             row[: len(sequence.pages)] = [page.index for page in sequence.pages]
-        state = np.zeros((3, rows), np.int64)  # A row that only fills the bucket has a limit of 0.
-        state[:, :live] = np.array(
-            [(s.tokens[-1], s.computed, s.computed + n) for s, n in zip(sequences, steps, strict=True)]
-        ).T
+        state = np.zeros((5, rows), np.int64)  # A row that only fills the bucket has a limit of 0.
+        shift = partial(position_shift, self.decoder.arch, self.decoder.tower)
+        for row, (each, count) in enumerate(zip(sequences, steps, strict=True)):
+            state[:, row] = (
+                each.tokens[-1],
+                each.computed,
+                each.computed + count,
+                each.state or 0,
+                shift(each.params.images),
+            )
         streams = np.tile(np.array([sequence.stream for sequence in sequences], np.uint64), MOST_STEPS)
         randomness = uniforms(streams, (state[1, :live] + 1 + np.arange(MOST_STEPS)[:, None]).ravel())
 
         self._pages[:live, : pages.shape[1]] = upload(pages, device)
-        self._tokens[:rows], self._positions[:rows], self._limits[:rows] = upload(state, device)
+        self._rows[:, :rows] = upload(state, device)
         self._randomness[:, :live] = upload(randomness, device).view(MOST_STEPS, live, 2)
         self._scales[:live], self._how[:live] = (
             scales(self.decoder.arch.logit_scale, params, device),
             choices(params, device),
         )
         self._step.zero_()
+        self._in_earnest.zero_()
         self._logprobs.fill_(torch.nan)  # What a step fails to write must not pass for its result.
 
     def _one_step(self, rows: int, longest: int, adapters: Adapters) -> None:
@@ -130,8 +145,16 @@ class Burst:
             anchor=self._store.anchor,
             shifts=self._store.shifts,
         )
-        attend = decoder.ops.decoding_attention(state, arch.windows, arch.attention_scale)
-        hidden = decoder(Batch(tokens=tokens, positions=positions, attend=attend, route=router, adapters=adapters))
+        batch = Batch(
+            tokens=tokens,
+            positions=positions + self._rope_shifts[:rows] if decoder.tower else positions,
+            long=positions >= arch.short_until if arch.short_until else None,
+            attend=decoder.ops.decoding_attention(state, arch.windows, arch.attention_scale),
+            recurrence=self._recurrence(active),
+            route=router,
+            adapters=adapters,
+        )
+        hidden = decoder(batch)
         randomness = self._randomness[:, :rows].index_select(0, self._step)[0]
         drawn, logprobs = decoder.ops.draw(
             decoder.logits(hidden, adapters), self._scales[:rows], self._how[:rows], randomness
@@ -143,3 +166,10 @@ class Burst:
         tokens.copy_(drawn)
         positions.add_(active)
         self._step.add_(1)
+
+    def _recurrence(self, active: Tensor) -> Recurrence | None:
+        if (store := self._store.states) is None:
+            return None
+        slots, writes, taps = self._states[: len(active)], active & self._in_earnest, self.decoder.arch.taps
+        states = DecodingStates(slots=slots, writes=writes, taps=taps, anchor=store.anchor, shifts=store.shifts)
+        return self.decoder.ops.decoding_recurrence(states)

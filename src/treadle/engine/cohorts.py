@@ -16,7 +16,7 @@ from treadle.engine.cache.store import DEFAULT_SHARE
 from treadle.engine.config import EngineConfig, prefill_chunk
 from treadle.engine.runner import draw_tokens, score_prompt
 from treadle.engine.sequence import Request, Sequence
-from treadle.errors import ExceedsCache
+from treadle.errors import ExceedsCache, TreadleError
 from treadle.model.hf.decoder import Grid, HfModel, Memory
 from treadle.model.hf.tower import Placed
 from treadle.runtime.device import free_memory, is_card, return_memory
@@ -48,6 +48,8 @@ class Cohort:
 class CohortEngine(BaseEngine[HfModel]):
     def __init__(self, decoder: HfModel, config: EngineConfig) -> None:
         super().__init__(decoder, config)
+        if config.state_mb:
+            raise TreadleError("engine.state_mb is set, but transformers runs this model, and keeps its own states.")
         self._seats, self._prefill = config.max_sequences, prefill_chunk(config, is_card(decoder.device))
         budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(decoder.device) * DEFAULT_SHARE
         self._room = int(budget // max(decoder.arch.cache_bytes, 1))
@@ -182,7 +184,7 @@ class CohortEngine(BaseEngine[HfModel]):
 
 
 def _identity(sequence: Sequence) -> Hashable:
-    return sequence.request.cache_key, sequence.params.images, tuple(sequence.tokens)
+    return sequence.cache_key, sequence.params.images, tuple(sequence.tokens)
 
 
 def _final_width(sequences: list[Sequence]) -> int:

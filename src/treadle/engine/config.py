@@ -15,6 +15,9 @@ class EngineConfig(Settings):
     cache_mb: float | None = Field(None, gt=0)
     """The KV cache's budget in MiB. It is taken only as it is needed. The default is what a run's memory plan
     gives it, and otherwise a quarter of free memory."""
+    state_mb: float | None = Field(None, gt=0)
+    """The same for the states of recurrent layers, in models that have them. Without a plan, the two budgets share
+    that quarter."""
     max_sequences: int = Field(256, ge=1)
     """The most sequences in one batch. Others wait."""
     prefill_tokens: int | None = Field(None, ge=1)

@@ -26,11 +26,11 @@ class Engine(BaseEngine[Decoder]):
         super().__init__(model.decoder, config)
         self.decoder.prepare()
         self.store = KvStore(self.decoder, config, model.chat, lends)
-        self.cache = PrefixCache(self.store)
+        self.cache = PrefixCache(self.store, self.decoder.arch)
         prefill = prefill_chunk(config, is_card(self.decoder.device))
         self.scheduler = Scheduler(self.cache, config.max_sequences, prefill)
         self._context, self._lends, self._lent = model.chat.context, lends, lends
-        self._most_pages = sys.maxsize  # Lowered for good whenever memory runs out.
+        self._most_pages = self._most_states = sys.maxsize  # Lowered for good whenever memory runs out.
         self.burst: Burst | None = None
 
     @property
@@ -51,6 +51,7 @@ class Engine(BaseEngine[Decoder]):
         if self._lent:  # Copies of the weights and the optimizer's state may have come since the last measure.
             self._lent = False
             self.store.measure()
+            self._limit_states()
             self.cache.resize(min(self.store.pages, self._most_pages))
         try:
             self.check(request)
@@ -83,9 +84,16 @@ class Engine(BaseEngine[Decoder]):
         for sequence in scheduler.running[::-1]:
             scheduler.restart(sequence)
         self.cache.clear()
+        slots = self.cache.slots.size
+        self._most_states = min(slots, max(slots * 3 // 4, 1))
+        self._limit_states()
         self.cache.resize(self._most_pages)
         return_memory(self.decoder.device)
-        return (self._most_pages, scheduler.prefill_tokens) != (pages, prefill)
+        return (self._most_pages, scheduler.prefill_tokens, self._most_states) != (pages, prefill, slots)
+
+    def _limit_states(self) -> None:
+        if states := self.store.states:
+            states.slots = min(states.slots, self._most_states)
 
     def _run_burst(self, sequences: list[Sequence]) -> bool:
         if self.burst is None or self.burst.decoder is not self.decoder:  # The first whole model goes into a copy.
@@ -104,6 +112,7 @@ class Engine(BaseEngine[Decoder]):
                     if sequence.request.future.done() or sequence.finish_reason():
                         break
             count = len(sequence.tokens) - 1 - sequence.computed
+            sequence.state_is_ahead = count < len(tokens)
             self.cache.commit(sequence, count)
             self.computed_tokens += count
             self.counts.update(drawn=count, in_graphs=count * self.burst.graphs.enabled)
@@ -122,7 +131,7 @@ class Engine(BaseEngine[Decoder]):
 
     def _forget(self, adapters: list[str | None]) -> None:
         for name in adapters:
-            self.cache.pool.forget(name)
+            self.cache.forget(name)
         # An answer under way keeps its old keys and values. One not yet begun must not: its tokens would claim the
         # new version alone.
         for sequence in self.scheduler.running[::-1]:

@@ -12,10 +12,12 @@ from treadle.engine.sampling import draw, likeliest, shape_logits, uniforms
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
 from treadle.model.decoder import Decoder
+from treadle.model.images import ImagesInBatch
 from treadle.model.layers.parts import Adapters, Batch
 from treadle.model.layers.routes import Router
 from treadle.model.protocol import LanguageModel
 from treadle.ops import LowRank, Ops, Rotation, Span
+from treadle.ops.recurrence import CachedRecurrence
 from treadle.runtime.device import upload
 
 Adapter = Mapping[str, LowRank]
@@ -83,22 +85,37 @@ def _batch(
     decoder: Decoder, store: KvStore, work: Work, spans: list[Span], router: Router, adapters: Adapters
 ) -> Batch:
     store.reserve(max(int(span.slots[-span.length :].max()) for span in spans) + 1)
-    arch, device, cache = decoder.arch, decoder.device, store.layers
+    arch, device, ops, counts = decoder.arch, decoder.device, decoder.ops, [count for _, count in work]
     tokens = [token for sequence, count in work for token in sequence.tokens[sequence.computed :][:count]]
     positions = [at for sequence, count in work for at in range(sequence.computed, sequence.computed + count)]
     new_slots = upload(np.concatenate([span.slots[-span.length :] for span in spans]), device)
-    plans = {
-        window: decoder.ops.paged_attention(spans, window, arch.attention_scale, device) for window in {*arch.windows}
-    }
+    images, recurrence = ImagesInBatch(arch, decoder.tower, np.array(positions)), None
+    for (sequence, _), span in zip(work, spans, strict=True):
+        if sequence.params.images:
+            rows = np.r_[np.full(sequence.computed, -1), span.start : span.start + span.length]
+            images.add(
+                sequence.params.images, sequence.request.image_positions, rows, span.slots, sequence.request.scope
+            )
+    if store.states:
+        slots = [sequence.state or 0 for sequence, _ in work]
+        recurrence = CachedRecurrence(ops, counts, slots, arch.taps, device, store.states.layers)
+    plans = [
+        images.seeing_whole(ops.paged_attention(spans, kind.window, arch.attention_scale, device), kind, device)
+        for kind in arch.kinds
+    ]
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
-        q = decoder.ops.rope_into_cache(q, k, v, rotation, cache[layer], new_slots)
-        return plans[arch.windows[layer]](q, *cache[layer])
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, sinks: Tensor | None = None) -> Tensor:
+        cache = store.layers[store.place_of[layer]]
+        q = ops.rope_into_cache(q, k, v, rotation, cache, new_slots)
+        return plans[arch.kind_of[layer]](q, cache[0], cache[1], sinks)
 
     return Batch(
         tokens=upload(tokens, device),
-        positions=upload(positions, device),
+        positions=upload(images.positions, device),
+        long=upload(np.repeat([sequence.long for sequence, _ in work], counts), device) if arch.short_until else None,
         attend=attend,
+        recurrence=recurrence,
+        images=images.features(device, decoder.dtype),
         route=router,
         adapters=adapters,
     )

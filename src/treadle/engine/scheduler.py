@@ -29,11 +29,13 @@ class Scheduler:
 
     def schedule(self) -> Work:
         self._drop_abandoned()
+        for sequence in [each for each in self.running[::-1] if each.long != self.cache.is_long(each)]:
+            self.restart(sequence)  # LongRoPE now turns all its keys another way.
         work: Work = []
         budget, preemptions = self.prefill_tokens, self.preemptions
         while len(work) < len(self.running):
             sequence = self.running[len(work)]
-            count = max(1, min(len(sequence.tokens) - sequence.computed, budget))
+            count = self.cache.chunk(sequence, sequence.computed, budget)
             if pages_for(sequence.computed + count) - len(sequence.pages) > self.cache.pool.available:
                 self.preemptions += 1
                 self.restart(self.running[-1])
@@ -48,7 +50,7 @@ class Scheduler:
 
     def make_room(self, sequences: list[Sequence], steps: int) -> list[int]:
         """Gives decoding sequences pages for up to `steps` tokens, or for one if pages are short. Returns how many."""
-        counts = [min(steps, sequence.request.max_length - len(sequence.tokens)) for sequence in sequences]
+        counts = [min(steps, self._longest_as_it_is(sequence) - len(sequence.tokens)) for sequence in sequences]
         ends = [sequence.computed + count for sequence, count in zip(sequences, counts, strict=True)]
         if (
             sum(max(pages_for(end) - len(s.pages), 0) for s, end in zip(sequences, ends, strict=True))
@@ -68,23 +70,32 @@ class Scheduler:
         self.remove(sequence)
         self.waiting.appendleft(sequence)
 
+    def _longest_as_it_is(self, sequence: Sequence) -> int:
+        most, short = sequence.request.max_length, self.cache.short_until
+        return most if short is None or sequence.long else min(most, short + 1)
+
     def _drop_abandoned(self) -> None:
         for sequence in [sequence for sequence in self.running if sequence.request.future.done()]:
             self.remove(sequence)
 
     def _admit(self, work: Work, budget: int) -> None:
-        being_read = {self._next_tokens(sequence, sequence.computed) for sequence, count in work if count > 1}
+        being_read = {self._start(sequence, sequence.computed + WORTH_WAITING) for sequence, count in work if count > 1}
+        promised = {(stop, self._start(each, stop)) for each in self.running for stop in each.stops}
         deferred: list[Sequence] = []
         demand: Demand | None = None
         owed = sum(max(pages_for(len(each.tokens)) - len(each.pages), 0) for each in self.running)  # For prompts.
         while self.waiting and budget > 0 and len(self.running) + len(deferred) < self.max_sequences:
+            if not self.cache.has_state_slot:
+                break
             sequence = self.waiting.popleft()
             if sequence.request.future.done():
                 continue
             match = self.cache.match(sequence)
-            upcoming = self._next_tokens(sequence, match.length)
+            upcoming = self._start(sequence, match.length + match.passed_over + WORTH_WAITING)
             remaining = len(sequence.tokens) - match.length
-            if remaining > 1 and upcoming in being_read:
+            stops = {stop for stop, _ in promised if match.length < stop < len(sequence.tokens)}
+            awaits_state = any((stop, self._start(sequence, stop)) in promised for stop in stops)
+            if awaits_state or (remaining > 1 and upcoming in being_read):
                 deferred.append(sequence)
                 continue
             needed = pages_for(len(sequence.tokens)) - sum(page.users > 0 for page in match.pages)
@@ -94,7 +105,9 @@ class Scheduler:
             if self.running and needed + owed + max(later, len(self.running)) > self.cache.pool.available:
                 deferred.append(sequence)
                 break
-            count = min(remaining, budget)
+            sequence.stops = self.cache.stops(sequence, match)
+            promised |= {(stop, self._start(sequence, stop)) for stop in sequence.stops}
+            count = self.cache.chunk(sequence, match.length, budget)
             self.cache.fork(sequence, match, count)
             self.running.append(sequence)
             work.append((sequence, count))
@@ -104,8 +117,8 @@ class Scheduler:
         self.waiting.extendleft(reversed(deferred))
 
     @staticmethod
-    def _next_tokens(sequence: Sequence, start: int) -> Hashable:
-        return sequence.request.cache_key, hash(tuple(sequence.tokens[: start + WORTH_WAITING]))
+    def _start(sequence: Sequence, length: int) -> Hashable:
+        return sequence.cache_key, hash(tuple(sequence.keys(0, length)))
 
 
 def _growth(sequence: Sequence, pages: int) -> Growth:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import secrets
 from collections.abc import Sequence as Ids
@@ -12,7 +13,7 @@ from typing import Literal
 import numpy as np
 
 from treadle.chat import Chat
-from treadle.engine.cache.pages import PAGE_TOKENS, Page, slots_of
+from treadle.engine.cache.pages import PAGE_TOKENS, CacheKey, Page, slots_of
 from treadle.types import Sample, SamplingParams, derive_seed
 from treadle.types.sampling import OnToken, TopLogprobs
 
@@ -21,11 +22,16 @@ class Request:
     def __init__(
         self, prompt: Ids[int], params: SamplingParams, chat: Chat, on_token: OnToken | None = None, scope: str = ""
     ) -> None:
-        self.cache_key = params.adapter, scope
         self.on_token, self.scope = on_token, scope
         self.image_positions = chat.locate_images(prompt, params.images)
         self.prompt_top_logprobs: list[TopLogprobs] = [[]]
         self.prompt, self.params, self.chat = list(prompt), params, chat
+        self.keys = list(prompt) if params.images else self.prompt
+        """The prompt as the cache knows it: an image's placeholders have an id that is that image's alone."""
+        for image, places in zip(params.images, self.image_positions, strict=True):
+            key = -1 - int.from_bytes(hashlib.sha256(image).digest()[:8]) // 2
+            for at in places:
+                self.keys[at] = key
         self.stop_ids = frozenset(chat.stop_ids if params.stop_ids is None else params.stop_ids)
         self.max_length = min(len(prompt) + params.max_tokens, chat.context)
         self.prompt_logprobs = [math.nan] if params.prompt_logprobs else None
@@ -59,6 +65,13 @@ class Sequence:
         """How many tokens have their keys and values in the cache."""
         self.cached_tokens = 0
         self.pages: list[Page] = []
+        self.long = False
+        self.state: int | None = None
+        """The slot of its recurrent state."""
+        self.state_is_ahead = False
+        """Whether that has taken in tokens that were thrown away."""
+        self.stops: list[int] = []
+        """The lengths, still to come, at which it leaves a snapshot of that state."""
         self._slots: np.ndarray | None = None
         self.forget_routes()
 
@@ -66,6 +79,14 @@ class Sequence:
         given = self.params.prompt_routes
         self.routes: list[np.ndarray] = [] if given is None else list(given)
         """The experts of each token so far. A token that is computed again uses the same ones."""
+
+    @property
+    def cache_key(self) -> CacheKey:
+        return self.params.adapter, self.request.scope, self.long
+
+    def keys(self, start: int, stop: int) -> list[int]:
+        own = self.request.keys[start:stop]
+        return own + self.tokens[start + len(own) : stop]
 
     @property
     def slots(self) -> np.ndarray:
@@ -86,7 +107,7 @@ class Sequence:
     def reusable_tokens(self) -> list[int]:
         """The prefix that may come from the cache: all but the tokens whose logits are needed."""
         scored = self.request.prompt_logprobs
-        return self.tokens[: len(scored) - 1] if scored and self.scores_prompt else self.tokens[:-1]
+        return self.keys(0, len(scored if scored and self.scores_prompt else self.tokens) - 1)
 
     def append(self, token: int, logprob: float, version: int) -> None:
         self.tokens.append(token)

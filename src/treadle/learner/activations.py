@@ -11,7 +11,7 @@ import torch
 
 from treadle.learner.config import LearnerConfig
 from treadle.model.config import LoraConfig
-from treadle.model.families.architecture import Architecture
+from treadle.model.families.architecture import Architecture, LayerSpec
 from treadle.model.hf.decoder import Traits
 from treadle.ops.reference import head_tile_rows
 from treadle.runtime.cards import Card
@@ -98,8 +98,9 @@ def pass_cost(
 ) -> PassCost:
     useful, width = USEFUL_TOKENS["card" if is_card(device) else device.type], arch.width * itemsize
     fused = is_card(device) and isinstance(arch, Architecture)
+    capped = isinstance(arch, Architecture) and arch.logit_cap
     head = {
-        "logits": arch.vocab * (2 * itemsize if fused else 6 * FLOAT32),
+        "logits": arch.vocab * (2 * itemsize if fused and not capped else (4 if fused else 6) * FLOAT32),
         "logit_rows": head_tile_rows(arch.vocab, device),
         "weight_gradients": 0 if lora.rank else arch.vocab * width,
     }
@@ -113,32 +114,66 @@ def pass_cost(
     # The fast LoRA layer computes its input again, where autograd's keeps it.
     inputs = not lora.rank or exact or device.type == "mps"
     copies_heads = device.type == "mps" or bool(card and card.before_ampere and not exact)
-    attention = _kept_by_attention(arch, inputs, copies_heads) * itemsize + (arch.heads + 7 * lora.rank) * FLOAT32
-    mlps = [_mlp(arch, lora, inputs, itemsize, layer in arch.expert_layers) for layer in range(arch.layers)]
+    mixers = [_mixer(arch, spec, lora, inputs, copies_heads, itemsize) for spec in arch.specs]
+    mlps = [_feed_forward(arch, spec, lora, inputs, itemsize) for spec in arch.specs]
+    kept = [mixer[0] + mlp[0] + _around(arch) * itemsize for mixer, mlp in zip(mixers, mlps, strict=True)]
+    paged = [spec.heads for layer, spec in enumerate(arch.specs) if spec.heads and spec.source == layer]
     return PassCost(
         layers=arch.layers,
         stream=width,
-        kept=sum(attention + kept for kept, _ in mlps),
-        kept_by_layer=attention + max(kept for kept, _ in mlps),
-        working=max(working for _, working in mlps),
-        keys_and_values=arch.layers * 2 * arch.kv_heads * arch.head_width * itemsize,
+        kept=sum(kept),
+        kept_by_layer=max(kept),
+        working=max(working for _, working in mixers + mlps),
+        keys_and_values=sum(2 * heads.kv_heads * heads.width for heads in paged) * itemsize,
         useful_tokens=useful,
         **head,
     )
 
 
-def _kept_by_attention(arch: Architecture, inputs: bool, copies_heads: bool) -> int:
-    """torch's attention without flash `copies_heads`: keys and values for each query head, and its output."""
-    queries, keys = arch.heads * arch.head_width, arch.kv_heads * arch.head_width
-    before_norm = queries + 2 * keys if arch.family.qk_norm else 0
-    return (1 + inputs) * arch.width + 2 * queries + (3 * queries if copies_heads else 2 * keys) + before_norm
+def _mixer(
+    arch: Architecture, spec: LayerSpec, lora: LoraConfig, inputs: bool, copies_heads: bool, itemsize: int
+) -> tuple[int, int]:
+    """What it keeps, and what its backward pass takes besides.
+
+    torch's attention without flash `copies_heads`: keys and values for each query head, and its output.
+    """
+    besides = (1 + inputs) * arch.width * itemsize + (arch.heads + 7 * lora.rank) * FLOAT32
+    if spec.heads is None and not arch.delta:
+        return besides + 6 * arch.width * itemsize, 6 * arch.width * itemsize
+    if spec.heads is None:
+        key_heads, heads, depth, width = arch.delta
+        values, keys = heads * width, key_heads * depth
+        kept = (2 * arch.channels + 5 * values + (not lora.rank) * values) * itemsize + 4 * keys * FLOAT32
+        return besides + kept, (4 * heads * depth + 2 * values) * FLOAT32
+    queries, keys = arch.heads * spec.heads.width, spec.heads.kv_heads * spec.heads.width
+    gate = queries * arch.family.gated_attention
+    kept = (
+        2 * queries + (3 * queries if copies_heads else 2 * keys) + 3 * gate + (queries + 2 * keys) * bool(arch.qk_norm)
+    )
+    if arch.latent:
+        kept += arch.width + (arch.latent.q_rank or 0) + arch.latent.kv_rank + arch.heads * arch.latent.value_width
+    return besides + kept * itemsize, (6 * queries if arch.latent else 0) * itemsize
 
 
-def _mlp(arch: Architecture, lora: LoraConfig, inputs: bool, itemsize: int, experts: bool) -> tuple[int, int]:
-    """What it keeps, and what its backward pass takes besides."""
-    if not experts:
-        kept = (1 + inputs) * arch.width + (2 + inputs) * arch.mlp_width
-        return kept * itemsize, (3 * arch.mlp_width + 2 * arch.width) * itemsize
+def _around(arch: Architecture) -> int:
+    """The numbers that a layer keeps outside its two blocks."""
+    after = bool(arch.names.mixer_norms[1]) + bool(arch.names.mlp_norms[1])
+    return after * arch.width + (2 * arch.width + 4 * arch.side_inputs[1] if arch.side_inputs else 0)
+
+
+def _feed_forward(
+    arch: Architecture, spec: LayerSpec, lora: LoraConfig, inputs: bool, itemsize: int
+) -> tuple[int, int]:
+    dense = arch.shared_width if spec.feed_forward == "experts" else spec.mlp_width
+    kept = ((1 + inputs) * arch.width + (2 + inputs) * dense) * itemsize * bool(dense)
+    working = (3 * dense + 2 * arch.width) * itemsize * bool(dense)
+    if spec.feed_forward == "mlp":
+        return kept, working
+    experts = _experts(arch, lora, itemsize)
+    return kept + experts[0], max(working, experts[1])
+
+
+def _experts(arch: Architecture, lora: LoraConfig, itemsize: int) -> tuple[int, int]:
     trains = not lora.rank or "experts" in lora.modules()
     rows = arch.top_k * (3 * arch.expert_width + trains * (arch.width + arch.expert_width))
     routing = arch.experts * FLOAT32 + arch.top_k * 6 * INDEX

@@ -170,7 +170,8 @@ class LocalLearner:
     def _plan(self, rows: Sequence[Row], budget: int) -> Work:
         if not self._base.shares_prefixes:
             return Work(pack_apart(rows, budget))
-        return plan_work(rows, budget, holds=self._base.paged)
+        holds = self._base.holds_prefixes(max((len(row.tokens) for row in rows), default=0))
+        return plan_work(rows, budget, holds=holds, locate=self._chat.locate_images)
 
     def _make_passes(
         self, work: Work, policy: Policy | None, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float

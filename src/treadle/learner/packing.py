@@ -5,7 +5,7 @@ the row before it. What remains is to choose where to cut the list.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -16,6 +16,9 @@ from treadle.types import Row
 
 PACK_OVERHEAD = 32  # A micro-batch's fixed cost, in tokens.
 TARGETS_PER_TOKEN = 16  # Rows that are all alike add no tokens, but each of their targets takes memory.
+
+Locate = Callable[[np.ndarray, Sequence[bytes]], list[np.ndarray]]
+"""Finds each image's placeholders among a row's tokens."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +44,14 @@ class Walk:
     scored: list[int]
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> "Walk":
+    def of(cls, rows: Sequence[Row], locate: Locate | None = None) -> "Walk":
         inputs = {index: _keys(row)[: np.flatnonzero(row.mask)[-1]] for index, row in enumerate(rows) if row.mask.any()}
-        albums: dict[tuple[bytes, ...], int] = {(): 0}
-        for index, keys in inputs.items():  # The same placeholders for other images are another prefix.
-            keys += albums.setdefault(rows[index].images, len(albums)) << 32
+        numbers: dict[object, int] = {}
+        for index, keys in inputs.items():  # The same placeholders for another image are another prefix.
+            row = rows[index]
+            starts = [at[0] for at in locate(row.tokens, row.images)] if locate else [0] * len(row.images)
+            for place, (start, image) in enumerate(zip(starts, row.images, strict=True)):
+                keys[start : start + 1] += numbers.setdefault((place, image), len(numbers) + 1) << 32
         order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
         walk = [inputs[index] for index in order]
         shared = [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from treadle.learner.packing import PACK_OVERHEAD, Pack, Walk, build_pack
+from treadle.learner.packing import PACK_OVERHEAD, Locate, Pack, Walk, build_pack
 from treadle.types import Row
 
 DEEPEST = 32
@@ -38,9 +38,9 @@ class Stem:
     work: Work
 
 
-def plan_work(rows: Sequence[Row], budget: int, *, holds: bool = True) -> Work:
+def plan_work(rows: Sequence[Row], budget: int, *, holds: bool = True, locate: Locate | None = None) -> Work:
     """A model that `holds` no keys between passes gets packs with room for branches on top of a long prefix."""
-    return _plan(Walk.of(rows), budget, 0, holds, DEEPEST)
+    return _plan(Walk.of(rows, locate), budget, 0, holds, DEEPEST)
 
 
 def room_after(held: int, budget: int) -> int:

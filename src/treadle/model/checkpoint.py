@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -11,13 +11,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.model.families.table import WeightMap
-from treadle.model.weights import read_tensors
+from treadle.model.families.architecture import Architecture
+from treadle.model.families.weight_map import WeightMap
+from treadle.model.mxfp4 import unpack_mxfp4
 from treadle.runtime.hub import model_folder, weight_files
 
 log = logging.getLogger(__name__)
 
 _OTHER_HEAD = re.compile(r"(^|\.)((v|value|reward|critic|score|classifier|classification)(_head)?|mtp)\.")
+_TOWER = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|audio_tower|embed_vision|embed_audio)\.")
+_WRAPPING = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
+_IN_BODY = ("layers.", "embed", "norm.", "per_layer_")
 _COMPARED_ROWS = 4096
 
 
@@ -31,11 +35,11 @@ class Checkpoint:
 
     def tensor(self, name: str, rows: slice = slice(None)) -> Tensor:
         with safe_open(self._index[name][0], "pt") as file:
-            return file.get_slice(name)[rows]
+            return file.get_tensor(name) if rows == slice(None) else file.get_slice(name)[rows]
 
     def has_own_head(self, names: WeightMap) -> bool:
         """Whether it stores a head that is not its embedding. transformers then unties the two."""
-        embedding, head = (self._stored_name(f"{name}.weight") for name in (names.embedding, names.head))
+        embedding, head = (self._stored_name(f"{name}.weight", names) for name in (names.embedding, names.head))
         if embedding is None or head is None:
             return False
         if self.shapes[embedding] != self.shapes[head]:
@@ -43,29 +47,53 @@ class Checkpoint:
         parts = (slice(at, at + _COMPARED_ROWS) for at in range(0, self.shapes[head][0], _COMPARED_ROWS))
         return not all(torch.equal(*(self.tensor(name, rows).float() for name in (embedding, head))) for rows in parts)
 
-    def tensors(self, names: WeightMap, tied: bool) -> Iterator[tuple[str, Tensor]]:
-        embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
-        report_unused(self.model, filter(_OTHER_HEAD.search, self.shapes))
-        for name, tensor in read_tensors(self._files):
-            if name.endswith(names.ignored) or _OTHER_HEAD.search(name):
+    def tensors(self, arch: Architecture) -> Iterator[tuple[str, Tensor]]:
+        """Those of the language model, for the views that `laid_out` gives."""
+        names, embedding = arch.names, f"{arch.names.embedding}.weight"
+        report_unused(self.model, (name for name in self.shapes if _is_other_head(name, arch)))
+        for stored in self.shapes:
+            name = _own_name(stored, names)
+            if not _is_used(stored, arch) or name.endswith("_proj_scales"):
                 continue
+            tensor = self.tensor(stored)
+            if name.endswith("_proj_blocks") and (scales := stored.removesuffix("blocks") + "scales") in self.shapes:
+                name, tensor = name.removesuffix("_blocks"), unpack_mxfp4(tensor, self.tensor(scales)).mT
             if not tensor.is_floating_point() or tensor.element_size() == 1:
                 raise TreadleError(f"{self.model} holds {name} as {tensor.dtype}. Use its unquantized checkpoint.")
-            if tied and name == head:
-                if self._stored_name(embedding) is None:
+            if arch.tied and name == f"{names.head}.weight":
+                if self._stored_name(embedding, names) is None:
                     yield embedding, tensor
-            elif self._is_bare and name != head:
-                yield from _as_published(f"model.{name}", tensor, names)
             else:
-                yield from _as_published(name, tensor, names)
+                yield from [(name, tensor)] if names.as_loaded else _as_published(name, tensor, names)
 
-    @cached_property
-    def _is_bare(self) -> bool:
-        """Whether it was saved without the model around it that holds the head."""
-        return any(name.startswith("layers.") for name in self.shapes)
+    def laid_out(self, views: Mapping[str, Tensor], arch: Architecture) -> dict[str, Tensor]:
+        """The decoder's views, with its stacks of experts split or turned as these files have them."""
+        shapes, result = {_own_name(name, arch.names): shape for name, shape in self.shapes.items()}, {}
+        for name, view in views.items():
+            block, _, which = name.rpartition(".")
+            parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(which, ())
+            if parts and f"{block}.0.{parts[0]}.weight" in shapes:
+                for expert, matrix in enumerate(view):
+                    pieces = zip(parts, matrix.chunk(len(parts)), strict=True)
+                    result |= {f"{block}.{expert}.{part}.weight": rows for part, rows in pieces}
+            else:
+                turned = parts and arch.has_tower and view.shape != shapes.get(name) == view.mT.shape
+                result[name] = view.mT if turned else view
+        return result
 
-    def _stored_name(self, name: str) -> str | None:
-        return next((each for each in (name, name.removeprefix("model.")) if each in self.shapes), None)
+    def rewritten(self, views: Mapping[str, Tensor], arch: Architecture) -> dict[str, Tensor]:
+        """These files' tensors with the decoder's in their places. A tower, and all else that never trains, stays."""
+        new, result = self.laid_out(views, arch), {}
+        for stored in self.shapes:
+            name = _own_name(stored, arch.names)
+            if name in new:
+                result[stored] = new.pop(name)
+            elif name != f"{arch.names.head}.weight" and not name.endswith(("_proj_blocks", "_proj_scales")):
+                result[stored] = self.tensor(stored)
+        return result | new
+
+    def _stored_name(self, name: str, names: WeightMap) -> str | None:
+        return next((stored for stored in self.shapes if _own_name(stored, names) == name), None)
 
     @cached_property
     def _index(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
@@ -83,6 +111,33 @@ def report_unused(model: str, names: Iterable[str]) -> None:
     if unused := sorted(names):
         shown = ", ".join(unused[:4]) + (", ..." if unused[4:] else "")
         log.warning("%s holds tensors that a language model does not use, so they are left out: %s.", model, shown)
+
+
+def _own_name(stored: str, names: WeightMap) -> str:
+    """A language model is saved with or without the models around it, whose names have changed over time."""
+    for old, new in names.renamed:
+        stored = stored.replace(old, new)
+    inner = _WRAPPING.sub("", stored, count=1)
+    if inner.startswith(_IN_BODY) and not _TOWER.match(stored):
+        return f"{names.body}.{inner}"
+    return inner if inner.startswith(f"{names.head}.") else stored
+
+
+def _is_other_head(stored: str, arch: Architecture) -> bool:
+    """DeepSeek and GLM store their head for drafting as one more layer."""
+    layer = re.match(r"model\.layers\.(\d+)\.", stored)
+    return bool(_OTHER_HEAD.search(stored) or (layer and arch.gates.groups and int(layer[1]) >= arch.layers))
+
+
+def _is_used(stored: str, arch: Architecture) -> bool:
+    if (
+        stored.endswith("rotary_emb.inv_freq")
+        or _is_other_head(stored, arch)
+        or (arch.has_tower and _TOWER.match(stored))
+    ):
+        return False
+    keys = re.search(r"layers\.(\d+)\.self_attn\.[kv]_", stored)  # Gemma 4 stores some for layers that share others'.
+    return not (keys and int(keys[1]) < arch.layers and arch.specs[int(keys[1])].source != int(keys[1]))
 
 
 def _as_published(name: str, tensor: Tensor, names: WeightMap) -> Iterator[tuple[str, Tensor]]:

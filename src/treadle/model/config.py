@@ -18,6 +18,7 @@ Target = Literal[
     "up_proj",
     "down_proj",
     "lm_head",
+    "delta_out",
 ]
 TARGET_GROUPS = {"attention": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
 
@@ -30,8 +31,8 @@ class LoraConfig(Settings):
     alpha: float | None = Field(None, gt=0)
     """The update is scaled by alpha / rank. The default is the rank, for a scale of 1."""
     targets: tuple[Target, ...] = Field(("attention", "mlp"), min_length=1)
-    """The layers to adapt: `attention`, `mlp` (dense layers only), `experts`, `lm_head`, or single projections such
-    as `q_proj`. A router is never adapted."""
+    """The layers to adapt: `attention`, `mlp` (dense layers and shared experts), `experts`, `lm_head`, `delta_out`
+    (the output of gated delta layers), or single projections such as `q_proj`. A router is never adapted."""
 
     init: Annotated[str | None, PathTo.ADAPTER] = None
     """A PEFT adapter's folder to start from. It must have this rank, alpha and targets."""

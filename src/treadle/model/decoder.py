@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Self
 
 import torch
@@ -12,30 +13,47 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.model.config import LoraConfig, target_of
 from treadle.model.families.architecture import Architecture
+from treadle.model.hf.tower import LoneTower
 from treadle.model.layers.experts import ExpertStack
-from treadle.model.layers.layer import Layer, scaled
-from treadle.model.layers.parts import Adapters, Batch, KvState, Norm, Projection, Weighted
-from treadle.model.layers.routes import Router, routes_in_tree
-from treadle.model.protocol import Computed, Substitute, TreeBatch, TreeOutput
-from treadle.ops import LowRank, Ops, Rotation, choose_ops
-from treadle.runtime.device import make_current, upload
+from treadle.model.layers.layer import Layer
+from treadle.model.layers.parts import (
+    Adapters,
+    Batch,
+    Constant,
+    Context,
+    KvState,
+    Named,
+    Norm,
+    Projection,
+    RecurrentState,
+    Weighted,
+    scaled,
+)
+from treadle.model.layers.rotary import Rotary
+from treadle.model.layers.side_inputs import SideInputs
+from treadle.model.protocol import Substitute, TreeBatch, TreeOutput
+from treadle.model.targets import choose_targets, roles_of
+from treadle.model.tree_pass import TreePass
+from treadle.ops import LowRank, Ops, choose_ops
+from treadle.runtime.device import make_current
 
 
 class Decoder(nn.Module):
     """A `LanguageModel` of one of the families in `treadle.model.families.table`."""
 
-    paged = shares_prefixes = True
-    frequencies: Tensor
+    shares_prefixes = True
 
-    def __init__(self, arch: Architecture, ops: Ops, dtype: torch.dtype) -> None:
+    def __init__(self, arch: Architecture, ops: Ops, dtype: torch.dtype, tower: LoneTower | None = None) -> None:
         """The weights are frozen, and have no memory until `materialize`."""
         super().__init__()
-        self.arch, self.ops, self.device, self.dtype = arch, ops, torch.device("meta"), dtype
+        self.arch, self.ops, self.device, self.dtype, self.tower = arch, ops, torch.device("meta"), dtype, tower
+        self._embedding_scale = torch.tensor(arch.embedding_scale, dtype=dtype).item()  # As Gemma was trained.
         with torch.device("meta"):
             self.embedding = nn.Parameter(torch.empty(arch.embedding_rows, arch.width))
+            self.side_inputs = SideInputs(arch, ops) if arch.side_inputs else None
             self.layers = nn.ModuleList(Layer(arch, ops, index) for index in range(arch.layers))
-            self.norm = Norm(ops, arch.family.weights.final_norm, arch.width, arch.norm_eps)
-            self.head = Projection(ops, arch.width, {arch.family.weights.head: arch.embedding_rows})
+            self.norm = Norm.of(arch, ops, f"{arch.names.body}.{arch.names.final_norm}")
+            self.head = Projection(ops, arch.width, {arch.names.head: arch.embedding_rows})
         self.requires_grad_(False).to(dtype)
         if arch.tied:
             self.head.weight = self.embedding
@@ -45,61 +63,52 @@ class Decoder(nn.Module):
         self.to_empty(device=device)
         if self.arch.tied:
             self.head.weight = self.embedding
-        self.device, self.frequencies = device, torch.tensor(self.arch.rope_frequencies, device=device)
+        for module in self.modules():
+            if isinstance(module, Constant):
+                module.value = torch.empty_like(module.value, device=device)
+        self.device, self._rotaries = device, [Rotary(kind, device) for kind in self.arch.kinds]
         return self
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Tensor:
         """Every token's last hidden state. With `recompute`, only each layer's input is kept for the backward pass."""
-        x_TD = scaled(F.embedding(batch.tokens, self.embedding), self.arch.embedding_scale)
-        angles = batch.positions[:, None, None] * self.frequencies
-        cos, sin = (scaled(wave, self.arch.rope_scale).to(self.dtype) for wave in self.ops.waves(angles))
-        rotation = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        for layer in self.layers:
-            inputs = x_TD, rotation, batch
-            x_TD = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+        arch, tokens = self.arch, batch.tokens
+        for blank in arch.blanks[1:]:
+            tokens = tokens.masked_fill(tokens == blank, arch.blanks[0])
+        x_TD = scaled(F.embedding(tokens, self.embedding), self._embedding_scale)
+        if batch.images:
+            x_TD = x_TD.index_copy(0, batch.images[0], batch.images[1][:, 0])
+        side_inputs = self.side_inputs(tokens, x_TD, batch.adapters) if self.side_inputs else [None] * arch.layers
+        rotations, shared = [rotary(self.ops, batch, self.dtype) for rotary in self._rotaries], {}
+        for index, (layer, spec) in enumerate(zip(self.layers, arch.specs, strict=True)):
+            rotation = rotations[arch.kind_of[index]] if spec.heads else None
+            context = Context(batch, rotation, shared.get(spec.source), side_inputs[index])
+            x_TD, shared[index] = (
+                checkpoint(layer, x_TD, context, use_reentrant=False) if recompute else layer(x_TD, context)
+            )
+            if batch.images and index + 1 < batch.images[1].shape[1]:
+                x_TD = x_TD.index_add(0, batch.images[0], batch.images[1][:, index + 1])
         return self.norm(x_TD)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return dict(self.named_parameters())
 
     @property
-    def states(self) -> list[KvState]:
-        """What each layer keeps of earlier tokens."""
+    def states(self) -> list[KvState | RecurrentState | None]:
+        """What each layer keeps of earlier tokens. One that shares another's keys keeps nothing."""
         return [layer.mixer.state for layer in self.modules() if isinstance(layer, Layer)]
 
+    def holds_prefixes(self, longest_row: int) -> bool:
+        """With LongRoPE, a prefix has other keys in a long row than in a short one."""
+        return longest_row - 1 <= (self.arch.short_until or longest_row)
+
     def run_tree(self, batch: TreeBatch) -> TreeOutput:
-        arch, ops, device, tree = self.arch, self.ops, self.device, batch.tree
-        plans = {window: ops.tree_attention(tree, window, arch.attention_scale, device) for window in {*arch.windows}}
-        kept: list[tuple[Tensor, Tensor]] | None = [] if batch.is_stem else None
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
-            q, k = ops.rope(q, *rotation), ops.rope(k, *rotation)
-            if kept is not None:
-                v = v.contiguous()  # As a view, it would keep the whole fused projection alive.
-                kept.append((k, v))
-            if batch.held:
-                k = torch.cat([*(each.keys[layer] for each in batch.held), k])
-                v = torch.cat([*(each.values[layer] for each in batch.held), v])
-            return plans[arch.windows[layer]](q, k, v)
-
-        router = Router(arch, device, routes_in_tree(tree, batch.rows, batch.paths) if arch.experts else None)
-        tokens = Batch(
-            tokens=upload(batch.tokens, device),
-            positions=upload(tree.positions[tree.held :], device),
-            attend=attend,
-            route=router,
-            adapters=[(slice(None), batch.updates)] if batch.updates else (),
-        )
-        states = self(tokens, recompute=batch.recompute)
-        computed = Computed([k for k, _ in kept or ()], [v for _, v in kept or ()], states)
-        kept = None  # A recomputed layer adds nothing, and the graph must not hold its own outputs.
-        return TreeOutput(computed, batch.paths, router.counts() if arch.expert_layers else None)
+        return TreePass(self.arch, self.ops, self.tower, self.device, batch).run(self, self.dtype)
 
     def checkpoint_views(self, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
-        views = {f"{self.arch.family.weights.embedding}.weight": of(self.embedding)}
+        views = {f"{self.arch.names.embedding}.weight": of(self.embedding)}
         for module in self.modules():
-            if isinstance(module, Norm):
-                views[f"{module.name}.weight"] = of(module.weight)
+            if isinstance(module, Named):
+                views[module.name] = of(module.weight)
             elif isinstance(module, ExpertStack):
                 views |= module.checkpoint_views(of(module.weight))
             elif isinstance(module, Projection) and module.weight is not self.embedding:
@@ -108,11 +117,20 @@ class Decoder(nn.Module):
                     views |= {f"{name}.{kind}": fused[columns] for name, columns in module.columns().items()}
         return views
 
+    def constants(self) -> dict[str, Tensor]:
+        """The rest of the model's files. They never train, so no policy holds them."""
+        return {module.name: module.value for module in self.modules() if isinstance(module, Constant)}
+
     def adaptable(self) -> list[Weighted]:
         return [layer for layer in self.modules() if isinstance(layer, Weighted)]
 
     def targeted(self, config: LoraConfig) -> set[str]:
-        return {name for layer in self.adaptable() for name in layer.columns() if target_of(name) in config.modules()}
+        names = [name for layer in self.adaptable() for name in layer.columns()]
+        if not self.arch.names.as_loaded:
+            return {name for name in names if target_of(name) in config.modules()}
+        roles = {name: roles_of(name) for name in names if ".layers." in name}
+        whole = {name: frozenset({target_of(name)}) for name in names if target_of(name) in ("experts", "lm_head")}
+        return choose_targets(roles | whole, config)
 
     def untie_head(self) -> None:
         self.head.weight = nn.Parameter(self.head.weight.clone(), requires_grad=False)
@@ -126,18 +144,25 @@ class Decoder(nn.Module):
         if dtype and type(ops) is not Ops:
             make_current(self.device)
             ops = choose_ops(self.device, dtype, self.arch.sizes, exact=ops.exact)
-        twin = type(self)(self.arch, ops, dtype or self.dtype).materialize(self.device)
+        twin = type(self)(self.arch, ops, dtype or self.dtype, self.tower).materialize(self.device)
         twin.load_state_dict(self.state_dict())
+        for name, value in twin.constants().items():
+            value.copy_(self.constants()[name])
         return twin
 
     def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
         """Logits before `arch.logit_scale`, which callers fold into their temperature."""
-        return self.head(hidden_TD, adapters)[:, : self.arch.vocab]
+        return self._padded_logits(hidden_TD, adapters)[:, : self.arch.vocab]
 
     def logprobs(
         self, hidden_TD: Tensor, targets_T: Tensor, temperature_T: Tensor, adapter: Mapping[str, LowRank] | None
     ) -> tuple[Tensor, Tensor]:
         inputs = hidden_TD, targets_T, self.arch.logit_scale / temperature_T
         adapters = [(slice(None), adapter)] if adapter and self.head.name in adapter else []
-        frozen = None if adapters or self.head.weight.requires_grad else self.head.weight[: self.arch.vocab]
-        return self.ops.head_logprobs(lambda hidden: self.head(hidden, adapters), self.arch.vocab, *inputs, frozen)
+        linear = not (adapters or self.head.weight.requires_grad or self.arch.logit_cap)
+        frozen = self.head.weight[: self.arch.vocab] if linear else None
+        return self.ops.head_logprobs(partial(self._padded_logits, adapters=adapters), self.arch.vocab, *inputs, frozen)
+
+    def _padded_logits(self, hidden_TD: Tensor, adapters: Adapters) -> Tensor:
+        logits = self.head(hidden_TD, adapters)
+        return self.ops.soft_cap(logits, self.arch.logit_cap) if self.arch.logit_cap else logits

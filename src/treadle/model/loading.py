@@ -1,7 +1,6 @@
 """Loads a Hugging Face checkpoint into the decoder, or else with transformers."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,8 +9,10 @@ from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.model.checkpoint import Checkpoint
 from treadle.model.decoder import Decoder
-from treadle.model.families.architecture import Architecture, Unsupported, read_architecture
+from treadle.model.families.architecture import Architecture, Unsupported
+from treadle.model.families.reading import read_architecture
 from treadle.model.hf.loading import load_wrapped
+from treadle.model.hf.tower import LoneTower
 from treadle.model.protocol import LanguageModel
 from treadle.model.weights import fill
 from treadle.ops import Ops, choose_ops
@@ -53,7 +54,9 @@ def load_model(
             log.warning("%s runs through transformers, which is slower%s. %s", chat.model, routes, reason)
             return Model(chat, load_wrapped(chat, place, precision))
         decoder = decoder_to_fill(chat, place, precision, plain=plain, exact=deterministic)
-        fill(decoder.materialize(place).checkpoint_views(), checkpoint_tensors(chat, decoder), chat.model)
+        files = Checkpoint(chat.model)
+        views = files.laid_out(decoder.materialize(place).checkpoint_views(), decoder.arch)
+        fill(views | decoder.constants(), files.tensors(decoder.arch), chat.model)
     return Model(chat, decoder)
 
 
@@ -75,7 +78,7 @@ def empty_decoder(
     chat: Chat, device: torch.device, dtype: torch.dtype, *, plain: bool = False, exact: bool = False
 ) -> Decoder:
     """From the config alone."""
-    return _decoder(read_architecture(model_folder(chat.model), chat.vocab_size), device, dtype, plain, exact)
+    return _decoder(chat, read_architecture(model_folder(chat.model), chat.vocab_size), device, dtype, plain, exact)
 
 
 def decoder_to_fill(
@@ -87,15 +90,14 @@ def decoder_to_fill(
         log.warning(
             "%s: config.json sets %s, which neither transformers nor Treadle reads.", chat.model, ", ".join(arch.unread)
         )
-    if arch.tied and Checkpoint(chat.model).has_own_head(arch.family.weights):
+    if arch.tied and Checkpoint(chat.model).has_own_head(arch.names):
         log.warning("%s stores a head that is not its embedding, so tie_word_embeddings does not hold.", chat.model)
         arch = replace(arch, tied=False)
-    return _decoder(arch, device, dtype, plain, exact)
+    return _decoder(chat, arch, device, dtype, plain, exact)
 
 
-def checkpoint_tensors(chat: Chat, decoder: Decoder) -> Iterator[tuple[str, torch.Tensor]]:
-    return Checkpoint(chat.model).tensors(decoder.arch.family.weights, decoder.arch.tied)
-
-
-def _decoder(arch: Architecture, device: torch.device, dtype: torch.dtype, plain: bool, exact: bool) -> Decoder:
-    return Decoder(arch, Ops() if plain else choose_ops(device, dtype, arch.sizes, exact=exact), dtype)
+def _decoder(
+    chat: Chat, arch: Architecture, device: torch.device, dtype: torch.dtype, plain: bool, exact: bool
+) -> Decoder:
+    ops = Ops() if plain else choose_ops(device, dtype, arch.sizes, exact=exact)
+    return Decoder(arch, ops, dtype, LoneTower(chat, device, dtype) if arch.has_tower else None)

@@ -44,8 +44,9 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
         module if routing and ".mlp." in module and target_of(module) != "experts" else target_of(module)
         for module in modules
     }
-    if shape.get("model_type") not in FAMILIES:  # A bare name might match a vision tower's layers too.
-        targets = modules
+    family = FAMILIES.get(shape.get("model_type", ""))
+    if not family or family.weights.as_loaded:  # A bare name might match a vision tower's layers too.
+        targets = {"experts" if target_of(module) == "experts" else module for module in modules}
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

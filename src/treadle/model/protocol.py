@@ -22,19 +22,20 @@ Substitute = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Computed:
-    """What later tokens need of a run of tokens: each layer's rotated keys and its values, and the last states."""
+    """What later tokens need of a run of tokens."""
 
-    keys: list[Tensor]
-    values: list[Tensor]
+    left: dict[int, list[Tensor]]
+    """By layer: its rotated keys and its values, or its recurrent state."""
     states: Tensor
 
     def tensors(self) -> list[Tensor]:
-        return [self.states, *self.keys, *self.values]
+        return [self.states, *(tensor for own in self.left.values() for tensor in own)]
 
     def detached(self) -> Computed:
         """A twin in which gradients gather, instead of flowing on."""
-        states, *rest = (tensor.detach().requires_grad_(tensor.requires_grad) for tensor in self.tensors())
-        return Computed(rest[: len(self.keys)], rest[len(self.keys) :], states)
+        twins = (tensor.detach().requires_grad_(tensor.requires_grad) for tensor in self.tensors())
+        states = next(twins)
+        return Computed({layer: [next(twins) for _ in own] for layer, own in self.left.items()}, states)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -69,14 +70,15 @@ class LanguageModel(Protocol):
     device: torch.device
     dtype: torch.dtype
     head: Any
-    paged: bool
-    """Whether the caller holds the keys and values: in the engine's pages, and in the learner's stems."""
 
     @property
     def layers(self) -> nn.ModuleList: ...
 
     @property
     def shares_prefixes(self) -> bool: ...
+
+    def holds_prefixes(self, longest_row: int) -> bool:
+        """Whether a prefix can be computed in one pass, and used in later ones."""
 
     def run_tree(self, batch: TreeBatch) -> TreeOutput: ...
 

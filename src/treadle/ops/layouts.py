@@ -1,20 +1,66 @@
 """How a batch is described to the operators."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Attention that is planned once for a batch and used by every layer: (queries, keys, values) -> outputs."""
+from treadle.runtime.device import upload
 
 Rotation = tuple[Tensor, Tensor]
 """RoPE's cosines and sines, [tokens, 1, head width]. The first half of the sines is negated."""
 
-AttendInCache = Callable[[int, Tensor, Tensor, Tensor, Rotation], Tensor]
-"""(layer, queries, keys, values, their rotation) -> outputs. It writes the keys and values to the cache first."""
+
+class Attend(Protocol):
+    """Attention that is planned once for a batch and used by every layer. A sink is a score that has no value."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, /) -> Tensor: ...
+
+
+class AttendInLayer(Protocol):
+    """The same for new keys and values, which it rotates and puts beside the layer's earlier ones."""
+
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, sinks: Tensor | None = None, /
+    ) -> Tensor: ...
+
+
+class Recurrence(Protocol):
+    """What recurrent layers ask of a batch. It alone knows which token follows which, and where states are kept."""
+
+    def window(self, layer: int, x_TC: Tensor, /) -> tuple[Tensor, Tensor]:
+        """The inputs and taps for `Ops.convolve`: these tokens, and the few that came before them."""
+
+    def delta(self, layer: int, inputs: "DeltaInputs", /) -> Tensor: ...
+
+
+class DeltaInputs(NamedTuple):
+    """Queries and keys are [tokens, key heads, key width], values [tokens, heads, width], the rest [tokens, heads]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    log_decay: Tensor
+    beta: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Runs of consecutive tokens, end to end. Each has a recurrent state of its own."""
+
+    bounds: np.ndarray
+    on_device: Tensor
+
+    @classmethod
+    def of(cls, lengths: "np.ndarray | list[int]", device: torch.device) -> "Runs":
+        bounds = np.cumsum([0, *lengths], dtype=np.int64)
+        return cls(bounds, upload(bounds, device))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +116,19 @@ class Decoding:
     anchor: Tensor
     shifts: Tensor
     """How many numbers from `anchor` each layer's keys and values lie: [layers, 2]. So the cache is free to move."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DecodingStates:
+    """The recurrent states of those sequences, found in the same way."""
+
+    slots: Tensor
+    writes: Tensor
+    """Whose states move on. A step that is only a trial must leave them all as they are."""
+    taps: int
+    anchor: Tensor
+    shifts: Tensor
+    """Of each layer's convolution windows and its delta states, which are float32."""
 
 
 @dataclass(frozen=True, eq=False)

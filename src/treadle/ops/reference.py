@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -10,7 +11,20 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from treadle.ops.drawing import choose_tokens
-from treadle.ops.layouts import Attend, AttendInCache, Decoding, LowRank, Rotation, Span, Tree
+from treadle.ops.gating import SIGMOID, Gating
+from treadle.ops.layouts import (
+    Attend,
+    AttendInLayer,
+    Decoding,
+    DecodingStates,
+    DeltaInputs,
+    LowRank,
+    Recurrence,
+    Rotation,
+    Runs,
+    Span,
+    Tree,
+)
 from treadle.ops.matrix import Matrix
 from treadle.runtime.device import is_card, upload
 
@@ -59,7 +73,7 @@ class Ops:
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype).mul(weight).to(x.dtype)
 
     def waves(self, angles: Tensor) -> tuple[Tensor, Tensor]:
         return angles.cos(), angles.sin()
@@ -80,10 +94,61 @@ class Ops:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
 
+    def gated(self, gate_TD: Tensor, up_TD: Tensor, gating: Gating) -> Tensor:
+        gate, up = gate_TD.float().clamp(max=gating.limit), up_TD.float().clamp(-gating.limit, gating.limit)
+        opened = torch.sigmoid(gate * (gating.slope + gating.cubic * gate.square()))
+        return ((opened * gate if gating.times_gate else opened) * (up + gating.shift)).to(up_TD.dtype)
+
+    def sigmoid(self, x_TD: Tensor) -> Tensor:
+        # On a CPU, torch rounds a tensor's last few numbers in another way.
+        return self.gated(x_TD, torch.ones_like(x_TD), SIGMOID) if self.exact else x_TD.sigmoid()
+
+    def log_sigmoid(self, x_TD: Tensor) -> Tensor:
+        return F.pad(x_TD[..., None], (0, 1)).log_softmax(-1)[..., 0] if self.exact else F.logsigmoid(x_TD)
+
+    def soft_cap(self, logits_TV: Tensor, cap: float) -> Tensor:
+        wide = logits_TV.float()
+        return self.sigmoid(wide * (2 / cap)) * (2 * cap) - cap if self.exact else (wide / cap).tanh() * cap
+
+    def convolve(self, x_SC: Tensor, taps_TW: Tensor, weight_CW: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+        """Each channel by itself. A token's taps are the rows of `x` that it reads, the oldest first."""
+        y = 0 if bias is None else bias.float()
+        for taps, weight in zip(taps_TW.T, weight_CW.float().T, strict=True):
+            y = y + x_SC.index_select(0, taps) * weight
+        assert isinstance(y, Tensor)
+        return (F.silu(y) if silu else y).to(x_SC.dtype)
+
+    def gated_delta(self, inputs: DeltaInputs, runs: Runs, states_N: Tensor) -> tuple[Tensor, Tensor]:
+        """The gated delta rule over each run, from its state [heads, key width, width]. Also gives the last states."""
+        q, k, v, log_decay, beta = self.unit_delta_inputs(inputs)
+        q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1)[..., None] for x in (q, k))
+        outputs, last = [], []
+        for (start, stop), state in zip(pairwise(runs.bounds), states_N, strict=True):
+            for at in range(start, stop):
+                state = state * log_decay[at, :, None, None].exp()
+                state = state + k[at] * (beta[at, :, None] * (v[at] - (state * k[at]).sum(1)))[:, None]
+                outputs.append((state * q[at]).sum(1))
+            last.append(state)
+        return torch.stack(outputs).to(v.dtype), torch.stack(last)
+
+    def delta_in_cache(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots_N: Tensor) -> Tensor:
+        """The same, for states that lie in slots of a cache. They move on where they are."""
+        out, last = self.gated_delta(inputs, runs, states.index_select(0, slots_N))
+        states.index_copy_(0, slots_N, last)
+        return out
+
+    def unit_delta_inputs(self, inputs: DeltaInputs) -> DeltaInputs:
+        """Keys of length 1, and queries of that over the root of their width, both in float32."""
+        q, k, width = inputs.q.float(), inputs.k.float(), inputs.k.shape[-1]
+        q, k = (
+            self.rms_norm(x, x.new_full((width,), to), 1e-6 / width) for x, to in ((q, 1 / width), (k, width**-0.5))
+        )
+        return inputs._replace(q=q, k=k)
+
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
         """Attention among the tokens of a packed prefix tree, for training. Its held tokens' keys come first."""
         mask = upload(tree.visible(slice(tree.held, len(tree.ends)), slice(0, len(tree.ends)), window), device)
-        return lambda q_THK, k_SGK, v_SGK: masked_attention(q_THK, k_SGK, v_SGK, mask, scale)
+        return lambda q, k, v, sinks=None: masked_attention(q, k, v, mask, scale, sinks)
 
     def paged_attention(self, spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
         """Attention of new tokens over the cache, which already holds their own keys and values."""
@@ -95,15 +160,16 @@ class Ops:
             rows = slice(span.start, span.start + span.length)
             plans.append((rows, upload(slots, device), upload(mask, device)))
 
-        def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
-            return torch.cat(
-                [masked_attention(q_THK[rows], k_SGK[slots], v_SGK[slots], mask, scale) for rows, slots, mask in plans]
-            )
+        return lambda q, k, v, sinks=None: torch.cat(
+            [masked_attention(q[rows], k[slots], v[slots], mask, scale, sinks) for rows, slots, mask in plans]
+        )
 
-        return attend
-
-    def decoding_attention(self, state: Decoding, windows: Sequence[int | None], scale: float) -> AttendInCache:
+    def decoding_attention(self, state: Decoding, windows: Sequence[int | None], scale: float) -> AttendInLayer:
         """`rope_into_cache` and `paged_attention`, which are its plain twin, with no plan from the host."""
+        raise NotImplementedError
+
+    def decoding_recurrence(self, states: DecodingStates) -> Recurrence:
+        """The same for recurrent layers, whose plain twin is `CachedRecurrence`."""
         raise NotImplementedError
 
     def draw(self, logits_TV: Tensor, scale_T: Tensor, how_T: Tensor, randomness_T2: Tensor) -> tuple[Tensor, Tensor]:
@@ -148,10 +214,38 @@ def group_sizes(ends: Tensor) -> list[int]:
 
 
 def masked_attention(
-    q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, mask_TS: Tensor, scale: float, *, flash: bool = False
+    q_THK: Tensor,
+    k_SGK: Tensor,
+    v_SGK: Tensor,
+    mask_TS: Tensor | None,
+    scale: float,
+    sinks_H: Tensor | None = None,
+    *,
+    flash: bool = False,
 ) -> Tensor:
-    """On a card only torch's `flash` kernel takes grouped heads. Without it, torch would keep every head's scores."""
+    """With no mask, the queries are those of the last keys, and each sees up to its own.
+
+    On a card only torch's `flash` kernel takes grouped heads. Without it, torch would keep every head's scores.
+    """
+    width = q_THK.shape[-1]
+    if sinks_H is not None:  # One more key, which scores the sink through an axis of its own. Kernels want eights.
+        own_axis = F.pad((sinks_H / scale).to(q_THK.dtype)[:, None], (7, 0))
+        q_THK = torch.cat([q_THK, own_axis.expand(len(q_THK), -1, -1)], -1)
+        k_SGK, v_SGK = (F.pad(x, (0, 8, 0, 0, 1, 0)) for x in (k_SGK, v_SGK))
+        k_SGK[0, :, -1].fill_(1)
+        mask_TS = None if mask_TS is None else F.pad(mask_TS, (1, 0), value=True)
+    if mask_TS is None:
+        from torch.nn.attention.bias import causal_lower_right  # It imports torch's compiler, which takes seconds.
+
+        mask_TS = causal = causal_lower_right(0, 0)  # Given its real sizes, it would allocate a tensor of them.
+        causal.seq_len_q, causal.seq_len_kv = len(q_THK), len(k_SGK)
     if is_card(q_THK.device) and not flash:
         k_SGK, v_SGK = (x.repeat_interleave(q_THK.shape[1] // x.shape[1], 1) for x in (k_SGK, v_SGK))
     q, k, v = (x.transpose(0, 1)[None] for x in (q_THK, k_SGK, v_SGK))
-    return F.scaled_dot_product_attention(q, k, v, mask_TS, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    out = F.scaled_dot_product_attention(q, k, v, mask_TS, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    return out if sinks_H is None else out[..., :width]
+
+
+def sink_gradient(sinks_H: Tensor, log_sums_TH: Tensor, deltas_TH: Tensor) -> Tensor:
+    """`deltas` are each row's `out . d_out`, and the log-sum-exps include the sink."""
+    return -((sinks_H - log_sums_TH).exp() * deltas_TH).sum(0)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 OPERATORS = {
     "norm": ("rms_norm",),
     "activation": ("swiglu",),
+    "gate": ("gated",),
     "rope": ("rope", "waves"),
     "linear": ("linear", "matrix", "for_sampling"),
     "experts": ("grouped_linear",),
@@ -31,14 +32,21 @@ OPERATORS = {
     "prefill": ("paged_attention",),
     "decode": ("decoding_attention",),
     "tree_attention": ("tree_attention",),
+    "convolution": ("convolve",),
+    "delta": ("gated_delta", "delta_in_cache"),
+    "decode_states": ("decoding_recurrence",),
     "draw": ("draw",),
     "logprobs": ("score", "head_logprobs"),
 }
 """The methods of `Ops` that make up each operator."""
 
+IN_GRAPHS = ("decode", "decode_states")
+"""Only a card has these."""
+
 Candidates = dict[str, list[Ops]]
 """For each operator, its implementations from the quickest on. The plain one follows them."""
 
+_IN_TORCH = ("prefill", "tree_attention", "delta")
 _verdicts: dict[tuple[object, ...], str | None] = {}
 
 
@@ -58,7 +66,7 @@ class Resolved(Ops):
             for method in OPERATORS[operator]:
                 setattr(self, method, getattr(choice.ops, method))
         # The plain product of experts reads their sizes back to the host. The other plain operators never wait.
-        self.graphs = "decode" in choices and all(choices[o].ops.graphs for o in {"decode", "experts"} & {*choices})
+        self.graphs = "decode" in choices and all(choices[o].ops.graphs for o in {*IN_GRAPHS, "experts"} & {*choices})
 
 
 def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Sizes, *, exact: bool = False) -> Resolved:
@@ -75,12 +83,12 @@ def candidates_for(
     device: torch.device, card: Card | None, dtype: torch.dtype, sizes: Sizes, exact: bool
 ) -> tuple[Candidates, str | None]:
     """Also returns why the device's own kernels are missing altogether, if they are."""
-    operators = [name for name in OPERATORS if name != "experts" or sizes.experts]
+    operators = [name for name in OPERATORS if sizes.needs(name)]
     if card:
         return _for_card(operators, card, dtype, sizes, exact)
-    operators.remove("decode")
+    operators = [name for name in operators if name not in IN_GRAPHS]
     if device.type != "cpu":
-        sdpa = {name: [SdpaOps()] for name in ("prefill", "tree_attention")}
+        sdpa = {name: [SdpaOps()] for name in _IN_TORCH}
         return {name: [*sdpa.get(name, [])] for name in operators}, "it needs a CPU or CUDA" if exact else None
     ranked: list[Ops] = [] if exact else [CpuOps()]
     lack = 'on a CPU it needs dtype = "float32"' if exact and dtype != torch.float32 else None
@@ -95,8 +103,8 @@ def candidates_for(
 def _for_card(
     operators: Sequence[str], card: Card, dtype: torch.dtype, sizes: Sizes, exact: bool
 ) -> tuple[Candidates, str | None]:
-    flash = dtype.itemsize == 2 and not card.before_ampere and sizes.head_width <= 256
-    fallbacks = {name: [] if exact else [SdpaOps(flash=flash)] for name in ("prefill", "tree_attention")}
+    flash = dtype.itemsize == 2 and not card.before_ampere and sizes.widest_head <= 256 and not sizes.sinks
+    fallbacks = {name: [] if exact else [SdpaOps(flash=flash)] for name in _IN_TORCH}
     try:
         from treadle.ops.gpu.fused import FusedOps
     except ImportError as error:
@@ -108,11 +116,22 @@ def _for_card(
     if flash:
         candidates["tree_attention"].insert(0, FusedOps(card, flash=True))
     elif card.before_ampere:
-        fits = sizes.head_width * dtype.itemsize <= 512  # Wider, even the smallest tiles overflow shared memory.
+        fits = sizes.widest_head * dtype.itemsize <= 512  # Wider, even the smallest tiles overflow shared memory.
         candidates["tree_attention"] = [*fallbacks["tree_attention"], *[fused] * fits]
+    if sizes.delta and dtype.itemsize == 2 and not card.before_ampere:
+        candidates["delta"][:0] = _fla(card)
     if sizes.experts and card.arch == "sm_90" and dtype == torch.bfloat16:
         candidates["experts"].insert(0, FusedOps(card, grouped_mm=True))
     return candidates, None
+
+
+def _fla(card: Card) -> list[Ops]:
+    try:
+        from treadle.ops.gpu.fla import FlaOps
+    except ImportError as error:
+        log.warning("Gated delta layers will train more slowly: %s. Install treadle[fla].", error)
+        return []
+    return [FlaOps(card)]
 
 
 def resolve(
@@ -162,7 +181,7 @@ def describe(ops: Ops) -> dict[str, str]:
     """The implementation of each operator, by name."""
     if isinstance(ops, Resolved):
         return {operator: choice.ops.name for operator, choice in ops.choices.items()}
-    return {operator: ops.name for operator in OPERATORS if operator != "decode" or ops.graphs}
+    return {operator: ops.name for operator in OPERATORS if operator not in IN_GRAPHS or ops.graphs}
 
 
 def kernel_report(ops: Ops) -> dict[str, Any]:

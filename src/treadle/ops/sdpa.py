@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from treadle.ops.delta import ChunkedDelta
 from treadle.ops.layouts import Attend, Span, Tree
-from treadle.ops.reference import Ops, masked_attention
+from treadle.ops.reference import masked_attention
 from treadle.runtime.device import upload
 
 LONG_BRANCH = 4096
@@ -19,7 +21,7 @@ WINDOW_QUERIES = 1024
 GATHERED_SLOTS = 2**16
 
 
-class SdpaOps(Ops):
+class SdpaOps(ChunkedDelta):
     name = "sdpa"
 
     def __init__(self, *, flash: bool = False) -> None:
@@ -49,7 +51,9 @@ def decode_and_fill(
     attend_singles, attend_rest = decode(decoding), fill(filling)
     rows = np.concatenate([span.start + np.arange(span.length) for span in decoding + filling])
     singles, order = upload(rows[: len(decoding)], device), upload(rows.argsort(), device)
-    return lambda q, k, v: torch.cat([attend_singles(q[singles], k, v), attend_rest(q, k, v)])[order]
+    return lambda q, k, v, sinks=None: torch.cat(
+        [attend_singles(q[singles], k, v, sinks), attend_rest(q, k, v, sinks)]
+    )[order]
 
 
 def span_attention(
@@ -60,11 +64,11 @@ def span_attention(
     calls = [_Call(piece, window, scale, device, flash) for piece in pieces]
     bounds = sorted({at for piece in pieces for at in (piece.start, piece.start + piece.length)})
 
-    def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
+    def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, sinks: Tensor | None = None) -> Tensor:
         # Split once: the gradient of each slice would be a tensor of the whole size.
         parts = q_THK.split(np.diff([0, *bounds, len(q_THK)]).tolist())[1:]
         queries = dict(zip(bounds, parts, strict=True))
-        outputs = [call(queries[piece.start], k_SGK, v_SGK) for piece, call in zip(pieces, calls, strict=True)]
+        outputs = [call(queries[piece.start], k_SGK, v_SGK, sinks) for piece, call in zip(pieces, calls, strict=True)]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     return attend
@@ -89,23 +93,19 @@ class _Call:
         # Many short branches of one long prefix must not each keep a copy of its keys.
         self._recomputes = self._window is not None or len(span.slots) > 2 * span.length
 
-    def __call__(self, q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
+    def __call__(self, *inputs: Any) -> Tensor:
         if self._recomputes and torch.is_grad_enabled():
-            return checkpoint(self._attend, q_THK, k_SGK, v_SGK, use_reentrant=False, preserve_rng_state=False)
-        return self._attend(q_THK, k_SGK, v_SGK)
+            return checkpoint(self._attend, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return self._attend(*inputs)
 
-    def _attend(self, q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
+    def _attend(self, q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, sinks: Tensor | None) -> Tensor:
         queries, keys = len(q_THK), len(self._slots)
         k, v = k_SGK.index_select(0, self._slots), v_SGK.index_select(0, self._slots)
         if self._window is None:
-            from torch.nn.attention.bias import causal_lower_right  # It imports torch's compiler, which takes seconds.
-
-            causal = causal_lower_right(0, 0)  # Given its real sizes, it would allocate a tensor of them.
-            causal.seq_len_q, causal.seq_len_kv = queries, keys
-            return masked_attention(q_THK, k, v, causal, self._scale, flash=self._flash)
+            return masked_attention(q_THK, k, v, None, self._scale, sinks, flash=self._flash)
         places = torch.arange(keys, device=q_THK.device)
         age = places[keys - queries :, None] - places
-        return masked_attention(q_THK, k, v, (age >= 0) & (age < self._window), self._scale)
+        return masked_attention(q_THK, k, v, (age >= 0) & (age < self._window), self._scale, sinks)
 
 
 def _gathered_attention(spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
@@ -114,15 +114,24 @@ def _gathered_attention(spans: Sequence[Span], window: int | None, scale: float,
     rows = max(1, GATHERED_SLOTS // slots.shape[1])
     batches = list(zip(upload(slots, device).split(rows), upload(real, device).split(rows), strict=True))
 
-    def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
-        outputs = []
-        for q, (own, seen) in zip(q_THK.split(rows), batches, strict=True):
-            k, v = k_SGK[own].transpose(1, 2), v_SGK[own].transpose(1, 2)
-            grouped = q.unflatten(1, (k.shape[1], -1))
-            outputs.append(F.scaled_dot_product_attention(grouped, k, v, seen[:, None, None], scale=scale))
-        return torch.cat(outputs).flatten(1, 2)
+    def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, sinks: Tensor | None = None) -> Tensor:
+        pairs = zip(q_THK.split(rows), batches, strict=True)
+        return torch.cat([padded_attention(q, k_SGK[own], v_SGK[own], seen, scale, sinks) for q, (own, seen) in pairs])
 
     return attend
+
+
+def padded_attention(
+    q_THK: Tensor, k_TSGK: Tensor, v_TSGK: Tensor, seen_TS: Tensor, scale: float, sinks_H: Tensor | None
+) -> Tensor:
+    """Each query over a context of its own."""
+    k, v, mask = k_TSGK.transpose(1, 2), v_TSGK.transpose(1, 2), seen_TS[:, None, None]
+    grouped = q_THK.unflatten(1, (k.shape[1], -1))
+    if sinks_H is not None:
+        k, v, rows = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1)), (*grouped.shape[:3], -1)
+        hidden, sinks = torch.where(mask, 0, -torch.inf), sinks_H.view(k.shape[1], -1, 1)
+        mask = torch.cat([hidden.expand(rows), sinks.expand(rows)], -1).to(q_THK.dtype)
+    return F.scaled_dot_product_attention(grouped, k, v, mask, scale=scale).flatten(1, 2)
 
 
 def padded_contexts(spans: Sequence[Span], window: int | None) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """Tries a fast operator against the plain one on a few tokens, at a model's own sizes and in each of its variants."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from treadle.ops.drawing import GREEDY, SAMPLE, place_randomness
-from treadle.ops.layouts import Decoding, LowRank, Rotation, Span, Tree
+from treadle.ops.gating import Gating
+from treadle.ops.layouts import Decoding, DecodingStates, DeltaInputs, LowRank, Recurrence, Rotation, Runs, Span, Tree
+from treadle.ops.recurrence import CachedRecurrence
 from treadle.ops.reference import Ops
 from treadle.ops.sdpa import LONG_BRANCH
 
@@ -30,9 +32,31 @@ class Sizes:
     padding: int = 0
     """Columns of the logits past the vocabulary."""
     qk_norms: tuple[int, ...] = ()
+    """The widths of the norms inside a layer."""
+    wide_norms: bool = False
+    """Whether some norms' weights are float32 in any model."""
+    wide_logits: bool = False
     experts: int = 0
     expert_width: int = 0
+    shared_width: int = 0
     windows: tuple[int | None, ...] = (None,)
+    other_heads: tuple[tuple[int, int], ...] = ()
+    """The key-value heads and head width of layers that differ."""
+    sinks: bool = False
+    gatings: tuple[tuple[Gating, int], ...] = ()
+    """Each with its width."""
+    channels: int = 0
+    taps: int = 0
+    delta: tuple[int, ...] = ()
+    """Key heads, heads, key width and width."""
+
+    @property
+    def widest_head(self) -> int:
+        return max([self.head_width, *(width for _, width in self.other_heads)])
+
+    def needs(self, operator: str) -> bool:
+        optional = {"experts": self.experts, "gate": self.gatings, "delta": self.delta}
+        return bool(optional.get(operator, self.taps if operator in ("convolution", "decode_states") else True))
 
 
 @dataclass(frozen=True)
@@ -50,7 +74,7 @@ def disagreement(fast: Ops, operator: str, sizes: Sizes, device: torch.device, d
     def random(shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    for case in CASES[operator](sizes, device):
+    for case in cases(operator, sizes, device):
         inputs, results, upstream = [random(shape) for shape in case.shapes], [], None
         for ops, precision in ((fast, dtype), (Ops(), torch.float32)):
             leaves = [x.to(precision, copy=True).requires_grad_(case.trains) for x in inputs]
@@ -65,14 +89,28 @@ def disagreement(fast: Ops, operator: str, sizes: Sizes, device: torch.device, d
     return None
 
 
+def cases(operator: str, sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    yield from CASES[operator](sizes, device)
+    if operator in ("rope", "cache_write", "prefill", "decode", "tree_attention"):
+        for kv_heads, width in sizes.other_heads:
+            yield from CASES[operator](replace(sizes, kv_heads=kv_heads, head_width=width), device)
+
+
 def _norm(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     for width in (sizes.width, *sizes.qk_norms):
         yield Case(lambda ops, x, weight: ops.rms_norm(x, weight, 1e-5), [(TOKENS, width), (width,)])
+        if sizes.wide_norms:
+            yield Case(lambda ops, x, weight: ops.rms_norm(x, weight.float(), 1e-5), [(TOKENS, width), (width,)])
 
 
 def _activation(sizes: Sizes, device: torch.device) -> Iterator[Case]:
-    for width in {sizes.mlp_width, sizes.expert_width} - {0}:
+    for width in {sizes.mlp_width, sizes.expert_width, sizes.shared_width} - {0}:
         yield Case(lambda ops, x: ops.swiglu(x), [(3, 2 * width)])
+
+
+def _gate(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    for gating, width in sizes.gatings:  # Large enough to meet a limit.
+        yield Case(lambda ops, x, how=gating: ops.gated(*(4 * x).chunk(2, -1), how), [(3, 2 * width)])
 
 
 def _rope(sizes: Sizes, device: torch.device) -> Iterator[Case]:
@@ -115,9 +153,11 @@ def _cache_write(sizes: Sizes, device: torch.device) -> Iterator[Case]:
 
 
 def _prefill(sizes: Sizes, device: torch.device) -> Iterator[Case]:
-    def attend(spans: list[Span], window: int | None, ops: Ops, q: Tensor, cache: Tensor) -> Tensor:
+    def attend(spans: list[Span], window: int | None, ops: Ops, q: Tensor, cache: Tensor, *sinks: Tensor) -> Tensor:
         rows = sum(span.length for span in spans)
-        return ops.paged_attention(spans, window, sizes.head_width**-0.5, device)(q[:rows], *cache)
+        return ops.paged_attention(spans, window, sizes.head_width**-0.5, device)(
+            q[:rows], cache[0], cache[1], *_wide(sinks)
+        )
 
     slots = _shuffled(SLOTS)
     batches = (
@@ -127,14 +167,16 @@ def _prefill(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     )
     for window in _windows(sizes):
         for spans in batches:
-            yield Case(partial(attend, spans, window), [_qkv(sizes)[0], _cache(sizes)], trains=False)
+            yield Case(partial(attend, spans, window), [_qkv(sizes)[0], _cache(sizes), *_sinks(sizes)], trains=False)
 
 
 def _decode(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     """One sequence and one idle row, as a graph has them: the kernels find the cache by its distance alone."""
     pages, scale = _shuffled(SLOTS // PAGE), sizes.head_width**-0.5
 
-    def attend(at: int, window: int | None, ops: Ops, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
+    def attend(
+        at: int, window: int | None, ops: Ops, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, *sinks: Tensor
+    ) -> Tensor:
         own, (cos, sin) = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()[: at + 1], _rotation(q)
         if ops.graphs:
             anchor = q.new_empty(1)
@@ -147,39 +189,91 @@ def _decode(sizes: Sizes, device: torch.device) -> Iterator[Case]:
                 anchor=anchor,
                 shifts=torch.tensor([[(x.data_ptr() - anchor.data_ptr()) // x.itemsize for x in cache]], device=device),
             )
-            out = ops.decoding_attention(state, [window], scale)(0, q[:2], k[:2], v[:2], (cos[:2], sin[:2]))[1:]
+            out = ops.decoding_attention(state, [window], scale)(
+                0, q[:2], k[:2], v[:2], (cos[:2], sin[:2]), *_wide(sinks)
+            )[1:]
         else:
             q, k, v, cos, sin = (x[1:2] for x in (q, k, v, cos, sin))
             q = ops.rope_into_cache(q, k, v, (cos, sin), cache, torch.from_numpy(own[at:]).to(device))
-            out = ops.paged_attention([Span(0, 1, own)], window, scale, device)(q, *cache)
+            out = ops.paged_attention([Span(0, 1, own)], window, scale, device)(q, cache[0], cache[1], *_wide(sinks))
         # Scaled, so that the cache hides no fault in `out`.
         return torch.cat([out.flatten(), cache[:, own[at]].flatten() / 8, cache.flatten() / SLOTS])
 
     for window in _windows(sizes):
         for at in (70, SLOTS - 3):
-            yield Case(partial(attend, at, window), [*_qkv(sizes), _cache(sizes)], trains=False)
+            yield Case(partial(attend, at, window), [*_qkv(sizes), _cache(sizes), *_sinks(sizes)], trains=False)
 
 
 def _tree_attention(sizes: Sizes, device: torch.device) -> Iterator[Case]:
-    def attend(tree: Tree, window: int | None, ops: Ops, *qkv: Tensor) -> Tensor:
-        return ops.tree_attention(tree, window, sizes.head_width**-0.5, device)(*qkv)
+    def attend(tree: Tree, window: int | None, ops: Ops, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
+        return ops.tree_attention(tree, window, sizes.head_width**-0.5, device)(q, k, v, *_wide(sinks))
 
     fork, branch = HELD + FORK, (TOKENS - FORK) // 2
     positions = np.array([*range(fork + branch), *range(fork, fork + branch)])
     tree = Tree(positions, np.repeat([len(positions), fork + branch, len(positions)], [fork, branch, branch]), HELD)
     for window in _windows(sizes):
-        yield Case(partial(attend, tree, window and min(window, FORK)), _qkv(sizes, HELD))
+        yield Case(partial(attend, tree, window and min(window, FORK)), [*_qkv(sizes, HELD), *_sinks(sizes)])
     if device.type == "cuda":  # A card has another way for long rows. Two heads keep the plain scores small.
         length, width = HELD + LONG_BRANCH, sizes.head_width
         row = Tree(np.arange(length), np.full(length, length), HELD)
         yield Case(partial(attend, row, None), [(LONG_BRANCH, 2, width), (length, 1, width), (length, 1, width)])
 
 
+def _convolution(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    taps = torch.arange(TOKENS * sizes.taps, device=device).view(TOKENS, -1) * 5 % SLOTS % (TOKENS + 2)
+    shapes: list[tuple[int, ...]] = [(TOKENS + 2, sizes.channels), (sizes.channels, sizes.taps)]
+    yield Case(lambda ops, x, weight: ops.convolve(x, taps, weight, None, bool(sizes.delta)), shapes)
+    yield Case(lambda ops, x, weight, bias: ops.convolve(x, taps, weight, bias, False), [*shapes, (sizes.channels,)])
+
+
+def _delta(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    def scan(ops: Ops, states: Tensor, *inputs: Tensor) -> Tensor:
+        out, last = ops.gated_delta(_delta_inputs(*inputs), Runs.of([1, 4], device), states.float() / 8)
+        return torch.cat([out.flatten(), last.flatten() / 64])
+
+    def in_cache(ops: Ops, states: Tensor, *inputs: Tensor) -> Tensor:
+        states, slots = states.float() / 8, torch.tensor([1, 0], device=device)
+        out = ops.delta_in_cache(_delta_inputs(*inputs), Runs.of([4, 1], device), states, slots)
+        return torch.cat([out.flatten(), states.flatten() / 64])
+
+    yield from (Case(scan, _delta_shapes(sizes, 5)), Case(in_cache, _delta_shapes(sizes, 5), trains=False))
+
+
+def _decode_states(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    def step(ops: Ops, x: Tensor, windows: Tensor, *delta: Tensor) -> Tensor:
+        kept, rows = [each.float() / 8 for each in (windows, *delta[:1])], slice(0 if ops.graphs else 1, 2)
+        recurrence: Recurrence = CachedRecurrence(ops, [1], [0], sizes.taps, device, {0: kept})
+        if ops.graphs:  # With an idle row, whose state must stay.
+            anchor = kept[0].new_empty(1)
+            shifts = torch.tensor([[(each.data_ptr() - anchor.data_ptr()) // 4 for each in kept]], device=device)
+            slots, writes = torch.tensor([1, 0], device=device), torch.tensor([False, True], device=device)
+            recurrence = ops.decoding_recurrence(
+                DecodingStates(slots=slots, writes=writes, taps=sizes.taps, anchor=anchor, shifts=shifts)
+            )
+        joined, taps = recurrence.window(0, x[rows])
+        out = [recurrence.delta(0, _delta_inputs(*(each[rows] for each in delta[1:])))[-1] * 64] if delta else []
+        return torch.cat([each.flatten() for each in (joined[taps[-1]], *out, *kept)])
+
+    delta = _delta_shapes(sizes, 2) if sizes.delta else []
+    yield Case(step, [(2, sizes.channels), (2, sizes.taps - 1, sizes.channels), *delta], trains=False)
+
+
+def _delta_shapes(sizes: Sizes, tokens: int) -> list[tuple[int, ...]]:
+    key_heads, heads, depth, width = sizes.delta
+    keys, gates = (tokens, key_heads, depth), (tokens, heads)
+    return [(2, heads, depth, width), keys, keys, (tokens, heads, width), gates, gates]
+
+
+def _delta_inputs(*inputs: Tensor) -> DeltaInputs:
+    q, k, v, decay, beta = inputs
+    return DeltaInputs(q, k, v, -decay.float().square() / 4, beta.float().sigmoid())
+
+
 def _draw(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def draw(ops: Ops, logits: Tensor) -> Tensor:
         randomness = place_randomness(np.random.RandomState(0).rand(3, 2), device)
         how, scale = torch.tensor([SAMPLE, GREEDY, SAMPLE], device=device), torch.arange(1.0, 4, device=device)
-        return ops.draw(logits[:, : sizes.vocab], scale, how, randomness)[1]
+        return ops.draw((logits.float() if sizes.wide_logits else logits)[:, : sizes.vocab], scale, how, randomness)[1]
 
     yield Case(draw, [(3, sizes.vocab + sizes.padding)], trains=False)
 
@@ -188,7 +282,7 @@ def _logprobs(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     targets, scale = torch.arange(3, device=device) * (sizes.vocab - 1) // 2, torch.arange(1.0, 4, device=device)
 
     def score(ops: Ops, logits: Tensor) -> Tensor:
-        return torch.stack(ops.score(logits, targets, scale, sizes.vocab))
+        return torch.stack(ops.score(logits.float() if sizes.wide_logits else logits, targets, scale, sizes.vocab))
 
     def frozen_head(ops: Ops, hidden: Tensor) -> Tensor:
         head = torch.arange((sizes.vocab + sizes.padding) * 8.0, device=device).sin().view(-1, 8).mul(16).round() / 32
@@ -214,6 +308,15 @@ def _cache(sizes: Sizes) -> tuple[int, ...]:
     return 2, SLOTS, sizes.kv_heads, sizes.head_width
 
 
+def _sinks(sizes: Sizes) -> list[tuple[int, ...]]:
+    return [(sizes.heads,)] * sizes.sinks
+
+
+def _wide(sinks: tuple[Tensor, ...]) -> list[Tensor]:
+    """High enough to matter beside hundreds of keys."""
+    return [each.float() + 3 for each in sinks]
+
+
 def _windows(sizes: Sizes) -> set[int | None]:
     return {window and min(window, SHORT_WINDOW) for window in sizes.windows}
 
@@ -227,6 +330,7 @@ def _rotation(x_THK: Tensor) -> Rotation:
 CASES: dict[str, Callable[[Sizes, torch.device], Iterator[Case]]] = {
     "norm": _norm,
     "activation": _activation,
+    "gate": _gate,
     "rope": _rope,
     "linear": _linear,
     "experts": _experts,
@@ -234,6 +338,9 @@ CASES: dict[str, Callable[[Sizes, torch.device], Iterator[Case]]] = {
     "prefill": _prefill,
     "decode": _decode,
     "tree_attention": _tree_attention,
+    "convolution": _convolution,
+    "delta": _delta,
+    "decode_states": _decode_states,
     "draw": _draw,
     "logprobs": _logprobs,
 }

@@ -7,6 +7,7 @@ from typing import Any
 from treadle.chat import Chat
 from treadle.config.run import Config
 from treadle.engine.cache.pages import PAGE_TOKENS
+from treadle.learner.activations import FLOAT32
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import MemoryPlan, make_plan, trains_in_place
 from treadle.planning.summary import gib, refusal
@@ -56,6 +57,10 @@ def planned_setup(setup: Setup, plan: MemoryPlan) -> Setup:
         dtype = choose_dtype(config.dtype if engine.dtype == "auto" else engine.dtype, plan.place.card)
         size = (process.cache_tokens + PAGE_TOKENS / 2) * plan.job.shape.keys_and_values * dtype.itemsize
         engine = engine.model_copy(update={"cache_mb": size / 2**20})
+    if process.state_slots and not engine.state_mb:
+        engine = engine.model_copy(
+            update={"state_mb": (process.state_slots + 0.5) * plan.job.shape.state * FLOAT32 / 2**20}
+        )
     return replace(setup, engine=engine, pass_limits=process.limits)
 
 

@@ -6,10 +6,11 @@ from functools import partial
 import torch
 
 from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
-from treadle.engine.cache.store import GROWTH
+from treadle.engine.cache.states import GROWTH
 from treadle.engine.config import prefill_chunk
 from treadle.learner.activations import FLOAT32, PassCost, PassLimits, largest, pass_cost
 from treadle.learner.stems import room_after
+from treadle.model.families.architecture import Architecture
 from treadle.planning.job import Job, Place
 from treadle.remote.vllm.config import SHARED_GPU, flag_name
 from treadle.run.assembly import make_algorithm
@@ -30,6 +31,7 @@ class Process:
     gradients: float = 0
     activations: float = 0
     cache: float = 0
+    states: float = 0
     sampling: float = 0
     """A sampler's own activations and logits."""
     vllm: float = 0
@@ -37,10 +39,12 @@ class Process:
     takes_turns: bool = False
     limits: PassLimits | None = None
     cache_tokens: int = 0
+    state_slots: int = 0
 
     @property
     def parts(self) -> dict[str, float]:
         passing = {"gradients": self.gradients, "training pass": self.activations, "KV cache": self.cache}
+        passing["recurrent states"] = self.states
         return {
             name: size
             for name, size in (self.lasting | passing | {"sampling step": self.sampling, "vLLM": self.vllm}).items()
@@ -49,7 +53,7 @@ class Process:
 
     @property
     def peak(self) -> float:
-        phases = self.gradients + self.activations, self.cache + self.sampling + self.vllm
+        phases = self.gradients + self.activations, self.cache + self.states + self.sampling + self.vllm
         return sum(self.lasting.values()) + (max(phases) if self.takes_turns else sum(phases))
 
 
@@ -133,6 +137,7 @@ class _Sizes:
         """One of `ranks` learners or of `replicas` samplers, or with one of each, both, in a `share` of the place."""
         config, both = self.config, bool(ranks and replicas)
         lasting = (self._learner_weights(ranks) if ranks else {}) | (self._sampler_weights(both) if replicas else {})
+        lasting["vision tower"] = self.shape.tower * self.size
         lasting |= {} if config.cluster else {"teacher's weights": self.teacher}
         gradients = ranks and FLOAT32 * (self.shape.adapter or self.shape.parameters / ranks)
         vllm, room, taken = self._vllm() if ranks else 0, self.place.room * share, sum(lasting.values())
@@ -221,7 +226,18 @@ class _Sizes:
         prefill = min(prefill_chunk(engine, is_card(self.device)), max(groups * job.prompt, evaluated * job.eval_row))
         logit = 2 * self.engine_size if is_card(self.device) and self.shape.native else LOGIT_COPIES * FLOAT32
         sampling = prefill * (cost.working + cost.stream) + max(running, evaluated) * arch.vocab * logit
-        growing = 1 + 1 / arch.layers  # A layer's cache is copied when it grows.
+        growing = 1 + 1 / (
+            len(arch.kind_of) if isinstance(arch, Architecture) else arch.layers
+        )  # A layer's cache is copied when it grows.
+        # Each sequence has a state, each prompt a snapshot, and each episode one between its turns.
+        slots = max(running * (1 + bool(config.environment.kind)) + groups, evaluated) + 1 if self.shape.state else 0
+        slot = self.shape.state * FLOAT32
+        if slots and engine.state_mb:
+            slots = min(int(engine.state_mb * 2**20 // slot), 2 * engine.max_sequences + 1)
+        elif slots:  # Where they do not all fit, states and keys give way alike.
+            slots = max(1, int(slots * min(1, (room - sampling) / growing / (slots * slot + wanted * token))))
+        states = slots * slot * growing
+        process, room = replace(process, states=states, state_slots=slots), room - states
         if engine.cache_mb:
             tokens = int(engine.cache_mb * 2**20 / token) // PAGE_TOKENS * PAGE_TOKENS
             used = min(tokens, GROWTH * wanted)

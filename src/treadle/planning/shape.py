@@ -1,5 +1,7 @@
 """A model's sizes, read from its config alone."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +11,14 @@ from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.model.config import LoraConfig
 from treadle.model.families.architecture import Architecture
+from treadle.model.families.options import load_config
 from treadle.model.hf.decoder import Traits
-from treadle.model.hf.linears import Linear, choose_linears, find_linears
+from treadle.model.hf.linears import Linear, find_linears
+from treadle.model.hf.pretrained import tower_class
+from treadle.model.layers.parts import KvState, RecurrentState
 from treadle.model.loading import empty_decoder, why_transformers
 from treadle.model.lora import Adapter
+from treadle.model.targets import choose_targets
 from treadle.runtime.hub import model_folder
 
 
@@ -25,6 +31,10 @@ class Shape:
     keys_and_values: int
     """What one token adds to the cache."""
     arch: Architecture | Traits
+    state: int = 0
+    """What one sequence's recurrent layers keep, in float32."""
+    tower: int = 0
+    """The parameters that the decoder loads besides when an image comes."""
 
     @property
     def native(self) -> bool:
@@ -40,9 +50,17 @@ def read_shape(chat: Chat, lora: LoraConfig) -> Shape:
     return Shape(
         parameters=sum(weight.numel() for weight in decoder.parameters()),
         adapter=sum(factor.numel() for factor in Adapter.fresh(decoder, lora, 0).parameters()) if lora.rank else 0,
-        keys_and_values=sum(2 * state.heads * state.width for state in decoder.states),
+        keys_and_values=sum(2 * state.heads * state.width for state in decoder.states if isinstance(state, KvState)),
+        state=sum(math.prod(shape) for s in decoder.states if isinstance(s, RecurrentState) for shape in s.shapes),
+        tower=_tower_parameters(chat) if arch.has_tower else 0,
         arch=arch,
     )
+
+
+@functools.lru_cache(4)
+def _tower_parameters(chat: Chat) -> int:
+    with torch.device("meta"):
+        return sum(weight.numel() for weight in tower_class(chat)(load_config(model_folder(chat.model))).parameters())
 
 
 def _wrapped_shape(chat: Chat, lora: LoraConfig) -> Shape:
@@ -60,7 +78,7 @@ def _wrapped_shape(chat: Chat, lora: LoraConfig) -> Shape:
     text, head = config.get_text_config(), model.get_output_embeddings()
     linears = {linear.name: linear for linear in find_linears(model.get_decoder(), "") if linear.module is not head}
     linears["lm_head"] = Linear("lm_head", head, frozenset({"lm_head"}))
-    adapted = choose_linears(linears, lora) if lora.rank else ()
+    adapted = choose_targets({name: linear.roles for name, linear in linears.items()}, lora) if lora.rank else ()
     heads = getattr(text, "num_attention_heads", 1)
     head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
     return Shape(

@@ -9,7 +9,10 @@ from torch import Tensor
 from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.learner.saving import read_weights
-from treadle.model.hf.loading import load_wrapped, without_progress_bars
+from treadle.model.checkpoint import Checkpoint
+from treadle.model.families.reading import read_architecture
+from treadle.model.hf.loading import load_wrapped
+from treadle.model.hf.pretrained import without_progress_bars
 from treadle.model.loading import load_model, why_transformers
 from treadle.model.lora import Adapter
 from treadle.model.peft_files import write_peft
@@ -38,7 +41,7 @@ def export(run: str | Path, to: str | Path, *, merge: bool = False, step: int | 
         elif why_transformers(chat):
             _write_wrapped(weights, chat, draft)
         else:
-            _write_model(weights, config.model, draft)
+            _write_model(weights, chat, draft)
         chat.save(draft)
         write_generation_settings(config, chat, draft)
     return to
@@ -60,14 +63,18 @@ def _write_wrapped(weights: Weights, chat: Chat, to: Path) -> None:
         decoder.model.save_pretrained(to)
 
 
-def _write_model(weights: Weights, model: str, to: Path) -> None:
-    base = model_folder(model)
-    shape = {**read_json(base / "config.json"), "dtype": "float32"}
-    shape.pop("torch_dtype", None)
-    shape.pop("transformers_weights", None)
-    tensors = weights.tensors if weights.lora_alpha is None else _merged(weights, model)
-    if "lm_head.weight" in tensors:
-        shape["tie_word_embeddings"] = False  # The head is not the embedding, or is no longer.
+def _write_model(weights: Weights, chat: Chat, to: Path) -> None:
+    base = model_folder(chat.model)
+    shape, arch = read_json(base / "config.json"), read_architecture(base, chat.vocab_size)
+    tensors = weights.tensors if weights.lora_alpha is None else _merged(weights, chat.model)
+    for part in filter(None, [shape, shape.get("text_config")]):
+        for outdated in ("torch_dtype", "transformers_weights", "quantization_config"):
+            part.pop(outdated, None)
+        part["dtype"] = "float32"
+        if "lm_head.weight" in tensors:
+            part["tie_word_embeddings"] = False  # The head is not the embedding, or is no longer.
+    if arch.names.as_loaded:
+        tensors = Checkpoint(chat.model).rewritten(tensors, arch)
     write_tensors(tensors, to / "model.safetensors")
     (to / "config.json").write_text(json.dumps(shape, indent=2) + "\n")
 

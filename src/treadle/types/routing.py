@@ -36,6 +36,5 @@ def read_routing(config: Mapping[str, Any]) -> Routing | None:
     """From a model's config.json. None for a dense model."""
     config = {**config, **config.get("text_config", {})}
     experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts")
-    if not experts or not config.get("num_experts_per_tok"):
-        return None
-    return Routing(config["num_hidden_layers"], experts, config["num_experts_per_tok"])
+    top_k = config.get("top_k_experts") if config.get("enable_moe_block") else config.get("num_experts_per_tok")
+    return Routing(config["num_hidden_layers"], experts, top_k) if experts and top_k else None

@@ -15,8 +15,8 @@ import numpy as np
 PAGE_TOKENS = 16
 _WITHIN_PAGE = np.arange(PAGE_TOKENS)
 
-CacheKey = tuple[str | None, str]
-"""An adapter, and a scope within which its prefixes are shared."""
+CacheKey = tuple[str | None, str, bool]
+"""An adapter, a scope within which its prefixes are shared, and whether LongRoPE takes the sequence as long."""
 
 
 @dataclass(eq=False)
@@ -38,6 +38,14 @@ class Match:
     pages: list[Page]
     partial: Page | None
     length: int
+    snapshot: int | None = None
+    """The slot of the recurrent state after it."""
+    passed_over: int = 0
+    """How many more tokens have keys and values, but no such state."""
+
+    def shortened(self, length: int) -> Match:
+        whole, rest = divmod(length, PAGE_TOKENS)
+        return Match(self.pages[:whole], [*self.pages, self.partial][whole] if rest else None, length)
 
 
 def pages_for(tokens: int) -> int:

@@ -1,16 +1,20 @@
 """The memory behind the pages."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
 from treadle.chat import Chat
 from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
+from treadle.engine.cache.states import GROWTH, StateStore
 from treadle.engine.config import EngineConfig
+from treadle.errors import TreadleError
 from treadle.model.decoder import Decoder
+from treadle.model.layers.parts import KvState
 from treadle.runtime.device import free_memory, is_card, return_memory, total_memory, upload
 
 DEFAULT_SHARE, LENDING_SHARE, LARGE_SHARE = 0.25, 0.7, 0.125
-GROWTH = 1.5
 
 
 class KvStore:
@@ -21,11 +25,16 @@ class KvStore:
         arch, self._config, self._chat = decoder.arch, config, chat
         self._share = LENDING_SHARE if lends and is_card(decoder.device) else DEFAULT_SHARE
         self.anchor = torch.empty(1, dtype=decoder.dtype, device=decoder.device)
-        self._empty = [self.anchor.new_empty(2, 0, state.heads, state.width) for state in decoder.states]
+        paged = {layer: state for layer, state in enumerate(decoder.states) if isinstance(state, KvState)}
+        self._empty = [self.anchor.new_empty(2, 0, state.heads, state.width) for state in paged.values()]
         self.page_bytes = (
-            sum(2 * PAGE_TOKENS * state.heads * state.width for state in decoder.states) * decoder.dtype.itemsize
+            sum(2 * PAGE_TOKENS * state.heads * state.width for state in paged.values()) * decoder.dtype.itemsize
         )
         self.layers = list(self._empty)
+        self.place_of = [list(paged).index(spec.source) if spec.heads else 0 for spec in arch.specs]
+        """Which of `layers` each of the model's layers reads."""
+        self.states = StateStore(decoder) if arch.taps else None
+        self._routing = chat.routing if arch.experts else None
         self.shifts = self.anchor.new_zeros(arch.layers, 2, dtype=torch.int64)
         """Where the keys and values lie now, from `anchor`. A CUDA graph goes by these, so it outlives a move."""
         self._copies: dict[int, int] = {}
@@ -35,11 +44,21 @@ class KvStore:
     def measure(self) -> None:
         """Sets the budget by what is free now. The store must be empty."""
         config, chat = self._config, self._chat
-        budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(self.anchor.device) * self._share
+        left = free_memory(self.anchor.device) * self._share
+        if states := self.states:  # Each running sequence has a slot, and as many again hold snapshots.
+            own = config.state_mb * 2**20 if config.state_mb else max(left / 2, states.slot_bytes)
+            states.slots = min(int(own // states.slot_bytes), 2 * config.max_sequences + 1)
+            if not states.slots:
+                needed = math.ceil(states.slot_bytes / 2**20)
+                raise TreadleError(f"One sequence's recurrent state exceeds engine.state_mb. Raise that to {needed}.")
+            left -= min(states.slots * states.slot_bytes, left / 2)
+        elif config.state_mb:
+            raise TreadleError(f"engine.state_mb is set, but {chat.model} has no recurrent layers.")
+        budget = config.cache_mb * 2**20 if config.cache_mb else left
         self.pages = min(int(budget // self.page_bytes), config.max_sequences * pages_for(chat.context))
         self.usable = self.pages
         """Fewer than the budget's pages, after memory has run out."""
-        self.routes = chat.routing.filler(self.pages * PAGE_TOKENS + 1) if chat.routing else None
+        self.routes = self._routing.filler(self.pages * PAGE_TOKENS + 1) if self._routing else None
         """The experts behind each slot's keys and values."""
 
     def reserve(self, slots: int) -> None:
@@ -48,7 +67,7 @@ class KvStore:
             size = min(pages_for(max(int(slots * GROWTH), self._last_size)), self.usable) * PAGE_TOKENS
             for index, layer in enumerate(self.layers):
                 self.layers[index] = F.pad(layer, (0, 0, 0, 0, 0, size - held))
-            places = torch.tensor([[half.data_ptr() for half in layer] for layer in self.layers])
+            places = torch.tensor([[half.data_ptr() for half in layer] for layer in self.layers])[self.place_of]
             self.shifts.copy_(upload((places - self.anchor.data_ptr()) // self.anchor.itemsize, self.anchor.device))
 
     def copy_slots(self, source: int, target: int, count: int) -> None:
@@ -58,6 +77,8 @@ class KvStore:
         self._copies |= {target + at: self._copies.get(source + at, source + at) for at in range(count)}
 
     def finish_copies(self) -> None:
+        if self.states:
+            self.states.finish_copies()
         copies, self._copies = self._copies, {}
         if copies:
             self.reserve(max(copies) + 1)
@@ -68,8 +89,12 @@ class KvStore:
     def release(self) -> None:
         device, size = self.anchor.device, self.layers[0].shape[1]
         self.layers, self._copies = list(self._empty), {}
+        held = size // PAGE_TOKENS * self.page_bytes
+        if self.states:
+            held += self.states.size * self.states.slot_bytes
+            self.states.release()
         if device.type == "cuda" and size:
             self._last_size = size  # Growing to it in steps would copy the cache, and leave holes among the blocks.
             # torch would carve lasting tensors out of a large cache's blocks, which then could not be used whole.
-            if size // PAGE_TOKENS * self.page_bytes > total_memory(device) * LARGE_SHARE:
+            if held > total_memory(device) * LARGE_SHARE:
                 return_memory(device)

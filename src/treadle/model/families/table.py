@@ -1,40 +1,12 @@
 """The families that the decoder runs. One that reuses existing layers is a row here.
 
-Its config is read in `architecture.py`, which may need to learn a key that this family spells in its own way.
+Its config is read in `reading.py`, which may need to learn a key that this family spells in its own way.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-
-@dataclass(frozen=True)
-class ExpertNames:
-    """Where a checkpoint keeps a layer's experts."""
-
-    block: str = "mlp"
-    router: str = "gate"
-    gate_up: tuple[str, ...] = ("experts.{}.gate_proj", "experts.{}.up_proj")
-    down: tuple[str, ...] = ("experts.{}.down_proj",)
-    """With `{}`, each expert has a tensor of its own. Without, they are stacked."""
-    peft_block: str = "mlp"
-    """The block's name once transformers has loaded it, which is what PEFT goes by."""
-
-
-@dataclass(frozen=True)
-class WeightMap:
-    """The names of a family's weights in a Hugging Face checkpoint. Those after `layers` lie inside a layer."""
-
-    embedding: str = "model.embed_tokens"
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
-    layers: str = "model.layers"
-    attention_norm: str = "input_layernorm"
-    attention: str = "self_attn"
-    mlp_norm: str = "post_attention_layernorm"
-    mlp: str = "mlp"
-    experts: ExpertNames | None = None
-    ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)
-    """The ends of names that hold no weights. Old checkpoints store RoPE's frequencies."""
+from treadle.model.families.weight_map import ExpertNames, WeightMap
 
 
 @dataclass(frozen=True)
@@ -42,37 +14,116 @@ class Family:
     """What sets a family apart from Llama, beyond what its config says."""
 
     qkv_bias: bool = False
-    """Whether queries, keys and values always have a bias and the output never. Otherwise `attention_bias` decides."""
+    """Whether queries, keys and values always have a bias. Otherwise `attention_bias` decides."""
+    out_bias: bool = True
+    """Whether `attention_bias` covers the output too."""
     qk_norm: Literal["head", "all"] | None = None
     """Whether queries and keys are normalised, head by head or over all heads."""
-    multipliers: bool = False
-    """Whether the config scales embeddings, attention, residuals and logits."""
+    v_norm: bool = False
+    norms_from_one: bool = False
+    """Whether a norm's weights are stored as their distance from 1."""
+    scales: Literal["multipliers", "gemma"] | None = None
+    """How embeddings, attention, residuals and logits are scaled."""
     sliding: bool = False
     """Whether the config's `sliding_window` is honoured."""
+    partial_rope: bool = False
+    """Whether its `partial_rotary_factor` is."""
+    rope_axes: Literal["sections", "interleaved"] | None = None
+    """How a head's pairs are shared out among an image's time, rows and columns."""
+    rope_sections: tuple[int, ...] = ()
+    """Their numbers, unless the config has others."""
+    attention: Literal["attention", "latent"] = "attention"
+    recurrent: Literal["delta", "grouped delta", "convolution"] | None = None
+    """The mixer of layers that do not attend."""
+    gated_attention: bool = False
+    sinks: bool = False
+    expert_bias: bool = False
+    layer_scales: bool = False
     weights: WeightMap = field(default_factory=WeightMap)
 
 
+def _first(experts: ExpertNames | None = None) -> WeightMap:
+    """Stored runs of these families have their files' names."""
+    return WeightMap(experts=experts, as_loaded=False)
+
+
+_GRANITE_EXPERTS = ExpertNames(
+    "block_sparse_moe", "router.layer", ("input_linear",), ("output_linear",), "block_sparse_moe"
+)
+_GRANITE_4 = WeightMap(
+    mlp="shared_mlp",
+    gate_up=("input_linear",),
+    down="output_linear",
+    experts=ExpertNames("block_sparse_moe", "router", peft_block="block_sparse_moe", shared="shared_mlp"),
+    renamed=(
+        ("_moe.input_linear.weight", "_moe.experts.gate_up_proj"),
+        ("_moe.output_linear.weight", "_moe.experts.down_proj"),
+        ("_moe.router.layer.", "_moe.router."),
+    ),
+)
+_GEMMA = WeightMap(
+    mixer_norms=("input_layernorm", "post_attention_layernorm"),
+    mlp_norms=("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+)
+_LFM2 = WeightMap(
+    final_norm="embedding_norm",
+    mixer_norms=("operator_norm", None),
+    mlp_norms=("ffn_norm", None),
+    out="out_proj",
+    qk_norms=("q_layernorm", "k_layernorm"),
+    mlp="feed_forward",
+    gate_up=("w1", "w3"),
+    down="w2",
+)
+_OLMO_3 = WeightMap(mixer_norms=(None, "post_attention_layernorm"), mlp_norms=(None, "post_feedforward_layernorm"))
+_EXPERTS = WeightMap(experts=ExpertNames())
+_QWEN_EXPERTS = WeightMap(experts=ExpertNames(shared="mlp.shared_expert"))
+_QWEN_HYBRID = Family(qk_norm="head", norms_from_one=True, partial_rope=True, recurrent="delta", gated_attention=True)
+_QWEN_3_5 = replace(_QWEN_HYBRID, rope_axes="interleaved", rope_sections=(11, 11, 10))
+_QWEN_2_VL = Family(qkv_bias=True, out_bias=False, sliding=True, rope_axes="sections", rope_sections=(16, 24, 24))
+_QWEN_3_VL = Family(qk_norm="head", rope_axes="interleaved", rope_sections=(24, 20, 20))
+
 # By the `model_type` in config.json.
 FAMILIES = {
-    "llama": Family(),
-    "mistral": Family(sliding=True),
-    "qwen2": Family(qkv_bias=True, sliding=True),
-    "qwen3": Family(qk_norm="head", sliding=True),
-    "granite": Family(multipliers=True),
-    "qwen3_moe": Family(qk_norm="head", sliding=True, weights=WeightMap(experts=ExpertNames())),
-    "olmoe": Family(qk_norm="all", weights=WeightMap(experts=ExpertNames())),
+    "llama": Family(weights=_first()),
+    "mistral": Family(sliding=True, weights=_first()),
+    "qwen2": Family(qkv_bias=True, out_bias=False, sliding=True, weights=_first()),
+    "qwen3": Family(qk_norm="head", sliding=True, weights=_first()),
+    "granite": Family(scales="multipliers", weights=_first()),
+    "qwen3_moe": Family(qk_norm="head", sliding=True, weights=_first(ExpertNames())),
+    "olmoe": Family(qk_norm="all", weights=_first(ExpertNames())),
     "mixtral": Family(
         sliding=True,
-        weights=WeightMap(
-            experts=ExpertNames("block_sparse_moe", "gate", ("experts.{}.w1", "experts.{}.w3"), ("experts.{}.w2",))
-        ),
+        weights=_first(ExpertNames("block_sparse_moe", "gate", ("experts.{}.w1", "experts.{}.w3"), ("experts.{}.w2",))),
     ),
-    "granitemoe": Family(
-        multipliers=True,
-        weights=WeightMap(
-            experts=ExpertNames(
-                "block_sparse_moe", "router.layer", ("input_linear",), ("output_linear",), "block_sparse_moe"
-            )
-        ),
+    "granitemoe": Family(scales="multipliers", weights=_first(_GRANITE_EXPERTS)),
+    "granitemoehybrid": Family(scales="multipliers", weights=_GRANITE_4),
+    "qwen3_5_text": _QWEN_3_5,
+    "qwen3_5_moe_text": replace(_QWEN_3_5, weights=_QWEN_EXPERTS),
+    "qwen3_next": replace(_QWEN_HYBRID, recurrent="grouped delta", weights=_QWEN_EXPERTS),
+    "gemma3_text": Family(qk_norm="head", norms_from_one=True, scales="gemma", sliding=True, weights=_GEMMA),
+    "gemma4_text": Family(
+        qk_norm="head",
+        v_norm=True,
+        layer_scales=True,
+        scales="gemma",
+        sliding=True,
+        weights=replace(_GEMMA, experts=ExpertNames("", "router.proj", peft_block="")),
     ),
+    "gpt_oss": Family(
+        sliding=True,
+        sinks=True,
+        expert_bias=True,
+        weights=WeightMap(experts=ExpertNames(router="router", transposed=True)),
+    ),
+    "glm4_moe": Family(out_bias=False, qk_norm="head", partial_rope=True, weights=_EXPERTS),
+    "deepseek_v3": Family(attention="latent", weights=_EXPERTS),
+    "lfm2": Family(qk_norm="head", recurrent="convolution", weights=_LFM2),
+    "smollm3": Family(sliding=True),
+    "olmo3": Family(qk_norm="all", sliding=True, weights=_OLMO_3),
+    "phi3": Family(sliding=True, partial_rope=True, weights=WeightMap(qkv=("qkv_proj",), gate_up=("gate_up_proj",))),
+    "qwen2_vl_text": _QWEN_2_VL,
+    "qwen2_5_vl_text": _QWEN_2_VL,
+    "qwen3_vl_text": _QWEN_3_VL,
+    "qwen3_vl_moe_text": replace(_QWEN_3_VL, weights=_EXPERTS),
 }

@@ -17,10 +17,11 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.errors import TreadleError
 from treadle.model.config import LoraConfig
-from treadle.model.hf.linears import Linear, adapted, choose_linears, find_linears
+from treadle.model.hf.linears import Linear, adapted, find_linears
 from treadle.model.hf.tower import Placed, Tower
 from treadle.model.layers.parts import Adapters
 from treadle.model.protocol import Computed, Substitute, TreeBatch, TreeOutput
+from treadle.model.targets import choose_targets
 from treadle.ops import LowRank, Ops, Tree
 from treadle.runtime.device import upload
 
@@ -83,8 +84,6 @@ class Grid:
 class HfModel(nn.Module):
     """A `LanguageModel` that transformers runs, with its own kind of cache."""
 
-    paged = False
-
     def __init__(self, model: Any, vocab: int, tower: Tower | None) -> None:
         super().__init__()
         # Never in training mode: dropout would make a row's score differ from the sampler's, and from itself.
@@ -115,6 +114,9 @@ class HfModel(nn.Module):
     def shares_prefixes(self) -> bool:
         return self.arch.trees
 
+    def holds_prefixes(self, longest_row: int) -> bool:
+        return False
+
     def checkpoint_views(self, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
         return {name: of(parameter) for name, parameter in self.trainable().items()}
 
@@ -122,7 +124,7 @@ class HfModel(nn.Module):
         return list(self.linears.values())
 
     def targeted(self, config: LoraConfig) -> set[str]:
-        return choose_linears(self.linears, config)
+        return choose_targets({name: linear.roles for name, linear in self.linears.items()}, config)
 
     def untie_head(self) -> None:
         self.head.module.weight = nn.Parameter(self.head.weight.clone(), requires_grad=False)
@@ -144,7 +146,7 @@ class HfModel(nn.Module):
         ]
         make_grid = partial(Grid.of_tree, tree=batch.tree) if self.arch.trees else Grid
         grid = make_grid(tokens=upload(tokens, self.device), adapter=batch.updates, images=images)
-        return TreeOutput(Computed([], [], self(grid, recompute=batch.recompute).flatten(0, 1)), paths)
+        return TreeOutput(Computed({}, self(grid, recompute=batch.recompute).flatten(0, 1)), paths)
 
     def forward(self, grid: Grid, *, recompute: bool = False) -> Tensor:
         """What the head would read at each token: [rows, tokens, width]."""

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
+from treadle.model.hf.pretrained import from_pretrained, tower_class
 
 CACHE_BYTES = {"cpu": 2**29, "mps": 2**29, "cuda": 2**31}
 
@@ -37,31 +39,39 @@ class Tower:
     @contextmanager
     def showing(self, model: Any, images: Sequence[Placed]) -> Iterator[None]:
         """Puts features in place of embeddings. Any other placeholder, such as a sampled one, stays a plain token."""
-        features = torch.cat([self._encode(model, each)[torch.from_numpy(each.slots >= 0)] for each in images])
-        slots = np.concatenate([each.slots[each.slots >= 0] for each in images])
-        slots, first = np.unique(slots, return_index=True)  # Rows that share a prefix name its slots again.
+        self.chat.vision.check_placeholders_suffice()
+        slots, features = self._gather(model, images)
 
         def substitute(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
             at = torch.from_numpy(slots).to(embedded.device)
-            return embedded.flatten(0, 1).index_copy(0, at, features[first].to(embedded)).view_as(embedded)
+            return embedded.flatten(0, 1).index_copy(0, at, features.to(embedded)).view_as(embedded)
 
         with model.get_input_embeddings().register_forward_hook(substitute):
             yield
 
+    def _gather(self, model: Any, images: Sequence[Placed]) -> tuple[np.ndarray, Tensor]:
+        # Rows that share a prefix name its images again.
+        images = list({each.slots.tobytes(): each for each in images}.values())
+        features = torch.cat([self._encode(model, each)[torch.from_numpy(each.slots >= 0)] for each in images])
+        slots, first = np.unique(np.concatenate([each.slots[each.slots >= 0] for each in images]), return_index=True)
+        return slots, features[first]
+
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _encode(self, model: Any, placed: Placed) -> Tensor:
         key = placed.scope, hashlib.sha256(placed.image).digest()
         if key in self._features:
             self._features.move_to_end(key)
             return self._features[key]
-        like, wanted = model.get_input_embeddings().weight, inspect.signature(model.get_image_features).parameters
+        like, wanted = next(model.parameters()), inspect.signature(model.get_image_features).parameters
         inputs = {
             name: value.to(like.device, model.dtype if value.is_floating_point() else None)
             for name, value in self.chat.vision.inputs(placed.image).items()
             if name in wanted
         }
-        pieces = model.get_image_features(**inputs, return_dict=True).pooler_output
-        features = torch.cat([piece.reshape(-1, piece.shape[-1]) for piece in pieces])
+        output = model.get_image_features(**inputs, return_dict=True)
+        depths = output.pooler_output, *(getattr(output, "deepstack_features", None) or ())
+        features = torch.cat([_as_rows(each) for each in depths], -1)
         if len(features) != len(placed.slots):
             raise TreadleError(
                 f"The processor of {self.chat.model} gives an image {len(placed.slots)} tokens, but its vision tower "
@@ -72,3 +82,27 @@ class Tower:
         while self._bytes > CACHE_BYTES[like.device.type]:
             self._bytes -= self._features.popitem(last=False)[1].nbytes
         return features
+
+
+class LoneTower(Tower):
+    """For the decoder. It is loaded when the first image comes, without the language model around it."""
+
+    def __init__(self, chat: Chat, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(chat)
+        self._device, self._dtype = device, dtype
+
+    def features(self, images: Sequence[Placed]) -> tuple[np.ndarray, Tensor]:
+        """The slots, and for each its features for the embedding and for any early layers, side by side."""
+        return self._gather(self._model, images)
+
+    @cached_property
+    def _model(self) -> Any:
+        with torch.inference_mode(False):
+            model, _ = from_pretrained(tower_class(self.chat), self.chat, self._dtype)
+            return model.to(self._device).eval().requires_grad_(False)
+
+
+def _as_rows(pieces: Any) -> Tensor:
+    return torch.cat(
+        [piece.reshape(-1, piece.shape[-1]) for piece in ([pieces] if torch.is_tensor(pieces) else pieces)]
+    )

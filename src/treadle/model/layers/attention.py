@@ -1,35 +1,68 @@
 """Attention with grouped heads and RoPE. Which tokens see each other is up to the batch."""
 
+import torch
 from torch import Tensor, nn
 
 from treadle.model.families.architecture import Architecture
-from treadle.model.layers.parts import Batch, KvState, Norm, Projection
-from treadle.ops import Ops, Rotation
+from treadle.model.layers.parts import Context, KvState, Mixed, Named, Norm, Projection, fused
+from treadle.ops import Ops, Prelude
+from treadle.ops.gating import SIGMOID
 
 
 class Attention(nn.Module):
     def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
         super().__init__()
-        self.arch, self.ops, self.layer = arch, ops, layer
-        self.state = KvState(arch.kv_heads, arch.head_width)
-        name = f"{arch.family.weights.layers}.{layer}.{arch.family.weights.attention}"
-        q_width, kv_width = arch.heads * arch.head_width, arch.kv_heads * arch.head_width
-        parts = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self.qkv = Projection(ops, arch.width, parts, arch.qkv_bias)
-        self.out = Projection(ops, q_width, {f"{name}.o_proj": arch.width}, arch.out_bias)
-        if kind := arch.family.qk_norm:
-            self.q_norm = Norm(ops, f"{name}.q_norm", arch.head_width if kind == "head" else q_width, arch.norm_eps)
-            self.k_norm = Norm(ops, f"{name}.k_norm", arch.head_width if kind == "head" else kv_width, arch.norm_eps)
+        spec, names, family = arch.specs[layer], arch.names, arch.family
+        assert spec.heads is not None
+        self.arch, self.ops, self.layer, self.width = arch, ops, layer, spec.heads.width
+        self.turning = len(spec.heads.rope.frequencies)
+        self.state = KvState(spec.heads.kv_heads, self.width) if spec.source == layer else None
+        self.is_shared = any(later.source == layer for later in arch.specs[layer + 1 :])
+        # Queries, each with its gate; then keys and values, unless they are another layer's or the same.
+        self.counts = [arch.heads * (1 + family.gated_attention)]
+        self.counts += [spec.heads.kv_heads] * (2 - spec.keys_are_values if self.state else 0)
+        name, widths = names.layer(layer, names.attention), [count * self.width for count in self.counts]
+        self.qkv = Projection(ops, arch.width, fused(name, names.qkv[: len(widths)], widths), arch.qkv_bias)
+        self.out = Projection(ops, arch.heads * self.width, {f"{name}.{names.out}": arch.width}, arch.out_bias)
+        normed = zip(names.qk_norms, widths, strict=False) if arch.qk_norm else ()
+        self.norms = nn.ModuleList(
+            Norm.of(arch, ops, f"{name}.{norm}", self.width if arch.qk_norm == "head" else all_heads)
+            for norm, all_heads in normed
+        )
+        self.sinks = Named(f"{name}.sinks", arch.heads) if family.sinks else None
 
-    def forward(self, x_TD: Tensor, norm: Norm, rotation: Rotation, batch: Batch) -> Tensor:
-        arch = self.arch
-        qkv = self.qkv(x_TD, batch.adapters, norm).view(len(x_TD), -1, arch.head_width)
-        q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], 1)
-        if arch.family.qk_norm == "head":
-            q, k = self.q_norm(q), self.k_norm(k)
-        elif arch.family.qk_norm == "all":
-            q, k = self.q_norm(q.flatten(1)).view_as(q), self.k_norm(k.flatten(1)).view_as(k)
-        if arch.qkv_limit is not None:
-            q, k, v = (x.clamp(-arch.qkv_limit, arch.qkv_limit) for x in (q, k, v))
-        attended = batch.attend(self.layer, q, k, v, rotation)
-        return self.out(attended.flatten(1), batch.adapters)
+    def forward(self, x_TD: Tensor, norm: Prelude, context: Context) -> Mixed:
+        batch, gate = context.batch, None
+        q, *own = self.qkv(x_TD, batch.adapters, norm).view(len(x_TD), -1, self.width).split(self.counts, 1)
+        if self.arch.family.gated_attention:
+            q, gate = q.unflatten(1, (-1, 2)).unbind(2)
+        k, v = context.shared or (self._for_rope(own[0], 1), self._values(own[-1]))
+        sinks = self.sinks.weight.float() if self.sinks else None
+        assert context.rotation is not None
+        attended = batch.attend(self.layer, self._for_rope(q, 0), k, v, context.rotation, sinks).flatten(1)
+        if gate is not None:
+            attended = self.ops.gated(gate.flatten(1), attended, SIGMOID)
+        return self.out(attended, batch.adapters), (k, v) if self.is_shared else None
+
+    def _for_rope(self, x_THK: Tensor, which: int) -> Tensor:
+        if self.arch.qk_norm == "head":
+            x_THK = self.norms[which](x_THK)
+        elif self.arch.qk_norm == "all":
+            x_THK = self.norms[which](x_THK.flatten(1)).view_as(x_THK)
+        if 0 < (pairs := self.turning) < self.width // 2:
+            return paired(*self._limited(x_THK).split([pairs, pairs, self.width - 2 * pairs], -1))
+        return self._limited(x_THK)
+
+    def _values(self, v_TGK: Tensor) -> Tensor:
+        if self.arch.family.v_norm:
+            v_TGK = self.ops.rms_norm(v_TGK, v_TGK.new_ones(self.width), self.arch.norm_eps)
+        return self._limited(v_TGK)
+
+    def _limited(self, x: Tensor) -> Tensor:
+        return x if (limit := self.arch.qkv_limit) is None else x.clamp(-limit, limit)
+
+
+def paired(first: Tensor, second: Tensor, still: Tensor) -> Tensor:
+    """A head whose pairs lie half a head apart, as the kernels turn them. Any one order gives the same scores."""
+    early, late = still.tensor_split(2, -1)
+    return torch.cat([first, early, second, late], -1)

@@ -1,29 +1,43 @@
 """A mixture-of-experts block. Tokens are sorted by expert, so that each layer makes two grouped products."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 
 from treadle.model.families.architecture import Architecture
-from treadle.model.layers.parts import Adapters, Batch, Norm, Projection, Weighted
-from treadle.ops import LowRank, Ops
+from treadle.model.layers.mlp import Mlp
+from treadle.model.layers.parts import Adapters, Batch, Named, Norm, Projection, Weighted
+from treadle.model.layers.routers import ScaledRouter, SigmoidRouter, SoftmaxRouter
+from treadle.ops import LowRank, Ops, Prelude
+from treadle.ops.gating import SILU
 
 
 class ExpertStack(Weighted):
-    """One linear layer of every expert: [experts, outputs, inputs]. `name` is PEFT's, and `parts` the checkpoint's."""
+    """One linear layer of every expert: [experts, outputs, inputs]. `name` is PEFT's."""
 
-    def __init__(self, ops: Ops, name: str, parts: list[str], experts: int, outputs: int, inputs: int) -> None:
+    def __init__(self, arch: Architecture, ops: Ops, layer: int, which: Literal["gate_up", "down"]) -> None:
         super().__init__()
-        self.ops, self.name, self._parts = ops, name, parts
-        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs))
+        names, experts = arch.names, arch.names.experts
+        assert experts is not None
+        loaded = names.layer(layer, experts.peft_block, "experts")
+        # PEFT wraps the experts once for each of their two weights, and the first ends up inside.
+        self.ops, self.name = ops, loaded if which == "down" else f"{loaded}.base_layer"
+        stored = [names.layer(layer, experts.block, part, "weight") for part in getattr(experts, which)]
+        self._parts = [f"{loaded}.{which}_proj"] if names.as_loaded else stored
+        self._transposed = experts.transposed
+        shape = (arch.width, arch.expert_width) if which == "down" else (2 * arch.expert_width, arch.width)
+        self.weight = nn.Parameter(torch.empty(arch.experts, *shape))
+        self.bias = Named(f"{self._parts[0]}_bias", arch.experts, shape[0]) if arch.family.expert_bias else None
 
     def columns(self) -> dict[str, slice]:
         return {self.name: slice(0, self.weight.shape[1])}
 
     def checkpoint_views(self, stack: Tensor) -> dict[str, Tensor]:
         if "{}" not in self._parts[0]:
-            return {f"{self._parts[0]}.weight": stack}
+            return {self._parts[0]: stack.mT if self._transposed else stack}
         return {
-            f"{name.format(expert)}.weight": part
+            name.format(expert): part
             for expert, matrix in enumerate(stack)
             for name, part in zip(self._parts, matrix.chunk(len(self._parts)), strict=True)
         }
@@ -47,33 +61,57 @@ class ExpertStack(Weighted):
 
 
 class Experts(nn.Module):
-    def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
+    def __init__(self, arch: Architecture, ops: Ops, layer: int, router: type[SoftmaxRouter] = SoftmaxRouter) -> None:
         super().__init__()
-        self.arch, self.ops, self.layer = arch, ops, layer
-        names, layers = arch.family.weights.experts, arch.family.weights.layers
-        assert names is not None
-        block, peft = (f"{layers}.{layer}.{name}" for name in (names.block, f"{names.peft_block}.experts"))
-        gate_up, down = ([f"{block}.{part}" for part in parts] for parts in (names.gate_up, names.down))
-        self.router = Projection(ops, arch.width, {f"{block}.{names.router}": arch.experts})
-        # PEFT wraps the experts once for each of their two weights, and the first ends up inside.
-        self.gate_up = ExpertStack(ops, f"{peft}.base_layer", gate_up, arch.experts, 2 * arch.expert_width, arch.width)
-        self.down = ExpertStack(ops, peft, down, arch.experts, arch.width, arch.expert_width)
+        self.arch, self.ops = arch, ops
+        self.router = (SigmoidRouter if arch.gates.groups else router)(arch, ops, layer)
+        self.gate_up, self.down = ExpertStack(arch, ops, layer, "gate_up"), ExpertStack(arch, ops, layer, "down")
+        self.shared = Mlp(arch, ops, layer, shared=True) if arch.shared_width else None
+        gate = {arch.names.layer(layer, "mlp.shared_expert_gate"): 1}
+        self.shared_gate = Projection(ops, arch.width, gate) if arch.gated_shared else None
 
-    def forward(self, x_TD: Tensor, norm: Norm, batch: Batch) -> Tensor:
-        arch, x_TD = self.arch, norm(x_TD)
-        logits = self.router(x_TD, batch.adapters).float()
-        chosen_TK = batch.route(self.layer, logits.topk(arch.top_k).indices)
-        # Only the choice is replayed. The gates come from the live logits, so the router gets its gradient.
-        gates = (
-            logits.gather(-1, chosen_TK).softmax(-1)
-            if arch.normalise_gates
-            else logits.softmax(-1).gather(-1, chosen_TK)
+    def forward(self, x_TD: Tensor, norm: Prelude, batch: Batch) -> Tensor:
+        x_TD = norm(x_TD) if norm else x_TD
+        routed = self.routed(x_TD, *self.router(x_TD, batch), batch.adapters)
+        if self.shared is None:
+            return routed
+        shared = self.shared(x_TD, None, batch)
+        return routed + (
+            shared * self.ops.sigmoid(self.shared_gate(x_TD, batch.adapters)) if self.shared_gate else shared
         )
 
-        experts, order = chosen_TK.flatten().sort(stable=True)
+    def routed(self, x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, adapters: Adapters) -> Tensor:
+        arch, (experts, order) = self.arch, chosen_TK.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(arch.experts, device=x_TD.device), right=True, out_int32=True)
-        groups = ends, order // arch.top_k, batch.adapters
-        hidden = self.ops.swiglu(self.gate_up(x_TD.index_select(0, groups[1]), *groups))
-        # Gated here, where rows are narrow: the product that follows is linear.
-        outputs = self.down(hidden * gates.flatten()[order, None].to(hidden.dtype), *groups)
+        groups, weights = (ends, order // arch.top_k, adapters), weights_TK.flatten()[order, None].to(x_TD.dtype)
+        gate_up = self.gate_up(x_TD.index_select(0, groups[1]), *groups)
+        if self.gate_up.bias:
+            gate_up = gate_up + self.gate_up.bias.weight.index_select(0, experts)
+        # Weighed here, where rows are narrow: the product that follows is linear.
+        outputs = self.down(self._activate(gate_up) * weights, *groups)
+        if self.down.bias:
+            outputs = outputs + self.down.bias.weight.index_select(0, experts) * weights
         return self.ops.sum_experts(outputs.index_select(0, order.argsort()).unflatten(0, chosen_TK.shape))
+
+    def _activate(self, gate_up: Tensor) -> Tensor:
+        if self.arch.gating == SILU:
+            return self.ops.swiglu(gate_up)
+        # Where the experts have biases, as gpt-oss's do, gates and values alternate.
+        gate, up = gate_up.unflatten(1, (-1, 2)).unbind(2) if self.gate_up.bias else gate_up.chunk(2, -1)
+        return self.ops.gated(gate, up, self.arch.gating)
+
+
+class MlpAndExperts(nn.Module):
+    """Gemma 4's: side by side, each with norms of its own."""
+
+    def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
+        super().__init__()
+        self.mlp, self.experts = Mlp(arch, ops, layer), Experts(arch, ops, layer, ScaledRouter)
+        self.after_mlp, self.before_experts, self.after_experts = (
+            Norm.of(arch, ops, arch.names.layer(layer, f"{where}_feedforward_layernorm_{number}"))
+            for where, number in (("post", 1), ("pre", 2), ("post", 2))
+        )
+
+    def forward(self, x_TD: Tensor, norm: Prelude, batch: Batch) -> Tensor:
+        routed = self.experts.routed(self.before_experts(x_TD), *self.experts.router(x_TD, batch), batch.adapters)
+        return self.after_mlp(self.mlp(x_TD, norm, batch)) + self.after_experts(routed)

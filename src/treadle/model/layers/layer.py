@@ -4,30 +4,46 @@ from torch import Tensor, nn
 
 from treadle.model.families.architecture import Architecture
 from treadle.model.layers.attention import Attention
-from treadle.model.layers.experts import Experts
+from treadle.model.layers.experts import Experts, MlpAndExperts
+from treadle.model.layers.latent import LatentAttention
 from treadle.model.layers.mlp import Mlp
-from treadle.model.layers.parts import Batch, Norm
-from treadle.ops import Ops, Rotation
+from treadle.model.layers.parts import Constant, Context, Mixed, Norm, scaled
+from treadle.model.layers.recurrent import GatedDelta, GroupedDelta, ShortConvolution
+from treadle.model.layers.side_inputs import SideBlock
+from treadle.ops import Ops
 
-MIXERS = {"attention": Attention}
+MIXERS = {
+    "attention": Attention,
+    "latent": LatentAttention,
+    "delta": GatedDelta,
+    "grouped delta": GroupedDelta,
+    "convolution": ShortConvolution,
+}
 """Each declares, as its `state`, what it keeps of earlier tokens."""
-FEED_FORWARDS = {"mlp": Mlp, "experts": Experts}
+FEED_FORWARDS = {"mlp": Mlp, "experts": Experts, "mlp and experts": MlpAndExperts}
 
 
 class Layer(nn.Module):
     def __init__(self, arch: Architecture, ops: Ops, index: int) -> None:
         super().__init__()
-        spec, names = arch.specs[index], arch.family.weights
+        spec, names = arch.specs[index], arch.names
+
+        def norm(name: str | None) -> Norm | None:
+            return Norm.of(arch, ops, names.layer(index, name)) if name else None
+
         self.residual_scale = arch.residual_scale
-        self.mixer_norm = Norm(ops, f"{names.layers}.{index}.{names.attention_norm}", arch.width, arch.norm_eps)
+        self.before_mixer, self.after_mixer = map(norm, names.mixer_norms)
         self.mixer = MIXERS[spec.mixer](arch, ops, index)
-        self.mlp_norm = Norm(ops, f"{names.layers}.{index}.{names.mlp_norm}", arch.width, arch.norm_eps)
+        self.before_mlp, self.after_mlp = map(norm, names.mlp_norms)
         self.mlp = FEED_FORWARDS[spec.feed_forward](arch, ops, index)
+        self.side = SideBlock(arch, ops, index) if arch.side_inputs else None
+        self.scale = Constant(names.layer(index, "layer_scalar"), 1) if arch.family.layer_scales else None
 
-    def forward(self, x_TD: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
-        x_TD = x_TD + scaled(self.mixer(x_TD, self.mixer_norm, rotation, batch), self.residual_scale)
-        return x_TD + scaled(self.mlp(x_TD, self.mlp_norm, batch), self.residual_scale)
-
-
-def scaled(x: Tensor, scale: float) -> Tensor:
-    return x if scale == 1 else x * scale
+    def forward(self, x_TD: Tensor, context: Context) -> Mixed:
+        mixed, shared = self.mixer(x_TD, self.before_mixer, context)
+        x_TD = x_TD + scaled(self.after_mixer(mixed) if self.after_mixer else mixed, self.residual_scale)
+        fed = self.mlp(x_TD, self.before_mlp, context.batch)
+        x_TD = x_TD + scaled(self.after_mlp(fed) if self.after_mlp else fed, self.residual_scale)
+        if self.side:
+            x_TD = x_TD + self.side(x_TD, context.side_input, context.batch.adapters)
+        return x_TD * self.scale.value[0] if self.scale else x_TD, shared

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from treadle.model.families.architecture import Architecture
 from treadle.ops import LowRank, Matrix, Ops, Prelude, Rotation
+from treadle.ops.layouts import AttendInLayer, Recurrence
 
 Adapters = Sequence[tuple[slice, Mapping[str, LowRank]]]
 """The adapter of each run of tokens that has one, as updates by projection name."""
@@ -18,8 +21,14 @@ class Batch:
 
     tokens: Tensor
     positions: Tensor
-    attend: Callable[[int, Tensor, Tensor, Tensor, Rotation], Tensor]
-    """(layer, queries, keys, values, their rotation) -> outputs. It alone knows which tokens see each other."""
+    """As RoPE counts them. Where images have rows and columns, each token has three."""
+    long: Tensor | None = None
+    """Which tokens belong to sequences that are long for LongRoPE."""
+    attend: AttendInLayer
+    """It alone knows which tokens see each other."""
+    recurrence: Recurrence | None = None
+    images: tuple[Tensor, Tensor] | None = None
+    """The tokens that are parts of images, and their features: for the embedding, and then for the first layers."""
     route: Callable[[int, Tensor], Tensor]
     """(layer, the router's own choice of experts) -> the experts to use. It may record them, or replay others."""
     adapters: Adapters = ()
@@ -31,6 +40,27 @@ class KvState:
 
     heads: int
     width: int
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """Tensors of a fixed size for each sequence, in float32: a convolution's window, and perhaps a delta state."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+
+class Context(NamedTuple):
+    """What a layer reads besides the stream."""
+
+    batch: Batch
+    rotation: Rotation | None
+    shared: tuple[Tensor, Tensor] | None
+    """The keys and values of the layer that it shares them with, not yet rotated."""
+    side_input: Tensor | None
+
+
+Mixed = tuple[Tensor, tuple[Tensor, Tensor] | None]
+"""A mixer's output, and its keys and values if a later layer shares them."""
 
 
 class Weighted(nn.Module):
@@ -75,11 +105,40 @@ class Projection(Weighted):
         return self.ops.linear(x, self.matrix, self.bias, updates, before)
 
 
-class Norm(nn.Module):
-    def __init__(self, ops: Ops, name: str, width: int, eps: float) -> None:
+class Named(nn.Module):
+    """A parameter that is no matrix to adapt, under its whole name in the checkpoint."""
+
+    def __init__(self, name: str, *shape: int) -> None:
         super().__init__()
-        self.ops, self.name, self.eps = ops, name, eps
-        self.weight = nn.Parameter(torch.empty(width))
+        self.name, self.weight = name, nn.Parameter(torch.empty(shape))
+
+
+class Constant(nn.Module):
+    """A tensor of the checkpoint that never trains. It stays float32, and whole on every rank."""
+
+    def __init__(self, name: str, size: int) -> None:
+        super().__init__()
+        self.name, self.value = name, torch.empty(size)
+
+
+class Norm(Named):
+    def __init__(self, ops: Ops, name: str, width: int, eps: float, from_one: bool = False) -> None:
+        super().__init__(f"{name}.weight", width)
+        self.ops, self.eps, self.from_one = ops, eps, from_one
+
+    @classmethod
+    def of(cls, arch: Architecture, ops: Ops, name: str, width: int | None = None) -> "Norm":
+        return cls(ops, name, width or arch.width, arch.norm_eps, arch.family.norms_from_one)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.weight, self.eps)
+        return self.ops.rms_norm(x, self.weight.float() + 1 if self.from_one else self.weight, self.eps)
+
+
+def fused(prefix: str, names: Sequence[str], widths: Sequence[int]) -> dict[str, int]:
+    """The parts of a `Projection`. One name stands for all the widths."""
+    sizes = widths if len(names) > 1 else [sum(widths)]
+    return {f"{prefix}.{name}": width for name, width in zip(names, sizes, strict=True)}
+
+
+def scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale

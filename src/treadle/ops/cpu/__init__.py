@@ -13,6 +13,7 @@ from treadle.ops.cpu.decode import decode_attention
 from treadle.ops.cpu.head import TILE_ROWS, FrozenHead
 from treadle.ops.cpu.matrices import CpuMatrix, FrozenGroupedLinear, PackedMatrix
 from treadle.ops.cpu.tree import TreeAttention, plan_blocks
+from treadle.ops.delta import ChunkedDelta
 from treadle.ops.elementwise import Elementwise
 from treadle.ops.frozen_lora import add_low_rank, frozen_lora_linear, trains_one_update
 from treadle.ops.layouts import Attend, LowRank, Span, Tree
@@ -21,7 +22,7 @@ from treadle.ops.reference import Ops, Prelude, Updates
 from treadle.ops.sdpa import decode_and_fill
 
 
-class CpuOps(Elementwise):
+class CpuOps(Elementwise, ChunkedDelta):
     name = "torch"
 
     def __init__(self) -> None:
@@ -65,10 +66,10 @@ class CpuOps(Elementwise):
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
         blocks = plan_blocks(tree, window)
 
-        def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
+        def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, sinks: Tensor | None = None) -> Tensor:
             # As a view, the values would keep the whole fused projection alive until the backward pass.
             q, k, v = (x.float().contiguous() for x in (q_THK, k_SGK, v_SGK))
-            return TreeAttention.apply(q, k, v, blocks, scale).to(q_THK.dtype)
+            return TreeAttention.apply(q, k, v, sinks, blocks, scale).to(q_THK.dtype)
 
         return attend
 

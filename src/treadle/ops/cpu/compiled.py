@@ -1,4 +1,4 @@
-"""The CPU operators with `kernels.c` behind the small ones. They take float32, and leave odd shapes to torch."""
+"""The CPU operators with C kernels behind the small ones. They take float32, and leave odd shapes to torch."""
 
 import ctypes
 import weakref
@@ -12,10 +12,13 @@ from torch import Tensor
 
 from treadle.ops.cpu import CpuOps
 from treadle.ops.cpu.compiler import Build
-from treadle.ops.layouts import Attend, LowRank, Span
+from treadle.ops.delta import ScannedDelta
+from treadle.ops.gate_kernels import GateKernels
+from treadle.ops.gating import Gating
+from treadle.ops.layouts import Attend, DeltaInputs, LowRank, Runs, Span
 from treadle.ops.reference import Updates
 
-PANEL = 16
+LANES, PANEL = 8, 16
 JOB_ROWS = 8
 ARGUMENTS = {  # p: pointer, i: integer, f: float
     "rms_norm": "pppiif",
@@ -23,14 +26,18 @@ ARGUMENTS = {  # p: pointer, i: integer, f: float
     "swiglu": "ppii",
     "swiglu_backward": "pppii",
     "add_low_rank": "pppiii",
-    "attention": "ppppppppiiiif",
+    "attention": "pppppppppiiiif",
+    "gated": "ppppppiiii",
+    "convolve": "pppppiiii",
+    "delta": "ppppppppppiiiii",
+    "delta_backward": "pppppppppppppppiiiii",
     "waves": "pppi",
     "exact_product": "pppiii",
 }
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 
 
-class CompiledOps(CpuOps):
+class CompiledOps(ScannedDelta, GateKernels, CpuOps):
     name = "C"
 
     def __init__(self, build: Build) -> None:
@@ -89,33 +96,79 @@ class CompiledOps(CpuOps):
         self._c.swiglu_backward(address(gradient), address(dy), address(gate_up), *dy.shape)
         return gradient
 
+    def gated_forward(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
+        return self._gated(up.new_empty(up.shape), None, None, gate, up, gating)
+
+    def gated_backward(self, dy: Tensor, gate: Tensor, up: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:
+        d_up = up.new_empty(up.shape)
+        return self._gated(up.new_empty(up.shape), d_up, dy, gate, up, gating), d_up
+
+    def _gated(
+        self, y: Tensor, d_up: Tensor | None, dy: Tensor | None, gate: Tensor, up: Tensor, form: Gating
+    ) -> Tensor:
+        pointers = map(address, (y, d_up, dy, gate, up))
+        self._c.gated(*pointers, (ctypes.c_float * len(form))(*form), *y.shape, gate.stride(0), up.stride(0))
+        return y
+
+    def convolve_forward(self, x: Tensor, taps: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+        y, by_tap = x.new_empty(len(taps), x.shape[1]), weight.T.contiguous()
+        pointers = address(y), address(x), taps.data_ptr(), address(by_tap), address(bias)
+        self._c.convolve(*pointers, *y.shape, taps.shape[1], silu)
+        return y
+
+    def scan(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots: Tensor, misses: Tensor | None) -> Tensor:
+        y = torch.empty_like(inputs.v)
+        pointers = *map(address, (y, misses, states, *inputs)), runs.bounds.ctypes.data, slots.data_ptr()
+        self._c.delta(*pointers, *_delta_sizes(inputs, runs))
+        return y
+
+    def scan_backward(
+        self, inputs: DeltaInputs, runs: Runs, first: Tensor, misses: Tensor, d_out: Tensor, d_states: Tensor
+    ) -> DeltaInputs:
+        by_head, spare = (*inputs.beta.shape, inputs.k.shape[2]), first.clone()
+        gradients = DeltaInputs(first.new_empty(by_head), first.new_empty(by_head), *map(torch.empty_like, inputs[2:]))
+        pointers = map(address, (*gradients, d_states, spare, d_out, misses, *inputs))
+        self._c.delta_backward(*pointers, runs.bounds.ctypes.data, *_delta_sizes(inputs, runs))
+        return gradients
+
     def decode_attention(self, spans: Sequence[Span], window: int | None, scale: float) -> Attend:
         attend, fallback = self.token_attention(spans, window, scale), super().decode_attention
-        return lambda q, k, v: fallback(spans, window, scale)(q, k, v) if q.shape[-1] % PANEL else attend(q, k, v)[0]
+        return lambda q, k, v, sinks=None: (
+            fallback(spans, window, scale)(q, k, v, sinks) if q.shape[-1] % PANEL else attend(q, k, v, sinks)[0]
+        )
 
     def token_attention(
         self, spans: Sequence[Span], window: int | None, scale: float
-    ) -> Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]:
+    ) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]:
         """Attention of the spans' tokens, in their order and each by itself. It gives the log-sum-exps too."""
         lengths, counts = np.array([[len(span.slots), span.length] for span in spans], np.int64).T
         slots, stops = np.concatenate([span.slots for span in spans], dtype=np.int64), np.cumsum(lengths)
         ends = np.arange(1, counts.sum() + 1) + np.repeat(stops - np.cumsum(counts), counts)
         starts = np.maximum(np.repeat(stops - lengths, counts), ends - (window or len(slots)))
 
-        def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> tuple[Tensor, Tensor]:
+        def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
             tokens, heads, width = q_THK.shape
             tensors = q_THK.new_empty(q_THK.shape), q_THK.new_empty(tokens, heads), q_THK.contiguous(), k_SGK, v_SGK
             pointers = *map(address, tensors), *(array.ctypes.data for array in (slots, starts, ends))
-            self._c.attention(*pointers, tokens, heads, k_SGK.shape[1], width, scale)
+            self._c.attention(*pointers, address(sinks), tokens, heads, k_SGK.shape[1], width, scale)
             return tensors[:2]
 
         return attend
 
 
-def address(tensor: Tensor) -> int:
+def address(tensor: Tensor | None) -> int:
+    if tensor is None:
+        return 0
     if tensor.dtype is not torch.float32:  # A kernel would read and write past the end of anything narrower.
         raise TypeError(f"The compiled kernels take float32, not {tensor.dtype}")
     return tensor.data_ptr()
+
+
+def _delta_sizes(inputs: DeltaInputs, runs: Runs) -> tuple[int, ...]:
+    _, heads, width = inputs.v.shape
+    if width % LANES:
+        raise ValueError(f"the values' width of {width} is no multiple of {LANES}")
+    return len(runs), heads, *inputs.k.shape[1:], width
 
 
 def _panels(weight: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Builds `kernels.c` with the system's compiler, once for each kind of machine."""
+"""Builds the C kernels with the system's compiler, once for each kind of machine."""
 
 import ctypes
 import hashlib
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-SOURCE = Path(__file__).with_name("kernels.c")
+HEADER, *SOURCES = (Path(__file__).with_name(name) for name in ("vectors.h", "kernels.c", "recurrent.c"))
 FLAGS = ["-O3", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast", "-fPIC", "-shared"]
 # The best that the compiler takes is used. Apple's clang has no OpenMP runtime, and on arm64 may lack -march=native.
 THREADS, PROCESSOR = ["-fopenmp", "-fopenmp-simd"], ["-march=native", "-mcpu=native"]
@@ -39,12 +39,13 @@ def _load(compiler: list[str]) -> ctypes.CDLL:
     try:
         # The predefined macros name the compiler and the processor, so machines that share a home folder stay apart.
         machine = _run([*compiler, "-dM", "-E", "-x", "c", os.devnull])
-        digest = hashlib.sha256(machine + SOURCE.read_bytes() + str(compiler).encode()).hexdigest()[:16]
+        code = b"".join(path.read_bytes() for path in (HEADER, *SOURCES))
+        digest = hashlib.sha256(machine + code + str(compiler).encode()).hexdigest()[:16]
         library = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle", f"kernels-{digest}.so")
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
             draft = library.with_suffix(f".{os.getpid()}")
-            _run([*compiler, str(SOURCE), "-o", str(draft), "-lm"])
+            _run([*compiler, *map(str, SOURCES), "-o", str(draft), "-lm"])
             draft.replace(library)
         return ctypes.CDLL(str(library))
     except OSError as error:

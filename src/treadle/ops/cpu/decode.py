@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops.layouts import Attend, Span
-from treadle.ops.sdpa import padded_contexts
+from treadle.ops.sdpa import padded_attention, padded_contexts
 
 
 def decode_attention(spans: Sequence[Span], window: int | None, scale: float) -> Attend:
@@ -32,18 +32,19 @@ def decode_attention(spans: Sequence[Span], window: int | None, scale: float) ->
                 starts, columns.flatten(), torch.zeros(columns.numel()), shape, check_invariants=False
             )
 
-    def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
+    def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, sinks: Tensor | None = None) -> Tensor:
         tokens, heads, width = q_THK.shape
         if q_THK.dtype != torch.float32:  # The sampled product has no 16-bit form.
-            keys, values = (cache[slots].transpose(1, 2).float() for cache in (k_SGK, v_SGK))
-            grouped = q_THK.float().reshape(tokens, keys.shape[1], -1, width)
-            out = F.scaled_dot_product_attention(grouped, keys, values, padding[:, None], scale=scale)
-            return out.reshape(q_THK.shape).to(q_THK.dtype)
+            inputs = q_THK.float(), k_SGK[slots].float(), v_SGK[slots].float(), torch.from_numpy(real)
+            return padded_attention(*inputs, scale, sinks).to(q_THK.dtype)
         keys, values = k_SGK.view(-1, width), v_SGK.view(-1, width)
         reads = pattern(heads, k_SGK.shape[1], len(keys))
         queries = q_THK.contiguous().view(-1, width)
         scores = torch.sparse.sampled_addmm(reads, queries, keys.T, beta=0.0, alpha=scale, out=reads).values()
-        weights = (scores.view(tokens, heads, -1) + padding).softmax(-1).flatten()
+        scores = scores.view(tokens, heads, -1) + padding
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.expand(tokens, -1)[..., None]], -1)
+        weights = scores.softmax(-1)[..., : slots.shape[1]].flatten()
         bags = reads.col_indices(), values, reads.crow_indices()
         return F.embedding_bag(*bags, mode="sum", per_sample_weights=weights, include_last_offset=True).view_as(q_THK)
 

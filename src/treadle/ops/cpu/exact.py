@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.ops.cpu.compiled import PANEL, CompiledOps, address
+from treadle.ops.cpu.compiled import LANES, PANEL, CompiledOps, address
 from treadle.ops.cpu.head import FrozenHead
 from treadle.ops.cpu.tree import TreeAttention, plan_blocks
 from treadle.ops.drawing import choose_tokens
@@ -20,7 +20,6 @@ from treadle.ops.layouts import Attend, LowRank, Span, Tree
 from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Prelude, Updates, group_sizes
 
-LANES = 8
 HEAD_ROWS = 96
 
 
@@ -70,12 +69,12 @@ class ExactCpuOps(CompiledOps):
 
     def paged_attention(self, spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
         attend = self.token_attention(spans, window, scale)
-        return lambda q, k, v: attend(_checked(q), k, v)[0]
+        return lambda q, k, v, sinks=None: attend(_checked(q), k, v, sinks)[0]
 
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
         attend, blocks = self.token_attention(tree.branches(), window, scale), plan_blocks(tree, window)
-        return lambda q, k, v: _TreeAttention.apply(
-            *(x.contiguous() for x in (_checked(q), k, v)), (attend, blocks), scale
+        return lambda q, k, v, sinks=None: _TreeAttention.apply(
+            *(x.contiguous() for x in (_checked(q), k, v)), sinks, (attend, blocks), scale
         )
 
     def draw(self, logits_TV: Tensor, scale_T: Tensor, how_T: Tensor, randomness_T2: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,10 +117,10 @@ class _Linear(torch.autograd.Function):
 
 class _TreeAttention(TreeAttention):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Any, scale: float) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, plan: Any, scale: float) -> Tensor:
         (attend, ctx.blocks), ctx.scale = plan, scale
-        out, log_sums = attend(q, k, v)
-        ctx.save_for_backward(q, k, v, out, log_sums)
+        out, log_sums = attend(q, k, v, sinks)
+        ctx.save_for_backward(q, k, v, sinks, out, log_sums)
         return out
 
 

@@ -1,30 +1,5 @@
 // The small float32 operators of a decoder layer. As torch calls, they take over a third of a decode step.
-// Portable C: the compiler maps the vector type to the machine that it runs on. OpenMP is torch's own runtime.
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
-
-typedef int64_t i64;
-typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));
-#define LANES 8
-#define AT(pointer) (*(vec *)(pointer))
-#define INLINE static inline __attribute__((always_inline))
-#define WORTH_THREADS 16384
-
-// exp(x) to about one unit in the last place, in a form that vectorises: 2^n times a polynomial of the remainder.
-INLINE float exponential(float x) {
-    x = x < -87.f ? -87.f : x > 88.f ? 88.f : x;
-    float shifted = x * 1.44269504f + 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-    float n = shifted - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    uint32_t bits;
-    memcpy(&bits, &shifted, 4);
-    bits = (bits + 127) << 23;
-    memcpy(&n, &bits, 4);
-    return n * (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * tail))));
-}
-
-INLINE float lane_sum(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+#include "vectors.h"
 
 void rms_norm(float *y, const float *x, const float *weight, i64 rows, i64 width, double eps) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
@@ -77,6 +52,35 @@ void swiglu_backward(float *gradient, const float *dy, const float *gate_up, i64
             float sigmoid = 1 / (1 + exponential(-gate[i])), scaled = dy[row * width + i] * sigmoid;
             d_gate[i] = scaled * up[i] * (1 + gate[i] * (1 - sigmoid));
             d_up[i] = scaled * gate[i];
+        }
+    }
+}
+
+// `form` is a Gating: slope, cubic, times_gate, limit, shift. With `dy` it writes the two gradients instead.
+void gated(float *y, float *d_up, const float *dy, const float *gates, const float *ups, const float *form, i64 rows,
+           i64 width, i64 gate_stride, i64 up_stride) {
+    float slope = form[0], cubic = form[1], times = form[2], limit = form[3], shift = form[4];
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        const float *gate = gates + row * gate_stride, *up = ups + row * up_stride;
+#define OPEN                                                                                                  \
+    float g = gate[i] > limit ? limit : gate[i], u = up[i] > limit ? limit : up[i] < -limit ? -limit : up[i]; \
+    float sigmoid = 1 / (1 + exponential(-g * (slope + cubic * g * g))), factor = times ? g : 1
+        if (!dy) {
+#pragma omp simd
+            for (i64 i = 0; i < width; i++) {
+                OPEN;
+                y[row * width + i] = sigmoid * factor * (u + shift);
+            }
+            continue;
+        }
+#pragma omp simd
+        for (i64 i = 0; i < width; i++) {
+            OPEN;
+            float scaled = dy[row * width + i] * sigmoid;
+            float rise = times + factor * (1 - sigmoid) * (slope + 3 * cubic * g * g);
+            y[row * width + i] = g == gate[i] ? scaled * (u + shift) * rise : 0;
+            d_up[row * width + i] = u == up[i] ? scaled * factor : 0;
         }
     }
 }
@@ -140,7 +144,8 @@ INLINE void add_values(float *out, const float *values, i64 slot_stride, const i
 // Token t attends to slots[starts[t] : ends[t]], a chunk at a time with a running softmax. The query heads that share a
 // key-value head take their turns at a chunk while it is in cache. No token's result depends on another's.
 void attention(float *y, float *log_sums, const float *q, const float *keys, const float *values, const i64 *slots,
-               const i64 *starts, const i64 *ends, i64 tokens, i64 heads, i64 kv_heads, i64 width, double scale) {
+               const i64 *starts, const i64 *ends, const float *sinks, i64 tokens, i64 heads, i64 kv_heads, i64 width,
+               double scale) {
     enum { CHUNK = 32 };
     i64 group = heads / kv_heads, slot_stride = kv_heads * width;
 #pragma omp parallel for collapse(2) schedule(dynamic)
@@ -149,7 +154,8 @@ void attention(float *y, float *log_sums, const float *q, const float *keys, con
             i64 first = (token * heads + kv * group) * width, end = ends[token];
             const float *k = keys + kv * width, *v = values + kv * width;
             float peaks[group], totals[group], weights[CHUNK];
-            for (i64 head = 0; head < group; head++) peaks[head] = -INFINITY, totals[head] = 0;
+            for (i64 head = 0; head < group; head++)
+                peaks[head] = sinks ? sinks[kv * group + head] : -INFINITY, totals[head] = sinks != 0;
             memset(y + first, 0, group * width * sizeof(float));
             for (i64 at = starts[token]; at < end; at += CHUNK) {
                 i64 count = end - at < CHUNK ? end - at : CHUNK;

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from treadle.ops.layouts import Tree
+from treadle.ops.reference import sink_gradient
 
 SHORT_RUN = 64  # Neighbouring branches are joined up to this length: a call costs more than the masked work.
 LONG_RUN = 512
@@ -67,7 +68,9 @@ def _heads_first(x: Tensor, tokens: slice) -> Tensor:
 
 class TreeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], scale: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, blocks: list[Block], scale: float
+    ) -> Tensor:
         out, lse = torch.empty_like(q), q.new_empty(q.shape[:2])
         for block in blocks:
             rows = block.queries
@@ -79,13 +82,15 @@ class TreeAttention(torch.autograd.Function):
             else:
                 out[rows].lerp_(part, torch.sigmoid(part_lse - lse[rows])[..., None])
                 lse[rows] = torch.logaddexp(lse[rows], part_lse)
-        ctx.save_for_backward(q, k, v, out, lse)
+        if sinks is not None:
+            out, lse = out.mul_(torch.sigmoid(lse - sinks)[..., None]), torch.logaddexp(lse, sinks)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.blocks, ctx.scale = blocks, scale
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, sinks, out, lse = ctx.saved_tensors
         gradients = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for block in ctx.blocks:
             rows, keys = block.queries, block.keys
@@ -94,4 +99,5 @@ class TreeAttention(torch.autograd.Function):
             parts = _flash_backward(*inputs, 0.0, block.causal, attn_mask=block.mask, scale=ctx.scale)
             for gradient, tokens, part in zip(gradients, (rows, keys, keys), parts, strict=True):
                 gradient[tokens].add_(part[0].transpose(0, 1))
-        return *gradients, None, None
+        d_sinks = sink_gradient(sinks, lse, (out * d_out).sum(-1)) if ctx.needs_input_grad[3] else None
+        return *gradients, d_sinks, None, None

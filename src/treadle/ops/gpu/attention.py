@@ -1,5 +1,6 @@
 """Plans and launches attention: over a cache, and over a prefix tree with its gradient."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from treadle.ops.gpu import attention_kernels as kernels
 from treadle.ops.gpu.tiles import FEWEST_ROWS, attention_tiles, padded_width
 from treadle.ops.layouts import Attend, Span, Tree
+from treadle.ops.reference import sink_gradient
 from treadle.runtime.cards import Card
 from treadle.runtime.device import upload
 
@@ -32,7 +34,9 @@ class AttentionPlan:
     longest: int | None = None
     """The longest context, if each tile is one token and may be summed in another order than a longer tile."""
 
-    def __call__(self, q_THK: Tensor, keys: Tensor, values: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, q_THK: Tensor, keys: Tensor, values: Tensor, kv_heads: int, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The outputs, and their log-sum-exps in bits. Rows that are in no tile are left unset."""
         tokens, heads, width = q_THK.shape
         reach = min(self.longest or 0, self.window or NO_WINDOW)
@@ -40,7 +44,7 @@ class AttentionPlan:
         shape, options = _shape(self.card, q_THK, kv_heads, decodes=self.longest is not None)
         out, log_sums = q_THK.new_empty(q_THK.shape), q_THK.new_empty(splits, tokens, heads, dtype=torch.float32)
         parts = out if splits == 1 else log_sums.new_empty(splits, *q_THK.shape)
-        tensors = q_THK.contiguous(), keys, values, self.shifts, self.table, self.tiles, parts, log_sums
+        tensors = q_THK.contiguous(), keys, values, sinks, self.shifts, self.table, self.tiles, parts, log_sums
         least_share = FEWEST_SPLIT_KEYS // shape["BLOCK_N"]
         numbers = self.scale, self.window or NO_WINDOW, self.page_bits, tokens * heads, least_share
         kernels.attend[len(self.tiles), kv_heads, splits](*tensors, *numbers, **shape, **options)
@@ -85,27 +89,32 @@ class SpanPlans:
             )
         return self._plan
 
-    def __call__(self, q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor) -> Tensor:
-        return self.plan(q_THK, k_SGK.shape[1])(q_THK, k_SGK.contiguous(), v_SGK.contiguous(), k_SGK.shape[1])[0]
+    def __call__(self, q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, sinks: Tensor | None = None) -> Tensor:
+        kv_heads = k_SGK.shape[1]
+        return self.plan(q_THK, kv_heads)(q_THK, k_SGK.contiguous(), v_SGK.contiguous(), kv_heads, sinks)[0]
 
 
 def tree_attention(card: Card, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
     plans = SpanPlans(card, tree.branches(), window, scale, splits=False)
     layout = [upload(array, device, torch.int32) for array in (tree.positions, tree.ends)]
-    return lambda q, k, v: _TreeAttention.apply(*(x.contiguous() for x in (q, k, v)), plans.plan(q, k.shape[1]), layout)
+    return lambda q, k, v, sinks=None: _TreeAttention.apply(
+        *(x.contiguous() for x in (q, k, v)), sinks, plans.plan(q, k.shape[1]), layout
+    )
 
 
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, layout: list[Tensor]) -> Tensor:
-        out, log_sums = plan(q, k, v, k.shape[1])
-        ctx.save_for_backward(q, k, v, out, log_sums)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, plan: AttentionPlan, layout: list[Tensor]
+    ) -> Tensor:
+        out, log_sums = plan(q, k, v, k.shape[1], sinks)
+        ctx.save_for_backward(q, k, v, sinks, out, log_sums)
         ctx.plan, ctx.layout = plan, layout
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, out, log_sums), plan, d_out = ctx.saved_tensors, ctx.plan, d_out.contiguous()
+        (q, k, v, sinks, out, log_sums), plan, d_out = ctx.saved_tensors, ctx.plan, d_out.contiguous()
         dq, deltas = torch.empty_like(q), torch.empty_like(log_sums)
         dk, dv = (q.new_empty(len(k), *q.shape[1:]) for _ in range(2))
         kv_heads, numbers = k.shape[1], (plan.scale, plan.window or NO_WINDOW)
@@ -118,7 +127,8 @@ class _TreeAttention(torch.autograd.Function):
             q, k, v, *ctx.layout, log_sums, deltas, d_out, dk, dv, *numbers, len(k), len(k) - len(q), **shape, **options
         )
         dk, dv = (parts.unflatten(1, (kv_heads, -1)).sum(2) for parts in (dk, dv))
-        return dq, dk, dv, None, None
+        d_sinks = sink_gradient(sinks, log_sums[0] * math.log(2), deltas[0]) if ctx.needs_input_grad[3] else None
+        return dq, dk, dv, d_sinks, None, None
 
 
 def _shape(card: Card, q_THK: Tensor, kv_heads: int, decodes: bool = False) -> tuple[dict[str, int], dict[str, int]]:

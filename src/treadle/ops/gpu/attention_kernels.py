@@ -29,7 +29,7 @@ def _key_offsets(Table, n, end, page_bits, KV_HEADS: tl.constexpr, WIDTH: tl.con
 
 @triton.jit(do_not_specialize=["window", "page_bits", "split_rows", "least_share"])
 def attend(
-    Q, K, V, Shifts, Table, Tiles, Out, LogSums, scale, window, page_bits, split_rows, least_share,
+    Q, K, V, Sinks, Shifts, Table, Tiles, Out, LogSums, scale, window, page_bits, split_rows, least_share,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_W: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
@@ -43,6 +43,10 @@ def attend(
     q = tl.load(Q + rows[:, None] * WIDTH + w, live[:, None] & (w < WIDTH), 0.0)
     peak, total = tl.full([BLOCK_M], LOWEST, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     out = tl.zeros([BLOCK_M, BLOCK_W], tl.float32)
+    if Sinks is not None:  # They count once, in the first split.
+        counted = live & (tl.program_id(2) == 0)
+        peak = tl.where(counted, tl.load(Sinks + rows % HEADS).to(tl.float32) * LOG2_E, peak)
+        total = tl.where(counted, 1.0, total)
 
     first, last = tl.maximum(position - window + 1, 0) // BLOCK_N, tl.cdiv(end, BLOCK_N)
     share = tl.maximum(tl.cdiv(tl.maximum(last - first, 0), tl.num_programs(2)), least_share)

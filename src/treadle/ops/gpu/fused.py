@@ -9,17 +9,19 @@ from torch import Tensor
 
 from treadle.ops.frozen_lora import frozen_lora_linear, trains_one_update
 from treadle.ops.gpu.attention import AttentionPlan, SpanPlans, tree_attention
+from treadle.ops.gpu.delta import FusedDelta
 from treadle.ops.gpu.elementwise import FusedElementwise, rope_into_cache
+from treadle.ops.gpu.gates import FusedGates
 from treadle.ops.gpu.products import Products
 from treadle.ops.gpu.softmax import FusedScore, pick
-from treadle.ops.layouts import Attend, AttendInCache, Decoding, LowRank, Rotation, Span, Tree
+from treadle.ops.layouts import Attend, AttendInLayer, Decoding, LowRank, Rotation, Span, Tree
 from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Prelude, Updates
 from treadle.ops.sdpa import LONG_BRANCH, span_attention
 from treadle.runtime.cards import Card
 
 
-class FusedOps(FusedElementwise):
+class FusedOps(FusedElementwise, FusedGates, FusedDelta):
     name = "triton"
     graphs = True
 
@@ -73,7 +75,7 @@ class FusedOps(FusedElementwise):
     def paged_attention(self, spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
         return SpanPlans(self._card, spans, window, scale, splits=not self.exact)
 
-    def decoding_attention(self, state: Decoding, windows: Sequence[int | None], scale: float) -> AttendInCache:
+    def decoding_attention(self, state: Decoding, windows: Sequence[int | None], scale: float) -> AttendInLayer:
         (rows, pages), bits = state.pages.shape, state.page_tokens.bit_length() - 1
         row = torch.arange(rows, device=state.pages.device)
         tiles = torch.stack([row, state.active.long(), state.positions, row * pages], 1).int()
@@ -84,10 +86,12 @@ class FusedOps(FusedElementwise):
             AttentionPlan, card=self._card, table=state.pages, tiles=tiles, page_bits=bits, scale=scale, longest=longest
         )
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
+        def attend(
+            layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, sinks: Tensor | None = None
+        ) -> Tensor:
             cache, shifts = (state.anchor, state.anchor), state.shifts[layer]
             q = rope_into_cache(q, k, v, rotation, *cache, shifts, slots)
-            return plan(shifts=shifts, window=windows[layer])(q, *cache, k.shape[1])[0]
+            return plan(shifts=shifts, window=windows[layer])(q, *cache, k.shape[1], sinks)[0]
 
         return attend
 

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route, Router
 
 from treadle.chat_api.anthropic import MessagesBody, message_events, whole_message
-from treadle.chat_api.bodies import ChatBody
+from treadle.chat_api.bodies import ChatBody, VisionChatBody
 from treadle.chat_api.completion import Completion, OnToken
 from treadle.chat_api.events import EventStream
 from treadle.chat_api.refusals import NotFound, Refusal
@@ -98,7 +98,7 @@ class Routes:
             self._warned |= news
             log.warning("The agent sets %s. The run's own sampling is used instead.", ", ".join(sorted(news)))
         kept = {name: value for name, value in fields.items() if name not in OVERRIDDEN and name not in LABELS}
-        body = ChatBody.model_validate(kept)
+        body = VisionChatBody.model_validate(kept)
         if body.token_limit == 0:
             raise Refusal("max_tokens must be 1 or more.")
         if body.n > session.player.max_turns:

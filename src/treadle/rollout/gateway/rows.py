@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from treadle.chat import Chat, Tools
 from treadle.chat.call_syntaxes import ToolCall
+from treadle.chat.images import images_in, is_image
 from treadle.chat.tool_calls import write_call
 from treadle.rollout.transcript import Transcript
 from treadle.types import Message, Sample
@@ -81,7 +83,9 @@ class EpisodeRows:
             row = history.known.row
         else:
             self.rows.append(row := EpisodeRow(Transcript(self._routing), [*map(_for_reading, history.messages)]))
-        row.transcript.observe(prompt[len(row.transcript.tokens) :])
+        row.transcript.observe(
+            prompt[len(row.transcript.tokens) :], images_in(history.messages)[len(row.transcript.images) :]
+        )
         row.transcript.act(sample)
         point = Point(row, sample.tokens, len(row.transcript.tokens), len(history.messages) + 1)
         self._points[_extended(history.key, _essence(reply))] = point
@@ -90,15 +94,22 @@ class EpisodeRows:
 def _for_reading(message: Message) -> Message:
     """Only text, which any queue can store. A call may hold a number of any size."""
     calls = [write_call(ToolCall(**call["function"])) for call in message.get("tool_calls", ())]
-    return {"role": message["role"], "content": "".join([message["content"], *calls])}
+    return {"role": message["role"], "content": "".join([_text(message, lambda _: "<image>"), *calls])}
+
+
+def _text(message: Message, for_image: Callable[[bytes], str]) -> str:
+    if isinstance(content := message["content"], str):
+        return content
+    return "".join(for_image(part["image"]) if is_image(part) else part["text"] for part in content)
 
 
 def _essence(message: Message) -> object:
     """What clients keep of a message. They trim replies, renumber calls and add fields of their own."""
+    text = _text(message, lambda image: hashlib.sha256(image).hexdigest())
     if message["role"] != "assistant":
-        return [message["role"], message["content"], message.get("name")]
+        return [message["role"], text, message.get("name")]
     calls = [[call["function"]["name"], call["function"]["arguments"]] for call in message.get("tool_calls", ())]
-    return ["assistant", message["content"].strip(), json.loads(json.dumps(calls), parse_float=_number)]
+    return ["assistant", text.strip(), json.loads(json.dumps(calls), parse_float=_number)]
 
 
 def _number(text: str) -> float:

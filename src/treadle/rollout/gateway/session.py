@@ -8,11 +8,11 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from treadle.chat.images import without_images
+from treadle.chat.images import images_in, without_images
 from treadle.chat_api.bodies import ChatBody
 from treadle.chat_api.calls import Reply
 from treadle.chat_api.completion import read_reply
-from treadle.chat_api.prompts import TooLong, tokenized
+from treadle.chat_api.prompts import TooLong, read_ahead, tokenized
 from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.errors import ExceedsCache
 from treadle.rollout.gateway.programs import AgentFailure
@@ -134,8 +134,9 @@ class AgentSession:
         return await work
 
     async def _prompt(self, history: History) -> list[int]:
-        new = history.unseen, None if history.known else history.tools
+        new = without_images(history.unseen), None if history.known else history.tools
         limit = self.chat.context
+        await read_ahead(self.chat, images_in(history.messages), limit)
         return history.tokens + await tokenized(lambda *_: history.encode_unseen(self.chat), *new, max_tokens=limit)
 
     def _admit(self, body: ChatBody, history: History, prompt: list[int]) -> SamplingParams:
@@ -158,6 +159,7 @@ class AgentSession:
             seed=derive_seed(self._seed, history.key.hex(), self._asked[history.key]),
             first_index=self._episode,
             prompt_routes=history.routes,
+            images=asked.images,
         )
 
     def _reach(self, limit: str, why: str) -> NoReturn:

@@ -1,0 +1,61 @@
+"""Has transformers read a model's files: all of them, or only the vision tower's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.model.families.options import load_config
+from treadle.runtime.hub import model_folder
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    were_shown = logging.is_progress_bar_enabled()
+    if were_shown:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_shown:
+            logging.enable_progress_bar()
+
+
+def from_pretrained(loader: Any, chat: Chat, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """The model, and the names of the tensors that it has no place for."""
+    folder = model_folder(chat.model, weights=True, code=chat.remote_code)
+    try:
+        with without_progress_bars():
+            model, report = loader.from_pretrained(
+                folder, dtype=dtype, use_safetensors=True, trust_remote_code=chat.remote_code, output_loading_info=True
+            )
+    except MemoryError:
+        raise
+    except Exception as error:  # Each architecture fails in its own way.
+        cause = str(error).strip().partition("\n")[0]
+        raise TreadleError(f"transformers cannot load {chat.model} as a causal language model: {cause}") from error
+    if missing := report["missing_keys"]:  # transformers would fill them with random numbers.
+        raise TreadleError(f"{chat.model} lacks {len(missing)} of the model's tensors, such as {min(missing)}.")
+    return model, report["unexpected_keys"]
+
+
+def tower_class(chat: Chat) -> Any:
+    """The whole model's class, less the parts that hold no image. They are dropped before they are given memory."""
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+    whole: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(load_config(model_folder(chat.model)))]
+
+    def build(model: Any, config: Any) -> None:
+        whole.__init__(model, config)
+        for unused in ("language_model", "audio_tower", "embed_audio"):
+            setattr(model.model, unused, None)
+        model.lm_head, model.all_tied_weights_keys, model._keys_to_ignore_on_load_unexpected = None, {}, {".*"}
+
+    # transformers renames a file's tensors by the class's name and module.
+    members = {"__init__": build, "__module__": whole.__module__, "_tied_weights_keys": None}
+    return type(whole.__name__, (whole,), members)

@@ -1,0 +1,88 @@
+"""A learner's pass of the decoder over a prefix tree."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.model.families.architecture import Architecture
+from treadle.model.hf.tower import LoneTower
+from treadle.model.images import ImagesInBatch
+from treadle.model.layers.parts import Batch
+from treadle.model.layers.routes import Router, routes_in_tree
+from treadle.model.protocol import Computed, TreeBatch, TreeOutput
+from treadle.ops import Ops, Rotation, Tree
+from treadle.ops.recurrence import TreeRecurrence
+from treadle.runtime.device import upload
+
+
+class TreePass:
+    def __init__(
+        self, arch: Architecture, ops: Ops, tower: LoneTower | None, device: torch.device, batch: TreeBatch
+    ) -> None:
+        self._arch, self._ops, self._device, self._given = arch, ops, device, batch
+        self._long = self._short = None
+        if arch.short_until and batch.tree.positions.max() >= arch.short_until:
+            self._short = np.flatnonzero(batch.tree.positions < arch.short_until)
+            self._long = np.arange(len(batch.tokens) + len(self._short)) < len(batch.tokens)
+            batch = _with_copy_of(batch, self._short)
+        self._batch, tree = batch, batch.tree
+        self._images = ImagesInBatch(arch, tower, tree.positions[tree.held :])
+        for row, path in zip(batch.rows, batch.paths, strict=True):
+            if row.images and tower:
+                self._images.add(row.images, tower.chat.locate_images(row.tokens, row.images), path - tree.held, path)
+        self._plans = [
+            self._images.seeing_whole(ops.tree_attention(tree, kind.window, arch.attention_scale, device), kind, device)
+            for kind in arch.kinds
+        ]
+        self._left: dict[int, list[Tensor]] | None = {} if batch.is_stem else None
+
+    def run(self, forward: Callable[..., Tensor], dtype: torch.dtype) -> TreeOutput:
+        arch, device, batch, recurrence = self._arch, self._device, self._batch, None
+        if arch.taps:
+            recurrence = TreeRecurrence(
+                self._ops, batch.tree, arch.taps, device, batch.held[-1].left if batch.held else {}
+            )
+            recurrence.left = self._left
+        router = Router(arch, device, routes_in_tree(batch.tree, batch.rows, batch.paths) if arch.experts else None)
+        tokens = Batch(
+            tokens=upload(batch.tokens, device),
+            positions=upload(self._images.positions, device),
+            long=None if self._long is None else upload(self._long, device),
+            attend=self._attend,
+            recurrence=recurrence,
+            images=self._images.features(device, dtype),
+            route=router,
+            adapters=[(slice(None), batch.updates)] if batch.updates else (),
+        )
+        states = forward(tokens, recompute=batch.recompute)
+        if self._short is not None:
+            own = len(self._given.tokens)
+            states = states[:own].index_copy(0, upload(self._short, device), states[own:])
+        # A recomputed layer adds nothing, and the graph must not hold its own outputs.
+        computed, self._left = Computed(self._left or {}, states), None
+        if recurrence:
+            recurrence.left = None
+        return TreeOutput(computed, batch.paths, router.counts() if arch.expert_layers else None)
+
+    def _attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, sinks: Tensor | None = None
+    ) -> Tensor:
+        q, k, source = self._ops.rope(q, *rotation), self._ops.rope(k, *rotation), self._arch.specs[layer].source
+        if self._left is not None and source == layer:
+            v = v.contiguous()  # As a view, it would keep the whole fused projection alive.
+            self._left[layer] = [k, v]
+        if held := [each.left[source] for each in self._batch.held]:
+            k, v = (torch.cat(parts) for parts in zip(*held, [k, v], strict=True))
+        return self._plans[self._arch.kind_of[layer]](q, k, v, sinks)
+
+
+def _with_copy_of(batch: TreeBatch, tokens: np.ndarray) -> TreeBatch:
+    """LongRoPE turns all of a sequence differently once it is long. Its early tokens were drawn while it was short,
+    so they are scored in a second tree, of the short tokens alone."""
+    tree, size = batch.tree, len(batch.tokens)
+    ends = size + np.searchsorted(tokens, tree.ends[tokens])
+    both = Tree(np.r_[tree.positions, tree.positions[tokens]], np.r_[tree.ends, ends])
+    return replace(batch, tokens=np.r_[batch.tokens, batch.tokens[tokens]], tree=both)

@@ -1,0 +1,26 @@
+// Portable C: the compiler maps the vector type to the machine that it runs on. OpenMP is torch's own runtime.
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef int64_t i64;
+typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));
+#define LANES 8
+#define AT(pointer) (*(vec *)(pointer))
+#define INLINE static inline __attribute__((always_inline))
+#define WORTH_THREADS 16384
+
+// exp(x) to about one unit in the last place, in a form that vectorises: 2^n times a polynomial of the remainder.
+INLINE float exponential(float x) {
+    x = x < -87.f ? -87.f : x > 88.f ? 88.f : x;
+    float shifted = x * 1.44269504f + 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    float n = shifted - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+    uint32_t bits;
+    memcpy(&bits, &shifted, 4);
+    bits = (bits + 127) << 23;
+    memcpy(&n, &bits, 4);
+    return n * (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * tail))));
+}
+
+INLINE float lane_sum(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }

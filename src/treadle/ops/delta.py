@@ -1,0 +1,95 @@
+"""The gated delta rule, quicker than token by token in Python: in chunks for torch, or by a pair of kernels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from treadle.ops.layouts import DeltaInputs, Runs
+from treadle.ops.reference import Ops
+from treadle.runtime.device import upload
+
+CHUNK = 64
+
+
+class ChunkedDelta(Ops):
+    """Within a chunk, the tokens' writes depend on each other through a triangular system."""
+
+    def gated_delta(self, inputs: DeltaInputs, runs: Runs, states_N: Tensor) -> tuple[Tensor, Tensor]:
+        lengths, device = np.diff(runs.bounds), states_N.device
+        q, k, v, *gates = self.unit_delta_inputs(inputs)
+        q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+        # One more token pads the short runs. It is all zeros, so it neither decays a state nor writes to it.
+        padded = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]).float() for x in (q, k, v, *gates)]
+        outputs, places = [], []
+        for start in range(0, lengths.max(), CHUNK):
+            live = np.flatnonzero(lengths > start)
+            offsets = np.arange(start, min(start + CHUNK, lengths.max()))
+            places.append(np.where(offsets < lengths[live, None], runs.bounds[live, None] + offsets, len(v)))
+            at, rows = upload(places[-1], device), upload(live, device)
+            parts = states_N.index_select(0, rows), *(x[at].transpose(1, 2) for x in padded)
+            out, moved = checkpoint(_chunk, *parts, use_reentrant=False, preserve_rng_state=False)
+            states_N = states_N.index_copy(0, rows, moved)
+            outputs.append(out.transpose(1, 2).flatten(0, 1))
+        order = np.concatenate([each.ravel() for each in places]).argsort()[: len(v)]
+        return torch.cat(outputs).index_select(0, upload(order, device)).to(v.dtype), states_N
+
+
+def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """Every tensor starts with [runs, heads]."""
+    since_start = log_decay.cumsum(-1)[..., None].exp()
+    # Summed afresh for each pair of tokens: the difference of two long sums would lose the digits that matter.
+    between = log_decay[..., None].expand(*log_decay.shape, q.shape[2]).tril(-1).cumsum(-2).exp().tril()
+    wanted = beta[..., None] * (v - since_start * (k @ state))
+    system = beta[..., None] * between * (k @ k.mT)
+    writes = torch.linalg.solve_triangular(system, wanted, upper=False, unitriangular=True)
+    out = since_start * (q @ state) + (between * (q @ k.mT)) @ writes
+    return out, since_start[..., -1:, :] * state + (k * between[..., -1, :, None]).mT @ writes
+
+
+class ScannedDelta(Ops):
+    """Kernels that go token by token, so that decoding, prefill and training round alike.
+
+    The gradient keeps no states. A pass from the end carries the state's gradient, and one from the start makes the
+    states again. The decay's gradient is the product of the two, which changes by `dv . v - dq . q` at each token.
+    """
+
+    def gated_delta(self, inputs: DeltaInputs, runs: Runs, states_N: Tensor) -> tuple[Tensor, Tensor]:
+        return _Scan.apply(self, runs, states_N.contiguous(), *self.dense_delta_inputs(inputs))
+
+    def delta_in_cache(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots_N: Tensor) -> Tensor:
+        return self.scan(self.dense_delta_inputs(inputs), runs, states, slots_N, None)
+
+    def scan(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots: Tensor, misses: Tensor | None) -> Tensor:
+        """Moves the states on in place. `misses` gets what each value differs by from the state's answer to its key."""
+        raise NotImplementedError
+
+    def scan_backward(
+        self, inputs: DeltaInputs, runs: Runs, first: Tensor, misses: Tensor, d_out: Tensor, d_states: Tensor
+    ) -> DeltaInputs:
+        """Turns the last states' gradient into the first ones'. Queries and keys get one for each head of values."""
+        raise NotImplementedError
+
+    def dense_delta_inputs(self, inputs: DeltaInputs) -> DeltaInputs:
+        return DeltaInputs(*(x.contiguous() for x in self.unit_delta_inputs(inputs)))
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: ScannedDelta, runs: Runs, first: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, last = DeltaInputs(*tensors), first.clone()
+        misses = torch.empty_like(inputs.v) if any(ctx.needs_input_grad) else None
+        out = kernels.scan(inputs, runs, last, torch.arange(len(runs), device=last.device), misses)
+        ctx.save_for_backward(first, misses, *tensors)
+        ctx.kernels, ctx.runs = kernels, runs
+        return out, last
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
+        first, misses, *tensors = ctx.saved_tensors
+        inputs, d_states = DeltaInputs(*tensors), d_last.clone(memory_format=torch.contiguous_format)
+        dq, dk, *rest = ctx.kernels.scan_backward(inputs, ctx.runs, first, misses, d_out.contiguous(), d_states)
+        dq, dk = (each.unflatten(1, (inputs.k.shape[1], -1)).sum(2) for each in (dq, dk))
+        return None, None, d_states, dq, dk, *rest

@@ -1,0 +1,165 @@
+"""The gated delta rule token by token. A program keeps some columns of one head's state in its registers."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treadle.ops.delta import ScannedDelta
+from treadle.ops.gpu.gates import BLOCK
+from treadle.ops.layouts import DecodingStates, DeltaInputs, Recurrence, Runs
+
+FORWARD_COLUMNS, BACKWARD_COLUMNS = 32, 64
+"""Each block of columns has its own part of the keys' gradients, so the backward pass takes fewer blocks."""
+
+
+@triton.jit(do_not_specialize_on_alignment=["Shift"])
+def _scan(
+    Y, Misses, States, Q, K, V, LogDecay, Beta, Bounds, Slots, Shift, Writes,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+):  # fmt: skip
+    """The states lie `Shift` numbers from `States`. A run for which `Writes` is false leaves its own as it was."""
+    run, head = tl.program_id(0), tl.program_id(1)
+    i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+    first = tl.multiple_of(tl.load(Shift), 4) + (tl.load(Slots + run) * HEADS + head) * DEPTH * WIDTH
+    State, there = States + first + i[:, None] * WIDTH + j[None, :], (i < DEPTH)[:, None] & (j < WIDTH)[None, :]
+    state = tl.load(State, there, 0.0)
+    for token in range(tl.load(Bounds + run), tl.load(Bounds + run + 1)):
+        row, key = token * HEADS + head, (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * DEPTH + i
+        q, k = tl.load(Q + key, i < DEPTH, 0.0)[:, None], tl.load(K + key, i < DEPTH, 0.0)[:, None]
+        state *= tl.exp(tl.load(LogDecay + row))
+        miss = tl.load(V + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32) - tl.sum(state * k, 0)
+        state += k * (miss * tl.load(Beta + row))[None, :]
+        tl.store(Y + row * WIDTH + j, tl.sum(state * q, 0), j < WIDTH)
+        tl.store(Misses + row * WIDTH + j, miss, j < WIDTH)
+    tl.store(State, state, there & (tl.load(Writes + run) != 0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _scan_from_the_end(
+    DK, DV, DBeta, DStates, DY, Misses, Q, K, LogDecay, Beta, Bounds, rows,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+):  # fmt: skip
+    run, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2).to(tl.int64) * rows
+    i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+    Gradient = DStates + ((run * HEADS + head) * DEPTH + i[:, None]) * WIDTH + j[None, :]
+    there, start, stop = (i < DEPTH)[:, None] & (j < WIDTH)[None, :], tl.load(Bounds + run), tl.load(Bounds + run + 1)
+    gradient = tl.load(Gradient, there, 0.0)
+    for back in range(start, stop):
+        token = start + stop - 1 - back
+        row, key = token * HEADS + head, (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * DEPTH + i
+        q, k = tl.load(Q + key, i < DEPTH, 0.0)[:, None], tl.load(K + key, i < DEPTH, 0.0)[:, None]
+        miss, beta = tl.load(Misses + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32), tl.load(Beta + row)
+        gradient += q * tl.load(DY + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32)[None, :]
+        d_write = tl.sum(gradient * k, 0)
+        tl.store(DK + (part + row) * DEPTH + i, tl.sum(gradient * miss[None, :], 1) * beta, i < DEPTH)
+        tl.store(DV + row * WIDTH + j, d_write * beta, j < WIDTH)
+        tl.store(DBeta + part + row, tl.sum(d_write * miss, 0))
+        gradient = (gradient - k * (d_write * beta)[None, :]) * tl.exp(tl.load(LogDecay + row))
+    tl.store(Gradient, gradient, there)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _scan_from_the_start(
+    DQ, DK, DLogDecay, DV, DStates, States, DY, Q, K, V, LogDecay, Beta, Bounds, rows,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+):  # fmt: skip
+    """It makes the misses again: those that were kept may have 16 bits, whose rounding would add up in `product`."""
+    run, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2).to(tl.int64) * rows
+    i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+    own, there = ((run * HEADS + head) * DEPTH + i[:, None]) * WIDTH + j[None, :], (i < DEPTH)[:, None] & (j < WIDTH)
+    state = tl.load(States + own, there, 0.0)
+    product = tl.sum(tl.sum(state * tl.load(DStates + own, there, 0.0), 1), 0)
+    for token in range(tl.load(Bounds + run), tl.load(Bounds + run + 1)):
+        row, key = token * HEADS + head, (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * DEPTH + i
+        q, k = tl.load(Q + key, i < DEPTH, 0.0), tl.load(K + key, i < DEPTH, 0.0)[:, None]
+        v, dv = (
+            tl.load(V + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32),
+            tl.load(DV + row * WIDTH + j, j < WIDTH, 0.0),
+        )
+        state *= tl.exp(tl.load(LogDecay + row))
+        Own = DK + (part + row) * DEPTH + i
+        dk = tl.load(Own, i < DEPTH, 0.0) - tl.sum(state * dv[None, :], 1)
+        tl.debug_barrier()  # Several threads may read a number that one of them writes.
+        tl.store(Own, dk, i < DEPTH)
+        state += k * ((v - tl.sum(state * k, 0)) * tl.load(Beta + row))[None, :]
+        dq = tl.sum(state * tl.load(DY + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32)[None, :], 1)
+        tl.store(DQ + (part + row) * DEPTH + i, dq, i < DEPTH)
+        tl.store(DLogDecay + part + row, product)
+        product += tl.sum(dv * v, 0) - tl.sum(dq * q, 0)
+
+
+@triton.jit
+def _slide(
+    Joined, X, Windows, Slots, Shift, Writes, stride,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Puts each row's window and its new token side by side, and moves the window on."""
+    row, w = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tap = tl.arange(0, BLOCK_T)[:, None]
+    Window = Windows + tl.load(Shift) + (tl.load(Slots + row) * (TAPS - 1) + tap) * WIDTH + w[None, :]
+    new = tl.load(X + row * stride + w, w < WIDTH, 0.0).to(tl.float32)[None, :]
+    there = (tap < TAPS) & (w < WIDTH)[None, :]
+    joined = tl.where(tap < TAPS - 1, tl.load(Window, there & (tap < TAPS - 1), 0.0), new)
+    tl.store(Joined + (row * TAPS + tap) * WIDTH + w[None, :], joined, there)
+    tl.debug_barrier()  # Another thread may be the one that reads what this one writes over.
+    tl.store(Window - WIDTH, joined, there & (tap > 0) & (tl.load(Writes + row) != 0))
+
+
+class FusedDelta(ScannedDelta):
+    def scan(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots: Tensor, misses: Tensor | None) -> Tensor:
+        writes = torch.ones_like(slots, dtype=torch.bool)
+        return _launch_scan(inputs, misses, states, runs.on_device, slots, slots.new_zeros(1), writes)
+
+    def scan_backward(
+        self, inputs: DeltaInputs, runs: Runs, first: Tensor, misses: Tensor, d_out: Tensor, d_states: Tensor
+    ) -> DeltaInputs:
+        q, k, v, *gates = inputs
+        grid, shape = _shape(inputs, len(runs), BACKWARD_COLUMNS)
+        dq, dk = (q.new_empty(grid[2], *v.shape[:2], k.shape[2]) for _ in range(2))
+        d_decay, d_beta, dv = q.new_empty(dq.shape[:3]), q.new_empty(dq.shape[:3]), q.new_empty(v.shape)
+        rest = *gates, runs.on_device, inputs.beta.numel()
+        _scan_from_the_end[grid](dk, dv, d_beta, d_states, d_out, misses, q, k, *rest, **shape, num_warps=8)
+        _scan_from_the_start[grid](dq, dk, d_decay, dv, d_states, first, d_out, q, k, v, *rest, **shape, num_warps=8)
+        return DeltaInputs(dq.sum(0), dk.sum(0), dv.to(v.dtype), d_decay.sum(0), d_beta.sum(0))
+
+    def decoding_recurrence(self, states: DecodingStates) -> Recurrence:
+        return _Decoding(self, states)
+
+
+class _Decoding:
+    def __init__(self, ops: FusedDelta, states: DecodingStates) -> None:
+        self._ops, self._states, rows = ops, states, len(states.slots)
+        self._bounds = torch.arange(rows + 1, device=states.slots.device)
+        self._taps = torch.arange(rows * states.taps, device=states.slots.device).view(rows, -1)
+
+    def window(self, layer: int, x_TC: Tensor) -> tuple[Tensor, Tensor]:
+        states, (rows, width) = self._states, x_TC.shape
+        joined, found = x_TC.new_empty(rows * states.taps, width), (states.slots, states.shifts[layer], states.writes)
+        sizes = x_TC.stride(0), width, states.taps, triton.next_power_of_2(states.taps), BLOCK
+        _slide[rows, triton.cdiv(width, BLOCK)](joined, x_TC, states.anchor, *found, *sizes)
+        return joined, self._taps
+
+    def delta(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        states = self._states
+        found = states.slots, states.shifts[layer, 1:], states.writes
+        return _launch_scan(self._ops.dense_delta_inputs(inputs), None, states.anchor, self._bounds, *found)
+
+
+def _launch_scan(inputs: DeltaInputs, misses: Tensor | None, states: Tensor, bounds: Tensor, *found: Tensor) -> Tensor:
+    """One variant of the kernel serves every use, so that the compiler cannot round them differently."""
+    y, (grid, shape) = torch.empty_like(inputs.v), _shape(inputs, len(bounds) - 1, FORWARD_COLUMNS)
+    _scan[grid](y, torch.empty_like(y) if misses is None else misses, states, *inputs, bounds, *found, **shape)
+    return y
+
+
+def _shape(inputs: DeltaInputs, runs: int, columns: int) -> tuple[tuple[int, int, int], dict[str, Any]]:
+    (_, heads, width), (_, key_heads, depth) = inputs.v.shape, inputs.k.shape
+    blocks = {"BLOCK_K": triton.next_power_of_2(depth), "BLOCK_V": min(columns, triton.next_power_of_2(width))}
+    sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "DEPTH": depth, "WIDTH": width}
+    return (runs, heads, triton.cdiv(width, columns)), sizes | blocks

@@ -1,0 +1,141 @@
+"""The current families' files as they are published, and the options that the decoder leaves to transformers."""
+
+import json
+from pathlib import Path
+
+import families
+import numpy as np
+import pytest
+import tiny
+import torch
+import towers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import treadle
+from treadle import LearnerConfig, LoraConfig, SamplingParams, TreadleError
+from treadle.model.decoder import Decoder
+
+ROW = tiny.row(tiny.random_tokens(3), tiny.random_tokens(20, seed=1))
+
+
+def rewrite(folder, change=lambda tensors: tensors, **options):
+    weights, config = Path(folder, "model.safetensors"), Path(folder, "config.json")
+    save_file({name: each.contiguous() for name, each in change(load_file(weights)).items()}, weights, {"format": "pt"})
+    config.write_text(json.dumps(json.loads(config.read_text()) | options))
+
+
+def assert_scores_as(folder, reference, native=True):
+    model = treadle.load_model(folder, device="cpu")
+    assert isinstance(model.decoder, Decoder) == native
+    expected = tiny.oracle_logprobs(reference, ROW.tokens, vocab=model.chat.vocab_size).detach()
+    np.testing.assert_allclose(treadle.LocalLearner(model).forward([ROW]).logprobs[0][3:], expected[3:], atol=1e-4)
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    folder, packed, plain = families.make(tmp_path, "gpt-oss", intermediate_size=64), {}, {}
+    for name, tensor in load_file(tmp_path / "model.safetensors").items():
+        if name.endswith("_proj"):
+            shape = len(tensor), tensor.shape[2], tensor.shape[1] // 32
+            blocks, scales = torch.randint(256, (*shape, 16)).byte(), torch.randint(121, 124, shape).byte()
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            plain[name] = convert_moe_packed_tensors(blocks, scales).float()
+    rewrite(folder, lambda tensors: tensors | plain)
+    reference = families.oracle(folder)
+    options = {"quantization_config": {"quant_method": "mxfp4"}}
+    rewrite(folder, lambda tensors: {name: tensors[name] for name in tensors.keys() - plain.keys()} | packed, **options)
+    assert_scores_as(folder, reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "extra", "said"),
+    [
+        ("glm-4.5", "model.layers.2.eh_proj.weight", True),
+        ("qwen3-next", "mtp.fc.weight", True),
+        ("gemma 4", "model.layers.3.self_attn.k_proj.weight", False),
+    ],
+)
+def test_tensors_that_are_published_and_never_used(name, extra, said, tmp_path, caplog):
+    reference = families.oracle(folder := families.make(tmp_path, name))
+    rewrite(folder, lambda tensors: tensors | {extra: torch.ones(2, 2)})
+    assert_scores_as(folder, reference)
+    assert (extra in caplog.text) == said
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_moe", "qwen3_vl_moe", "gemma3", "qwen2_5_vl"])
+@pytest.mark.parametrize("turned", [False, True])
+def test_names_and_stacks_as_transformers_holds_them(kind, turned, tmp_path):
+    reference = families.oracle(folder := towers.make(tmp_path, kind))
+    held = {name: tensor.clone() for name, tensor in reference.state_dict().items()}
+    flipped = {name: tensor.mT for name, tensor in held.items() if ".experts." in name and turned}
+    rewrite(folder, lambda _: held | flipped)
+    assert_scores_as(folder, reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("granite 4", {"layer_types": ["mamba", "attention"], "mamba_d_state": 4}, "layers of type 'linear_attention'"),
+        ("gemma 3", {"hidden_activation": "relu"}, "activation is 'relu'"),
+        ("gemma 3", {"attn_logit_softcapping": 2.0}, "attn_logit_softcapping"),
+        ("qwen3.5", {"hidden_act": "gelu_new"}, "activation is 'gelu_new'"),
+        ("lfm2", {"layer_types": ["conv", "conv"]}, "no layer that attends"),
+    ],
+)
+def test_an_option_that_the_decoder_lacks_goes_to_transformers_with_its_reason(name, options, reason, tmp_path, caplog):
+    folder = families.make(tmp_path, name, **options)
+    assert_scores_as(folder, families.oracle(folder), native=False)
+    assert reason in caplog.text
+
+
+def test_a_model_that_sees_ahead_is_refused(tmp_path):
+    with pytest.raises(TreadleError, match="Only a causal model"):
+        treadle.load_model(families.make(tmp_path, "gemma 3", use_bidirectional_attention=True))
+
+
+@pytest.mark.parametrize("rank", [2, 0])
+@pytest.mark.parametrize("name", [*families.SHAPES, "gemma3", "qwen3_5_moe"])
+def test_a_policy_that_was_trained_through_transformers_goes_on_in_the_decoder(name, rank, tmp_path):
+    folder, results = (towers if name in towers.SHAPES else families).make(tmp_path, name), []
+    for backend in ("transformers", "auto"):
+        model = treadle.load_model(folder, device="cpu", backend=backend, plain=True)
+        learner = treadle.LocalLearner(model, LoraConfig(rank=rank))
+        if results:
+            learner.load(tmp_path / "saved")
+        else:
+            tiny.disturb(learner).save(tmp_path / "saved")
+        results.append(learner.forward([ROW]).logprobs[0])
+    np.testing.assert_allclose(*results, atol=1e-4)
+
+
+def test_longrope_gives_each_token_the_log_prob_that_generating_it_would(tmp_path):
+    factors = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.5, 2.0, 3.0, 4.0, 6.0, 9.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75, **factors}
+    folder = families.make(
+        tmp_path, "phi-3", rope_parameters=rope, original_max_position_embeddings=16, sliding_window=None
+    )
+    model, reference = treadle.load_model(folder, device="cpu"), families.oracle(folder)
+    sampler, rows, drawn = treadle.NativeSampler(model), [], []
+    for prompt, answer in ((12, 3), (12, 9), (20, 3), (12, 5)):
+        params = SamplingParams(n=2, max_tokens=answer, seed=answer, stop_ids=())
+        for sample in sampler.submit(tiny.random_tokens(20)[:prompt], params).result():
+            rows.append(tiny.row(tiny.random_tokens(20)[:prompt], sample.tokens))
+            drawn.append(sample.logprobs)
+    for budget in (None, 14):
+        scored = treadle.LocalLearner(model, config=LearnerConfig(token_budget=budget)).forward(rows).logprobs
+        for row, sampled, own in zip(rows, drawn, scored, strict=True):
+            one_by_one = (
+                tiny.oracle_distribution(reference, row.tokens[:at])[-1, row.tokens[at]]
+                for at in np.flatnonzero(row.mask)
+            )
+            expected = [each.item() for each in one_by_one]
+            np.testing.assert_allclose([sampled, own[row.mask]], [expected, expected], atol=1e-4)
+
+
+def test_the_real_granite_4_matches_transformers():
+    model = treadle.load_model(name := "ibm-granite/granite-4.0-350m", device="cpu")
+    prompt, params = model.chat.encode("What is the capital of France?"), SamplingParams(max_tokens=8, temperature=0)
+    (sample,) = treadle.NativeSampler(model).submit(prompt, params).result()
+    assert isinstance(model.decoder, Decoder) and "Paris" in model.chat.decode(sample.tokens)
+    expected = tiny.oracle_logprobs(families.oracle(name).requires_grad_(False), [*prompt, *sample.tokens])
+    np.testing.assert_allclose(sample.logprobs, expected[len(prompt) :], atol=2e-4)
