@@ -12,8 +12,8 @@ import torch
 import transformers
 from PIL import Image
 
-MARKS = {"image": "<image>", "video": "<video>", "audio": "<audio>", "boi": "<boi>", "eoi": "<eoi>"}
-IMAGE, VIDEO, AUDIO, BEGIN, FINISH = range(tiny.VOCAB, tiny.VOCAB + len(MARKS))
+MARKS = {name: f"<{name}>" for name in ("image", "video", "audio", "boa", "eoa", "boi", "eoi")}
+IMAGE, VIDEO, AUDIO, _, _, BEGIN, FINISH = range(tiny.VOCAB, tiny.VOCAB + len(MARKS))
 TEXT = {
     "vocab_size": FINISH + 1,
     "hidden_size": 32,
@@ -32,7 +32,7 @@ PARTLY = {"rope_parameters": families.PLAIN_ROPE | {"mrope_section": [2, 1, 1], 
 QWEN = {"depth": 2, "num_heads": 2, "hidden_size": 32, "patch_size": 4}
 QWEN_3 = QWEN | {"out_hidden_size": 32, "intermediate_size": 48, "num_position_embeddings": 16}
 GEMMA = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
-GEMMA_4 = GEMMA | {"num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 1, "position_embedding_size": 32}
+GEMMA_4 = GEMMA | {"num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2, "position_embedding_size": 32}
 SHAPES = {
     "qwen2_vl": (SECTIONS, QWEN | {"embed_dim": 32}),
     "qwen2_5_vl": (SECTIONS, QWEN | {"out_hidden_size": 32, "intermediate_size": 48, "fullatt_block_indexes": [1]}),
@@ -55,7 +55,7 @@ PROCESSORS = {
     "gemma4": {
         "image_processor_type": "Gemma4ImageProcessor",
         "patch_size": 4,
-        "pooling_kernel_size": 1,
+        "pooling_kernel_size": 2,
         "max_soft_tokens": 70,
     },
 }

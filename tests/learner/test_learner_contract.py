@@ -3,6 +3,7 @@
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+import families
 import numpy as np
 import peft
 import pytest
@@ -131,6 +132,20 @@ def test_the_gradient_is_that_of_unpacked_rows(new_learner, family, shape, polic
     gradient = {name: before[name] - after for name, after in snapshot(learner).items()}
     torch.testing.assert_close(gradient, expected, atol=3e-5, rtol=1e-3)
     assert norm == pytest.approx(float(torch.nn.utils.get_total_norm(expected.values())), rel=1e-4)
+
+
+@pytest.mark.parametrize("new_learner", ["remote", "cluster"], indirect=True)
+@pytest.mark.parametrize("rank", [2, 0])
+@pytest.mark.parametrize("name", ["qwen3.5 with experts", "gemma 4", "gpt-oss", "deepseek-v3", "lfm2"])
+def test_each_kind_of_layer_trains_on_a_server_and_in_shards_as_it_does_here(new_learner, name, rank, tmp_path):
+    model, lora = treadle.load_model(families.make(tmp_path / "model", name)), LoraConfig(rank=rank)
+    config, results = LearnerConfig(token_budget=45, recompute=not rank), []
+    for make in (treadle.LocalLearner, new_learner):
+        learner = disturbed(make(model, lora, config), model, lora, tmp_path)
+        learner.forward_backward(branching_rows(), weighted)
+        learner.optim_step(PLAIN_DESCENT)
+        results.append(snapshot(learner))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
 def test_float16_keeps_a_gradient_that_is_too_small_for_it(new_learner, tiny_folder):

@@ -63,11 +63,10 @@ def test_tensors_that_are_published_and_never_used(name, extra, said, tmp_path, 
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_moe", "qwen3_vl_moe", "gemma3", "qwen2_5_vl"])
-@pytest.mark.parametrize("turned", [False, True])
-def test_names_and_stacks_as_transformers_holds_them(kind, turned, tmp_path):
+def test_names_and_stacks_as_transformers_holds_them(kind, tmp_path):
     reference = families.oracle(folder := towers.make(tmp_path, kind))
     held = {name: tensor.clone() for name, tensor in reference.state_dict().items()}
-    flipped = {name: tensor.mT for name, tensor in held.items() if ".experts." in name and turned}
+    flipped = {name: tensor.mT for name, tensor in held.items() if ".experts." in name and kind == "qwen3_vl_moe"}
     rewrite(folder, lambda _: held | flipped)
     assert_scores_as(folder, reference)
 
@@ -79,7 +78,11 @@ def test_names_and_stacks_as_transformers_holds_them(kind, turned, tmp_path):
         ("gemma 3", {"hidden_activation": "relu"}, "activation is 'relu'"),
         ("gemma 3", {"attn_logit_softcapping": 2.0}, "attn_logit_softcapping"),
         ("qwen3.5", {"hidden_act": "gelu_new"}, "activation is 'gelu_new'"),
-        ("lfm2", {"layer_types": ["conv", "conv"]}, "no layer that attends"),
+        (
+            "smollm3",
+            {"rope_parameters": families.PLAIN_ROPE | {"partial_rotary_factor": 0.5}},
+            "only part of each head",
+        ),
     ],
 )
 def test_an_option_that_the_decoder_lacks_goes_to_transformers_with_its_reason(name, options, reason, tmp_path, caplog):
@@ -112,7 +115,12 @@ def test_longrope_gives_each_token_the_log_prob_that_generating_it_would(tmp_pat
     factors = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.5, 2.0, 3.0, 4.0, 6.0, 9.0]}
     rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75, **factors}
     folder = families.make(
-        tmp_path, "phi-3", rope_parameters=rope, original_max_position_embeddings=16, sliding_window=None
+        tmp_path,
+        "phi-3",
+        rope_parameters=rope,
+        original_max_position_embeddings=16,
+        sliding_window=None,
+        hidden_size=64,
     )
     model, reference = treadle.load_model(folder, device="cpu"), families.oracle(folder)
     sampler, rows, drawn = treadle.NativeSampler(model), [], []

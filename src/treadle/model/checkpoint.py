@@ -69,6 +69,7 @@ class Checkpoint:
     def laid_out(self, views: Mapping[str, Tensor], arch: Architecture) -> dict[str, Tensor]:
         """The decoder's views, with its stacks of experts split or turned as these files have them."""
         shapes, result = {_own_name(name, arch.names): shape for name, shape in self.shapes.items()}, {}
+        either_way = arch.names.experts and arch.names.experts.either_way
         for name, view in views.items():
             block, _, which = name.rpartition(".")
             parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(which, ())
@@ -77,7 +78,7 @@ class Checkpoint:
                     pieces = zip(parts, matrix.chunk(len(parts)), strict=True)
                     result |= {f"{block}.{expert}.{part}.weight": rows for part, rows in pieces}
             else:
-                turned = parts and arch.has_tower and view.shape != shapes.get(name) == view.mT.shape
+                turned = parts and either_way and view.shape != shapes.get(name) == view.mT.shape
                 result[name] = view.mT if turned else view
         return result
 

@@ -32,7 +32,7 @@ SHAPES = {
     "gemma2": {"sliding_window": 6, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
     "cohere": {"logit_scale": 0.25},
     "mamba": {"state_size": 4},
-    "lfm2": {"layer_types": ["conv", "conv"], "block_multiple_of": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16, "partial_rotary_factor": 0.5},
     "qwen2_moe": {
         "num_experts": 4,
         "num_experts_per_tok": 2,

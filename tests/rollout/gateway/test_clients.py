@@ -1,5 +1,6 @@
 """OpenAI's and Anthropic's own clients, against the gateway and the server."""
 
+import base64
 import contextlib
 import logging
 
@@ -10,6 +11,8 @@ import numpy as np
 import openai
 import pytest
 import servers
+import tiny_vision
+import towers
 from gateway_agents import ask, user
 
 import treadle
@@ -41,6 +44,29 @@ def test_a_tool_episode_is_one_row_that_the_learner_scores_as_the_sampler_did(pl
     (scored,) = treadle.LocalLearner(model).forward([row], adapter=None).logprobs
     assert t.logprobs.min() < -0.3
     np.testing.assert_allclose(scored[t.mask], t.logprobs[t.mask], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
+def test_an_agent_shows_images_in_either_protocol(play, kind, tmp_path):
+    first, second, other = (tiny_vision.picture(seed) for seed in range(3))
+
+    def agent(url, task):
+        said = ask(url, *tiny_vision.asking(first))
+        ask(url, *tiny_vision.asking(first), agents.assistant(said), *tiny_vision.asking(second))
+        source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(other).decode()}
+        with anthropic.Anthropic(base_url=url, api_key="unused") as api:
+            shown = user([{"type": "image", "source": source}, {"type": "text", "text": "What?"}])
+            api.messages.create(model="any", max_tokens=4, messages=[shown, agents.assistant(said), user("And?")])
+        return 1.0
+
+    model = treadle.load_model(towers.make(tmp_path, kind), device="cpu")
+    with contextlib.closing(treadle.NativeSampler(model)) as sampler:
+        parts = play(agent, sampler)
+    assert [(t.error, t.images, len(t.turns)) for t in parts] == [(None, (first, second), 2), (None, (other,), 1)]
+    assert parts[0].prompt == [user("<image>What?")]
+    rows = [treadle.Row(tokens=t.tokens, mask=t.mask, images=t.images) for t in parts]
+    for t, scored in zip(parts, treadle.LocalLearner(model).forward(rows).logprobs, strict=True):
+        np.testing.assert_allclose(scored[t.mask], t.logprobs[t.mask], atol=1e-4)
 
 
 def test_the_server_makes_tool_calls_too(caller, tmp_path):

@@ -125,5 +125,5 @@ FAMILIES = {
     "qwen2_vl_text": _QWEN_2_VL,
     "qwen2_5_vl_text": _QWEN_2_VL,
     "qwen3_vl_text": _QWEN_3_VL,
-    "qwen3_vl_moe_text": replace(_QWEN_3_VL, weights=_EXPERTS),
+    "qwen3_vl_moe_text": replace(_QWEN_3_VL, weights=WeightMap(experts=ExpertNames(either_way=True))),
 }

@@ -17,6 +17,8 @@ class ExpertNames:
     shared: str = "mlp.shared_experts"
     transposed: bool = False
     """Whether a stack is [experts, inputs, outputs]."""
+    either_way: bool = False
+    """Whether files have it one way round or the other, as its shape tells."""
 
 
 @dataclass(frozen=True)
