@@ -79,9 +79,10 @@ def test_the_mask_on_a_real_template():
 def test_tool_calls_train_and_their_results_do_not(tiny_folder, tmp_path):
     calling = {"role": "assistant", "content": "", "tool_calls": [CALL]}
     task = Task([*chat("q"), calling, {"role": "tool", "content": "7"}], answer="seven")
-    assert shown(tiny_folder, task, CALLING, tmp_path) == ["<s>u:q<eot>\na:[look_up<eot>]\nt:7<eot>\na:[seven<eot>]"]
-    (written,) = shown(tiny_folder, task)  # This template knows nothing of calls.
-    assert 'a:[<tool_call>{"name": "look_up"' in written and "u:<tool_response>7</tool_response><eot>" in written
+    call = '<tool_call>{"name": "look_up", "arguments": {"x": 1}}</tool_call>'
+    expected = [f"<s>u:q<eot>\na:[{call}<eot>]\nt:7<eot>\na:[seven<eot>]"]
+    # One template knows nothing of calls, and the other would lose their arguments.
+    assert shown(tiny_folder, task) == shown(tiny_folder, task, CALLING, tmp_path) == expected
 
 
 def test_each_reply_trains_once_under_the_history_that_would_prompt_it(sft, tiny_folder, tmp_path):
@@ -93,8 +94,15 @@ def test_each_reply_trains_once_under_the_history_that_would_prompt_it(sft, tiny
     changes = {"data.train": tiny.write_lines(tmp_path / "one.jsonl", [{"messages": messages}]), "steps": 1}
     (line,) = treadle.train(sft, changes | {"chat.template": str(tmp_path / "template.jinja")}).metrics
     assert (line["tokens/trained"], line["ledger/trained"]) == (40, 4)
-    with pytest.raises(TreadleError, match="does not write message 2 as a continuation"):
-        shown(tiny_folder, Task(messages), tiny.TEMPLATE.replace("%}a:", "%}a:<think>"), tmp_path)
+    thinking = tiny.TEMPLATE.replace("%}a:", "%}a:<think>")
+    assert shown(tiny_folder, Task(chat("q", "r")), thinking, tmp_path) == [
+        "<s>u:q<eot>\na:<think>[\n</think>\n\nr<eot>]"
+    ]
+
+
+def test_a_greeting_that_opens_a_chat_is_context(tiny_folder):
+    messages = [{"role": "assistant", "content": "hi"}, *chat("q", "r")]
+    assert shown(tiny_folder, Task(messages)) == ["<s>a:hi<eot>\nu:q<eot>\na:[r<eot>]"]
 
 
 @pytest.mark.parametrize(

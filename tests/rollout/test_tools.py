@@ -87,7 +87,7 @@ def test_several_calls_a_turn_with_their_results_masked(chat):
     t = play(chat, [add], first, "5")
     assert (t.status, t.reason, t.reward, t.counts) == ("completed", "answered", 1, {"tool_calls": 2, "bad_calls": 0})
     assert chat.decode(t.tokens[t.mask]) == f"{first}<eot>5<eot>"
-    assert "u:<tool_response>3</tool_response>\n<tool_response>5</tool_response><eot>" in t.completion
+    assert "t:3<eot>\nt:5<eot>" in t.completion
 
 
 def test_a_submission_is_what_is_graded(chat):
@@ -107,7 +107,7 @@ def test_nothing_runs_on_a_bad_call_and_repeats_are_capped(chat, bad):
 
     t = play(chat, [note], bad)
     assert (notes, t.reason, len(t.turns), t.counts["bad_calls"], t.reward) == ([], "bad_calls", 3, 3, 0)
-    assert t.completion.count("<tool_response>Error: ") == 2
+    assert t.completion.count("t:Error: ") == 2
 
     t = play(chat, [note], call("note", text="x") + call("note", text="y"), max_tokens=90)
     assert (notes, t.status, t.reason) == ([], "truncated", "length")
@@ -212,7 +212,7 @@ def test_a_tool_that_finds_nothing_or_exits_is_answered_at_once(chat):
 
 def test_results_keep_the_order_of_the_calls_when_one_is_malformed(chat):
     t = play(chat, [add], call("nope") + call("add", a=41), "5")
-    assert t.completion.index("There is no tool") < t.completion.index("<tool_response>42")
+    assert t.completion.index("There is no tool") < t.completion.index("t:42")
 
 
 def test_a_submitted_number_is_graded_as_text(chat):

@@ -25,7 +25,7 @@ _IN_BODY = ("layers.", "embed", "norm.", "per_layer_")
 _COMPARED_ROWS = 4096
 
 
-class Checkpoint:
+class ModelFiles:
     def __init__(self, model: str) -> None:
         self.model, self._files = model, weight_files(model_folder(model, weights=True))
 

@@ -7,7 +7,7 @@ import torch
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
-from treadle.model.checkpoint import Checkpoint
+from treadle.model.checkpoint import ModelFiles
 from treadle.model.decoder import Decoder
 from treadle.model.families.architecture import Architecture, Unsupported
 from treadle.model.families.reading import read_architecture
@@ -54,7 +54,7 @@ def load_model(
             log.warning("%s runs through transformers, which is slower%s. %s", chat.model, routes, reason)
             return Model(chat, load_wrapped(chat, place, precision))
         decoder = decoder_to_fill(chat, place, precision, plain=plain, exact=deterministic)
-        files = Checkpoint(chat.model)
+        files = ModelFiles(chat.model)
         views = files.laid_out(decoder.materialize(place).checkpoint_views(), decoder.arch)
         fill(views | decoder.constants(), files.tensors(decoder.arch), chat.model)
     return Model(chat, decoder)
@@ -90,7 +90,7 @@ def decoder_to_fill(
         log.warning(
             "%s: config.json sets %s, which neither transformers nor Treadle reads.", chat.model, ", ".join(arch.unread)
         )
-    if arch.tied and Checkpoint(chat.model).has_own_head(arch.names):
+    if arch.tied and ModelFiles(chat.model).has_own_head(arch.names):
         log.warning("%s stores a head that is not its embedding, so tie_word_embeddings does not hold.", chat.model)
         arch = replace(arch, tied=False)
     return _decoder(chat, arch, device, dtype, plain, exact)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.model.checkpoint import Checkpoint
+from treadle.model.checkpoint import ModelFiles
 from treadle.model.config import target_of
 from treadle.model.families.table import FAMILIES
 from treadle.model.lora import PEFT_PREFIX, peft_rank
@@ -77,7 +77,7 @@ def read_peft(folder: Path, version: int = 0, *, base: str | None = None) -> Wei
             if not _is_targeted(module, config):
                 raise TreadleError(f"{folder} holds {name}, but its target_modules leave that layer out.")
             tensors[name] = tensor
-        elif is_lora or base is None or not _is_copy(name, tensor, Checkpoint(base)):
+        elif is_lora or base is None or not _is_copy(name, tensor, ModelFiles(base)):
             why = f"its bias is {config['bias']!r}, so it" if name.endswith(".bias") and config.get("bias") else "it"
             raise TreadleError(
                 f"{folder}: {why} holds {name}, which is neither an update of a linear layer nor the base's own. "
@@ -119,7 +119,7 @@ def _is_targeted(module: str, config: dict[str, Any]) -> bool:
     return named("target_modules") and in_layers and not named("exclude_modules")
 
 
-def _is_copy(name: str, tensor: Tensor, base: Checkpoint) -> bool:
+def _is_copy(name: str, tensor: Tensor, base: ModelFiles) -> bool:
     """Up to the rounding of a base that was loaded in 16 bits. A tied head is stored as the embedding."""
     ending = ".".join(name.replace(".base_layer", "").split(".")[-2:])
     alike = [each for each, shape in base.shapes.items() if shape == tensor.shape]

@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.learner.saving import read_weights
-from treadle.model.checkpoint import Checkpoint
+from treadle.model.checkpoint import ModelFiles
 from treadle.model.families.reading import read_architecture
 from treadle.model.hf.loading import load_wrapped
 from treadle.model.hf.pretrained import without_progress_bars
@@ -74,7 +74,7 @@ def _write_model(weights: Weights, chat: Chat, to: Path) -> None:
         if "lm_head.weight" in tensors:
             part["tie_word_embeddings"] = False  # The head is not the embedding, or is no longer.
     if arch.names.as_loaded:
-        tensors = Checkpoint(chat.model).rewritten(tensors, arch)
+        tensors = ModelFiles(chat.model).rewritten(tensors, arch)
     write_tensors(tensors, to / "model.safetensors")
     (to / "config.json").write_text(json.dumps(shape, indent=2) + "\n")
 

@@ -95,7 +95,7 @@ def test_only_the_graders_result_counts(cheat, play, tasks):
     edits = [write(path.format(**words), text.format(**words)) for path, text in CHEATS[cheat]]
     reward, transcript = play(task, *edits, shell(f"python test_{module}"))
     assert reward == 0
-    assert ("<tool_response>ok\n" in transcript) == (cheat in LOOK_LIKE_A_PASS)
+    assert ("t:ok\n" in transcript) == (cheat in LOOK_LIKE_A_PASS)
 
 
 def test_the_answers_are_absent_during_the_episode(play, tasks):

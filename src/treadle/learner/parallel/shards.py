@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from treadle.chat import Chat
 from treadle.learner.parallel.dims import ParallelDims
-from treadle.model.checkpoint import Checkpoint
+from treadle.model.checkpoint import ModelFiles
 from treadle.model.hf.loading import load_wrapped
 from treadle.model.loading import decoder_to_fill, why_transformers
 from treadle.model.protocol import LanguageModel, Substitute
@@ -72,7 +72,7 @@ def load_sharded(
     decoder = decoder_to_fill(chat, device, dtype, exact=exact).to(stored)
     dims.apply(decoder)
     decoder.materialize(device)
-    files, constants = Checkpoint(chat.model), decoder.constants()
+    files, constants = ModelFiles(chat.model), decoder.constants()
     tensors = dict(files.tensors(decoder.arch))
     fill(constants, [(name, tensors.pop(name)) for name in constants if name in tensors], chat.model)
     Layout(lambda of: files.laid_out(decoder.checkpoint_views(of), decoder.arch)).scatter(tensors, local, chat.model)
