@@ -100,6 +100,55 @@ STATED = [
     (r"\boxed{\text{Evelyn}}", ["Evelyn", r"\text{Evelyn}"], ["Carla", "Eevlyn"]),
     ("The answer is yes.", ["Yes"], ["No"]),
     (r"\boxed{\text{no real roots}}", ["No real roots"], ["no roots"]),
+    # What follows the answer does not replace it.
+    ("\\boxed{18}\nIf it were 3 days, the answer would be 54.", ["18"], ["54"]),
+    ("\\boxed{18}\nThe answer is a 2-digit number.", ["18"], ["2"]),
+    ("\\boxed{18}\nThe answer is 100% correct.", ["18"], ["100"]),
+    ("\\boxed{1/3}\nSo the answer is approximately 0.33.", ["1/3"], ["0.33"]),
+    ("Answer: 9 * 2 = 18\nI checked it 3 ways.", ["18"], ["3"]),
+    ("Answer: 5. She has five.\nIt took 2 steps.", ["5"], ["2"]),
+    ("Answer: 1. She has 16.\n2. She gains 2, and has 18.", ["18"], ["1"]),
+    ("**Answer:** She makes **$18** by selling 9 eggs.", ["18"], ["9"]),
+    ("### Final Answer\n$$61$$\nI checked it 2 ways.", ["61"], ["2"]),
+    # Hedges.
+    ("<answer>17</answer> or <answer>18</answer>", [], ["17", "18"]),
+    ("<answer>17\n18</answer>", [], ["17", "18"]),
+    ("Answer:\n- 17\n- 18", ["17, 18"], ["17", "-17", "18"]),
+    *((f"Answer: 17{hedge}", [], ["17", "18"]) for hedge in ("; 18", " OR 18", ", maybe 18", " (maybe 18)")),
+    *((f"Answer: 17 or {hedge}", [], ["17", "18"]) for hedge in ("about 18", "more")),
+    (r"\boxed{5 \text{ or more}}", [], ["5"]),
+    ("The answer is less than 5.", [], ["5"]),
+    # Parts.
+    (r"\boxed{1-abc}", ["-abc+1"], ["1"]),
+    (r"\boxed{3/xyz}", [], ["3"]),
+    ("Answer: 5 out of 8", ["5/8"], ["5", "8"]),
+    *((f"Answer: 7 {word} 2", [], ["7", "2"]) for word in ("mod", "remainder", "choose", "by", "in")),
+    ("Answer: 2 to the 5th power", ["32"], ["2", "5"]),
+    ("Answer: 2 thirds", [], ["2"]),
+    ("Answer: 5'3\"", [], ["5", "3"]),
+    (r"\boxed{5 \text{ Million}}", ["5000000"], ["5"]),
+    (r"\boxed{\sqrt{2} \text{ million}}", [], [r"\sqrt{2}"]),
+    ("答案是 3万", ["30000"], ["3"]),
+    (r"\boxed{3\mathrm{i}}", ["3i"], ["3"]),
+    ("Answer: 2θ", [r"2\theta"], ["2"]),
+    ("Answer: ∛8", ["2"], ["8"]),
+    ("Answer: arctan(2)", [r"\arctan 2"], ["2"]),
+    ("Answer: sqrt(2*(3+1))", [r"\sqrt{8}"], ["8"]),
+    ("Answer: (0, 2) \N{UNION} (3, ∞)", [r"(0,2)\cup(3,\infty)"], ["(0,2)"]),
+    # What math-verify would drop or multiply.
+    (r"\boxed{101_2}", ["101_{2}"], ["101_3"]),
+    (r"\boxed{0.1\overline{6}}", ["1/6"], ["0.1"]),
+    (r"\boxed{30^\circ C}", ["30", "30 degrees"], [r"30^\circ F"]),
+    (r"\boxed{5 \text{ cm}^2}", ["5 cm^2"], ["5 cm^3"]),
+    (r"\boxed{ACB}", ["ACB"], ["ABC"]),
+    (r"\boxed{2024-01-05}", ["2024-01-05"], ["2024-05-01"]),
+    (r"\boxed{2 + 3 i}", ["3i+2"], ["2-3i", "2"]),
+    (r"\boxed{(1 + i, 2)}", ["(1+1i, 2)"], ["(2, 1+1i)"]),
+    # What stands around a number.
+    *((text, ["50"], []) for text in ("She got a 50 on the test.", "It is a 50% rise.", "It was a 50-day trip.")),
+    *((text, ["50"], []) for text in ("Answer: 50 N", "It is $50/hour.", "It is US$50.", "Total -> 50")),
+    *((text, ["50"], []) for text in ("<solution>50</solution>", "50<|endoftext|>", r"\therefore 50")),
+    *((rf"\boxed{{{label} 50}}", ["50"], []) for label in (r"\textbf{(C)}", r"\text{Answer:}")),
 ]
 
 
@@ -112,6 +161,12 @@ def test_the_whole_answer_earns_and_no_part_of_it_does(score, completion, right,
 def test_every_gold_answer_earns_full_reward_from_itself(score):
     golds = {gold for _, right, wrong in STATED for gold in (*right, *wrong) if not gold.startswith(("['", '["'))}
     assert [gold for gold in sorted(golds) if score(rf"\boxed{{{gold}}}", gold) != 1] == []
+
+
+@pytest.mark.parametrize("piece", ["1", "1 ", "1,", "1+", "1 ab ", "}", "A\n", "\n "])
+def test_an_answer_that_repeats_itself_without_end_scores_0(score, piece):
+    for frame in ("{}", "Answer: 1{}", r"\boxed{{1{}}}"):
+        assert [score(frame.format(piece * count), "7") for count in (3_000, 30_000)] == [0, 0]
 
 
 FRAMES = [
@@ -196,6 +251,28 @@ def test_equal_formulas_agree_and_neither_a_changed_one_nor_a_part_does(score):
         ("The answer is not B.", None),
         ("A\nB\nC", None),
         ("The answer is A bit unclear.", None),
+        ("\\boxed{B}\nA tempting wrong answer is C.", "B"),
+        ("Answer: B. If x were 2, the answer would be C.", "B"),
+        ("Answer: B. One might think A is correct, but no.", "B"),
+        ("Answer: B\nNeither A nor C is correct.", "B"),
+        ("The answer is B, A is wrong.", "B"),
+        ("The answer is (C) A and B", "C"),
+        ("C) Both A and B.", "C"),
+        ("Answer: (C) I", "C"),
+        ("The answer is A as it is larger.", "A"),
+        ("B\n\nParis is the capital.", "B"),
+        ("A) no\nB) yes\n\n**Final Answer**\n\nB) yes", "B"),
+        ("{'answer': 'B'}", "B"),
+        ("Answer: [[B]]", "B"),
+        (r"\boxed{\text{Option B}}", "B"),
+        (r"\boxed{\mathrm{(B)}~12}", "B"),
+        (r"The answer is C, as \boxed{F = ma}", "C"),
+        (r"The answer is B. We get \boxed{x}.", "B"),
+        ("I don't think the answer is C.", None),
+        ("<answer>A</answer> or <answer>B</answer>", None),
+        *((f"Answer: {hedge}", None) for hedge in ("B; C", "B OR C", "(b) or (c)", "B, maybe C", "B. Or maybe C.")),
+        *((f"Answer: {hedge}", None) for hedge in ("(A)(B)", "A-C", "A B C D", "B\nC", "\nA) 1\nB) 2", "B-cells")),
+        (r"\boxed{A) 1, B) 2}", None),
     ],
 )
 def test_a_choice_is_found_in_its_usual_forms(grade, completion, letter):

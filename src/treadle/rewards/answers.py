@@ -20,9 +20,16 @@ _MOST_BETWEEN = 60
 _STATEMENT = re.compile(
     r"""\b(?:final[ _])?answer(?:[*_"']*[ ]?(?P<label>[:=\uff1a]|[-\u2013\u2014](?=[ ]))
     |(?:[ ]to[ ]th(?:e|is)[ ]\w+)?[ ](?:is|are|would[ ]be|should[ ]be|must[ ]be)\b[*_]*:?)
-    |答案[是为:\uff1a]+""",
+    |答案[是为:\uff1a]+|(?P<heading>^[#*_ ]{0,8}final[ ]answer[*_ ]{0,4}\r?$)""",
+    re.IGNORECASE | re.VERBOSE | re.MULTILINE,
+)
+_ASIDE = re.compile(
+    r"""\b(?:wrong|incorrect|other|another|tempting|second[ -]best|next[ ]best)[ ]$
+    |(?:n['\u2019]t|\bnot|\bmight|\bmay|\bcould)[ ](?:think|believe|say|assume|mean)(?:[ ]that)?(?:[ ]the)?[ ]$""",
     re.IGNORECASE | re.VERBOSE,
 )
+_SUPPOSING = re.compile(r"\b(?:if|had|otherwise)\b(?:[^.\n]|\.\d)*$", re.IGNORECASE)
+_LEAD = 120
 
 
 @dataclass(frozen=True)
@@ -34,31 +41,29 @@ class Marked:
 
 
 def last_marked(text: str, *, finished: bool = True) -> Marked | None:
-    """Boxes that stand side by side are one answer, since paying the last would pay for a part or a hedge."""
-    boxes = list(_BOX.finditer(text))
+    """Boxes or tags that stand side by side are one answer, since paying the last would pay for a part or a hedge."""
+    boxes, tags = list(_BOX.finditer(text)), list(_TAG.finditer(text))
     lines = [line for line in _HASHES.finditer(text) if line["answer"] and not _HEADING.match(line["answer"])]
-    last = max([*boxes, *lines, *_TAG.finditer(text)], key=re.Match.start, default=None)
+    last = max([*boxes, *lines, *tags], key=re.Match.start, default=None)
     if last is None:
         return None
     if last.re is _HASHES:
         return Marked(last["answer"].strip() if finished or last["newline"] else "", last.end())
-    if last.re is _TAG:
-        closer = _TAG_END.search(text, last.end())
-        if closer is None:  # A stop string may have taken it.
-            return Marked(text[last.end() :].strip() if finished else "", len(text))
-        return Marked(text[last.end() : closer.start()].strip(), closer.end())
-    answer, end = _in_box(text, last, len(text))
+    alike, inside = (boxes, _in_box) if last.re is _BOX else (tags, _in_tag)
+    answer, end = inside(text, last, len(text))
+    if last.re is _TAG and finished and not _TAG_END.search(text, last.end()):  # A stop string may have taken it.
+        answer = text[last.end() :].strip()
     seen, start = {answer}, last.start()
-    for box in reversed(boxes[:-1] if answer else ()):
-        earlier, after = _in_box(text, box, start)
+    for mark in reversed(alike[:-1] if answer else ()):
+        earlier, after = inside(text, mark, start)
         between = _BETWEEN_BOXES.fullmatch(text, after, start) if earlier and start - after < _MOST_BETWEEN else None
         if between is None:
             break
         if earlier not in seen:
             answer = f"{earlier}{' or ' if 'or' in between['word'].split() else ', '}{answer}"
         seen.add(earlier)
-        start = box.start()
-    return Marked(answer, end, is_box=True)
+        start = mark.start()
+    return Marked(answer, end, is_box=last.re is _BOX)
 
 
 def marked_answer(text: str, *, finished: bool = True) -> str | None:
@@ -69,8 +74,14 @@ def marked_answer(text: str, *, finished: bool = True) -> str | None:
 
 def last_statement(text: str) -> tuple[str, bool] | None:
     """What follows the last "Answer:" or "the answer is", and whether it was the first of those."""
-    found = list(_STATEMENT.finditer(text))
-    return (text[found[-1].end() :], bool(found[-1]["label"])) if found else None
+    found = next((each for each in reversed(list(_STATEMENT.finditer(text))) if not is_aside(each)), None)
+    return (text[found.end() :], bool(found["label"] or found["heading"])) if found else None
+
+
+def is_aside(statement: re.Match[str]) -> bool:
+    """Whether it gives an answer that the writer does not hold: "if x were 2, the answer would be 5"."""
+    lead = statement.string[max(statement.start() - _LEAD, 0) : statement.start()]
+    return bool(_ASIDE.search(lead) or ("would be" in statement[0] and _SUPPOSING.search(lead)))
 
 
 def listed_golds(answer: str) -> list[str]:
@@ -80,6 +91,11 @@ def listed_golds(answer: str) -> list[str]:
             items = ast.literal_eval(answer.strip())
             return list(items) if all(isinstance(item, str) for item in items) else []
     return []
+
+
+def _in_tag(text: str, tag: re.Match[str], limit: int) -> tuple[str, int]:
+    closer = _TAG_END.search(text, tag.end(), limit)
+    return (text[tag.end() : closer.start()].strip(), closer.end()) if closer else ("", limit)
 
 
 def _in_box(text: str, box: re.Match[str], limit: int) -> tuple[str, int]:

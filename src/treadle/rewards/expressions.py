@@ -2,62 +2,80 @@
 
 import re
 import unicodedata
+from fractions import Fraction
 
 from treadle.rewards.answers import last_marked, last_statement
-from treadle.rewards.quantities import KNOWN_UNIT, SCALE
+from treadle.rewards.quantities import FRACTION_WORD, KNOWN_UNIT, SCALE
 
 LONGEST_LINE = 20_000
 """Of a longer line, only the end is read."""
 
-_MAYBE = r"(?: (?:maybe|perhaps|possibly|is it))?"
+_MAYBE = r"(?: (?:maybe|perhaps|possibly|is it|else|about))?"
+_BRACKETED = r"\(((?:[^()]|\([^()]*\))*)\)"
+_RADICAND = rf" ?(?:{_BRACKETED}|\{{([^{{}}]*)\}}|([\d.]*\d|[a-z]\b))"
+_GREEK = ("alpha", "beta", "gamma", "delta", "theta", "phi", "rho", "sigma", "omega")
 _SPELLINGS = [
     (re.compile(pattern), spelling)
     for pattern, spelling in (
         (r"<<[^<>\n]{0,80}>>", ""),  # GSM8K's calculator.
+        (r"</?[a-z_]{1,20}>|<\|\w{1,30}\|>|\\therefore\b|\b(?:US|AU|CA|HK|NZ)(?=\\?\$)", " "),
+        (r" ?[-=]{1,2}> ", ": "),
+        (r"\\(?:mathrm|text)\{([ie])\}|\\mathbf\{([a-z])\}", r" \1\2 "),  # These are no units.
         (r"!(?=\$|\\[)\]])", "!{}"),  # In a formula it is no exclamation.
         (r"\\?[$€£¥₹]|(?<!\\)\\[!()\[\]]|(?<=\d),\\!|\\(?:left|right|displaystyle)\b|`|\\?\"", ""),
-        (r"(?<=[\w)])\*\*(?=[\d(])(?![^*\n]*\*\*(?!\w))", "^"),
+        (r"(?<=[\w)])\*\*(?=[\d(])(?![^*\n]*+\*\*(?!\w))", "^"),
         (r"\*\*|(?<!\w)__|__(?!\w)", ""),
         (r"(?<!\S)\*(?=\S)([^*\n]+)(?<=\S)\*(?![\w(])", r"\1"),
         (r"\{,\}", ","),
         (r"(?<!\\)\\[,;: ]|\\q?quad\b|[~\u00a0\u2009\u202f\t]", " "),
-        (r"[\u2212\u2013]", "-"),
-        (r"[\u00d7\u00b7\u22c5]|(?<=\d) ?x ?(?=10 ?\^)|(?<=\d) x (?=\d)", r" \\times "),
+        (r"[\u2212\u2013\uff0d]", "-"),
+        (r"[\u00d7\u00b7\u22c5]|(?<=\d) ?[xX] ?(?=10 ?\^)|(?<=\d) x (?=\d)", r" \\times "),
         ("÷", "/"),
         ("π|(?<![A-Za-z\\\\])pi\\b", r"\\pi "),
         ("∞", r"\\infty "),
         ("±", r"\\pm "),
         ("≈", r"\\approx "),
-        (
-            r"(?:√|\b(?:square root|sqrt) of |(?<![A-Za-z\\])sqrt) ?(?:\(([^()]*)\)|\{([^{}]*)\}|([\d.]*\d|[a-z]\b))",
-            r"\\sqrt{\1\2\3}",
-        ),
+        ("\N{UNION}", r"\\cup "),
+        ("∩", r"\\cap "),
+        *((unicodedata.lookup(f"GREEK SMALL LETTER {name}"), rf"\\{name} ") for name in _GREEK),
+        (r"(?<=\d) ?万", r" \\times 10^{4}"),
+        (r"(?<=\d) ?亿", r" \\times 10^{8}"),
+        (rf"(?:√|\b(?:square root|sqrt) of |(?<![A-Za-z\\])sqrt){_RADICAND}", r"\\sqrt{\1\2\3}"),
+        (rf"(?:∛|\bcube root of |(?<![A-Za-z\\])cbrt){_RADICAND}", r"\\sqrt[3]{\1\2\3}"),
+        (r"(?<![A-Za-z\\])((?:arc)?(?:sin|cos|tan)|ln|log|exp)(?=\()", r"\\\1"),
+        (rf"(?<=\d)-(?=[a-z]{{3}})(?=(?:{KNOWN_UNIT})\b)", " "),  # "A 5-day trip."
         (r"\^ ?(?:\(([^()]*)\)|(-?\d+(?:\.\d+)?))", r"^{\1\2}"),
         (r"(?<=\d) squared\b", "^{2}"),
         (r"(?<=\d) cubed\b", "^{3}"),
         (r"(?<=\d) factorial\b", "!{}"),
-        (r"(?<=\d) to the power(?: of)? (-?\d+)", r"^{\1}"),
+        (r"(?<=\d) to the (?:power(?: of)? (-?\d+)|(\d+)(?:st|nd|rd|th) power)", r"^{\1\2}"),
         (r"(?<=\d) and a half\b", " 1/2"),
         (r"(?<=\d) (?:times|multiplied by) (?=-?\d)", r" \\times "),
-        (r"(?<=\d) (?:divided by|over) (?=-?\d)", "/"),
+        (r"(?<=\d) (?:divided by|over|out of) (?=-?\d)", "/"),
         (r"(?<=\d) plus (?=\d)", " + "),
         (r"(?<=\d) minus (?=\d)", " - "),
         (r"\b(?:[Nn]egative|[Mm]inus) (?=\d)", "-"),
         (r"(?<=\d) ?(?:\\?%|percent\b|\\text\{ ?percent\})", r"\\%"),
+        (r"\bOR\b|(?:(?<=\d),|(?<=\d )\() ?(?:maybe|perhaps|possibly)(?= -?\d)", " or"),
         (rf"\b(or|and){_MAYBE}\b", r"\1"),
         (" {2,}", " "),
     )
 ]
 _RAISED = re.compile("[⁻⁺]?[⁰¹²³⁴-⁹]+")
 _VULGAR = re.compile("[¼-¾⅐-⅞]")
+_REPEATING = re.compile(r"(?<![\d.])(\d{0,50})\.(\d{0,50})\\(?:overline|bar)\{(\d{1,50})\}")
+_SCALE = re.compile(rf"\b(?:{SCALE})\b", re.IGNORECASE)
 
 _PIECE = rf"""
     \\(?:text\w*|mathrm|mbox|operatorname|begin|end)\{{[^{{}}]*\}} | \\[a-zA-Z]+ | \\. | \d+(?:\.\d+)* | (?<![\w.])\.\d+
     | [-+*/^_=<>!°:()\[\]{{}}|,&≤≥≠√ ]
     | \b(?:or|and|log|ln|sin|cos|tan|exp|{SCALE})\b | (?<=\d\ )to(?=\ -?\d)
+    | (?<=\d\ )(?:mod|modulo|remainder|choose|by|in)(?=\ \d{{1,3}}\.?(?:$|(?<=\.)\ ))
+    | (?<=\d\ )(?:{FRACTION_WORD})\b | (?<=\d\ or\ )(?:more|less|fewer)\b | (?<=\d)[';](?=\ ?-?\d+(?:[.;]|$))
+    | \b(?:floor|ceil|sqrt|sinh|cosh|tanh)(?=\()
     | (?<=[\d)}}^_{{+*/])[a-zA-Z]+                                 # Letters that touch mathematics.
     | \b[a-zA-Z]{{1,3}}(?=[\d^_(}}]|[+*/]|\ [+*/]\ )
-    | (?<![\w'\u2019-])(?![aAI]\ [a-z]{{2}})[a-zA-Z](?![\w'\u2019]|-[a-z]{{2}})  # A variable, and not a word.
+    | (?<![\w'\u2019-])(?![aAI]\ (?:[a-z]{{2}}|\d))[a-zA-Z](?![\w'\u2019]|-[a-z]{{2}})  # A variable, and not a word.
     | (?<=-)[a-zA-Z]\b
 """
 _RUN = re.compile(f"(?:{_PIECE})+", re.VERBOSE)
@@ -70,9 +88,12 @@ _GOES_ON = re.compile(
     rf" ?(?:(?:{KNOWN_UNIT})\b,? |(?:{_UNIT_WORDS})?[.?] Or(?: maybe| perhaps)? "
     rf"|{_UNIT_WORDS}(?:,? \(?(?:or|and|to|plus)|,) )(?=-?\d|\\)"
 )
+_LISTED = re.compile(r"\s*(?:[-*] )?(-?\d[\d,./]*(?<=\d))[ \r]*(?:\n|$)")
+_DESCRIBES = re.compile(r"(?:approximately|about|roughly|a|\([A-E]\)) |100\\% [a-z]")
+_BOLD = re.compile(r"\*\*([^*]+)\*\*")
 _CAME_BEFORE = re.compile(rf"\d ?(?:(?:{KNOWN_UNIT}) (?:and )?|(?:[^\W\d_]+ ){{1,2}}or )$")
 _UNIT_AFTER = re.compile(rf"(?:{KNOWN_UNIT})\b", re.IGNORECASE)
-_DENIED = re.compile(r"(?:\bnot|n't(?: be)?|\bnever) $")
+_DENIED = re.compile(r"(?:\bnot|n't(?: be)?|\bnever|\b(?:is|be) (?:less|fewer|more|greater) than|\b(?:half|root) of) $")
 _SENTENCE_END = re.compile(r"[.?;](?!\S)|$")
 
 
@@ -80,9 +101,16 @@ def spelled(text: str) -> str:
     """The text with each sign in one spelling, and with no currency, emphasis or formula delimiters."""
     text = _RAISED.sub(lambda raised: f"^{{{unicodedata.normalize('NFKC', raised[0])}}}", text)
     text = _VULGAR.sub(lambda fraction: " " + unicodedata.normalize("NFKC", fraction[0]).replace("\u2044", "/"), text)
+    text = _REPEATING.sub(_as_fraction, _SCALE.sub(lambda scale: scale[0].lower(), text))
     for pattern, spelling in _SPELLINGS:
         text = pattern.sub(spelling, text)
     return text.strip()
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    whole, once, again = decimal.groups()
+    value = (int(whole + once or 0) + Fraction(int(again), 10 ** len(again) - 1)) / 10 ** len(once)
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def final_answer(text: str, *, finished: bool = True, strict: bool = False) -> str | None:
@@ -94,7 +122,8 @@ def final_answer(text: str, *, finished: bool = True, strict: bool = False) -> s
     if marked is None:
         return _last_expression(text) if free else None
     if marked.is_box:
-        return spelled(marked.text)
+        said = last_statement(marked.text)
+        return spelled(said[0].lstrip(" }") if said and said[0].lstrip().startswith("}") else marked.text)
     return _stated(marked.text) or _stated(f"Answer: {marked.text}") or _last_expression(marked.text)
 
 
@@ -106,13 +135,19 @@ def _stated(text: str, after_mark: bool = False) -> str | None:
     # A displayed formula has its delimiters on lines of their own.
     shown = re.match(r"[\s*]*(?:\\\[(.*?)\\\]|\$\$(.*?)\$\$)", rest, re.DOTALL)
     first, _, later = rest.lstrip(" \t\r\n*_\"'").partition("\n")
+    if re.match(r"[ *_]*\r?\n", rest):
+        first = first.removeprefix("- ")  # A bullet is no sign.
+    if _LISTED.fullmatch(first) and (second := _LISTED.match(later)):
+        first = f"{first.strip()}, {second[1]}"
     line = spelled((" ".join(shown[0].split()) if shown else first)[:LONGEST_LINE])
+    if after_mark and _DESCRIBES.match(line):
+        return None
     line = re.sub(r"^(?:approximately|about|exactly|equal to|just|simply) ", "", line)
     run = _RUN.match(line)
     value = _trimmed(run[0], exclaims=not is_label) if run else ""
     if run and _HAS_VALUE.search(value):
-        is_working = re.match(r"\d\. [A-Za-z]", line) or re.match(r"[^a-z]*\d[^a-z]*=", value)
-        if is_working and re.search(r"\d", later):
+        is_first_step = re.match(r"1\. [A-Za-z]", line) and re.search(r"(?m)^ *2\. ", later)
+        if is_first_step or (re.match(r"[^a-z\d]*\d[^a-z]*=", value) and _goes_on_working(later)):
             return None
         goes_on = _GOES_ON.match(line, len(run[0].rstrip()))
         return (
@@ -120,12 +155,21 @@ def _stated(text: str, after_mark: bool = False) -> str | None:
             if goes_on
             else _with_unit(value, line, run)
         )
+    stressed = [each for each in _BOLD.findall(first[:LONGEST_LINE]) if re.search(r"\d", each)]
+    if is_label and not after_mark and len(stressed) == 1 and " or " not in line and not re.search(r"\d", later):
+        return _last_expression(stressed[0])
     words = line[: next(_SENTENCE_END.finditer(line)).start()]
     return None if after_mark or re.search(r"\d", rest) else words
 
 
+def _goes_on_working(later: str) -> bool:
+    """Whether the lines after a statement work on, or come to a result of their own."""
+    goes_on = re.search(r"=|\*\*|(?im:^(?:so|then|thus|therefore|hence|in total)\b)", later)
+    return bool(goes_on and re.search(r"\d", later))
+
+
 def _last_expression(text: str) -> str | None:
-    for line in reversed(text.splitlines()):
+    for line in dict.fromkeys(reversed(text.splitlines())):
         line = spelled(line[-LONGEST_LINE:])
         for run in reversed(list(_RUN.finditer(line)) if _HAS_VALUE.search(line) else ()):
             if _HAS_VALUE.search(run[0]):
@@ -176,8 +220,11 @@ def _trimmed(run: str, *, exclaims: bool) -> str:
         start, run = (start, run[: opened[0]]) if has_head else (start, run[: opened[0]] + run[opened[0] + 1 :])
     run = run[start:]
     run = run[loose.end() :] if (loose := _LOOSE_START.match(run)) and not run.startswith(">") else run
-    while loose := _LOOSE_END.search(run, max(len(run) - 3, 0)):
-        run = run[: loose.start()]
-    while run.endswith("}") and run.count("}") > run.count("{"):
-        run = run[:-1].rstrip()
+    end = len(run)
+    while loose := _LOOSE_END.search(run, max(end - 3, 0), end):
+        end = loose.start()
+    run = run[:end]
+    unopened = run.count("}") - run.count("{")
+    while run.endswith("}") and unopened > 0:
+        run, unopened = run[:-1].rstrip(), unopened - 1
     return run.rstrip("!") if exclaims else run

@@ -5,17 +5,23 @@ import re
 from pydantic import validate_call
 
 from treadle.rewards.answers import last_marked, last_statement, listed_golds
-from treadle.rewards.expressions import final_answer, spelled
-from treadle.rewards.quantities import read_quantity, same_quantity, without_text_commands
+from treadle.rewards.expressions import LONGEST_LINE, final_answer, spelled
+from treadle.rewards.quantities import FRACTION_WORD, SCALE, read_quantity, same_quantity, without_text_commands
 from treadle.rewards.reward import Attempt, Reward
 from treadle.rewards.worker import Worker
 
 MOST_PARTS = 64
+LONGEST_FORMULA = 300
+"""Beyond five times the gold answer's length. A ramble must score 0, and at the deadline it would go ungraded."""
 
 _SEPARATOR = re.compile(r"\\[{}]|[(\[{]|[)\]}]|(?P<between>(?:[,;] ?)? (?:and|or) |;|,(?!\d{3}(?!\d)))")
 _SAID_BETWEEN = re.compile(r"\\text\{ ?(and|or) ?\}")
 _PROSE = re.compile(r"(?<![\\\w{])(?!and |or )[A-Za-z]{2,} (?!and\b|or\b)[a-z]{2,}\b")
-_WORD_BETWEEN_NUMBERS = re.compile(r"\d (?!(?:and|or|sin|cos|tan|log|ln|exp) )[A-Za-z]{2,},? .*\d")
+_WORD_BETWEEN_NUMBERS = re.compile(r"\d (?!(?:and|or|sin|cos|tan|log|ln|exp) )[A-Za-z]{2,},? \D{0,200}\d|\d' ?\d")
+_CHANGES_VALUE = re.compile(rf"\b(?:{SCALE}|{FRACTION_WORD}|or (?:more|less|fewer))\b")
+_NO_FORMULA = re.compile(r"[A-Za-z ']{4,}|[A-Z]{2,}|\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}")
+_BASE = re.compile(r"[\dA-F]+_\{?(\d+)\}?")
+_OPTION_LABEL = re.compile(r"(?:\\text\w*\{ ?\([A-E]\) ?\} ?|\([A-E]\) )(?=\S)")
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)(?: ?([ap])\.?m\.?)?", re.IGNORECASE)
 _EQUALS = re.compile(r"(?<![<>!])=|\\approx")
 
@@ -45,6 +51,10 @@ class Math(Reward):
     async def _same(self, gold: str, given: str) -> bool:
         if _as_words(gold) == _as_words(given):
             return True
+        if len(given) > LONGEST_LINE + len(gold):  # This runs in the trainer's own process, with no deadline.
+            return False
+        if label := _OPTION_LABEL.match(given):
+            given = given if _OPTION_LABEL.match(gold) else given[label.end() :]
         wanted, offered = _parts(gold), _parts(given)
         if len(wanted) == 1 < len(offered):  # A hedge is paid only if it says the same thing twice.
             if len(offered) <= MOST_PARTS and await self._all_same([(gold, each) for each in offered]):
@@ -56,7 +66,7 @@ class Math(Reward):
             return await self._same(gold, sides[-1].strip()) or (rounded and await self._same(gold, exact))
         if (verdict := _same_plain(wanted, offered)) is not None:
             return verdict
-        if remark := re.fullmatch(r"([^()]*\d[^()]*) \((?:or )?([^()]*)\)", given):
+        if remark := re.fullmatch(r"([^()\d]*\d[^()]*) \((?:or )?([^()]*)\)", given):
             return await self._all_same([(gold, remark[1]), (gold, remark[2])]) or await self._by_sympy(gold, given)
         return await self._by_sympy(gold, given)
 
@@ -67,9 +77,16 @@ class Math(Reward):
         return True
 
     async def _by_sympy(self, gold: str, given: str) -> bool:
+        if len(given) > LONGEST_FORMULA + 5 * len(gold):
+            return False
         # math-verify drops words, which would pay for one number of "2 hours 30 minutes".
         words = [without_text_commands(each) for each in (gold, given)]
-        if any(_WORD_BETWEEN_NUMBERS.search(each) for each in words) or re.fullmatch(r"[A-Za-z ']{4,}", words[1]):
+        if any(_WORD_BETWEEN_NUMBERS.search(each) for each in words) or _NO_FORMULA.fullmatch(words[1]):
+            return False
+        # It drops these too, and the base of a number.
+        if any(_CHANGES_VALUE.search(each) and not read_quantity(each) for each in words):
+            return False
+        if len({base[1] for each in words if (base := _BASE.fullmatch(each))}) > 1:
             return False
         return bool(await self._worker.score(_for_sympy(gold), _for_sympy(given)))
 

@@ -9,6 +9,7 @@ LONGEST = 10_000  # A Fraction takes quadratic time, so a longer number goes whe
 
 _SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 SCALE = "|".join(_SCALES)
+FRACTION_WORD = "halves|thirds|fourths|fifths|sixths|eighths|tenths|hundredths"
 _UNITS = """mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, in inch inche,
     ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter millilitre,
     l liter litre, s sec second, min minute, h hr hour, day, week, month, year, dollar usd, cent, am, pm, mph,
@@ -29,6 +30,7 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _TEXT = re.compile(r"\\(?:text\w*|mathrm|mathbf|mbox)\{([^{}]*)\}")
+_VARIETY = re.compile(r"\^\{([23])\}$|(?:°|\\circ\}?|degrees) ?([CF])")
 _NOT_UNITS = re.compile(
     rf"\b(?:{SCALE}|[a-z]+illion|or|and|not|plus|minus|root|squared|cubed|half|halves|thirds?|quarters of|[a-z]+ths"
     r"|sqrt|sin|cos|tan|log|ln|exp)\b"
@@ -43,6 +45,8 @@ class Quantity:
     percent: bool = False
     digits: Decimal | None = None
     """As written, if that was with a decimal point."""
+    variety: str | None = None
+    """The unit's power, or the scale of a temperature."""
 
 
 def without_text_commands(text: str) -> str:
@@ -71,12 +75,13 @@ def read_quantity(text: str) -> Quantity | None:
         value, digits = value * _SCALES[number["scale"]], None
     word = next(iter(re.findall(r"[a-z]+", rest.lower().replace(".", ""))), "")
     unit = None if word == "in" else _UNIT_OF.get(word) or _UNIT_OF.get(word.removesuffix("s"))
-    return Quantity(-value if number["sign"] == "-" else value, unit, bool(number["percent"]), digits)
+    variety = (found[1] or found[2]) if (found := _VARIETY.search(rest)) else None
+    return Quantity(-value if number["sign"] == "-" else value, unit, bool(number["percent"]), digits, variety)
 
 
 def same_quantity(gold: Quantity, given: Quantity) -> bool:
     """A unit may be left out, but not changed. `25%` is both 25 and 1/4 to a number with no such sign."""
-    if gold.unit and given.unit and gold.unit != given.unit:
+    if any(a and b and a != b for a, b in ((gold.unit, given.unit), (gold.variety, given.variety))):
         return False
     if _same_number(gold, given):
         return True
@@ -126,7 +131,7 @@ def _is_unit(rest: str, in_words: bool) -> bool:
     if len(rest) > 80 or not re.fullmatch(r"[^\d]*(?:\^\{[23]\}[^\d]*)*", rest) or _NOT_UNITS.search(rest):
         return False
     words = re.sub(r"\^\{[23]\}|[^\W\d_]+|[ /.'-]", "", rest)
-    if re.fullmatch(r"st|nd|rd|th| ?(?:°|\^\{?\\circ\}?) ?[CF]?", rest):
+    if re.fullmatch(r"st|nd|rd|th| ?(?:°|\^\{?\\circ\}?) ?[CF]?| (?:[NVJW]|Hz|Pa|\\Omega)|/(?:[a-z]{4,}|day|hr)", rest):
         return True
     first = re.match(r"( ?/?)([^\W\d_]+)", rest)
     if words or first is None or (first[1] != " " and first[1]) or re.search(r"-(?![^\W\d_]{2})", rest):

@@ -39,7 +39,16 @@ def _read(text: str) -> Any:
         extraction_mode="first_match",
         parsing_timeout=None,
     )
-    return found[0] if found else None
+    return _with_real_variables(found[0]) if found else None
+
+
+def _with_real_variables(formula: Any) -> Any:
+    """math-verify makes them complex if an `i` stands alone, and then finds that `2 + 3 i` is not `2 + 3i`."""
+    unreal = [each for each in formula.atoms(sympy.Symbol) if each.is_real is False]
+    if not unreal:
+        return formula
+    with sympy.evaluate(False):
+        return formula.xreplace({each: sympy.Symbol(each.name, real=True) for each in unreal})
 
 
 def _has_word(text: str) -> bool:
