@@ -31,6 +31,7 @@ def read(tmp_path):
         ({"conversations": said(("system", "Be brief."), ("Human", "Hi"), ("GPT", "Yes"))}, [BRIEF, HI, YES]),
         ({"conversations": said(("user", "Hi"), ("assistant", "Yes")), "system": "Be brief."}, [BRIEF, HI, YES]),
         ({"conversations": json.dumps(said(("human", "Hi"), ("gpt", "Yes")))}, [HI, YES]),
+        ({"conversations": [{"from": "human", "content": "Hi"}, {"role": "gpt", "value": "Yes"}]}, [HI, YES]),
         ({"conversation": [HI, YES], "model": "x"}, [HI, YES]),
         ({"messages": repr([HI, YES])}, [HI, YES]),
         ({"messages": [HI | {"role": "User"}, YES | {"role": "model"}]}, [HI, YES]),
@@ -101,11 +102,41 @@ def test_a_class_label_is_its_name(tmp_path, save):
         ({"conversations": said(("human", "Hi"), ("function_call", "sky("))}, "line 1, .*message 2: not valid JSON"),
         ({"messages": [HI, YES | {"tool_calls": [{"id": "a"}]}]}, "line 1, .*message 2: a tool call needs a name"),
         ({"prompt": "Hi", "completion": "No", "label": False}, "line 1: its label is false"),
+        ({"messages": [HI, YES], "label": False}, "line 1: its label is false"),
+        ({"instruction": "Hi", "output": "No", "kto_tag": False}, "line 1: its kto_tag is false"),
     ],
 )
 def test_a_bad_row_is_named(read, row, fault):
     with pytest.raises(TreadleError, match=rf"rows\.jsonl, {fault}"):
         read(row, supervised=True)
+
+
+@pytest.mark.parametrize("supervised", [False, True])
+@pytest.mark.parametrize(
+    "answer", [{"name": "Ann", "role": "nurse"}, [{"name": "Bo", "role": "user"}], {"from": "Ann", "value": 5}]
+)
+def test_a_record_in_an_answer_is_no_message(read, answer, supervised):
+    assert json.loads(read({"prompt": "Extract.", "answer": answer}, supervised=supervised).answer) == answer
+
+
+@pytest.mark.parametrize("prompt", ['[{"value": 1}, {"value": 2}]', '[{"from": "Oslo", "to": "Rome"}]'])
+def test_a_prompt_of_other_records_stays_text(read, prompt):
+    assert read({"prompt": prompt}).prompt == prompt
+
+
+def test_code_under_functions_is_no_tool(read):
+    assert read({"prompt": "Hi", "functions": "def f(parameters): ..."}).tools is None
+
+
+def test_a_chat_beside_its_first_question_is_the_demonstration(read):
+    row = {"prompt": "Hi", "messages": [HI, YES, HI, YES]}
+    assert (read(row).prompt, read(row, supervised=True).prompt) == ("Hi", row["messages"])
+    assert read(row | {"label": False}, supervised=True, answer_column="label", prompt_column="messages").answer == ""
+
+
+def test_squads_answers_are_their_texts_and_its_unshown_passage_is_mentioned(read, caplog):
+    task = read({"context": "Ann won.", "question": "Who?", "answers": {"text": ["Ann"], "answer_start": [0]}})
+    assert task.answer == '["Ann"]' and "not shown the column 'context'" in caplog.text
 
 
 def test_options_that_the_model_would_not_see_are_mentioned(read, caplog):

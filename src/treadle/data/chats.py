@@ -16,11 +16,17 @@ _OTHER_NAMES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", *_CALLING), "assistant"),
     **dict.fromkeys(("function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
+_SAID_OTHERWISE = ("tool_calls", "function_call", "refusal", *REASONING_KEYS)
 _EXAMPLE = '{"role": "user", "content": "..."}'
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
+    """Other records have a `role` or a `from` too, such as a person's or a payment's."""
+    if not isinstance(value, dict):
+        return False
+    if "role" in value:
+        return any(key in value for key in ("content", *_SAID_OTHERWISE))
+    return str(value.get("from")).strip().lower() in (*_ROLES, *_OTHER_NAMES) and bool({"value", "content"} & {*value})
 
 
 def read_chat(items: list[Any], where: str) -> list[Message]:
@@ -41,9 +47,9 @@ def read_history(pairs: Any) -> list[Message]:
 
 
 def _message(item: Any, where: str) -> Message:
-    if is_message(item) and "role" not in item:
-        rest = {key: value for key, value in item.items() if key not in ("from", "value")}
-        item = {"role": item["from"], "content": item["value"]} | rest
+    if isinstance(item, dict) and not {"role", "content"} <= item.keys() and {"from", "value"} & item.keys():
+        names = {key: name for key, name in (("from", "role"), ("value", "content")) if name not in item}
+        item = {"role": None, "content": None} | {names.get(key, key): value for key, value in item.items()}
         if item["role"] == "tool" and isinstance(item["content"], str):
             item["content"] = _unwrapped(item["content"])
     if not isinstance(item, dict) or not isinstance(item.get("role"), str):
@@ -61,7 +67,7 @@ def _message(item: Any, where: str) -> Message:
     is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
     if role == "tool" and content is not None and not isinstance(content, str) and not (is_parts and _is_text(content)):
         return message | {"content": json.dumps(content, ensure_ascii=False, default=str)}
-    says_more = any(item.get(key) for key in ("tool_calls", "function_call", "refusal", *REASONING_KEYS))
+    says_more = any(item.get(key) for key in _SAID_OTHERWISE)
     if not (isinstance(content, str) or is_parts or (content is None and role == "assistant" and says_more)):
         raise TreadleError(f'{where}: "content" must be text or a list of typed parts, not {content!r:.60}.')
     return message

@@ -29,7 +29,7 @@ FIRST_RELEASE = Conventions(_PROMPTS, _ANSWERS, ("completion", "response", *_ANS
 """Kept so that its runs can still be recognised by their rows, and its rewards still get their columns."""
 
 _GRADED = ("final_answer", "expected_answer", "gold_answer", "correct_answer", "reference_answer")
-_WEAKER = ("answers", "answerkey", "gold", "target")
+_WEAKER = ("answers.text", "answers", "answerkey", "gold", "target")
 _LOGGED = ("response.choices.0.message", "response.body.choices.0.message")
 CONVENTIONS = Conventions(
     prompts=(*_PROMPTS, "conversations", "conversation", "request.messages", "body.messages", "query"),

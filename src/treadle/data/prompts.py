@@ -13,7 +13,11 @@ from treadle.types import Message
 Prompt = str | list[Message]
 
 _ALWAYS_CHATS = ("messages", "conversations")
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
+_CHAT_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*["'](?:role|content|(?=.*["']from["']\s*:\s*["'](?i:human|user)["'])(?:from|value))["']\s*:"""
+    r".*\}\s*\]\s*",
+    re.DOTALL,
+)
 
 
 def read_prompt(cell: Cell, row_place: str) -> Prompt:

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _TAKEN = {*FIRST_RELEASE.prompts, *FIRST_RELEASE.replies, "context", "tools", "image", "images"}
 """Recognised columns that rewards get under another name. The others are passed on as columns too."""
+_SCHEMAS = re.compile(r"""\s*\[\s*\{.*["']parameters["']""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,10 @@ def read_tasks(
     rows = read_rows_expecting(source, USUAL_NAMES | chosen)
     shapes = columns.one_of_each_shape(rows)
     if prompt_column is None:
-        prompts = _recognise_prompt(shapes, [name for name in usual.prompts if name not in chosen], source)
+        candidates = [name for name in usual.prompts if name not in chosen]
+        if supervised and usual.extras and not answer_column and not columns.recognise(shapes, usual.replies)[0]:
+            candidates.sort(key=lambda name: name not in CHAT_NAMES)  # Only a chat can hold the reply.
+        prompts = _recognise_prompt(shapes, candidates, source)
     else:
         prompts = columns.require(rows, prompt_column, "data.prompt_column")
     if answer_column is None:
@@ -176,7 +181,7 @@ def _answer(cell: Cell | None, row: DataRow, extras: bool) -> str:
 def _tools(row: DataRow, layout: _Layout) -> Cell | None:
     cell = _first(row, layout.tools)
     # Other data has a column of that name too, for code.
-    is_other = cell and fold(cell.column) == "functions" and "parameters" not in str(cell.value)
+    is_other = cell and fold(cell.column) == "functions" and not _SCHEMAS.match(str(cell.value))
     return None if is_other else cell
 
 
@@ -201,11 +206,13 @@ def _first(row: DataRow, names: Sequence[str]) -> Cell | None:
 
 def _with_replies(task: Task, row: DataRow, layout: _Layout, answer_column: str | None) -> Task:
     """The answer of a chat that already has its reply is there for a grader, not to be trained on."""
-    reply, label = _first(row, layout.answers), find(row, "label")
-    if not answer_column and reply and fold(reply.column) == "completion" and label and label.value is False:
+    reply = _first(row, layout.answers)
+    has_own_reply = _ends_with_reply(task) or (reply and fold(reply.column) == "completion")
+    label = _first(row, ["kto_tag", "label"] if has_own_reply else ["kto_tag"])
+    if not answer_column and label and label.value is False:
         raise TreadleError(
-            f"{row.where}: its label is false, which marks a completion as one not to imitate. Remove such rows, or "
-            'set data.answer_column = "completion" to train on them.'
+            f"{row.where}: its {label.column} is false, which marks a reply as one not to imitate. Remove such rows, "
+            f'or set data.answer_column = "{(reply or label).column}" to train on them.'
         )
     replies = read_replies(reply, row.where)
     if replies or _ends_with_reply(task):
