@@ -128,6 +128,10 @@ def test_calls_over_several_turns_are_read_back_and_their_results_are_shown(chat
     assert found == CALLS
 
 
+def test_a_tool_needs_no_description_or_parameters(chat):
+    assert "tide_table" in chat.render([ASK], [{"type": "function", "function": {"name": "tide_table"}}])
+
+
 WITHOUT_REASONING = (
     "cohere", "deepseekv3_v3", "deepseekv3_v4", "gemma3", "gemma_", "idefics", "lfm2_t", "lfm2_v2", "llama", "llava",
     "mistral_t", "mistral_v", "olmo3_instruct", "phi", "qwen2", "qwen3_coder", "qwen3_vl", "smol",

@@ -69,7 +69,12 @@ class Dialect:
             messages, tools = describe_tools(messages, tools, example, "system" if self._systems else "user"), None
         elif tools and not all("function" in tool for tool in tools) and not self._lists_bare_tools:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-        return self.template.apply(messages, tools, prompt_model=prompt_model)
+        try:
+            return self.template.apply(messages, tools, prompt_model=prompt_model)
+        except TreadleError:
+            if not tools or (filled := [_with_optional_keys(tool) for tool in tools]) == tools:
+                raise
+            return self.template.apply(messages, filled, prompt_model=prompt_model)
 
     def reasoning_apart(self, message: Message) -> Message:
         """An assistant's message, with any reasoning that its text begins with moved to its own key."""
@@ -192,6 +197,14 @@ class Dialect:
     def _takes_text_and_reasoning_with_calls(self) -> bool:
         calling = self._with_own_calls(ANSWERED | {"tool_calls": [make_call("call00000", "f", {})]})
         return bool(self.template.tried([ASKED, self.reasoning.given(calling, THOUGHT)]))
+
+
+def _with_optional_keys(tool: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI lets a function leave these out, and some templates do not."""
+    if isinstance(tool.get("function"), dict):
+        return tool | {"function": _with_optional_keys(tool["function"])}
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return tool | {key: value for key, value in defaults.items() if tool.get(key) is None}
 
 
 def _in_turn(messages: list[Message]) -> Iterator[Message]:
