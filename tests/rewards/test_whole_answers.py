@@ -144,6 +144,38 @@ STATED = [
     (r"\boxed{2024-01-05}", ["2024-01-05"], ["2024-05-01"]),
     (r"\boxed{2 + 3 i}", ["3i+2"], ["2-3i", "2"]),
     (r"\boxed{(1 + i, 2)}", ["(1+1i, 2)"], ["(2, 1+1i)"]),
+    # An equation gives a value only to a name or a sum.
+    *((rf"\boxed{{{left} = 5}}", [], ["5"]) for left in ("2x+3y", "x^2", "2x", "xy", r"\sin x", "|x|", r"\frac{x}{2}")),
+    *((rf"\boxed{{{left} = 5}}", ["5"], []) for left in ("x", "2+3", "x_1", "f(-3)", r"\angle ABC", "a + b = 2 + 3")),
+    *((rf"\boxed{{{left} = 5}}", ["5"], []) for left in (r"\text{Sum}", "2 m + 3 m", r"\lim_{x \to 0} (x + 5)", "AB")),
+    ("So 2x + 3y = 5.", ["2x+3y=5"], ["5", "x = 5"]),
+    (r"\boxed{5}", ["x = 5"], ["2x+3y=5"]),
+    (r"\boxed{x + y = 5, x - y = 1}", [], ["5, 1"]),
+    (r"\boxed{x^2 - 1 = (x-1)(x+1)}", ["x^2-1"], []),
+    # Letters and units.
+    *((text, ["4abc"], ["4"]) for text in (r"\boxed{4 abc}", "Answer: 4 abc")),
+    (r"\boxed{4 apples}", ["4"], []),
+    (r"\boxed{abc}", ["abc", r"c \cdot b \cdot a"], ["cba"]),
+    (r"\boxed{on}", ["on"], ["no"]),
+    *(
+        (frame.format(speed), ["5", "5 m/s", "5 metres per second"], ["5 m", "5 m/h", "5 m/s^2"])
+        for speed in ("5 m/s", r"5 \text{ m/s}", "5 meters per second", "5 m per second", "5m/s")
+        for frame in (r"\boxed{{{}}}", "Answer: {}")
+    ),
+    (r"\boxed{5 m}", ["5 meters"], ["5 m/s", "5 m^2"]),
+    ("Answer: 40 miles an hour", ["40 mph", "40"], ["40 miles"]),
+    (r"\boxed{3 apples, 4 pears}", ["4 pears, 3 apples", "3, 4"], ["4 apples, 3 pears"]),
+    ("Answer: 1 red box and 4 blue boxes", ["4 blue, 1 red"], ["4 red boxes, 1 blue box"]),
+    *((text, ["12", "12 m", "12m"], ["12 g"]) for text in (r"\boxed{12m}", "Answer: 12m", "I'm sure it is 12m.")),
+    ("It weighs 500g.", ["500", "500 grams"], ["500 kg"]),
+    (r"Let m be the mass. \boxed{12m}", ["12m"], ["12"]),
+    ("It costs $12m.", [], ["12"]),
+    *((text, ["42"], []) for text in ("<42>", "Answer: <42>", "#### <42>", r"\boxed{<42>}")),
+    *((text, [], ["41", "42"]) for text in ("Answer: <42", "Answer: <41, 42>", "Answer: <41> or <42>")),
+    # A remark on the work is no answer.
+    *((f"Answer: She has 18 apples.{gap}I tried 2 ways.", ["18"], ["2"]) for gap in "\n "),
+    ("Answer: She has 16 apples.\nShe buys 2 and has 18.\nI checked it 3 times.", ["18"], ["16", "3"]),
+    ("Answer: She has 3 shirts.\nThere are 6 ways.", ["6"], ["3"]),
     # What stands around a number.
     *((text, ["50"], []) for text in ("She got a 50 on the test.", "It is a 50% rise.", "It was a 50-day trip.")),
     *((text, ["50"], []) for text in ("Answer: 50 N", "It is $50/hour.", "It is US$50.", "Total -> 50")),
@@ -156,6 +188,15 @@ STATED = [
 def test_the_whole_answer_earns_and_no_part_of_it_does(score, completion, right, wrong):
     scores = {gold: score(completion, gold) for gold in (*right, *wrong)}
     assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+@pytest.mark.parametrize(
+    ("question", "reward"), [("A rope is 5m long. Add 7 m.", 1), ("Find $m$.", 0), ("Solve 3m = 36.", 0)]
+)
+def test_a_letter_is_no_unit_where_the_question_has_it_as_a_variable(question, reward):
+    with Grader("math") as grader:
+        for prompt in (question, [{"role": "user", "content": [{"type": "text", "text": question}]}]):
+            assert asyncio.run(grader.grade(r"\boxed{12m}", Task(prompt, "12"))).reward == reward
 
 
 def test_every_gold_answer_earns_full_reward_from_itself(score):

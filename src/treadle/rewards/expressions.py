@@ -5,7 +5,7 @@ import unicodedata
 from fractions import Fraction
 
 from treadle.rewards.answers import last_marked, last_statement
-from treadle.rewards.quantities import FRACTION_WORD, KNOWN_UNIT, SCALE
+from treadle.rewards.quantities import FRACTION_WORD, KNOWN_UNIT, PER_UNIT, PRODUCT, SCALE
 
 LONGEST_LINE = 20_000
 """Of a longer line, only the end is read."""
@@ -18,6 +18,7 @@ _SPELLINGS = [
     (re.compile(pattern), spelling)
     for pattern, spelling in (
         (r"<<[^<>\n]{0,80}>>", ""),  # GSM8K's calculator.
+        (r"(?<![\w)}])<(-?\$?\d+(?:,\d{3})*(?:[./]\d+)?)>(?![\w(\\])", r" \1 "),  # As in "Answer: <number>".
         (r"</?[a-z_]{1,20}>|<\|\w{1,30}\|>|\\therefore\b|\b(?:US|AU|CA|HK|NZ)(?=\\?\$)", " "),
         (r" ?[-=]{1,2}> ", ": "),
         (r"\\(?:mathrm|text)\{([ie])\}|\\mathbf\{([a-z])\}", r" \1\2 "),  # These are no units.
@@ -71,7 +72,7 @@ _PIECE = rf"""
     | [-+*/^_=<>!°:()\[\]{{}}|,&≤≥≠√ ]
     | \b(?:or|and|log|ln|sin|cos|tan|exp|{SCALE})\b | (?<=\d\ )to(?=\ -?\d)
     | (?<=\d\ )(?:mod|modulo|remainder|choose|by|in)(?=\ \d{{1,3}}\.?(?:$|(?<=\.)\ ))
-    | (?<=\d\ )(?:{FRACTION_WORD})\b | (?<=\d\ or\ )(?:more|less|fewer)\b | (?<=\d)[';](?=\ ?-?\d+(?:[.;]|$))
+    | (?<=\d\ )(?:{FRACTION_WORD}|{PRODUCT})\b | (?<=\d\ or\ )(?:more|less|fewer)\b | (?<=\d)[';](?=\ ?-?\d+(?:[.;]|$))
     | \b(?:floor|ceil|sqrt|sinh|cosh|tanh)(?=\()
     | (?<=[\d)}}^_{{+*/])[a-zA-Z]+                                 # Letters that touch mathematics.
     | \b[a-zA-Z]{{1,3}}(?=[\d^_(}}]|[+*/]|\ [+*/]\ )
@@ -92,7 +93,13 @@ _LISTED = re.compile(r"\s*(?:[-*] )?(-?\d[\d,./]*(?<=\d))[ \r]*(?:\n|$)")
 _DESCRIBES = re.compile(r"(?:approximately|about|roughly|a|\([A-E]\)) |100\\% [a-z]")
 _BOLD = re.compile(r"\*\*([^*]+)\*\*")
 _CAME_BEFORE = re.compile(rf"\d ?(?:(?:{KNOWN_UNIT}) (?:and )?|(?:[^\W\d_]+ ){{1,2}}or )$")
-_UNIT_AFTER = re.compile(rf"(?:{KNOWN_UNIT})\b", re.IGNORECASE)
+_UNIT_AFTER = re.compile(rf"(?<=\d )(?:{KNOWN_UNIT})\b(?:{PER_UNIT})*|(?<=[a-z] )(?:{PER_UNIT})+", re.IGNORECASE)
+_ABOUT_THE_WORK = re.compile(
+    r"""\b(?:I|We)(?:'ve|[ ]have|[ ]also)?[ ](?:tried|(?:double-)?checked|verified|confirmed|tested|solved|did|used)
+    [a-z ]{1,30}\d+[ ](?:[a-z]+[ ])?(?:way|method|approach|time|step|check)e?s?\b
+    |\bConfidence[*:]+[ ]?\d[\d./]*%?""",
+    re.VERBOSE,
+)
 _DENIED = re.compile(r"(?:\bnot|n't(?: be)?|\bnever|\b(?:is|be) (?:less|fewer|more|greater) than|\b(?:half|root) of) $")
 _SENTENCE_END = re.compile(r"[.?;](?!\S)|$")
 
@@ -158,6 +165,8 @@ def _stated(text: str, after_mark: bool = False) -> str | None:
     stressed = [each for each in _BOLD.findall(first[:LONGEST_LINE]) if re.search(r"\d", each)]
     if is_label and not after_mark and len(stressed) == 1 and " or " not in line and not re.search(r"\d", later):
         return _last_expression(stressed[0])
+    if not after_mark and re.search(r"\d", _ABOUT_THE_WORK.sub("", first)) and _ABOUT_THE_WORK.search(rest):
+        return _last_expression(_ABOUT_THE_WORK.sub("", rest))
     words = line[: next(_SENTENCE_END.finditer(line)).start()]
     return None if after_mark or re.search(r"\d", rest) else words
 
@@ -198,7 +207,7 @@ def _in_sentence(line: str, run: re.Match[str]) -> str:
 
 def _with_unit(value: str, line: str, run: re.Match[str]) -> str:
     unit = _UNIT_AFTER.match(line, run.end())
-    return f"{value} {unit[0]}" if unit and run[0].endswith(f"{value} ") and value[-1:].isdigit() else value
+    return f"{value} {unit[0]}" if unit and run[0].endswith(f"{value} ") and value else value
 
 
 def _trimmed(run: str, *, exclaims: bool) -> str:

@@ -4,10 +4,12 @@ import re
 
 from pydantic import validate_call
 
+from treadle.chat.messages import as_messages, as_parts
 from treadle.rewards.answers import last_marked, last_statement, listed_golds
 from treadle.rewards.expressions import LONGEST_LINE, final_answer, spelled
-from treadle.rewards.quantities import FRACTION_WORD, SCALE, read_quantity, same_quantity, without_text_commands
+from treadle.rewards.quantities import FRACTION_WORD, SCALE, read_quantity, same_quantities, without_text_commands
 from treadle.rewards.reward import Attempt, Reward
+from treadle.rewards.unknowns import is_in_unknowns, may_be_no_unit
 from treadle.rewards.worker import Worker
 
 MOST_PARTS = 64
@@ -40,6 +42,8 @@ class Math(Reward):
         given = final_answer(attempt.reply, finished=attempt.finished, strict=self._strict)
         if not given:
             return 0.0
+        if all(map(read_quantity, golds)):
+            given = _with_unit_apart(given, attempt)
         # A list of golds holds the parts of one answer, or else one value in several spellings.
         if len(golds) > 1 and await self._same(", ".join(golds), given):
             return 1.0
@@ -62,6 +66,8 @@ class Math(Reward):
             return read_quantity(gold) is None and await self._by_sympy(gold, given)
         if len(wanted) == 1 and not _EQUALS.search(gold) and len(sides := _EQUALS.split(given)) > 1:
             exact = sides[-2].strip()  # As in "\sqrt{2} \approx 1.41".
+            if _is_condition(given):  # Unless it is the gold formula in two forms.
+                return await self._all_same([(gold, exact), (gold, sides[-1].strip())])
             rounded = given.rfind("\\approx") > given.rfind("=") and not re.fullmatch(r"[-\d.,]*|[a-z]", exact)
             return await self._same(gold, sides[-1].strip()) or (rounded and await self._same(gold, exact))
         if (verdict := _same_plain(wanted, offered)) is not None:
@@ -83,7 +89,12 @@ class Math(Reward):
         words = [without_text_commands(each) for each in (gold, given)]
         if any(_WORD_BETWEEN_NUMBERS.search(each) for each in words) or _NO_FORMULA.fullmatch(words[1]):
             return False
-        # It drops these too, and the base of a number.
+        # It takes letters for a product, in any order, and an equation for its last side.
+        if all(re.fullmatch("[A-Za-z]{2,}", each) for each in words):
+            return False
+        if not _EQUALS.search(gold) and any(map(_is_condition, _parts(given))):
+            return False
+        # It drops words that change a value, and the base of a number.
         if any(_CHANGES_VALUE.search(each) and not read_quantity(each) for each in words):
             return False
         if len({base[1] for each in words if (base := _BASE.fullmatch(each))}) > 1:
@@ -100,6 +111,26 @@ def _gold_value(answer: str) -> str:
     if last_marked(answer) or last_statement(answer) or is_working or (is_prose and not starts_with_value):
         return final_answer(answer) or bare
     return bare
+
+
+def _with_unit_apart(given: str, attempt: Attempt) -> str:
+    """`12m` as `12 m`, where nothing says that the letter is something else."""
+    unit = re.search(r"(?<=\d)[mg](?=(?:/[a-z]+)?$)", given)
+    if unit is None or may_be_no_unit(unit[0], _question(attempt), attempt.reply):
+        return given
+    apart = f"{given[: unit.start()]} {given[unit.start() :]}"
+    return apart if read_quantity(_EQUALS.split(apart)[-1].strip()) else given
+
+
+def _question(attempt: Attempt) -> str:
+    contents = [message.get("content") or "" for message in as_messages(attempt.task.prompt)]
+    return "\n".join(part.get("text", "") for content in contents for part in as_parts(content))
+
+
+def _is_condition(text: str) -> bool:
+    """Whether it is an equation that, like `2x + 3y = 5`, gives the value of nothing."""
+    left = _EQUALS.split(text)[:-1]
+    return bool(left) and all(map(is_in_unknowns, left))
 
 
 def _parts(text: str) -> list[str]:
@@ -123,8 +154,7 @@ def _same_plain(wanted: list[str], offered: list[str]) -> bool | None:
     golds, givens = ([q for each in parts if (q := read_quantity(each))] for parts in (wanted, offered))
     if len(golds) < len(wanted) or len(givens) < len(offered):
         return None
-    pairs = zip(*(sorted(each, key=lambda quantity: quantity.value) for each in (golds, givens)), strict=False)
-    return len(golds) == len(givens) and all(same_quantity(gold, given) for gold, given in pairs)
+    return same_quantities(golds, givens)
 
 
 def _as_words(text: str) -> str:

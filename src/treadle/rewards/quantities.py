@@ -16,6 +16,9 @@ _UNITS = """mm millimeter millimetre, cm centimeter centimetre, m meter metre, k
     degree, radian rad"""
 _UNIT_OF = {name: names[0] for names in map(str.split, _UNITS.split(",")) for name in names}
 KNOWN_UNIT = "|".join(f"{name}s?" for name in _UNIT_OF if name != "in")
+PER_UNIT = rf"(?: ?/ ?|\b ?(?<![a-z])(?:per|an?) )({KNOWN_UNIT})\b"
+PRODUCT = "abcd?|xyz|pqr|uvw"
+"""Variables that are written together, and spell no word."""
 
 _DIGITS = r"(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?:[ ]\d{3})+)(?![\d/])|\d+)"
 _DECIMAL = rf"(?:{_DIGITS}(?:\.\d+)?|\.\d+)"
@@ -33,7 +36,7 @@ _TEXT = re.compile(r"\\(?:text\w*|mathrm|mathbf|mbox)\{([^{}]*)\}")
 _VARIETY = re.compile(r"\^\{([23])\}$|(?:°|\\circ\}?|degrees) ?([CF])")
 _NOT_UNITS = re.compile(
     rf"\b(?:{SCALE}|[a-z]+illion|or|and|not|plus|minus|root|squared|cubed|half|halves|thirds?|quarters of|[a-z]+ths"
-    r"|sqrt|sin|cos|tan|log|ln|exp)\b"
+    rf"|{PRODUCT}|sqrt|sin|cos|tan|log|ln|exp)\b"
 )
 
 
@@ -41,12 +44,14 @@ _NOT_UNITS = re.compile(
 class Quantity:
     value: Fraction
     unit: str | None = None
-    """Its first word, if that is a known one."""
+    """Such as `m` or `m/s^2`, if its first word is a known one."""
     percent: bool = False
     digits: Decimal | None = None
     """As written, if that was with a decimal point."""
     variety: str | None = None
     """The unit's power, or the scale of a temperature."""
+    words: frozenset[str] = frozenset()
+    """What it counts, with no plural endings."""
 
 
 def without_text_commands(text: str) -> str:
@@ -73,10 +78,36 @@ def read_quantity(text: str) -> Quantity | None:
         return None
     if number["scale"]:
         value, digits = value * _SCALES[number["scale"]], None
-    word = next(iter(re.findall(r"[a-z]+", rest.lower().replace(".", ""))), "")
-    unit = None if word == "in" else _UNIT_OF.get(word) or _UNIT_OF.get(word.removesuffix("s"))
+    words = frozenset(re.sub(r"(?:ie|e)?s$|[ey]$", "", word) for word in re.findall(r"[^\W\d_]{3,}", rest.lower()))
     variety = (found[1] or found[2]) if (found := _VARIETY.search(rest)) else None
-    return Quantity(-value if number["sign"] == "-" else value, unit, bool(number["percent"]), digits, variety)
+    value = -value if number["sign"] == "-" else value
+    return Quantity(value, _unit(rest), bool(number["percent"]), digits, variety, words)
+
+
+def _unit(rest: str) -> str | None:
+    rest = rest.lower().replace(".", "")
+    first = re.search("[a-z]+", rest)
+    if first is None or first[0] == "in" or (unit := _short(first[0])) is None:
+        return None
+    unit = "/".join(["mi/h" if unit == "mph" else unit, *(_short(per) or per for per in re.findall(PER_UNIT, rest))])
+    return unit + "".join(f"^{power}" for power in re.findall(r"\^\{([23])\}", rest))
+
+
+def _short(word: str) -> str | None:
+    return _UNIT_OF.get(word) or _UNIT_OF.get(word.removesuffix("s"))
+
+
+def same_quantities(golds: list[Quantity], givens: list[Quantity]) -> bool:
+    """In any order, but a word of the gold answer must stay with its own number."""
+    if len(golds) != len(givens):
+        return False
+    named = {word for gold in golds for word in gold.words}
+    pairs = zip(
+        *(sorted(side, key=lambda each: (each.value, each.unit or "")) for side in (golds, givens)), strict=True
+    )
+    return all(same_quantity(gold, given) for gold, given in pairs) and all(
+        any(given.words & named <= gold.words and same_quantity(gold, given) for gold in golds) for given in givens
+    )
 
 
 def same_quantity(gold: Quantity, given: Quantity) -> bool:
