@@ -88,7 +88,7 @@ def test_a_log_in_openais_form_renders_as_the_clean_chat_does(tmp_path):
         ("gptoss", [ASK, {"role": "assistant", "content": "No."}, SYSTEM, ASK], "leaves out message 3.*'system'"),
         ("gemma4", [ASK, {"role": "tool", "content": "rain"}], "leaves out message 2.*'tool'"),
         ("qwen3", [ASK | {"content": [{"type": "input_audio"}]}], "message 1: .*neither text nor an image"),
-        ("qwen3", [ASK, {"role": "assistant", "function_call": {"name": "sky", "arguments": "{"}}], "JSON object"),
+        ("gemma3", [ASK, {"role": "assistant", "function_call": {"name": "sky", "arguments": "{"}}], "JSON object"),
         ("llama3_1", [ASK, {"role": "assistant", "tool_calls": [call("a", "x"), call("b", "y")]}], "several calls"),
     ],
 )

@@ -6,9 +6,11 @@ import sys
 
 import datasets
 import pytest
+import templates
 import tiny
 
 from treadle import TreadleError, load_tasks
+from treadle.data.demonstrations import Demonstrator
 
 HI, YES, BRIEF = ({"role": r, "content": c} for r, c in (("user", "Hi"), ("assistant", "Yes"), ("system", "Be brief.")))
 SKY = {"name": "sky", "parameters": {"type": "object", "properties": {}}}
@@ -79,6 +81,47 @@ def test_alpacas_system_and_history(read):
 def test_a_final_answer_is_graded_against_and_a_solution_imitated(read, row, answer, reply):
     assert (read(row).answer, read(row, supervised=True).answer) == (answer, reply)
     assert "4" in read(row).columns.values()
+
+
+@pytest.mark.parametrize("blank", [{"final_answer": None}, {"final_answer": ""}, {}])
+def test_a_blank_final_answer_gives_way(read, tmp_path, blank):
+    row = {"problem": "?", "solution": "So 5."}
+    tasks = load_tasks(tiny.write_lines(tmp_path / "two.jsonl", [row | {"final_answer": 0}, row | blank]))
+    assert [task.answer for task in tasks] == ["0", "So 5."]
+    assert (read(row | blank).answer, read(row | blank).columns) == ("So 5.", blank)
+    assert read({"messages": [HI, YES]} | blank).answer == "Yes"
+
+
+def test_a_label_wins_over_a_correct_answer_and_that_is_said(read, caplog):
+    task = read({"question": "?", "label": "B", "correct_answer": "Paris"})
+    assert (task.answer, task.columns) == ("B", {"correct_answer": "Paris"})
+    assert "read from 'label', not 'correct_answer'" in caplog.text
+
+
+BROKEN = {"role": "assistant", "content": "", "tool_calls": [CALL | {"arguments": '{"city": "Os'}]}
+RETRY = [HI, BROKEN, {"role": "tool", "content": "Bad JSON."}, YES]
+
+
+def test_a_broken_call_may_be_in_a_prompt_and_is_shown_as_logged(read, tmp_path):
+    task = read({"messages": RETRY})
+    assert (task.prompt, task.answer) == (RETRY[:-1], "Yes")
+    assert read({"messages": [HI, BROKEN], "answer": "4"}).prompt == [HI]
+    chat = templates.chat_for(tmp_path / "chat", "qwen3")
+    assert '{"name": "sky", "arguments": {"city": "Os}' in chat.decode(chat.encode(task.prompt))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "lfm2_2_5"])
+def test_a_broken_call_is_refused_by_a_template_that_cannot_show_it(tmp_path, name):
+    with pytest.raises(TreadleError):
+        templates.chat_for(tmp_path, name).encode(RETRY[:-1])
+
+
+def test_a_broken_call_is_never_a_target(read, tmp_path):
+    with pytest.raises(TreadleError, match="line 1: its answer is a broken call"):
+        read({"messages": [HI, BROKEN]})
+    demonstrator = Demonstrator(templates.chat_for(tmp_path / "chat", "qwen3"))
+    with pytest.raises(TreadleError, match="the arguments of sky must be a JSON object"):
+        demonstrator.trajectories(read({"messages": RETRY}, supervised=True))
 
 
 @pytest.mark.parametrize("save", ["to_parquet", "save_to_disk"])

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from treadle.chat.call_syntaxes import SYNTAXES
-from treadle.chat.messages import REASONING, Tools, arguments_of, joined, make_call, results_after
+from treadle.chat.messages import REASONING, Tools, arguments_of, is_broken, joined, make_call, results_after
 from treadle.chat.probe_calls import CALLS, RESULTS, TOOLS, learn_calls, lists_tools
 from treadle.chat.probe_endings import learn_endings
 from treadle.chat.probe_reasoning import THOUGHT, learn_reasoning
@@ -51,6 +51,13 @@ class Dialect:
     def render(self, messages: list[Message], tools: Tools, *, prompt_model: bool) -> str:
         """Of plain messages. It is an error if the template would drop one."""
         text = self.write(messages, tools, prompt_model=prompt_model)
+        for call in (call for message in messages for call in message.get("tool_calls", ()) if is_broken(call)):
+            name, given = call["function"]["name"], call["function"]["arguments"]
+            if given.strip() not in text and json.dumps(given, ensure_ascii=False) not in text:
+                raise TreadleError(
+                    f"The chat template leaves out the arguments of {name}, which are no JSON object: {given!r:.80}. "
+                    "Mend or remove the call."
+                )
         shape = tuple((message["role"], len(message.get("tool_calls", ()))) for message in messages)
         if (at := self._left_out(shape, bool(tools))) is not None:
             raise TreadleError(
@@ -120,7 +127,7 @@ class Dialect:
 
         def own_arguments(call: dict[str, Any]) -> Any:
             given = call["function"]["arguments"]
-            if not form.text_arguments:
+            if not form.text_arguments and not is_broken(call):
                 return arguments_of(call)
             return given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
 

@@ -46,8 +46,19 @@ def make_call(id: str, name: str, arguments: Any) -> dict[str, Any]:
 
 def arguments_of(call: dict[str, Any]) -> dict[str, Any]:
     """A plain call's arguments stay as they were given, since some templates want JSON text and others an object."""
-    arguments = call["function"]["arguments"]
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    if is_broken(call):
+        raise TreadleError(f"the arguments of {name} must be a JSON object, not {arguments!r:.80}.")
     return json.loads(arguments) if isinstance(arguments, str) else arguments
+
+
+def is_broken(call: dict[str, Any]) -> bool:
+    """Whether a plain call's arguments are no JSON object, as where a log has kept a model's mistake."""
+    arguments = call["function"]["arguments"]
+    try:
+        return not isinstance(json.loads(arguments) if isinstance(arguments, str) else arguments, dict)
+    except (ValueError, RecursionError):
+        return True
 
 
 def joined(first: Any, second: Any, between: str) -> Any:
@@ -108,11 +119,7 @@ def _call(given: Any, default_id: str) -> dict[str, Any]:
         raise ValueError(f"a tool call needs a name and JSON arguments, and this one is {given!r:.120}.")
     arguments = function.get("arguments") or function.get("parameters") or {}
     call = make_call(str(given.get("id") or default_id), function["name"], arguments)
-    try:
-        is_object = isinstance(arguments_of(call), dict)
-    except (ValueError, RecursionError):
-        is_object = False
-    if not is_object:
+    if not isinstance(arguments, str | dict):
         raise ValueError(f"the arguments of {function['name']} must be a JSON object, not {arguments!r:.80}.")
     return call
 

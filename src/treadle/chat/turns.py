@@ -4,7 +4,7 @@ import re
 
 from treadle.chat.call_syntaxes import ToolCall
 from treadle.chat.dialect import Dialect
-from treadle.chat.messages import REASONING, Tools, arguments_of, make_call, plain_messages, results_after
+from treadle.chat.messages import REASONING, Tools, arguments_of, is_broken, make_call, plain_messages, results_after
 from treadle.chat.probe_calls import LAST_ARGUMENTS, TOOLS, VALUE
 from treadle.chat.template import ASKED, shared_start
 from treadle.chat.tool_calls import parse_calls
@@ -77,7 +77,10 @@ def _stand_in(dialect: Dialect, turn: Message, results: list[Message], *, marked
     """A turn with a call for each of its results, and without its text, which could make a template raise."""
     if not (results and dialect.calls):
         return {"role": "assistant", "content": VALUE if marked else _SAID}
-    calls = [ToolCall(call["function"]["name"], arguments_of(call)) for call in turn.get("tool_calls", ())]
+    calls = [
+        ToolCall(call["function"]["name"], {} if is_broken(call) else arguments_of(call))
+        for call in turn.get("tool_calls", ())
+    ]
     calls = calls or parse_calls(str(turn["content"]), None, dialect.format).calls
     calls += [ToolCall("tool", {})] * len(results)  # A malformed call has a result too.
     made = [

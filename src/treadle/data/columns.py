@@ -28,13 +28,13 @@ _ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "label", "sol
 FIRST_RELEASE = Conventions(_PROMPTS, _ANSWERS, ("completion", "response", *_ANSWERS))
 """Kept so that its runs can still be recognised by their rows, and its rewards still get their columns."""
 
-_GRADED = ("final_answer", "expected_answer", "gold_answer", "correct_answer", "reference_answer")
+GRADED = ("final_answer", "expected_answer", "gold_answer", "correct_answer", "reference_answer")
 _WEAKER = ("answers.text", "answers", "answerkey", "gold", "target")
 _LOGGED = ("response.choices.0.message", "response.body.choices.0.message")
 CONVENTIONS = Conventions(
     prompts=(*_PROMPTS, "conversations", "conversation", "request.messages", "body.messages", "query"),
-    answers=(*_ANSWERS[:3], *_GRADED, *_ANSWERS[3:], *_WEAKER, *_LOGGED),
-    replies=(*_LOGGED, *FIRST_RELEASE.replies, *_GRADED, "target"),
+    answers=(*_ANSWERS[:4], *GRADED, *_ANSWERS[4:], *_WEAKER, *_LOGGED),
+    replies=(*_LOGGED, *FIRST_RELEASE.replies, *GRADED, "target"),
     tools=("tools", "functions", "request.tools", "body.tools"),
     extras=True,
 )

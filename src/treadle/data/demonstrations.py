@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.chat import Chat, as_messages
 from treadle.chat.images import images_in
+from treadle.chat.messages import arguments_of, plain_messages
 from treadle.errors import TreadleError
 from treadle.types import UNSAMPLED, Message, Task, Trajectory, Turn
 
@@ -68,6 +69,8 @@ class Demonstrator:
     def _check(self, reply: Message) -> None:
         if reply.get("weight") not in (None, 1):
             raise TreadleError(f"a reply has the weight {reply['weight']!r}. Give it 0 to leave it out, or else 1.")
+        for call in plain_messages([reply])[0].get("tool_calls", ()):
+            arguments_of(call)  # A broken call may be context, but is nothing to imitate.
         if images_in([reply]):
             raise TreadleError("a reply holds an image, which the model cannot write. Move it to a user message.")
         for stop in (self.chat.decode([token]) for token in self.chat.stop_ids):

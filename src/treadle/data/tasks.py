@@ -11,10 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from treadle.chat import as_messages
-from treadle.chat.messages import plain_messages
+from treadle.chat.messages import arguments_of, plain_messages
 from treadle.data import columns
 from treadle.data.chats import read_history
-from treadle.data.columns import CHAT_NAMES, CONVENTIONS, FIRST_RELEASE, USUAL_NAMES, Cell, Conventions, find, fold
+from treadle.data.columns import (
+    CHAT_NAMES,
+    CONVENTIONS,
+    FIRST_RELEASE,
+    GRADED,
+    USUAL_NAMES,
+    Cell,
+    Conventions,
+    find,
+    fold,
+)
 from treadle.data.images import find_images, with_images
 from treadle.data.prompts import Prompt, read_prompt, read_replies, read_tools, with_suffix, with_system
 from treadle.data.rows import ClassIndex, DataRow, WrittenFloat, plain
@@ -36,6 +46,8 @@ class _Layout:
 
     prompts: list[str]
     answers: list[str]
+    stand_ins: list[str]
+    """Read in a row whose final answer is blank, since a solution holds that too."""
     inputs: list[str]
     tools: Sequence[str]
     extras: bool
@@ -73,9 +85,17 @@ def read_tasks(
         prompts = _recognise_prompt(shapes, candidates, source)
     else:
         prompts = columns.require(rows, prompt_column, "data.prompt_column")
+    stand_ins: list[str] = []
     if answer_column is None:
-        names = usual.replies if supervised else usual.answers
-        answers, rivals = columns.recognise(shapes, [name for name in names if name not in chosen])
+        names = [name for name in (usual.replies if supervised else usual.answers) if name not in chosen]
+        names = [name for name in names if name in FIRST_RELEASE.replies or _is_filled(name, rows, shapes)]
+        answers, rivals = columns.recognise(shapes, names)
+        if not supervised and (finals := [name for name in (*answers, *rivals) if name in GRADED]):
+            first = columns.recognise(shapes, [name for name in names if name in FIRST_RELEASE.answers])[0]
+            stand_ins = first if answers[0] in GRADED else []
+            if answers[0] == "label":
+                message = "%s: the answer is read from 'label', not %r. Set data.answer_column to choose."
+                log.warning(message, source, finals[0])
         if supervised and (rivals := [name for name in rivals if not answers[0].startswith(f"{name}.")]):
             message = "%s: the reply is read from %r, not %r. Set data.answer_column to choose."
             log.warning(message, source, answers[0], rivals[0])
@@ -84,6 +104,7 @@ def read_tasks(
     layout = _Layout(
         prompts=prompts,
         answers=answers,
+        stand_ins=stand_ins,
         inputs=[] if prompt_column else [name for name in ("input", "context") if name not in chosen],
         tools=[name for name in usual.tools if any(find(row, name) for row in shapes)],
         extras=usual.extras,
@@ -129,6 +150,14 @@ def answer_text(value: Any) -> str:
     return str(value)
 
 
+def _is_filled(name: str, rows: list[DataRow], shapes: list[DataRow]) -> bool:
+    return any(find(row, name) for row in shapes) and not all(_is_blank(find(row, name)) for row in rows)
+
+
+def _is_blank(cell: Cell | None) -> bool:
+    return cell is None or not answer_text(cell.value).strip()
+
+
 def _recognise_prompt(rows: list[DataRow], usual: list[str], source: str) -> list[str]:
     names, passed_over = columns.recognise(rows, usual)
     if not names:
@@ -146,6 +175,8 @@ def _recognise_prompt(rows: list[DataRow], usual: list[str], source: str) -> lis
 
 def _task(row: DataRow, layout: _Layout) -> Task:
     prompt, answer, tools = _first(row, layout.prompts), _first(row, layout.answers), _tools(row, layout)
+    if layout.stand_ins and _is_blank(answer):
+        answer = _first(row, layout.stand_ins) or answer
     if prompt is None:
         raise TreadleError(f"{row.where}: the row has no {layout.prompts[0]!r}. Give it a prompt or remove it.")
     if answer and isinstance(answer.value, bytes):
@@ -175,7 +206,7 @@ def _answer(cell: Cell | None, row: DataRow, extras: bool) -> str:
     if not extras:
         return answer_text(plain(cell.value) if isinstance(cell.value, ClassIndex) else cell.value)
     replies = read_replies(cell, row.where) if isinstance(cell.value, dict | list) else []
-    return _reply_text(replies[-1]) if replies else answer_text(cell.value)
+    return _reply_text(replies[-1], row.where) if replies else answer_text(cell.value)
 
 
 def _tools(row: DataRow, layout: _Layout) -> Cell | None:
@@ -226,11 +257,17 @@ def _ends_with_reply(task: Task) -> bool:
 
 def _without_reply(task: Task, is_answer: bool) -> Task:
     *prompt, reply = as_messages(task.prompt)
-    return replace(task, prompt=prompt, answer=_reply_text(reply) if is_answer else task.answer)
+    return replace(task, prompt=prompt, answer=_reply_text(reply, task.where) if is_answer else task.answer)
 
 
-def _reply_text(reply: Message) -> str:
-    content = plain_messages([reply])[0]["content"]
+def _reply_text(reply: Message, where: str) -> str:
+    message = plain_messages([reply])[0]
+    content = message["content"]
     if isinstance(content, list):
         content = "".join(part.get("text", "") for part in content)
+    try:
+        for call in () if content else message.get("tool_calls", ()):
+            arguments_of(call)
+    except TreadleError as error:
+        raise TreadleError(f"{where}: its answer is a broken call: {error} Mend or remove the row.") from error
     return content or answer_text(reply.get("tool_calls") or reply.get("function_call"))
