@@ -84,6 +84,7 @@ def test_an_answer_is_not_taken_for_a_call(text):
         ('<function_calls>weather("Oslo")</function_calls>', "needs a name"),
         ("<|tool_call>call:weather{city:Oslo}<tool_call|>", "must be a literal"),
         ("[TOOL_CALLS]weather[ARGS]{", "malformed"),
+        ("""<|tool_call_start|>[weather(city='print("it's")')]<|tool_call_end|>""", "malformed"),
     ],
 )
 def test_a_bad_call_is_a_fault_and_never_guessed_at(text, fault):
