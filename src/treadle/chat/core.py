@@ -72,7 +72,9 @@ class Chat:
 
         # Gemma 3's files leave out every size that is its class's default.
         defaults = CONFIG_MAPPING["gemma3_text"]().to_dict() if shape.get("model_type") == "gemma3" else {}
-        sizes = {key: defaults[key] for key in ("vocab_size", "max_position_embeddings") if key in defaults}
+        sizes: dict[str, int] = {
+            key: defaults[key] for key in ("vocab_size", "max_position_embeddings") if key in defaults
+        }
         outer, shape = shape, {**shape, **sizes, **shape.get("text_config", {})}
         known = max(self.tokenizer.get_vocab().values()) + 1
         # Heads are often padded past the tokenizer. Those rows are not tokens, so nothing samples or scores them.

@@ -111,8 +111,8 @@ class Burst:
             row[: len(sequence.pages)] = [page.index for page in sequence.pages]
         state = np.zeros((5, rows), np.int64)  # A row that only fills the bucket has a limit of 0.
         shift = partial(position_shift, self.decoder.arch, self.decoder.tower)
-        for row, (each, count) in enumerate(zip(sequences, steps, strict=True)):
-            state[:, row] = (
+        for at, (each, count) in enumerate(zip(sequences, steps, strict=True)):
+            state[:, at] = (
                 each.tokens[-1],
                 each.computed,
                 each.computed + count,

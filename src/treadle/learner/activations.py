@@ -176,6 +176,7 @@ def _feed_forward(
 def _experts(arch: Architecture, lora: LoraConfig, itemsize: int) -> tuple[int, int]:
     trains = not lora.rank or "experts" in lora.modules()
     rows = arch.top_k * (3 * arch.expert_width + trains * (arch.width + arch.expert_width))
+    rows += arch.top_k * arch.width * arch.family.expert_bias
     routing = arch.experts * FLOAT32 + arch.top_k * 6 * INDEX
     working = arch.top_k * (3 * arch.width + trains * (arch.width + arch.expert_width))
     return ((2 - bool(lora.rank)) * arch.width + rows) * itemsize + routing, working * itemsize

@@ -68,7 +68,8 @@ class ModelFiles:
 
     def laid_out(self, views: Mapping[str, Tensor], arch: Architecture) -> dict[str, Tensor]:
         """The decoder's views, with its stacks of experts split or turned as these files have them."""
-        shapes, result = {_own_name(name, arch.names): shape for name, shape in self.shapes.items()}, {}
+        shapes = {_own_name(name, arch.names): shape for name, shape in self.shapes.items()}
+        result: dict[str, Tensor] = {}
         either_way = arch.names.experts and arch.names.experts.either_way
         for name, view in views.items():
             block, _, which = name.rpartition(".")

@@ -78,7 +78,8 @@ class Decoder(nn.Module):
         if batch.images:
             x_TD = x_TD.index_copy(0, batch.images[0], batch.images[1][:, 0])
         side_inputs = self.side_inputs(tokens, x_TD, batch.adapters) if self.side_inputs else [None] * arch.layers
-        rotations, shared = [rotary(self.ops, batch, self.dtype) for rotary in self._rotaries], {}
+        rotations = [rotary(self.ops, batch, self.dtype) for rotary in self._rotaries]
+        shared: dict[int, tuple[Tensor, Tensor] | None] = {}
         for index, (layer, spec) in enumerate(zip(self.layers, arch.specs, strict=True)):
             rotation = rotations[arch.kind_of[index]] if spec.heads else None
             context = Context(batch, rotation, shared.get(spec.source), side_inputs[index])

@@ -44,7 +44,8 @@ class TreeRecurrence:
         """If it is set, it gets the same for the tree's end. The tree must then be one row."""
 
     def window(self, layer: int, x_TC: Tensor) -> tuple[Tensor, Tensor]:
-        earlier = self._held[layer][0] if self._held else x_TC.new_zeros(self._before, x_TC.shape[1])
+        # Times 1, or its gradient would be a view that keeps the whole batch's alive.
+        earlier = self._held[layer][0] * 1 if self._held else x_TC.new_zeros(self._before, x_TC.shape[1])
         joined = torch.cat([earlier, x_TC])
         if self.left is not None:
             self.left[layer] = [joined[len(x_TC) :].clone()]

@@ -118,6 +118,8 @@ def _for_card(
     elif card.before_ampere:
         fits = sizes.widest_head * dtype.itemsize <= 512  # Wider, even the smallest tiles overflow shared memory.
         candidates["tree_attention"] = [*fallbacks["tree_attention"], *[fused] * fits]
+    elif sizes.widest_head * dtype.itemsize > max(1024, card.shared_memory // 65):  # The smallest tiles are too large.
+        candidates["tree_attention"] = fallbacks["tree_attention"]
     if sizes.delta and dtype.itemsize == 2 and not card.before_ampere:
         candidates["delta"][:0] = _fla(card)
     if sizes.experts and card.arch == "sm_90" and dtype == torch.bfloat16:
@@ -129,7 +131,7 @@ def _fla(card: Card) -> list[Ops]:
     try:
         from treadle.ops.gpu.fla import FlaOps
     except ImportError as error:
-        log.warning("Gated delta layers will train more slowly: %s. Install treadle[fla].", error)
+        log.warning("Gated delta layers will train more slowly: %s. Install treadle[fla].", str(error))
         return []
     return [FlaOps(card)]
 

@@ -22,6 +22,7 @@ class StateStore:
         self.shifts = self.anchor.new_zeros(decoder.arch.layers, 2, dtype=torch.int64)
         """Where each layer's states lie now, from `anchor`."""
         self.slots = self._last_size = self.size = 0
+        self._copies: dict[int, int] = {}
         self.release()
 
     def copy(self, source: int, target: int) -> None:
@@ -45,7 +46,7 @@ class StateStore:
 
     def release(self) -> None:
         self.layers = {at: [self.anchor.new_empty(0, *shape) for shape in own] for at, own in self._shapes.items()}
-        self._copies: dict[int, int] = {}
+        self._copies = {}
         self._last_size, self.size = self.size or self._last_size, 0
 
     def _reserve(self, slots: int) -> None:

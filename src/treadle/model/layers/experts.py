@@ -72,7 +72,7 @@ class Experts(nn.Module):
 
     def forward(self, x_TD: Tensor, norm: Prelude, batch: Batch) -> Tensor:
         x_TD = norm(x_TD) if norm else x_TD
-        routed = self.routed(x_TD, *self.router(x_TD, batch), batch.adapters)
+        routed = self.routed(x_TD, self.router(x_TD, batch), batch.adapters)
         if self.shared is None:
             return routed
         shared = self.shared(x_TD, None, batch)
@@ -80,7 +80,8 @@ class Experts(nn.Module):
             shared * self.ops.sigmoid(self.shared_gate(x_TD, batch.adapters)) if self.shared_gate else shared
         )
 
-    def routed(self, x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, adapters: Adapters) -> Tensor:
+    def routed(self, x_TD: Tensor, choice: tuple[Tensor, Tensor], adapters: Adapters) -> Tensor:
+        chosen_TK, weights_TK = choice
         arch, (experts, order) = self.arch, chosen_TK.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(arch.experts, device=x_TD.device), right=True, out_int32=True)
         groups, weights = (ends, order // arch.top_k, adapters), weights_TK.flatten()[order, None].to(x_TD.dtype)
@@ -113,5 +114,5 @@ class MlpAndExperts(nn.Module):
         )
 
     def forward(self, x_TD: Tensor, norm: Prelude, batch: Batch) -> Tensor:
-        routed = self.experts.routed(self.before_experts(x_TD), *self.experts.router(x_TD, batch), batch.adapters)
+        routed = self.experts.routed(self.before_experts(x_TD), self.experts.router(x_TD, batch), batch.adapters)
         return self.after_mlp(self.mlp(x_TD, norm, batch)) + self.after_experts(routed)

@@ -1,5 +1,7 @@
 """One layer of the decoder, put together as its `LayerSpec` says. A new kind of block is a class and an entry here."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from treadle.model.families.architecture import Architecture
@@ -33,7 +35,7 @@ class Layer(nn.Module):
 
         self.residual_scale = arch.residual_scale
         self.before_mixer, self.after_mixer = map(norm, names.mixer_norms)
-        self.mixer = MIXERS[spec.mixer](arch, ops, index)
+        self.mixer: Any = MIXERS[spec.mixer](arch, ops, index)
         self.before_mlp, self.after_mlp = map(norm, names.mlp_norms)
         self.mlp = FEED_FORWARDS[spec.feed_forward](arch, ops, index)
         self.side = SideBlock(arch, ops, index) if arch.side_inputs else None

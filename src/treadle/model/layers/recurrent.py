@@ -50,6 +50,8 @@ class GatedDelta(nn.Module):
         ops, batch, (key_heads, heads, depth, width) = self.ops, context.batch, self.sizes
         assert batch.recurrence is not None
         qkv, gate, strength, step = self._split(self.inner(x_TD, batch.adapters, norm))
+        if torch.is_grad_enabled():  # As views, they would keep the whole projection alive until the backward pass.
+            gate, strength = gate.clone(), strength.clone()
         qkv = ops.convolve(*batch.recurrence.window(self.layer, qkv), self.taps.weight[:, 0], None, True)
         q, k, v = qkv.split([key_heads * depth, key_heads * depth, heads * width], -1)
         log_decay = ops.log_sigmoid(-(step.float() + self.step_bias.weight)) * self.log_rate.weight.float().exp()

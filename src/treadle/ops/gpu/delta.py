@@ -35,7 +35,8 @@ def _scan(
         state += k * (miss * tl.load(Beta + row))[None, :]
         tl.store(Y + row * WIDTH + j, tl.sum(state * q, 0), j < WIDTH)
         tl.store(Misses + row * WIDTH + j, miss, j < WIDTH)
-    tl.store(State, state, there & (tl.load(Writes + run) != 0))
+    if tl.load(Writes + run):
+        tl.store(State, state, there)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -108,7 +109,8 @@ def _slide(
     joined = tl.where(tap < TAPS - 1, tl.load(Window, there & (tap < TAPS - 1), 0.0), new)
     tl.store(Joined + (row * TAPS + tap) * WIDTH + w[None, :], joined, there)
     tl.debug_barrier()  # Another thread may be the one that reads what this one writes over.
-    tl.store(Window - WIDTH, joined, there & (tap > 0) & (tl.load(Writes + row) != 0))
+    if tl.load(Writes + row):
+        tl.store(Window - WIDTH, joined, there & (tap > 0))
 
 
 class FusedDelta(ScannedDelta):

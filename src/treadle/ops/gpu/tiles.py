@@ -35,7 +35,9 @@ def attention_tiles(card: Card, width: int, itemsize: int) -> Tiles:
         return Tiles(32, 32, stages=1, warps=8) if vectors >= 160 else Tiles(16, 16, stages=1, warps=8)
     if vectors >= 384:
         return Tiles(64, 64 if vector <= 256 else 32, stages=2)
-    return Tiles(64, 32, stages=2) if vectors >= 256 else Tiles(32, 32, stages=1)
+    if vectors >= 256:
+        return Tiles(64, 32, stages=2)
+    return Tiles(32, 32, stages=1) if vectors >= 128 else Tiles(16, 16, stages=1)
 
 
 def product_tiles(card: Card, itemsize: int, rows_each: int | None) -> Tiles:
