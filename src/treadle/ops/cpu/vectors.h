@@ -12,11 +12,17 @@ typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));
 
 // exp(x) to about one unit in the last place, in a form that vectorises: 2^n times a polynomial of the remainder.
 INLINE float exponential(float x) {
-    x = x < -87.f ? -87.f : x > 88.f ? 88.f : x;
+    // Held to 64 either way, far from the subnormal numbers that cost Intel's processors a hundred cycles each. It is
+    // done on the bits: given a comparison, the compiler works out the caller's next steps for both results.
+    uint32_t bits, size;
+    memcpy(&bits, &x, 4);
+    size = bits & 0x7FFFFFFF;
+    uint32_t nan = -(size > 0x7F800000) & 0x7FC00000;
+    bits = (bits & 0x80000000) | (size < 0x42800000 ? size : 0x42800000) | nan;
+    memcpy(&x, &bits, 4);
     float shifted = x * 1.44269504f + 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
     float n = shifted - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
     float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    uint32_t bits;
     memcpy(&bits, &shifted, 4);
     bits = (bits + 127) << 23;
     memcpy(&n, &bits, 4);
