@@ -132,7 +132,7 @@ def test_eval_of_a_run_and_of_a_model(command, run_config, tiny_folder, tmp_path
     [
         (["--rollout.groupsize", 4], "Did you mean 'rollout.group_size'"),
         (["--lr", 1], "Did you mean 'optimizer.lr'"),
-        (["--rollout.top-p", 0.9], "top_p cannot be used in training"),
+        (["--rollout.min-p", 0.1], "min_p cannot be used in training"),
         (["--steps", "many"], "steps = 'many'"),
         (["--steps"], "--steps needs a value"),
         (["--optimizer.lr", -1], "optimizer.lr = '-1'"),

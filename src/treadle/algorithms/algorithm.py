@@ -15,6 +15,7 @@ from treadle.algorithms.objective import Objective
 from treadle.algorithms.reducers import REDUCER_ARGUMENTS, REDUCERS
 from treadle.errors import TreadleError
 from treadle.types import Learner, PassResult, Row, Scores, Trajectory
+from treadle.types.trajectory import row_of
 
 
 @dataclass(eq=False)
@@ -136,9 +137,7 @@ class Algorithm:
         names = ("advantages", "weights", *(["returns"] if self.needs_value_head else []))
         inputs = {"sampler_logprobs": t.logprobs, **{name: np.zeros(len(t.tokens)) for name in names}}
         mask = t.mask & (self.left_out(t) is None)
-        return Row(
-            tokens=t.tokens, mask=mask, temperature=t.temperature, routes=t.routes, images=t.images, inputs=inputs
-        )
+        return replace(row_of(t), mask=mask, inputs=inputs)
 
     def _assign_credit(self, trajectories: Sequence[Trajectory], rows: list[Row], old_logprobs: str) -> list[Episode]:
         episodes = graded_episodes(trajectories, rows)

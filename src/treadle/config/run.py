@@ -168,6 +168,9 @@ class Config(Settings):
                 "a teacher scores tokens at temperature 1, so rollout.temperature must be 1. At another, the student "
                 "would match the teacher only when it is sampled at that temperature"
             )
+        if rollout.sampling().report_kept and (algorithm.teacher or self.vllm.enabled):
+            why = "a teacher scores over every token" if algorithm.teacher else "vLLM does not say which tokens it kept"
+            raise ValueError(f"{why}, so rollout.top_k and rollout.top_p cannot be set")
         if algorithm.teacher and self.data.eval and not self.grades_evaluations:
             raise ValueError("data.eval needs eval.reward, since this run has no reward")
         return self

@@ -48,8 +48,9 @@ class Cohort:
 class CohortEngine(BaseEngine[HfModel]):
     def __init__(self, decoder: HfModel, config: EngineConfig) -> None:
         super().__init__(decoder, config)
-        if config.state_mb:
-            raise TreadleError("engine.state_mb is set, but transformers runs this model, and keeps its own states.")
+        if config.state_mb or config.speculate:
+            key = "state_mb" if config.state_mb else "speculate"
+            raise TreadleError(f"engine.{key} is set, but transformers runs this model, with a cache of its own.")
         self._seats, self._prefill = config.max_sequences, prefill_chunk(config, is_card(decoder.device))
         budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(decoder.device) * DEFAULT_SHARE
         self._room = int(budget // max(decoder.arch.cache_bytes, 1))

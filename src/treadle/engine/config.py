@@ -20,6 +20,9 @@ class EngineConfig(Settings):
     that quarter."""
     max_sequences: int = Field(256, ge=1)
     """The most sequences in one batch. Others wait."""
+    speculate: bool = False
+    """When few sequences are left, guess their next tokens from the prompt and from other answers to it, and check
+    the guesses in one step. The tokens drawn are those drawn without it."""
     prefill_tokens: int | None = Field(None, ge=1)
     """The most prompt tokens in one batch. A longer prompt is read in chunks. The default is 8,192 on CUDA and 1,024
     elsewhere."""

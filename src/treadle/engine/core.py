@@ -6,18 +6,21 @@ import sys
 import torch
 
 from treadle.engine.base import FEWEST_PREFILL_TOKENS, BaseEngine
-from treadle.engine.burst import MOST_STEPS, Burst, only_decodes
+from treadle.engine.burst import MOST_STEPS, Burst, Drawn, only_decodes
 from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
 from treadle.engine.cache.store import KvStore
 from treadle.engine.config import EngineConfig, prefill_chunk
+from treadle.engine.drafts import Drafter
 from treadle.engine.prefix_cache import PrefixCache
-from treadle.engine.runner import run_step
+from treadle.engine.runner import check_drafts, run_step
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Request, Sequence
 from treadle.errors import ExceedsCache, TreadleError
 from treadle.model.decoder import Decoder
 from treadle.model.loading import Model
 from treadle.runtime.device import is_card, make_current, return_memory
+
+GRAPH_STEPS = 6
 
 
 class Engine(BaseEngine[Decoder]):
@@ -32,6 +35,11 @@ class Engine(BaseEngine[Decoder]):
         self._context, self._lends, self._lent = model.chat.context, lends, lends
         self._most_pages = self._most_states = sys.maxsize  # Lowered for good whenever memory runs out.
         self.burst: Burst | None = None
+        if config.speculate and self.store.states:
+            raise TreadleError(
+                "engine.speculate is set, but this model's recurrent layers cannot take a wrong guess back."
+            )
+        self._drafter = Drafter() if config.speculate else None
 
     @property
     def busy(self) -> bool:
@@ -66,7 +74,7 @@ class Engine(BaseEngine[Decoder]):
         make_current(self.decoder.device)
         preemptions, work = self.scheduler.preemptions, self.scheduler.schedule()
         self.counts["preemptions"] += self.scheduler.preemptions - preemptions
-        if not work or (self.decoder.ops.graphs and only_decodes(work) and self._run_burst([s for s, _ in work])):
+        if not work or (only_decodes(work) and self._run_ahead([sequence for sequence, _ in work])):
             return
         drawn = run_step(self.decoder, self.store, self.adapters, work)
         for sequence, count in work:
@@ -95,6 +103,28 @@ class Engine(BaseEngine[Decoder]):
         if states := self.store.states:
             states.slots = min(states.slots, self._most_states)
 
+    def _run_ahead(self, sequences: list[Sequence]) -> bool:
+        """Draws several tokens for each sequence at once, if there is a way."""
+        drafts = self._drafter.drafts(sequences) if self._drafter else []
+        # A step that checks guesses is no graph, so on a card it must be worth several that are.
+        worth = GRAPH_STEPS * len(sequences) if self.decoder.ops.graphs else 1
+        if sum(map(len, drafts)) >= worth:
+            return self._check_drafts(sequences, drafts)
+        return self.decoder.ops.graphs and self._run_burst(sequences)
+
+    def _check_drafts(self, sequences: list[Sequence], drafts: list[list[int]]) -> bool:
+        room = self.scheduler.make_room(sequences, 1 + max(map(len, drafts)))
+        try:
+            for sequence, draft, steps in zip(sequences, drafts, room, strict=True):
+                sequence.draft = draft[: steps - 1]
+            drawn = check_drafts(self.decoder, self.store, self.adapters, sequences)
+            self.counts["guessed"] += sum(len(sequence.draft) for sequence in sequences)
+        finally:
+            for sequence in sequences:
+                sequence.draft = []
+        self.counts["guessed_right"] += self._take(sequences, [drawn[each] for each in sequences]) - len(sequences)
+        return True
+
     def _run_burst(self, sequences: list[Sequence]) -> bool:
         if self.burst is None or self.burst.decoder is not self.decoder:  # The first whole model goes into a copy.
             self.burst = Burst(self.decoder, self.store, self.scheduler.max_sequences, self._context)
@@ -103,6 +133,12 @@ class Engine(BaseEngine[Decoder]):
         self.store.reserve(self.cache.pool.touched * PAGE_TOKENS)
         if (drawn := self.burst.run(sequences, steps, self.adapters)) is None:
             return False
+        self.counts["in_graphs"] += self._take(sequences, drawn) * self.burst.graphs.enabled
+        return True
+
+    def _take(self, sequences: list[Sequence], drawn: Drawn) -> int:
+        """Appends each sequence's tokens up to its end. Returns how many that made in all."""
+        before = self.counts["drawn"]
         for sequence, (tokens, logprobs) in zip(sequences, drawn, strict=True):
             if math.isfinite(sum(logprobs)) and not (sequence.params.stop or sequence.request.on_token):
                 sequence.extend(tokens, logprobs, self.versions[sequence.params.adapter])
@@ -115,14 +151,16 @@ class Engine(BaseEngine[Decoder]):
             sequence.state_is_ahead = count < len(tokens)
             self.cache.commit(sequence, count)
             self.computed_tokens += count
-            self.counts.update(drawn=count, in_graphs=count * self.burst.graphs.enabled)
+            self.counts["drawn"] += count
         self._deliver(sequences)
-        return True
+        return self.counts["drawn"] - before
 
     def _deliver(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             if sequence.computed >= len(sequence.request.prompt) and (finish := sequence.finish_reason()):
                 self.scheduler.remove(sequence)
+                if self._drafter:
+                    self._drafter.remember(sequence)
                 self.scheduler.forecast.record(len(sequence.logprobs), finish == "stop")
                 sequence.request.deliver(sequence.index, sequence.to_sample(finish))
 

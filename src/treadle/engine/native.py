@@ -143,4 +143,4 @@ def sampler_usage(sampler: NativeSampler) -> dict[str, float]:
         "engine/in_graphs": counts["in_graphs"] / max(counts["drawn"], 1),
         "engine/preemptions": counts["preemptions"],
         "engine/retries": counts["retries"],
-    }
+    } | ({"engine/guessed_right": counts["guessed_right"] / counts["guessed"]} if counts["guessed"] else {})

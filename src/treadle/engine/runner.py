@@ -29,13 +29,7 @@ def run_step(
     decoder: Decoder, store: KvStore, adapters: Mapping[str | None, Adapter], work: Work
 ) -> list[tuple[Sequence, int, float]]:
     """Fills the cache for `work`. Returns a token and its log-prob for each sequence that is ready for one."""
-    work = sorted(work, key=lambda item: (item[0].params.adapter is None, item[0].params.adapter or ""))
-    spans, start = [], 0
-    for sequence, count in work:
-        spans.append(Span(start, count, sequence.slots[: sequence.computed + count]))
-        start += count
-    router = _router(decoder, work, spans)
-    hidden = decoder(_batch(decoder, store, work, spans, router, _adapter_runs(work, adapters)))
+    work, spans, router, hidden = _forward(decoder, store, adapters, work)
 
     ready, last_rows = [], []
     for (sequence, count), span in zip(work, spans, strict=True):
@@ -50,12 +44,51 @@ def run_step(
         last = hidden[upload(last_rows, decoder.device)]
         logits = decoder.logits(last, _adapter_runs([(sequence, 1) for sequence in ready], adapters))
         drawn = draw_tokens(decoder.ops, ready, logits, decoder.arch.logit_scale)
+    _record_routes(store, work, spans, router)
+    return drawn
+
+
+def check_drafts(
+    decoder: Decoder, store: KvStore, adapters: Mapping[str | None, Adapter], sequences: list[Sequence]
+) -> dict[Sequence, tuple[list[int], list[float]]]:
+    """Each sequence's next tokens and their log-probs: as much of its draft as the draws agree with, and one more."""
+    work, spans, router, hidden = _forward(
+        decoder, store, adapters, [(each, 1 + len(each.draft)) for each in sequences]
+    )
+    rows = [(sequence, len(sequence.tokens) + at) for sequence, count in work for at in range(count)]
+    randomness = uniforms([sequence.stream for sequence, _ in rows], [position for _, position in rows])
+    logits, params = decoder.logits(hidden, _adapter_runs(work, adapters)), [sequence.params for sequence, _ in rows]
+    tokens, logprobs = (
+        each.tolist() for each in draw(decoder.ops, logits, decoder.arch.logit_scale, params, randomness)
+    )
+    _record_routes(store, work, spans, router)
+    drawn = {}
+    for (sequence, count), span in zip(work, spans, strict=True):
+        wrong = (at for at, guess in enumerate(sequence.draft) if guess != tokens[span.start + at])
+        kept = slice(span.start, span.start + next(wrong, count - 1) + 1)
+        drawn[sequence] = tokens[kept], logprobs[kept]
+        del sequence.routes[sequence.computed + kept.stop - kept.start :]
+    return drawn
+
+
+def _forward(
+    decoder: Decoder, store: KvStore, adapters: Mapping[str | None, Adapter], work: Work
+) -> tuple[Work, list[Span], Router, Tensor]:
+    work = sorted(work, key=lambda item: (item[0].params.adapter is None, item[0].params.adapter or ""))
+    spans, start = [], 0
+    for sequence, count in work:
+        spans.append(Span(start, count, sequence.slots[: sequence.computed + count]))
+        start += count
+    router = _router(decoder, work, spans)
+    return work, spans, router, decoder(_batch(decoder, store, work, spans, router, _adapter_runs(work, adapters)))
+
+
+def _record_routes(store: KvStore, work: Work, spans: list[Span], router: Router) -> None:
     if store.routes is not None:
         used = router.used().cpu().numpy().astype(store.routes.dtype)
         for (sequence, count), span in zip(work, spans, strict=True):
             own = store.routes[span.slots[-count:]] = used[span.start : span.start + count]
             sequence.routes[sequence.computed : sequence.computed + count] = list(own)
-    return drawn
 
 
 def draw_tokens(
@@ -67,7 +100,8 @@ def draw_tokens(
             # A step that ran out of memory may have left one for this position.
             sequence.top_logprobs[len(sequence.logprobs) :] = likeliest(shaped, count)
     randomness = uniforms([sequence.stream for sequence in ready], [len(sequence.tokens) for sequence in ready])
-    tokens, logprobs = draw(ops, logits, logit_scale, [sequence.params for sequence in ready], randomness)
+    params = [sequence.params for sequence in ready]
+    tokens, logprobs = draw(ops, logits, logit_scale, params, randomness, lambda row, kept: ready[row].keep(kept))
     return list(zip(ready, tokens.tolist(), logprobs.tolist(), strict=True))
 
 
@@ -86,7 +120,9 @@ def _batch(
 ) -> Batch:
     store.reserve(max(int(span.slots[-span.length :].max()) for span in spans) + 1)
     arch, device, ops, counts = decoder.arch, decoder.device, decoder.ops, [count for _, count in work]
-    tokens = [token for sequence, count in work for token in sequence.tokens[sequence.computed :][:count]]
+    tokens = [
+        token for sequence, count in work for token in (sequence.tokens[sequence.computed :] + sequence.draft)[:count]
+    ]
     positions = [at for sequence, count in work for at in range(sequence.computed, sequence.computed + count)]
     new_slots = upload(np.concatenate([span.slots[-span.length :] for span in spans]), device)
     images, recurrence = ImagesInBatch(arch, decoder.tower, np.array(positions)), None

@@ -1,6 +1,6 @@
 """Draws tokens from logits, with randomness that batching cannot change."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -38,14 +38,27 @@ def likeliest(logits_TV: Tensor, count: int) -> list[TopLogprobs]:
 
 
 def draw(
-    ops: Ops, logits_TV: Tensor, logit_scale: float, params: Sequence[SamplingParams], randomness: np.ndarray
+    ops: Ops,
+    logits_TV: Tensor,
+    logit_scale: float,
+    params: Sequence[SamplingParams],
+    randomness: np.ndarray,
+    on_kept: Callable[[int, np.ndarray], None] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """A token for each row, and its log-prob under the distribution that it was drawn from. It spends the logits."""
+    """A token for each row, and its log-prob under the distribution that it was drawn from. It spends the logits.
+
+    `on_kept` gets each row that asks to have its kept tokens reported, and those tokens.
+    """
     device = logits_TV.device
     scale, how = scales(logit_scale, params, device), choices(params, device)
     if truncated := [i for i, row in enumerate(params) if truncates(row)]:
         kept = _truncate(logits_TV[truncated].float() * scale[truncated, None], [params[i] for i in truncated])
         logits_TV[truncated] = logits_TV[truncated].masked_fill_(kept.isneginf(), -torch.inf)
+        if on_kept and any(params[row].report_kept for row in truncated):
+            places, tokens = (~kept.isneginf()).nonzero().cpu().numpy().T
+            for row, own in zip(truncated, np.split(tokens, places.searchsorted(range(1, len(kept)))), strict=True):
+                if params[row].report_kept:
+                    on_kept(row, own)
     return ops.draw(logits_TV, scale, how, place_randomness(randomness, device))
 
 

@@ -61,10 +61,13 @@ class Sequence:
         self.logprobs: list[float] = []
         self.versions: list[int] = []
         self.top_logprobs: list[TopLogprobs] = []
+        self._kept: dict[int, np.ndarray] = {}
         self.computed = 0
         """How many tokens have their keys and values in the cache."""
         self.cached_tokens = 0
         self.pages: list[Page] = []
+        self.draft: list[int] = []
+        """Guesses at its next tokens, while a step checks them."""
         self.long = False
         self.state: int | None = None
         """The slot of its recurrent state."""
@@ -109,6 +112,10 @@ class Sequence:
         scored = self.request.prompt_logprobs
         return self.keys(0, len(scored if scored and self.scores_prompt else self.tokens) - 1)
 
+    def keep(self, tokens: np.ndarray) -> None:
+        """Records which tokens its next one is drawn from."""
+        self._kept[len(self.tokens)] = np.stack([np.full_like(tokens, len(self.tokens)), tokens], 1).astype(np.int32)
+
     def append(self, token: int, logprob: float, version: int) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
@@ -141,6 +148,7 @@ class Sequence:
             prompt_top_logprobs=self.request.prompt_top_logprobs if self.params.prompt_top_logprobs else None,
             routes=self._final_routes(),
             cached_tokens=self.cached_tokens,
+            kept=np.concatenate([*self._kept.values()]) if self._kept else None,
         )
 
     def _final_routes(self) -> np.ndarray | None:

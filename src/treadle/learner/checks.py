@@ -6,12 +6,14 @@ import numpy as np
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
+from treadle.learner.kept import kept_fault
 from treadle.types import Row
 
 
 def check_rows(rows: Sequence[Row], chat: Chat) -> None:
     for index, row in enumerate(rows):
-        if fault := _fault(row, rows[0], chat.vocab_size) or _routing_fault(row, chat) or _image_fault(row, chat):
+        fault = _fault(row, rows[0], chat.vocab_size) or kept_fault(row, chat.vocab_size)
+        if fault := fault or _routing_fault(row, chat) or _image_fault(row, chat):
             raise TreadleError(f"Row {index} cannot be scored: {fault}.")
 
 

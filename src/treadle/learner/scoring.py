@@ -1,11 +1,13 @@
 """Runs a model over one pack, and scores its rows' tokens."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.learner.kept import kept_logprobs
 from treadle.learner.packing import Pack
 from treadle.learner.policy import Policy
 from treadle.model.layers.routes import RouteCounts
@@ -30,7 +32,8 @@ def score_pack(
     states = torch.cat([*(each.states for each in held), states]) if held else states
     hidden = states.index_select(0, joined([path[at - 1] for path, at in zip(paths, scored, strict=True)], torch.long))
     row_of_token = joined([np.full(len(at), index) for index, at in enumerate(scored)], torch.long)
-    logprobs, entropy = decoder.logprobs(
+    truncated = any(row.kept is not None for row in own)
+    logprobs, entropy = (partial(kept_logprobs, decoder, own) if truncated else decoder.logprobs)(
         hidden,
         joined([(row.tokens if row.targets is None else row.targets)[row.mask] for row in own], torch.long),
         upload([row.temperature for row in own], device, torch.float32)[row_of_token],

@@ -12,6 +12,7 @@ from treadle.errors import Diverged, GradientNotFinite
 from treadle.monitor.metrics import Metrics
 from treadle.queue.store import RunStore
 from treadle.types import AdamStep, Learner, PassResult, Row, Trajectory
+from treadle.types.trajectory import row_of
 
 Scored = dict[int, tuple[np.ndarray, np.ndarray]]
 """Log-probs and entropies under the weights from before the step, by the index of their trajectory."""
@@ -140,11 +141,7 @@ def _probe(learner: Learner, trajectories: list[Trajectory]) -> tuple[Scored, in
 
 def score(learner: Learner, members: dict[int, Trajectory]) -> tuple[Scored, int]:
     """The learner's view of these trajectories, and how many tokens it computed."""
-    rows = [
-        Row(tokens=t.tokens, mask=t.mask, temperature=t.temperature, routes=t.routes, images=t.images)
-        for t in members.values()
-    ]
-    result = learner.forward(rows)
+    result = learner.forward([row_of(t) for t in members.values()])
     return _scored(members, result), result.computed_tokens
 
 

@@ -121,11 +121,11 @@ def _rope(sizes: Sizes, device: torch.device) -> Iterator[Case]:
 
 def _linear(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def adapted(ops: Ops, x: Tensor, a: Tensor, first: Tensor, last: Tensor, *layer: Tensor) -> Tensor:
-        frozen = _rotation(x.new_empty(48, 1, 64))[0][:, 0], None
+        frozen = _rotation(x.new_empty(48, 1, 64))[0][:, 0].mul(64).round() / 64, None  # As few bits as a checkpoint's.
         lora = LowRank(a, (first, last), (slice(0, 16), slice(32, 48)), 0.5)
         update = lora if torch.is_grad_enabled() else ops.for_sampling(lora)
         weight, bias = layer or frozen
-        return ops.linear(x, ops.matrix(weight), bias, [(slice(None), update)])
+        return ops.linear(x, ops.matrix(weight, constant=not layer), bias, [(slice(None), update)])
 
     shapes: list[tuple[int, ...]] = [(TOKENS, 64), (32, 64), (16, 16), (16, 16)]
     yield from (Case(adapted, shapes), Case(adapted, shapes, trains=False), Case(adapted, [*shapes, (48, 64), (48,)]))

@@ -9,10 +9,12 @@ import numpy as np
 
 from treadle.chat.images import images_in
 from treadle.errors import TreadleError
+from treadle.learner.kept import kept_fault
 from treadle.queue.store import RunStore
 from treadle.run.inputs import Inputs
 from treadle.runtime.threads import run_to_end
 from treadle.types import Task, Trajectory
+from treadle.types.trajectory import row_of
 
 
 class Validator:
@@ -75,6 +77,8 @@ class Validator:
             and (fault := routing.fault(t.routes, len(t.tokens)))
         ):
             return f"It cannot be replayed: {fault}."
+        if fault := kept_fault(row_of(t), self._chat.vocab_size):
+            return f"It cannot be scored: {fault}."
         if not 0 < t.temperature < math.inf:
             return f"Its temperature is {t.temperature}."
         if (t.versions[t.mask] < 0).any() or t.versions.max() > version:

@@ -121,6 +121,8 @@ def write_artifact(t: Trajectory, run_id: str, model: str, group_size: int | Non
         fields["rewards"] = np.array([t.reward], np.float32)
     if t.routes is not None:
         fields["routed_experts"] = t.routes
+    if t.kept is not None:
+        fields["treadle_kept"] = t.kept
     version, request = policy_version(t.restart, (t.version_range or (0,))[0]), f"{t.group}/{t.part}"
     tag = SCHEMA | {
         "status": "complete",
@@ -181,6 +183,7 @@ def read_artifact(record: Artifact, model: str, temperature: float, restart_at: 
         row=tag.row,
         reward=float(_numbers(fields, "rewards", "fiub", 1)[0]) if "rewards" in fields else None,
         routes=_routes(fields, len(tokens)) if "routed_experts" in fields else None,
+        kept=_ids(fields, "treadle_kept", axes=2) if "treadle_kept" in fields else None,
     )
     if tag.treadle_format:
         return _with_details(t, fields)

@@ -22,6 +22,8 @@ def encode(trajectory: Trajectory) -> bytes:
         fields["routes"] = [routes.dtype.str, routes.shape, routes.tobytes()]
     if not trajectory.images:
         del fields["images"]
+    if fields.pop("kept") is not None:
+        fields["kept"] = np.ascontiguousarray(trajectory.kept, "<i4").tobytes()
     return msgspec.msgpack.encode(fields, enc_hook=_plain_number)
 
 
@@ -37,6 +39,8 @@ def decode(payload: bytes) -> Trajectory:
         fields["routes"] = np.frombuffer(bytearray(data), dtype).reshape(shape)
     fields["turns"] = tuple(Turn(**turn) for turn in fields["turns"])
     fields["images"] = tuple(fields.get("images", ()))
+    if "kept" in fields:
+        fields["kept"] = np.frombuffer(bytearray(fields["kept"]), "<i4").reshape(-1, 2)
     return Trajectory(**fields)
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from treadle.types import SamplingParams
+from treadle.types.sampling import MOST_KEPT
 from treadle.types.settings import PathTo, Role, Settings
 
 KINDS = ("use", "tools", "agent", "command")
@@ -67,6 +68,11 @@ class RolloutConfig(Settings):
     """The most tokens that the model may write in one turn."""
     temperature: Annotated[float, Role.RL_ONLY] = Field(1.0, gt=0)
     """Used by the sampler and the learner alike."""
+    top_k: Annotated[int, Role.RL_ONLY] = Field(0, ge=0, le=MOST_KEPT)
+    """Sample from the k likeliest tokens. The learner scores each token over the set that the sampler kept."""
+    top_p: Annotated[float, Role.RL_ONLY] = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that together have this share of those, or without `top_k` of the likeliest
+    1,024."""
     max_staleness: Annotated[int, Role.RL_ONLY] = Field(0, ge=0)
     """How many updates old the weights behind a trained token may be. Above 0, sampling overlaps training."""
     max_flat_groups: Annotated[int | None, Role.MAY_CHANGE] = Field(None, ge=1)
@@ -96,11 +102,8 @@ class RolloutConfig(Settings):
     @model_validator(mode="before")
     @classmethod
     def _refuse_truncation(cls, values: Any) -> Any:
-        if isinstance(values, dict) and (asked := {"top_k", "top_p", "min_p"} & values.keys()):
-            raise ValueError(
-                f"{min(asked)} cannot be used in training, because the learner would score tokens under another "
-                "distribution than they were drawn from. Lower the temperature instead"
-            )
+        if isinstance(values, dict) and "min_p" in values:
+            raise ValueError("min_p cannot be used in training. Use top_p or top_k")
         return values
 
     @model_validator(mode="after")
@@ -110,4 +113,12 @@ class RolloutConfig(Settings):
         return self
 
     def sampling(self) -> SamplingParams:
-        return SamplingParams(max_tokens=self.max_tokens, temperature=self.temperature, stop=self.stop)
+        top_k = self.top_k or MOST_KEPT * (self.top_p < 1)
+        return SamplingParams(
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            top_k=top_k,
+            top_p=self.top_p,
+            report_kept=bool(top_k),
+            stop=self.stop,
+        )

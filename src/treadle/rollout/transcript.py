@@ -18,6 +18,7 @@ class Transcript:
         self.routes: np.ndarray | None = None
         self.images: tuple[bytes, ...] = ()
         self._seen: tuple[bytes, ...] = ()
+        self._kept: list[np.ndarray] = []
 
     def observe(self, tokens: Sequence[int], images: Sequence[bytes] = ()) -> None:
         self.images += tuple(images)
@@ -30,6 +31,7 @@ class Transcript:
         self.tokens += sample.tokens
         self._logprobs += sample.logprobs
         self._versions += sample.versions
+        self._kept += [] if sample.kept is None else [sample.kept]
         self.routes, self._seen = sample.routes, self.images
 
     def reward_last_turn(self, reward: float | None) -> None:
@@ -51,6 +53,7 @@ class Transcript:
             versions=versions,
             turns=tuple(self.turns),
             routes=routes,
+            kept=np.concatenate(self._kept) if self._kept else None,
             images=self._seen if self.turns else self.images,
             **fields,
         )

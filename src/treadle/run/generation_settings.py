@@ -36,7 +36,7 @@ def write_generation_settings(config: Config, chat: Chat, to: Path) -> None:
 
     settings = {key: shipped[key] for key in _KEPT if shipped.get(key) is not None} | {"eos_token_id": stops}
     if settings.get("do_sample"):
-        settings |= {"temperature": config.rollout.temperature, "top_k": 0, "top_p": 1.0}
+        settings |= {name: getattr(config.rollout.sampling(), name) for name in ("temperature", "top_k", "top_p")}
     if padding := list(range(chat.vocab_size, shape.get("vocab_size", 0))):
         settings["suppress_tokens"] = padding
     (to / FILE).write_text(json.dumps(settings, indent=2) + "\n")

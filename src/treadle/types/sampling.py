@@ -14,6 +14,9 @@ from treadle.errors import TreadleError
 
 DEFAULT_ADAPTER = "default"
 
+MOST_KEPT = 1024
+"""The most tokens in a kept set. Each is stored with the sample."""
+
 TopLogprobs = list[tuple[int, float]]
 """Token ids with their log-probs, the likeliest first."""
 
@@ -57,6 +60,8 @@ class SamplingParams:
     """Experts that the prompt's first tokens must use: those of the episode's earlier turns."""
     images: tuple[bytes, ...] = field(default=(), repr=False)
     """The file of each image whose placeholders are in the prompt, in order."""
+    report_kept: bool = False
+    """Report the tokens that `top_k` and `top_p` kept, so that a learner can score over the same ones."""
 
     def __post_init__(self) -> None:
         rules = {
@@ -67,6 +72,7 @@ class SamplingParams:
             "top_logprobs must be 0 or more": min(self.top_logprobs, self.prompt_top_logprobs) >= 0,
             "prompt_top_logprobs needs prompt_logprobs": self.prompt_logprobs or not self.prompt_top_logprobs,
             "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
+            f"report_kept needs a top_k from 1 to {MOST_KEPT}": not self.report_kept or 0 < self.top_k <= MOST_KEPT,
             "stop must be a tuple of non-empty strings": not isinstance(self.stop, str) and all(self.stop),
             "stop must be valid Unicode": not any("\ud800" <= c <= "\udfff" for text in self.stop for c in text),
         }
@@ -92,6 +98,8 @@ class Sample:
     """The experts of every token but the last, prompt included: [tokens - 1, layers, top_k]."""
     cached_tokens: int = 0
     """How much of the prompt came from the prefix cache."""
+    kept: np.ndarray | None = None
+    """Pairs of a position, counted from the prompt's start, and a token that could have been drawn there."""
 
 
 def replay_tokens(samples: Sequence[Sample], on_token: OnToken | None) -> None:

@@ -32,6 +32,8 @@ class Row:
     """Experts to replay: [tokens or tokens - 1, layers, top_k]. Where they are filler, the router chooses."""
     images: tuple[bytes, ...] = field(default=(), repr=False)
     """The file of each image whose placeholders are among the tokens, in order."""
+    kept: np.ndarray | None = field(default=None, repr=False)
+    """Pairs of a position and a token. A position that has any is scored over those tokens alone."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

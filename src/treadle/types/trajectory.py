@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from treadle.types.tasks import Message
+from treadle.types.training import Row
 
 Status = Literal["completed", "truncated", "failed"]
 UNSAMPLED = -1
@@ -59,6 +60,8 @@ class Trajectory:
     """The experts of every token but the last: [tokens - 1, layers, top_k]."""
     images: tuple[bytes, ...] = field(default=(), repr=False)
     """The file of each image whose placeholders are among the tokens, in order."""
+    kept: np.ndarray | None = field(default=None, repr=False)
+    """Under top-k or top-p, pairs of a position and a token that could have been drawn there."""
     row: int | None = None
     """The task's index in its data file."""
     prompt: str | list[Message] = ""
@@ -96,3 +99,8 @@ class Trajectory:
         """The oldest and newest policy versions that drew a token, if any was drawn."""
         sampled = self.versions[self.versions != UNSAMPLED]
         return (int(sampled.min()), int(sampled.max())) if len(sampled) else None
+
+
+def row_of(t: Trajectory) -> Row:
+    """For a learner to score just as it was sampled."""
+    return Row(tokens=t.tokens, mask=t.mask, temperature=t.temperature, routes=t.routes, images=t.images, kept=t.kept)

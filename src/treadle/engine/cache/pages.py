@@ -6,6 +6,8 @@ stays in the tree until its space is needed, so that a later request with the sa
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,10 +26,10 @@ class Page:
     index: int
     parent: Page | None = None
     root: Page | None = None
-    tokens: list[int] = field(default_factory=list)
+    tokens: tuple[int, ...] = ()
     """The tokens whose keys and values have been written. It only grows, so a match stays valid."""
-    children: dict[int, dict[Page, None]] = field(default_factory=dict)
-    """Ordered sets of pages, by their first token."""
+    children: list[tuple[tuple[int, ...], int, Page]] = field(default_factory=list)
+    """Sorted by their tokens, so that those with the most in common with any tokens lie just where these would."""
     users: int = 0
 
 
@@ -79,8 +81,8 @@ class PagePool:
         # Sequences that wrote the same tokens at the same time have a page each, so several paths may fit.
         frontier, length = [self.root(key)], 0
         while True:
-            wanted = list(tokens[length : length + PAGE_TOKENS])
-            candidates = [page for parent in frontier for page in parent.children.get(wanted[0], ())] if wanted else []
+            wanted = tuple(tokens[length : length + PAGE_TOKENS])
+            candidates = [page for parent in frontier for page in _nearest(parent, wanted)]
             whole = [page for page in candidates if page.tokens == wanted] if len(wanted) == PAGE_TOKENS else []
             if not whole:
                 break
@@ -106,10 +108,10 @@ class PagePool:
         return Page(self._unused.pop(), parent, parent.root, users=1)
 
     def write(self, page: Page, tokens: Sequence[int]) -> None:
-        if not page.tokens:
-            assert page.parent is not None
-            page.parent.children.setdefault(tokens[0], {})[page] = None
-        page.tokens += tokens
+        assert page.parent is not None
+        _unlist(page)
+        page.tokens += tuple(tokens)
+        insort(page.parent.children, (page.tokens, page.index, page))
 
     def release(self, pages: list[Page]) -> None:
         for page in reversed(pages):
@@ -130,15 +132,23 @@ class PagePool:
 
     def _discard(self, page: Page) -> None:
         self._idle.pop(page, None)
-        if page.tokens and page.parent is not None:
-            siblings = page.parent.children[page.tokens[0]]
-            del siblings[page]
-            if not siblings:
-                del page.parent.children[page.tokens[0]]
+        _unlist(page)
         self._unused.append(page.index)
 
 
-def _common_prefix(a: list[int], b: list[int]) -> int:
+def _unlist(page: Page) -> None:
+    if page.tokens and page.parent is not None:
+        del page.parent.children[bisect_left(page.parent.children, (page.tokens, page.index))]
+
+
+def _nearest(parent: Page, tokens: tuple[int, ...]) -> list[Page]:
+    """The children that hold a whole page of just these tokens, and the two next to them."""
+    start = bisect_left(parent.children, (tokens,))
+    stop = bisect_left(parent.children, (tokens, math.inf), start) if len(tokens) == PAGE_TOKENS else start
+    return [page for _, _, page in parent.children[max(start - 1, 0) : stop + 1]]
+
+
+def _common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 

@@ -29,7 +29,7 @@ class CpuOps(Elementwise, ChunkedDelta):
         keep_freed_memory()
 
     def matrix(self, weight: Tensor, *, constant: bool = False) -> Matrix:
-        return PackedMatrix(weight) if constant and PackedMatrix.loses_nothing(weight) else CpuMatrix(weight)
+        return CpuMatrix(weight)
 
     def for_sampling(self, lora: LowRank) -> LowRank:
         return lora.joined()

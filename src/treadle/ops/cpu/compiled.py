@@ -12,10 +12,12 @@ from torch import Tensor
 
 from treadle.ops.cpu import CpuOps
 from treadle.ops.cpu.compiler import Build
+from treadle.ops.cpu.matrices import PackedMatrix
 from treadle.ops.delta import ScannedDelta
 from treadle.ops.gate_kernels import GateKernels
 from treadle.ops.gating import Gating
 from treadle.ops.layouts import Attend, DeltaInputs, LowRank, Runs, Span
+from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Updates
 
 LANES, PANEL = 8, 16
@@ -32,6 +34,7 @@ ARGUMENTS = {  # p: pointer, i: integer, f: float
     "delta": "ppppppppppiiiii",
     "delta_backward": "pppppppppppppppiiiii",
     "waves": "pppi",
+    "product": "pppiiiii",
     "exact_product": "pppiii",
 }
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
@@ -49,6 +52,10 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         for name, kinds in ARGUMENTS.items():
             function = getattr(build.library, name)
             function.argtypes, function.restype = [_C_TYPES[kind] for kind in kinds], None
+
+    def matrix(self, weight: Tensor, *, constant: bool = False) -> Matrix:
+        packs = constant and weight.is_contiguous() and PackedMatrix.loses_nothing(weight)
+        return PackedMatrix(weight, self._c) if packs else super().matrix(weight)
 
     def for_sampling(self, lora: LowRank) -> LowRank:
         if any(len(b) % PANEL for b in lora.b):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-HEADER, *SOURCES = (Path(__file__).with_name(name) for name in ("vectors.h", "kernels.c", "recurrent.c"))
+HEADER, *SOURCES = (Path(__file__).with_name(name) for name in ("vectors.h", "kernels.c", "products.c", "recurrent.c"))
 FLAGS = ["-O3", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast", "-fPIC", "-shared"]
 # The best that the compiler takes is used. Apple's clang has no OpenMP runtime, and on arm64 may lack -march=native.
 THREADS, PROCESSOR = ["-fopenmp", "-fopenmp-simd"], ["-march=native", "-mcpu=native"]

@@ -11,7 +11,6 @@ from treadle.ops.reference import group_sizes
 
 FEW_ROWS = range(3, 129)
 ROW_MULTIPLE = 8
-FLOAT32_ROUNDING = 2.0**-24
 CHECKED_ROWS = 1024
 
 
@@ -26,39 +25,58 @@ class CpuMatrix(Matrix):
 
 
 class PackedMatrix(Matrix):
-    """Frozen weights with a second copy in 16 bits, for products in float32.
+    """Frozen float32 weights with a second copy in bfloat16, in the order that `products.c` reads.
 
     Decoding reads every weight for a few rows' worth of arithmetic, so memory sets its pace. Checkpoints are nearly
-    always 16-bit, and widening them adds no information. FBGEMM's kernel keeps them narrow and pre-packed, widens them
-    in registers and sums in float32.
+    always bfloat16, and widening them adds no information. The kernel widens them in registers, and sums in float32.
     """
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, library: Any) -> None:
         super().__init__(weight)
-        matrices = weight if weight.ndim == 3 else [weight]
-        self._packed = [torch.ops.quantized.linear_prepack_fp16(matrix.float(), None) for matrix in matrices]
+        self._c, self._panel = library, library.panel_columns()
+        self._outputs, self._inputs = weight.shape[-2:]
+        self._padded = self._outputs + -self._outputs % self._panel
+        stack = F.pad(weight.bfloat16(), (0, 0, 0, self._padded - self._outputs))
+        self._packed = (
+            stack.view(-1, self._padded // self._panel, 2, self._panel // 2, self._inputs)
+            .permute(0, 1, 4, 3, 2)
+            .contiguous()
+        )
+        self._addresses = [matrix.data_ptr() for matrix in self._packed]
 
     @staticmethod
     def loses_nothing(weight: Tensor) -> bool:
-        """Of a bfloat16 weight, float16 rounds only values under 1e-5. That must cost less than a float32 rounding."""
-        if torch.backends.quantized.engine not in ("x86", "fbgemm") or not hasattr(
-            torch.ops.quantized, "linear_prepack_fp16"
-        ):
-            return False
-        chunks = (rows.float() for rows in weight.flatten(0, -2).split(CHECKED_ROWS))
-        error, size = torch.tensor([[torch.dist(rows.half().float(), rows), rows.norm()] for rows in chunks]).norm(
-            dim=0
-        )
-        return bool(error <= FLOAT32_ROUNDING * size)
+        chunks = weight.flatten(0, -2).split(CHECKED_ROWS)
+        return weight.dtype == torch.float32 and all(torch.equal(rows.bfloat16().float(), rows) for rows in chunks)
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = torch.ops.quantized.linear_dynamic_fp16(x.float(), self._packed[0]).to(x.dtype)
+        y = self.grouped_product(x, [len(x)])
         return y if bias is None else y.add_(bias)
+
+    def input_gradient(self, dy: Tensor) -> Tensor:
+        return self.grouped_input_gradient(dy, [len(dy)])
 
     def grouped_product(self, x: Tensor, counts: list[int]) -> Tensor:
         """Each run of rows times its own matrix of the stack."""
-        runs = zip(x.float().split(counts), self._packed, strict=True)
-        return torch.cat([torch.ops.quantized.linear_dynamic_fp16(*run) for run in runs if len(run[0])]).to(x.dtype)
+        y = self._multiply(x, self._addresses, True, counts, self._padded)
+        return y if self._padded == self._outputs else y[:, : self._outputs].contiguous()
+
+    def grouped_input_gradient(self, dy: Tensor, counts: list[int]) -> Tensor:
+        """The float32 weights already lie as this product reads them."""
+        stack = self.weight.view(-1, self._outputs, self._inputs)
+        if self._inputs % self._panel:
+            return torch.cat([rows @ matrix for rows, matrix in zip(dy.split(counts), stack, strict=True)])
+        return self._multiply(dy, [matrix.data_ptr() for matrix in stack], False, counts, self._inputs)
+
+    def _multiply(self, x: Tensor, weights: list[int], halves: bool, counts: list[int], columns: int) -> Tensor:
+        x, (rows, depth), done = x.float().contiguous(), x.shape, 0
+        y, threads = x.new_empty(rows, columns), torch.get_num_threads()
+        for count, own in zip(counts, weights, strict=True):
+            if count:
+                places = y.data_ptr() + 4 * done * columns, x.data_ptr() + 4 * done * depth
+                self._c.product(*places, own, halves, count, columns, depth, threads)
+                done += count
+        return y
 
 
 class FrozenGroupedLinear(torch.autograd.Function):
@@ -66,12 +84,9 @@ class FrozenGroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, stack: PackedMatrix, ends: Tensor) -> Tensor:
-        ctx.weight, ctx.counts = stack.weight, group_sizes(ends)
+        ctx.stack, ctx.counts = stack, group_sizes(ends)
         return stack.grouped_product(x, ctx.counts)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx = dy.new_empty(len(dy), ctx.weight.shape[-1])
-        for rows, matrix, out in zip(dy.split(ctx.counts), ctx.weight, dx.split(ctx.counts), strict=True):
-            torch.mm(rows, matrix, out=out)
-        return dx, None, None
+        return ctx.stack.grouped_input_gradient(dy, ctx.counts), None, None

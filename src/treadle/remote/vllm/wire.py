@@ -23,6 +23,8 @@ LEAST_TEMPERATURE = 0.01
 def check_request(chat: Chat, prompt: list[int], params: SamplingParams) -> None:
     if params.images:
         raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
+    if params.report_kept:
+        raise TreadleError("vLLM does not say which tokens top_k and top_p kept.")
     chat.check_prompt(prompt)
     if 0 < params.temperature < LEAST_TEMPERATURE:
         raise TreadleError(f"vLLM would raise a temperature of {params.temperature} to 0.01. Use that, or 0.")
