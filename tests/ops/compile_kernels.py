@@ -35,11 +35,11 @@ MODELS = {
     "qwen3.5-9b": replace(QWEN3, heads=16, kv_heads=4, head_width=256, gatings=((SIGMOID, 4096),), **DELTA),
     "gemma-4": Sizes(**GEMMA, other_heads=((2, 512),), gatings=((GELU, 10240),), wide_logits=True, windows=(512, None)),
     "gpt-oss-20b": replace(
-        QWEN3, width=2880, heads=64, head_width=64, experts=32, sinks=True, gatings=((CLAMPED, 2880),)
+        QWEN3, width=2880, heads=64, head_width=64, experts=32, sinks=True, quantized=True, gatings=((CLAMPED, 2880),)
     ),
     "deepseek-v3": replace(QWEN3, width=7168, heads=128, kv_heads=128, head_width=192, experts=256),
 }
-TILED = ("prefill", "decode", "tree_attention", "experts", "delta", "decode_states")
+TILED = ("prefill", "decode", "tree_attention", "experts", "delta", "decode_states", "quantized")
 compiled = {}
 
 

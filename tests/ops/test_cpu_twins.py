@@ -149,7 +149,7 @@ def test_several_adapters_in_their_sampling_form(fast, width):
     torch.testing.assert_close(quick, Ops().linear(x, Matrix(weight), None, updates), atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("operator", ["gate", "convolution", "delta", "prefill", "tree_attention"])
+@pytest.mark.parametrize("operator", ["gate", "convolution", "delta", "quantized", "prefill", "tree_attention"])
 def test_gates_recurrences_and_sinks(fast, operator, monkeypatch):
     gatings = (GELU, 1100), (SIGMOID, 5), (Gating(1.702, limit=3.1, shift=1.0), 24)
     sizes = Sizes(width=40, mlp_width=8, heads=6, kv_heads=2, head_width=16, vocab=9, windows=(None, 7), sinks=True)

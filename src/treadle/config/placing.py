@@ -19,6 +19,8 @@ def check_placement(config: Any) -> None:
     cluster, vllm = config.cluster, config.vllm
     if vllm.enabled and chosen_keys(config.engine) - {"max_sequences"}:
         raise ValueError("[engine] sets up the native sampler, and this run samples with vLLM. Use vllm.options")
+    if config.quantize and (cluster or vllm.enabled or config.engine.dtype != "auto"):
+        raise ValueError("quantize keeps one copy of the model, so it cannot go with cluster, vllm or engine.dtype")
     if cluster and config.device not in ("auto", "cpu", "cuda"):
         raise ValueError("Ray chooses each worker's GPU, so device must be auto, cpu or cuda")
     if cluster and vllm.devices:

@@ -109,6 +109,8 @@ class Config(Settings):
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Role.MAY_CHANGE, Role.WARMUP] = "auto"
     """`auto` is bfloat16 on CUDA, float16 on a card that lacks bfloat16, and float32 elsewhere. Trained weights always
     have float32 masters."""
+    quantize: Annotated[Literal["int8", "int4"] | None, Role.WARMUP] = None
+    """Round the frozen base as it loads. Sampler and learner share that one copy. It needs LoRA."""
     remote_code: Annotated[bool, Role.MAY_CHANGE, Role.WARMUP] = False
     """Run the Python code that comes with the model. Set it only for a model whose code you trust."""
     server: Annotated[str | None, Role.MAY_CHANGE, Role.WARMUP] = Field(None, pattern="^https?://")
@@ -181,10 +183,16 @@ class Config(Settings):
         check_placement(self)
         if self.cluster and self.queue.source == "local" and self.queue.address:
             raise ValueError("a cluster's trajectories travel by its own TransferQueue. Set cluster.address instead")
-        theirs = [key for key in ("device", "dtype", "vllm", "cluster") if getattr(self, key) != fields[key].default]
+        theirs = [
+            key
+            for key in ("device", "dtype", "quantize", "vllm", "cluster")
+            if getattr(self, key) != fields[key].default
+        ]
         theirs += [key for key in ("engine", "learner") if chosen_keys(getattr(self, key))]
         if self.server and theirs:
             raise ValueError(f"{theirs[0]} is the server's to choose, so it cannot be set together with server")
+        if self.quantize and not self.lora.rank:
+            raise ValueError("quantized weights are frozen, so lora.rank must be above 0")
         if self.server and (not self.lora.rank or self.lora.init):
             raise ValueError("a server trains only new LoRA adapters, so lora.rank must be above 0 and lora.init unset")
         return self

@@ -13,7 +13,9 @@ from torch import Tensor
 from treadle.errors import TreadleError
 from treadle.model.families.architecture import Architecture
 from treadle.model.families.weight_map import WeightMap
-from treadle.model.mxfp4 import unpack_mxfp4
+from treadle.model.quant.formats import COMPANION, read_codes, weight_name
+from treadle.model.quant.schemes import Scheme
+from treadle.ops.codes import Codes
 from treadle.runtime.hub import model_folder, weight_files
 
 log = logging.getLogger(__name__)
@@ -48,22 +50,31 @@ class ModelFiles:
         return not all(torch.equal(*(self.tensor(name, rows).float() for name in (embedding, head))) for rows in parts)
 
     def tensors(self, arch: Architecture) -> Iterator[tuple[str, Tensor]]:
-        """Those of the language model, for the views that `laid_out` gives."""
+        """Those of the language model, for the views that `laid_out` gives. Quantised ones are widened."""
+        for name, value in self.as_stored(arch):
+            tensor = value.widened(torch.float32) if isinstance(value, Codes) else value
+            if isinstance(value, Codes) and name.endswith("_proj") and arch.names.experts:
+                tensor = tensor.unflatten(0, (arch.experts, -1))
+                tensor = tensor.mT if arch.names.experts.transposed else tensor
+            yield name, tensor
+
+    def as_stored(self, arch: Architecture) -> Iterator[tuple[str, Tensor | Codes]]:
         names, embedding = arch.names, f"{arch.names.embedding}.weight"
         report_unused(self.model, (name for name in self.shapes if _is_other_head(name, arch)))
         for stored in self.shapes:
             name = _own_name(stored, names)
-            if not _is_used(stored, arch) or name.endswith("_proj_scales"):
+            if not _is_used(stored, arch) or (arch.scheme and COMPANION.search(stored)):
+                continue
+            if arch.scheme and not name.endswith(".bias") and (codes := self._codes(stored, arch.scheme)) is not None:
+                yield name, codes
                 continue
             tensor = self.tensor(stored)
-            if name.endswith("_proj_blocks") and (scales := stored.removesuffix("blocks") + "scales") in self.shapes:
-                name, tensor = name.removesuffix("_blocks"), unpack_mxfp4(tensor, self.tensor(scales)).mT
             if not tensor.is_floating_point() or tensor.element_size() == 1:
                 raise TreadleError(f"{self.model} holds {name} as {tensor.dtype}. Use its unquantized checkpoint.")
             if arch.tied and name == f"{names.head}.weight":
                 if self._stored_name(embedding, names) is None:
                     yield embedding, tensor
-            else:
+            elif not (arch.scheme and self._is_filler(name, tensor, arch)):
                 yield from [(name, tensor)] if names.as_loaded else _as_published(name, tensor, names)
 
     def laid_out(self, views: Mapping[str, Tensor], arch: Architecture) -> dict[str, Tensor]:
@@ -89,10 +100,23 @@ class ModelFiles:
         for stored in self.shapes:
             name = _own_name(stored, arch.names)
             if name in new:
-                result[stored] = new.pop(name)
-            elif name != f"{arch.names.head}.weight" and not name.endswith(("_proj_blocks", "_proj_scales")):
-                result[stored] = self.tensor(stored)
+                result[weight_name(stored)] = new.pop(name)
+            elif name != f"{arch.names.head}.weight" and not (arch.scheme and COMPANION.search(stored)):
+                codes = self._codes(stored, arch.scheme) if arch.scheme else None
+                result[weight_name(stored)] = self.tensor(stored) if codes is None else codes.widened(torch.float32)
         return result | new
+
+    def _codes(self, stored: str, scheme: Scheme) -> Codes | None:
+        try:
+            return read_codes(stored, self.tensor, self.shapes, scheme)
+        except KeyError as error:
+            raise TreadleError(f"{self.model} holds {stored} as {scheme.method}, but lacks {error}.") from error
+
+    @staticmethod
+    def _is_filler(name: str, tensor: Tensor, arch: Architecture) -> bool:
+        """GPTQ writes a bias of zeros for layers that have none."""
+        has_one = arch.mlp_bias if ".mlp." in name else arch.out_bias if ".o_proj." in name else arch.qkv_bias
+        return name.endswith("_proj.bias") and not has_one and not tensor.any()
 
     def _stored_name(self, name: str, names: WeightMap) -> str | None:
         return next((stored for stored in self.shapes if _own_name(stored, names) == name), None)
@@ -117,6 +141,7 @@ def report_unused(model: str, names: Iterable[str]) -> None:
 
 def _own_name(stored: str, names: WeightMap) -> str:
     """A language model is saved with or without the models around it, whose names have changed over time."""
+    stored = weight_name(stored)
     for old, new in names.renamed:
         stored = stored.replace(old, new)
     inner = _WRAPPING.sub("", stored, count=1)

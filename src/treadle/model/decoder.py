@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Self
 
@@ -30,11 +30,13 @@ from treadle.model.layers.parts import (
     scaled,
 )
 from treadle.model.layers.rotary import Rotary
+from treadle.model.layers.routers import SoftmaxRouter
 from treadle.model.layers.side_inputs import SideInputs
 from treadle.model.protocol import Substitute, TreeBatch, TreeOutput
 from treadle.model.targets import choose_targets, roles_of
 from treadle.model.tree_pass import TreePass
 from treadle.ops import LowRank, Ops, choose_ops
+from treadle.ops.quantized import QuantizedMatrix
 from treadle.runtime.device import make_current
 
 
@@ -48,6 +50,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.arch, self.ops, self.device, self.dtype, self.tower = arch, ops, torch.device("meta"), dtype, tower
         self._embedding_scale = torch.tensor(arch.embedding_scale, dtype=dtype).item()  # As Gemma was trained.
+        self._coded_embedding: QuantizedMatrix | None = None
         with torch.device("meta"):
             self.embedding = nn.Parameter(torch.empty(arch.embedding_rows, arch.width))
             self.side_inputs = SideInputs(arch, ops) if arch.side_inputs else None
@@ -58,9 +61,10 @@ class Decoder(nn.Module):
         if arch.tied:
             self.head.weight = self.embedding
 
-    def materialize(self, device: torch.device) -> Self:
+    def materialize(self, device: torch.device, without: Collection[Tensor] = ()) -> Self:
         """Gives the weights memory, unset, for a loader to fill."""
-        self.to_empty(device=device)
+        left_out = set(without)
+        self._apply(lambda weight: weight if weight in left_out else torch.empty_like(weight, device=device))
         if self.arch.tied:
             self.head.weight = self.embedding
         for module in self.modules():
@@ -74,7 +78,8 @@ class Decoder(nn.Module):
         arch, tokens = self.arch, batch.tokens
         for blank in arch.blanks[1:]:
             tokens = tokens.masked_fill(tokens == blank, arch.blanks[0])
-        x_TD = scaled(F.embedding(tokens, self.embedding), self._embedding_scale)
+        embedded = self._coded_embedding.rows(tokens) if self._coded_embedding else F.embedding(tokens, self.embedding)
+        x_TD = scaled(embedded, self._embedding_scale)
         if batch.images:
             x_TD = x_TD.index_copy(0, batch.images[0], batch.images[1][:, 0])
         side_inputs = self.side_inputs(tokens, x_TD, batch.adapters) if self.side_inputs else [None] * arch.layers
@@ -125,6 +130,22 @@ class Decoder(nn.Module):
     def adaptable(self) -> list[Weighted]:
         return [layer for layer in self.modules() if isinstance(layer, Weighted)]
 
+    def quantizable(self) -> list[Tensor]:
+        """The embedding and every matrix but the routers', which are small and decide much."""
+        routers = {module.linear for module in self.modules() if isinstance(module, SoftmaxRouter)}
+        return list({self.embedding: None} | {each.weight: None for each in self.adaptable() if each not in routers})
+
+    def replace_matrix(self, old: Tensor, new: nn.Parameter | QuantizedMatrix) -> None:
+        for layer in (each for each in self.adaptable() if each.weight is old):
+            if isinstance(new, QuantizedMatrix):
+                layer.hold(new)
+            else:
+                layer.weight = new
+        if self.embedding is old and isinstance(new, QuantizedMatrix):
+            self._coded_embedding = new
+        elif self.embedding is old and isinstance(new, nn.Parameter):
+            self.embedding = new
+
     def targeted(self, config: LoraConfig) -> set[str]:
         names = [name for layer in self.adaptable() for name in layer.columns()]
         if not self.arch.names.as_loaded:
@@ -141,12 +162,18 @@ class Decoder(nn.Module):
             layer.freeze()
 
     def clone(self, dtype: torch.dtype | None = None) -> Self:
+        """The copy is never quantised."""
         ops = self.ops
         if dtype and type(ops) is not Ops:
             make_current(self.device)
             ops = choose_ops(self.device, dtype, self.arch.sizes, exact=ops.exact)
         twin = type(self)(self.arch, ops, dtype or self.dtype, self.tower).materialize(self.device)
-        twin.load_state_dict(self.state_dict())
+        matrices = {each.weight: each.matrix for each in self.adaptable()} | {self.embedding: self._coded_embedding}
+        for own, copy in zip(self.parameters(), twin.parameters(), strict=True):
+            if isinstance(matrix := matrices.get(own), QuantizedMatrix):
+                matrix.widen_into(copy.data)
+            else:
+                copy.data.copy_(own.data)
         for name, value in twin.constants().items():
             value.copy_(self.constants()[name])
         return twin
@@ -160,7 +187,7 @@ class Decoder(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         inputs = hidden_TD, targets_T, self.arch.logit_scale / temperature_T
         adapters = [(slice(None), adapter)] if adapter and self.head.name in adapter else []
-        linear = not (adapters or self.head.weight.requires_grad or self.arch.logit_cap)
+        linear = not (adapters or self.head.weight.requires_grad or self.head.weight.is_meta or self.arch.logit_cap)
         frozen = self.head.weight[: self.arch.vocab] if linear else None
         return self.ops.head_logprobs(partial(self._padded_logits, adapters=adapters), self.arch.vocab, *inputs, frozen)
 

@@ -14,6 +14,8 @@ from treadle.model.families.reading import read_architecture
 from treadle.model.hf.loading import load_wrapped
 from treadle.model.hf.tower import LoneTower
 from treadle.model.protocol import LanguageModel
+from treadle.model.quant.loading import load_quantized
+from treadle.model.quant.schemes import BITS
 from treadle.model.weights import fill
 from treadle.ops import Ops, choose_ops
 from treadle.runtime.device import card_of, choose_device, choose_dtype, explain_out_of_memory, on_device_thread
@@ -39,29 +41,49 @@ def load_model(
     plain: bool = False,
     backend: str = "auto",
     deterministic: bool = False,
+    quantize: str | None = None,
 ) -> Model:
     """Loads a hub id or a folder: float32 on a CPU, 16 bits on CUDA. `plain` turns every fast operator off.
 
     transformers runs what the decoder cannot, and with `backend="transformers"` any model. `deterministic` makes
-    a token's results the same to the bit in any batch, for sampler and learner alike.
+    a token's results the same to the bit in any batch, for sampler and learner alike. `quantize` is `int8` or
+    `int4`, for weights that stay frozen.
     """
     chat = Chat(model) if isinstance(model, str) else model
+    if quantize not in (None, *BITS):
+        raise TreadleError(f"quantize is {quantize!r}. Choose int8 or int4.")
     place = choose_device(device, exact=deterministic)
     precision = choose_dtype(dtype, card_of(place))
     with explain_out_of_memory(f"loading {chat.model}", 'Choose a smaller model, or set dtype = "bfloat16".'):
         if reason := why_transformers(chat, backend):
+            if quantize:
+                raise TreadleError(
+                    f"quantize needs Treadle's own decoder, and transformers runs {chat.model}. {reason}"
+                )
             routes = " and does not replay expert routes" if chat.routing else ""
             log.warning("%s runs through transformers, which is slower%s. %s", chat.model, routes, reason)
             return Model(chat, load_wrapped(chat, place, precision))
-        decoder = decoder_to_fill(chat, place, precision, plain=plain, exact=deterministic)
+        decoder = decoder_to_fill(
+            chat, place, precision, plain=plain, exact=deterministic, bits=BITS.get(quantize or "")
+        )
         files = ModelFiles(chat.model)
-        views = files.laid_out(decoder.materialize(place).checkpoint_views(), decoder.arch)
-        fill(views | decoder.constants(), files.tensors(decoder.arch), chat.model)
+        if decoder.arch.scheme or quantize:
+            load_quantized(decoder, files, place, decoder.arch.bits)
+        else:
+            views = files.laid_out(decoder.materialize(place).checkpoint_views(), decoder.arch)
+            fill(views | decoder.constants(), files.tensors(decoder.arch), chat.model)
     return Model(chat, decoder)
 
 
 def why_transformers(chat: Chat, backend: str = "auto") -> str | None:
     """Why the decoder will not run this model, or None if it will."""
+    reason = _reason(chat, backend)
+    if reason and read_json(model_folder(chat.model) / "config.json").get("quantization_config"):
+        raise TreadleError(f"The model is quantized, which only Treadle's own decoder reads. {reason}")
+    return reason
+
+
+def _reason(chat: Chat, backend: str) -> str | None:
     if backend not in ("auto", "transformers"):
         raise TreadleError(f"backend is {backend!r}. Choose auto or transformers.")
     folder = model_folder(chat.model)
@@ -82,10 +104,18 @@ def empty_decoder(
 
 
 def decoder_to_fill(
-    chat: Chat, device: torch.device, dtype: torch.dtype, *, plain: bool = False, exact: bool = False
+    chat: Chat,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    plain: bool = False,
+    exact: bool = False,
+    bits: int | None = None,
 ) -> Decoder:
     """With a place for each tensor in the model's files."""
-    arch = read_architecture(model_folder(chat.model), chat.vocab_size)
+    arch = replace(read_architecture(model_folder(chat.model), chat.vocab_size), bits=bits)
+    if arch.scheme and arch.scheme.rounds_activations:
+        log.warning("%s is made to round its activations too. Here only its weights are quantized.", chat.model)
     if arch.unread:
         log.warning(
             "%s: config.json sets %s, which neither transformers nor Treadle reads.", chat.model, ", ".join(arch.unread)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, check_format
 from treadle.model.checkpoint import ModelFiles
 from treadle.model.config import target_of
 from treadle.model.families.table import FAMILIES
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _LOADED_AS = (torch.float32, torch.bfloat16, torch.float16)
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+QUANTIZED_BASE, QUANTIZED_BASE_FORMAT = "quantized_base.json", 1
 TRANSPOSED = ("gpt2", "openai-gpt")  # Their layers are Conv1D.
 PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 """The values of `init_lora_weights` that leave the base as it is. PiSSA, OLoRA and others take part of it away."""
@@ -63,6 +64,25 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
         config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     write_tensors(weights.tensors, folder / ADAPTER_WEIGHTS)
+
+
+def note_quantized_base(model: str, quantize: str, folder: Path) -> None:
+    note = {"format": QUANTIZED_BASE_FORMAT, "model": model, "quantize": quantize}
+    (folder / QUANTIZED_BASE).write_text(json.dumps(note, indent=2) + "\n")
+    log.warning(
+        "The adapter was trained on %s rounded to %s. PEFT will put it on the unrounded model, which answers somewhat "
+        "differently. With --merge, the export answers just as the run did.",
+        model,
+        quantize,
+    )
+
+
+def quantized_base(folder: Path) -> str | None:
+    """The `quantize` that an exported adapter was trained with."""
+    if not (path := folder / QUANTIZED_BASE).is_file():
+        return None
+    check_format(path, (note := read_json(path)).get("format"), QUANTIZED_BASE_FORMAT)
+    return note["quantize"]
 
 
 def read_peft(folder: Path, version: int = 0, *, base: str | None = None) -> Weights:

@@ -7,11 +7,17 @@ from torch import Tensor
 class Matrix:
     """Dense weights: [outputs, inputs], or for a stack of experts [experts, outputs, inputs]."""
 
+    is_dense = True
+    """Otherwise `weight` has only a shape, and just the methods here can multiply."""
+
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
 
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, self.weight, bias)
+
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """`x @ weight.T + bias`, for callers that need no gradient from autograd."""
+        """The same, for callers that need no gradient from autograd."""
         return F.linear(x, self.weight, bias)
 
     def input_gradient(self, dy: Tensor) -> Tensor:

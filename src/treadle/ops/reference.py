@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from treadle.ops.codes import Codes
 from treadle.ops.drawing import choose_tokens
 from treadle.ops.gating import SIGMOID, Gating
 from treadle.ops.layouts import (
@@ -56,7 +57,7 @@ class Ops:
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, updates: Updates, before: Prelude = None
     ) -> Tensor:
         x = before(x) if before else x
-        y = F.linear(x, matrix.weight, bias)
+        y = matrix.linear(x, bias)
         for rows, lora in updates:
             low = lora.scaled(F.linear(x[rows], lora.a.to(x.dtype)))
             for part, b, columns in zip(low.split(lora.rank, -1), lora.b, lora.columns, strict=True):
@@ -66,6 +67,21 @@ class Ops:
     def grouped_linear(self, x: Tensor, stack: Matrix, ends_E: Tensor) -> Tensor:
         """Rows sorted by expert, each run times its expert's matrix. `ends` says where each run stops."""
         return torch.cat([F.linear(*pair) for pair in zip(x.split(group_sizes(ends_E)), stack.weight, strict=True)])
+
+    def coded_product(self, x: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
+        """`x @ weight.T`, with no gradient. With `ends`, the codes are those of all the experts, one after another."""
+        if ends_E is not None:
+            return torch.cat([self.coded_product(*run, None) for run in _expert_runs(x, codes, ends_E)])
+        pieces = [F.linear(x, self.widen(codes[rows], x.dtype)) for rows in codes.chunks()]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+
+    def coded_input_gradient(self, dy: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
+        if ends_E is not None:
+            return torch.cat([self.coded_input_gradient(*run, None) for run in _expert_runs(dy, codes, ends_E)])
+        return functools.reduce(torch.add, (dy[:, rows] @ self.widen(codes[rows], dy.dtype) for rows in codes.chunks()))
+
+    def widen(self, codes: Codes, dtype: torch.dtype) -> Tensor:
+        return codes.widened(dtype)
 
     def sum_experts(self, outputs_TKD: Tensor) -> Tensor:
         # The order of a sum over a middle axis depends on the other two.
@@ -211,6 +227,11 @@ def head_tile_rows(vocab: int, device: torch.device) -> int:
 
 def group_sizes(ends: Tensor) -> list[int]:
     return np.diff(ends.tolist(), prepend=0).tolist()
+
+
+def _expert_runs(x: Tensor, codes: Codes, ends: Tensor) -> list[tuple[Tensor, Codes]]:
+    size, runs = len(codes) // len(ends), x.split(group_sizes(ends))
+    return [(rows, codes[expert * size : (expert + 1) * size]) for expert, rows in enumerate(runs) if len(rows)]
 
 
 def masked_attention(

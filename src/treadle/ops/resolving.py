@@ -28,6 +28,7 @@ OPERATORS = {
     "rope": ("rope", "waves"),
     "linear": ("linear", "matrix", "for_sampling"),
     "experts": ("grouped_linear",),
+    "quantized": ("coded_product", "coded_input_gradient", "widen"),
     "cache_write": ("rope_into_cache",),
     "prefill": ("paged_attention",),
     "decode": ("decoding_attention",),
@@ -66,7 +67,9 @@ class Resolved(Ops):
             for method in OPERATORS[operator]:
                 setattr(self, method, getattr(choice.ops, method))
         # The plain product of experts reads their sizes back to the host. The other plain operators never wait.
-        self.graphs = "decode" in choices and all(choices[o].ops.graphs for o in {*IN_GRAPHS, "experts"} & {*choices})
+        self.graphs = "decode" in choices and all(
+            choices[o].ops.graphs for o in {*IN_GRAPHS, "experts", "quantized"} & {*choices}
+        )
 
 
 def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Sizes, *, exact: bool = False) -> Resolved:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.ops.codes import Codes
 from treadle.ops.drawing import GREEDY, SAMPLE, place_randomness
 from treadle.ops.gating import Gating
 from treadle.ops.layouts import Decoding, DecodingStates, DeltaInputs, LowRank, Recurrence, Rotation, Runs, Span, Tree
@@ -43,6 +44,7 @@ class Sizes:
     other_heads: tuple[tuple[int, int], ...] = ()
     """The key-value heads and head width of layers that differ."""
     sinks: bool = False
+    quantized: bool = False
     gatings: tuple[tuple[Gating, int], ...] = ()
     """Each with its width."""
     channels: int = 0
@@ -55,7 +57,7 @@ class Sizes:
         return max([self.head_width, *(width for _, width in self.other_heads)])
 
     def needs(self, operator: str) -> bool:
-        optional = {"experts": self.experts, "gate": self.gatings, "delta": self.delta}
+        optional = {"experts": self.experts, "gate": self.gatings, "delta": self.delta, "quantized": self.quantized}
         return bool(optional.get(operator, self.taps if operator in ("convolution", "decode_states") else True))
 
 
@@ -141,6 +143,21 @@ def _experts(sizes: Sizes, device: torch.device) -> Iterator[Case]:
 
     for rows in (TOKENS, TOKENS * sizes.experts):
         yield Case(multiply, [(rows, 80), (sizes.experts, 48, 80)])
+
+
+def _quantized(sizes: Sizes, device: torch.device) -> Iterator[Case]:
+    """Codes that count and codes that are looked up, few rows and many, and three experts of which one is idle."""
+
+    def multiply(codes: Codes, grouped: bool, ops: Ops, x: Tensor, dy: Tensor) -> Tensor:
+        ends, codes = (torch.tensor([2, 2, len(x)], device=device).int(), codes) if grouped else (None, codes[:24])
+        return torch.cat([ops.coded_product(x, codes, ends), ops.coded_input_gradient(dy, codes, ends)], 1)
+
+    weight = torch.arange(72 * 96.0).sin().view(72, 96)
+    for bits in (4, 8):
+        counting = Codes.rounding(weight, bits)
+        looked_up = replace(counting, table=counting.table.cos(), counts=False, zeros=None, scales=weight[:, :3] / 3)
+        for codes, rows, grouped in ((counting, 5, False), (counting, 300, False), (looked_up, TOKENS, True)):
+            yield Case(partial(multiply, codes.to(device), grouped), [(rows, 96), (rows, 24)], trains=False)
 
 
 def _cache_write(sizes: Sizes, device: torch.device) -> Iterator[Case]:
@@ -334,6 +351,7 @@ CASES: dict[str, Callable[[Sizes, torch.device], Iterator[Case]]] = {
     "rope": _rope,
     "linear": _linear,
     "experts": _experts,
+    "quantized": _quantized,
     "cache_write": _cache_write,
     "prefill": _prefill,
     "decode": _decode,

@@ -74,7 +74,7 @@ class Job:
         return cls(
             config=config,
             chat=inputs.chat,
-            shape=read_shape(inputs.chat, config.lora),
+            shape=read_shape(inputs.chat, config.lora, config.quantize),
             lengths=[length + opening for length in inputs.lengths],
             eval_lengths=inputs.eval_lengths,
             teacher=read_shape(teacher, LoraConfig(rank=0)).parameters if teacher else 0,
@@ -82,7 +82,8 @@ class Job:
 
     def changed(self, settings: dict[str, Any]) -> Self:
         config = load_config(self.config, settings)
-        shape = self.shape if config.lora == self.config.lora else read_shape(self.chat, config.lora)
+        same = (config.lora, config.quantize) == (self.config.lora, self.config.quantize)
+        shape = self.shape if same else read_shape(self.chat, config.lora, config.quantize)
         limit = config.rollout.max_prompt_tokens or self.chat.context
         return replace(self, config=config, shape=shape, lengths=[n for n in self.lengths if n <= limit])
 

@@ -101,7 +101,7 @@ def trains_in_place(job: Job) -> bool:
     """Whether one copy of the weights can serve the learner and the sampler, and nobody needs them as they were."""
     config = job.config
     alone = not (config.cluster or config.rollout.max_staleness or make_algorithm(config).needs_reference)
-    return not config.lora.rank and alone and job.shape.native
+    return not config.lora.rank and alone and job.shape.native and not job.shape.quantized
 
 
 def _plan(job: Job, place: Place) -> MemoryPlan:
@@ -164,7 +164,7 @@ class _Sizes:
 
     def _learner_weights(self, ranks: int) -> dict[str, float]:
         shape, size, cluster = self.shape, self.size, self.config.cluster
-        loaded = shape.parameters * size / ranks
+        loaded = shape.parameters * size / ranks if cluster else shape.loaded(size)
         # A rank gathers the embedding, the head and two layers whole.
         gathered = (2 * shape.arch.vocab * shape.arch.width + 2 * shape.parameters / shape.arch.layers) * size
         weights = {"weights": loaded, "gathered weights": gathered if cluster else 0}
@@ -185,8 +185,9 @@ class _Sizes:
             return {}
         # Weights that train are never written over a model that others may hold. A graph reads a copy of the adapter.
         copies = (not shared or trains_all) + (trains_all and not shares_model)
+        packed = (shape.parameters - shape.quantized) * self.packed
         adapter = shape.adapter * size * (4 if is_card(self.device) else 2)
-        return {"sampler's weights": shape.parameters * (copies * size + self.packed) + adapter}
+        return {"sampler's weights": shape.parameters * copies * size + packed + adapter}
 
     def _with_passes(self, process: Process, room: float, ranks: int) -> Process:
         cost, config = self.cost(self.size), self.config.learner

@@ -53,6 +53,8 @@ def _changes(plan: MemoryPlan) -> Iterator[Change]:
         yield {"dtype": "auto" if place.card else "bfloat16"}
     if not config.lora.init and not 0 < config.lora.rank <= SMALL_RANK:
         yield {"lora.rank": SMALL_RANK}
+    if plan.job.shape.native and config.quantize != "int4" and not (config.cluster or config.vllm.enabled):
+        yield {"quantize": "int4"}
 
 
 def _shorter(job: Job, place: Place) -> Iterator[Change]:

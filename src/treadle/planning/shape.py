@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.model.config import LoraConfig
+from treadle.model.decoder import Decoder
 from treadle.model.families.architecture import Architecture
 from treadle.model.families.options import load_config
 from treadle.model.hf.decoder import Traits
@@ -18,7 +20,9 @@ from treadle.model.hf.pretrained import tower_class
 from treadle.model.layers.parts import KvState, RecurrentState
 from treadle.model.loading import empty_decoder, why_transformers
 from treadle.model.lora import Adapter
+from treadle.model.quant.schemes import BITS
 from treadle.model.targets import choose_targets
+from treadle.ops.codes import GROUP, WIDENED
 from treadle.runtime.hub import model_folder
 
 
@@ -33,20 +37,28 @@ class Shape:
     arch: Architecture | Traits
     state: int = 0
     """What one sequence's recurrent layers keep, in float32."""
+    quantized: int = 0
+    """How many of the parameters stay quantised."""
+    quantized_bytes: float = 0
     tower: int = 0
     """The parameters that the decoder loads besides when an image comes."""
+
+    def loaded(self, itemsize: int) -> float:
+        """The bytes of the weights, with room to widen some that are quantised."""
+        widened = min(self.quantized, WIDENED)
+        return (self.parameters - self.quantized + widened) * itemsize + self.quantized_bytes
 
     @property
     def native(self) -> bool:
         return isinstance(self.arch, Architecture)
 
 
-def read_shape(chat: Chat, lora: LoraConfig) -> Shape:
+def read_shape(chat: Chat, lora: LoraConfig, quantize: str | None = None) -> Shape:
     """The model is built on torch's meta device, where tensors have sizes and no memory."""
     if why_transformers(chat):
         return _wrapped_shape(chat, lora)
     decoder = empty_decoder(chat, torch.device("meta"), torch.float32, plain=True)
-    arch = decoder.arch
+    arch, coded = decoder.arch, list(_quantized(decoder, BITS.get(quantize or "")))
     return Shape(
         parameters=sum(weight.numel() for weight in decoder.parameters()),
         adapter=sum(factor.numel() for factor in Adapter.fresh(decoder, lora, 0).parameters()) if lora.rank else 0,
@@ -54,7 +66,20 @@ def read_shape(chat: Chat, lora: LoraConfig) -> Shape:
         state=sum(math.prod(shape) for s in decoder.states if isinstance(s, RecurrentState) for shape in s.shapes),
         tower=_tower_parameters(chat) if arch.has_tower else 0,
         arch=arch,
+        quantized=sum(count for count, _ in coded),
+        quantized_bytes=sum(count * each for count, each in coded),
     )
+
+
+def _quantized(decoder: Decoder, bits: int | None) -> Iterator[tuple[int, float]]:
+    """Each quantised matrix's parameters, and the bytes of each. Published files are taken to cover every layer."""
+    scheme = decoder.arch.scheme
+    for weight in decoder.quantizable():
+        in_layer = weight is not decoder.embedding and weight is not decoder.head.weight
+        if scheme and in_layer and (scheme.method != "mxfp4" or weight.ndim == 3):
+            yield weight.numel(), scheme.bits / 8 + (2 if scheme.method == "mxfp4" else 5) / scheme.group
+        elif bits:
+            yield weight.numel(), bits / 8 + 3 / math.gcd(weight.shape[-1], GROUP)
 
 
 @functools.lru_cache(4)

@@ -15,7 +15,7 @@ from treadle.model.hf.loading import load_wrapped
 from treadle.model.hf.pretrained import without_progress_bars
 from treadle.model.loading import load_model, why_transformers
 from treadle.model.lora import Adapter
-from treadle.model.peft_files import write_peft
+from treadle.model.peft_files import note_quantized_base, write_peft
 from treadle.model.weights import fill, write_tensors
 from treadle.run.folder import RunFolder
 from treadle.run.generation_settings import write_generation_settings
@@ -38,10 +38,12 @@ def export(run: str | Path, to: str | Path, *, merge: bool = False, step: int | 
     with new_folder(to) as draft:
         if weights.lora_alpha is not None and not merge:
             write_peft(weights, config.model, draft)
+            if config.quantize:
+                note_quantized_base(config.model, config.quantize, draft)
         elif why_transformers(chat):
             _write_wrapped(weights, chat, draft)
         else:
-            _write_model(weights, chat, draft)
+            _write_model(weights, chat, config.quantize, draft)
         chat.save(draft)
         write_generation_settings(config, chat, draft)
     return to
@@ -63,10 +65,10 @@ def _write_wrapped(weights: Weights, chat: Chat, to: Path) -> None:
         decoder.model.save_pretrained(to)
 
 
-def _write_model(weights: Weights, chat: Chat, to: Path) -> None:
+def _write_model(weights: Weights, chat: Chat, quantize: str | None, to: Path) -> None:
     base = model_folder(chat.model)
     shape, arch = read_json(base / "config.json"), read_architecture(base, chat.vocab_size)
-    tensors = weights.tensors if weights.lora_alpha is None else _merged(weights, chat.model)
+    tensors = weights.tensors if weights.lora_alpha is None else _merged(weights, chat.model, quantize)
     for part in filter(None, [shape, shape.get("text_config")]):
         for outdated in ("torch_dtype", "transformers_weights", "quantization_config"):
             part.pop(outdated, None)
@@ -79,8 +81,10 @@ def _write_model(weights: Weights, chat: Chat, to: Path) -> None:
     (to / "config.json").write_text(json.dumps(shape, indent=2) + "\n")
 
 
-def _merged(adapter: Weights, model: str) -> dict[str, Tensor]:
+def _merged(adapter: Weights, model: str, quantize: str | None) -> dict[str, Tensor]:
     assert adapter.lora_alpha is not None
-    decoder = load_model(model, device="cpu", dtype="float32", plain=True).decoder
+    decoder = load_model(model, device="cpu", dtype="float32", plain=True, quantize=quantize).decoder
+    if decoder.arch.scheme or quantize:  # The update belongs to the rounded weights, so it is added to those.
+        decoder = decoder.clone()
     Adapter.from_peft(decoder, adapter.tensors, adapter.lora_alpha, decoder.dtype).merge_into(decoder)
     return decoder.checkpoint_views()

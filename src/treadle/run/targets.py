@@ -48,7 +48,11 @@ def find_target(name: str, step: int | None = None) -> Target:
     if step is not None:
         raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")
     if (folder.path / ADAPTER_CONFIG).is_file():
+        from treadle.model.peft_files import quantized_base
+
         settings = {"model": read_json(folder.path / ADAPTER_CONFIG).get("base_model_name_or_path")}
+        if quantize := quantized_base(folder.path):
+            settings["quantize"] = quantize
         tokenizer = folder.path / "tokenizer_config.json"
         if (template := folder.path / "chat_template.jinja").is_file():
             settings["chat"] = {"template": str(template)}

@@ -1,7 +1,7 @@
 """Settings of the server."""
 
 import ipaddress
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -62,6 +62,8 @@ class ServerConfig(Settings):
     """`cpu`, `mps`, `cuda` or `cuda:N`."""
     dtype: str = "auto"
     """`float32`, `bfloat16` or `float16`."""
+    quantize: Literal["int8", "int4"] | None = None
+    """`int8` or `int4`, to round the model as it loads."""
     remote_code: bool = False
     """Run the Python code that comes with the model."""
     datasets: dict[str, str] = Field(default_factory=dict)

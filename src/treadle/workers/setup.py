@@ -20,6 +20,7 @@ class Setup:
     model: str
     device: str = "auto"
     dtype: str = "auto"
+    quantize: str | None = None
     remote_code: bool = False
     deterministic: bool = False
     lends: bool = False
@@ -46,7 +47,9 @@ class Setup:
     def load_model(self, chat: Chat) -> "Model":
         from treadle.model.loading import load_model
 
-        return load_model(chat, device=self.device, dtype=self.dtype, deterministic=self.deterministic)
+        return load_model(
+            chat, device=self.device, dtype=self.dtype, deterministic=self.deterministic, quantize=self.quantize
+        )
 
     def start_sampler(self, chat: Chat, model: "Model | None" = None, time_slice: float = 0.0) -> "SharedSampler":
         """The native sampler shares `model`, if one is given."""

@@ -7,6 +7,7 @@ from typing import Literal
 from treadle.errors import TreadleError
 from treadle.model.families.table import Family
 from treadle.model.families.weight_map import WeightMap
+from treadle.model.quant.schemes import Scheme
 from treadle.ops import Sizes
 from treadle.ops.gating import SIGMOID, SILU, Gating
 
@@ -115,6 +116,10 @@ class Architecture:
     blanks: tuple[int, ...] = ()
     """The first of these tokens is embedded in place of the others."""
     has_tower: bool = False
+    scheme: Scheme | None = None
+    """How its files are quantised."""
+    bits: int | None = None
+    """What the matrices that they hold at full precision are rounded to."""
     unread: tuple[str, ...] = ()
     """Options in the config that mean nothing for this family."""
 
@@ -175,6 +180,7 @@ class Architecture:
             expert_width=self.expert_width,
             windows=tuple(dict.fromkeys(kind.window for kind in self.kinds)),
             sinks=self.family.sinks,
+            quantized=bool(self.scheme or self.bits),
             gatings=tuple(gatings),
             channels=self.channels,
             taps=self.taps,

@@ -22,7 +22,7 @@ _AS_COMPUTED = {
     "normalization_function": "rmsnorm",
     "use_pos_enc": True,
 }
-_READ_THOUGH_UNDECLARED = {"head_dim", "partial_rotary_factor", "per_layer_config"}
+_READ_THOUGH_UNDECLARED = {"head_dim", "partial_rotary_factor", "per_layer_config", "quantization_config"}
 
 
 def load_config(folder: Path) -> Any:

@@ -10,6 +10,7 @@ from treadle.model.families.architecture import Architecture, Gates, Heads, Late
 from treadle.model.families.options import drop_foreign_options, first_of, load_config
 from treadle.model.families.rope import latent_scale, read_rope, short_until
 from treadle.model.families.table import FAMILIES, Family
+from treadle.model.quant.schemes import read_scheme
 from treadle.ops.gating import GELU, SILU, Gating
 from treadle.runtime.hub import read_json
 
@@ -21,9 +22,7 @@ HEAD_MULTIPLE = 16
 
 def read_architecture(folder: Path, vocab: int) -> Architecture:
     written = read_json(folder / "config.json")
-    kind, method = written.get("model_type"), written.get("quantization_config")
-    if method and (kind, method.get("quant_method")) != ("gpt_oss", "mxfp4"):
-        raise TreadleError("The model is quantized. Use its unquantized checkpoint.")
+    kind, scheme = written.get("model_type"), read_scheme(written)
     has_tower = kind in WITH_TOWERS and "vision_config" in written
     if kind not in FAMILIES and not has_tower:
         raise Unsupported(f"The model is of type {kind!r}, which the decoder does not know.")
@@ -59,6 +58,7 @@ def read_architecture(folder: Path, vocab: int) -> Architecture:
         side_inputs=_side_inputs(config),
         blanks=_blanks(whole, config),
         has_tower=has_tower,
+        scheme=scheme,
         unread=unread,
         **_scales(config, family, next(spec.heads.width for spec in specs if spec.heads)),
         **(_recurrence(config, family) if any(spec.heads is None for spec in specs) else {}),

@@ -11,6 +11,7 @@ from treadle.model.layers.parts import Adapters, Batch, Named, Norm, Projection,
 from treadle.model.layers.routers import ScaledRouter, SigmoidRouter, SoftmaxRouter
 from treadle.ops import LowRank, Ops, Prelude
 from treadle.ops.gating import SILU
+from treadle.ops.quantized import QuantizedMatrix
 
 
 class ExpertStack(Weighted):
@@ -49,7 +50,12 @@ class ExpertStack(Weighted):
 
     def forward(self, x: Tensor, ends_E: Tensor, tokens: Tensor, adapters: Adapters) -> Tensor:
         """`tokens` says which of the batch's tokens each row of `x` belongs to."""
-        y = self.ops.grouped_linear(x, self.matrix, ends_E)
+        stack = self.matrix
+        y = (
+            stack.grouped_linear(x, ends_E)
+            if isinstance(stack, QuantizedMatrix)
+            else self.ops.grouped_linear(x, stack, ends_E)
+        )
         for rows, adapter in adapters:
             if lora := adapter.get(self.name):
                 a, b = (self.ops.matrix(factor.to(x.dtype).contiguous()) for factor in self.factors(lora))

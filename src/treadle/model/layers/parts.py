@@ -75,6 +75,10 @@ class Weighted(nn.Module):
     def matrix(self) -> Matrix:
         return self._frozen or self.ops.matrix(self.weight)
 
+    def hold(self, matrix: Matrix) -> None:
+        """From now on `weight` has only a shape."""
+        self._frozen = matrix
+
     def freeze(self) -> None:
         """Promises that the weights will never change, unless they are being trained."""
         if self._frozen is None and not self.weight.requires_grad:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops.codes import Codes
 from treadle.ops.cpu import CpuOps
 from treadle.ops.cpu.compiler import Build
 from treadle.ops.cpu.matrices import PackedMatrix
@@ -22,6 +23,8 @@ from treadle.ops.reference import Updates
 
 LANES, PANEL = 8, 16
 JOB_ROWS = 8
+FEW_CODED_ROWS = 48
+"""For more rows than this, it pays to widen quantised weights for BLAS."""
 ARGUMENTS = {  # p: pointer, i: integer, f: float
     "rms_norm": "pppiif",
     "rope": "ppppiiiif",
@@ -35,7 +38,8 @@ ARGUMENTS = {  # p: pointer, i: integer, f: float
     "delta_backward": "pppppppppppppppiiiii",
     "waves": "pppi",
     "product": "pppiiiii",
-    "exact_product": "pppiii",
+    "exact_product": "ppppiii",
+    "widen": "ppii",
 }
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 
@@ -80,6 +84,18 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         if jobs:
             x, listed = x.contiguous(), (ctypes.c_int64 * len(jobs))(*jobs)
             self._c.add_low_rank(address(y), address(x), listed, len(jobs) // 3, y.shape[1], x.shape[1])
+
+    def coded_product(self, x: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
+        if ends_E is not None or (len(x) > FEW_CODED_ROWS and not self.exact):
+            return super().coded_product(x, codes, ends_E)
+        x, y = x.contiguous(), x.new_empty(len(x), len(codes))
+        self._c.exact_product(address(y), address(x), None, _coded(codes), *y.shape, x.shape[1])
+        return y
+
+    def widen(self, codes: Codes, dtype: torch.dtype) -> Tensor:
+        y = torch.empty(len(codes), codes.inputs, dtype=dtype)
+        self._c.widen(address(y), _coded(codes), *y.shape)
+        return y
 
     def rms_norm_forward(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, y, width = x.contiguous(), x.new_empty(x.shape), x.shape[-1]
@@ -169,6 +185,13 @@ def address(tensor: Tensor | None) -> int:
     if tensor.dtype is not torch.float32:  # A kernel would read and write past the end of anything narrower.
         raise TypeError(f"The compiled kernels take float32, not {tensor.dtype}")
     return tensor.data_ptr()
+
+
+def _coded(codes: Codes) -> Any:
+    pointers = (
+        0 if each is None else each.data_ptr() for each in (codes.codes, codes.zeros, codes.scales, codes.table)
+    )
+    return (ctypes.c_int64 * 8)(*pointers, codes.bits, codes.group, codes.scales.itemsize == 2, codes.counts)
 
 
 def _delta_sizes(inputs: DeltaInputs, runs: Runs) -> tuple[int, ...]:

@@ -37,7 +37,7 @@ class ExactCpuOps(CompiledOps):
         if padding := -x.shape[1] % LANES:
             x, weight = F.pad(x, (0, padding)), F.pad(weight, (0, padding))
         x, weight, y = x.contiguous(), weight.contiguous(), x.new_empty(len(x), len(weight))
-        self._c.exact_product(address(y), address(x), address(weight), *y.shape, x.shape[1])
+        self._c.exact_product(address(y), address(x), address(weight), None, *y.shape, x.shape[1])
         return y
 
     def linear(
@@ -46,8 +46,9 @@ class ExactCpuOps(CompiledOps):
         x, weight = before(x) if before else x, matrix.weight
         if torch.is_grad_enabled():
             factors = [factor for _, lora in updates for factor in (lora.a, *lora.b)]
-            return _Linear.apply(self, updates, x, weight, bias, *factors)
-        y = self.product(x, weight) if bias is None else self.product(x, weight).add_(bias)
+            return _Linear.apply(self, (matrix, updates), x, weight, bias, *factors)
+        y = self.product(x, weight) if matrix.is_dense else matrix.product(x, None)
+        y = y if bias is None else y.add_(bias)
         for rows, lora in updates:
             ready = lora if lora in self._tables else self.for_sampling(replace(lora))  # A learner's, which changes.
             if ready in self._tables:
@@ -96,15 +97,15 @@ def _checked(q_THK: Tensor) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ops: ExactCpuOps, updates: Updates, x: Tensor, weight: Tensor, *bias_and_factors: Any) -> Any:
-        ctx.save_for_backward(x, weight)
-        ctx.updates = updates
-        return ops.linear(x, Matrix(weight), bias_and_factors[0], updates)
+    def forward(ctx: Any, ops: ExactCpuOps, layer: Any, x: Tensor, weight: Tensor, *bias_and_factors: Any) -> Any:
+        ctx.save_for_backward(x)
+        ctx.matrix, ctx.updates = layer
+        return ops.linear(x, ctx.matrix, bias_and_factors[0], ctx.updates)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad[2:5]
-        dx, d_factors = dy @ weight if needs_x else None, []
+        (x,), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad[2:5]
+        dx, d_factors = ctx.matrix.input_gradient(dy) if needs_x else None, []
         for rows, lora in ctx.updates:
             dy_parts = [dy[rows, columns] for columns in lora.columns]
             low = (x[rows] @ lora.a.T).mul_(lora.scale).split(lora.rank, -1)

@@ -235,20 +235,66 @@ INLINE void dot_tile(float *y, i64 y_stride, const float *x, const float *const 
     }
 }
 
+// Quantised weights, as `Codes` has them. Scales are bfloat16 if they are `narrow`, and a group is a multiple of LANES.
+typedef struct {
+    const uint8_t *codes, *zeros;
+    const void *scales;
+    const float *table;
+    i64 bits, group, narrow, counts;
+} Coded;
+
+INLINE void widen_row(float *restrict out, const Coded *w, i64 row, i64 depth) {
+    const uint8_t *restrict codes = w->codes + row * (depth * w->bits / 8);
+    for (i64 at = 0, index = row * (depth / w->group), size = w->group; at < depth; at += size, index++) {
+        uint32_t bits = w->narrow ? (uint32_t)((const uint16_t *)w->scales)[index] << 16 : ((const uint32_t *)w->scales)[index];
+        float scale, zero = w->zeros ? w->zeros[index] : 0;
+        memcpy(&scale, &bits, 4);
+        if (w->bits == 4) {
+            vec low = (AT(w->table) - zero) * scale, high = (AT(w->table + LANES) - zero) * scale;
+            for (i64 i = at; i < at + size; i += LANES) {
+                int32_t word;
+                memcpy(&word, codes + i / 2, 4);
+                lanes picks = (word + (lanes){0}) >> (lanes){0, 4, 8, 12, 16, 20, 24, 28} & 15;
+#ifdef __clang__
+                for (int j = 0; j < LANES; j++) out[i + j] = picks[j] < LANES ? low[picks[j] & 7] : high[picks[j] & 7];
+#else
+                AT(out + i) = __builtin_shuffle(low, high, picks);
+#endif
+            }
+        } else if (w->counts) {
+#pragma omp simd
+            for (i64 i = at; i < at + size; i++) out[i] = (codes[i] - zero) * scale;
+        } else
+            for (i64 i = at; i < at + size; i++) out[i] = (w->table[codes[i]] - zero) * scale;
+    }
+}
+
+void widen(float *y, const Coded *coded, i64 rows, i64 depth) {
+#pragma omp parallel for if (rows * depth > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) widen_row(y + row * depth, coded, row, depth);
+}
+
 // y = x @ weight.T, where depth is a multiple of LANES. An entry is summed in one order, whatever surrounds it.
-void exact_product(float *y, const float *x, const float *weight, i64 rows, i64 columns, i64 depth) {
+// With `coded` in place of a weight, each four rows are widened just before they are used.
+void exact_product(float *y, const float *x, const float *weight, const Coded *coded, i64 rows, i64 columns, i64 depth) {
     enum { PANEL = 64, X_FLOATS = 49152 };  // A block of x stays in the second-level cache.
-    i64 block = X_FLOATS / depth < 24 ? 24 : X_FLOATS / depth / 3 * 3;
+    i64 block = X_FLOATS / depth < 48 ? 48 : X_FLOATS / depth / 3 * 3;
 #pragma omp parallel for collapse(2) schedule(static) if (rows * columns * depth > 8 * WORTH_THREADS)
     for (i64 first = 0; first < rows; first += block)
         for (i64 panel = 0; panel < columns; panel += PANEL)
             for (i64 column = panel; column < panel + PANEL && column < columns; column += 4) {
                 i64 left = columns - column, end = first + block < rows ? first + block : rows, row = first, turn = 0;
+                float widened[coded ? 4 * depth : 1];
                 const float *w[4];
-                for (int i = 0; i < 4; i++) w[i] = weight + (column + (i < left ? i : 0)) * depth;
+                for (int i = 0; i < 4; i++) {
+                    i64 own = column + (i < left ? i : 0);
+                    if (coded) widen_row(widened + i * depth, coded, own, depth);
+                    w[i] = coded ? widened + i * depth : weight + own * depth;
+                }
                 // Each tile fetches one of the next four rows of the weight.
-#define TILE(height) \
-    dot_tile(y + row * columns + column, columns, x + row * depth, w, depth, left, w[turn++ % 4] + 4 * depth, height)
+#define TILE(height)                                                                     \
+    dot_tile(y + row * columns + column, columns, x + row * depth, w, depth, left, \
+             coded ? widened : w[turn++ % 4] + 4 * depth, height)
                 for (; row + 3 <= end; row += 3) TILE(3);
                 if (end - row == 2) TILE(2);
                 if (end - row == 1) TILE(1);

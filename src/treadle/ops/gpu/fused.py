@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops.codes import Codes
 from treadle.ops.frozen_lora import frozen_lora_linear, trains_one_update
 from treadle.ops.gpu.attention import AttentionPlan, SpanPlans, tree_attention
+from treadle.ops.gpu.coded import FEW_CODED_ROWS, coded_product, widen
 from treadle.ops.gpu.delta import FusedDelta
 from treadle.ops.gpu.elementwise import FusedElementwise, rope_into_cache
 from treadle.ops.gpu.gates import FusedGates
@@ -43,7 +45,7 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
         if trains_one_update(matrix, updates) and not self.exact:
             return frozen_lora_linear(x, matrix, bias, updates[0][1], before)
         x, weight = before(x) if before else x, matrix.weight
-        y = self._product(x, weight, bias)
+        y = self._product(x, weight, bias) if matrix.is_dense else matrix.linear(x, bias)
         for rows, parts in updates:
             lora = _joined(parts, x.dtype)
             (b,), (columns,) = lora.b, lora.columns
@@ -60,6 +62,19 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
 
     def grouped_linear(self, x: Tensor, stack: Matrix, ends_E: Tensor) -> Tensor:
         return self._products(x, stack.weight, ends_E)
+
+    def coded_product(self, x: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
+        if ends_E is None and len(x) > FEW_CODED_ROWS and not self.exact:
+            return super().coded_product(x, codes, None)
+        return coded_product(self._card, x, codes, ends_E, backward=False)
+
+    def coded_input_gradient(self, dy: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
+        if ends_E is None:
+            return super().coded_input_gradient(dy, codes, None)
+        return coded_product(self._card, dy, codes, ends_E, backward=True)
+
+    def widen(self, codes: Codes, dtype: torch.dtype) -> Tensor:
+        return widen(codes, dtype)
 
     def rope_into_cache(
         self, q_THK: Tensor, k_TGK: Tensor, v_TGK: Tensor, rotation: Rotation, cache_2SGK: Tensor, slots_T: Tensor

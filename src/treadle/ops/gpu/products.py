@@ -16,13 +16,10 @@ from treadle.ops.gpu.tiles import FEWEST_ROWS, product_tiles
 from treadle.runtime.cards import Card
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _product(
-    X, Weight, Y, Ends, rows, outputs, inputs, expert_stride, output_stride, input_stride,
-    EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
+@triton.jit
+def run_of_tile(Ends, rows, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr):
     """With no `Ends`, all rows are one run. The grid allows for each run ending in a tile of its own."""
-    first, end = tl.program_id(0) * BLOCK_M, rows
+    first, end, expert = tl.program_id(0) * BLOCK_M, rows, tl.zeros([], tl.int64)
     if Ends is not None:
         e = tl.arange(0, BLOCK_E)
         ends, starts = tl.load(Ends + e, e < EXPERTS, 0), tl.load(Ends + e - 1, (e > 0) & (e < EXPERTS), 0)
@@ -30,7 +27,17 @@ def _product(
         place = tl.program_id(0) - (tl.cumsum(tiles, 0) - tiles)
         mine = (place >= 0) & (place < tiles)
         first, end = tl.sum(tl.where(mine, starts + place * BLOCK_M, 0), 0), tl.sum(tl.where(mine, ends, 0), 0)
-        Weight += tl.sum(tl.where(mine, e, 0), 0).to(tl.int64) * expert_stride
+        expert = tl.sum(tl.where(mine, e, 0), 0).to(tl.int64)
+    return first, end, expert
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product(
+    X, Weight, Y, Ends, rows, outputs, inputs, expert_stride, output_stride, input_stride,
+    EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    first, end, expert = run_of_tile(Ends, rows, EXPERTS, BLOCK_E, BLOCK_M)
+    Weight += expert * expert_stride
     m = (first + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
     n = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[None, :]
     y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)

@@ -1,0 +1,58 @@
+"""How a config says that its weights are quantised. A way that is not read here is refused by name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.errors import TreadleError
+
+BITS = {"int8": 8, "int4": 4}
+_COMPRESSED = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    method: str
+    bits: int
+    group: int
+    """As the config has it, for the memory plan. The tensors' shapes have the last word."""
+    zeros_less_one: bool = False
+    rounds_activations: bool = False
+
+
+def read_scheme(config: dict[str, Any]) -> Scheme | None:
+    if not (options := config.get("quantization_config")):
+        return None
+    method = options.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in options else None)
+    bits, group = options.get("bits"), max(options.get("group_size") or 128, 32)
+    if method == "mxfp4" and config.get("model_type") == "gpt_oss":
+        return Scheme(method, 4, 32)
+    if method == "fp8" and options.get("fmt", "e4m3") == "e4m3":
+        return Scheme(method, 8, 128, rounds_activations=True)
+    if method == "bitsandbytes" and options.get("load_in_4bit"):
+        return Scheme(method, 4, 64)
+    if method == "awq" and bits == 4 and str(options.get("version", "gemm")).lower() == "gemm":
+        return Scheme(method, 4, group)
+    layout = options.get("checkpoint_format") or options.get("format") or "gptq"
+    if method == "gptq" and bits in (4, 8) and layout in ("gptq", "gptq_v2"):
+        return Scheme(method, bits, group, zeros_less_one=layout == "gptq")
+    if method == "compressed-tensors" and (scheme := _compressed(options)):
+        return scheme
+    shown = ", ".join(
+        f"{key} = {options[key]!r}" for key in ("quant_method", "bits", "format", "version") if key in options
+    )
+    raise TreadleError(
+        f"The model is quantized in a way that Treadle does not read ({shown}). "
+        'Use its unquantized checkpoint, with quantize = "int4" or "int8".'
+    )
+
+
+def _compressed(options: dict[str, Any]) -> Scheme | None:
+    groups = list((options.get("config_groups") or {}).values())
+    weights = [group.get("weights") or {} for group in groups]
+    sparse = (options.get("sparsity_config") or {}).get("format", "dense") != "dense"
+    if options.get("format") not in _COMPRESSED or sparse or options.get("transform_config") or not weights:
+        return None
+    if len(bits := {each.get("num_bits") for each in weights}) > 1 or not bits <= {4, 8}:
+        return None
+    rounds = bool(options.get("kv_cache_scheme")) or any(group.get("input_activations") for group in groups)
+    return Scheme("compressed-tensors", bits.pop(), weights[0].get("group_size") or 128, rounds_activations=rounds)
