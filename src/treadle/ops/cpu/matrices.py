@@ -10,6 +10,7 @@ from treadle.ops.matrix import Matrix
 from treadle.ops.reference import group_sizes
 
 FEW_ROWS = range(3, 129)
+MANY_ROWS = 256
 ROW_MULTIPLE = 8
 CHECKED_ROWS = 1024
 
@@ -33,7 +34,7 @@ class PackedMatrix(Matrix):
 
     def __init__(self, weight: Tensor, library: Any) -> None:
         super().__init__(weight)
-        self._c, self._panel = library, library.panel_columns()
+        self._c, self._panel, self._takes_many = library, library.panel_columns(), library.outruns_blas()
         self._outputs, self._inputs = weight.shape[-2:]
         self._padded = self._outputs + -self._outputs % self._panel
         stack = F.pad(weight.bfloat16(), (0, 0, 0, self._padded - self._outputs))
@@ -50,6 +51,8 @@ class PackedMatrix(Matrix):
         return weight.dtype == torch.float32 and all(torch.equal(rows.bfloat16().float(), rows) for rows in chunks)
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if len(x) >= MANY_ROWS and not self._takes_many:
+            return super().product(x, bias)
         y = self.grouped_product(x, [len(x)])
         return y if bias is None else y.add_(bias)
 
@@ -64,8 +67,11 @@ class PackedMatrix(Matrix):
     def grouped_input_gradient(self, dy: Tensor, counts: list[int]) -> Tensor:
         """The float32 weights already lie as this product reads them."""
         stack = self.weight.view(-1, self._outputs, self._inputs)
-        if self._inputs % self._panel:
-            return torch.cat([rows @ matrix for rows, matrix in zip(dy.split(counts), stack, strict=True)])
+        if self._inputs % self._panel or not self._takes_many:
+            dx = dy.new_empty(len(dy), self._inputs)
+            for rows, matrix, out in zip(dy.split(counts), stack, dx.split(counts), strict=True):
+                torch.mm(rows, matrix, out=out)
+            return dx
         return self._multiply(dy, [matrix.data_ptr() for matrix in stack], False, counts, self._inputs)
 
     def _multiply(self, x: Tensor, weights: list[int], halves: bool, counts: list[int], columns: int) -> Tensor:

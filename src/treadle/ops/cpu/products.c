@@ -9,14 +9,24 @@
 #define HEIGHT 6
 #endif
 #define PANEL (2 * WIDE)
-#define DEPTH 192  // A block of a panel stays in the first-level cache, and ROWS of x in the second.
-#define ROWS (32 * HEIGHT)
+#define DEPTH 384  // A tile of x stays in the first-level cache, and a band of widened panels in the second.
+#define BAND 4
+#define ROWS 512
 
 typedef float wide __attribute__((vector_size(4 * WIDE), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * WIDE), aligned(4), may_alias));
 enum { HELD, HALVES, WHOLE };
 
 i64 panel_columns(void) { return PANEL; }
+
+// torch's BLAS is as quick as this for many rows, but it takes its AVX-512 path only on Intel's processors.
+i64 outruns_blas(void) {
+#ifdef __AVX512F__
+    return !__builtin_cpu_is("intel");
+#else
+    return 0;
+#endif
+}
 
 typedef struct {
     float *y, *held;
@@ -33,7 +43,7 @@ INLINE void multiply(const Tile t, const int from, const int height) {
         sums[row][0] = sums[row][1] = (wide){0};
         __builtin_prefetch(t.y + row * t.y_stride, 1), __builtin_prefetch(t.y + row * t.y_stride + WIDE, 1);
     }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (i64 k = 0; k < t.depth; k++) {
         wide *held = (wide *)(t.held + k * PANEL), left, right;
         const words *stored = (const words *)(t.weights + k * t.weight_stride);
@@ -65,7 +75,7 @@ INLINE void multiply_rows(const Tile t, const int from, i64 height) {
         multiply(t, from, rows); \
         break
         CASE(1); CASE(2); CASE(3); CASE(4); CASE(5);
-#if HEIGHT == 8
+#if HEIGHT > 6
         CASE(6); CASE(7);
 #endif
     default:
@@ -80,32 +90,34 @@ void product(float *y, const float *x, const uint32_t *weights, i64 halves, i64 
     i64 panels = columns / PANEL, blocks = (rows + ROWS - 1) / ROWS, shares = blocks % threads ? threads : 1;
     i64 tall = ((rows + blocks - 1) / blocks + HEIGHT - 1) / HEIGHT * HEIGHT;
     i64 stride = halves ? WIDE : columns, panel_stride = halves ? depth * WIDE : PANEL;
+    // Few rows wait for memory, so they read the weights in their order.
+    i64 few = rows <= 8 * HEIGHT, band = few ? 1 : BAND;
+    i64 slices = (depth + DEPTH - 1) / DEPTH, slice = (depth + slices - 1) / slices;
 #pragma omp parallel for collapse(2) schedule(dynamic) if (columns * depth > WORTH_THREADS)
     for (i64 block = 0; block < blocks; block++)
         for (i64 share = 0; share < shares; share++) {
-            float held[DEPTH * PANEL] __attribute__((aligned(64)));
+            float held[BAND * DEPTH * PANEL] __attribute__((aligned(64)));
             i64 top = block * tall, bottom = top + tall < rows ? top + tall : rows;
-            i64 first = panels * share / shares, count = panels * (share + 1) / shares - first;
-            i64 slices = (depth + DEPTH - 1) / DEPTH, streams = halves && rows <= 8 * HEIGHT;
-            // Few rows wait for memory, so they read the weights in their order. Many keep a slice of x in the cache.
-#define PLACE(turn, panel, k) \
-    i64 panel = first + (streams ? (turn) / slices : (turn) % count), k = DEPTH * (streams ? (turn) % slices : (turn) / count)
-            for (i64 turn = 0; turn < count * slices; turn++) {
-                PLACE(turn, panel, k);
-                PLACE(turn + 1, next_panel, next_k);
-                const uint32_t *next = weights + next_panel * panel_stride + next_k * stride;
-                Tile t = {0, held, 0, weights + panel * panel_stride + k * stride, 0, columns, depth, stride,
-                          depth - k < DEPTH ? depth - k : DEPTH, k > 0};
-                for (i64 row = top; row < bottom; row += HEIGHT) {
-                    t.y = y + row * columns + panel * PANEL, t.x = x + row * depth + k;
-                    t.ahead = row == top ? next : row == top + HEIGHT && !halves ? next + WIDE : 0;
-                    if (row > top)
-                        multiply_rows(t, HELD, bottom - row);
-                    else if (halves)
-                        multiply_rows(t, HALVES, bottom - row);
-                    else
-                        multiply_rows(t, WHOLE, bottom - row);
+            i64 first = panels * share / shares, last = panels * (share + 1) / shares;
+            for (i64 start = first; start < last; start += band)
+                for (i64 k = 0; k < depth; k += slice) {
+                    i64 stop = start + band < last ? start + band : last, size = depth - k < slice ? depth - k : slice;
+                    i64 next = k + slice < depth ? slice * stride : band * panel_stride - k * stride;
+                    for (i64 row = top; row < bottom; row += HEIGHT)
+                        for (i64 panel = start; panel < stop; panel++) {
+                            const uint32_t *own = weights + panel * panel_stride + k * stride, *ahead = own + next;
+                            // Float32 takes two cache lines for each step, so two tiles share the fetching.
+                            i64 turn = (row - top) / HEIGHT, fetches = halves ? turn == 0 : turn == 1 || turn == 2;
+                            Tile t = {y + row * columns + panel * PANEL, held + (panel - start) * size * PANEL,
+                                      x + row * depth + k, own, fetches ? ahead + (turn == 1) * WIDE : 0,
+                                      columns, depth, stride, size, k > 0};
+                            if (row > top)
+                                multiply_rows(t, HELD, bottom - row);
+                            else if (halves)
+                                multiply_rows(t, HALVES, bottom - row);
+                            else
+                                multiply_rows(t, WHOLE, bottom - row);
+                        }
                 }
-            }
         }
 }
