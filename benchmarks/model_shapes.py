@@ -50,6 +50,13 @@ SHAPES = {
         "num_attention_heads": 16,
         "num_key_value_heads": 4,
     },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "vocab_size": 201088,
+        "num_hidden_layers": 24,
+        "num_local_experts": 32,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
     "toy-delta": {"model_type": "qwen3_5_text", **TOY, **TOY_DELTA},
     "toy": {"model_type": "qwen2", **TOY},
     "toy-experts": {

@@ -70,14 +70,14 @@ def template(kind):
     )
 
 
-def make(folder, kind):
+def make(folder, kind, **changes):
     text, vision = copy.deepcopy(SHAPES[kind])
     ids = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": BEGIN}
     if kind == "gemma3":
         ids = {"image_token_index": IMAGE, "mm_tokens_per_image": 9}
     elif kind == "gemma4":
         ids = {"image_token_id": IMAGE, "video_token_id": VIDEO, "audio_token_id": AUDIO}
-    config = transformers.AutoConfig.for_model(kind, text_config=TEXT | text, vision_config=vision, **ids)
+    config = transformers.AutoConfig.for_model(kind, text_config=TEXT | text | changes, vision_config=vision, **ids)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():

@@ -52,6 +52,7 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     [
         ("glm-4.5", "model.layers.2.eh_proj.weight", True),
         ("qwen3-next", "mtp.fc.weight", True),
+        ("qwen3.5", "model.visual.pos_embed.weight", True),
         ("gemma 4", "model.layers.3.self_attn.k_proj.weight", False),
     ],
 )

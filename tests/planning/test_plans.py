@@ -212,3 +212,14 @@ def test_a_stored_config_with_the_first_releases_defaults_still_opens(run_config
 def test_recompute_is_still_a_bare_flag(command, run_config, tmp_path):
     said = command("train", runs.write_toml(tmp_path / "run.toml", run_config), "--learner.recompute", "--dry-run")[1]
     assert "all are recomputed" in said
+
+
+@pytest.mark.parametrize(("shape", "card", "row"), [("qwen3-8b", "RTX4090", 32768), ("gpt-oss-20b", "T4", 2048)])
+def test_a_quantized_base_fits_where_the_whole_one_does_not(shape, card, row, tmp_path):
+    model_shapes.write_shape(tmp_path, shape)
+    data = {"train": model_shapes.write_prompts(tmp_path, 384, 4)}
+    config = load_config({"model": str(tmp_path), "reward": "exact", "data": data}, {"rollout.max_tokens": row - 384})
+    with load_inputs(config) as inputs:
+        job, place = Job.of(config, inputs), Place.on(find_card(card))
+        plans = [make_plan(each, place) for each in (job, job.changed({"quantize": "int4"}))]
+    assert [plan.fits for plan in plans] == [False, True], [plan.needed / GIB for plan in plans]

@@ -49,9 +49,11 @@ class Walk:
         numbers: dict[object, int] = {}
         for index, keys in inputs.items():  # The same placeholders for another image are another prefix.
             row = rows[index]
-            starts = [at[0] for at in locate(row.tokens, row.images)] if locate else [0] * len(row.images)
-            for place, (start, image) in enumerate(zip(starts, row.images, strict=True)):
-                keys[start : start + 1] += numbers.setdefault((place, image), len(numbers) + 1) << 32
+            places = locate(row.tokens, row.images) if locate else [np.zeros(1, int)] * len(row.images)
+            for place, (at, image) in enumerate(zip(places, row.images, strict=True)):
+                # With its routes: an image's tokens may see each other, so rows share all of it or none.
+                whole = place, image, keys[at[0] : at[-1] + 1].tobytes()
+                keys[at[0] : at[0] + 1] += numbers.setdefault(whole, len(numbers) + 1) << 32
         order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
         walk = [inputs[index] for index in order]
         shared = [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -39,6 +39,10 @@ class ModelFiles:
         with safe_open(self._index[name][0], "pt") as file:
             return file.get_tensor(name) if rows == slice(None) else file.get_slice(name)[rows]
 
+    @property
+    def has_quantized_tower(self) -> bool:
+        return any(_TOWER.match(name) and COMPANION.search(name) for name in self.shapes)
+
     def has_own_head(self, names: WeightMap) -> bool:
         """Whether it stores a head that is not its embedding. transformers then unties the two."""
         embedding, head = (self._stored_name(f"{name}.weight", names) for name in (names.embedding, names.head))
@@ -49,19 +53,24 @@ class ModelFiles:
         parts = (slice(at, at + _COMPARED_ROWS) for at in range(0, self.shapes[head][0], _COMPARED_ROWS))
         return not all(torch.equal(*(self.tensor(name, rows).float() for name in (embedding, head))) for rows in parts)
 
-    def tensors(self, arch: Architecture) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, arch: Architecture, places: Container[str]) -> Iterator[tuple[str, Tensor]]:
         """Those of the language model, for the views that `laid_out` gives. Quantised ones are widened."""
-        for name, value in self.as_stored(arch):
+        for name, value in self.as_stored(arch, places):
             tensor = value.widened(torch.float32) if isinstance(value, Codes) else value
-            if isinstance(value, Codes) and name.endswith("_proj") and arch.names.experts:
-                tensor = tensor.unflatten(0, (arch.experts, -1))
-                tensor = tensor.mT if arch.names.experts.transposed else tensor
+            if isinstance(value, Codes) and name.endswith("_proj"):  # Only gpt-oss's stacks are quantised.
+                tensor = tensor.unflatten(0, (arch.experts, -1)).mT
             yield name, tensor
 
-    def as_stored(self, arch: Architecture) -> Iterator[tuple[str, Tensor | Codes]]:
+    def as_stored(self, arch: Architecture, places: Container[str]) -> Iterator[tuple[str, Tensor | Codes]]:
         names, embedding = arch.names, f"{arch.names.embedding}.weight"
-        report_unused(self.model, (name for name in self.shapes if _is_other_head(name, arch)))
-        for stored in self.shapes:
+        unused = {stored for stored in self.shapes if _is_other_head(stored, arch)}
+        if names.as_loaded and not arch.scheme:  # As transformers does, which ran these families for stored runs.
+            used = (stored for stored in self.shapes if _is_used(stored, arch))
+            unused |= {
+                each for each in used if (own := _own_name(each, names)) not in places and own != f"{names.head}.weight"
+            }
+        report_unused(self.model, unused)
+        for stored in (each for each in self.shapes if each not in unused):
             name = _own_name(stored, names)
             if not _is_used(stored, arch) or (arch.scheme and COMPANION.search(stored)):
                 continue

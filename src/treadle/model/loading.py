@@ -70,8 +70,8 @@ def load_model(
         if decoder.arch.scheme or quantize:
             load_quantized(decoder, files, place, decoder.arch.bits)
         else:
-            views = files.laid_out(decoder.materialize(place).checkpoint_views(), decoder.arch)
-            fill(views | decoder.constants(), files.tensors(decoder.arch), chat.model)
+            views = files.laid_out(decoder.materialize(place).checkpoint_views(), decoder.arch) | decoder.constants()
+            fill(views, files.tensors(decoder.arch, views), chat.model)
     return Model(chat, decoder)
 
 

@@ -105,3 +105,28 @@ def test_gemma_3s_sparse_config_has_its_classs_defaults(tmp_path):
     del config["text_config"]["max_position_embeddings"]
     path.write_text(json.dumps(config))
     assert treadle.Chat(str(tmp_path)).context == 131072
+
+
+def test_rows_whose_routes_part_inside_an_image_score_together_as_they_do_alone(tmp_path):
+    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+    model = treadle.load_model(towers.make(tmp_path, "gemma4", **experts), device="cpu")
+    ((first, _), *_), learner = play(treadle.NativeSampler(model), WIDE), treadle.LocalLearner(model)
+    routes = first.routes.copy()
+    routes[30:40] = (routes[30:40] + 1) % 4
+    rows = [first, replace(first, routes=routes)]
+    alone = [learner.forward([row]).logprobs[0] for row in rows]
+    np.testing.assert_allclose(learner.forward(rows).logprobs, alone, atol=1e-4)
+
+
+def test_a_tower_needs_no_library_for_the_quantized_model_around_it(tmp_path):
+    folder, scores = towers.make(tmp_path, "qwen3_vl"), []
+    for options in ({}, {"quantization_config": {"quant_method": "awq", "bits": 4}}):
+        path = tmp_path / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | options))
+        model = treadle.load_model(folder, device="cpu")
+        scores += (
+            treadle.LocalLearner(model)
+            .forward([tiny.row(model.chat.encode(asking(WIDE)), [7], images=(WIDE,))])
+            .logprobs
+        )
+    np.testing.assert_allclose(*scores, atol=1e-5)

@@ -73,7 +73,8 @@ def load_sharded(
     dims.apply(decoder)
     decoder.materialize(device)
     files, constants = ModelFiles(chat.model), decoder.constants()
-    tensors = dict(files.tensors(decoder.arch))
+    layout = Layout(lambda of: files.laid_out(decoder.checkpoint_views(of), decoder.arch))
+    tensors = dict(files.tensors(decoder.arch, layout.views | constants))
     fill(constants, [(name, tensors.pop(name)) for name in constants if name in tensors], chat.model)
-    Layout(lambda of: files.laid_out(decoder.checkpoint_views(of), decoder.arch)).scatter(tensors, local, chat.model)
+    layout.scatter(tensors, local, chat.model)
     return decoder

@@ -11,7 +11,7 @@ _NO_ARITHMETIC = re.compile(
     r"|pretraining_tp|max_window_layers|checkpointing|max_length|^init|_loss|^do_sample|^temperature|^top_[kp]$"
     # Published configs repeat, in other words, what the options that are read say.
     r"|^(mtp|block|conv|mamba)_|^(ep_size|experts_per_token|num_heads|full_attention_interval|sliding_window_pattern)$"
-    r"|^(global_head_dim|num_global_key_value_heads|interpolate_factor|aux_loss_alpha|seq_aux|tie_embedding)$"
+    r"|^(global_head_dim|num_global_key_value_heads|interpolate_factor|aux_loss_alpha|seq_aux|tie_\w+)$"
     r"|^intermediate_size$"
 )
 _AS_COMPUTED = {

@@ -8,6 +8,7 @@ import torch
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
+from treadle.model.checkpoint import ModelFiles
 from treadle.model.families.options import load_config
 from treadle.runtime.hub import model_folder
 
@@ -26,13 +27,18 @@ def without_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def from_pretrained(loader: Any, chat: Chat, dtype: torch.dtype) -> tuple[Any, list[str]]:
+def from_pretrained(loader: Any, chat: Chat, dtype: torch.dtype, **options: Any) -> tuple[Any, list[str]]:
     """The model, and the names of the tensors that it has no place for."""
     folder = model_folder(chat.model, weights=True, code=chat.remote_code)
     try:
         with without_progress_bars():
             model, report = loader.from_pretrained(
-                folder, dtype=dtype, use_safetensors=True, trust_remote_code=chat.remote_code, output_loading_info=True
+                folder,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=chat.remote_code,
+                output_loading_info=True,
+                **options,
             )
     except MemoryError:
         raise
@@ -42,6 +48,15 @@ def from_pretrained(loader: Any, chat: Chat, dtype: torch.dtype) -> tuple[Any, l
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers.
         raise TreadleError(f"{chat.model} lacks {len(missing)} of the model's tensors, such as {min(missing)}.")
     return model, report["unexpected_keys"]
+
+
+def load_tower(chat: Chat, dtype: torch.dtype) -> Any:
+    config = load_config(model_folder(chat.model))
+    if ModelFiles(chat.model).has_quantized_tower:
+        raise TreadleError(f"The vision tower of {chat.model} is quantized, so the model can read only text here.")
+    for part in (config, config.get_text_config()):  # transformers would ask for the library that wrote the rest.
+        vars(part).pop("quantization_config", None)
+    return from_pretrained(tower_class(chat), chat, dtype, config=config)[0]
 
 
 def tower_class(chat: Chat) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
-from treadle.model.hf.pretrained import from_pretrained, tower_class
+from treadle.model.hf.pretrained import load_tower
 
 CACHE_BYTES = {"cpu": 2**29, "mps": 2**29, "cuda": 2**31}
 
@@ -98,8 +98,7 @@ class LoneTower(Tower):
     @cached_property
     def _model(self) -> Any:
         with torch.inference_mode(False):
-            model, _ = from_pretrained(tower_class(self.chat), self.chat, self._dtype)
-            return model.to(self._device).eval().requires_grad_(False)
+            return load_tower(self.chat, self._dtype).to(self._device).eval().requires_grad_(False)
 
 
 def _as_rows(pieces: Any) -> Tensor:

@@ -15,7 +15,7 @@ Read = Callable[[str], Tensor]
 
 COMPANION = re.compile(
     r"\.(qzeros|scales|g_idx|weight_(scale|scale_inv|shape|zero_point|g_idx)|(input|activation|k|v)_scale|input_zero_point"
-    r"|weight\.(nested_)?(absmax|quant_map)|weight\.quant_state\.\w+)$|_proj_scales$"
+    r"|weight\.(nested_)?(absmax|quant_map)|weight\.quant_state\.\w+)$|_proj_scale(s|_inv)?$"
 )
 """The names of tensors that belong to a quantised weight."""
 _CODES = re.compile(r"\.(qweight|weight_packed)$")
@@ -45,6 +45,10 @@ def read_codes(stored: str, read: Read, names: Container[str], scheme: Scheme) -
         codes = _by_columns(*(read(f"{layer}.{part}") for part in ("qweight", "scales", "qzeros")), scheme)
     elif kind == "weight_packed":
         codes = _compressed(layer, read, names, scheme.bits)
+    elif scale and stored.endswith("_proj"):
+        raise TreadleError(
+            f"{stored} is a stack of experts in 8 bits, which is not read. Use the unquantized checkpoint."
+        )
     elif scale:
         codes = _bytes(read(stored), read(scale), read(zeros) if (zeros := f"{stored}_zero_point") in names else None)
     elif state:
@@ -91,7 +95,6 @@ def _compressed(layer: str, read: Read, names: Container[str], bits: int) -> Cod
 
 def _bytes(weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Codes:
     """Floats or signed integers of eight bits."""
-    weight = weight.flatten(0, -2)
     scales = _by_row(scales, *weight.shape)
     if weight.is_floating_point():
         return Codes.of(weight.view(torch.uint8), scales, None, torch.arange(256).byte().view(weight.dtype).float())

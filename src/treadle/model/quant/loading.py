@@ -41,7 +41,7 @@ def load_quantized(decoder: Decoder, files: ModelFiles, device: torch.device, bi
             _install(decoder, whole, [part for _, part in sorted(waiting.pop(whole).items())], name)
         return view
 
-    fill(views, ((name, take(name, value)) for name, value in files.as_stored(decoder.arch)), files.model)
+    fill(views, ((name, take(name, value)) for name, value in files.as_stored(decoder.arch, views)), files.model)
 
 
 def _rounded(weight: Tensor, bits: int, name: str) -> Codes:
