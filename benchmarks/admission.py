@@ -28,11 +28,12 @@ def simulate(lengths, limit, cache_tokens, prompt_tokens=512, group=8, scheduler
         pages=cache_tokens // PAGE_TOKENS,
         release=lambda: None,
         routes=None,
+        states=None,
         finish_copies=lambda: None,
         copy_slots=lambda *_: None,
     )
     chat = SimpleNamespace(locate_images=lambda *_: [], stop_ids=(STOP,), context=2**20)
-    scheduler = scheduler or Scheduler(PrefixCache(store), 256, 8192)
+    scheduler = scheduler or Scheduler(PrefixCache(store, SimpleNamespace(short_until=None, kinds=())), 256, 8192)
     scheduler.cache.clear()
     scheduler.preemptions, ends = 0, {}
     for index, length in enumerate(lengths):

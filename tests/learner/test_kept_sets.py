@@ -37,7 +37,8 @@ def test_a_policy_that_has_moved_is_scored_over_the_samplers_sets(tiny_model, ti
     rows[0] = replace(rows[0], mask=rows[0].mask & (np.arange(len(rows[0].mask)) % 3 > 0))
     learner = tiny.disturb(treadle.LocalLearner(treadle.load_model(tiny_folder, backend=backend), LoraConfig(rank=0)))
     reference = tiny.oracle(tiny_folder)
-    reference.get_input_embeddings().padding_idx = None  # Or that token would get no gradient.
+    if backend == "auto":  # transformers gives the padding token no gradient.
+        reference.get_input_embeddings().padding_idx = None
     reference.load_state_dict(learner.publish().tensors)
     result = learner.forward_backward(rows, lambda scores: ((scores.logprobs + scores.entropy).sum(), {}))
     for row, logprobs in zip(rows, result.logprobs, strict=True):

@@ -14,8 +14,8 @@ from treadle.model.families.reading import read_architecture
 from treadle.model.hf.loading import load_wrapped
 from treadle.model.hf.tower import LoneTower
 from treadle.model.protocol import LanguageModel
-from treadle.model.quant.loading import load_quantized
 from treadle.model.quant.schemes import BITS
+from treadle.model.quantized_loading import load_quantized
 from treadle.model.weights import fill
 from treadle.ops import Ops, choose_ops
 from treadle.runtime.device import card_of, choose_device, choose_dtype, explain_out_of_memory, on_device_thread

@@ -122,7 +122,7 @@ def _for_card(
         fits = sizes.widest_head * dtype.itemsize <= 512  # Wider, even the smallest tiles overflow shared memory.
         candidates["tree_attention"] = [*fallbacks["tree_attention"], *[fused] * fits]
     elif sizes.widest_head * dtype.itemsize > max(1024, card.shared_memory // 65):  # The smallest tiles are too large.
-        candidates["tree_attention"] = fallbacks["tree_attention"]
+        candidates["tree_attention"] = [*fallbacks["tree_attention"]]
     if sizes.delta and dtype.itemsize == 2 and not card.before_ampere:
         candidates["delta"][:0] = _fla(card)
     if sizes.experts and card.arch == "sm_90" and dtype == torch.bfloat16:

@@ -1,1 +1,1 @@
-"""Quantised bases: those that are published so, and those that are rounded as they load."""
+"""The quantised formats that models are published in."""

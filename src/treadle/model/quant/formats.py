@@ -42,7 +42,7 @@ def read_codes(stored: str, read: Read, names: Container[str], scheme: Scheme) -
     if stored.endswith("_proj_blocks"):
         codes = _mxfp4(read(stored), read(stored.removesuffix("blocks") + "scales"))
     elif kind == "qweight":
-        codes = _by_columns(*(read(f"{layer}.{part}") for part in ("qweight", "scales", "qzeros")), scheme)
+        codes = _by_columns(read(stored), read(f"{layer}.scales"), read(f"{layer}.qzeros"), scheme)
     elif kind == "weight_packed":
         codes = _compressed(layer, read, names, scheme.bits)
     elif scale and stored.endswith("_proj"):

@@ -52,7 +52,7 @@ def _compressed(options: dict[str, Any]) -> Scheme | None:
     sparse = (options.get("sparsity_config") or {}).get("format", "dense") != "dense"
     if options.get("format") not in _COMPRESSED or sparse or options.get("transform_config") or not weights:
         return None
-    if len(bits := {each.get("num_bits") for each in weights}) > 1 or not bits <= {4, 8}:
+    if len(bits := {each.get("num_bits", 0) for each in weights}) > 1 or not bits <= {4, 8}:
         return None
     rounds = bool(options.get("kv_cache_scheme")) or any(group.get("input_activations") for group in groups)
     return Scheme("compressed-tensors", bits.pop(), weights[0].get("group_size") or 128, rounds_activations=rounds)

@@ -36,7 +36,7 @@ def load_quantized(decoder: Decoder, files: ModelFiles, device: torch.device, bi
             value = (value if view.stride(-1) == 1 else value.mT).reshape(-1, inputs).to(device)
             value = _rounded(value, bits, name) if bits else value.to(decoder.dtype)
         parts = waiting[whole]
-        parts[view.storage_offset()] = value.to(device)
+        parts[int(view.storage_offset())] = value.to(device)
         if sum(map(len, parts.values())) * inputs == whole.numel():
             _install(decoder, whole, [part for _, part in sorted(waiting.pop(whole).items())], name)
         return view
