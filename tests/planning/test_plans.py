@@ -159,7 +159,7 @@ def test_a_bad_gpu_flag_is_explained(command, run_config, tmp_path, flags, messa
 
 def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_looked_for(large, monkeypatch):
     room_for(monkeypatch, 16 * GIB)
-    with pytest.raises(TreadleError, match=r"(?s)does not fit on cpu.*30.51 GiB  weights.*a smaller model"):
+    with pytest.raises(TreadleError, match=r"(?s)does not fit on cpu.*30.51 GiB  weights.*--quantize int4"):
         treadle.train(large)
 
 
