@@ -10,7 +10,7 @@ import tiny
 import torch
 
 from treadle.learner.packing import pack_rows
-from treadle.ops import DeltaInputs, LowRank, Matrix, Ops, Runs, Sizes, Span, trial
+from treadle.ops import DeltaInputs, LowRank, Matrix, Ops, Sizes, Span, TokenRuns, trial
 from treadle.ops.cpu import CpuOps
 from treadle.ops.cpu.compiled import CompiledOps
 from treadle.ops.cpu.compiler import BuildError, build_kernels
@@ -163,7 +163,9 @@ def test_gates_recurrences_and_sinks(fast, operator, monkeypatch):
 def test_the_delta_rule_over_runs_of_several_chunks(fast, rate):
     def call(ops, states, q, k, v, decay, beta):
         inputs = DeltaInputs(q, k, v, -rate * decay.abs(), beta.sigmoid())
-        return torch.cat([each.flatten() for each in ops.gated_delta(inputs, Runs.of([130, 1, 64, 5], CPU), states)])
+        return torch.cat(
+            [each.flatten() for each in ops.gated_delta(inputs, TokenRuns.of([130, 1, 64, 5], CPU), states)]
+        )
 
     shapes = (4, 2, 16, 8), (200, 1, 16), (200, 1, 16), (200, 2, 8), (200, 2), (200, 2)
     assert_twins(fast, call, *map(torch.randn, shapes), atol=2e-4)

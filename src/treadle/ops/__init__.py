@@ -4,7 +4,7 @@ Tensor names end in their axes: T tokens, S cache slots, D model width, H query 
 K head width, V vocabulary, C channels, W taps of a convolution, N runs of tokens.
 """
 
-from treadle.ops.layouts import Attend, Decoding, DeltaInputs, LowRank, Rotation, Runs, Span, Tree
+from treadle.ops.layouts import Attend, Decoding, DeltaInputs, LowRank, Rotation, Span, TokenRuns, Tree
 from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Ops, Prelude
 from treadle.ops.resolving import choose_ops
@@ -19,9 +19,9 @@ __all__ = [
     "Ops",
     "Prelude",
     "Rotation",
-    "Runs",
     "Sizes",
     "Span",
+    "TokenRuns",
     "Tree",
     "choose_ops",
 ]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from treadle.ops.layouts import DeltaInputs, Runs
+from treadle.ops.layouts import DeltaInputs, TokenRuns
 from treadle.ops.reference import Ops
 from treadle.runtime.device import upload
 
@@ -17,7 +17,7 @@ CHUNK = 64
 class ChunkedDelta(Ops):
     """Within a chunk, the tokens' writes depend on each other through a triangular system."""
 
-    def gated_delta(self, inputs: DeltaInputs, runs: Runs, states_N: Tensor) -> tuple[Tensor, Tensor]:
+    def gated_delta(self, inputs: DeltaInputs, runs: TokenRuns, states_N: Tensor) -> tuple[Tensor, Tensor]:
         lengths, device = np.diff(runs.bounds), states_N.device
         q, k, v, *gates = self.unit_delta_inputs(inputs)
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
@@ -56,18 +56,20 @@ class ScannedDelta(Ops):
     states again. The decay's gradient is the product of the two, which changes by `dv . v - dq . q` at each token.
     """
 
-    def gated_delta(self, inputs: DeltaInputs, runs: Runs, states_N: Tensor) -> tuple[Tensor, Tensor]:
+    def gated_delta(self, inputs: DeltaInputs, runs: TokenRuns, states_N: Tensor) -> tuple[Tensor, Tensor]:
         return _Scan.apply(self, runs, states_N.contiguous(), *self.dense_delta_inputs(inputs))
 
-    def delta_in_cache(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots_N: Tensor) -> Tensor:
+    def delta_in_cache(self, inputs: DeltaInputs, runs: TokenRuns, states: Tensor, slots_N: Tensor) -> Tensor:
         return self.scan(self.dense_delta_inputs(inputs), runs, states, slots_N, None)
 
-    def scan(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots: Tensor, misses: Tensor | None) -> Tensor:
+    def scan(
+        self, inputs: DeltaInputs, runs: TokenRuns, states: Tensor, slots: Tensor, misses: Tensor | None
+    ) -> Tensor:
         """Moves the states on in place. `misses` gets what each value differs by from the state's answer to its key."""
         raise NotImplementedError
 
     def scan_backward(
-        self, inputs: DeltaInputs, runs: Runs, first: Tensor, misses: Tensor, d_out: Tensor, d_states: Tensor
+        self, inputs: DeltaInputs, runs: TokenRuns, first: Tensor, misses: Tensor, d_out: Tensor, d_states: Tensor
     ) -> DeltaInputs:
         """Turns the last states' gradient into the first ones'. Queries and keys get one for each head of values."""
         raise NotImplementedError
@@ -78,7 +80,9 @@ class ScannedDelta(Ops):
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: ScannedDelta, runs: Runs, first: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, kernels: ScannedDelta, runs: TokenRuns, first: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
         inputs, last = DeltaInputs(*tensors), first.clone()
         misses = torch.empty_like(inputs.v) if any(ctx.needs_input_grad) else None
         out = kernels.scan(inputs, runs, last, torch.arange(len(runs), device=last.device), misses)

@@ -17,7 +17,7 @@ class Elementwise(Ops):
 
     def rope(self, x_THK: Tensor, cos_T1K: Tensor, sin_T1K: Tensor) -> Tensor:
         inputs = x_THK, cos_T1K, sin_T1K
-        return Rope.apply(self, *inputs) if torch.is_grad_enabled() else self.rotate(*inputs, 1)
+        return Rotate.apply(self, *inputs) if torch.is_grad_enabled() else self.rotate(*inputs, 1)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         return SwiGlu.apply(self, gate_up) if torch.is_grad_enabled() else self.swiglu_forward(gate_up)
@@ -68,7 +68,7 @@ class RmsNorm(torch.autograd.Function):
         return None, *ctx.passes.rms_norm_backward(dy, *ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[2]), None
 
 
-class Rope(torch.autograd.Function):
+class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Elementwise, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.passes, ctx.rotation = passes, (cos, sin)

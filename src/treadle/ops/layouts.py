@@ -48,14 +48,14 @@ class DeltaInputs(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Runs:
+class TokenRuns:
     """Runs of consecutive tokens, end to end. Each has a recurrent state of its own."""
 
     bounds: np.ndarray
     on_device: Tensor
 
     @classmethod
-    def of(cls, lengths: "np.ndarray | list[int]", device: torch.device) -> "Runs":
+    def of(cls, lengths: "np.ndarray | list[int]", device: torch.device) -> "TokenRuns":
         bounds = np.cumsum([0, *lengths], dtype=np.int64)
         return cls(bounds, upload(bounds, device))
 

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from treadle.ops.layouts import DeltaInputs, Runs, Tree
+from treadle.ops.layouts import DeltaInputs, TokenRuns, Tree
 from treadle.ops.reference import Ops
 from treadle.runtime.device import upload
 
@@ -21,7 +21,7 @@ SHORT_RUNS = 128
 
 @dataclass(frozen=True, eq=False)
 class _Level:
-    runs: Runs
+    runs: TokenRuns
     parents: Tensor
     """For each run, the one in the level before that it follows."""
 
@@ -88,7 +88,9 @@ class TreeRecurrence:
             depths[depth + 1].append((start, stop, parent))
         order = np.concatenate([np.arange(start, stop) for runs in depths for start, stop, _ in runs])
         tables = [np.array(runs).T for runs in depths]
-        levels = [_Level(Runs.of(stop - start, self._device), upload(of, self._device)) for start, stop, of in tables]
+        levels = [
+            _Level(TokenRuns.of(stop - start, self._device), upload(of, self._device)) for start, stop, of in tables
+        ]
         return levels, upload(order, self._device), upload(order.argsort(), self._device)
 
 
@@ -105,7 +107,7 @@ class CachedRecurrence:
         states: Mapping[int, Sequence[Tensor]],
     ) -> None:
         self._ops, self._states = ops, states
-        self._runs, self._slots = Runs.of(lengths, device), upload(slots, device)
+        self._runs, self._slots = TokenRuns.of(lengths, device), upload(slots, device)
         # Rows of the joined inputs: all the sequences' windows, and then all the new tokens.
         before, counts = taps - 1, np.array(lengths)
         owner = np.repeat(np.arange(len(counts)), counts)[:, None]

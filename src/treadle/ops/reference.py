@@ -22,8 +22,8 @@ from treadle.ops.layouts import (
     LowRank,
     Recurrence,
     Rotation,
-    Runs,
     Span,
+    TokenRuns,
     Tree,
 )
 from treadle.ops.matrix import Matrix
@@ -134,7 +134,7 @@ class Ops:
         assert isinstance(y, Tensor)
         return (F.silu(y) if silu else y).to(x_SC.dtype)
 
-    def gated_delta(self, inputs: DeltaInputs, runs: Runs, states_N: Tensor) -> tuple[Tensor, Tensor]:
+    def gated_delta(self, inputs: DeltaInputs, runs: TokenRuns, states_N: Tensor) -> tuple[Tensor, Tensor]:
         """The gated delta rule over each run, from its state [heads, key width, width]. Also gives the last states."""
         q, k, v, log_decay, beta = self.unit_delta_inputs(inputs)
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1)[..., None] for x in (q, k))
@@ -147,7 +147,7 @@ class Ops:
             last.append(state)
         return torch.stack(outputs).to(v.dtype), torch.stack(last)
 
-    def delta_in_cache(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots_N: Tensor) -> Tensor:
+    def delta_in_cache(self, inputs: DeltaInputs, runs: TokenRuns, states: Tensor, slots_N: Tensor) -> Tensor:
         """The same, for states that lie in slots of a cache. They move on where they are."""
         out, last = self.gated_delta(inputs, runs, states.index_select(0, slots_N))
         states.index_copy_(0, slots_N, last)

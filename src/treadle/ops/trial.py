@@ -11,7 +11,17 @@ from torch import Tensor
 from treadle.ops.codes import Codes
 from treadle.ops.drawing import GREEDY, SAMPLE, place_randomness
 from treadle.ops.gating import Gating
-from treadle.ops.layouts import Decoding, DecodingStates, DeltaInputs, LowRank, Recurrence, Rotation, Runs, Span, Tree
+from treadle.ops.layouts import (
+    Decoding,
+    DecodingStates,
+    DeltaInputs,
+    LowRank,
+    Recurrence,
+    Rotation,
+    Span,
+    TokenRuns,
+    Tree,
+)
 from treadle.ops.recurrence import CachedRecurrence
 from treadle.ops.reference import Ops
 from treadle.ops.sdpa import LONG_BRANCH
@@ -245,12 +255,12 @@ def _convolution(sizes: Sizes, device: torch.device) -> Iterator[Case]:
 
 def _delta(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def scan(ops: Ops, states: Tensor, *inputs: Tensor) -> Tensor:
-        out, last = ops.gated_delta(_delta_inputs(*inputs), Runs.of([1, 4], device), states.float() / 8)
+        out, last = ops.gated_delta(_delta_inputs(*inputs), TokenRuns.of([1, 4], device), states.float() / 8)
         return torch.cat([out.flatten(), last.flatten() / 64])
 
     def in_cache(ops: Ops, states: Tensor, *inputs: Tensor) -> Tensor:
         states, slots = states.float() / 8, torch.tensor([1, 0], device=device)
-        out = ops.delta_in_cache(_delta_inputs(*inputs), Runs.of([4, 1], device), states, slots)
+        out = ops.delta_in_cache(_delta_inputs(*inputs), TokenRuns.of([4, 1], device), states, slots)
         return torch.cat([out.flatten(), states.flatten() / 64])
 
     yield from (Case(scan, _delta_shapes(sizes, 5)), Case(in_cache, _delta_shapes(sizes, 5), trains=False))

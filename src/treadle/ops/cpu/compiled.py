@@ -17,7 +17,7 @@ from treadle.ops.cpu.matrices import PackedMatrix
 from treadle.ops.delta import ScannedDelta
 from treadle.ops.gate_kernels import GateKernels
 from treadle.ops.gating import Gating
-from treadle.ops.layouts import Attend, DeltaInputs, LowRank, Runs, Span
+from treadle.ops.layouts import Attend, DeltaInputs, LowRank, Span, TokenRuns
 from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Updates
 
@@ -139,14 +139,16 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         self._c.convolve(*pointers, *y.shape, taps.shape[1], silu)
         return y
 
-    def scan(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots: Tensor, misses: Tensor | None) -> Tensor:
+    def scan(
+        self, inputs: DeltaInputs, runs: TokenRuns, states: Tensor, slots: Tensor, misses: Tensor | None
+    ) -> Tensor:
         y = torch.empty_like(inputs.v)
         pointers = *map(address, (y, misses, states, *inputs)), runs.bounds.ctypes.data, slots.data_ptr()
         self._c.delta(*pointers, *_delta_sizes(inputs, runs))
         return y
 
     def scan_backward(
-        self, inputs: DeltaInputs, runs: Runs, first: Tensor, misses: Tensor, d_out: Tensor, d_states: Tensor
+        self, inputs: DeltaInputs, runs: TokenRuns, first: Tensor, misses: Tensor, d_out: Tensor, d_states: Tensor
     ) -> DeltaInputs:
         by_head, spare = (*inputs.beta.shape, inputs.k.shape[2]), first.clone()
         gradients = DeltaInputs(first.new_empty(by_head), first.new_empty(by_head), *map(torch.empty_like, inputs[2:]))
@@ -194,7 +196,7 @@ def _coded(codes: Codes) -> Any:
     return (ctypes.c_int64 * 8)(*pointers, codes.bits, codes.group, codes.scales.itemsize == 2, codes.counts)
 
 
-def _delta_sizes(inputs: DeltaInputs, runs: Runs) -> tuple[int, ...]:
+def _delta_sizes(inputs: DeltaInputs, runs: TokenRuns) -> tuple[int, ...]:
     _, heads, width = inputs.v.shape
     if width % LANES:
         raise ValueError(f"the values' width of {width} is no multiple of {LANES}")

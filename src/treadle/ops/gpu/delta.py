@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.ops.delta import ScannedDelta
 from treadle.ops.gpu.gates import BLOCK
-from treadle.ops.layouts import DecodingStates, DeltaInputs, Recurrence, Runs
+from treadle.ops.layouts import DecodingStates, DeltaInputs, Recurrence, TokenRuns
 
 FORWARD_COLUMNS, BACKWARD_COLUMNS = 32, 64
 """Each block of columns has its own part of the keys' gradients, so the backward pass takes fewer blocks."""
@@ -114,12 +114,14 @@ def _slide(
 
 
 class FusedDelta(ScannedDelta):
-    def scan(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots: Tensor, misses: Tensor | None) -> Tensor:
+    def scan(
+        self, inputs: DeltaInputs, runs: TokenRuns, states: Tensor, slots: Tensor, misses: Tensor | None
+    ) -> Tensor:
         writes = torch.ones_like(slots, dtype=torch.bool)
         return _launch_scan(inputs, misses, states, runs.on_device, slots, slots.new_zeros(1), writes)
 
     def scan_backward(
-        self, inputs: DeltaInputs, runs: Runs, first: Tensor, misses: Tensor, d_out: Tensor, d_states: Tensor
+        self, inputs: DeltaInputs, runs: TokenRuns, first: Tensor, misses: Tensor, d_out: Tensor, d_states: Tensor
     ) -> DeltaInputs:
         q, k, v, *gates = inputs
         grid, shape = _shape(inputs, len(runs), BACKWARD_COLUMNS)

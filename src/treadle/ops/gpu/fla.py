@@ -5,7 +5,7 @@ from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from torch import Tensor
 
 from treadle.ops.gpu.fused import FusedOps
-from treadle.ops.layouts import DeltaInputs, Runs
+from treadle.ops.layouts import DeltaInputs, TokenRuns
 from treadle.ops.reference import Ops
 from treadle.runtime.cards import Card
 
@@ -18,7 +18,7 @@ class FlaOps(FusedOps):
         super().__init__(card)
         self.name = "fla"
 
-    def gated_delta(self, inputs: DeltaInputs, runs: Runs, states_N: Tensor) -> tuple[Tensor, Tensor]:
+    def gated_delta(self, inputs: DeltaInputs, runs: TokenRuns, states_N: Tensor) -> tuple[Tensor, Tensor]:
         out, last = chunk_gated_delta_rule(
             *(x.contiguous()[None] for x in inputs),
             initial_state=states_N,
@@ -29,6 +29,6 @@ class FlaOps(FusedOps):
         )
         return out[0], last
 
-    def delta_in_cache(self, inputs: DeltaInputs, runs: Runs, states: Tensor, slots_N: Tensor) -> Tensor:
+    def delta_in_cache(self, inputs: DeltaInputs, runs: TokenRuns, states: Tensor, slots_N: Tensor) -> Tensor:
         way = Ops if len(inputs.v) >= LONG_RUN * len(runs) else FusedOps
         return way.delta_in_cache(self, inputs, runs, states, slots_N)

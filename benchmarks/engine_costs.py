@@ -1,7 +1,7 @@
 """The engine's own costs. Use an idle machine.
 
-python benchmarks/engine.py speculation   # the tail of a batch, with and without engine.speculate
-python benchmarks/engine.py growth        # the cost of a request as the prefix cache fills
+python benchmarks/engine_costs.py speculation   # the tail of a batch, with and without engine.speculate
+python benchmarks/engine_costs.py growth        # the cost of a request as the prefix cache fills
 """
 
 import argparse
