@@ -174,8 +174,9 @@ class Decoder(nn.Module):
                 matrix.widen_into(copy.data)
             else:
                 copy.data.copy_(own.data)
+        constants = self.constants()
         for name, value in twin.constants().items():
-            value.copy_(self.constants()[name])
+            value.copy_(constants[name])
         return twin
 
     def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:

@@ -227,9 +227,8 @@ class _Sizes:
         prefill = min(prefill_chunk(engine, is_card(self.device)), max(groups * job.prompt, evaluated * job.eval_row))
         logit = 2 * self.engine_size if is_card(self.device) and self.shape.native else LOGIT_COPIES * FLOAT32
         sampling = prefill * (cost.working + cost.stream) + max(running, evaluated) * arch.vocab * logit
-        growing = 1 + 1 / (
-            len(arch.kind_of) if isinstance(arch, Architecture) else arch.layers
-        )  # A layer's cache is copied when it grows.
+        cached_layers = len(arch.kind_of) if isinstance(arch, Architecture) else arch.layers
+        growing = 1 + 1 / cached_layers  # A layer's cache is copied when it grows.
         # Each sequence has a state, each prompt a snapshot, and each episode one between its turns.
         slots = max(running * (1 + bool(config.environment.kind)) + groups, evaluated) + 1 if self.shape.state else 0
         slot = self.shape.state * FLOAT32
