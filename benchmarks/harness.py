@@ -9,10 +9,11 @@ import sys
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
 
-def measure(script, *arguments):
+def measure(script, *arguments, **variables):
     """Runs a script, and returns what it passed to `report`."""
     command = [sys.executable, str(script), *map(str, arguments)]
-    output = subprocess.run(command, env=os.environ | QUIET, stdout=subprocess.PIPE, text=True, check=True).stdout
+    environment = os.environ | QUIET | variables
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     result = json.loads(output.splitlines()[-1])
     print(json.dumps(result), file=sys.stderr, flush=True)
     return result

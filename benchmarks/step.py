@@ -1,6 +1,7 @@
 """Times a whole RL step beside TRL's, on one workload and in one run. Use an idle machine.
 
     python benchmarks/step.py cpu [--data train.jsonl]
+    python benchmarks/step.py release [--data train.jsonl] [--release COMMIT]
     python benchmarks/step.py families [--data train.jsonl]
     python benchmarks/step.py exact [--data train.jsonl]
     python benchmarks/step.py scaling [--data train.jsonl]
@@ -12,8 +13,10 @@ file order, 4 prompts x 8 samples, 128 new tokens, temperature 1, no KL, one upd
 
 import argparse
 import random
+import subprocess
 import tempfile
 import time
+from pathlib import Path
 from statistics import fmean
 
 import gpu_step
@@ -59,6 +62,7 @@ def run_treadle(options):
                 "out": out,
                 "steps": options.steps,
                 "device": "cpu",
+                "dtype": options.dtype,
                 "deterministic": options.deterministic,
                 "reward": "math" if options.reward == "math" else lambda completion, answer: rewards.random(),
                 "data": {"train": f"{options.data}@[0:{options.steps * options.prompts}]", "shuffle": False},
@@ -103,11 +107,10 @@ def run_trl(options):
             max_completion_length=NEW_TOKENS,
             learning_rate=LR,
             shuffle_dataset=False,
-            # TRL's defaults of bfloat16 and checkpointing are both slower on a CPU.
             use_cpu=True,
-            bf16=False,
+            bf16=False,  # Autocast and checkpointing, which are TRL's defaults, are both slower on a CPU.
             gradient_checkpointing=False,
-            model_init_kwargs={"dtype": torch.float32},
+            model_init_kwargs={"dtype": getattr(torch, options.dtype)},
             report_to=[],
             save_strategy="no",
             disable_tqdm=True,
@@ -143,6 +146,34 @@ def compare_cpu(options):
                 f"{steady['TRL'] / steady[name]:.1f}x",
                 f"{result['peak_gib']:.2f} GiB",
                 f"{result['peak_gib'] / results['TRL']['peak_gib']:.0%}",
+            ]
+            for name, result in results.items()
+        ],
+    )
+
+
+def compare_release(options):
+    """Beside an earlier commit and TRL. Where `fastest` means bfloat16, this commit and TRL run in that too."""
+    from treadle.runtime.device import choose_dtype, dtype_name
+
+    common = "--data", options.data, "--steps", options.steps
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", options.release, "src"], cwd=Path(__file__).parents[1])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        results = {options.release: measure(__file__, "treadle", *common, PYTHONPATH=f"{folder}/src")}
+    for dtype in dict.fromkeys(["float32", dtype_name(choose_dtype("fastest", None))]):
+        for side in ("treadle", "trl"):
+            results[f"{side}, {dtype}"] = measure(__file__, side, *common, "--dtype", dtype)
+    steady = {name: fmean(result["seconds"][1:]) for name, result in results.items()}
+    print_table(
+        ["", "Steady step", "Speed-up", "Peak memory", "Largest `gap/mean_abs`"],
+        [
+            [
+                name,
+                f"{steady[name]:.1f} s",
+                f"{steady[options.release] / steady[name]:.2f}x",
+                f"{result['peak_gib']:.2f} GiB",
+                f"{max(result['gap/mean_abs']):.1g}" if "gap/mean_abs" in result else "",
             ]
             for name, result in results.items()
         ],
@@ -201,11 +232,13 @@ def compare_scaling(options):
 
 if __name__ == "__main__":
     modes = {"cpu": compare_cpu, "exact": compare_exact, "scaling": compare_scaling, "gpu": gpu_step.compare}
-    modes |= {"families": compare_families, "treadle": run_treadle, "trl": run_trl}
+    modes |= {"release": compare_release, "families": compare_families, "treadle": run_treadle, "trl": run_trl}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("--data", default="hf:openai/gsm8k:main:train", help="GSM8K's training set")
     parser.add_argument("--model", default=MODEL, help="for the modes treadle and trl")
+    parser.add_argument("--dtype", default="float32", help="for the modes treadle and trl")
+    parser.add_argument("--release", default="e3318cc", help="the commit that the mode release compares with")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--reward", choices=["random", "math"], default="random")

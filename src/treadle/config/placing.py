@@ -30,3 +30,9 @@ def check_placement(config: Any) -> None:
     if cluster and cluster.share_gpus and cluster.samplers * vllm.tensor_parallel > cluster.learners:
         needed = cluster.samplers * vllm.tensor_parallel
         raise ValueError(f"the samplers need {needed} GPUs, and cluster.learners has only {cluster.learners} to share")
+
+
+def asked_dtype(config: Any) -> str:
+    """`fastest` goes by this machine's processor, which decides nothing for other machines, vLLM or exact runs."""
+    elsewhere = config.cluster or config.vllm.enabled or config.deterministic
+    return "auto" if config.dtype == "fastest" and elsewhere else config.dtype

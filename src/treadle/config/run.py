@@ -106,9 +106,12 @@ class Config(Settings):
     """Bit-exact mode: runs repeat exactly, and the sampler's log-probs equal the learner's. It is somewhat slower."""
     device: Annotated[str, Role.MAY_CHANGE, Role.WARMUP] = "auto"
     """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
-    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Role.MAY_CHANGE, Role.WARMUP] = "auto"
-    """`auto` is bfloat16 on CUDA, float16 on a card that lacks bfloat16, and float32 elsewhere. Trained weights always
-    have float32 masters."""
+    dtype: Annotated[Literal["auto", "fastest", "float32", "bfloat16", "float16"], Role.MAY_CHANGE, Role.WARMUP] = (
+        "auto"
+    )
+    """`auto` is bfloat16 on CUDA, float16 on a card that lacks bfloat16, and float32 elsewhere. `fastest` is also
+    bfloat16 on a CPU that is quick at it, unless the run is deterministic or uses vLLM or a cluster. Trained weights
+    always have float32 masters."""
     quantize: Annotated[Literal["int8", "int4"] | None, Role.WARMUP] = None
     """Round the frozen base as it loads. Sampler and learner share that one copy. It needs LoRA."""
     remote_code: Annotated[bool, Role.MAY_CHANGE, Role.WARMUP] = False
@@ -163,6 +166,8 @@ class Config(Settings):
             max_tokens=rollout.max_tokens,
             max_staleness=rollout.max_staleness,
         )
+        if rollout.adaptive and (reason := self._why_not_adaptive()):
+            raise ValueError(f"rollout.adaptive {reason}")
         if rollout.max_flat_groups and not algorithm.dynamic_sampling:
             raise ValueError("rollout.max_flat_groups needs algorithm.dynamic_sampling")
         if algorithm.teacher and rollout.temperature != 1:
@@ -186,7 +191,7 @@ class Config(Settings):
         theirs = [
             key
             for key in ("device", "dtype", "quantize", "vllm", "cluster")
-            if getattr(self, key) != fields[key].default
+            if getattr(self, key) not in (fields[key].default, "fastest")
         ]
         theirs += [key for key in ("engine", "learner") if chosen_keys(getattr(self, key))]
         if self.server and theirs:
@@ -196,6 +201,15 @@ class Config(Settings):
         if self.server and (not self.lora.rank or self.lora.init):
             raise ValueError("a server trains only new LoRA adapters, so lora.rank must be above 0 and lora.init unset")
         return self
+
+    def _why_not_adaptive(self) -> str | None:
+        if self.group_size < 4:
+            return "starts with a part of each group, so rollout.group_size must be 4 or more"
+        if self.queue.source == "outside":
+            return "cannot tell outside producers what to sample"
+        if self.algorithm.teacher or self.algorithm.advantage in ("gae", "reinforce++"):
+            return "avoids groups whose rewards are equal, and this algorithm learns from those too"
+        return None
 
     def _unused_in_sft(self) -> Iterator[str]:
         for key in keys_with(type(self), Role.RL_ONLY, *([] if self.grades_evaluations else [Role.GRADING])):

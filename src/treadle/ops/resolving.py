@@ -48,6 +48,7 @@ Candidates = dict[str, list[Ops]]
 """For each operator, its implementations from the quickest on. The plain one follows them."""
 
 _IN_TORCH = ("prefill", "tree_attention", "delta")
+_FLOAT32_KERNELS = ("convolution", "delta")
 _verdicts: dict[tuple[object, ...], str | None] = {}
 
 
@@ -95,12 +96,13 @@ def candidates_for(
         return {name: [*sdpa.get(name, [])] for name in operators}, "it needs a CPU or CUDA" if exact else None
     ranked: list[Ops] = [] if exact else [CpuOps()]
     lack = 'on a CPU it needs dtype = "float32"' if exact and dtype != torch.float32 else None
-    if dtype == torch.float32:
+    narrow, in_torch = dtype == torch.bfloat16 and not exact, [*ranked]
+    if dtype == torch.float32 or narrow:
         try:
-            ranked.insert(0, (ExactCpuOps if exact else CompiledOps)(build_kernels()))
+            ranked.insert(0, (ExactCpuOps if exact else CompiledOps)(build_kernels(bfloat16=narrow)))
         except BuildError as error:
             lack = f"the CPU kernels need a C compiler, such as gcc or clang ({error})"
-    return dict.fromkeys(operators, ranked), lack
+    return {name: in_torch if narrow and name in _FLOAT32_KERNELS else ranked for name in operators}, lack
 
 
 def _for_card(

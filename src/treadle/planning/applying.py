@@ -54,7 +54,7 @@ def planned_setup(setup: Setup, plan: MemoryPlan) -> Setup:
         return setup
     (process,), engine, config = plan.processes, setup.engine, plan.job.config
     if process.cache_tokens and not engine.cache_mb:
-        dtype = choose_dtype(config.dtype if engine.dtype == "auto" else engine.dtype, plan.place.card)
+        dtype = plan.place.dtype(config) if engine.dtype == "auto" else choose_dtype(engine.dtype, None)
         size = (process.cache_tokens + PAGE_TOKENS / 2) * plan.job.shape.keys_and_values * dtype.itemsize
         engine = engine.model_copy(update={"cache_mb": size / 2**20})
     if process.state_slots and not engine.state_mb:

@@ -8,12 +8,13 @@ import torch
 
 from treadle.chat import Chat
 from treadle.config.loading import load_config
+from treadle.config.placing import asked_dtype
 from treadle.config.run import Config
 from treadle.model.config import LoraConfig
 from treadle.planning.shape import Shape, read_shape
 from treadle.run.inputs import Inputs
 from treadle.runtime.cards import GIB, Card
-from treadle.runtime.device import card_of, choose_device, free_memory, total_memory
+from treadle.runtime.device import card_of, choose_device, choose_dtype, free_memory, total_memory
 
 CONTEXT_BYTES = int(0.75 * GIB)
 """What the driver, the kernels' code and the libraries' workspaces take on a card."""
@@ -48,6 +49,9 @@ class Place:
         """A card that is not here."""
         room = max(card.memory - CONTEXT_BYTES, 0) * CARD_SHARE
         return cls(card.name, torch.device("meta"), card, room, room, room * STEADY_SHARE if exact else None)
+
+    def dtype(self, config: Config) -> torch.dtype:
+        return choose_dtype(asked_dtype(config), self.card, self.device)
 
     def unbounded(self) -> Self:
         return replace(self, room=math.inf, most=math.inf, steady=None)

@@ -14,7 +14,7 @@ from treadle.model.families.architecture import Architecture
 from treadle.planning.job import Job, Place
 from treadle.remote.vllm.config import SHARED_GPU, flag_name
 from treadle.run.assembly import make_algorithm
-from treadle.runtime.device import choose_dtype, is_card
+from treadle.runtime.device import is_card, quick_at_bfloat16
 
 FLOAT16 = 2
 LOGIT_COPIES = 3
@@ -123,11 +123,13 @@ class _Sizes:
     def __init__(self, job: Job, place: Place) -> None:
         self.job, self.config, self.shape, self.device = job, job.config, job.shape, place.device
         self.place = place
-        self.size = choose_dtype(job.config.dtype, place.card).itemsize
+        self.size = place.dtype(job.config).itemsize
         engine = job.config.engine.dtype
         self.engine_size = self.size if engine == "auto" else getattr(torch, engine).itemsize
         # A CPU's sampler keeps frozen weights a second time, packed.
         self.packed = FLOAT16 * (self.device.type == "cpu" and job.shape.native and not job.config.deterministic)
+        if self.size == 2 and quick_at_bfloat16():  # There, the backward pass has a packed copy of its own.
+            self.packed *= 2
         self.teacher = job.teacher * (self.size + self.packed)
         self.cost = partial(
             pass_cost, job.shape.arch, job.config.lora, self.device, place.card, exact=job.config.deterministic

@@ -12,7 +12,6 @@ from treadle.learner.activations import largest
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import MemoryPlan, make_plan
 from treadle.runtime.cards import CARDS
-from treadle.runtime.device import choose_dtype
 
 Change = dict[str, Any]
 
@@ -49,7 +48,7 @@ def _changes(plan: MemoryPlan) -> Iterator[Change]:
         yield {"engine.dtype": "auto"}
     if config.rollout.max_staleness:
         yield {"rollout.max_staleness": 0}
-    if choose_dtype(config.dtype, place.card) == torch.float32 and (place.card or not config.deterministic):
+    if place.dtype(config) == torch.float32 and (place.card or not config.deterministic):
         yield {"dtype": "auto" if place.card else "bfloat16"}
     if not config.lora.init and not 0 < config.lora.rank <= SMALL_RANK:
         yield {"lora.rank": SMALL_RANK}

@@ -7,13 +7,13 @@ from typing import Any
 from treadle.errors import TreadleError
 from treadle.planning.plan import MemoryPlan, Process
 from treadle.planning.remedies import remedies
-from treadle.runtime.device import choose_dtype, dtype_name
+from treadle.runtime.device import dtype_name
 
 
 def sizes(plan: MemoryPlan) -> Iterator[str]:
     job, shape = plan.job, plan.job.shape
     yield (
-        f"Memory on {plan.place.name} in {dtype_name(choose_dtype(job.config.dtype, plan.place.card))}, estimated for "
+        f"Memory on {plan.place.name} in {dtype_name(plan.place.dtype(job.config))}, estimated for "
         f"{shape.parameters:,} parameters, of which {shape.adapter or shape.parameters:,} train, and rows of "
         f"{job.row} tokens:"
     )

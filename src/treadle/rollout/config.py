@@ -64,6 +64,9 @@ class RolloutConfig(Settings):
     """Groups in each step."""
     group_size: Annotated[int, Role.FIXED, Role.RL_ONLY] = Field(8, ge=1)
     """Episodes for each prompt."""
+    adaptive: Annotated[bool, Role.RL_ONLY] = False
+    """Spend samples on prompts that are likely to give a gradient. It biases training towards the prompts that the
+    model solves about half the time."""
     max_tokens: Annotated[int, Role.GRADING] = Field(256, ge=1)
     """The most tokens that the model may write in one turn."""
     temperature: Annotated[float, Role.RL_ONLY] = Field(1.0, gt=0)

@@ -82,12 +82,20 @@ def make_current(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
-def choose_dtype(name: str, card: Card | None) -> torch.dtype:
-    if name == "auto":
+def choose_dtype(name: str, card: Card | None, device: torch.device | None = None) -> torch.dtype:
+    """Without a card or a device, it chooses for the CPU."""
+    if name == "fastest" and card is None and (device is None or device.type == "cpu") and quick_at_bfloat16():
+        return torch.bfloat16
+    if name in ("auto", "fastest"):
         return torch.float32 if card is None else torch.float16 if card.before_ampere else torch.bfloat16
     if name not in ("float32", "bfloat16", "float16"):
-        raise TreadleError(f"dtype is {name!r}. Choose auto, float32, bfloat16 or float16.")
+        raise TreadleError(f"dtype is {name!r}. Choose auto, fastest, float32, bfloat16 or float16.")
     return getattr(torch, name)
+
+
+def quick_at_bfloat16() -> bool:
+    """Whether the processor multiplies bfloat16 itself. Elsewhere torch emulates it, far more slowly than float32."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def dtype_name(dtype: torch.dtype) -> str:

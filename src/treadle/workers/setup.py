@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from treadle.chat import Chat, ChatConfig
 from treadle.config.cluster import ClusterConfig
+from treadle.config.placing import asked_dtype
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig
 from treadle.remote.vllm.config import VllmConfig
@@ -48,7 +49,7 @@ class Setup:
         from treadle.model.loading import load_model
 
         return load_model(
-            chat, device=self.device, dtype=self.dtype, deterministic=self.deterministic, quantize=self.quantize
+            chat, device=self.device, dtype=asked_dtype(self), deterministic=self.deterministic, quantize=self.quantize
         )
 
     def start_sampler(self, chat: Chat, model: "Model | None" = None, time_slice: float = 0.0) -> "SharedSampler":
@@ -59,6 +60,6 @@ class Setup:
             from treadle.remote.vllm import VllmSampler
 
             return VllmSampler(
-                chat, self.vllm, lora_rank=self.lora_rank, dtype=self.dtype, deterministic=self.deterministic
+                chat, self.vllm, lora_rank=self.lora_rank, dtype=asked_dtype(self), deterministic=self.deterministic
             )
         return NativeSampler(model or self.load_model(chat), self.engine, time_slice=time_slice, lends=self.lends)

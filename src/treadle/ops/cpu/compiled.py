@@ -1,4 +1,4 @@
-"""The CPU operators with C kernels behind the small ones. They take float32, and leave odd shapes to torch."""
+"""The CPU operators with C kernels behind the small ones. They compute in float32, and leave odd shapes to torch."""
 
 import ctypes
 import weakref
@@ -13,13 +13,15 @@ from torch import Tensor
 from treadle.ops.codes import Codes
 from treadle.ops.cpu import CpuOps
 from treadle.ops.cpu.compiler import Build
-from treadle.ops.cpu.matrices import PackedMatrix
+from treadle.ops.cpu.matrices import OneDnnMatrix, PackedMatrix
 from treadle.ops.delta import ScannedDelta
+from treadle.ops.elementwise import Elementwise
 from treadle.ops.gate_kernels import GateKernels
 from treadle.ops.gating import Gating
 from treadle.ops.layouts import Attend, DeltaInputs, LowRank, Span, TokenRuns
 from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Updates
+from treadle.runtime.device import quick_at_bfloat16
 
 LANES, PANEL = 8, 16
 JOB_ROWS = 8
@@ -50,6 +52,7 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
     def __init__(self, build: Build) -> None:
         super().__init__()
         self._c: Any = build.library
+        self._dtype = torch.bfloat16 if build.bfloat16 else torch.float32
         if not build.threaded:
             self.name += " on one thread"
         self._tables: weakref.WeakKeyDictionary[LowRank, tuple[int, object]] = weakref.WeakKeyDictionary()
@@ -58,15 +61,18 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
             function.argtypes, function.restype = [_C_TYPES[kind] for kind in kinds], None
 
     def matrix(self, weight: Tensor, *, constant: bool = False) -> Matrix:
-        packs = constant and weight.is_contiguous() and PackedMatrix.loses_nothing(weight)
-        return PackedMatrix(weight, self._c) if packs else super().matrix(weight)
+        if not (constant and weight.is_contiguous() and PackedMatrix.loses_nothing(weight)):
+            return super().matrix(weight)
+        if weight.dtype == torch.bfloat16 and quick_at_bfloat16():
+            return OneDnnMatrix(weight) if weight.ndim == 2 else super().matrix(weight)
+        return PackedMatrix(weight, self._c)
 
     def for_sampling(self, lora: LowRank) -> LowRank:
         if any(len(b) % PANEL for b in lora.b):
             return super().for_sampling(lora)
         padding = -lora.rank % PANEL
-        a = _panels(F.pad(lora.a.unflatten(0, (-1, lora.rank)), (0, 0, 0, padding)).flatten(0, 1))
-        factors = [_panels(F.pad(b * lora.scale, (0, padding))) for b in lora.b]
+        a = _panels(F.pad(lora.a.float().unflatten(0, (-1, lora.rank)), (0, 0, 0, padding)).flatten(0, 1))
+        factors = [_panels(F.pad(b.float() * lora.scale, (0, padding))) for b in lora.b]
         parts = [(c.start, c.stop - c.start, address(b)) for c, b in zip(lora.columns, factors, strict=True)]
         table = np.array([lora.rank + padding, len(parts), address(a), *np.ravel(parts)], np.int64)
         self._tables[lora] = table.ctypes.data, (table, a, factors)  # The table only points at them.
@@ -83,40 +89,47 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
                 jobs += first, min(JOB_ROWS, stop - first), table[0]
         if jobs:
             x, listed = x.contiguous(), (ctypes.c_int64 * len(jobs))(*jobs)
-            self._c.add_low_rank(address(y), address(x), listed, len(jobs) // 3, y.shape[1], x.shape[1])
+            self._c.add_low_rank(*self._stored(y, x), listed, len(jobs) // 3, y.shape[1], x.shape[1])
 
     def coded_product(self, x: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
         if ends_E is not None or (len(x) > FEW_CODED_ROWS and not self.exact):
             return super().coded_product(x, codes, ends_E)
-        x, y = x.contiguous(), x.new_empty(len(x), len(codes))
-        self._c.exact_product(address(y), address(x), None, _coded(codes), *y.shape, x.shape[1])
-        return y
+        wide, y = x.float().contiguous(), torch.empty(len(x), len(codes))
+        self._c.exact_product(address(y), address(wide), None, _coded(codes), *y.shape, x.shape[1])
+        return y.to(x.dtype)
 
     def widen(self, codes: Codes, dtype: torch.dtype) -> Tensor:
-        y = torch.empty(len(codes), codes.inputs, dtype=dtype)
+        y = torch.empty(len(codes), codes.inputs)
         self._c.widen(address(y), _coded(codes), *y.shape)
-        return y
+        return y.to(dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return Elementwise.rms_norm(self, x, weight, eps)
+
+    def rms_norm_backward(
+        self, dy: Tensor, x: Tensor, weight: Tensor, eps: float, trains_weight: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        return super().rms_norm_backward(dy.float(), x.float(), weight.float(), eps, trains_weight)
 
     def rms_norm_forward(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        x, y, width = x.contiguous(), x.new_empty(x.shape), x.shape[-1]
-        self._c.rms_norm(address(y), address(x), address(weight), x.numel() // width, width, eps)
+        x, y, weight, width = x.contiguous(), x.new_empty(x.shape), weight.float(), x.shape[-1]
+        self._c.rms_norm(*self._stored(y, x), address(weight), x.numel() // width, width, eps)
         return y
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
         tokens, heads, width = x.shape
         x, y = x if x.stride()[1:] == (width, 1) else x.contiguous(), x.new_empty(x.shape)
-        pointers = address(y), address(x), address(cos), address(sin)
-        self._c.rope(*pointers, tokens, x.stride(0), heads, width, direction)
+        self._c.rope(*self._stored(y, x, cos, sin), tokens, x.stride(0), heads, width, direction)
         return y
 
     def swiglu_forward(self, gate_up: Tensor) -> Tensor:
         gate_up, y = gate_up.contiguous(), gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        self._c.swiglu(address(y), address(gate_up), *y.shape)
+        self._c.swiglu(*self._stored(y, gate_up), *y.shape)
         return y
 
     def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> Tensor:
         dy, gate_up, gradient = dy.contiguous(), gate_up.contiguous(), gate_up.new_empty(gate_up.shape)
-        self._c.swiglu_backward(address(gradient), address(dy), address(gate_up), *dy.shape)
+        self._c.swiglu_backward(*self._stored(gradient, dy, gate_up), *dy.shape)
         return gradient
 
     def gated_forward(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
@@ -129,7 +142,7 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
     def _gated(
         self, y: Tensor, d_up: Tensor | None, dy: Tensor | None, gate: Tensor, up: Tensor, form: Gating
     ) -> Tensor:
-        pointers = map(address, (y, d_up, dy, gate, up))
+        pointers = self._stored(y, d_up, dy, gate, up)
         self._c.gated(*pointers, (ctypes.c_float * len(form))(*form), *y.shape, gate.stride(0), up.stride(0))
         return y
 
@@ -173,19 +186,25 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
 
         def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
             tokens, heads, width = q_THK.shape
-            tensors = q_THK.new_empty(q_THK.shape), q_THK.new_empty(tokens, heads), q_THK.contiguous(), k_SGK, v_SGK
-            pointers = *map(address, tensors), *(array.ctypes.data for array in (slots, starts, ends))
-            self._c.attention(*pointers, address(sinks), tokens, heads, k_SGK.shape[1], width, scale)
-            return tensors[:2]
+            y, sums, q = torch.empty(q_THK.shape), torch.empty(tokens, heads), q_THK.float().contiguous()
+            sinks = None if sinks is None else sinks.float()
+            pointers = *map(address, (y, sums, q)), *self._stored(k_SGK, v_SGK)
+            places = (array.ctypes.data for array in (slots, starts, ends))
+            self._c.attention(*pointers, *places, address(sinks), tokens, heads, k_SGK.shape[1], width, scale)
+            return y.to(q_THK.dtype), sums
 
         return attend
 
+    def _stored(self, *tensors: Tensor | None) -> list[int]:
+        """The addresses of tensors in the model's own dtype."""
+        return [address(tensor, self._dtype) for tensor in tensors]
 
-def address(tensor: Tensor | None) -> int:
+
+def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
     if tensor is None:
         return 0
-    if tensor.dtype is not torch.float32:  # A kernel would read and write past the end of anything narrower.
-        raise TypeError(f"The compiled kernels take float32, not {tensor.dtype}")
+    if tensor.dtype is not dtype:  # A kernel would read and write past the end of anything narrower.
+        raise TypeError(f"This kernel takes {dtype}, not {tensor.dtype}")
     return tensor.data_ptr()
 
 

@@ -23,13 +23,14 @@ class BuildError(Exception):
 class Build:
     library: ctypes.CDLL
     threaded: bool
+    bfloat16: bool
 
 
-def build_kernels() -> Build:
-    compiler, failures = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS], []
+def build_kernels(*, bfloat16: bool = False) -> Build:
+    compiler, failures = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *["-DBFLOAT16"] * bfloat16], []
     for threads, processor in product(THREADS, PROCESSOR):
         try:
-            return Build(_load([*compiler, threads, processor]), threaded=threads == THREADS[0])
+            return Build(_load([*compiler, threads, processor]), threads == THREADS[0], bfloat16)
         except BuildError as error:
             failures.append(error)
     raise failures[0]

@@ -1,86 +1,88 @@
-// The small float32 operators of a decoder layer. As torch calls, they take over a third of a decode step.
+// The small operators of a decoder layer. As torch calls, they take over a third of a decode step.
 #include "vectors.h"
 
-void rms_norm(float *y, const float *x, const float *weight, i64 rows, i64 width, double eps) {
+void rms_norm(real *y, const real *x, const float *weight, i64 rows, i64 width, double eps) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
     for (i64 row = 0; row < rows; row++) {
-        const float *in = x + row * width;
+        const real *in = x + row * width;
         float squares = 0;
 #pragma omp simd reduction(+ : squares)
-        for (i64 i = 0; i < width; i++) squares += in[i] * in[i];
+        for (i64 i = 0; i < width; i++) squares += get(in[i]) * get(in[i]);
         float inverse = 1 / sqrtf(squares / width + (float)eps);
 #pragma omp simd
-        for (i64 i = 0; i < width; i++) y[row * width + i] = in[i] * inverse * weight[i];
+        for (i64 i = 0; i < width; i++) y[row * width + i] = put(get(in[i]) * inverse * weight[i]);
     }
 }
 
 // `direction` -1 turns the other way, which is the gradient.
-void rope(float *y, const float *x, const float *cosines, const float *sines, i64 tokens, i64 token_stride, i64 heads,
+void rope(real *y, const real *x, const real *cosines, const real *sines, i64 tokens, i64 token_stride, i64 heads,
           i64 width, double direction) {
     i64 half = width / 2;
     float sign = direction;
 #pragma omp parallel for if (tokens * heads * width > WORTH_THREADS)
     for (i64 token = 0; token < tokens; token++)
         for (i64 head = 0; head < heads; head++) {
-            const float *in = x + token * token_stride + head * width;
-            const float *c = cosines + token * width, *s = sines + token * width + half;
-            float *out = y + (token * heads + head) * width;
+            const real *in = x + token * token_stride + head * width;
+            const real *c = cosines + token * width, *s = sines + token * width + half;
+            real *out = y + (token * heads + head) * width;
 #pragma omp simd
             for (i64 i = 0; i < half; i++) {
-                out[i] = in[i] * c[i] - sign * in[half + i] * s[i];
-                out[half + i] = in[half + i] * c[i] + sign * in[i] * s[i];
+                out[i] = put(get(in[i]) * get(c[i]) - sign * get(in[half + i]) * get(s[i]));
+                out[half + i] = put(get(in[half + i]) * get(c[i]) + sign * get(in[i]) * get(s[i]));
             }
         }
 }
 
-void swiglu(float *y, const float *gate_up, i64 rows, i64 width) {
+void swiglu(real *y, const real *gate_up, i64 rows, i64 width) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
     for (i64 row = 0; row < rows; row++) {
-        const float *gate = gate_up + 2 * row * width, *up = gate + width;
+        const real *gate = gate_up + 2 * row * width, *up = gate + width;
 #pragma omp simd
-        for (i64 i = 0; i < width; i++) y[row * width + i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+        for (i64 i = 0; i < width; i++)
+            y[row * width + i] = put(get(gate[i]) / (1 + exponential(-get(gate[i]))) * get(up[i]));
     }
 }
 
-void swiglu_backward(float *gradient, const float *dy, const float *gate_up, i64 rows, i64 width) {
+void swiglu_backward(real *gradient, const real *dy, const real *gate_up, i64 rows, i64 width) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
     for (i64 row = 0; row < rows; row++) {
-        const float *gate = gate_up + 2 * row * width, *up = gate + width;
-        float *d_gate = gradient + 2 * row * width, *d_up = d_gate + width;
+        const real *gate = gate_up + 2 * row * width, *up = gate + width;
+        real *d_gate = gradient + 2 * row * width, *d_up = d_gate + width;
 #pragma omp simd
         for (i64 i = 0; i < width; i++) {
-            float sigmoid = 1 / (1 + exponential(-gate[i])), scaled = dy[row * width + i] * sigmoid;
-            d_gate[i] = scaled * up[i] * (1 + gate[i] * (1 - sigmoid));
-            d_up[i] = scaled * gate[i];
+            float g = get(gate[i]), sigmoid = 1 / (1 + exponential(-g)), scaled = get(dy[row * width + i]) * sigmoid;
+            d_gate[i] = put(scaled * get(up[i]) * (1 + g * (1 - sigmoid)));
+            d_up[i] = put(scaled * g);
         }
     }
 }
 
 // `form` is a Gating: slope, cubic, times_gate, limit, shift. With `dy` it writes the two gradients instead.
-void gated(float *y, float *d_up, const float *dy, const float *gates, const float *ups, const float *form, i64 rows,
+void gated(real *y, real *d_up, const real *dy, const real *gates, const real *ups, const float *form, i64 rows,
            i64 width, i64 gate_stride, i64 up_stride) {
     float slope = form[0], cubic = form[1], times = form[2], limit = form[3], shift = form[4];
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
     for (i64 row = 0; row < rows; row++) {
-        const float *gate = gates + row * gate_stride, *up = ups + row * up_stride;
-#define OPEN                                                                                                  \
-    float g = gate[i] > limit ? limit : gate[i], u = up[i] > limit ? limit : up[i] < -limit ? -limit : up[i]; \
+        const real *gate = gates + row * gate_stride, *up = ups + row * up_stride;
+#define OPEN                                                                                                     \
+    float g_in = get(gate[i]), u_in = get(up[i]);                                                                \
+    float g = g_in > limit ? limit : g_in, u = u_in > limit ? limit : u_in < -limit ? -limit : u_in;             \
     float sigmoid = 1 / (1 + exponential(-g * (slope + cubic * g * g))), factor = times ? g : 1
         if (!dy) {
 #pragma omp simd
             for (i64 i = 0; i < width; i++) {
                 OPEN;
-                y[row * width + i] = sigmoid * factor * (u + shift);
+                y[row * width + i] = put(sigmoid * factor * (u + shift));
             }
             continue;
         }
 #pragma omp simd
         for (i64 i = 0; i < width; i++) {
             OPEN;
-            float scaled = dy[row * width + i] * sigmoid;
+            float scaled = get(dy[row * width + i]) * sigmoid;
             float rise = times + factor * (1 - sigmoid) * (slope + 3 * cubic * g * g);
-            y[row * width + i] = g == gate[i] ? scaled * (u + shift) * rise : 0;
-            d_up[row * width + i] = u == up[i] ? scaled * factor : 0;
+            y[row * width + i] = put(g == g_in ? scaled * (u + shift) * rise : 0);
+            d_up[row * width + i] = put(u == u_in ? scaled * factor : 0);
         }
     }
 }
@@ -115,7 +117,7 @@ INLINE void add_product(float *c, i64 c_stride, const float *a, i64 a_stride, co
 
 // Adds LoRA updates to y. Each job is: first row, rows (at most 16), and the address of an update's table, which is
 // rank, parts, the address of A's panels, and for each part its first column, its columns and the address of B's panels.
-void add_low_rank(float *y, const float *x, const i64 *jobs, i64 count, i64 outputs, i64 inputs) {
+void add_low_rank(real *y, const real *x, const i64 *jobs, i64 count, i64 outputs, i64 inputs) {
 #pragma omp parallel for schedule(dynamic) if (count > 1)
     for (i64 job = 0; job < count; job++) {
         i64 first = jobs[3 * job], rows = jobs[3 * job + 1];
@@ -123,27 +125,46 @@ void add_low_rank(float *y, const float *x, const i64 *jobs, i64 count, i64 outp
         i64 rank = table[0], width = rank * table[1];
         float low[rows * width];
         memset(low, 0, sizeof low);
-        add_product(low, width, x + first * inputs, inputs, (const float *)table[2], rows, inputs, width);
+#ifdef BFLOAT16
+        float in[rows * inputs];
+        for (i64 i = 0; i < rows * inputs; i++) in[i] = get(x[first * inputs + i]);
+#else
+        const float *in = x + first * inputs;
+#endif
+        add_product(low, width, in, inputs, (const float *)table[2], rows, inputs, width);
         for (i64 part = 0; part < table[1]; part++) {
             const i64 *own = table + 3 + 3 * part;
-            add_product(y + first * outputs + own[0], outputs, low + part * rank, width, (const float *)own[2], rows,
-                        rank, own[1]);
+            const float *b = (const float *)own[2];
+            real *out = y + first * outputs + own[0];
+#ifdef BFLOAT16
+            for (i64 column = 0; column < own[1]; column += 2 * LANES) {
+                float sums[16][2 * LANES];
+                memset(sums, 0, rows * sizeof sums[0]);
+                add_product(sums[0], 2 * LANES, low + part * rank, width, b + column * rank, rows, rank, 2 * LANES);
+                for (i64 row = 0; row < rows; row++) {
+                    real *at = out + row * outputs + column;
+                    for (int i = 0; i < 2 * LANES; i++) at[i] = put(get(at[i]) + sums[row][i]);
+                }
+            }
+#else
+            add_product(out, outputs, low + part * rank, width, b, rows, rank, own[1]);
+#endif
         }
     }
 }
 
 // out[vectors * LANES] += the weighted sum of some cache rows.
-INLINE void add_values(float *out, const float *values, i64 slot_stride, const i64 *slots, const float *weights,
+INLINE void add_values(float *out, const real *values, i64 slot_stride, const i64 *slots, const float *weights,
                        i64 count, const int vectors) {
     vec sums[8] = {0};
     for (i64 j = 0; j < count; j++)
-        for (int i = 0; i < vectors; i++) sums[i] += weights[j] * AT(values + slots[j] * slot_stride + i * LANES);
+        for (int i = 0; i < vectors; i++) sums[i] += weights[j] * LOAD(values + slots[j] * slot_stride + i * LANES);
     for (int i = 0; i < vectors; i++) AT(out + i * LANES) += sums[i];
 }
 
 // Token t attends to slots[starts[t] : ends[t]], a chunk at a time with a running softmax. The query heads that share a
 // key-value head take their turns at a chunk while it is in cache. No token's result depends on another's.
-void attention(float *y, float *log_sums, const float *q, const float *keys, const float *values, const i64 *slots,
+void attention(float *y, float *log_sums, const float *q, const real *keys, const real *values, const i64 *slots,
                const i64 *starts, const i64 *ends, const float *sinks, i64 tokens, i64 heads, i64 kv_heads, i64 width,
                double scale) {
     enum { CHUNK = 32 };
@@ -152,7 +173,7 @@ void attention(float *y, float *log_sums, const float *q, const float *keys, con
     for (i64 token = 0; token < tokens; token++)
         for (i64 kv = 0; kv < kv_heads; kv++) {
             i64 first = (token * heads + kv * group) * width, end = ends[token];
-            const float *k = keys + kv * width, *v = values + kv * width;
+            const real *k = keys + kv * width, *v = values + kv * width;
             float peaks[group], totals[group], weights[CHUNK];
             for (i64 head = 0; head < group; head++)
                 peaks[head] = sinks ? sinks[kv * group + head] : -INFINITY, totals[head] = sinks != 0;
@@ -164,14 +185,14 @@ void attention(float *y, float *log_sums, const float *q, const float *keys, con
                     float *out = y + first + head * width, peak = peaks[head], total = 0;
                     for (i64 j = 0; j < count; j++) {
                         i64 row = slots[at + j] * slot_stride;
-                        const float *ahead = head == 0                        ? v + row
-                                             : head == 1 && at + CHUNK + j < end ? k + slots[at + CHUNK + j] * slot_stride
-                                                                                 : query;
+                        const real *ahead = head == 0                           ? v + row
+                                            : head == 1 && at + CHUNK + j < end ? k + slots[at + CHUNK + j] * slot_stride
+                                                                                : k + row;
                         vec even = {0}, odd = {0};
                         for (i64 i = 0; i < width; i += 2 * LANES) {
                             __builtin_prefetch(ahead + i);
-                            even += AT(query + i) * AT(k + row + i);
-                            odd += AT(query + i + LANES) * AT(k + row + i + LANES);
+                            even += AT(query + i) * LOAD(k + row + i);
+                            odd += AT(query + i + LANES) * LOAD(k + row + i + LANES);
                         }
                         weights[j] = lane_sum(even + odd) * (float)scale;
                         peak = weights[j] > peak ? weights[j] : peak;

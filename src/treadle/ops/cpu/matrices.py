@@ -1,5 +1,6 @@
 """The forms of weights that a CPU multiplies quickest."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,8 +26,26 @@ class CpuMatrix(Matrix):
         return y if bias is None else y.add_(bias)
 
 
+class OneDnnMatrix(Matrix):
+    """Frozen bfloat16 weights, packed once for a processor that multiplies them itself."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight)
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach())
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(self.weight.detach().T.contiguous())
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self._packed, bias, "none", [], "")
+
+    def input_gradient(self, dy: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(dy.contiguous(), self._transposed, None, "none", [], "")
+
+
 class PackedMatrix(Matrix):
-    """Frozen float32 weights with a second copy in bfloat16, in the order that `products.c` reads.
+    """Frozen weights with a second copy in bfloat16, in the order that `products.c` reads.
 
     Decoding reads every weight for a few rows' worth of arithmetic, so memory sets its pace. Checkpoints are nearly
     always bfloat16, and widening them adds no information. The kernel widens them in registers, and sums in float32.
@@ -35,6 +54,7 @@ class PackedMatrix(Matrix):
     def __init__(self, weight: Tensor, library: Any) -> None:
         super().__init__(weight)
         self._c, self._panel, self._takes_many = library, library.panel_columns(), library.outruns_blas()
+        self._narrow = weight.dtype == torch.bfloat16  # torch's own product would be emulated, and far slower.
         self._outputs, self._inputs = weight.shape[-2:]
         self._padded = self._outputs + -self._outputs % self._panel
         stack = F.pad(weight.bfloat16(), (0, 0, 0, self._padded - self._outputs))
@@ -48,10 +68,10 @@ class PackedMatrix(Matrix):
     @staticmethod
     def loses_nothing(weight: Tensor) -> bool:
         chunks = weight.flatten(0, -2).split(CHECKED_ROWS)
-        return weight.dtype == torch.float32 and all(torch.equal(rows.bfloat16().float(), rows) for rows in chunks)
+        return all(torch.equal(rows.bfloat16().to(rows.dtype), rows) for rows in chunks)
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if len(x) >= MANY_ROWS and not self._takes_many:
+        if len(x) >= MANY_ROWS and not (self._takes_many or self._narrow):
             return super().product(x, bias)
         y = self.grouped_product(x, [len(x)])
         return y if bias is None else y.add_(bias)
@@ -62,16 +82,16 @@ class PackedMatrix(Matrix):
     def grouped_product(self, x: Tensor, counts: list[int]) -> Tensor:
         """Each run of rows times its own matrix of the stack."""
         y = self._multiply(x, self._addresses, True, counts, self._padded)
-        return y if self._padded == self._outputs else y[:, : self._outputs].contiguous()
+        return (y if self._padded == self._outputs else y[:, : self._outputs].contiguous()).to(x.dtype)
 
     def grouped_input_gradient(self, dy: Tensor, counts: list[int]) -> Tensor:
-        """The float32 weights already lie as this product reads them."""
+        """Float32 weights already lie as this product reads them."""
         stack = self.weight.view(-1, self._outputs, self._inputs)
-        if self._inputs % self._panel or not self._takes_many:
-            dx = dy.new_empty(len(dy), self._inputs)
-            for rows, matrix, out in zip(dy.split(counts), stack, dx.split(counts), strict=True):
-                torch.mm(rows, matrix, out=out)
-            return dx
+        if self._inputs % self._panel or self._narrow or not self._takes_many:
+            dx = torch.empty(len(dy), self._inputs)
+            for rows, matrix, out in zip(dy.float().split(counts), stack, dx.split(counts), strict=True):
+                torch.mm(rows, matrix.float(), out=out)
+            return dx.to(dy.dtype)
         return self._multiply(dy, [matrix.data_ptr() for matrix in stack], False, counts, self._inputs)
 
     def _multiply(self, x: Tensor, weights: list[int], halves: bool, counts: list[int], columns: int) -> Tensor:

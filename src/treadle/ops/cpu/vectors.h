@@ -10,6 +10,32 @@ typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));
 #define INLINE static inline __attribute__((always_inline))
 #define WORTH_THREADS 16384
 
+// `real` is how the model stores its numbers. Whatever that is, the arithmetic is float32 and rounds once.
+#ifdef BFLOAT16
+typedef uint16_t real;
+typedef uint16_t narrow_vec __attribute__((vector_size(16), aligned(2), may_alias));
+typedef uint32_t word_vec __attribute__((vector_size(32)));
+#define LOAD(pointer) ((vec)(__builtin_convertvector(*(const narrow_vec *)(pointer), word_vec) << 16))
+
+INLINE float get(real stored) {
+    uint32_t bits = (uint32_t)stored << 16;
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+
+INLINE real put(float x) {  // To the nearest, and ties to even.
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+#else
+typedef float real;
+#define LOAD AT
+#define get(stored) (stored)
+#define put(x) (x)
+#endif
+
 // exp(x) to about one unit in the last place, in a form that vectorises: 2^n times a polynomial of the remainder.
 INLINE float exponential(float x) {
     // Held to 64 either way, far from the subnormal numbers that cost Intel's processors a hundred cycles each. It is

@@ -12,6 +12,7 @@ import ray
 import torch
 import torch.distributed as dist
 
+from treadle.config.placing import asked_dtype
 from treadle.learner.parallel.sharded import ShardedLearner
 from treadle.model.config import LoraConfig
 from treadle.runtime.device import card_of, choose_device, choose_dtype, dtype_name, on_device_thread
@@ -48,7 +49,7 @@ class Rank:
     @on_device_thread
     def create(self, key: str, setup: Setup, lora: LoraConfig, seed: int, value_head: bool) -> str:
         """Returns the precision."""
-        dtype = choose_dtype(setup.dtype, card_of(self._device))
+        dtype = choose_dtype(asked_dtype(setup), card_of(self._device))
         self._learners[key] = ShardedLearner(
             setup.open_chat(),
             self._device,
