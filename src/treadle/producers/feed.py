@@ -5,11 +5,13 @@ import time
 from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.monitor.metrics import Metrics
+from treadle.producers.adaptive import Allocator
 from treadle.producers.base import Producer
 from treadle.producers.flat_groups import Group, OnlyFlatGroups, flat_metrics, is_flat
 from treadle.producers.validation import Validator
 from treadle.queue.store import RunStore
 from treadle.queue.transport import Transport
+from treadle.rollout.schedule import Schedule
 from treadle.run.inputs import Inputs
 from treadle.runtime.interrupts import POLL_SECONDS, Interrupts
 from treadle.types import Trajectory
@@ -22,16 +24,25 @@ FLAT_BATCHES, FLAT_GROUPS = 16, 64
 
 class Feed:
     def __init__(
-        self, config: Config, inputs: Inputs, store: RunStore, transport: Transport, producer: Producer
+        self,
+        config: Config,
+        inputs: Inputs,
+        store: RunStore,
+        transport: Transport,
+        producer: Producer,
+        schedule: Schedule,
     ) -> None:
         self._config, self._store, self._transport, self.producer = config, store, transport, producer
+        self._allocator = Allocator(schedule, config.group_size) if config.rollout.adaptive else None
+        if self._allocator:
+            self._allocator.note(store.outcomes())
         outside = config.queue.source == "outside"
         self._validator = Validator(inputs, store, grade=outside, has_teacher=bool(config.algorithm.teacher))
         self._patience = 1  # A reward that has never worked gets no second chance.
         self._most_flat = config.rollout.max_flat_groups or max(FLAT_GROUPS, FLAT_BATCHES * config.rollout.prompts)
 
     def gather(self, step: int, interrupts: Interrupts) -> tuple[list[Trajectory], Metrics]:
-        """The step's trajectories, and with dynamic sampling what was dropped to find them."""
+        """The step's trajectories, and what was dropped or passed over to find them."""
         groups: list[Group] = []
         flat: list[Group] = []
         progress, last_progress = None, time.monotonic()
@@ -62,7 +73,11 @@ class Feed:
         # Sorted, so that the order of arrival cannot reach the order of a sum.
         trajectories = [member for group in sorted(groups, key=lambda group: group[0].group) for member in group]
         self._check_graded(step, trajectories)
-        return trajectories, flat_metrics(groups, flat) if self._config.algorithm.dynamic_sampling else {}
+        metrics = flat_metrics(groups, flat) if self._config.algorithm.dynamic_sampling else {}
+        if self._allocator:  # Only now, so that the order of arrival decides nothing within a step.
+            self._allocator.note(self._store.outcomes([group[0].group for group in groups + flat]))
+            metrics |= self._allocator.metrics([group[-1].episode + 1 for group in groups + flat])
+        return trajectories, metrics
 
     def _poll(self, step: int, held: int) -> list[Group]:
         config, rollout, version = self._config, self._config.rollout, step - 1
@@ -70,16 +85,21 @@ class Feed:
         self._transport.receive()
         with self._store.transaction():  # As one, so that no stale group can become ready in between.
             self._store.give_up(config.queue.deadline)
+            if self._allocator:
+                self._store.grow(config.group_size)
             self._store.drop_stale(oldest_allowed)
             free = rollout.prompts - held - self._store.last_chances(oldest_allowed)
             taken = self._store.take(max(free, 0), step)
             if config.queue.source != "outside":
                 steps_ahead = min(rollout.max_staleness + 1, config.steps - version)
-                self._store.top_up(steps_ahead * rollout.prompts - held - len(taken), config.group_size, version)
+                self._store.top_up(steps_ahead * rollout.prompts - held - len(taken), self._size, version)
         if self._store.most_stale_attempts() >= STALE_ATTEMPTS:
             raise TreadleError(f"A prompt was dropped as stale {STALE_ATTEMPTS} times. Its sampler gets no weights.")
         self.producer.fill(self._store.unfilled())
         return taken
+
+    def _size(self, ticket: int, *, again: bool) -> int:
+        return self._allocator.size(ticket, again=again) if self._allocator else self._config.group_size
 
     def _sift(self, taken: list[Group], step: int) -> tuple[list[Group], list[Group]]:
         """The groups to train on, and those that are hereby dropped as flat."""

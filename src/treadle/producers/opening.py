@@ -43,4 +43,4 @@ def open_feed(
         producer = LocalProducer(inputs.player(workers.sampler), schedule, transport.put, rollout.concurrency, restart)
     else:
         producer = RemoteProducers(config, inputs, transport, restart, on_cluster)
-    return Feed(config, inputs, store, transport, closed_with(stack, producer))
+    return Feed(config, inputs, store, transport, closed_with(stack, producer), schedule)

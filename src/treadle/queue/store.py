@@ -1,15 +1,23 @@
 """What a run keeps of its episodes: the trainer's only way to its queue. No prompt is lost or trained twice.
 
 The n-th draw of a prompt is ticket n. A ticket has one live group at a time; when that group is discarded, the ticket
-is ordered again before any new one. A group that is dropped as flat uses its ticket up.
+is ordered again before any new one. A group that is dropped as flat uses its ticket up, and so does passing it over.
 """
 
+import json
 import time
 from collections.abc import Sequence
+from itertools import groupby
+from typing import Protocol
 
 from treadle.queue.sqlite import DROP, PENDING, SqliteQueue, arrived_episodes
 from treadle.queue.transport import Order
 from treadle.types import Trajectory
+
+
+class Sizing(Protocol):
+    def __call__(self, ticket: int, *, again: bool) -> int:
+        """The episodes that a ticket's group begins with. 0 passes over a ticket, unless it is ordered `again`."""
 
 
 class RunStore:
@@ -18,7 +26,7 @@ class RunStore:
         self.take, self.amend, self.settle, self.ledger = queue.take, queue.amend, queue.settle, queue.ledger
         self.transaction, self.sync = queue.db.transaction, queue.db.sync
 
-    def top_up(self, pending: int, size: int, version: int) -> None:
+    def top_up(self, pending: int, sizing: Sizing, version: int) -> None:
         """Opens groups until `pending` of them wait to be consumed."""
         with self._db.transaction() as db:
             for _ in range(pending - db.execute(f"SELECT COUNT(*) FROM groups WHERE {PENDING}").fetchone()[0]):
@@ -27,11 +35,32 @@ class RunStore:
                     (SELECT MAX(ticket) + 1 FROM groups WHERE ticket IS NOT NULL), 0)"""
                 ).fetchone()
                 attempt = db.execute("UPDATE groups SET redo = 0 WHERE ticket = ?", (ticket,)).rowcount
+                while not (size := sizing(ticket, again=attempt > 0)):
+                    ticket += 1
                 urgent = bool(self._db.query("SELECT 1 FROM groups WHERE ticket = ? AND reason = 'stale'", ticket))
                 db.execute(
                     "INSERT INTO groups (name, size, ticket, floor, urgent) VALUES (?, ?, ?, ?, ?)",
                     (f"{ticket}.{attempt}" if attempt else str(ticket), size, ticket, version, urgent),
                 )
+
+    def grow(self, size: int) -> None:
+        """Orders the rest of each smaller group that is ready, unless its episodes all got one reward."""
+        self._db.query(
+            """UPDATE groups SET size = ?, state = 'open', waiting_since = NULL WHERE state = 'ready' AND size < ?
+            AND (SELECT COUNT(DISTINCT reward) > 1 OR COUNT(reward) < 2
+            FROM trajectories WHERE grp = number AND part = 0)""",
+            *(size, size),
+        )
+
+    def outcomes(self, names: Sequence[str] | None = None) -> list[tuple[int, list[float]]]:
+        """The ticket and rewards of the groups with these names, or of all that were trained on or dropped as flat."""
+        among = "state = 'consumed' OR reason = 'flat'" if names is None else "name IN (SELECT value FROM json_each(?))"
+        rows = self._db.query(
+            f"""SELECT ticket, reward FROM groups JOIN trajectories ON grp = number
+            WHERE ({among}) AND part = 0 AND reward IS NOT NULL ORDER BY ticket, episode""",
+            *([] if names is None else [json.dumps(names)]),
+        )
+        return [(ticket, [reward for _, reward in own]) for ticket, own in groupby(rows, key=lambda row: row[0])]
 
     def unfilled(self) -> tuple[Order, ...]:
         with self._db.transaction(write=False) as db:

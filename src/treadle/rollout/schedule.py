@@ -15,12 +15,15 @@ class Schedule:
         self._epoch, self._order = -1, np.arange(len(tasks))
 
     def task(self, ticket: int) -> Task:
+        return self._tasks[self.index(ticket)]
+
+    def index(self, ticket: int) -> int:
         epoch, place = divmod(ticket, len(self._tasks))
         if self._shuffle and epoch != self._epoch:
             # RandomState's stream is frozen across numpy releases, so a run resumes in order after an upgrade.
             generator = np.random.RandomState(derive_seed(self._seed, "epoch", epoch) % 2**32)
             self._epoch, self._order = epoch, generator.permutation(len(self._tasks))
-        return self._tasks[self._order[place]]
+        return int(self._order[place])
 
     def seed(self, ticket: int) -> int:
         return derive_seed(self._seed, "group", ticket)
