@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import msgspec
@@ -146,3 +147,17 @@ def test_bad_rows_are_named_with_the_cause(load, row, message):
 def test_an_unknown_column_gets_the_nearest_name(load):
     with pytest.raises(TreadleError, match=r"data\.answer_column names\. Did you mean 'meta\.gold'"):
         load({"prompt": "q", "meta": {"gold": 1}}, answer_column="meta.glod")
+
+
+@pytest.mark.parametrize("extra", [{}, {"Level": 1.5}, {"system_prompt": "Be brief."}, {"solution": "Since"}])
+@pytest.mark.parametrize("names", [("prompt", "answer"), ("Question", "final_answer"), ("query", "target")])
+def test_the_quick_way_through_simple_rows_gives_the_same_tasks(tmp_path, monkeypatch, names, extra):
+    prompts, answers = (
+        ["Hi", " é\n", '[{"role": "user", "content": "Hi"}]', "[1]"],
+        ["7", 7, 0, " ", "", 1.50, None, True],
+    )
+    rows = [dict(zip(names, pair, strict=True)) | extra for pair in itertools.product(prompts, answers)]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    quick = load_tasks(str(path))
+    monkeypatch.setattr("treadle.data.tasks._simple_columns", lambda *_: None)
+    assert quick == load_tasks(str(path))

@@ -111,7 +111,8 @@ def one_of_each_shape(rows: Sequence[DataRow]) -> list[DataRow]:
     """The first row with each set of columns: all that `recognise` needs to see."""
     shapes: dict[tuple[str, ...], DataRow] = {}
     for row in rows:
-        shapes.setdefault(tuple(_paths(row.values)), row)
+        nested = dict in map(type, row.values.values())
+        shapes.setdefault(tuple(_paths(row.values) if nested else row.values), row)
     return list(shapes.values())
 
 

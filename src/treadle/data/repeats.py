@@ -10,10 +10,11 @@ log = logging.getLogger(__name__)
 
 NOTABLE_COPIES = 2
 """The mean number of copies from which a run says so."""
+_ENCODER = json.JSONEncoder(default=str, skipkeys=True)
 
 
 def without_repeats(tasks: list[Task], source: str, *, drop: bool) -> list[Task]:
-    firsts: dict[bytes, Task] = {}
+    firsts: dict[object, Task] = {}
     for task in tasks:
         firsts.setdefault(_identity(task), task)
     if drop and len(firsts) < len(tasks):
@@ -27,8 +28,10 @@ def without_repeats(tasks: list[Task], source: str, *, drop: bool) -> list[Task]
     return list(firsts.values()) if drop else tasks
 
 
-def _identity(task: Task) -> bytes:
+def _identity(task: Task) -> object:
     """Without an answer, it is the columns that tell one task from another with the same prompt."""
+    if isinstance(task.prompt, str) and task.answer and task.tools is None:
+        return task.prompt, task.answer
     is_chat = isinstance(task.prompt, list) and task.prompt[-1]["role"] == "assistant"
     told_by = [task.prompt, task.tools, task.answer or is_chat or task.columns]
-    return hashlib.sha256(json.dumps(told_by, default=str, skipkeys=True).encode()).digest()
+    return hashlib.sha256(_ENCODER.encode(told_by).encode()).digest()

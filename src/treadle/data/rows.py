@@ -64,10 +64,27 @@ def plain(value: Any) -> Any:
 
 
 def checked_row(values: Any, index: int, where: str) -> DataRow:
+    if type(values) is dict and _is_flat_and_small(values):
+        return DataRow(values, index, where)
     if not isinstance(values, dict) or not all(isinstance(key, str) for key in values):
         raise TreadleError(f'{where}: a row must be an object such as {{"prompt": "..."}}, not {values!r:.60}.')
     check_value(values, where)
     return DataRow(values, index, where)
+
+
+def _is_flat_and_small(values: dict[Any, Any]) -> bool:
+    """The usual row, which is passed without a call for each value."""
+    size = 1
+    for key, value in values.items():
+        if type(key) is not str or not key.isascii():
+            return False
+        if type(value) is str and (value.isascii() or not _SURROGATE.search(value)):
+            size += len(key) + len(value)
+        elif type(value) is int:
+            size += len(key) + 1
+        else:
+            return False
+    return size <= MAX_ROW_SIZE
 
 
 def check_value(value: Any, where: str) -> None:

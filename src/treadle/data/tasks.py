@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _TAKEN = {*FIRST_RELEASE.prompts, *FIRST_RELEASE.replies, "context", "tools", "image", "images"}
 """Recognised columns that rewards get under another name. The others are passed on as columns too."""
+_ADD_TO_PROMPTS = ("images", "image", "system_prompt")
 _SCHEMAS = re.compile(r"""\s*\[\s*\{.*["']parameters["']""", re.DOTALL)
 
 
@@ -111,7 +112,7 @@ def read_tasks(
         taken=_TAKEN | chosen | CHAT_NAMES,
         folder=source_folder(source),
     )
-    tasks = [_task(row, layout) for row in rows]
+    tasks = list(_tasks(rows, layout))
     warn_of_unread_columns(tasks[0])
     if supervised:
         return [_with_replies(task, row, layout, answer_column) for task, row in zip(tasks, rows, strict=True)]
@@ -171,6 +172,32 @@ def _recognise_prompt(rows: list[DataRow], usual: list[str], source: str) -> lis
             "%s: the prompt is read from %r, not %r. Set data.prompt_column to choose.", source, names[0], rivals[0]
         )
     return names
+
+
+def _tasks(rows: list[DataRow], layout: _Layout) -> Iterator[Task]:
+    """Most large sets have a text and its answer in each row. Those need only one look at their columns."""
+    simple: dict[tuple[str, ...], tuple[str, str, list[str]] | None] = {}
+    for row in rows:
+        if (keys := tuple(values := row.values)) not in simple:
+            simple[keys] = _simple_columns(row, layout)
+        if found := simple[keys]:
+            prompt, answer = values[found[0]], values[found[1]]
+            if type(prompt) is str and prompt.lstrip()[:1] not in "[" and type(answer) in (str, int) and answer != "":
+                others = {key: plain(values[key]) for key in found[2]}
+                yield Task(prompt, str(answer), others, None, row.index, row.where)
+                continue
+        yield _task(row, layout)
+
+
+def _simple_columns(row: DataRow, layout: _Layout) -> tuple[str, str, list[str]] | None:
+    """The columns of the prompt, the answer and the rest, if no other column of such a row can change its task."""
+    prompt, answer = _first(row, layout.prompts), _first(row, layout.answers)
+    if not (prompt and answer and {prompt.column, answer.column} <= row.values.keys()) or layout.stand_ins:
+        return None
+    if fold(prompt.column) in (*CHAT_NAMES, "instruction") or _first(row, [*layout.tools, *_ADD_TO_PROMPTS]):
+        return None
+    used = {cell.column for cell in (prompt, answer) if fold(cell.column) in layout.taken}
+    return prompt.column, answer.column, [key for key in row.values if key not in used]
 
 
 def _task(row: DataRow, layout: _Layout) -> Task:

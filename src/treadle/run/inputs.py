@@ -1,10 +1,11 @@
 """Everything of a run that can be loaded and checked before the model's weights."""
 
 import contextlib
+import gc
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +19,7 @@ from treadle.rollout.config import RolloutConfig
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, Player
 from treadle.run.environments import Environments
+from treadle.run.lengths import fitting, room_for_prompt
 from treadle.run.preflight import check_template
 from treadle.run.sources import BySource, Source
 from treadle.run.supervised import usable_rows
@@ -47,7 +49,7 @@ class Inputs:
         return [task for source in self.sources for task in source.tasks]
 
     def source_of(self, task: Task) -> Source:
-        return self._sources[id(task)]
+        return self.sources[0] if len(self.sources) == 1 else self._sources[id(task)]
 
     def player(self, sampler: Sampler) -> Player:
         return Player.from_config(self.rollout, BySource(self.source_of), sampler)
@@ -58,9 +60,10 @@ class Inputs:
 
 
 def digest_of(tasks: Iterable[Task]) -> str:
-    digest = hashlib.sha256()
-    for task in tasks:
-        digest.update(json.dumps([task.prompt, task.answer, task.tools], default=str).encode())
+    digest, encode = hashlib.sha256(), json.JSONEncoder(default=str).encode
+    for task in tasks:  # The text of one list, in parts: a string alone is encoded several times quicker.
+        tools = "null" if task.tools is None else encode(task.tools)
+        digest.update(f"[{encode(task.prompt)}, {encode(task.answer)}, {tools}]".encode())
     return digest.hexdigest()
 
 
@@ -85,7 +88,8 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         environments = stack.enter_context(Environments(config))
 
         def load(source: str, supervised: bool) -> list[Task]:
-            return environments.offer_tools(data.load(source, supervised=supervised))
+            with _no_collection():
+                return environments.offer_tools(data.load(source, supervised=supervised))
 
         tasks = without_repeats(load(data.train, supervised), data.train, drop=data.drop_repeats) if training else []
         eval_sets = {name: load(source, held_out) for name, source in data.eval.items() if evaluation}
@@ -96,67 +100,45 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         chat, rollout = Chat(config.model, config.chat, config.remote_code), config.rollout
         check_template(config, chat, [*tasks, *(task for rows in eval_sets.values() for task in rows)])
         demonstrator = Demonstrator(chat)
-        measured: list[tuple[Task, int]] = []
-        evaluated: list[tuple[Task, int]] = []
+        lengths: list[int] = []
+        eval_lengths: list[int] = []
         for rows in eval_sets.values():
             if held_out:
-                evaluated += usable_rows(rows, demonstrator, chat.context, "Shorten them.", skip_long=False)
+                eval_lengths += usable_rows(rows, demonstrator, chat.context, "Shorten them.", skip_long=False)[1]
             else:
-                room, own = _room(chat, config.eval.max_tokens or rollout.max_tokens), _measured(rows, chat)
-                _refuse_long(own, room, "Shorten them or lower eval.max_tokens.")
-                evaluated += own
+                room = room_for_prompt(chat, config.eval.max_tokens or rollout.max_tokens)
+                eval_lengths += fitting(rows, chat, room, "Shorten them or lower eval.max_tokens.", skip=False)[1]
         if training and supervised:
             limit = min(chat.context, rollout.max_prompt_tokens or chat.context)
             remedy = "Shorten them, raise any rollout.max_prompt_tokens or set rollout.skip_long_prompts = true."
-            measured = usable_rows(tasks, demonstrator, limit, remedy, rollout.skip_long_prompts)
+            tasks, lengths = usable_rows(tasks, demonstrator, limit, remedy, rollout.skip_long_prompts)
         elif training:
-            room = _room(chat, rollout.max_tokens)
-            measured = _fitting(tasks, chat, min(room, rollout.max_prompt_tokens or room), rollout.skip_long_prompts)
+            limit = min(room_for_prompt(chat, rollout.max_tokens), rollout.max_prompt_tokens or chat.context)
+            remedy = (
+                "Raise rollout.max_prompt_tokens, lower rollout.max_tokens or set rollout.skip_long_prompts = true."
+            )
+            tasks, lengths = fitting(tasks, chat, limit, remedy, skip=rollout.skip_long_prompts)
         yield Inputs(
             chat=chat,
-            sources=[Source([task for task, _ in measured], grader, environment)],
+            sources=[Source(tasks, grader, environment)],
             rollout=rollout,
             eval_sets=eval_sets,
             eval_environment=eval_environment,
             eval_grader=eval_grader,
             demonstrator=demonstrator,
-            lengths=[length for _, length in measured],
-            eval_lengths=[length for _, length in evaluated],
-            digest=digest_of(task for task, _ in measured),
+            lengths=lengths,
+            eval_lengths=eval_lengths,
+            digest=digest_of(tasks),
         )
 
 
-def _room(chat: Chat, max_tokens: int) -> int:
-    if max_tokens >= chat.context:
-        raise TreadleError(f"max_tokens is {max_tokens}, but the model's whole context is {chat.context}. Lower it.")
-    return chat.context - max_tokens
-
-
-def _fitting(tasks: list[Task], chat: Chat, limit: int, skip: bool) -> list[tuple[Task, int]]:
-    measured = _measured(tasks, chat)
-    fitting = [(task, length) for task, length in measured if length <= limit]
-    if not skip or not fitting:
-        remedy = "Raise rollout.max_prompt_tokens, lower rollout.max_tokens or set rollout.skip_long_prompts = true."
-        _refuse_long(measured, limit, remedy)
-    if long := len(tasks) - len(fitting):
-        log.warning("Leaving out %d of %d rows, whose prompts are over %d tokens.", long, len(tasks), limit)
-    return fitting
-
-
-def _measured(tasks: Sequence[Task], chat: Chat) -> list[tuple[Task, int]]:
-    measured = []
-    for task in tasks:
-        try:
-            measured.append((task, len(chat.encode(task.prompt, task.tools))))
-        except TreadleError as error:
-            raise TreadleError(f"{task.where}: {error}") from error
-    return measured
-
-
-def _refuse_long(measured: list[tuple[Task, int]], limit: int, remedy: str) -> None:
-    if long := [(task, length) for task, length in measured if length > limit]:
-        task, length = long[0]
-        raise TreadleError(
-            f"{task.where}: the prompt is {length} tokens with its chat template, and the limit is {limit}. "
-            f"Rows over it: {len(long)}. {remedy}"
-        )
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Rows hold no cycles, and the collector would walk all of them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -8,6 +8,7 @@ from contextlib import closing
 from treadle.chat import Chat, as_messages
 from treadle.chat.core import holds_markup, unused_options
 from treadle.chat.markup import looks_rendered
+from treadle.chat.template import TAG
 from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.monitor.findings import FULL_REWARD
@@ -33,6 +34,8 @@ def check_template(config: Config, chat: Chat, tasks: Sequence[Task]) -> None:
         log.warning("chat.options has %s, which the chat template never reads.", ", ".join(unused))
     foreign = None
     for task in tasks if chat.templated else ():
+        if isinstance(task.prompt, str) and not TAG.search(task.prompt) and not looks_rendered(task.prompt):
+            continue
         messages = as_messages(task.prompt)
         at, text = next(((at, m["content"]) for at, m in enumerate(messages) if m["role"] == "user"), (0, ""))
         if not isinstance(text, str):

@@ -11,9 +11,9 @@ log = logging.getLogger(__name__)
 
 def usable_rows(
     tasks: list[Task], demonstrator: Demonstrator, limit: int, remedy: str, skip_long: bool
-) -> list[tuple[Task, int]]:
-    """Renders every row, so that none can fail in the middle of a run. Returns each with its length."""
-    usable, faults, long, endless = [], [], [], []
+) -> tuple[list[Task], list[int]]:
+    """Renders every row, so that none can fail in the middle of a run. Returns them and their lengths."""
+    usable, lengths, faults, long, endless = [], [], [], [], []
     for task in tasks:
         try:
             parts = demonstrator.trajectories(task)
@@ -23,7 +23,8 @@ def usable_rows(
         if (length := max(len(part.tokens) for part in parts)) > limit:
             long.append(f"{task.where}: the row is {length} tokens with its replies, and the limit is {limit}.")
         else:
-            usable.append((task, length))
+            usable.append(task)
+            lengths.append(length)
         if parts[-1].tokens[-1] not in demonstrator.chat.stop_ids:
             endless.append(task.where)
     if faults:
@@ -37,4 +38,4 @@ def usable_rows(
             "%s: the chat template ends a reply with none of the model's stop tokens, so it will not learn to stop.",
             endless[0],
         )
-    return usable
+    return usable, lengths

@@ -1,0 +1,78 @@
+"""How many tokens each prompt has. Of a large data set, only the prompts that could decide anything are tokenized."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.types import Task
+
+log = logging.getLogger(__name__)
+
+ALL_MEASURED = 2000
+"""The most rows that are all tokenized."""
+SAMPLED = 500
+"""Of more rows, this many of the largest are, and as many from all over."""
+
+
+def room_for_prompt(chat: Chat, max_tokens: int) -> int:
+    if max_tokens >= chat.context:
+        raise TreadleError(f"max_tokens is {max_tokens}, but the model's whole context is {chat.context}. Lower it.")
+    return chat.context - max_tokens
+
+
+def fitting(tasks: list[Task], chat: Chat, limit: int, remedy: str, *, skip: bool) -> tuple[list[Task], list[int]]:
+    """The tasks whose prompts are within `limit`, and their lengths. Without `skip`, a longer one is an error."""
+    lengths = _lengths(tasks, chat, limit) if len(tasks) > ALL_MEASURED else [_length(task, chat) for task in tasks]
+    long = [at for at, length in enumerate(lengths) if length > limit]
+    if not long:
+        return tasks, lengths
+    if not skip or len(long) == len(tasks):
+        raise TreadleError(
+            f"{tasks[long[0]].where}: the prompt is {lengths[long[0]]} tokens with its chat template, and the limit "
+            f"is {limit}. Rows over it: {len(long)}. {remedy}"
+        )
+    log.warning("Leaving out %d of %d rows, whose prompts are over %d tokens.", len(long), len(tasks), limit)
+    kept = [at for at, length in enumerate(lengths) if length <= limit]
+    return [tasks[at] for at in kept], [lengths[at] for at in kept]
+
+
+def _lengths(tasks: Sequence[Task], chat: Chat, limit: int) -> list[int]:
+    """Exact wherever a prompt could be over `limit`, and otherwise perhaps an estimate.
+
+    A token holds at least one byte, so a prompt is at most its bytes longer than another with the same markup.
+    """
+    sizes, shapes = np.zeros(len(tasks), np.int64), dict[object, list[int]]()
+    for at, task in enumerate(tasks):
+        shape, sizes[at] = _outline(task)
+        shapes.setdefault(shape, []).append(at)
+    lengths = np.zeros(len(tasks), np.int64)
+    for shape, members in shapes.items():
+        by_size = np.array(members)[np.argsort(sizes[members], kind="stable")]
+        own, markup = sizes[by_size], _length(tasks[by_size[0]], chat)
+        share = max(1, SAMPLED * len(members) // len(tasks))
+        measured = (own + markup > limit) | (shape is None)
+        measured[:: len(members) // share] = measured[-share:] = True
+        exact = [_length(tasks[at], chat) for at in by_size[measured]]
+        lengths[by_size] = np.minimum(np.interp(own, own[measured], exact), limit)
+        lengths[by_size[measured]] = exact
+    return lengths.tolist()
+
+
+def _outline(task: Task) -> tuple[object, int]:
+    """What decides a prompt's markup, and the bytes of its text. None stands for one that holds more than text."""
+    tools = task.tools and str(task.tools)
+    if isinstance(task.prompt, str):
+        return (tools,), len(task.prompt.encode())
+    if any(len(message) != 2 or not isinstance(message.get("content"), str) for message in task.prompt):
+        return None, 0
+    return (tools, *(m["role"] for m in task.prompt)), sum(len(m["content"].encode()) for m in task.prompt)
+
+
+def _length(task: Task, chat: Chat) -> int:
+    try:
+        return len(chat.encode(task.prompt, task.tools))
+    except TreadleError as error:
+        raise TreadleError(f"{task.where}: {error}") from error
