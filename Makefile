@@ -3,11 +3,12 @@ BIN := .venv/bin
 VLLM_PYTHON ?= .venv-vllm/bin/python
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
+CLIENTS ?= .venv-clients
 WHEELS ?= wheels
 WHEEL_PYTHON ?= 3.12
 REPORT ?= gpu-check
 
-.PHONY: demo test test-quick test-kernels wheels gpu-check test-vllm record-vllm test-cookbook lint docs install
+.PHONY: demo test test-quick test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients lint docs install
 
 demo: .venv/installed
 	$(BIN)/treadle train extract
@@ -15,7 +16,7 @@ demo: .venv/installed
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cookbook
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cookbook --ignore tests/clients
 
 QUICK = tests/algorithms/test_advantages.py tests/algorithms/test_gradients.py tests/chat/test_tool_calls.py tests/config tests/data/test_tasks.py \
 	tests/engine/test_memory.py tests/learner/test_parts.py tests/loop/test_training.py tests/model/test_families.py \
@@ -46,6 +47,19 @@ gpu-check:
 test-cookbook: .venv/installed-dev
 	$(PIP) 'tinker-cookbook[math-rl]'
 	$(BIN)/pytest tests/cookbook
+
+# Other projects' agents and environments, where there is no network but loopback. It needs npm and bubblewrap.
+test-clients: .venv/installed-dev $(CLIENTS)/installed
+	TREADLE_CLIENTS='$(CLIENTS)' bwrap --dev-bind / / --unshare-net $(BIN)/pytest tests/clients
+
+# Their pins disagree, so each has its own environment.
+$(CLIENTS)/installed:
+	for name in agents openenv verifiers; do $(PYTHON) -m venv '$(CLIENTS)'/$$name || exit; done
+	'$(CLIENTS)'/agents/bin/pip install --quiet openai-agents==0.28.0 'smolagents[openai]==1.26.0' mini-swe-agent==2.4.6
+	'$(CLIENTS)'/openenv/bin/pip install --quiet openenv==0.10.0
+	'$(CLIENTS)'/verifiers/bin/pip install --quiet verifiers==0.4.0
+	npm install --silent --prefix '$(CLIENTS)/npm' @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
+	touch $@
 
 # A real vLLM, in an environment of its own. Set VLLM_PYTHON to use one that you have.
 test-vllm: .venv/installed-dev $(if $(filter .venv-vllm/%,$(VLLM_PYTHON)),.venv-vllm/installed)

@@ -13,7 +13,6 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
 from harness import print_table
 
 import treadle
@@ -75,14 +74,12 @@ def compare(folder, steps):
         ]
         for adaptive in (False, True)
     }
-    budget, rows = fmean(points[-1][0] for points in curves[False]), []
-    for share in (0, 0.25, 0.5, 1):
-        rows.append([f"{share * budget:,.0f}"])
-        for own in curves.values():
-            scores = [np.interp(share * budget, *zip(*points, strict=True)) for points in own]
-            reached = share * budget <= 1.02 * min(points[-1][0] for points in own)
-            rows[-1].append(f"{fmean(scores):.3f} ({min(scores):.3f} to {max(scores):.3f})" if reached else "")
-    print_table(["Tokens sampled", "Plain", "Adaptive"], rows)
+    rows = [[at * steps // 5] for at in range(6)]
+    for own in curves.values():
+        for row, points in zip(rows, zip(*own, strict=True), strict=True):
+            tokens, scores = zip(*points, strict=True)
+            row += [f"{fmean(tokens):,.0f}", f"{fmean(scores):.3f} ({min(scores):.3f} to {max(scores):.3f})"]
+    print_table(["Step", "Plain: tokens", "Score", "Adaptive: tokens", "Score"], rows)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from treadle.engine.native import NativeSampler
 from treadle.errors import TreadleError
 from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
+from treadle.loop.callbacks.users import STOP
 from treadle.loop.launch import Run, train
 from treadle.model.config import LoraConfig
 from treadle.model.loading import load_model
@@ -32,6 +33,7 @@ from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.rollout.tool_environment import ToolEnvironment
 from treadle.rollout.tools import EnvironmentBroken, Submission, ToolError, submit
 from treadle.run.exporting import export
+from treadle.run.scoring import evaluate
 from treadle.types import (
     AdamStep,
     Learner,
@@ -49,6 +51,7 @@ from treadle.types import (
 )
 
 __all__ = [
+    "STOP",
     "Action",
     "AdamStep",
     "Agent",
@@ -99,6 +102,7 @@ __all__ = [
     "Weights",
     "Workspace",
     "dispatch",
+    "evaluate",
     "export",
     "load_config",
     "load_model",

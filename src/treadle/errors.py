@@ -24,6 +24,10 @@ class ExceedsCache(TreadleError):
         self.tokens = tokens
 
 
+class BadGrammar(TreadleError):
+    """A request's constraint cannot be enforced."""
+
+
 class LearnerLost(TreadleError):
     """A rank of a cluster's learner died, and the weights with it."""
 

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from treadle.data import load_tasks
+from treadle.data.given import given_rows
 from treadle.errors import TreadleError
 from treadle.rewards import Grader
 from treadle.types import Grade, Task
@@ -147,3 +149,66 @@ def test_close_cancels_running_calls_and_refuses_new_ones():
 
     with Grader(slow) as grader:
         asyncio.run(main(grader))
+
+
+@pytest.mark.parametrize(
+    ("function", "wanted"),
+    [
+        (lambda response, prompt: {"got": f"{response} {prompt}", "score": 0}, "c p"),
+        (lambda response, question: {"got": f"{response} {question}", "score": 0}, "c p"),
+        (lambda prompt, completion: {"got": f"{prompt} {completion}", "score": 0}, "p c"),
+        (lambda prompt, response: {"got": f"{prompt} {response}", "score": 0}, "p c"),
+        (lambda completion: {"got": completion, "score": 0}, "c"),
+        (lambda text: {"got": text, "score": 0}, "c"),
+        (lambda text, city: {"got": f"{text} {city}", "score": 0}, "c Oslo"),
+        (lambda transcript: {"got": " ".join(m["content"] for m in transcript), "score": 0}, "p c"),
+    ],
+)
+def test_parameters_are_bound_by_their_names(grade, function, wanted):
+    assert grade(function, "c", "a", prompt="p", columns={"city": "Oslo"}).notes == {"lambda/got": wanted}
+
+
+def test_a_dict_gives_parts_and_its_score_or_their_sum(grade):
+    assert grade(lambda text: {"form": 0.25, "right": 1}).parts == {
+        "lambda": 1.25,
+        "lambda/form": 0.25,
+        "lambda/right": 1,
+    }
+    assert grade(lambda text: {"score": -1, "acc": False}).parts == {"lambda": -1, "lambda/acc": 0}
+    assert grade(lambda text: {"form": 1, "right": None}).reward is None
+
+
+def test_verls_functions_get_the_ground_truth_as_it_is_stored():
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        return {"score": data_source == "count" and int(solution_str) == ground_truth["target"] + extra_info["bonus"]}
+
+    def in_a_batch(data_sources, solution_strs, ground_truths, extra_infos):
+        return [*map(compute_score, data_sources, solution_strs, ground_truths, extra_infos)]
+
+    row = {"prompt": "?", "data_source": "count", "reward_model": {"ground_truth": {"target": 3}}}
+    (task,) = load_tasks(given_rows([row | {"extra_info": {"bonus": 1}}]))
+    with Grader([compute_score, in_a_batch]) as grader:
+        grader.check([task])
+        assert [each.reward for each in asyncio.run(grader.grade_group(["4", "3"], task))] == [2, 0]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_slow_function_is_limited_and_tried_again(is_async, monkeypatch):
+    monkeypatch.setattr("treadle.rewards.function.FIRST_RETRY_SECONDS", 0.001)
+    running, most, failed = set(), [], set()
+
+    def leave(text):
+        most.append(len(running)), running.remove(text)
+        return 1 if text in failed else failed.add(text) or throw(ConnectionError("busy"))
+
+    def plain(text):
+        running.add(text), time.sleep(0.01)
+        return leave(text)
+
+    async def later(text):
+        running.add(text), await asyncio.sleep(0.01)
+        return leave(text)
+
+    with Grader({"slow": {"use": later if is_async else plain, "concurrency": 3, "retries": 1}}) as grader:
+        assert {each.reward for each in asyncio.run(grade_all(grader, map(str, range(12))))} == {1}
+    assert len(most) == 24 and max(most) <= 3

@@ -53,6 +53,16 @@ def test_two_ranks_and_two_samplers_match_one_process_and_resume_on_it(run_confi
     runs.assert_same_run(treadle.train(config).path, treadle.train(config, {"out": alone.path}).path)
 
 
+def test_a_mix_with_rewards_from_python_and_adaptive_groups_resumes_on_a_cluster(run_config, address, tmp_path):
+    other = {"train": [{"prompt": "other"}], "reward": lambda completion: len(completion) % 2}
+    config = run_config | {"mix": {"usual": {}, "other": other}, "optimizer": {"lr": 1e-2, "eps": 1e-4}}
+    config["rollout"]["adaptive"] = True
+    treadle.train(config, {"steps": 1})
+    placed = treadle.train(config, {"cluster": {"address": address, "environments": 1}})
+    runs.assert_same_run(placed.path, treadle.train(config, {"out": tmp_path / "alone"}).path)
+    assert {record["source"] for record in runs.records(placed.path) if record["step"] > 1} == {"usual", "other"}
+
+
 def test_a_killed_sampler_and_a_killed_rank_lose_nothing(run_config, address, tmp_path, caplog):
     caplog.set_level(logging.INFO, "treadle")
     config = run_config | {"reward": None, "checkpoint": {"every": 2}, "deterministic": True}

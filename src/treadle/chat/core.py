@@ -306,6 +306,11 @@ def holds_markup(chat: Chat, text: str) -> bool:
     return chat.templated and as_rendered(chat._dialect, text) is not None
 
 
+def call_example(chat: Chat) -> str:
+    """A call to `tool_name` as the template writes it, if it writes any."""
+    return chat._dialect.calls.example if chat.templated and chat._dialect.calls else ""
+
+
 def unused_options(chat: Chat) -> list[str]:
     """The keys of `chat.options` that the template never reads."""
     return [name for name in chat.config.options if chat._template and not chat._template.mentions(name)]

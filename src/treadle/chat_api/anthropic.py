@@ -46,7 +46,13 @@ class _ToolResult(BaseModel):
     content: Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], BeforeValidator(_as_blocks)] = []
 
 
-_Block = Annotated[_Text | _Image | _ToolUse | _ToolResult, Field(discriminator="type")]
+class _Thinking(BaseModel):
+    """The turn's own tokens hold it already."""
+
+    type: Literal["thinking", "redacted_thinking"]
+
+
+_Block = Annotated[_Text | _Image | _ToolUse | _ToolResult | _Thinking, Field(discriminator="type")]
 
 
 class _Message(BaseModel):
@@ -78,8 +84,22 @@ class _Tool(BaseModel):
 
 
 class _ToolChoice(BaseModel):
-    type: Literal["auto", "none"] = "auto"
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str | None = None
     disable_parallel_tool_use: bool = False
+
+    def as_chat(self) -> str | Json:
+        named = {"type": "function", "function": {"name": self.name}}
+        return named if self.type == "tool" else "required" if self.type == "any" else self.type
+
+
+class _OutputConfig(BaseModel):
+    effort: str | None = None
+    format: dict[str, Any] | None = None
+
+    def as_chat(self) -> Json:
+        schema = self.format and {"type": self.format.get("type"), "json_schema": {"schema": self.format.get("schema")}}
+        return {"reasoning_effort": self.effort, "response_format": schema}
 
 
 class MessagesBody(BaseModel):
@@ -89,6 +109,7 @@ class MessagesBody(BaseModel):
     system: _Texts = []
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice = _ToolChoice()
+    output_config: _OutputConfig = _OutputConfig()
     stop_sequences: list[str] | None = None
 
     def as_chat(self) -> Json:
@@ -96,7 +117,8 @@ class MessagesBody(BaseModel):
         return (self.model_extra or {}) | {
             "messages": [*system, *(message for each in self.messages for message in each.as_chat())],
             "tools": [tool.as_chat() for tool in self.tools or ()],
-            "tool_choice": self.tool_choice.type,
+            "tool_choice": self.tool_choice.as_chat(),
+            **self.output_config.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "stop": self.stop_sequences,
         }
@@ -107,6 +129,7 @@ def whole_message(
 ) -> Json:
     """`stopped_by` is the client's stop string, if one ended the turn."""
     text = [{"type": "text", "text": reply.text}] if reply.text or not reply.calls else []
+    thinking = [{"type": "thinking", "thinking": reply.reasoning, "signature": id}] if reply.reasoning else []
     calls = [
         {"type": "tool_use", "id": call_id(id, at), "name": call.name, "input": call.arguments}
         for at, call in enumerate(reply.calls)
@@ -117,7 +140,7 @@ def whole_message(
         "type": "message",
         "role": "assistant",
         "model": model,
-        "content": [*text, *calls],
+        "content": [*thinking, *text, *calls],
         "stop_reason": "max_tokens" if sample.finish == "length" else ended,
         "stop_sequence": stopped_by if ended == "stop_sequence" else None,
         "usage": {"input_tokens": prompt_tokens, "output_tokens": len(sample.tokens)},
@@ -130,8 +153,8 @@ async def message_events(message: Json) -> AsyncGenerator[Json, None]:
     begun: Json = message | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
     yield {"type": "message_start", "message": begun}
     for index, block in enumerate(message["content"]):
-        if block["type"] == "text":
-            empty, delta = block | {"text": ""}, {"type": "text_delta", "text": block["text"]}
+        if (kind := block["type"]) in ("text", "thinking"):
+            empty, delta = block | {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
         else:
             empty, delta = (
                 block | {"input": {}},

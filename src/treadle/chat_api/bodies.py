@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from treadle.chat import Chat
+from treadle.chat.grammars import call_grammar, json_grammar
 from treadle.chat.images import images_in
 from treadle.chat_api.calls import CallStream
 from treadle.chat_api.prompts import Messages, MessagesWithImages, StopStrings, TokenIds, chat_tokens, tokenized
@@ -70,6 +71,9 @@ class Body(Settings):
     def call_stream(self, chat: Chat, prompt: list[int]) -> CallStream:
         return CallStream(None)
 
+    def grammar(self, chat: Chat, prompt: list[int]) -> str | None:
+        return None
+
     def params(self, room: int) -> SamplingParams:
         """`room` is how many tokens may follow the prompt."""
         return SamplingParams(
@@ -82,6 +86,30 @@ class Body(Settings):
             seed=self.seed,
             top_logprobs=self.alternatives or 0,
         )
+
+
+class _Schema(BaseModel):
+    schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
+
+
+class _ReplyFormat(Settings):
+    type: Literal["json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('json_schema goes with the type "json_schema", which needs it')
+        return self
+
+
+class _Name(BaseModel):
+    name: str
+
+
+class _NamedTool(Settings):
+    type: Literal["function"]
+    function: _Name
 
 
 class ChatBody(Body):
@@ -97,7 +125,8 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
     tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
+    response_format: _ReplyFormat | None = None
     parallel_tool_calls: bool = True
 
     @field_validator("tools")
@@ -117,6 +146,8 @@ class ChatBody(Body):
             raise ValueError("top_logprobs needs logprobs")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ValueError("max_tokens and max_completion_tokens differ")
+        if self.tool_choice not in ("auto", "none") and not self._required_tools:
+            raise ValueError("tool_choice asks for a tool that is not in tools")
         return self
 
     @property
@@ -132,16 +163,31 @@ class ChatBody(Body):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def check_calls(self, chat: Chat) -> None:
-        if self.tools and self.tool_choice == "auto":
+        if self.tools and self.tool_choice != "none":
             chat.response_format.check_calls()
 
     def call_stream(self, chat: Chat, prompt: list[int]) -> CallStream:
         return CallStream(
-            self.tools if self.tool_choice == "auto" else None,
+            self.tools if self.tool_choice != "none" else None,
             parallel=self.parallel_tool_calls,
             opening=chat.opening(prompt),
             format=chat.response_format,
+            reasons=True,
         )
+
+    def grammar(self, chat: Chat, prompt: list[int]) -> str | None:
+        if tools := self._required_tools:
+            return call_grammar(chat, chat.opening(prompt), tools)
+        if self.response_format is None:
+            return None
+        schema = given.schema_ if (given := self.response_format.json_schema) else {"type": "object"}
+        return json_grammar(chat, chat.opening(prompt), schema, self.tools if self.tool_choice == "auto" else None)
+
+    @property
+    def _required_tools(self) -> list[dict[str, Any]]:
+        if isinstance(choice := self.tool_choice, _NamedTool):
+            return [tool for tool in self.tools or () if tool["function"]["name"] == choice.function.name]
+        return self.tools or [] if choice == "required" else []
 
     def params(self, room: int) -> SamplingParams:
         params = super().params(room)

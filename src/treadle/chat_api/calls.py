@@ -1,4 +1,4 @@
-"""Tool calls in a reply: found in the model's text, and kept out of the text that the client sees."""
+"""Reasoning and tool calls in a reply: found in the model's text, and kept out of the text that the client sees."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ class Reply:
     text: str
     calls: list[ToolCall] = field(default_factory=list)
     bad_calls: int = 0
+    reasoning: str = ""
 
     def message(self) -> Message:
         """As a chat template takes it."""
@@ -24,33 +25,57 @@ class Reply:
 
 
 class CallStream:
-    """Holds back whatever may belong to a call, and the space around the rest. With no tools, it holds nothing."""
+    """Holds back whatever may belong to a call, and the space around the rest. With no tools, it holds no text."""
 
     def __init__(
-        self, tools: Tools, *, parallel: bool = True, opening: str = "", format: ResponseFormat = ANY_FORMAT
+        self,
+        tools: Tools,
+        *,
+        parallel: bool = True,
+        opening: str = "",
+        format: ResponseFormat = ANY_FORMAT,
+        reasons: bool = False,
     ) -> None:
-        """`opening` is a `<think>` that the template wrote. It is not sent, but it makes a call a thought."""
-        self._tools, self._most = tools, None if parallel else 1
-        self._written, self._sent, self._opening, self._format = "", 0, opening, format
+        """With `reasons`, reasoning is set apart. `opening` is a `<think>` that the template wrote."""
+        self._tools, self._most, self._marks = tools, None if parallel else 1, format.marks if reasons else ()
+        self._written, self._format = opening, format
+        self._sent = self._thought = 0
 
-    def add(self, text: str) -> str:
+    def add(self, text: str) -> tuple[str, str]:
+        """The reasoning and the text that can be sent now."""
         self._written += text
-        if not self._tools:
-            return self._unsent(self._written)
-        plain = plain_length(self._opening + self._written, self._format) - len(self._opening)
-        return self._unsent(self._written[:plain].strip())
+        reasoning, answer = self._split(ended=False)
+        return self._unsent(reasoning, answer[: plain_length(answer, self._format)].strip() if self._tools else answer)
 
-    def finish(self, text: str) -> tuple[str, Reply]:
-        """The rest of the text, and the whole reply. With no sound call in it, a malformed one stays as text."""
+    def finish(self, text: str) -> tuple[str, str, Reply]:
+        """The rest of both, and the whole reply. With no sound call in it, a malformed one stays as text."""
         self._written += text
-        reply = Reply(self._written)
+        reasoning, answer = self._split(ended=True)
+        reply = Reply(answer, reasoning=reasoning)
         if self._tools:
-            parsed = parse_calls(self._opening + self._written, self._tools, self._format)
-            outside = parsed.text.removeprefix(self._opening) if parsed.calls else self._written
-            reply = Reply(outside.strip(), parsed.calls[: self._most], len(parsed.faults))
-        return self._unsent(reply.text), reply
+            parsed = parse_calls(answer, self._tools, self._format)
+            outside = parsed.text if parsed.calls else answer
+            reply = Reply(outside.strip(), parsed.calls[: self._most], len(parsed.faults), reasoning)
+        return *self._unsent(reasoning, reply.text), reply
 
-    def _unsent(self, text: str) -> str:
-        new = text[self._sent :]
-        self._sent += len(new)
+    def _split(self, *, ended: bool) -> tuple[str, str]:
+        """Until the text has ended, neither part has what may yet turn out to be a mark."""
+        text = self._written.lstrip()
+        for marks in self._marks:
+            if not ended and any(mark.startswith(text) for mark in (marks.start, marks.answer_start)):
+                return "", ""
+            if marks.answer_start and text.startswith(marks.answer_start):
+                return "", text.removeprefix(marks.answer_start).lstrip()
+            if text.startswith(marks.start):
+                reasoning, closed, answer = text.removeprefix(marks.start).partition(marks.end)
+                if not (closed or ended):
+                    doubtful = (n for n in range(len(marks.end), 0, -1) if reasoning.endswith(marks.end[:n]))
+                    reasoning = reasoning[: len(reasoning) - next(doubtful, 0)]
+                undecided = not ended and marks.answer_start.startswith(answer.lstrip())
+                return reasoning.strip(), "" if undecided else answer.lstrip().removeprefix(marks.answer_start).lstrip()
+        return "", self._written
+
+    def _unsent(self, reasoning: str, text: str) -> tuple[str, str]:
+        new = reasoning[self._thought :], text[self._sent :]
+        self._thought, self._sent = self._thought + len(new[0]), self._sent + len(new[1])
         return new

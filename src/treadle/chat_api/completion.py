@@ -5,6 +5,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -27,14 +28,14 @@ def read_reply(body: Body, chat: Chat, prompt: list[int], tokens: Iterable[int])
     """What a Completion tells its client that these tokens say."""
     text = TextStream(Detokenizer(chat), body.stop)
     written = "".join(text.add(token) for token in tokens if token not in chat.stop_ids)
-    return body.call_stream(chat, prompt).finish(written + text.finish())[1]
+    return body.call_stream(chat, prompt).finish(written + text.finish())[-1]
 
 
 class Completion:
     def __init__(self, body: Body, prompt: list[int], chat: Chat, max_tokens: int, id: str | None = None) -> None:
         """`max_tokens` is the limit on the prompt and an answer together. The ids of calls follow from `id`."""
         self._body, self._prompt, self._chat = body, prompt, chat
-        self._params = body.params(max_tokens - len(prompt))
+        self._params = replace(body.params(max_tokens - len(prompt)), grammar=body.grammar(chat, prompt))
         self._format: Format = ChatFormat() if isinstance(body, ChatBody) else TextFormat()
         self._decoder = Detokenizer(chat)
         self._texts: dict[int, TextStream] = defaultdict(lambda: TextStream(self._decoder, body.stop))
@@ -67,8 +68,8 @@ class Completion:
                 index, token = event
                 reported.add(index)
                 piece = self._write(Piece(), self._texts[index], [token])
-                piece.text = self._calls[index].add(piece.text)
-                if piece.text or piece.tokens:
+                piece.reasoning, piece.text = self._calls[index].add(piece.text)
+                if piece.reasoning or piece.text or piece.tokens:
                     yield self._chunk(index, piece, None)
             samples = sampling.result()
         finally:
@@ -110,9 +111,9 @@ class Completion:
         return piece
 
     def _finish(self, index: int, piece: Piece) -> Piece:
-        text, reply = self._calls[index].finish(piece.text + self._texts[index].finish())
+        reasoning, text, reply = self._calls[index].finish(piece.text + self._texts[index].finish())
         calls = [chat_call(call, call_id(str(self._head["id"]), index, at)) for at, call in enumerate(reply.calls)]
-        return Piece(text, piece.tokens, calls)
+        return Piece(text, piece.tokens, calls, reasoning)
 
     def _chunk(self, index: int, piece: Piece, finish: str | None) -> Json:
         choice = self._format.chunk(piece, first=index not in self._begun) | self._choice(index, piece, finish)

@@ -29,6 +29,7 @@ class Piece:
     text: str = ""
     tokens: list[Scored] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
+    reasoning: str = ""
 
 
 def call_id(*parts: int | str) -> str:
@@ -56,15 +57,16 @@ class ChatFormat:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def whole(self, piece: Piece) -> Json:
-        if piece.calls:
-            return {"message": {"role": "assistant", "content": piece.text or None, "tool_calls": piece.calls}}
-        return {"message": {"role": "assistant", "content": piece.text}}
+        message: Json = {"role": "assistant", "content": piece.text} | _reasoning(piece)
+        return {
+            "message": message | ({"content": piece.text or None, "tool_calls": piece.calls} if piece.calls else {})
+        }
 
     def chunk(self, piece: Piece, *, first: bool) -> Json:
         delta: Json = {"role": "assistant", "content": piece.text} if first else {"content": piece.text}
         if piece.calls:
             delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(piece.calls)]
-        return {"delta": delta}
+        return {"delta": delta | _reasoning(piece)}
 
     def logprobs(self, tokens: list[Scored], decoder: Detokenizer) -> Json:
         def entry(token: int, logprob: float) -> Json:
@@ -77,6 +79,10 @@ class ChatFormat:
                 for each in tokens
             ]
         }
+
+
+def _reasoning(piece: Piece) -> Json:
+    return {"reasoning_content": piece.reasoning} if piece.reasoning else {}
 
 
 class TextFormat:

@@ -11,17 +11,13 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from treadle.chat import Chat, Tools
 from treadle.chat.images import image_bytes, images_in, is_image, source_of, without_images
-from treadle.chat_api.refusals import Refusal
+from treadle.chat_api.refusals import Refusal, TooLong
 from treadle.errors import TreadleError
 from treadle.types import Message
 
 INLINE_BYTES = 4096
 BYTES_PER_TOKEN = 64
 """Far more than real text has. Longer text is refused unread, since tokenizing megabytes takes gigabytes."""
-
-
-class TooLong(Refusal):
-    """A prompt that was refused by its size in bytes."""
 
 
 def _plain_call(call: Any) -> dict[str, Any]:

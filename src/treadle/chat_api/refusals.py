@@ -8,6 +8,14 @@ from treadle.errors import TreadleError
 
 class Refusal(TreadleError):
     status = 400
+    code: str | None = None
+    """OpenAI's name for it, where clients act on that."""
+
+
+class TooLong(Refusal):
+    """A prompt that does not fit. Agents that know the code shorten their history."""
+
+    code = "context_length_exceeded"
 
 
 class Unauthorized(Refusal):

@@ -33,11 +33,11 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
         gone.cancel()
 
 
-def error_response(status: int, message: str) -> JSONResponse:
+def error_response(status: int, message: str, code: str | None = None) -> JSONResponse:
     """In a shape that the Tinker, OpenAI and Anthropic clients all show to their users."""
     message = message.encode(errors="backslashreplace").decode()
     kind = "server_error" if status >= 500 else "not_found_error" if status == 404 else "invalid_request_error"
-    body = {"type": "error", "detail": message, "error": {"message": message, "type": kind}}
+    body = {"type": "error", "detail": message, "error": {"message": message, "type": kind, "code": code}}
     return JSONResponse(body, status, {"x-should-retry": "false"})
 
 

@@ -2,7 +2,6 @@
 
 import subprocess
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,15 +15,15 @@ from treadle.errors import TreadleError
 from treadle.loop.callbacks.tracking import check_trackers
 from treadle.model.config import LoraConfig
 from treadle.model.peft_files import read_plain_config
+from treadle.model.policy_files import MANIFEST
 from treadle.planning import summary
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import make_plan
 from treadle.queue.transfer_service import check_installed
-from treadle.rewards import Grader
 from treadle.run.assembly import make_algorithm
 from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs, load_inputs
+from treadle.run.inputs import Inputs, load_inputs, with_steps
 from treadle.run.preflight import framed
 from treadle.run.resume import has_trained, starting_step, with_known_digest
 from treadle.run.targets import find_target
@@ -32,6 +31,7 @@ from treadle.run.teacher import checked_chat
 from treadle.run.warmup import warmup_config
 from treadle.runtime.cards import CARDS, Card
 from treadle.runtime.hub import ADAPTER_CONFIG
+from treadle.types import Task
 
 FINDS_VLLM = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
 
@@ -47,6 +47,7 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool, card:
         check_installed("[cluster]" if config.cluster else "TransferQueue")
     _check_adapter(config.lora)
     with load_inputs(config) as inputs:
+        config = with_steps(config, inputs)
         warn_of_broken_promises(config, inputs.chat)
         make_algorithm(config)
         _check_vllm(config, inputs, here=not (card or _elsewhere(config)))
@@ -54,12 +55,14 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool, card:
         teacher = checked_chat(find_target(name), config, inputs) if name else None
         yield _start(config, inputs, from_step, accept_changes)
         yield from _data(config, inputs)
-        yield from _rewards(config, inputs)
+        yield from _rewards(inputs)
+        opening, failure = 0, None
         if config.algorithm.supervised:
             yield from _demonstration(inputs)
-            opening, failure = 0, None
         else:
-            opening, failure = yield from _episode(config, inputs)
+            for source in inputs.sources.values():
+                added, error = yield from _episode(config, inputs, source.tasks[0])
+                opening, failure = max(opening, added), failure or error
         yield from _memory(config, inputs, opening, teacher, card)
     if failure:
         raise TreadleError(f"The episode that was tried failed, and a run stops if all of its first do. {failure}")
@@ -68,6 +71,8 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool, card:
 
 def _check_adapter(lora: LoraConfig) -> None:
     if not lora.init:
+        return
+    if (Path(lora.init).expanduser() / MANIFEST).is_file():
         return
     if not (file := Path(lora.init).expanduser() / ADAPTER_CONFIG).is_file():
         raise TreadleError(f"lora.init is {lora.init}, which has no {ADAPTER_CONFIG}. Name a PEFT adapter.")
@@ -79,7 +84,7 @@ def _check_adapter(lora: LoraConfig) -> None:
 def _check_vllm(config: Config, inputs: Inputs, here: bool) -> None:
     vllm = config.vllm
     sampled = [] if config.algorithm.supervised else [inputs.tasks]
-    sampled += inputs.eval_sets.values() if config.grades_evaluations else []
+    sampled += [source.tasks for source in inputs.evaluations.values()] if config.grades_evaluations else []
     if vllm.enabled and any(images_in(task.prompt) for tasks in sampled for task in tasks):
         raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
     if vllm.launch and here:
@@ -109,28 +114,26 @@ def _start(config: Config, inputs: Inputs, from_step: int | None, accept_changes
 def _data(config: Config, inputs: Inputs) -> Iterator[str]:
     draws = config.steps * config.rollout.prompts
     yield f"Data: {len(inputs.tasks)} training rows. The run draws {draws}, or {draws / len(inputs.tasks):.3g} passes."
-    yield from (f"  {len(tasks)} rows in the evaluation set {name!r}." for name, tasks in inputs.eval_sets.items())
+    total = sum(source.weight for source in inputs.sources.values())
+    for name in config.mix:
+        rows, share = len(inputs.sources[name].tasks), inputs.sources[name].weight / total
+        yield f"  {rows} rows in mix.{name}, which has {share:.0%} of the draws, or {draws * share / rows:.3g} passes."
+    yield from (f"  {len(own.tasks)} rows in the evaluation set {name!r}." for name, own in inputs.evaluations.items())
     if config.warmup.data:
         with load_inputs(warmup_config(config), evaluation=False) as warmup:
             yield f"  {len(warmup.tasks)} rows for the {config.warmup.steps} steps of the warm-up."
 
 
-def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
-    for source in inputs.sources:
+def _rewards(inputs: Inputs) -> Iterator[str]:
+    for title, source in inputs.titled():
         if source.grader:
-            yield from try_reward("Reward", source.grader, inputs.chat, source.tasks)
-    if inputs.eval_sets and (reward := config.eval.reward or config.reward):
-        with ExitStack() as stack:
-            grader = (None if config.eval.reward else inputs.sources[0].grader) or stack.enter_context(Grader(reward))
-            for name, tasks in inputs.eval_sets.items():
-                yield from try_reward(f"Reward of {name!r}", grader, inputs.chat, tasks)
+            yield from try_reward(title, source.grader, inputs.chat, source.tasks)
 
 
-def _episode(config: Config, inputs: Inputs) -> Generator[str, None, tuple[int, str | None]]:
+def _episode(config: Config, inputs: Inputs, task: Task) -> Generator[str, None, tuple[int, str | None]]:
     """Returns how many tokens the environment adds to a row's prompt, and its error if it failed."""
-    task = inputs.tasks[0]
     prompt, episode = play_one_turn(inputs, task)
-    if config.environment.kind:
+    if config.of_source(task.source).environment.kind:
         reply = "the row's answer" if task.answer else "a stock reply"
         result = f"earned {episode.reward:.3g}" if episode.reward is not None else f"got no reward: {episode.error}"
         yield f"Environment: an episode of one turn, with {reply}, ended as {episode.reason!r} and {result}"

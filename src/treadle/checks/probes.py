@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.monitor.findings import FULL_REWARD
 from treadle.rewards import Grader
+from treadle.rollout.peers import Peers
 from treadle.run.inputs import Inputs
 from treadle.types import Grade, Sample, Sampler, SamplingParams, Task, Trajectory
 
@@ -38,7 +40,7 @@ def play_one_turn(inputs: Inputs, task: Task) -> tuple[list[int], Trajectory]:
     """The first prompt as the environment or the agent sends it, and how the episode ends after one reply."""
     scripted = ScriptedSampler(inputs.chat, task.answer or WRONG_REPLY)
     player = replace(inputs.player(cast(Sampler, scripted)), max_turns=1)
-    episode = asyncio.run(player.play(task, "dry-run", 0, 0))[-1]
+    episode = asyncio.run(Peers(1).play(0, partial(player.play, task, "dry-run", 0, 0)))[-1]
     if not scripted.prompts:
         raise TreadleError(f"{task.where}: the episode failed before it asked the model. {episode.error}")
     return scripted.prompts[0], episode
@@ -63,7 +65,9 @@ def try_reward(title: str, grader: Grader, chat: Chat, tasks: list[Task]) -> Ite
     )
     yield f"{title}: {own if right else 'the rows have no answers to try'}. {WRONG_REPLY!r} earns {_mean(wrong)}."
     for task, grade in short[:1]:
-        got = grade.error or ", ".join(f"{score:.3g} from {name}" for name, score in grade.parts.items())
+        got = grade.error or ", ".join(
+            f"{score:.3g} from {name}" for name, score in grade.parts.items() if score is not None
+        )
         yield f"  {task.where}: {task.answer[:QUOTED_CHARACTERS]!r} gets {got}."
         yield "  That is to be expected only if the reward wants more than the bare answer, or has another scale."
     if error := next((grade.error for grade in wrong if grade.reward is None), None):
@@ -73,7 +77,9 @@ def try_reward(title: str, grader: Grader, chat: Chat, tasks: list[Task]) -> Ite
 
 
 def _is_full(grade: Grade) -> bool:
-    return grade.reward is not None and all((score or 0) >= FULL_REWARD for score in grade.parts.values())
+    return grade.reward is not None and all(
+        score >= FULL_REWARD for name, score in grade.parts.items() if score is not None and "/" not in name
+    )
 
 
 def _mean(grades: list[Grade]) -> str:

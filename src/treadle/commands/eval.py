@@ -1,10 +1,9 @@
 """`treadle eval`."""
 
-import asyncio
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from treadle.commands import Checkpoint
 from treadle.config.flags import EVALUATING, Overrides, parse_overrides, toml_or_text
 from treadle.errors import TreadleError
 from treadle.monitor.terminal import print_lines, say
@@ -19,7 +18,7 @@ def evaluate(
     samples: int | None = None,
     temperature: float | None = None,
     max_tokens: int | None = None,
-    step: int | None = None,
+    step: Checkpoint = None,
     answers: Path | None = None,
 ) -> None:
     """Score a model, a run or an export, and print the metrics as one JSON object.
@@ -41,34 +40,19 @@ def evaluate(
     max_tokens
         The longest answer.
     step
-        Which of a run's checkpoints to score. 0 is the untrained model.
+        Which of a run's checkpoints to score, or `best`. 0 is the untrained model.
     answers
         Also write every answer to this file, as JSON lines.
     """
-    from treadle.config.loading import load_config
     from treadle.loop.callbacks.display import describe_evaluation
-    from treadle.run.evaluation import evaluate
-    from treadle.run.inputs import load_inputs
-    from treadle.run.targets import find_target
+    from treadle.run.scoring import check_graded, eval_settings, score_target
 
-    found = find_target(target, step)
-    grader = toml_or_text(reward) if reward and reward.startswith("{") else reward
-    flags = {"reward": grader, "eval.reward": grader, "eval.samples": samples, "eval.temperature": temperature}
-    flags |= {"eval.max_tokens": max_tokens, "data.eval": _named_sets(data) if data else None}
-    given = {key: value for key, value in flags.items() if value is not None} | parse_overrides(overrides, EVALUATING)
-    config = load_config({"data": {"train": ""}, **found.settings}, given)
-    if not config.data.eval:
-        raise TreadleError("There is nothing to score. Name a set with --data FILE.")
-    if answers:
-        answers.touch()  # A bad path should fail before the sampling, not after it.
-    with load_inputs(config, training=False) as inputs, closing(found.sampler(config, inputs.chat)) as sampler:
-        evaluation = asyncio.run(evaluate(config, inputs.eval_sets, inputs.eval_environment, sampler))
+    grader = toml_or_text(reward) if reward and reward.startswith(("{", "[")) else reward
+    given = eval_settings(_named_sets(data) if data else None, grader, samples, temperature, max_tokens)
+    evaluation = score_target(target, step, given | parse_overrides(overrides, EVALUATING), answers)
     say(describe_evaluation(evaluation.metrics()))
     print_lines([evaluation.metrics()])
-    if answers:
-        answers.write_text(evaluation.json_lines())
-    if all(episode.unusable for results in evaluation.sets.values() for _, group in results for episode in group):
-        raise TreadleError("No answer could be graded.")
+    check_graded(evaluation)
 
 
 def _named_sets(sources: list[str]) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """`treadle export`."""
 
+from treadle.commands import Checkpoint
 from treadle.monitor.terminal import say
 
 
-def export(run: str, /, *, to: str, merge: bool = False, step: int | None = None) -> None:
+def export(run: str, /, *, to: str, merge: bool = False, step: Checkpoint = None) -> None:
     """Write a run's result as a PEFT adapter, or as a model that transformers and vLLM load.
 
     Parameters
@@ -15,7 +16,7 @@ def export(run: str, /, *, to: str, merge: bool = False, step: int | None = None
     merge
         Add the adapter to the model's weights, and write the whole model.
     step
-        The checkpoint to export. The default is the latest.
+        The checkpoint to export, or `best`. The default is the latest.
     """
     from treadle.run.exporting import export
 

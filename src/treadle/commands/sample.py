@@ -7,6 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from treadle.commands import Checkpoint
 from treadle.config.flags import SAMPLING, Overrides, parse_overrides
 from treadle.errors import TreadleError
 from treadle.monitor.terminal import print_lines
@@ -23,7 +24,7 @@ def sample(
     top_p: float = 1.0,
     stop: list[str] | None = None,
     seed: int | None = None,
-    step: int | None = None,
+    step: Checkpoint = None,
 ) -> None:
     """Sample a model, a run or an export, and print each answer as a JSON line.
 

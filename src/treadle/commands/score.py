@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from treadle.commands import Source
@@ -42,6 +43,7 @@ def score(file: Source, /, *, reward: str) -> None:
     print_lines(
         {**row.values, "reward": grade.reward}
         | ({"rewards": grade.parts} if len(grade.parts) > 1 else {})
+        | ({"notes": grade.notes} if grade.notes else {})
         | ({"error": grade.error} if grade.error else {})
         for row, grade in zip(rows, grades, strict=True)
     )
@@ -63,8 +65,15 @@ def _attempt(row: "DataRow") -> "tuple[str, Task]":
     return answer_text(completion), Task(prompt or "", answer_text(answer), columns, row=row.index, where=row.where)
 
 
-async def _grade_all(grader: "Grader", attempts: "list[tuple[str, Task]]") -> "list[Grade]":
+async def _grade_all(grader: "Grader", answers: "list[tuple[str, Task]]") -> "list[Grade]":
+    """For a reward that sees a group, neighbouring rows with one prompt are that."""
+    from treadle.rewards.grader import grade_attempts, group_rewards
+    from treadle.rewards.reward import Attempt
+
+    attempts, together = [Attempt(text, task, True, ()) for text, task in answers], bool(group_rewards(grader))
+    groups = [list(own) for _, own in groupby(attempts, lambda a: (together and a.task.prompt) or a.task.row)]
     grades: list[Grade] = []
-    for start in range(0, len(attempts), GRADED_AT_ONCE):
-        grades += await asyncio.gather(*(grader.grade(*each) for each in attempts[start : start + GRADED_AT_ONCE]))
+    for start in range(0, len(groups), GRADED_AT_ONCE):
+        for own in await asyncio.gather(*(grade_attempts(grader, g) for g in groups[start : start + GRADED_AT_ONCE])):
+            grades += own
     return grades

@@ -12,13 +12,13 @@ from treadle.errors import TreadleError
 Overrides = Annotated[str, Parameter(allow_leading_hyphen=True)]
 
 SAMPLING = ("model", "device", "dtype", "chat.", "deterministic", "engine.", "data.system_prompt", "data.prompt_suffix")
-EVALUATING = (*SAMPLING, "seed", "reward", "eval.", "data.", "rollout.", "environment.", "sandbox.")
+EVALUATING = (*SAMPLING, "seed", "reward", "eval.", "data.", "rollout.", "environment.", "sandbox.", "mix.")
 _FLAG = re.compile(r"--(?P<key>[A-Za-z][^=]*)(=(?P<value>.*))?", re.DOTALL)
 
 
 def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -> dict[str, Any]:
     """Values stay text for the config to convert, except TOML arrays and tables. A bare flag is true."""
-    from treadle.config.keys import config_keys
+    from treadle.config.keys import config_keys, general
     from treadle.config.run import Config
 
     kinds = {key: field.annotation for key, field in config_keys(Config)}
@@ -28,7 +28,8 @@ def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -
         if not (flag := _FLAG.fullmatch(word := rest.pop(0))):
             raise TreadleError(f"{word!r} is not a flag. Settings are written like --rollout.group-size 4.")
         written, text = flag["key"], flag["value"]
-        key = written.replace("-", "_")
+        source = re.match(r"mix\.[^.]+", written)
+        key = general(written.replace("-", "_"))
         # Past a known key come the user's own names, such as an evaluation set's, whose hyphens are meant.
         table = next((known for known in kinds if key.startswith(f"{known}.")), None)
         if text is None and rest and not _FLAG.fullmatch(rest[0]):
@@ -37,17 +38,22 @@ def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -
             raise TreadleError(f"--{written} needs a value.")
         if (table or key in kinds) and not key.startswith(applicable):
             raise TreadleError(f"--{written} has no effect on this command.")
-        if key in overrides:
+        own = key.replace(general(source[0]), source[0], 1) if source else key
+        if own in overrides:
             raise TreadleError(f'--{written} is given twice. Write several values as an array: \'["a", "b"]\'.')
         if table:
-            overrides[table + written[len(table) :]] = True if text is None else toml_or_text(text)
+            named = len(table) + len(own) - len(key)
+            overrides[own[:named] + written[named:]] = True if text is None else toml_or_text(text)
         else:
-            overrides[key] = True if text is None else _convert(text, kinds.get(key))
+            overrides[own] = True if text is None else _convert(text, kinds.get(key))
     return overrides
 
 
 def _convert(text: str, kind: Any) -> Any:
-    if kind in (str, str | None):
+    from treadle.data.given import DataSource
+    from treadle.runtime.plugins import Code
+
+    if kind in (str, str | None, Code | None, DataSource | None):
         return text
     if text.startswith(("[", "{")) and not isinstance(value := toml_or_text(text), str):
         return value

@@ -1,5 +1,6 @@
 """The dotted keys of a config class, and their annotations."""
 
+import re
 import typing
 from collections.abc import Iterator
 from enum import Enum
@@ -7,13 +8,16 @@ from enum import Enum
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+NAME = "NAME"
+"""Stands in a key for a name that the user chooses, as in `mix.NAME.weight`."""
+
 
 def config_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every dotted key, a section's own after those of the level above."""
     sections = {name: section for name, field in model.model_fields.items() if (section := _section(field))}
     yield from ((prefix + name, field) for name, field in model.model_fields.items() if name not in sections)
     for name, section in sections.items():
-        yield from config_keys(section, f"{prefix}{name}.")
+        yield from config_keys(section, _inside(model, name, prefix))
 
 
 def keys_with(model: type[BaseModel], *marks: Enum, prefix: str = "") -> Iterator[str]:
@@ -21,11 +25,21 @@ def keys_with(model: type[BaseModel], *marks: Enum, prefix: str = "") -> Iterato
     for name, field in model.model_fields.items():
         marked, section = any(mark in field.metadata for mark in marks), _section(field)
         if section and marked:
-            yield from (key for key, _ in config_keys(section, f"{prefix}{name}."))
+            yield from (key for key, _ in config_keys(section, _inside(model, name, prefix)))
         elif section:
-            yield from keys_with(section, *marks, prefix=f"{prefix}{name}.")
+            yield from keys_with(section, *marks, prefix=_inside(model, name, prefix))
         elif marked:
             yield prefix + name
+
+
+def general(key: str) -> str:
+    """`mix.math.weight` as `mix.NAME.weight`."""
+    return re.sub(r"^mix\.[^.]+", f"mix.{NAME}", key)
+
+
+def _inside(model: type[BaseModel], name: str, prefix: str) -> str:
+    is_table = typing.get_origin(model.model_fields[name].annotation) is dict
+    return f"{prefix}{name}.{NAME}." if is_table else f"{prefix}{name}."
 
 
 def _section(field: FieldInfo) -> type[BaseModel] | None:

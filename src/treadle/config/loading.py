@@ -1,5 +1,8 @@
 """Reads a config from TOML and overrides, and words what is wrong with it."""
 
+import contextlib
+import reprlib
+import shlex
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,7 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from treadle.config.keys import config_keys, keys_with
+from treadle.config.adapter import with_adapters_shape
+from treadle.config.keys import NAME, config_keys, general, keys_with
 from treadle.config.run import Config
 from treadle.data import resolve_source, source_exists
 from treadle.errors import TreadleError, suggest
@@ -17,6 +21,10 @@ from treadle.types.settings import PathTo
 
 ConfigSource = Config | Mapping[str, Any] | str | Path
 
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 80
+SHOWN_FAULTS = 5
+LENGTHS = ("steps", "passes")
 SCRIPTS = (".py", ".sh", ".js")  # Of a command's words, only these are taken for paths.
 
 
@@ -30,21 +38,29 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         config, name = read_toml(path), str(source)
         config.setdefault("out", str(Path("runs", path.stem)))
         values = _anchored(config, path.parent)
+    elif not isinstance(source, Config | Mapping):
+        raise TreadleError(f"A config is a TOML file, a recipe's name or a mapping, not {_SHORT.repr(source)}.")
     else:
         values = source.model_dump(exclude_unset=True) if isinstance(source, Config) else _paths_as_text(source)
         name = "The config"
     for key, value in (overrides or {}).items():
+        if key in LENGTHS and not all(each in (overrides or {}) for each in LENGTHS):
+            values = {each: item for each, item in values.items() if each not in LENGTHS}
         values = _with(values, key.split("."), value)
     try:
-        return Config.model_validate(_anchored(values, Path.cwd()))
+        return Config.model_validate(with_adapters_shape(_anchored(values, Path.cwd())))
     except ValidationError as error:
-        raise TreadleError(f"{name}: {' '.join(map(explain, error.errors()))}") from error
+        faults = [*map(explain, error.errors()[:SHOWN_FAULTS])]
+        more = [f"And {excess} more."] if (excess := error.error_count() - SHOWN_FAULTS) > 0 else []
+        raise TreadleError(f"{name}: {' '.join(faults + more)}") from None
 
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     """A dumped config by dotted keys."""
-    flat = {}
-    for key, _ in config_keys(Config):
+    flat, known = {}, [key for key, _ in config_keys(Config)]
+    sources = [str(name) for name in mix] if isinstance(mix := config.get("mix"), Mapping) else []
+    of_sources = [key.replace(NAME, name, 1) for name in sources for key in known if key.startswith("mix.")]
+    for key in [*(key for key in known if not key.startswith("mix.")), *of_sources]:
         value: Any = config
         for part in key.split("."):
             value = value.get(part) if isinstance(value, Mapping) else None
@@ -94,40 +110,58 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
     def script(word: Any) -> Any:
         return file("")(word) if isinstance(word, str) and word.endswith(SCRIPTS) else word
 
+    def line(text: Any) -> Any:
+        """Quotes that do not match are left for whoever runs it."""
+        with contextlib.suppress(ValueError):
+            if isinstance(text, str) and (words := shlex.split(text)) != (anchored := [*map(script, words)]):
+                return shlex.join(anchored)
+        return text
+
     def each(anchor: Callable[[Any], Any]) -> Any:
         return lambda items: [anchor(item) for item in items] if isinstance(items, list | tuple) else items
 
     anchors = {
         PathTo.FILE: file(""),
         PathTo.MODEL: file("config.json"),
-        PathTo.ADAPTER: file("adapter_config.json"),
+        PathTo.ADAPTER: lambda text: file("config.json")(file("policy.json")(file("adapter_config.json")(text))),
         PathTo.POLICY: lambda text: file("config.json")(file("adapter_config.json")(text)),
         PathTo.DATA: source,
         PathTo.CODE: code,
         PathTo.CODE_LIST: each(code),
+        PathTo.CODE_TABLE: lambda table: (
+            {k: code(v) for k, v in table.items()} if isinstance(table, Mapping) else table
+        ),
         PathTo.COMMAND: each(script),
+        PathTo.COMMAND_LINES: each(line),
     }
     flat = flatten(values)
     for kind, anchor in anchors.items():
-        for key in keys_with(Config, kind):
-            if flat[key] is not None:
+        marked = set(keys_with(Config, kind))
+        for key in flat:
+            if general(key) in marked and flat[key] is not None:
                 values = _with(values, key.split("."), anchor(flat[key]))
     return values
 
 
 def explain(error: Any, model: type[BaseModel] = Config) -> str:
-    key = ".".join(map(str, error["loc"]))
+    key = ".".join(map(str, error["loc"]))[:200]
     if error["type"] == "extra_forbidden":
         keys = [known for known, _ in config_keys(model)]
+        in_mix = error["loc"][0] == "mix"
+        keys = [known for known in keys if known.startswith("mix.") == in_mix] + ["mix"] * (not in_mix)
         elsewhere = sorted(known for known in keys if known.rpartition(".")[2] == error["loc"][-1])
         sections = {known.partition(".")[0] for known in keys}
         beside = {known for known in keys if len(error["loc"]) > 1 and known.startswith(f"{error['loc'][0]}.")}
-        hint = f"Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else suggest(key, beside or sections)
+        hint = (
+            f"Did you mean {' or '.join(map(repr, elsewhere))}?"
+            if elsewhere
+            else suggest(general(key), beside or sections)
+        )
         return f"unknown key {key!r}. {hint}"
     if error["type"] == "missing":
-        return f"{'data.train' if key == 'data' else key} is required."
+        return f"{key} is required."
     if error["type"] == "value_error":
-        return f"{key}: {error['ctx']['error']}." if key else f"{error['ctx']['error']}."
+        return f"{key}: {error['ctx']['error']}." if key else f"{error['ctx']['error']}.".replace("?.", "?")
     if error["type"] == "model_type":
         return f"{key} must be a table, written [{key}]."
-    return f"{key} = {error['input']!r}: {error['msg']}."
+    return f"{key} = {_SHORT.repr(error['input'])}: {error['msg']}."

@@ -1,7 +1,7 @@
 """The config of a run."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -9,9 +9,12 @@ from treadle.algorithms.config import AlgorithmConfig
 from treadle.chat import ChatConfig
 from treadle.config.cluster import ClusterConfig
 from treadle.config.keys import keys_with
+from treadle.config.mix import DATA_KEYS, Mix
 from treadle.config.placing import check_placement, chosen_keys
 from treadle.data import DataConfig
+from treadle.data.given import DataSource
 from treadle.engine.config import EngineConfig
+from treadle.errors import suggest
 from treadle.learner.config import LearnerConfig, OptimizerConfig
 from treadle.model.config import LoraConfig
 from treadle.queue.config import QueueConfig
@@ -29,6 +32,13 @@ class EvalConfig(Settings):
     """Steps between evaluations. 0 evaluates only at the start and the end."""
     reward: Annotated[RewardConfig | None, PathTo.CODE] = None
     """The default is the training reward."""
+    rewards: Annotated[dict[str, RewardConfig], PathTo.CODE_TABLE] = Field(default_factory=dict)
+    """The rewards of single sets, by the set's name."""
+    stop_at: float | None = None
+    """End the run once the score reaches this, or a held-out loss falls to it. The score is that of the set in
+    `checkpoint.best`, or else the mean of all sets."""
+    patience: int | None = Field(None, ge=1)
+    """End the run after this many evaluations in a row without a better score."""
     samples: Annotated[int, Role.GRADING] = Field(1, ge=1)
     """Answers for each prompt. Above 1, pass@k is reported too."""
     temperature: Annotated[float | None, Role.GRADING] = Field(None, ge=0)
@@ -46,7 +56,7 @@ class EvalConfig(Settings):
 class WarmupConfig(Settings):
     """Supervised steps before the first step of RL, to show the model a format. They are a run of their own."""
 
-    data: Annotated[str | None, Role.MAY_CHANGE, PathTo.DATA] = None
+    data: Annotated[DataSource | None, Role.MAY_CHANGE, PathTo.DATA] = None
     """Rows with the replies to learn, written like `data.train`. Without it there is no warm-up."""
     steps: int = Field(20, ge=1)
     """Supervised steps."""
@@ -69,6 +79,8 @@ class CheckpointConfig(Settings):
     """Steps between checkpoints."""
     keep: int = Field(2, ge=0)
     """How many of the latest checkpoints to keep. 0 keeps them all."""
+    best: str | None = None
+    """Also keep the checkpoint with the best score on this evaluation set. `--step best` chooses it."""
 
 
 class TrackingConfig(Settings):
@@ -93,13 +105,15 @@ class Config(Settings):
     model: Annotated[str, Role.WARMUP, PathTo.MODEL] = Field(min_length=1)
     """A Hugging Face hub id, or a folder."""
     reward: Annotated[RewardConfig | None, Role.WARMUP_EVAL, PathTo.CODE] = None
-    """`math`, `exact`, `f1`, `regex`, `choice`, `gym`, `file.py:function`, or a weighted table of several. Required,
-    unless the run is supervised or has a teacher, or an environment gives the rewards; with an environment, it grades
-    the last turn and is added."""
+    """`math`, `exact`, `f1`, `regex`, `choice`, `gym`, `file.py:function`, or a list or weighted table of several.
+    Required, unless the run is supervised or has a teacher, or an environment gives the rewards; with an environment,
+    it grades the last turn and is added."""
     out: Annotated[str, Role.MAY_CHANGE] = Field("runs/treadle", min_length=1)
     """The run folder. For a config file or a recipe, the default is `runs/<its name>`."""
     steps: Annotated[int, Role.MAY_CHANGE] = Field(100, ge=1)
     """Training steps. The data repeats, reshuffled, as often as it takes."""
+    passes: Annotated[float | None, Role.MAY_CHANGE] = Field(None, gt=0)
+    """The run's length in passes over its training rows, in place of `steps`."""
     seed: Annotated[int, Role.FIXED, Role.WARMUP] = Field(0, ge=0, lt=2**63)
     """Decides the adapter's start, the order of the data and every sample."""
     deterministic: Annotated[bool, Role.WARMUP] = False
@@ -118,7 +132,8 @@ class Config(Settings):
     """Run the Python code that comes with the model. Set it only for a model whose code you trust."""
     server: Annotated[str | None, Role.MAY_CHANGE, Role.WARMUP] = Field(None, pattern="^https?://")
     """The URL of a `treadle serve` to sample and train on. The key is read from `TREADLE_API_KEY`."""
-    data: DataConfig
+    data: DataConfig = DataConfig()
+    mix: Mix = Field(default_factory=dict)
     chat: Annotated[ChatConfig, Role.WARMUP] = ChatConfig()
     environment: Annotated[EnvironmentConfig, Role.WARMUP_EVAL] = EnvironmentConfig()
     sandbox: Annotated[SandboxConfig, Role.WARMUP_EVAL] = SandboxConfig()
@@ -142,17 +157,59 @@ class Config(Settings):
         return 1 if self.algorithm.supervised else self.rollout.group_size
 
     @property
+    def sources(self) -> "dict[str | None, Config]":
+        """For each source of training rows, the config of a run that had no other."""
+        return {name: self.of_source(name) for name in self.mix} or {None: self}
+
+    def of_source(self, name: str | None) -> "Config":
+        if name is None or (source := self.mix.get(name)) is None:
+            return self
+        own = {key: value for key, value in source if value is not None}
+        data = self.data.model_copy(update={key: own[key] for key in DATA_KEYS if key in own})
+        graded: dict[str, Any] = {key: own[key] for key in ("reward", "environment") if key in own}
+        return self.model_copy(update={"mix": {}, "data": data, **graded})
+
+    def eval_reward(self, name: str) -> RewardConfig | None:
+        return self.eval.rewards.get(name) or self.eval.reward or self.of_source(name).reward
+
+    @property
+    def has_environment(self) -> bool:
+        return any(each.environment.kind for each in (self, *self.sources.values()))
+
+    @property
     def grades_evaluations(self) -> bool:
-        return self.eval.reward is not None or self.reward is not None or self.environment.kind not in (None, "tools")
+        graded = (each.reward is not None or each.environment.makes_prompts for each in (self, *self.sources.values()))
+        return self.eval.reward is not None or bool(self.eval.rewards) or any(graded)
 
     @model_validator(mode="after")
-    def _check_reward(self) -> Self:
+    def _check_sources(self) -> Self:
         algorithm = self.algorithm
-        if self.reward is None and self.environment.kind in (None, "tools"):
-            if not (algorithm.supervised or algorithm.teacher):
-                raise ValueError('reward is required, as in reward = "math"')
-            if algorithm.dynamic_sampling:
-                raise ValueError("algorithm.dynamic_sampling needs a reward, or every group would be flat")
+        for name, source in self.sources.items():
+            if not source.data.train and (name or "train" not in self.data.model_fields_set):
+                raise ValueError(f"mix.{name}.train is required" if name else "data.train is required")
+            if source.reward is None and not source.environment.makes_prompts:
+                if not (algorithm.supervised or algorithm.teacher):
+                    key = f"mix.{name}.reward" if name else "reward"
+                    raise ValueError(f'{key} is required, as in reward = "math"')
+                if algorithm.dynamic_sampling:
+                    raise ValueError("algorithm.dynamic_sampling needs a reward, or every group would be flat")
+        if self.data.reweight and len(self.mix) < 2:
+            raise ValueError("data.reweight needs a mix of two sources or more")
+        if self.mix and self.queue.source == "outside":
+            raise ValueError('outside producers choose their own prompts, so a mix needs queue.source = "dispatch"')
+        if self.passes and "steps" in self.model_fields_set:
+            raise ValueError("steps and passes both give the run's length. Leave one out")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sets(self) -> Self:
+        sets = self.data.eval
+        for key, name in [("checkpoint.best", self.checkpoint.best), *(("eval.rewards", n) for n in self.eval.rewards)]:
+            if name is not None and name not in sets:
+                hint = suggest(name, sets) if sets else "Add one to data.eval"
+                raise ValueError(f"{key} names {name[:80]!r}, which is no evaluation set. {hint.removesuffix('.')}")
+        if (self.eval.stop_at is not None or self.eval.patience) and not (sets and self.eval.every):
+            raise ValueError("eval.stop_at and eval.patience need a set in data.eval, and eval.every above 0")
         return self
 
     @model_validator(mode="after")
@@ -217,9 +274,10 @@ class Config(Settings):
             settings = getattr(self, section)
             if getattr(settings, name) != type(settings).model_fields[name].get_default(call_default_factory=True):
                 yield key
-        if self.reward is not None and not self.data.eval:
-            yield "reward without data.eval"
-        if self.environment.kind not in (None, "tools") and not self.data.eval:
-            yield f"environment.{self.environment.kind} without data.eval"
+        for source in () if self.data.eval else self.sources.values():
+            if source.reward is not None:
+                yield "reward without data.eval"
+            if source.environment.makes_prompts:
+                yield f"environment.{source.environment.kind} without data.eval"
         if self.warmup.data:
             yield "warmup.data"

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from treadle.data.given import DataSource
 from treadle.data.tasks import load_tasks
 from treadle.types import Task
 from treadle.types.settings import PathTo, Role, Settings
@@ -12,10 +13,14 @@ from treadle.types.settings import PathTo, Role, Settings
 class DataConfig(Settings):
     """Where the prompts come from, and how their columns are read."""
 
-    train: Annotated[str, Role.MAY_CHANGE, PathTo.DATA]
-    """A file, a folder, `file.py:function` or `hf:owner/name[:config]:split`, with an optional `@[a:b]` slice."""
-    eval: Annotated[dict[str, str], Role.MAY_CHANGE, Role.WARMUP_EVAL, PathTo.DATA] = Field(default_factory=dict)
-    """Evaluation sets by name. Each source is written like `train`."""
+    train: Annotated[DataSource, Role.MAY_CHANGE, PathTo.DATA] = ""
+    """A file, a folder, `file.py:function` or `hf:owner/name[:config]:split`, with an optional `@[a:b]` slice. From
+    Python, also a list of dicts, a Dataset or a DataFrame. Required, unless every source of a mix has its own."""
+    eval: Annotated[dict[str, DataSource], Role.MAY_CHANGE, Role.WARMUP_EVAL, PathTo.DATA] = Field(default_factory=dict)
+    """Evaluation sets by name. Each is written like `train`. One with the name of a mix's source is read and graded as
+    that source is."""
+    reweight: Annotated[bool, Role.RL_ONLY] = False
+    """Let a mix's weights follow the pass rate: draw less from a source that is nearly always or never solved."""
     shuffle: Annotated[bool, Role.FIXED] = True
     """Whether to visit the training rows in random order."""
     drop_repeats: bool = False

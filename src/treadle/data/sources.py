@@ -9,12 +9,13 @@ from pathlib import Path
 from treadle.data.columns import USUAL_NAMES
 from treadle.data.decoding import decode
 from treadle.data.files import read_path
+from treadle.data.given import read_given
 from treadle.data.gym import PREFIX as _GYM
 from treadle.data.gym import read_gym
 from treadle.data.json_rows import read_json
 from treadle.data.rows import DataRow, Records, checked_row, plain
 from treadle.errors import TreadleError
-from treadle.runtime.plugins import is_reference, load_callable
+from treadle.runtime.plugins import FROM_PYTHON, given_object, is_reference, load_callable
 
 _SLICED = re.compile(r"(?P<location>.*?)(?P<slice>@\[[^/\]]*\]?)?", re.DOTALL)
 _BOUNDS = re.compile(r"@\[(-?\d+)?:(-?\d+)?(?::(-?[1-9]\d*)?)?\]")
@@ -29,7 +30,7 @@ def read_rows(source: str) -> list[DataRow]:
 
 def read_rows_expecting(source: str, expected: Set[str]) -> list[DataRow]:
     """Column names that are `expected` tell a header from a title, and a lone row from an object that wraps rows."""
-    location, written_slice = _split_slice(source)
+    location, written_slice = (source, "") if source.startswith(FROM_PYTHON) else _split_slice(source)
     if not location.strip():
         raise TreadleError("The data source is empty. Name a file, a folder, file.py:function or hf:owner/name:split.")
     wanted = _parse_slice(written_slice, source)
@@ -77,6 +78,8 @@ def _read(location: str, expected: Set[str]) -> Records:
         return read_hub(location, expected)
     if location.startswith(_GYM):
         return read_gym(location)
+    if location.startswith(FROM_PYTHON) and not callable(rows := given_object(location)):
+        return read_given(rows)
     if is_reference(location):
         return _call(location)
     return read_path(_expand(location), expected)
@@ -112,7 +115,7 @@ def _parse_slice(text: str, source: str) -> slice:
 def _split_path(source: str) -> tuple[str, str]:
     """The source's path, empty when it has none, and the text after it."""
     location, _ = _split_slice(source)
-    if location == _STDIN or location.startswith((_HUB, _GYM)):
+    if location == _STDIN or location.startswith((_HUB, _GYM, FROM_PYTHON)):
         return "", source
     path = location.rpartition(":")[0] if is_reference(location) else location
     return path, source[len(path) :]

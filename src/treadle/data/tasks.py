@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
@@ -184,7 +184,9 @@ def _tasks(rows: list[DataRow], layout: _Layout) -> Iterator[Task]:
             prompt, answer = values[found[0]], values[found[1]]
             if type(prompt) is str and prompt.lstrip()[:1] not in "[" and type(answer) in (str, int) and answer != "":
                 others = {key: plain(values[key]) for key in found[2]}
-                yield Task(prompt, str(answer), others, None, row.index, row.where)
+                usual = type(answer) is str and found[:2] == ("prompt", "answer")
+                written = None if usual else _written(row, others)
+                yield Task(prompt, str(answer), others, None, row.index, row.where, None, written)
                 continue
         yield _task(row, layout)
 
@@ -217,14 +219,20 @@ def _task(row: DataRow, layout: _Layout) -> Task:
         cell.column for cell in (prompt, answer, tools, extra, images) if cell and fold(cell.column) in layout.taken
     }
     read = with_images(read_prompt(prompt, row.where), images, layout.folder, row.where)
+    others = {key: plain(value) for key, value in row.values.items() if key not in used}
     return Task(
         prompt=_with_earlier_messages(read, prompt.column, row) if layout.extras else read,
         answer=_answer(answer, row, layout.extras),
-        columns={key: plain(value) for key, value in row.values.items() if key not in used},
+        columns=others,
         tools=read_tools(tools, row.where),
         row=row.index,
         where=row.where,
+        written=_written(row, {*others, images.column} if images else others),
     )
+
+
+def _written(row: DataRow, others: Container[str]) -> dict[str, Any]:
+    return {key: plain(value) for key, value in row.values.items() if key != "prompt" and key not in others}
 
 
 def _answer(cell: Cell | None, row: DataRow, extras: bool) -> str:

@@ -55,6 +55,7 @@ def only_decodes(work: Work) -> bool:
         and len(sequence.routes) <= sequence.computed
         and sequence.keys(sequence.computed, sequence.computed + 1)[0] >= 0  # It is no part of an image.
         and not (sequence.scores_prompt or sequence.params.top_logprobs or truncates(sequence.params))
+        and sequence.constraint is None
         for sequence, count in work
     )
 

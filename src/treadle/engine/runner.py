@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.chat.grammars import Constraint
 from treadle.engine.cache.store import KvStore
 from treadle.engine.sampling import draw, likeliest, shape_logits, uniforms
 from treadle.engine.scheduler import Work
 from treadle.engine.sequence import Sequence
+from treadle.errors import BadGrammar
 from treadle.model.decoder import Decoder
 from treadle.model.images import ImagesInBatch
 from treadle.model.layers.parts import Adapters, Batch
@@ -95,6 +97,8 @@ def draw_tokens(
     ops: Ops, ready: list[Sequence], logits: Tensor, logit_scale: float
 ) -> list[tuple[Sequence, int, float]]:
     for row, sequence in enumerate(ready):
+        if sequence.constraint:
+            _constrain(logits[row], sequence, sequence.constraint)
         if count := sequence.params.top_logprobs:
             shaped = shape_logits(logits[[row]], logit_scale, [sequence.params])
             # A step that ran out of memory may have left one for this position.
@@ -103,6 +107,16 @@ def draw_tokens(
     params = [sequence.params for sequence in ready]
     tokens, logprobs = draw(ops, logits, logit_scale, params, randomness, lambda row, kept: ready[row].keep(kept))
     return list(zip(ready, tokens.tolist(), logprobs.tolist(), strict=True))
+
+
+def _constrain(logits_V: Tensor, sequence: Sequence, constraint: Constraint) -> None:
+    try:
+        allowed = constraint.allowed(sequence.tokens[len(sequence.request.prompt) :])
+    except BadGrammar as error:  # Only this request fails.
+        sequence.request.fail(error)
+        return
+    logits_V[len(allowed) :] = -torch.inf
+    logits_V[: len(allowed)].masked_fill_(upload(~allowed, logits_V.device), -torch.inf)
 
 
 def _router(decoder: Decoder, work: Work, spans: list[Span]) -> Router:

@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 from treadle.chat import Chat
+from treadle.chat.grammars import Constraint
 from treadle.engine.cache.pages import PAGE_TOKENS, CacheKey, Page, slots_of
 from treadle.types import Sample, SamplingParams, derive_seed
 from treadle.types.sampling import OnToken, TopLogprobs
@@ -33,6 +34,7 @@ class Request:
             for at in places:
                 self.keys[at] = key
         self.stop_ids = frozenset(chat.stop_ids if params.stop_ids is None else params.stop_ids)
+        self.constraint = Constraint.of(chat, params.grammar, self.stop_ids) if params.grammar else None
         self.max_length = min(len(prompt) + params.max_tokens, chat.context)
         self.prompt_logprobs = [math.nan] if params.prompt_logprobs else None
         self.future: Future[list[Sample]] = Future()
@@ -61,6 +63,7 @@ class Sequence:
         self.logprobs: list[float] = []
         self.versions: list[int] = []
         self.top_logprobs: list[TopLogprobs] = []
+        self.constraint = request.constraint and request.constraint.copy()
         self._kept: dict[int, np.ndarray] = {}
         self.computed = 0
         """How many tokens have their keys and values in the cache."""

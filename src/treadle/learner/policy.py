@@ -12,8 +12,10 @@ from treadle.learner.optimizer import MasterAdamW
 from treadle.model.config import LoraConfig
 from treadle.model.lora import Adapter
 from treadle.model.peft_files import read_peft
+from treadle.model.policy_files import MANIFEST, WEIGHTS, read_manifest
 from treadle.model.protocol import LanguageModel, Substitute
-from treadle.model.weights import fill
+from treadle.model.weights import fill, read_tensors
+from treadle.types import Weights
 
 VALUE_HEAD = "value_head.weight"
 
@@ -50,7 +52,16 @@ class Policy:
         return self.views(of) | ({} if self.value_head is None else {VALUE_HEAD: of(self.value_head)})
 
     def _start_from(self, folder: str, model: str) -> None:
-        weights = read_peft(Path(folder).expanduser(), base=model)
+        path = Path(folder).expanduser()
+        weights = read_weights(path, 0) if (path / MANIFEST).is_file() else read_peft(path, base=model)
         if self.adapter is None or weights.lora_alpha != self.adapter.alpha:
             raise TreadleError(f"lora.init has alpha {weights.lora_alpha}. Set lora.rank and lora.alpha to its own.")
         fill(self.views(), weights.tensors.items(), f"lora.init ({folder})")
+
+
+def read_weights(folder: Path, version: int) -> Weights:
+    """A saved policy as a sampler takes it."""
+    lora, *_ = read_manifest(folder)
+    alpha = (lora.alpha or lora.rank) if lora.rank else None
+    tensors = {name: tensor for name, tensor in read_tensors([folder / WEIGHTS]) if name != VALUE_HEAD}
+    return Weights(tensors=tensors, version=version, lora_alpha=alpha)

@@ -6,10 +6,9 @@ from pathlib import Path
 from torch import Tensor
 
 from treadle.learner.optimizer import MOMENTS
-from treadle.learner.policy import VALUE_HEAD, Policy
+from treadle.learner.policy import Policy
 from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
 from treadle.model.weights import check_complete, fill, read_tensors, write_tensors
-from treadle.types import Weights
 
 
 def save_policy(policy: Policy, folder: Path) -> None:
@@ -29,14 +28,6 @@ def load_policy(policy: Policy, folder: Path, optimizer: bool) -> None:
     policy.optimizer.restart(updates if optimizer else 0)
     if moments is not None:
         fill(_moments(policy), moments.items(), str(folder / OPTIMIZER))
-
-
-def read_weights(folder: Path, version: int) -> Weights:
-    """A saved policy as a sampler takes it."""
-    lora, *_ = read_manifest(folder)
-    alpha = (lora.alpha or lora.rank) if lora.rank else None
-    tensors = {name: tensor for name, tensor in read_tensors([folder / WEIGHTS]) if name != VALUE_HEAD}
-    return Weights(tensors=tensors, version=version, lora_alpha=alpha)
 
 
 def _moments(policy: Policy) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from treadle.loop.callbacks.display import Display
 from treadle.loop.callbacks.evaluation import Evaluator
 from treadle.loop.callbacks.first_episodes import FirstEpisodes
 from treadle.loop.callbacks.tracking import Trackers, check_trackers
+from treadle.loop.callbacks.users import UsersCallbacks
 from treadle.loop.stopwatch import Stopwatch
 from treadle.monitor.metrics import Metrics
 from treadle.queue.sqlite import SqliteQueue
@@ -23,7 +24,7 @@ from treadle.queue.store import RunStore
 from treadle.run.assembly import closed_with, make_algorithm, restore_policy, teaching
 from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs, load_inputs
+from treadle.run.inputs import Inputs, load_inputs, with_steps
 from treadle.run.preflight import check_golds, show_prompt
 from treadle.run.resume import has_trained, prepare_folder, starting_step, with_known_digest
 from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
@@ -50,6 +51,7 @@ def train(
     config: ConfigSource,
     overrides: Mapping[str, Any] | None = None,
     *,
+    callbacks: Iterable[Any] = (),
     teacher: Sampler | None = None,
     from_step: int | None = None,
     accept_changes: bool = False,
@@ -59,15 +61,18 @@ def train(
     """Does what `treadle train` does: trains, or resumes the run that is in `out`.
 
     `config` is a Config, a mapping, a TOML file or a recipe's name, and `overrides` has dotted keys.
+    A callback has some of `on_step(step, metrics)`, `on_eval(step, metrics)`, `on_checkpoint(step, path)` and
+    `on_end()`, and may return `treadle.STOP`.
     `teacher` takes the place of `algorithm.teacher`, and is left open.
     Ctrl-C saves the last whole step and raises KeyboardInterrupt.
     """
     if teacher is not None:
         overrides = {**(overrides or {}), "algorithm.teacher": GIVEN_IN_PYTHON + teacher.chat.model}
-    config = load_config(config, overrides)
+    config, users = load_config(config, overrides), UsersCallbacks(callbacks)
     check_trackers(config.tracking)
     folder = RunFolder(config.out)
     with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
+        config = with_steps(config, inputs)
         warn_of_broken_promises(config, inputs.chat)
         inputs = with_known_digest(folder, config, inputs)
         start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
@@ -80,23 +85,23 @@ def train(
             if config.warmup.data and not has_trained(folder):
                 _warm_up(config, inputs, folder, quiet)
             with teaching(config, inputs, teacher) as tutor:
-                _train_through_losses(start, config, folder, inputs, plan, tutor, display, profile)
+                _train_through_losses(start, config, folder, inputs, plan, tutor, display, users, profile)
         display.finish(folder)
+        users.call("on_end")
     return Run(folder.path, folder.metrics.read())
 
 
 def _preflight(config: Config, inputs: Inputs) -> None:
-    chat, task = inputs.chat, inputs.tasks[0]
-    if config.algorithm.supervised:
-        show_prompt(task.where, chat, inputs.demonstrator.trajectories(task)[0].tokens.tolist())
-    elif not config.environment.makes_prompts:
-        show_prompt(task.where, chat, chat.encode(task.prompt, task.tools))
-    for source in inputs.sources:
-        if source.grader and config.reward:
-            check_golds("Reward", config.reward, source.grader, chat, source.tasks)
-    if inputs.eval_grader and (reward := config.eval.reward or config.reward):
-        for name, tasks in inputs.eval_sets.items():
-            check_golds(f"Reward of {name!r}", reward, inputs.eval_grader, chat, tasks)
+    chat = inputs.chat
+    for name, source in inputs.sources.items():
+        task = source.tasks[0]
+        if config.algorithm.supervised:
+            show_prompt(task.where, chat, inputs.demonstrator.trajectories(task)[0].tokens.tolist())
+        elif not config.of_source(name).environment.makes_prompts:
+            show_prompt(task.where, chat, chat.encode(task.prompt, task.tools))
+    for title, source in inputs.titled():
+        if source.grader and source.reward:
+            check_golds(title, source.reward, source.grader, chat, source.tasks)
 
 
 def _plan(config: Config, inputs: Inputs) -> "MemoryPlan | None":
@@ -111,12 +116,7 @@ def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool) 
     discard_outdated(parent, own)
     log.info("Warming up with %d supervised steps.", own.steps)
     with Display(quiet) as display, load_inputs(own, evaluation=False) as inputs, folder.claim():
-        inputs = replace(
-            inputs,
-            eval_sets=scored_as.eval_sets,
-            eval_environment=scored_as.eval_environment,
-            eval_lengths=scored_as.eval_lengths,
-        )
+        inputs = replace(inputs, evaluations=scored_as.evaluations, eval_lengths=scored_as.eval_lengths)
         inputs = with_known_digest(folder, own, inputs)
         start = starting_step(folder, own, inputs.digest, None, False)
         _train_from(start, own, folder, inputs, _plan(own, inputs), None, display, value_head=value_head)
@@ -130,6 +130,7 @@ def _train_through_losses(
     plan: "MemoryPlan | None",
     teacher: Teacher | None,
     display: Display,
+    users: UsersCallbacks,
     profile: bool,
 ) -> None:
     """When a cluster's learner is lost, the run resumes itself from its last checkpoint."""
@@ -137,7 +138,7 @@ def _train_through_losses(
     losses, abandoned = 0, {step for step in folder.checkpoint_steps() if step > start}
     while True:
         try:
-            return _train_from(start, config, folder, inputs, plan, teacher, display, profile=profile)
+            return _train_from(start, config, folder, inputs, plan, teacher, display, users=users, profile=profile)
         except LearnerLost as error:
             saved = max(set(folder.checkpoint_steps()) - abandoned, default=0)
             losses, start = 1 if saved > start else losses + 1, saved
@@ -155,6 +156,7 @@ def _train_from(
     teacher: Teacher | None,
     display: Display,
     *,
+    users: UsersCallbacks | None = None,
     value_head: bool = False,
     profile: bool = False,
 ) -> None:
@@ -185,6 +187,9 @@ def _train_from(
         queue = closed_with(stack, SqliteQueue(folder.queue_path, config.queue.capacity))
         store, background = RunStore(queue), closed_with(stack, LoopThread("evaluation"))
         state = RunState(metrics=folder.metrics, background=background, finished=start)
+        if users:
+            users.state = state
+            state.callbacks.append(users)
         state.callbacks += [
             Checkpointer(config, folder, learner, store, state),
             Evaluator(config, folder, inputs, sampler, learner, state),

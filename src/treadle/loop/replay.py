@@ -163,11 +163,9 @@ def _without_data(config: Config, chat: Chat) -> Inputs:
     source = Source([Task("?")], None, PromptEnvironment)
     return Inputs(
         chat=chat,
-        sources=[source],
+        sources={None: source},
         rollout=config.rollout,
-        eval_sets={},
-        eval_environment=PromptEnvironment,
-        eval_grader=None,
+        evaluations={},
         demonstrator=Demonstrator(chat),
         lengths=[],
         eval_lengths=[],

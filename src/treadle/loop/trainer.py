@@ -11,7 +11,7 @@ from treadle.errors import Diverged, GradientNotFinite, LearnerLost
 from treadle.loop.audit import any_stale, audit_ledger, audit_step, probe_gap
 from treadle.loop.callbacks.base import RunState
 from treadle.loop.stopwatch import Stopwatch
-from treadle.loop.update import learn, rollout_metrics
+from treadle.loop.update import learn, rollout_metrics, source_metrics
 from treadle.monitor.metrics import Metrics
 from treadle.producers.feed import Feed
 from treadle.producers.flat_groups import OnlyFlatGroups
@@ -58,6 +58,9 @@ class Trainer:
     def _train(self, start: int) -> int:
         """Returns the last step that was made."""
         for step in range(start + 1, self.config.steps + 1):
+            if self.state.stop:
+                log.info("Ending at step %d, as %s.", step - 1, self.state.stop)
+                return step - 1
             try:
                 with self.stopwatch.step(step):
                     self._step(step)
@@ -78,7 +81,7 @@ class Trainer:
         for callback in self.state.callbacks:
             callback.on_episodes(trajectories)
         with self.stopwatch.phase("train"):
-            metrics = {"step": step, **rollout_metrics(trajectories), **dropped}
+            metrics = {"step": step, **rollout_metrics(trajectories), **source_metrics(trajectories), **dropped}
             metrics |= self._learn(step, trajectories, teacher_logprobs)
         with self.stopwatch.phase("publish"):
             self._publish(step)

@@ -16,6 +16,7 @@ from treadle.types.trajectory import row_of
 
 Scored = dict[int, tuple[np.ndarray, np.ndarray]]
 """Log-probs and entropies under the weights from before the step, by the index of their trajectory."""
+_BY_SOURCE = {"reward/mean": "reward", "reward/flat_groups": "flat_groups", "episodes/length": "length"}
 
 
 def learn(
@@ -104,6 +105,18 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
         **{f"episodes/count/{name}": fmean(e.counts.get(name, 0) for e in episodes) for name in counted},
         "tokens/sampled": sampled,
     }
+
+
+def source_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
+    """The curves of each source that the step drew from."""
+    metrics: Metrics = {}
+    for source in sorted({t.source for t in trajectories if t.source}):
+        own = [t for t in trajectories if t.source == source]
+        metrics[f"mix/{source}/groups"] = len({t.group for t in own})
+        for key, value in rollout_metrics(own).items():
+            if key in _BY_SOURCE or key.startswith("reward/part/"):
+                metrics[f"mix/{source}/{_BY_SOURCE.get(key, key.removeprefix('reward/'))}"] = value
+    return metrics
 
 
 def _training(plan: UpdatePlan, results: list[PassResult]) -> Metrics:

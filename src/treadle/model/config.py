@@ -35,7 +35,8 @@ class LoraConfig(Settings):
     (the output of gated delta layers), or single projections such as `q_proj`. A router is never adapted."""
 
     init: Annotated[str | None, PathTo.ADAPTER] = None
-    """A PEFT adapter's folder to start from. It must have this rank, alpha and targets."""
+    """An adapter to start from: a PEFT folder, a run or one of its checkpoints. `rank`, `alpha` and `targets` are read
+    from it."""
 
     def modules(self) -> set[str]:
         return {module for target in self.targets for module in TARGET_GROUPS.get(target, (target,))}

@@ -95,7 +95,7 @@ class Job:
     def open_ended(self) -> bool:
         """Whether only the model's context bounds an episode."""
         config = self.config
-        return bool(config.environment.kind and not config.rollout.max_episode_tokens and not self.supervised)
+        return bool(config.has_environment and not config.rollout.max_episode_tokens and not self.supervised)
 
     @property
     def can_cut(self) -> bool:
@@ -119,7 +119,7 @@ class Job:
     def row(self) -> int:
         if self.supervised:
             return max(self.lengths)
-        several_turns = self.config.environment.kind and (self.can_cut or not self.open_ended)
+        several_turns = self.config.has_environment and (self.can_cut or not self.open_ended)
         return self._bounded(self.cap or self.chat.context) if several_turns else self.first_turn
 
     @property

@@ -221,8 +221,8 @@ class _Sizes:
         running = min(groups * config.group_size, engine.max_sequences)
         evaluated = min(len(job.eval_lengths) * config.eval.samples, engine.max_sequences) if job.eval_row else 0
         pages = groups * pages_for(job.prompt) + running * (pages_for(job.row - job.prompt) + 1)
-        eval_row = max(job.eval_row, job.row if config.environment.kind else 0)
-        eval_row = job.chat.context if job.supervised and config.environment.kind else eval_row
+        eval_row = max(job.eval_row, job.row if config.has_environment else 0)
+        eval_row = job.chat.context if job.supervised and config.has_environment else eval_row
         wanted = PAGE_TOKENS * max(pages, evaluated * (pages_for(eval_row) + 1))
 
         cost, token = self.cost(self.engine_size), max(self.shape.keys_and_values * self.engine_size, 1)
@@ -232,7 +232,7 @@ class _Sizes:
         cached_layers = len(arch.kind_of) if isinstance(arch, Architecture) else arch.layers
         growing = 1 + 1 / cached_layers  # A layer's cache is copied when it grows.
         # Each sequence has a state, each prompt a snapshot, and each episode one between its turns.
-        slots = max(running * (1 + bool(config.environment.kind)) + groups, evaluated) + 1 if self.shape.state else 0
+        slots = max(running * (1 + bool(config.has_environment)) + groups, evaluated) + 1 if self.shape.state else 0
         slot = self.shape.state * FLOAT32
         if slots and engine.state_mb:
             slots = min(int(engine.state_mb * 2**20 // slot), 2 * engine.max_sequences + 1)

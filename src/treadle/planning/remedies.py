@@ -59,7 +59,7 @@ def _changes(plan: MemoryPlan) -> Iterator[Change]:
 def _shorter(job: Job, place: Place) -> Iterator[Change]:
     rollout = job.config.rollout
     if not job.supervised:
-        whole = job.config.environment.kind and rollout.max_episode_tokens
+        whole = job.config.has_environment and rollout.max_episode_tokens
         key, now = ("rollout.max_episode_tokens", whole) if whole else ("rollout.max_tokens", rollout.max_tokens)
         steps = largest(lambda n: _fits(job, place, {key: n * SHORTEST_ANSWER}), (now - 1) // SHORTEST_ANSWER)
         if steps * SHORTEST_ANSWER > (max(job.lengths) if whole else 0):

@@ -12,7 +12,6 @@ from treadle.producers.weight_follower import WeightFollower
 from treadle.queue.opening import producer_transport
 from treadle.queue.transport import Transport
 from treadle.rollout.collector import Collector
-from treadle.rollout.schedule import Schedule
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs
 from treadle.run.targets import Target
@@ -47,7 +46,7 @@ def fill_orders(config: Config, inputs: Inputs, transport: Transport, sampler: S
 
     follower, schedule = (
         WeightFollower(transport, sampler, config.steps),
-        Schedule(inputs.tasks, config.seed, config.data.shuffle),
+        inputs.schedule(config),
     )
     digest, deadline = orders_digest(config, inputs), config.queue.deadline
     previous, last_news = None, time.monotonic()

@@ -33,7 +33,7 @@ class Feed:
         schedule: Schedule,
     ) -> None:
         self._config, self._store, self._transport, self.producer = config, store, transport, producer
-        self._allocator = Allocator(schedule, config.group_size) if config.rollout.adaptive else None
+        self._allocator = Allocator(schedule, config) if config.rollout.adaptive or config.data.reweight else None
         if self._allocator:
             self._allocator.note(store.outcomes())
         outside = config.queue.source == "outside"
@@ -85,7 +85,7 @@ class Feed:
         self._transport.receive()
         with self._store.transaction():  # As one, so that no stale group can become ready in between.
             self._store.give_up(config.queue.deadline)
-            if self._allocator:
+            if rollout.adaptive:
                 self._store.grow(config.group_size)
             self._store.drop_stale(oldest_allowed)
             free = rollout.prompts - held - self._store.last_chances(oldest_allowed)

@@ -2,15 +2,17 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 
 from treadle.producers.base import Producer
 from treadle.queue.transport import Order
 from treadle.rollout.episode import Player
+from treadle.rollout.peers import Peers
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.threads import LoopThread
-from treadle.types import Task, Trajectory
+from treadle.types import Trajectory
 
 CLOSE_SECONDS = 10.0
 
@@ -41,12 +43,14 @@ class LocalProducer(Producer):
         for key in [key for key in self._episodes if key[0] not in wanted]:
             self._episodes.pop(key).cancel()
         for order in orders:
-            for episode in order.episodes:
-                if (order.group, episode) not in self._episodes:
-                    task, seed = self._schedule.task(order.ticket), self._schedule.seed(order.ticket)
-                    future = self._loop.submit(self._produce(task, order.group, episode, seed))
-                    future.add_done_callback(lambda _: self._progress.set())
-                    self._episodes[order.group, episode] = future
+            new = [episode for episode in order.episodes if (order.group, episode) not in self._episodes]
+            peers = Peers(len(new))
+            for episode in new:
+                task, seed = self._schedule.task(order.ticket), self._schedule.seed(order.ticket)
+                play = partial(self._player.play, task, order.group, episode, seed)
+                future = self._loop.submit(self._produce(peers, episode, play))
+                future.add_done_callback(lambda _: self._progress.set())
+                self._episodes[order.group, episode] = future
 
     def wait(self, seconds: float) -> None:
         """Returns once an episode has ended, or after `seconds`. Raises the error of one that could not be played."""
@@ -57,9 +61,8 @@ class LocalProducer(Producer):
     def close(self) -> None:
         self._loop.close()
 
-    async def _produce(self, task: Task, group: str, episode: int, seed: int) -> None:
-        async with self._slots:
-            parts = await self._player.play(task, group, episode, seed)
+    async def _produce(self, peers: Peers, episode: int, play: Callable[[], Awaitable[list[Trajectory]]]) -> None:
+        parts = await peers.play(episode, play, self._slots)
         for part in parts:
             part.restart = self._restart
         self._unsent += parts

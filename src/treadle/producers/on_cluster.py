@@ -14,6 +14,7 @@ from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.transfer import TransferQueue
 from treadle.queue.transfer_service import Endpoints
 from treadle.run.inputs import load_inputs
+from treadle.runtime.plugins import Given
 from treadle.workers.ray.calls import cause, send_code_along
 from treadle.workers.ray.replica import ReplicaClient
 from treadle.workers.ray.session import Cluster
@@ -45,7 +46,8 @@ class EnvironmentWorkers:
         self._actors = [
             cluster.actor(EnvironmentWorker, seat, max_restarts=restarts, max_task_retries=restarts) for seat in seats
         ]
-        send_code_along(config.reward)
+        for function in _functions_in(config.model_dump()) or [None]:
+            send_code_along(function)
         job = config, run_id, cluster.endpoints, sampler.actors, sampler.key
         self._jobs = [actor.run.remote(*job, (index, len(seats))) for index, actor in enumerate(self._actors)]
 
@@ -64,3 +66,10 @@ class EnvironmentWorkers:
         for actor in self._actors:
             ray.kill(actor)
         self.transport.close()
+
+
+def _functions_in(value: Any) -> list[Any]:
+    if isinstance(value, dict | list | tuple):
+        return [each for item in (value.values() if isinstance(value, dict) else value) for each in _functions_in(item)]
+    value = value.value if isinstance(value, Given) else value
+    return [value] if callable(value) else []

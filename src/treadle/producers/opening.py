@@ -12,7 +12,6 @@ from treadle.producers.rows import RowProducer
 from treadle.queue.opening import trainer_transport
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
-from treadle.rollout.schedule import Schedule
 from treadle.run.assembly import closed_with
 from treadle.run.inputs import Inputs
 from treadle.workers.starting import Workers
@@ -35,7 +34,7 @@ def open_feed(
     # What came after the checkpoint will be made again to the bit, so the run need show no trace of the break.
     repeats = config.deterministic and local and not rollout.max_staleness
     restart = store.erase_after(start) if repeats else store.roll_back(start)
-    schedule = Schedule(inputs.tasks, config.seed, config.data.shuffle)
+    schedule = inputs.schedule(config)
     producer: Producer
     if config.algorithm.supervised:
         producer = RowProducer(inputs.demonstrator, schedule, transport.put)

@@ -1,7 +1,7 @@
 """The producer of supervised training."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treadle.data.demonstrations import Demonstrator
 from treadle.producers.base import Producer
@@ -22,4 +22,5 @@ class RowProducer(Producer):
 
     def fill(self, orders: Sequence[Order]) -> None:
         for order in orders:
-            self.put(self.demonstrator.trajectories(self.schedule.task(order.ticket), order.group))
+            task = self.schedule.task(order.ticket)
+            self.put([replace(t, source=task.source) for t in self.demonstrator.trajectories(task, order.group)])

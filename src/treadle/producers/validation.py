@@ -2,8 +2,9 @@
 
 import asyncio
 import math
+from collections import Counter
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from treadle.chat.images import images_in
 from treadle.errors import TreadleError
 from treadle.learner.kept import kept_fault
 from treadle.queue.store import RunStore
+from treadle.rewards.reward import Attempt
+from treadle.rollout.peers import Peers, grade_or_hold, with_grade
 from treadle.run.inputs import Inputs
 from treadle.runtime.threads import run_to_end
 from treadle.types import Task, Trajectory
@@ -26,7 +29,13 @@ class Validator:
         """A bad trajectory comes back as a failed one, which keeps its place in its group and says what was wrong."""
 
         async def check_all() -> list[Trajectory]:
-            return await asyncio.gather(*(self._check(trajectory, version) for trajectory in trajectories))
+            groups = {name: Peers(size) for name, size in Counter(t.group for t in trajectories).items()}
+
+            async def one(t: Trajectory) -> list[Trajectory]:
+                return [await self._check(t, version)]
+
+            pending = (groups[t.group].play(at, partial(one, t)) for at, t in enumerate(trajectories))
+            return [parts[0] for parts in await asyncio.gather(*pending)]
 
         checked = run_to_end(check_all())
         for before, after in zip(trajectories, checked, strict=True):
@@ -38,7 +47,9 @@ class Validator:
         if t.status == "failed" and not len(t.tokens):
             return t
         if fault := self._fault(t, version):
-            return Trajectory.failed(t.group, t.episode, "invalid", fault, part=t.part, parts=t.parts, row=t.row)
+            return Trajectory.failed(
+                t.group, t.episode, "invalid", fault, part=t.part, parts=t.parts, row=t.row, source=t.source
+            )
         if t.status == "failed":
             return t
         start = t.turns[0].start if t.turns else int(t.mask.argmax()) if t.mask.any() else len(t.tokens)
@@ -52,8 +63,9 @@ class Validator:
         if task is None or grader is None:
             cause = "data.train has no such row or prompt" if task is None else "the run has no `reward`"
             return replace(t, error=f"It came without a reward, and {cause}.")
-        grade = await grader.grade(t.completion, task, finished=t.status == "completed", tokens=answer)
-        return replace(t, reward=grade.reward, rewards=grade.parts, error=grade.error, row=task.row)
+        attempt = Attempt(t.completion, task, t.status == "completed", answer, version=int(t.versions.max()))
+        grade = await grade_or_hold(grader, attempt)
+        return replace(with_grade(t, grade), row=task.row)
 
     def _fault(self, t: Trajectory, version: int) -> str | None:
         if not len(t.tokens) or t.mask[0]:

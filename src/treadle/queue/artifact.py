@@ -87,6 +87,8 @@ class _Details(msgspec.Struct):
     completion: str
     counts: dict[str, int] = {}
     images: tuple[bytes, ...] = ()
+    notes: dict[str, str] = {}
+    source: str | None = None
 
 
 def escaped(name: object) -> str:

@@ -20,8 +20,9 @@ def encode(trajectory: Trajectory) -> bytes:
         fields[name] = np.ascontiguousarray(fields[name], dtype).data
     if (routes := trajectory.routes) is not None:
         fields["routes"] = [routes.dtype.str, routes.shape, routes.tobytes()]
-    if not trajectory.images:
-        del fields["images"]
+    for name in ("images", "notes", "source"):
+        if not fields[name]:
+            del fields[name]
     if fields.pop("kept") is not None:
         fields["kept"] = np.ascontiguousarray(trajectory.kept, "<i4").tobytes()
     return msgspec.msgpack.encode(fields, enc_hook=_plain_number)

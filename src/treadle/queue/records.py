@@ -28,6 +28,7 @@ class Record:
         return {
             "step": self.step,
             **{name: getattr(t, name) for name in described.split()},
+            **{name: value for name in ("source", "notes") if (value := getattr(t, name))},
             "restart": t.restart,
             "advantage": self.advantage,
             "dropped": self.dropped,

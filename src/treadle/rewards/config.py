@@ -1,17 +1,17 @@
 """The config key `reward`. It stays in the form that the user wrote; `read_parts` gives every form one shape."""
 
 import math
-from collections.abc import Callable, Mapping
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import PlainSerializer, PlainValidator
 
-from treadle.runtime.plugins import is_reference
+from treadle.runtime.plugins import FROM_PYTHON, is_reference, name_of_object
 
 PART_KEYS = ("use", "weight", "timeout")
-DUMPED_CALLABLE = "<python "
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,14 @@ def read_parts(config: object) -> list[Part]:
     if isinstance(config, str) and config:
         return [Part(_short_name(config), config)]
     if callable(config):
-        return [Part(getattr(config, "__name__", type(config).__name__).strip("<>"), config)]
+        return [Part(_own_name(config), config)]
+    if isinstance(config, list | tuple) and config and all(isinstance(each, str) or callable(each) for each in config):
+        names = [_short_name(each) if isinstance(each, str) else _own_name(each) for each in config]
+        numbered = (f"{name}_{at + 1}" if names.count(name) > 1 else name for at, name in enumerate(names))
+        return [Part(name, use) for name, use in zip(numbered, config, strict=True)]
     if not isinstance(config, Mapping) or not config:
-        raise ValueError(f'give a name such as "math", "file.py:function" or a table of weights, not {config!r}')
+        wanted = 'a name such as "math", "file.py:function" or a table of weights'
+        raise ValueError(f"give {wanted}, not {reprlib.repr(config)}")
     parts = [_read_part(key, entry) for key, entry in config.items()]
     names = [part.name for part in parts]
     for name in names:
@@ -50,9 +55,9 @@ def _read_part(key: object, entry: object) -> Part:
     options: dict[str, Any] = dict(entry) if isinstance(entry, Mapping) else {"weight": entry}
     use, weight, timeout = options.pop("use", key), options.pop("weight", 1.0), options.pop("timeout", None)
     if not (isinstance(use, str) or callable(use)):
-        raise ValueError(f'{key}: use must be a name such as "math" or "file.py:function", not {use!r}')
+        raise ValueError(f'{key}: use must be a name such as "math" or "file.py:function", not {reprlib.repr(use)}')
     if not _is_finite(weight):
-        raise ValueError(f"{key}: the weight must be a finite number, not {weight!r}")
+        raise ValueError(f"{key}: the weight must be a finite number, not {reprlib.repr(weight)}")
     if timeout is not None and not (_is_finite(timeout) and timeout > 0):
         raise ValueError(f"{key}: the timeout must be a positive number of seconds, not {timeout!r}")
     return Part(_short_name(key), use, weight, timeout, options)
@@ -60,6 +65,11 @@ def _read_part(key: object, entry: object) -> Part:
 
 def _is_finite(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _own_name(function: object) -> str:
+    function = getattr(function, "func", function)  # Of a partial.
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
 def _short_name(text: str) -> str:
@@ -74,14 +84,13 @@ def _validate(config: object) -> object:
 def _dump(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _dump(item) for key, item in value.items()}
-    if callable(value):
-        named = value if hasattr(value, "__qualname__") else type(value)
-        return f"{DUMPED_CALLABLE}{named.__module__}.{named.__qualname__}>"
-    return value
+    if isinstance(value, list | tuple):
+        return [_dump(item) for item in value]
+    return name_of_object(value) if callable(value) else value
 
 
 RewardConfig: TypeAlias = Annotated[
-    str | Callable[..., Any] | Mapping[str, float | Mapping[str, Any]],
+    str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | Mapping[str, float | Mapping[str, Any]],
     PlainValidator(_validate),
     PlainSerializer(lambda config, info: _dump(config) if info.mode_is_json() else config),
 ]
@@ -91,7 +100,7 @@ def resolve_reward(config: RewardConfig, base: Path) -> RewardConfig:
     """Makes each `file.py:name` absolute, where that file exists under `base`."""
 
     def resolve(use: Any) -> Any:
-        if not (isinstance(use, str) and is_reference(use)):
+        if not (isinstance(use, str) and is_reference(use)) or use.startswith(FROM_PYTHON):
             return use
         file, _, name = use.rpartition(":")
         path = base / file
@@ -102,4 +111,4 @@ def resolve_reward(config: RewardConfig, base: Path) -> RewardConfig:
 
     if isinstance(config, Mapping):
         return {resolve(key): resolve_entry(entry) for key, entry in config.items()}
-    return resolve(config)
+    return [resolve(each) for each in config] if isinstance(config, list | tuple) else resolve(config)

@@ -3,40 +3,60 @@
 import asyncio
 import contextlib
 import inspect
-import math
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.rewards.reward import Attempt, Reward, Ungraded, place
+from treadle.rewards.alarms import own_alarms
+from treadle.rewards.reward import Attempt, Reward, Ungraded, Verdict, place
 from treadle.rewards.signatures import make_caller
 from treadle.runtime.threads import LoopThread, in_thread
 from treadle.types import Task
 
 _MAX_THREADS = 16
+FIRST_RETRY_SECONDS = 0.5
 
 
 class FunctionReward(Reward):
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any], timeout: float = 60.0) -> None:
         super().__init__(timeout)
+        options = dict(options)
+        concurrency = _take_count(options, function, "concurrency", least=1)
+        self._retries = _take_count(options, function, "retries", least=0) or 0
         self._caller = make_caller(function, options)
-        self._threads = asyncio.Semaphore(_MAX_THREADS)
+        self.sees_group = self._caller.sees_group
+        self._threads = asyncio.Semaphore(concurrency or _MAX_THREADS)
+        self._calls = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()
         # Coroutines get a loop apart from the grader's, so that one that blocks cannot stop the clock.
         self._loop = LoopThread("reward")
 
-    async def score(self, attempt: Attempt) -> float:
+    async def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        async with self._calls:
+            for retry in range(self._retries):
+                with contextlib.suppress(Ungraded, TimeoutError):  # If the last try fails too, it gives the reason.
+                    return await self._try(attempts)
+                await asyncio.sleep(FIRST_RETRY_SECONDS * 2**retry)
+            return await self._try(attempts)
+
+    async def _try(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        logged = [Verdict(None) for _ in attempts]
         # The clock starts when the call does, and a call that runs out of time gives up its place.
-        async with self._threads, asyncio.timeout(self.timeout) as clock:
-            result = await in_thread(lambda: self._call(attempt))
+        async with self._threads, asyncio.timeout(self.timeout * len(attempts)) as clock:
+            result = await in_thread(lambda: self._call(attempts, logged))
         if inspect.isawaitable(result):
             async with asyncio.timeout_at(clock.when()):
                 result = await self._loop.run(_finish(result))
-        return _as_score(self._caller.unpack(result))
+        return [
+            replace(verdict, details=own.details | verdict.details, notes=own.notes | verdict.notes)
+            for verdict, own in zip(self._caller.unpack(result, len(attempts)), logged, strict=True)
+        ]
 
     def check(self, tasks: Sequence[Task]) -> None:
-        for task in tasks:
+        shapes = {(*task.columns, "", *(task.written or ()), bool(task.answer)): task for task in reversed(tasks)}
+        for task in sorted(shapes.values(), key=lambda task: task.row):
             if missing := self._caller.missing_columns(task):
                 raise TreadleError(
                     f"{place(task)} has no column {missing[0]!r}, which the function requires. "
@@ -47,13 +67,22 @@ class FunctionReward(Reward):
     def close(self) -> None:
         self._loop.close()
 
-    def _call(self, attempt: Attempt) -> Any:
-        with _blame_user_code():
-            return self._caller.call(attempt)
+    def _call(self, attempts: Sequence[Attempt], logged: list[Verdict]) -> Any:
+        with _blame_user_code(), own_alarms():
+            return self._caller.call(attempts, self.facts, logged)
+
+
+def _take_count(options: dict[str, Any], function: Callable[..., Any], name: str, least: int) -> int | None:
+    """An option that is Treadle's, unless the function has a parameter of that name."""
+    if name not in options or name in inspect.signature(function).parameters:
+        return None
+    if type(count := options.pop(name)) is not int or count < least:
+        raise TreadleError(f"{name} must be a whole number of {least} or more, not {count!r:.40}.")
+    return count
 
 
 async def _finish(result: Awaitable[Any]) -> Any:
-    with _blame_user_code():
+    with _blame_user_code(), own_alarms():
         return await result
 
 
@@ -69,13 +98,3 @@ def _blame_user_code() -> Iterator[None]:
         theirs = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
         where = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
         raise Ungraded(f"{type(error).__name__}: {error}{where}") from error
-
-
-def _as_score(result: object) -> float:
-    if result is None:
-        raise Ungraded("returned None")
-    if isinstance(result, str | bytes) or not isinstance(result, SupportsFloat):
-        raise Ungraded(f"returned {result!r:.80}, which is not a number")
-    if not math.isfinite(result):
-        raise Ungraded(f"returned {float(result)}, which is not finite")
-    return float(result)

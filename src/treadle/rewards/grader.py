@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 from pydantic import ValidationError
 
@@ -12,11 +12,12 @@ from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
 from treadle.errors import TreadleError
 from treadle.rewards.built_in import F1, Exact, Regex
 from treadle.rewards.choice import Choice
-from treadle.rewards.config import DUMPED_CALLABLE, Part, RewardConfig, read_parts
+from treadle.rewards.config import Part, RewardConfig, read_parts
 from treadle.rewards.function import FunctionReward
 from treadle.rewards.gym import Gym
+from treadle.rewards.judge import Judge
 from treadle.rewards.math_reward import Math
-from treadle.rewards.reward import Attempt, Reward, Ungraded, refuse_unknown_options
+from treadle.rewards.reward import Attempt, Reward, RunFacts, Ungraded, Verdict, refuse_unknown_options
 from treadle.runtime.plugins import choose
 from treadle.runtime.threads import LoopThread
 from treadle.types import Grade, Task
@@ -28,6 +29,7 @@ _BUILT_IN: dict[str, type[Reward]] = {
     "regex": Regex,
     "choice": Choice,
     "gym": Gym,
+    "judge": Judge,
 }
 
 
@@ -68,7 +70,11 @@ class Grader:
 
         `format` is a `Chat.response_format`, which says where reasoning lies. The default knows the usual marks.
         """
-        return await self._loop.run(self._grade(Attempt(completion, task, finished, tuple(tokens), format)))
+        return (await grade_attempts(self, [Attempt(completion, task, finished, tuple(tokens), format)]))[0]
+
+    async def grade_group(self, completions: Sequence[str], task: Task) -> list[Grade]:
+        """Several answers to one task, for rewards that compare them."""
+        return await grade_attempts(self, [Attempt(completion, task, True, ()) for completion in completions])
 
     def close(self) -> None:
         """Cancels the calls to `grade` that are still running, and ends all workers."""
@@ -82,38 +88,61 @@ class Grader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _grade(self, attempt: Attempt) -> Grade:
-        results = await asyncio.gather(*(_score(reward, attempt) for reward in self._rewards.values()))
-        named = dict(zip(self._rewards, results, strict=True))
-        scores = {name: result for name, result in named.items() if isinstance(result, float)}
-        parts = {name: scores.get(name) for name in named}
-        if errors := [f"{name}: {result}" for name, result in named.items() if name not in scores]:
-            return Grade(None, parts, "; ".join(errors))
-        return Grade(sum(self._weights[name] * score for name, score in scores.items()), parts)
+    async def _grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        async def by(reward: Reward) -> list[Verdict]:
+            batches = [attempts] if reward.sees_group and attempts else [[attempt] for attempt in attempts]
+            return [each for some in await asyncio.gather(*(_verdicts(reward, b) for b in batches)) for each in some]
+
+        by_reward = await asyncio.gather(*map(by, self._rewards.values()))
+        return [self._weighed(dict(zip(self._rewards, own, strict=True))) for own in zip(*by_reward, strict=True)]
+
+    def _weighed(self, verdicts: dict[str, Verdict]) -> Grade:
+        parts = {name: verdict.score for name, verdict in verdicts.items()}
+        scores = [self._weights[name] * score for name, score in parts.items() if score is not None]
+        errors = [f"{name}: {v.error}" for name, v in verdicts.items() if v.error and not (v.optional and scores)]
+
+        def named(kind: str) -> dict[str, Any]:
+            return {f"{name}/{key}": each for name, v in verdicts.items() for key, each in getattr(v, kind).items()}
+
+        reward, error = (None, "; ".join(errors)) if errors else (sum(scores), None)
+        return Grade(reward, parts | named("details"), error, named("notes"), named("counts"))
 
 
-async def _score(reward: Reward, attempt: Attempt) -> float | str:
-    """The score, or the reason that there is none."""
+async def grade_attempts(grader: Grader, attempts: Sequence[Attempt]) -> list[Grade]:
+    """The attempts are one group."""
+    return await grader._loop.run(grader._grade(attempts))
+
+
+def group_rewards(grader: Grader) -> list[str]:
+    """The names of the rewards that must see a whole group."""
+    return [name for name, reward in grader._rewards.items() if reward.sees_group]
+
+
+def tell_facts(grader: Grader, facts: RunFacts) -> None:
+    for reward in grader._rewards.values():
+        reward.facts = facts
+
+
+async def _verdicts(reward: Reward, attempts: Sequence[Attempt]) -> list[Verdict]:
     try:
-        return await reward.score(attempt)
+        return await reward.verdicts(attempts)
     except Ungraded as error:
-        return str(error)
+        reason = str(error)
     except TimeoutError:
-        return f"timed out after {reward.timeout:g} s"
+        reason = f"timed out after {reward.timeout * len(attempts):g} s"
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        return "the function raised CancelledError"
+        reason = "the function raised CancelledError"
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        reason = f"{type(error).__name__}: {error}"
+    return [Verdict(None, reason)] * len(attempts)
 
 
 def _load(part: Part) -> Reward:
     timeout = {} if part.timeout is None else {"timeout": part.timeout}
     if callable(part.use):
         return FunctionReward(part.use, part.options, **timeout)
-    if part.use.startswith(DUMPED_CALLABLE):
-        raise TreadleError(f"{part.use} was passed from Python and cannot be loaded by name. Give it as file.py:name.")
     chosen = choose("reward", part.use, _BUILT_IN)
     if part.use not in _BUILT_IN:
         return FunctionReward(chosen, part.options, **timeout)
@@ -122,7 +151,9 @@ def _load(part: Part) -> Reward:
         return chosen(**part.options, **timeout)
     except ValidationError as error:
         first = error.errors()[0]
-        raise TreadleError(f"{first['loc'][0]} = {first['input']!r}: {first['msg']}.") from error
+        if first["type"].startswith("missing"):
+            raise TreadleError(f"{first['loc'][0]} is required.") from error
+        raise TreadleError(f"{first['loc'][0]} = {first['input']!r:.200}: {first['msg']}.") from error
 
 
 @contextlib.contextmanager

@@ -1,13 +1,13 @@
 """What every reward is given, and what it must offer."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 
+from treadle.chat import as_messages
 from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
 from treadle.errors import TreadleError, suggest
 from treadle.rewards.config import PART_KEYS
-from treadle.types import Task
+from treadle.types import Message, Task
 
 
 class Ungraded(Exception):
@@ -23,6 +23,14 @@ class Attempt:
     finished: bool
     tokens: Sequence[int]
     format: ResponseFormat = ANY_FORMAT
+    messages: Sequence[Message] = ()
+    """The whole episode, where it is more than the task's prompt and the completion."""
+    version: int = 0
+    """Of the policy that wrote it."""
+
+    @property
+    def transcript(self) -> list[Message]:
+        return [*self.messages] or [*as_messages(self.task.prompt), {"role": "assistant", "content": self.completion}]
 
     @property
     def reply(self) -> str:
@@ -36,13 +44,45 @@ class Attempt:
         return self.task.answer
 
 
-class Reward(ABC):
+@dataclass(frozen=True)
+class Verdict:
+    """What one reward made of one answer."""
+
+    score: float | None
+    error: str | None = None
+    """Why there is no score."""
+    optional: bool = False
+    """Whether the other rewards of a mix count even so."""
+    details: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What functions that were written for other trainers expect to be told."""
+
+    steps: int = 0
+    steps_in_pass: float = 1.0
+    without_special_tokens: Callable[[str], str] = str
+
+
+class Reward:
+    """A subclass has `score`, or else `verdicts`. Both run on the grader's own loop, and raise Ungraded, or
+    TimeoutError after `timeout` seconds of work."""
+
+    sees_group = False
+    """Whether `verdicts` is given a whole group. Otherwise it is given one answer at a time."""
+    facts = RunFacts()
+
     def __init__(self, timeout: float = 5.0) -> None:
         self.timeout = timeout
 
-    @abstractmethod
     async def score(self, attempt: Attempt) -> float:
-        """Always runs on the grader's own loop. Raises Ungraded, or TimeoutError after `timeout` seconds of work."""
+        raise NotImplementedError
+
+    async def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return [Verdict(await self.score(attempt)) for attempt in attempts]
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Raises TreadleError if the data does not suit this reward."""
@@ -52,7 +92,7 @@ class Reward(ABC):
                 "Add an `answer` column, or choose a reward that needs none."
             )
 
-    def close(self) -> None:  # noqa: B027 (most rewards hold nothing)
+    def close(self) -> None:
         """Ends the threads and processes that scoring started."""
 
 

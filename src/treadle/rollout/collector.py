@@ -14,6 +14,7 @@ import numpy as np
 from treadle.errors import TreadleError, suggest
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, Player
+from treadle.rollout.peers import Peers
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.threads import LoopThread
 from treadle.types import DEFAULT_ADAPTER, Queue, Sampler, SamplingParams, Task, Trajectory, Weights
@@ -71,6 +72,8 @@ class Collector:
         self._upcoming = ((ticket, episode) for ticket in itertools.count() for episode in range(group_size))
         self._loop, self._changed = LoopThread("collector", close_seconds=10), asyncio.Event()
         self._playing: set[asyncio.Task[None]] = set()
+        self._waiting: set[asyncio.Task[None]] = set()
+        self._peers: dict[str, Peers] = {}
         self._unfinished: dict[str, list[list[Trajectory]]] = {}
         self._ready: deque[list[Trajectory]] = deque()
         self._failure: BaseException | None = None
@@ -135,7 +138,8 @@ class Collector:
         episodes_in_unit = self._group_size if self._yields == "groups" else 1
         owed = self._left if self._concurrency else min(self._left, self._batch_size)
         begun = len(self._playing) + sum(map(len, self._unfinished.values()))
-        room = (self._concurrency or math.inf) - len(self._playing) if len(self._ready) < self._batch_size else 0
+        active = len(self._playing) - len(self._waiting)
+        room = (self._concurrency or math.inf) - active if len(self._ready) < self._batch_size else 0
         for _ in range(int(min(room, (owed - len(self._ready)) * episodes_in_unit - begun))):
             playing = asyncio.create_task(self._play(*next(self._upcoming)))
             playing.add_done_callback(self._ended)
@@ -144,15 +148,33 @@ class Collector:
     async def _play(self, ticket: int, episode: int) -> None:
         task, group, seed = self._schedule.task(ticket), f"{self._seed}-{ticket}", self._schedule.seed(ticket)
         on_turn = (lambda so_far: self._deliver([so_far])) if self._yields == "turns" else None
-        parts = await self._player.play(task, group, episode, seed, on_turn)
-        self._playing.discard(asyncio.current_task())  # At once, so that it is never counted as playing and as ready.
+        own = asyncio.current_task()
+        assert own is not None
+
+        async def play() -> list[Trajectory]:
+            parts = await self._player.play(task, group, episode, seed, on_turn)
+            self._waiting.add(own)  # If it waits for its group to be graded, another can play meanwhile.
+            asyncio.get_running_loop().call_soon(self._fill_slots)
+            return parts
+
+        if self._yields == "groups":
+            parts = await self._peers.setdefault(group, Peers(self._group_size)).play(episode, play)
+        else:
+            parts = await play()
+        self._playing.discard(own)  # At once, so that it is never counted as playing and as ready.
+        self._waiting.discard(own)
         self._deliver(parts)
+
+    def _fill_slots(self) -> None:
+        if self._concurrency and not self._failure:
+            self._start_episodes()
 
     def _deliver(self, parts: list[Trajectory]) -> None:
         if self._yields == "groups":
             episodes = self._unfinished.setdefault(parts[0].group, [])
             episodes.append(parts)
             if len(episodes) == self._group_size:
+                del self._peers[parts[0].group]
                 members = itertools.chain(*self._unfinished.pop(parts[0].group))
                 self._ready.append(sorted(members, key=lambda member: (member.episode, member.part)))
         elif self._yields == "trajectories":
@@ -169,8 +191,8 @@ class Collector:
             self._failure = self._failure or error
             self._cancel_all()
             self._changed.set()
-        elif self._concurrency and not self._failure:
-            self._start_episodes()
+        else:
+            self._fill_slots()
 
     def _cancel_all(self) -> None:
         for playing in self._playing:

@@ -4,11 +4,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from treadle.runtime.plugins import Code
 from treadle.types import SamplingParams
 from treadle.types.sampling import MOST_KEPT
 from treadle.types.settings import PathTo, Role, Settings
 
-KINDS = ("use", "tools", "agent", "command")
+KINDS = ("use", "tools", "agent", "command", "openenv", "verifiers")
 
 
 class ToolLimits(Settings):
@@ -25,23 +26,33 @@ class ToolLimits(Settings):
 
 
 class EnvironmentConfig(Settings):
-    """What the model works with, in place of one answer to each prompt. Choose one of the first four keys."""
+    """What the model works with, in place of one answer to each prompt. Choose one kind."""
 
-    use: Annotated[str | None, PathTo.CODE] = None
+    use: Annotated[Code | None, PathTo.CODE] = None
     """`file.py:name` of a class or function that takes a task and gives an environment."""
-    tools: Annotated[tuple[str, ...], Role.WARMUP, PathTo.CODE_LIST] = ()
+    tools: Annotated[tuple[Code, ...], Role.WARMUP, PathTo.CODE_LIST] = ()
     """Tools for the model to call: `file.py:function`, `submit`, and in a sandbox `python`, `shell` and `editor`."""
-    agent: Annotated[str | None, PathTo.CODE] = None
+    mcp: Annotated[tuple[str, ...], Role.WARMUP, PathTo.COMMAND_LINES] = ()
+    """MCP servers whose tools the model may call: each a URL, or a command line. It needs the `environments` extra."""
+    openenv: str | None = Field(None, pattern="^https?://")
+    """The URL of an OpenEnv server. It needs the `environments` extra."""
+    verifiers: str | None = Field(None, pattern="^https?://")
+    """The URL of a bridge to a verifiers environment, on this machine."""
+    agent: Annotated[Code | None, PathTo.CODE] = None
     """`file.py:function` of an agent that talks to the model through the gateway."""
     command: Annotated[tuple[str, ...], PathTo.COMMAND] = ()
     """A program and its arguments that do the same."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for `use` or `agent`."""
+    """Keyword arguments for `use`, `agent` or the `reset` of `openenv`."""
     limits: ToolLimits = ToolLimits()
 
     @property
     def kind(self) -> str | None:
-        return next((key for key in KINDS if getattr(self, key)), None)
+        return next(iter(self._kinds), None)
+
+    @property
+    def _kinds(self) -> list[str]:
+        return [key for key in KINDS if getattr(self, key) or (key == "tools" and self.mcp)]
 
     @property
     def makes_prompts(self) -> bool:
@@ -50,10 +61,10 @@ class EnvironmentConfig(Settings):
 
     @model_validator(mode="after")
     def _check_one_kind(self) -> Self:
-        if len(chosen := [key for key in KINDS if getattr(self, key)]) > 1:
+        if len(chosen := self._kinds) > 1:
             raise ValueError(f"{' and '.join(chosen)} cannot be used together")
-        if self.options and self.kind not in ("use", "agent"):
-            raise ValueError("options needs environment.use or environment.agent")
+        if self.options and self.kind not in ("use", "agent", "openenv"):
+            raise ValueError("options needs environment.use, environment.agent or environment.openenv")
         return self
 
 

@@ -6,8 +6,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from treadle.chat import Tools, as_messages
 from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
+from treadle.chat.tool_calls import parse_calls
 from treadle.rewards import Grader
+from treadle.rewards.reward import Attempt
+from treadle.rollout.peers import grade_or_hold
 from treadle.types import Message, Task
 
 CALL_DEADLINE: ContextVar[asyncio.Timeout | None] = ContextVar("deadline", default=None)
@@ -30,6 +34,8 @@ class Action:
     finished: bool
     """False if the turn was cut off at its limit, which also ends the episode."""
     format: ResponseFormat = field(default=ANY_FORMAT, repr=False, compare=False)
+    version: int = field(default=0, repr=False, compare=False)
+    """Of the policy that wrote its last token."""
 
     @property
     def reply(self) -> str:
@@ -55,6 +61,8 @@ class Step:
     """What the run's `reward` should grade if the episode ends here. The default is the model's last turn."""
     counts: dict[str, int] = field(default_factory=dict)
     """Events to count, such as `tool_calls`. Each has a metric."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """Text to keep with the episode, such as the reason for a reward."""
 
 
 class Environment(Protocol):
@@ -91,14 +99,22 @@ class Graded:
 
     def __init__(self, task: Task, grader: Grader, environment: EnvironmentFactory) -> None:
         self._task, self._grader, self._inner = task, grader, environment(task)
+        self._messages: list[Message] = [*as_messages(task.prompt)]
+        self._tools: Tools = None
 
     async def reset(self) -> str | list[Message] | Opening:
-        return await self._inner.reset()
+        first = await self._inner.reset()
+        opening = first if isinstance(first, Opening) else Opening(first)
+        self._messages, self._tools = [*as_messages(opening.prompt)], opening.tools
+        return first
 
     async def step(self, action: Action) -> Step:
         step = await self._inner.step(action)
         self._last = action, action.text if step.answer is None else step.answer
-        if step.reward is None or (action.finished and step.observation is not None):
+        self._messages.append(self._as_message(action))
+        if goes_on := action.finished and step.observation is not None:
+            self._messages += as_messages(step.observation or [])
+        if step.reward is None or goes_on:
             return step
         return await self._graded(step, action.finished)
 
@@ -110,11 +126,17 @@ class Graded:
         if deadline := CALL_DEADLINE.get():  # Rewards have deadlines of their own, which leave out time spent in line.
             deadline.reschedule(None)
         action, answer = self._last
-        grade = await self._grader.grade(
-            answer, self._task, finished=finished, tokens=action.tokens, format=action.format
-        )
+        attempt = Attempt(answer, self._task, finished, action.tokens, action.format, self._messages, action.version)
+        grade = await grade_or_hold(self._grader, attempt)
         reward = None if grade.reward is None else (step.reward or 0.0) + grade.reward
-        return replace(step, reward=reward, rewards=step.rewards | grade.parts, error=grade.error)
+        rewards, notes, counts = step.rewards | grade.parts, step.notes | grade.notes, step.counts | grade.counts
+        return replace(step, reward=reward, error=grade.error, rewards=rewards, notes=notes, counts=counts)
+
+    def _as_message(self, action: Action) -> Message:
+        if not (self._tools and (parsed := parse_calls(action.text, self._tools, action.format)).calls):
+            return {"role": "assistant", "content": action.text}
+        calls = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in parsed.calls]
+        return {"role": "assistant", "content": parsed.text, "tool_calls": calls}
 
     async def close(self) -> None:
         await self._inner.close()

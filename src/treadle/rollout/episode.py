@@ -162,7 +162,8 @@ class _Episode:
                 return "truncated", "token_limit"
             self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, params.stop, self.player.keep_stop)
             self.transcript.act(sample)
-            action = Action(self.text, sample.tokens, sample.finish == "stop", self.chat.response_format)
+            version = max(sample.versions, default=0)
+            action = Action(self.text, sample.tokens, sample.finish == "stop", self.chat.response_format, version)
             async with self._environment_call("The environment's step"):
                 step = _checked(await environment.step(action))
                 self.steps.append(step)
@@ -223,11 +224,13 @@ class _Episode:
             reward=None if status == "failed" else _total([step.reward for step in self.steps]),
             rewards={name: _total([step.rewards.get(name, 0.0) for step in self.steps]) for name in sorted(parts)},
             counts={name: sum(step.counts.get(name, 0) for step in self.steps) for name in sorted(counted)},
+            notes={name: str(note) for step in self.steps for name, note in step.notes.items()},
             temperature=self.params.temperature or 1.0,
             status=status,
             reason=reason,
             error=error or next((step.error for step in self.steps if step.error), None),
             row=self.task.row,
+            source=self.task.source,
             prompt=without_images(self.prompt),
             completion=self.chat.answer_text(self.transcript.answer_tokens()) if several_turns else self.text,
         )

@@ -6,13 +6,15 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from treadle.config.run import Config
 from treadle.errors import TreadleError, suggest
 from treadle.rewards import Grader
-from treadle.rollout.config import ToolLimits
+from treadle.rollout.config import EnvironmentConfig, ToolLimits
 from treadle.rollout.environment import EnvironmentFactory, Graded, PromptEnvironment
 from treadle.rollout.episode import Driver
 from treadle.rollout.gateway import Agent
+from treadle.rollout.outside.mcp_tools import McpServer
+from treadle.rollout.outside.openenv import OpenEnvServer
+from treadle.rollout.outside.verifiers import check_bridge, play_over_bridge
 from treadle.rollout.sandbox import Sandboxes, Workspace
 from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.rollout.tool_environment import ToolEnvironment
@@ -23,17 +25,36 @@ from treadle.types import Task
 SANDBOXED = ("python", "shell", "editor")
 
 
-class Environments(ExitStack):
-    """Holds what a run's episodes share, until it is closed."""
+class SharedSandboxes(ExitStack):
+    """One pool for all of a run's environments, started if any of them wants it."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: SandboxConfig) -> None:
         super().__init__()
-        self._config, self._sandbox_config = config.environment, config.sandbox
-        self._wanted_sandboxes = self._wanted_limits = False
-        self._schemas: list[dict[str, Any]] = []
-        self._factory = self._own() if self._config.use else self._tools() if self._config.tools else PromptEnvironment
-        if config.sandbox != SandboxConfig() and not self._wanted_sandboxes:
+        self.config = config
+
+    @cached_property
+    def pool(self) -> Sandboxes:
+        sandboxes = self.enter_context(closing(Sandboxes(self.config)))
+        sandboxes.check()
+        return sandboxes
+
+    def check_wanted(self) -> None:
+        if self.config != SandboxConfig() and "pool" not in vars(self):
             raise TreadleError("[sandbox] is set, but no tool or environment of this run uses a sandbox.")
+
+
+class Environments(ExitStack):
+    """Holds what the episodes of one `[environment]` share, until it is closed."""
+
+    def __init__(self, config: EnvironmentConfig, sandboxes: SharedSandboxes) -> None:
+        super().__init__()
+        self._config, self._sandboxes, self._wanted_limits = config, sandboxes, False
+        self._schemas: list[dict[str, Any]] = []
+        try:
+            self._factory = self._open()
+        except BaseException:
+            self.close()
+            raise
         if self._config.limits != ToolLimits() and not self._wanted_limits:
             raise TreadleError("environment.limits needs environment.tools, or an environment that takes `limits`.")
 
@@ -43,23 +64,27 @@ class Environments(ExitStack):
 
     def graded_by(self, grader: Grader | None) -> EnvironmentFactory | Driver:
         config = self._config
+        if config.verifiers:
+            if grader:
+                raise TreadleError("A verifiers environment grades its own episodes, so it can have no reward.")
+            check_bridge(config.verifiers)
+            return self.enter_context(Agent(play_over_bridge, options={"bridge": config.verifiers}))
         if config.kind in ("agent", "command"):
             agent = load_callable(config.agent) if config.agent else list(config.command)
             return self.enter_context(Agent(agent, grader=grader, options=config.options))
         return partial(Graded, grader=grader, environment=self._factory) if grader else self._factory
 
-    @cached_property
-    def _sandboxes(self) -> Sandboxes:
-        self._wanted_sandboxes = True
-        sandboxes = self.enter_context(closing(Sandboxes(self._sandbox_config)))
-        sandboxes.check()
-        return sandboxes
+    def _open(self) -> EnvironmentFactory:
+        config = self._config
+        if config.openenv:
+            return OpenEnvServer(config.openenv, config.options)
+        return self._own() if config.use else self._tools() if config.kind == "tools" else PromptEnvironment
 
     def _own(self) -> EnvironmentFactory:
-        own, options = load_callable(str(self._config.use)), dict(self._config.options)
+        own, options = load_callable(self._config.use or ""), dict(self._config.options)
         signature = inspect.signature(own)
         if "sandboxes" in signature.parameters:
-            options["sandboxes"] = self._sandboxes
+            options["sandboxes"] = self._sandboxes.pool
         if "limits" in signature.parameters and "limits" not in options:
             options["limits"], self._wanted_limits = self._config.limits, True
         try:
@@ -75,8 +100,10 @@ class Environments(ExitStack):
                 hint = suggest(name, (*SANDBOXED, "submit"))
                 raise TreadleError(f"Unknown tool {name!r}. {hint} Your own is written as file.py:function.")
             tools.append(name if name in SANDBOXED else Tool(submit if name == "submit" else load_callable(name)))
-        sandboxes = self._sandboxes if set(SANDBOXED) & set(self._config.tools) else None
-        seconds = self._sandbox_config.seconds
+        for address in self._config.mcp:
+            tools += self.enter_context(closing(McpServer(address))).tools
+        sandboxes = self._sandboxes.pool if set(SANDBOXED) & set(self._config.tools) else None
+        seconds = self._sandboxes.config.seconds
         if sandboxes and seconds > max(self._config.limits.seconds, SandboxConfig().seconds):
             raise TreadleError(
                 f"sandbox.seconds is {seconds:g}, but a tool's call is stopped after {self._config.limits.seconds:g}. "

@@ -6,12 +6,14 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
+from functools import partial
+from statistics import NormalDist, fmean, stdev
 
 from treadle.config.run import Config
 from treadle.monitor.metrics import Metrics
-from treadle.rollout.environment import EnvironmentFactory
-from treadle.rollout.episode import Driver, Player
+from treadle.rollout.episode import Player
+from treadle.rollout.peers import Peers
+from treadle.run.sources import Source
 from treadle.types import Sampler, SamplingParams, Task, Trajectory, derive_seed
 
 log = logging.getLogger(__name__)
@@ -30,14 +32,19 @@ class Evaluation:
     def summary(self, name: str) -> Metrics:
         groups = [group for _, group in self.sets[name]]
         episodes = [episode for group in groups for episode in group]
+        means = [fmean(episode.reward or 0.0 for episode in group) for group in groups]
         summary = {
             "score": fmean(episode.reward or 0.0 for episode in episodes),
+            **dict(zip(("score_low", "score_high"), interval(means), strict=True)),
             "episodes": len(episodes),
             "failures": sum(episode.unusable is not None for episode in episodes),
             "truncated": sum(episode.status == "truncated" for episode in episodes),
         }
         for counted in sorted({counted for episode in episodes for counted in episode.counts}):
             summary[f"count/{counted}"] = fmean(episode.counts.get(counted, 0) for episode in episodes)
+        for part in sorted({part for episode in episodes for part in episode.rewards}):
+            if scores := [score for episode in episodes if (score := episode.rewards.get(part)) is not None]:
+                summary[f"part/{part}/mean"] = fmean(scores)
         samples = len(groups[0])
         passes = [sum(e.reward is not None and e.reward >= self.pass_reward for e in group) for group in groups]
         if samples > 1:
@@ -49,7 +56,8 @@ class Evaluation:
         return "".join(
             json.dumps(
                 {"set": name, "row": task.row, "prompt": episode.prompt, "answer": task.answer}
-                | {key: getattr(episode, key) for key in ("completion", "status", "reason", "reward", "error")},
+                | {key: getattr(episode, key) for key in ("completion", "status", "reason", "reward", "error")}
+                | {key: value for key in ("rewards", "notes") if (value := getattr(episode, key))},
                 default=str,
             )
             + "\n"
@@ -59,14 +67,22 @@ class Evaluation:
         )
 
 
+def interval(means: Sequence[float]) -> tuple[float, float]:
+    """95%, over prompts, since the samples of one prompt are not independent. Wilson's for passes and failures."""
+    count, mean, z = len(means), fmean(means), NormalDist().inv_cdf(0.975)
+    if set(means) <= {0.0, 1.0}:
+        centre, spread = mean + z**2 / (2 * count), z * math.sqrt(mean * (1 - mean) / count + (z / (2 * count)) ** 2)
+        return max(0.0, (centre - spread) / (1 + z**2 / count)), min(1.0, (centre + spread) / (1 + z**2 / count))
+    spread = z * stdev(means) / math.sqrt(count) if count > 1 else 0.0
+    return mean - spread, mean + spread
+
+
 def pass_at_k(samples: int, passed: int, k: int) -> float:
     """The chance that k of the samples, taken at random, include a pass."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-async def evaluate(
-    config: Config, sets: Mapping[str, Sequence[Task]], environment: EnvironmentFactory | Driver, sampler: Sampler
-) -> Evaluation:
+async def score_sets(config: Config, sets: Mapping[str, Source], sampler: Sampler) -> Evaluation:
     settings, rollout = config.eval, config.rollout
     default_temperature = rollout.temperature if settings.samples > 1 else 0.0
     params = SamplingParams(
@@ -76,18 +92,18 @@ async def evaluate(
         top_p=settings.top_p,
         stop=rollout.stop,
     )
-    player = replace(Player.from_config(rollout, environment, sampler), params=params)
     slots = asyncio.Semaphore(rollout.concurrency)
 
-    async def play(name: str, task: Task, episode: int) -> Trajectory:
-        async with slots:
-            parts = await player.play(task, f"{name}/{task.row}", episode, derive_seed(config.seed, name, task.row))
-        return parts[-1]
+    async def play_group(name: str, task: Task) -> list[Trajectory]:
+        player = replace(Player.from_config(rollout, sets[name].environment, sampler), params=params)
+        peers, seed = Peers(settings.samples), derive_seed(config.seed, name, task.row)
+        plays = (partial(player.play, task, f"{name}/{task.row}", at, seed) for at in range(settings.samples))
+        return [parts[-1] for parts in await asyncio.gather(*(peers.play(*each, slots) for each in enumerate(plays)))]
 
     results = {}
-    for name, tasks in sets.items():
-        groups = [asyncio.gather(*(play(name, task, i) for i in range(settings.samples))) for task in tasks]
-        results[name] = list(zip(tasks, await asyncio.gather(*groups), strict=True))
+    for name, source in sets.items():
+        groups = await asyncio.gather(*(play_group(name, task) for task in source.tasks))
+        results[name] = list(zip(source.tasks, groups, strict=True))
         if errors := [episode.error for _, group in results[name] for episode in group if episode.unusable]:
             log.warning("%d episodes of %s were not graded. The first cause: %s", len(errors), name, errors[0])
     return Evaluation(results, settings.pass_reward)

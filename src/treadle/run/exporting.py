@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
-from treadle.learner.saving import read_weights
+from treadle.learner.policy import read_weights
 from treadle.model.checkpoint import ModelFiles
 from treadle.model.families.reading import read_architecture
 from treadle.model.hf.loading import load_wrapped
@@ -17,14 +17,14 @@ from treadle.model.loading import load_model, why_transformers
 from treadle.model.lora import Adapter
 from treadle.model.peft_files import note_quantized_base, write_peft
 from treadle.model.weights import fill, write_tensors
-from treadle.run.folder import RunFolder
+from treadle.run.folder import RunFolder, StepChoice
 from treadle.run.generation_settings import write_generation_settings
 from treadle.runtime.files import new_folder
 from treadle.runtime.hub import model_folder, read_json
 from treadle.types import Weights
 
 
-def export(run: str | Path, to: str | Path, *, merge: bool = False, step: int | None = None) -> Path:
+def export(run: str | Path, to: str | Path, *, merge: bool = False, step: StepChoice = None) -> Path:
     """Writes a PEFT adapter; or a whole model, with `merge` or if every weight was trained.
 
     A whole model is float32, because 16 bits would round much of a small update away.

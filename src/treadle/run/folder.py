@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import logging
 import re
 import shutil
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
@@ -15,6 +16,8 @@ from pydantic import ValidationError
 from treadle.config.run import Config
 from treadle.errors import TreadleError, check_format
 from treadle.monitor.metrics import MetricsLog
+from treadle.run.best import best_of, merits
+from treadle.run.fingerprints import reward_fingerprints
 from treadle.runtime.files import UNFINISHED, new_folder, remove_folder, write_atomically
 from treadle.runtime.hub import read_json
 from treadle.types import Learner
@@ -22,6 +25,10 @@ from treadle.types import Learner
 FORMAT, DEVICE_FORMAT = 1, 1
 LIBRARIES = ("treadle", "torch", "transformers", "tokenizers", "numpy")
 LOCK = "lock"
+
+StepChoice = int | Literal["best"] | None
+
+log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -85,6 +92,7 @@ class RunFolder:
             "format": FORMAT,
             "versions": {library: metadata.version(library) for library in LIBRARIES},
             "data_digest": data_digest,
+            "rewards": reward_fingerprints(config),
             "config": config.model_dump(mode="json"),
         }
         write_atomically(self._config_path, json.dumps(record, indent=2) + "\n")
@@ -108,20 +116,39 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         return _steps_in(self.path / "checkpoints")
 
-    def choose_checkpoint(self, step: int | None) -> int:
-        """`step` if it has a checkpoint, or the latest."""
+    def choose_checkpoint(self, step: StepChoice) -> int:
+        """`step` if it has a checkpoint, the best, or the latest."""
         steps = self.checkpoint_steps()
         if not steps:
             raise TreadleError(f"{self.path} has no checkpoint yet.")
+        if step == "best":
+            return self._best(steps)
         if step is not None and step not in steps:
             raise TreadleError(f"{self.path} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")
         return steps[-1] if step is None else step
 
-    def save_checkpoint(self, step: int, learner: Learner, keep: int) -> None:
+    def save_checkpoint(self, step: int, learner: Learner) -> None:
         with new_folder(self.checkpoint(step)) as draft:
             learner.save(draft)
-        for old in self.checkpoint_steps()[:-keep]:
-            remove_folder(self.checkpoint(old))
+
+    def prune_checkpoints(self, config: Config) -> None:
+        steps = self.checkpoint_steps()
+        best = best_of(merits(config, self.metrics.read()), steps) if config.checkpoint.best else None
+        for old in steps[: -config.checkpoint.keep]:
+            if old != best:
+                remove_folder(self.checkpoint(old))
+
+    def _best(self, steps: list[int]) -> int:
+        if not (config := self.config()).checkpoint.best:
+            raise TreadleError(
+                f"{self.path} was run without checkpoint.best, so it kept no best. Give a step's number."
+            )
+        by_step = merits(config, self.metrics.read())
+        if (best := best_of(by_step, steps)) is None:
+            raise TreadleError(f"No checkpoint of {self.path} has been scored on {config.checkpoint.best!r} yet.")
+        if by_step[better := best_of(by_step, [*by_step]) or 0] > by_step[best]:
+            log.warning("Step %d is the best checkpoint, but step %d, which has none, scored better.", best, better)
+        return best
 
     def evaluation(self, step: int) -> Path:
         return self.path / "evals" / f"step-{step:06d}.jsonl"

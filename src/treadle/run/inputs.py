@@ -5,9 +5,11 @@ import gc
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from treadle.chat import Chat
 from treadle.config.run import Config
@@ -15,12 +17,14 @@ from treadle.data.demonstrations import Demonstrator
 from treadle.data.repeats import without_repeats
 from treadle.errors import TreadleError
 from treadle.rewards import Grader, RewardConfig
+from treadle.rewards.grader import group_rewards, tell_facts
+from treadle.rewards.reward import RunFacts
 from treadle.rollout.config import RolloutConfig
-from treadle.rollout.environment import EnvironmentFactory
-from treadle.rollout.episode import Driver, Player
-from treadle.run.environments import Environments
+from treadle.rollout.episode import Player
+from treadle.rollout.schedule import Schedule
+from treadle.run.environments import Environments, SharedSandboxes
 from treadle.run.lengths import fitting, room_for_prompt
-from treadle.run.preflight import check_template
+from treadle.run.preflight import check_template, warn_of_unused_options
 from treadle.run.sources import BySource, Source
 from treadle.run.supervised import usable_rows
 from treadle.runtime.environ import DETERMINISTIC, with_variables
@@ -32,11 +36,9 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Inputs:
     chat: Chat
-    sources: list[Source]
+    sources: dict[str | None, Source]
     rollout: RolloutConfig
-    eval_sets: dict[str, list[Task]]
-    eval_environment: EnvironmentFactory | Driver
-    eval_grader: Grader | None
+    evaluations: dict[str, Source]
     demonstrator: Demonstrator
     lengths: list[int]
     """The tokens of each training prompt, or of each whole row if the run is supervised."""
@@ -46,17 +48,35 @@ class Inputs:
 
     @cached_property
     def tasks(self) -> list[Task]:
-        return [task for source in self.sources for task in source.tasks]
+        return [task for source in self.sources.values() for task in source.tasks]
+
+    def titled(self) -> Iterator[tuple[str, Source]]:
+        """Each source and evaluation set, with what to call its reward in a message."""
+        yield from ((f"Reward of mix.{name}" if name else "Reward", each) for name, each in self.sources.items())
+        yield from ((f"Reward of {name!r}", each) for name, each in self.evaluations.items())
 
     def source_of(self, task: Task) -> Source:
-        return self.sources[0] if len(self.sources) == 1 else self._sources[id(task)]
+        return self.sources[task.source]
 
     def player(self, sampler: Sampler) -> Player:
         return Player.from_config(self.rollout, BySource(self.source_of), sampler)
 
-    @cached_property
-    def _sources(self) -> dict[int, Source]:
-        return {id(task): source for source in self.sources for task in source.tasks}
+    def schedule(self, config: Config) -> Schedule:
+        sources = [(len(source.tasks), source.weight) for source in self.sources.values()]
+        return Schedule(self.tasks, config.seed, config.data.shuffle, sources)
+
+
+def with_steps(config: Config, inputs: Inputs) -> Config:
+    """The config with its length in steps, if that was given in passes."""
+    return (
+        config.model_copy(update={"steps": _steps(config, len(inputs.tasks)), "passes": None})
+        if config.passes
+        else config
+    )
+
+
+def _steps(config: Config, rows: int) -> int:
+    return math.ceil(round(config.passes * rows / config.rollout.prompts, 6)) if config.passes else config.steps
 
 
 def digest_of(tasks: Iterable[Task]) -> str:
@@ -70,66 +90,105 @@ def digest_of(tasks: Iterable[Task]) -> str:
 @contextlib.contextmanager
 def load_inputs(config: Config, *, training: bool = True, evaluation: bool = True) -> Iterator[Inputs]:
     """The flags say which data to read."""
-    supervised, held_out = config.algorithm.supervised, not config.grades_evaluations
+    held_out = not config.grades_evaluations
     if held_out and not training:
         raise TreadleError("The run has no reward to score answers with. Name one with --reward.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(with_variables(DETERMINISTIC if config.deterministic else {}))
+        opener = stack.enter_context(_Opener(config))
+        sources = {name: opener.training(name) for name in config.sources if training}
+        evaluations = {name: opener.evaluation(name, held_out) for name in config.data.eval if evaluation}
+        opener.check_use()
 
-        def checked(reward: RewardConfig | None, *sets: list[Task]) -> Grader | None:
-            if reward is None or not any(sets):
-                return None
-            grader = stack.enter_context(Grader(reward))
-            for tasks in sets:
-                grader.check(tasks)
-            return grader
+        chat = Chat(config.model, config.chat, config.remote_code)
+        for name, source in (*sources.items(), *evaluations.items()):
+            check_template(config.of_source(name), chat, source.tasks)
+        warn_of_unused_options(chat)
+        demonstrator, lengths, eval_lengths = Demonstrator(chat), list[int](), list[int]()
+        for source in evaluations.values():
+            eval_lengths += _eval_lengths(config, source.tasks, demonstrator, held_out)
+        for name, source in sources.items():
+            tasks, own = _usable(config, source.tasks, demonstrator)
+            sources[name], lengths = replace(source, tasks=tasks), lengths + own
+        tasks = [task for source in sources.values() for task in source.tasks]
+        facts = RunFacts(_steps(config, len(tasks)), len(tasks) / config.rollout.prompts or 1.0, _stripper(chat))
+        for grader in opener.graders.values():
+            tell_facts(grader, facts)
+        yield Inputs(chat, sources, config.rollout, evaluations, demonstrator, lengths, eval_lengths, digest_of(tasks))
 
-        data = config.data
-        environments = stack.enter_context(Environments(config))
 
-        def load(source: str, supervised: bool) -> list[Task]:
-            with _no_collection():
-                return environments.offer_tools(data.load(source, supervised=supervised))
+class _Opener(contextlib.ExitStack):
+    """Sources with one reward share its grader, and so its limits. The same goes for environments."""
 
-        tasks = without_repeats(load(data.train, supervised), data.train, drop=data.drop_repeats) if training else []
-        eval_sets = {name: load(source, held_out) for name, source in data.eval.items() if evaluation}
-        grader = None if supervised else checked(config.reward, tasks)
-        eval_grader = checked(config.eval.reward or config.reward, *eval_sets.values())
-        environment, eval_environment = environments.graded_by(grader), environments.graded_by(eval_grader)
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self._config = config
+        self.graders: dict[int, Grader] = {}
+        self._environments: dict[int, Environments] = {}
+        self._sandboxes = self.enter_context(SharedSandboxes(config.sandbox))
 
-        chat, rollout = Chat(config.model, config.chat, config.remote_code), config.rollout
-        check_template(config, chat, [*tasks, *(task for rows in eval_sets.values() for task in rows)])
-        demonstrator = Demonstrator(chat)
-        lengths: list[int] = []
-        eval_lengths: list[int] = []
-        for rows in eval_sets.values():
-            if held_out:
-                eval_lengths += usable_rows(rows, demonstrator, chat.context, "Shorten them.", skip_long=False)[1]
-            else:
-                room = room_for_prompt(chat, config.eval.max_tokens or rollout.max_tokens)
-                eval_lengths += fitting(rows, chat, room, "Shorten them or lower eval.max_tokens.", skip=False)[1]
-        if training and supervised:
-            limit = min(chat.context, rollout.max_prompt_tokens or chat.context)
-            remedy = "Shorten them, raise any rollout.max_prompt_tokens or set rollout.skip_long_prompts = true."
-            tasks, lengths = usable_rows(tasks, demonstrator, limit, remedy, rollout.skip_long_prompts)
-        elif training:
-            limit = min(room_for_prompt(chat, rollout.max_tokens), rollout.max_prompt_tokens or chat.context)
-            remedy = (
-                "Raise rollout.max_prompt_tokens, lower rollout.max_tokens or set rollout.skip_long_prompts = true."
+    def training(self, name: str | None) -> Source:
+        config = self._config.of_source(name)
+        data, supervised = config.data, config.algorithm.supervised
+        tasks = without_repeats(self._load(config, data.train, supervised), data.train, drop=data.drop_repeats)
+        tasks = [replace(task, source=name) for task in tasks] if name else tasks
+        source = self._source(config, tasks, None if supervised else config.reward)
+        if config.rollout.adaptive and source.grader and (names := group_rewards(source.grader)):
+            raise TreadleError(f"rollout.adaptive grades a part of a group first, and {names[0]!r} must see all of it.")
+        return replace(source, weight=self._config.mix[name].weight) if name else source
+
+    def evaluation(self, name: str, held_out: bool) -> Source:
+        config, reward = self._config.of_source(name), self._config.eval_reward(name)
+        if reward is None and not (held_out or config.environment.makes_prompts):
+            raise TreadleError(
+                f"The evaluation set {name!r} has no reward. Give it one in eval.rewards, or the name of a source."
             )
-            tasks, lengths = fitting(tasks, chat, limit, remedy, skip=rollout.skip_long_prompts)
-        yield Inputs(
-            chat=chat,
-            sources=[Source(tasks, grader, environment)],
-            rollout=rollout,
-            eval_sets=eval_sets,
-            eval_environment=eval_environment,
-            eval_grader=eval_grader,
-            demonstrator=demonstrator,
-            lengths=lengths,
-            eval_lengths=eval_lengths,
-            digest=digest_of(tasks),
-        )
+        return self._source(config, self._load(config, config.data.eval[name], held_out), reward)
+
+    def check_use(self) -> None:
+        config = self._config
+        if config.mix and config.data.train and all(source.train for source in config.mix.values()):
+            log.warning("data.train is not used, since every source of the mix has its own.")
+        if all(id(each.environment) in self._environments for each in config.sources.values()):
+            self._sandboxes.check_wanted()
+
+    def _load(self, config: Config, source: str, supervised: bool) -> list[Task]:
+        if (key := id(config.environment)) not in self._environments:
+            self._environments[key] = self.enter_context(Environments(config.environment, self._sandboxes))
+        with _no_collection():
+            return self._environments[key].offer_tools(config.data.load(source, supervised=supervised))
+
+    def _source(self, config: Config, tasks: list[Task], reward: RewardConfig | None) -> Source:
+        if reward is not None and id(reward) not in self.graders:
+            self.graders[id(reward)] = self.enter_context(Grader(reward))
+        if grader := self.graders.get(id(reward)):
+            grader.check(tasks)
+        return Source(tasks, grader, self._environments[id(config.environment)].graded_by(grader), reward)
+
+
+def _usable(config: Config, tasks: list[Task], demonstrator: Demonstrator) -> tuple[list[Task], list[int]]:
+    chat, rollout = demonstrator.chat, config.rollout
+    limit = min(chat.context, rollout.max_prompt_tokens or chat.context)
+    if config.algorithm.supervised:
+        remedy = "Shorten them, raise any rollout.max_prompt_tokens or set rollout.skip_long_prompts = true."
+        return usable_rows(tasks, demonstrator, limit, remedy, rollout.skip_long_prompts)
+    remedy = "Raise rollout.max_prompt_tokens, lower rollout.max_tokens or set rollout.skip_long_prompts = true."
+    limit = min(limit, room_for_prompt(chat, rollout.max_tokens))
+    return fitting(tasks, chat, limit, remedy, skip=rollout.skip_long_prompts)
+
+
+def _eval_lengths(config: Config, tasks: list[Task], demonstrator: Demonstrator, held_out: bool) -> list[int]:
+    chat = demonstrator.chat
+    if held_out:
+        return usable_rows(tasks, demonstrator, chat.context, "Shorten them.", skip_long=False)[1]
+    room = room_for_prompt(chat, config.eval.max_tokens or config.rollout.max_tokens)
+    return fitting(tasks, chat, room, "Shorten them or lower eval.max_tokens.", skip=False)[1]
+
+
+def _stripper(chat: Chat) -> Callable[[str], str]:
+    """Does to text what `skip_special_tokens` does to ids."""
+    special = [token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special]
+    return partial(re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True)))).sub, "")
 
 
 @contextlib.contextmanager

@@ -28,10 +28,8 @@ _COMPARE_WITH_GOLD = ("math", "choice", "exact", "f1", "gym")
 
 
 def check_template(config: Config, chat: Chat, tasks: Sequence[Task]) -> None:
-    if config.environment.tools:
+    if config.environment.kind == "tools":
         chat.response_format.check_calls()
-    if unused := unused_options(chat):
-        log.warning("chat.options has %s, which the chat template never reads.", ", ".join(unused))
     foreign = None
     for task in tasks if chat.templated else ():
         if isinstance(task.prompt, str) and not TAG.search(task.prompt) and not looks_rendered(task.prompt):
@@ -55,6 +53,11 @@ def check_template(config: Config, chat: Chat, tasks: Sequence[Task]) -> None:
         )
 
 
+def warn_of_unused_options(chat: Chat) -> None:
+    if unused := unused_options(chat):
+        log.warning("chat.options has %s, which the chat template never reads.", ", ".join(unused))
+
+
 def framed(title: str, text: str) -> str:
     return f"\n----- {title} -----\n{text}\n-----"
 
@@ -72,7 +75,7 @@ def check_golds(title: str, reward: RewardConfig, grader: Grader, chat: Chat, ta
     answered = [task for task in tasks if task.answer.strip()]
     tried = answered[:: max(1, len(answered) // TRIED_ROWS)][:TRIED_ROWS]
     parts = [part for part in read_parts(reward) if part.use != "regex" and part.weight > 0]
-    if not tried or not parts:
+    if not tried or not parts or any(part.use == "judge" for part in parts):  # Its calls cost money.
         return
     # In a mix, a function may well be a penalty or a check of the format.
     judges = [part.name for part in parts if part.use in _COMPARE_WITH_GOLD] or [part.name for part in parts]

@@ -4,7 +4,7 @@ import logging
 from contextlib import closing
 from dataclasses import replace
 
-from treadle.config.keys import keys_with
+from treadle.config.keys import general, keys_with
 from treadle.config.loading import flatten
 from treadle.config.run import Config
 from treadle.data.columns import FIRST_RELEASE
@@ -12,6 +12,7 @@ from treadle.data.tasks import read_tasks, with_added_text
 from treadle.errors import TreadleError
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
+from treadle.run.fingerprints import reward_fingerprints
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, digest_of
 from treadle.types.settings import Role
@@ -23,7 +24,7 @@ MAY_CHANGE, FIXED = (set(keys_with(Config, role)) for role in (Role.MAY_CHANGE, 
 
 def with_known_digest(folder: RunFolder, config: Config, inputs: Inputs) -> Inputs:
     """The inputs, with the folder's own digest if the first release made that from the same file."""
-    if not has_trained(folder) or (stored := folder.record()["data_digest"]) == inputs.digest:
+    if config.mix or not has_trained(folder) or (stored := folder.record()["data_digest"]) == inputs.digest:
         return inputs
     data, supervised = config.data, config.algorithm.supervised
     try:
@@ -45,6 +46,7 @@ def starting_step(folder: RunFolder, config: Config, digest: str, from_step: int
     """The step whose checkpoint to start from, or 0. It changes nothing on disk."""
     if has_trained(folder):
         _check_same_run(folder, config, digest, accept_changes)
+        _warn_of_quiet_changes(folder, config)
     if from_step == 0 or (from_step is None and not folder.checkpoint_steps()):
         return 0
     if not folder.queue_path.exists():
@@ -73,8 +75,11 @@ def has_trained(folder: RunFolder) -> bool:
 def changes(folder: RunFolder, config: Config, digest: str) -> dict[str, str]:
     """The keys that would make this another run than the folder's, each with a description."""
     before, now = (flatten(each.model_dump(mode="json")) for each in (folder.config(), config))
-    changed = [key for key in now if before[key] != now[key] and key not in MAY_CHANGE]
-    described = {key: f"{key} was {before[key]!r} and is now {now[key]!r}" for key in changed}
+    changed = [key for key in before | now if before.get(key) != now.get(key) and general(key) not in MAY_CHANGE]
+    described = {key: f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed}
+    if (names := [*folder.config().mix]) != [*config.mix]:
+        described = {key: text for key, text in described.items() if not key.startswith("mix.")}
+        described["mix"] = f"the mix's sources were {names} and are now {[*config.mix]}"
     if folder.record()["data_digest"] != digest:
         described["data"] = "the training rows differ"
     return described
@@ -90,3 +95,18 @@ def _check_same_run(folder: RunFolder, config: Config, digest: str, accept_chang
         option = "" if structural else ", or pass --accept-changes to go on from its weights"
         raise TreadleError(f"{folder.path} holds another run: {summary}. Choose another folder with --out{option}.")
     log.warning("Resuming with changes: %s.", summary)
+
+
+def _warn_of_quiet_changes(folder: RunFolder, config: Config) -> None:
+    """Those that are allowed, but change what the run learns."""
+    before, stored = folder.config(), folder.record().get("rewards", {})
+    for name, fingerprint in reward_fingerprints(config).items():
+        if stored.get(name, fingerprint) != fingerprint:
+            log.warning("The code of the reward %r has changed since %s last started.", name, folder.path)
+    step = min(max(folder.checkpoint_steps(), default=0) + 1, config.steps)
+    rates = [config.optimizer.at(min(step, steps), steps).lr for steps in (before.steps, config.steps)]
+    if before.steps != config.steps and config.optimizer.schedule != "constant":
+        log.warning(
+            "steps was %d and is now %d, which stretches the %s schedule: the rate goes from %.3g to %.3g.",
+            *(before.steps, config.steps, config.optimizer.schedule, *rates),
+        )

@@ -1,9 +1,9 @@
-"""Where a run's training rows come from. Each source has its own rows, reward and environment."""
+"""Where a run's rows come from, in training or in an evaluation. Each source has its own reward and environment."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from treadle.rewards import Grader
+from treadle.rewards import Grader, RewardConfig
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, Player
 from treadle.types import Task, Trajectory
@@ -14,6 +14,8 @@ class Source:
     tasks: list[Task]
     grader: Grader | None
     environment: EnvironmentFactory | Driver
+    reward: RewardConfig | None = None
+    weight: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from treadle.chat import Chat
 from treadle.config.run import Config
 from treadle.errors import TreadleError
-from treadle.run.folder import RunFolder
+from treadle.run.folder import RunFolder, StepChoice
 from treadle.run.warmup import warmed_up
 from treadle.runtime.hub import ADAPTER_CONFIG, read_json
 from treadle.types import Sampler
@@ -25,7 +25,7 @@ class Target:
     adapter: Path | None = None
 
     def sampler(self, config: Config, chat: Chat) -> Sampler:
-        from treadle.learner.saving import read_weights
+        from treadle.learner.policy import read_weights
         from treadle.model.peft_files import read_peft
 
         if config.server:
@@ -38,7 +38,7 @@ class Target:
         return sampler
 
 
-def find_target(name: str, step: int | None = None) -> Target:
+def find_target(name: str, step: StepChoice = None) -> Target:
     folder = RunFolder(name)
     if folder.exists:
         checkpoint = (

@@ -13,9 +13,11 @@ from treadle.types.settings import Role
 
 def warmup_config(config: Config) -> Config:
     """It is scored as the run is, so its step 0 is the model before the warm-up."""
+    graded = config.of_source(next(iter(config.data.eval), None))  # Only to count as a run that grades its sets.
+    config = config.model_copy(update={"reward": graded.reward, "environment": graded.environment, "mix": {}})
     roles = (Role.WARMUP, Role.WARMUP_EVAL, Role.GRADING) if config.data.eval else (Role.WARMUP,)
     warmup, kept = config.warmup, tuple(keys_with(Config, *roles))
-    if config.environment.tools:  # They are set up even where they are only shown.
+    if config.environment.kind == "tools":  # They are set up even where they are only shown.
         kept += ("environment.limits.", "sandbox.")
     values = {
         key: value for key, value in flatten(config.model_dump()).items() if key.startswith(kept) and value is not None
@@ -30,6 +32,7 @@ def warmup_config(config: Config) -> Config:
         "algorithm.preset": "sft",
         "optimizer.lr": config.optimizer.lr if warmup.lr is None else warmup.lr,
         "eval.every": 0,
+        **dict.fromkeys(("eval.stop_at", "eval.patience", "checkpoint.best")),
     }
     return load_config({}, values | own)
 

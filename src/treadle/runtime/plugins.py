@@ -4,23 +4,74 @@ import functools
 import hashlib
 import importlib.util
 import re
+import reprlib
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import PlainSerializer, WrapValidator
 
 from treadle.errors import TreadleError, suggest
 
 _REFERENCE = re.compile(r"(?P<path>.+\.py):(?P<name>\w+)")
+FROM_PYTHON = "<python "
+
+
+class Given(str):
+    """An object in the place of a config's text. As text, and so once it is stored, it is only a description."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "Given":
+        given = cls(name_of_object(value))
+        given.value = value
+        return given
+
+
+def text_or_object(convert: Callable[[Any], Any]) -> WrapValidator:
+    """For a config's field. `convert` takes what is not text, and raises ValueError if that will not do."""
+
+    def validate(value: Any, as_text: Callable[[Any], str]) -> str:
+        return value if isinstance(value, Given) else as_text(value) if isinstance(value, str) else convert(value)
+
+    return WrapValidator(validate)
+
+
+def _given_code(value: Any) -> Given:
+    if not callable(value):
+        raise ValueError(f"give file.py:name, or from Python a function or a class, not {reprlib.repr(value)}")
+    return Given.of(value)
+
+
+KEEPS_OBJECTS = PlainSerializer(lambda text, info: str(text) if info.mode_is_json() else text, return_type=Any)
+Code: TypeAlias = Annotated[str, text_or_object(_given_code), KEEPS_OBJECTS]
+
+
+def name_of_object(value: Any) -> str:
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{FROM_PYTHON}{named.__module__}.{named.__qualname__}>"
+
+
+def given_object(text: str) -> Any:
+    """The object that a text which begins with FROM_PYTHON stands for."""
+    if not isinstance(text, Given):
+        raise TreadleError(
+            f"{text} was passed from Python and cannot be loaded by name. Pass it again, or give it as file.py:name."
+        )
+    return text.value
 
 
 def is_reference(text: str) -> bool:
-    return _REFERENCE.fullmatch(text) is not None
+    return text.startswith(FROM_PYTHON) or _REFERENCE.fullmatch(text) is not None
 
 
 def load_callable(reference: str) -> Callable[..., Any]:
     """The function or class that `file.py:name` names."""
+    if reference.startswith(FROM_PYTHON):
+        return given_object(reference)
     match = _REFERENCE.fullmatch(reference)
     if match is None:
         raise TreadleError(f"{reference!r} does not name Python code. Write it as file.py:name.")

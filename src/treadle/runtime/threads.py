@@ -28,9 +28,15 @@ async def in_thread(function: Callable[[], T]) -> T:
     try:
         return await asyncio.wrap_future(future)
     finally:
-        if not future.done() and thread.ident is not None:
+        if not future.done():
             # Left alone, an endless loop would compete with training for the interpreter until the run ends.
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
+            raise_in_thread(thread, SystemExit)
+
+
+def raise_in_thread(thread: threading.Thread, kind: type[BaseException]) -> None:
+    """The thread gets it at its next line of Python."""
+    if thread.ident is not None:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(kind))
 
 
 def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -58,7 +58,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.exception_handler(TreadleError)
     async def refuse(_: Request, error: TreadleError) -> Response:
-        response = error_response(getattr(error, "status", 400), str(error))
+        response = error_response(getattr(error, "status", 400), str(error), getattr(error, "code", None))
         response.headers[ERROR_HEADER] = type(error).__name__
         return response
 

@@ -3,12 +3,14 @@
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
+from pydantic import ValidationError
 
 from treadle.chat_api.bodies import Body, TextBody, VisionChatBody
-from treadle.chat_api.completion import Completion
+from treadle.chat_api.completion import Completion, SampleCall
 from treadle.chat_api.events import EventStream
-from treadle.chat_api.refusals import NotFound
-from treadle.chat_api.replies import json_reply, while_connected
+from treadle.chat_api.refusals import NotFound, Refusal
+from treadle.chat_api.replies import json_reply, shape_faults, while_connected
+from treadle.chat_api.responses import ResponsesBody, response_events
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import SNAPSHOT, snapshot_at
 from treadle.server.service import Service
@@ -41,13 +43,31 @@ async def chat_completions(body: VisionChatBody, request: Request, tenant: Tenan
     return await _answer(body, request, tenant, service)
 
 
+@router.post("/responses")
+async def responses(asked: ResponsesBody, request: Request, tenant: Tenant, service: TheService) -> Response:
+    """A stream begins only when the whole response is ready."""
+    if asked.hosted_tools:
+        raise Refusal(f"This server has no {asked.hosted_tools[0][:80]} tool. It takes functions.")
+    try:
+        body = VisionChatBody.model_validate(asked.as_chat() | {"n": 1})
+    except ValidationError as error:
+        raise Refusal(shape_faults(error.errors())) from None
+    completion, sample = await _completion(body, tenant, service)
+    response = asked.response(await while_connected(request.receive, completion.whole(sample)))
+    return EventStream(response_events(response), named=True) if asked.stream else json_reply(response)
+
+
 async def _answer(body: Body, request: Request, tenant: str, service: Service) -> Response:
-    sample = partial(service.sample, tenant, _weights(service, tenant, body.model))
-    prompt = await body.prompt_tokens(service.chat, service.max_tokens)
-    completion = Completion(body, prompt, service.chat, service.max_tokens)
+    completion, sample = await _completion(body, tenant, service)
     if body.stream:
         return EventStream(completion.chunks(sample))
     return json_reply(await while_connected(request.receive, completion.whole(sample)))
+
+
+async def _completion(body: Body, tenant: str, service: Service) -> tuple[Completion, SampleCall]:
+    sample = partial(service.sample, tenant, _weights(service, tenant, body.model))
+    prompt = await body.prompt_tokens(service.chat, service.max_tokens)
+    return Completion(body, prompt, service.chat, service.max_tokens), sample
 
 
 def _weights(service: Service, tenant: str, model: str) -> Snapshot | None:

@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from treadle.chat_api.refusals import Refusal
-from treadle.learner.saving import read_weights
+from treadle.chat_api.refusals import Refusal, TooLong
+from treadle.learner.policy import read_weights
 from treadle.model.config import LoraConfig
 from treadle.model.lora import peft_rank
 from treadle.model.peft_files import read_peft, write_peft
@@ -67,7 +67,7 @@ class Service:
 
     def check_length(self, tokens: int) -> None:
         if tokens > self.max_tokens:
-            raise Refusal(f"A sequence of {tokens} tokens is over the limit of {self.max_tokens} (limits.tokens).")
+            raise TooLong(f"A sequence of {tokens} tokens is over the limit of {self.max_tokens} (limits.tokens).")
 
     def check_adapter(self, weights: Weights) -> None:
         """Of weights that a client sent. It blocks, while the sampler tries them."""

@@ -62,6 +62,8 @@ class SamplingParams:
     """The file of each image whose placeholders are in the prompt, in order."""
     report_kept: bool = False
     """Report the tokens that `top_k` and `top_p` kept, so that a learner can score over the same ones."""
+    grammar: str | None = field(default=None, repr=False)
+    """An llguidance grammar. Only tokens that it allows are drawn, and `top_k` and `top_p` choose among those."""
 
     def __post_init__(self) -> None:
         rules = {

@@ -38,4 +38,6 @@ class PathTo(Enum):
     DATA = auto()
     CODE = auto()
     CODE_LIST = auto()
+    CODE_TABLE = auto()
     COMMAND = auto()
+    COMMAND_LINES = auto()

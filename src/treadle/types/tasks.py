@@ -22,6 +22,10 @@ class Task:
     """The index among the file's data rows, counted from 0 and before any slice."""
     where: str = ""
     """The place to name in a message, such as `train.csv, line 7`."""
+    source: str | None = None
+    """The name of its `[mix.NAME]`."""
+    written: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    """The columns that are not in `columns`, apart from `prompt`, as the row has them. None means just `answer`."""
 
 
 @dataclass(frozen=True)
@@ -34,3 +38,7 @@ class Grade:
     """Each reward's own score, before weighting."""
     error: str | None = None
     """Why `reward` is None."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """What rewards had to say, such as a judge's reason."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """What grading used, such as a judge's tokens."""

@@ -51,6 +51,8 @@ class Trajectory:
     """The parts of a mixed reward."""
     counts: dict[str, int] = field(default_factory=dict)
     """What the environment counted over the whole episode, such as `tool_calls`."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """What rewards had to say, such as a judge's reason."""
     temperature: float = 1.0
     status: Status = "completed"
     reason: str = "stop"
@@ -64,6 +66,8 @@ class Trajectory:
     """Under top-k or top-p, pairs of a position and a token that could have been drawn there."""
     row: int | None = None
     """The task's index in its data file."""
+    source: str | None = None
+    """The name of the task's `[mix.NAME]`."""
     prompt: str | list[Message] = ""
     completion: str = ""
     """Text for people and graders. It is never tokenized."""

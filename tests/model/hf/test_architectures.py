@@ -20,7 +20,7 @@ from treadle.chat import Chat
 from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
 from treadle.engine.sequence import Request
-from treadle.learner.saving import read_weights
+from treadle.learner.policy import read_weights
 from treadle.model.peft_files import write_peft
 from treadle.run.exporting import export
 from treadle.run.folder import RunFolder

@@ -2,6 +2,7 @@
 
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.monitor.metrics import Metrics, MetricsLog
@@ -27,6 +28,9 @@ class Callback:
     def after_step(self, step: int) -> None:
         """The step is trained, published and logged."""
 
+    def on_checkpoint(self, step: int, path: Path) -> None:
+        """The step has been saved."""
+
     def on_end(self, step: int) -> None:
         """`step` was the last."""
 
@@ -44,6 +48,8 @@ class RunState:
     """The step that the learner's weights belong to. None while they belong to no whole step."""
     callbacks: list[Callback] = field(default_factory=list)
     interrupts: Interrupts = field(default_factory=Interrupts)
+    stop: str | None = None
+    """A callback's reason to end the run before its next step."""
 
     def log(self, metrics: Metrics) -> None:
         self.metrics.append(metrics)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from treadle.config.run import Config
 from treadle.loop.callbacks.base import Callback, RunState
+from treadle.monitor.metrics import Metrics
 from treadle.queue.store import RunStore
+from treadle.run.best import best_of, merits
 from treadle.run.folder import RunFolder
 from treadle.types import Learner
 
@@ -24,6 +26,13 @@ class Checkpointer(Callback):
         if step % self.config.checkpoint.every == 0 or step == self.config.steps:
             self._save()
 
+    def on_metrics(self, metrics: Metrics) -> None:
+        if self.config.checkpoint.best and "time/eval" in metrics:
+            by_step = merits(self.config, self.folder.metrics.read())
+            if best_of(by_step, [*self.folder.checkpoint_steps(), int(metrics["step"])]) == metrics["step"]:
+                self._save()
+                self.folder.prune_checkpoints(self.config)
+
     def on_end(self, step: int) -> None:
         self._save()
 
@@ -39,6 +48,9 @@ class Checkpointer(Callback):
         step, keep = self.state.finished, self.config.queue.keep_steps
         if step and step not in self.folder.checkpoint_steps():
             self.store.sync()  # A checkpoint must never be on disk before the record of what it consumed.
-            self.folder.save_checkpoint(step, self.learner, self.config.checkpoint.keep)
+            self.folder.save_checkpoint(step, self.learner)
+            self.folder.prune_checkpoints(self.config)
             if keep is not None:
                 self.store.purge(step - keep)
+            for callback in self.state.callbacks:
+                callback.on_checkpoint(step, self.folder.checkpoint(step))

@@ -1,6 +1,7 @@
 """What a run shows while it trains, and when it is done."""
 
 import contextlib
+import html
 import json
 import logging
 import shlex
@@ -30,11 +31,12 @@ EXTRAS = {"teacher/kl": "teacher KL {:.3f}", "reward/dropped_groups": "{:.0%} fl
 
 
 class Display(contextlib.ExitStack, Callback):
-    """A progress bar on a terminal, and a line a step elsewhere. When quiet, it shows only warnings."""
+    """A progress bar on a terminal or in a notebook, and a line a step elsewhere. When quiet, only warnings."""
 
     def __init__(self, quiet: bool) -> None:
         super().__init__()
         self._quiet, self._steps = quiet, 0
+        self._output: Any = None
         self._seconds: list[float] = []
         self._lines: list[Metrics] = []
         self._last_held: dict[str, int] = {}
@@ -77,15 +79,28 @@ class Display(contextlib.ExitStack, Callback):
         seconds = metrics["time/step"]
         status = f"{progress}  {seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=step, description=status, refresh=True)
-        if self._bar.disable:
+        if console.is_jupyter:
+            self._show_in_notebook(step, status)
+        elif self._bar.disable:
             say(f"step {step}/{self._steps}  {status}")
+
+    def _show_in_notebook(self, step: int, status: str) -> None:
+        """One output that is rewritten, which needs no widgets."""
+        from IPython.display import display
+
+        text = f"step {step}/{self._steps}  {status}"
+        bar = f'<progress value="{step}" max="{self._steps}"></progress> <code>{html.escape(text)}</code>'
+        if self._output is None:
+            self._output = display({"text/plain": text, "text/html": bar}, raw=True, display_id=True)
+        else:
+            self._output.update({"text/plain": text, "text/html": bar}, raw=True)
 
     def finish(self, folder: RunFolder) -> None:
         if self._quiet:
             return
         if not self._bar.disable:
             self._bar.stop()
-        before, after = folder.evaluation(0), folder.evaluation(folder.choose_checkpoint(None))
+        before, after = folder.evaluation(0), folder.evaluation(max(folder.checkpoint_steps(), default=-1))
         if before.exists() and after.exists():
             console.print(_before_and_after(*([*map(json.loads, p.read_text().splitlines())] for p in (before, after))))
         stages = {"Before the warm-up": (folder.warmup, 0), "After it": (folder, 0), "After RL": (folder, -1)}
@@ -95,6 +110,9 @@ class Display(contextlib.ExitStack, Callback):
         for finding in diagnose(folder.metrics.read()):
             say(f"At the end: {describe_finding(finding)}", "yellow")
         run = shlex.quote(str(folder.path))
+        if not folder.checkpoint_steps():
+            return
+        run += " --step best" if folder.config().checkpoint.best else ""
         say(f"Done. To use the result:\n  treadle export {run} --to {shlex.quote(f'{folder.path}-export')}", "bold")
 
 
@@ -109,6 +127,8 @@ def describe_evaluation(metrics: Metrics) -> str:
     for name in sets:
         passes = [f"{key.rpartition('/')[2]} {metrics[key]:.3f}" for key in metrics if key.startswith(f"{name}/pass@")]
         counts = f"{metrics[f'{name}/episodes']} episodes, {metrics[f'{name}/failures']} failures"
+        if f"{name}/score_low" in metrics:
+            counts += f", 95% interval {metrics[f'{name}/score_low']:.3f} to {metrics[f'{name}/score_high']:.3f}"
         score = metrics[f"{name}/score"]
         descriptions.append(f"{name} {', '.join([f'{score:.3f}', *passes])} ({counts})")
     return "; ".join(descriptions)

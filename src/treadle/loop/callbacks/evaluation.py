@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from treadle.config.run import Config
 from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
-from treadle.run.evaluation import evaluate
+from treadle.run.best import reason_to_stop
+from treadle.run.evaluation import score_sets
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs
 from treadle.runtime.files import write_atomically
@@ -27,8 +28,15 @@ class Evaluator(Callback):
     def after_step(self, step: int) -> None:
         if self._due(step, last=False):
             self.state.log(self._evaluate(step))
+            self._consider_stopping()
 
-    on_start = after_step
+    def on_start(self, step: int) -> None:
+        self.after_step(step)
+        self._consider_stopping()
+
+    def _consider_stopping(self) -> None:
+        if self.config.eval.stop_at is not None or self.config.eval.patience:
+            self.state.stop = self.state.stop or reason_to_stop(self.config, self.folder.metrics.read())
 
     def on_end(self, step: int) -> None:
         if self._due(step, last=True):
@@ -37,20 +45,20 @@ class Evaluator(Callback):
     def _due(self, step: int, *, last: bool) -> bool:
         every, measure = self.config.eval.every, "score" if self.config.grades_evaluations else "loss"
         scheduled = last or step in (0, self.config.steps) or (every and step % every == 0)
-        if not (scheduled and self.inputs.eval_sets):
+        if not (scheduled and self.inputs.evaluations):
             return False
         logged = {key for line in self.folder.metrics.read() if line["step"] == step for key in line}
-        return not logged.issuperset(f"eval/{name}/{measure}" for name in self.inputs.eval_sets)
+        return not logged.issuperset(f"eval/{name}/{measure}" for name in self.inputs.evaluations)
 
     def _evaluate(self, step: int) -> Metrics:
-        began, sets = time.perf_counter(), self.inputs.eval_sets
+        began, sets = time.perf_counter(), self.inputs.evaluations
         if self.config.grades_evaluations:
-            evaluation = self.state.wait(evaluate(self.config, sets, self.inputs.eval_environment, self.sampler))
+            evaluation = self.state.wait(score_sets(self.config, sets, self.sampler))
             self.folder.evaluation(step).parent.mkdir(exist_ok=True)
             write_atomically(self.folder.evaluation(step), evaluation.json_lines())
             metrics = evaluation.metrics()
         else:
-            metrics = {f"eval/{name}/loss": self._held_out_loss(tasks) for name, tasks in sets.items()}
+            metrics = {f"eval/{name}/loss": self._held_out_loss(source.tasks) for name, source in sets.items()}
         return {"step": step, **metrics, "time/eval": time.perf_counter() - began}
 
     def _held_out_loss(self, tasks: list[Task]) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle.chat import Chat
-from treadle.errors import Diverged, TreadleError
+from treadle.errors import BadGrammar, Diverged, TreadleError
 from treadle.types import Sample, SamplingParams, derive_seed
 from treadle.types.sampling import TopLogprobs
 
@@ -23,6 +23,8 @@ LEAST_TEMPERATURE = 0.01
 def check_request(chat: Chat, prompt: list[int], params: SamplingParams) -> None:
     if params.images:
         raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
+    if params.grammar:
+        raise BadGrammar("A JSON schema or a required tool needs Treadle's own sampler, and this is vLLM.")
     if params.report_kept:
         raise TreadleError("vLLM does not say which tokens top_k and top_p kept.")
     chat.check_prompt(prompt)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from treadle.errors import TreadleError, missing_extra
 from treadle.rewards import Grader
 from treadle.rollout.gateway.programs import AgentCommand, AgentFailure, AgentFunction
+from treadle.rollout.peers import grade_or_hold
 from treadle.types import Grade, Task, Trajectory
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Agent:
         try:
             with self._listener.address_of(session) as url:
                 result = await session.watch(self._program.run(url, task))
-            return session.graded(await self._grade(result, session, task))
+            return session.graded(await self._grade(result, session))
         except AgentFailure as failure:
             # Most agents just raise when a limit refuses them. Dropping those would leave endless loops unpunished.
             if session.limit and failure.reason == "error":
@@ -65,15 +66,13 @@ class Agent:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _grade(self, result: object, session: AgentSession, task: Task) -> Grade:
+    async def _grade(self, result: object, session: AgentSession) -> Grade:
         if result is None:
             return Grade(None, error="The agent returned no reward.")
         if isinstance(result, str):
             if self._grader is None:
                 raise AgentFailure("The agent returned text, and there is no `reward` to grade it. Set one.")
-            finished = session.ending()[0] == "completed"
-            format = session.chat.response_format
-            return await self._grader.grade(result, task, finished=finished, tokens=session.last_tokens, format=format)
+            return await grade_or_hold(self._grader, session.attempt(result))
         if not isinstance(result, numbers.Real) or not math.isfinite(result):
             raise AgentFailure(f"The agent must return a finite number, text or None, not {result!r:.80}.")
         return Grade(float(result))

@@ -11,10 +11,11 @@ from starlette.routing import Route, Router
 
 from treadle.chat_api.anthropic import MessagesBody, message_events, whole_message
 from treadle.chat_api.bodies import ChatBody, VisionChatBody
-from treadle.chat_api.completion import Completion, OnToken
+from treadle.chat_api.completion import Completion, OnToken, SampleCall
 from treadle.chat_api.events import EventStream
 from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.chat_api.replies import error_response, json_reply, shape_faults, while_connected
+from treadle.chat_api.responses import ResponsesBody, response_events
 from treadle.errors import TreadleError
 from treadle.rollout.gateway.session import ENDED, AgentAnswer, AgentSession
 from treadle.types import Sample, SamplingParams
@@ -24,10 +25,11 @@ log = logging.getLogger(__name__)
 OVERRIDDEN = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
-    *("reasoning_effort", "thinking", "verbosity"),
+    *("reasoning_effort", "thinking", "verbosity", "context_management"),
 }
 """The learner scores tokens under the run's distribution, so they must be drawn from it."""
 LABELS = {"metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "cache_control"}
+LABELS |= {"client_metadata", "prompt_cache_retention"}
 """These are for a provider's own records and bills, and have no bearing on the reply."""
 
 
@@ -38,6 +40,7 @@ class Routes:
         self._handlers = {
             "GET models": self._models,
             "POST chat/completions": self._chat,
+            "POST responses": self._responses,
             "POST messages": self._messages,
             "POST messages/count_tokens": self._count_tokens,
         }
@@ -55,7 +58,7 @@ class Routes:
         except ValidationError as error:
             return error_response(400, shape_faults(error.errors()))
         except TreadleError as error:
-            return error_response(getattr(error, "status", 400), str(error))
+            return error_response(getattr(error, "status", 400), str(error), getattr(error, "code", None))
 
     async def _models(self, session: AgentSession, request: Request) -> Response:
         name = session.chat.model
@@ -65,13 +68,17 @@ class Routes:
 
     async def _chat(self, session: AgentSession, request: Request) -> Response:
         body = self._body(session, await _fields(request))
-        answers = await _answers(session, body, request)
-
-        async def replay(prompt: list[int], params: SamplingParams, on_token: OnToken | None) -> list[Sample]:
-            return [answer.sample for answer in answers]
-
-        completion = Completion(body, answers[0].prompt, session.chat, session.chat.context, answers[0].id)
+        completion, replay = await _completion(session, body, request)
         return EventStream(completion.chunks(replay)) if body.stream else json_reply(await completion.whole(replay))
+
+    async def _responses(self, session: AgentSession, request: Request) -> Response:
+        asked = ResponsesBody.model_validate(await _fields(request))
+        if news := set(asked.hosted_tools) - self._warned:
+            self._warned |= news
+            log.warning("The agent offers %s, which only OpenAI can run. The model is not shown it.", ", ".join(news))
+        completion, replay = await _completion(session, self._body(session, asked.as_chat() | {"n": 1}), request)
+        response = asked.response(await completion.whole(replay))
+        return EventStream(response_events(response), named=True) if asked.stream else json_reply(response)
 
     async def _messages(self, session: AgentSession, request: Request) -> Response:
         asked = MessagesBody.model_validate(await _fields(request))
@@ -116,6 +123,16 @@ async def _fields(request: Request) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise Refusal("The body must be a JSON object.")
     return fields
+
+
+async def _completion(session: AgentSession, body: ChatBody, request: Request) -> tuple[Completion, SampleCall]:
+    """Samples the turn, and gives a way to have those samples again in the form of a reply."""
+    answers = await _answers(session, body, request)
+
+    async def replay(prompt: list[int], params: SamplingParams, on_token: OnToken | None) -> list[Sample]:
+        return [answer.sample for answer in answers]
+
+    return Completion(body, answers[0].prompt, session.chat, session.chat.context, answers[0].id), replay
 
 
 async def _answers(session: AgentSession, body: ChatBody, request: Request) -> list[AgentAnswer]:

@@ -12,13 +12,15 @@ from treadle.chat.images import images_in, without_images
 from treadle.chat_api.bodies import ChatBody
 from treadle.chat_api.calls import Reply
 from treadle.chat_api.completion import read_reply
-from treadle.chat_api.prompts import TooLong, read_ahead, tokenized
-from treadle.chat_api.refusals import NotFound, Refusal
-from treadle.errors import ExceedsCache
+from treadle.chat_api.prompts import read_ahead, tokenized
+from treadle.chat_api.refusals import NotFound, Refusal, TooLong
+from treadle.errors import BadGrammar, ExceedsCache
+from treadle.rewards.reward import Attempt
 from treadle.rollout.gateway.programs import AgentFailure
 from treadle.rollout.gateway.rows import EpisodeRow, EpisodeRows, History
 from treadle.rollout.transcript import Transcript
-from treadle.types import Grade, Sample, SamplingParams, Status, Task, Trajectory, derive_seed
+from treadle.types import Grade, Message, Sample, SamplingParams, Status, Task, Trajectory, derive_seed
+from treadle.types.sampling import MOST_KEPT
 
 if TYPE_CHECKING:
     from treadle.rollout.episode import Player
@@ -51,7 +53,8 @@ class AgentSession:
         self._refusal = ""
         self._most_tokens, self._full = player.most_tokens, player.reason_when_full
         self._cut_by: str | None = None
-        self.last_tokens: list[int] = []
+        self._last: tuple[list[int], list[Message], int] = [], [], 0
+        """The latest turn's tokens, the messages up to its end, and its policy version."""
         self._requests: set[asyncio.Task[Any]] = set()
         self._sampling, self._quiet_since = 0, self._loop.time()
         self._over: asyncio.Future[Exception | None] = self._loop.create_future()
@@ -107,7 +110,7 @@ class AgentSession:
         self._rows.add(history, prompt, sample, reply.message())
         filled = len(prompt) + len(sample.tokens) >= self._most_tokens
         self._cut_by = None if sample.finish == "stop" else self._full if filled else "length"
-        self.last_tokens = sample.tokens
+        self._last = sample.tokens, [*body.messages, reply.message()], max(sample.versions, default=0)
         if body.tools:  # So that a count of 0 means that tools were offered and never called.
             self._counts.update(tool_calls=len(reply.calls), bad_calls=reply.bad_calls)
         return AgentAnswer(prompt, sample, reply, f"{derive_seed(params.seed or 0, self._episode):016x}")
@@ -115,6 +118,11 @@ class AgentSession:
     def ending(self) -> tuple[Status, str]:
         reason = self.limit or self._cut_by
         return ("truncated", reason) if reason else ("completed", "stop")
+
+    def attempt(self, answer: str) -> Attempt:
+        tokens, messages, version = self._last
+        finished = self.ending()[0] == "completed"
+        return Attempt(answer, self._task, finished, tokens, self.chat.response_format, messages, version)
 
     def graded(self, grade: Grade) -> list[Trajectory]:
         if not self._rows.rows:
@@ -142,15 +150,20 @@ class AgentSession:
     def _admit(self, body: ChatBody, history: History, prompt: list[int]) -> SamplingParams:
         player = self.player
         if self.limit:
-            raise Refusal(self._refusal)
+            raise (Refusal if self.limit == "turn_limit" else TooLong)(self._refusal)
         if self._turns >= player.max_turns:
             self._reach("turn_limit", f"It has had {player.max_turns} turns, which is rollout.max_turns.")
         if (room := self._most_tokens - len(prompt)) <= 0:
             self._reach(self._full, f"The prompt has {len(prompt)} tokens, and a row may have {self._most_tokens}.")
         asked = body.params(room)
         self._asked[history.key] += 1
+        grammar = body.grammar(self.chat, prompt)
+        # The learner scores each token over the set that it was drawn from, which is stored and so must be bounded.
+        kept: dict[str, Any] = {"top_k": player.params.top_k or MOST_KEPT, "report_kept": True} if grammar else {}
         return replace(
             player.params,
+            grammar=grammar,
+            **kept,
             n=1,
             max_tokens=min(player.params.max_tokens, body.token_limit or room, room),
             stop=asked.stop,
@@ -165,7 +178,7 @@ class AgentSession:
     def _reach(self, limit: str, why: str) -> NoReturn:
         if not self.limit:
             self.limit, self._refusal = limit, f"The episode has reached a limit ({limit}). {why}"
-        raise Refusal(self._refusal)
+        raise (Refusal if self.limit == "turn_limit" else TooLong)(self._refusal)
 
     async def _sample(self, prompt: list[int], params: SamplingParams) -> Sample:
         self._turns += 1
@@ -174,6 +187,8 @@ class AgentSession:
             return await self.player.sample(prompt, params)
         except ExceedsCache as full:
             self._reach("token_limit", str(full))
+        except BadGrammar:
+            raise
         except Exception as error:
             if not self._over.done():
                 self._over.set_result(error)
@@ -192,12 +207,14 @@ class AgentSession:
                 parts=len(rows),
                 reward=grade.reward,
                 rewards=dict(grade.parts),
-                counts=dict(self._counts),
+                counts={**self._counts, **grade.counts},
+                notes=dict(grade.notes),
                 temperature=self.player.params.temperature or 1.0,
                 status=status,
                 reason=reason,
                 error=grade.error,
                 row=self._task.row,
+                source=self._task.source,
                 prompt=row.opening or without_images(self._task.prompt),
                 completion=self.chat.answer_text(row.transcript.answer_tokens()),
             )

@@ -1,0 +1,47 @@
+"""Takes the settings of `[lora]` that were left out from the adapter that `lora.init` names."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from treadle.errors import TreadleError
+from treadle.model.config import TARGET_GROUPS, Target, target_of
+from treadle.model.policy_files import MANIFEST, read_manifest
+from treadle.runtime.hub import ADAPTER_CONFIG, read_json
+
+
+def with_adapters_shape(values: dict[str, Any]) -> dict[str, Any]:
+    """A run's folder stands for its latest checkpoint."""
+    lora = values.get("lora")
+    if not (isinstance(lora, Mapping) and isinstance(lora.get("init"), str)):
+        return values
+    folder = Path(lora["init"]).expanduser()
+    if saved := sorted(folder.glob(f"checkpoints/step-*[0-9]/{MANIFEST}")):
+        folder = saved[-1].parent.resolve()
+        lora = {**lora, "init": str(folder)}
+    return values | {"lora": {**(_of_resumed_run(values, lora["init"]) or _shape(folder)), **lora}}
+
+
+def _of_resumed_run(values: dict[str, Any], init: str) -> dict[str, Any] | None:
+    """The same adapter can be written in more than one way, and a run keeps the way that it began with."""
+    stored = Path(str(values.get("out", "runs/treadle")), "config.json").expanduser()
+    lora = read_json(stored).get("config", {}).get("lora", {}) if stored.is_file() else {}
+    return lora if lora.get("init") == init and any(stored.parent.glob("checkpoints/step-*")) else None
+
+
+def _shape(folder: Path) -> dict[str, Any]:
+    if (folder / MANIFEST).is_file():
+        if not (lora := read_manifest(folder)[0]).rank:
+            raise TreadleError("lora.init names a run that trained every weight. Export it, and set model to that.")
+        return lora.model_dump(exclude={"init"})
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return {}
+    peft = read_json(folder / ADAPTER_CONFIG)
+    rank, alpha, modules = peft.get("r", 8), peft.get("lora_alpha", 8), peft.get("target_modules") or []
+    shape = {"rank": rank, "alpha": None if alpha == rank else alpha}
+    names = {*map(target_of, modules), *["experts"] * bool(peft.get("target_parameters"))}
+    if isinstance(modules, str) or not names or not names <= set(get_args(Target)):
+        return shape
+    for group, members in TARGET_GROUPS.items():
+        names = names - set(members) | {group} if names >= set(members) else names
+    return shape | {"targets": sorted(names)}

@@ -1,0 +1,1 @@
+"""Tools and environments that other projects define."""

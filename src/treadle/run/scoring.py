@@ -1,0 +1,78 @@
+"""Scores a model, a run or an export, outside any training."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from treadle.config.loading import load_config
+from treadle.errors import TreadleError
+from treadle.monitor.metrics import Metrics
+from treadle.rewards import RewardConfig
+from treadle.run.evaluation import Evaluation, score_sets
+from treadle.run.folder import StepChoice
+from treadle.run.inputs import load_inputs
+from treadle.run.targets import find_target
+from treadle.runtime.threads import LoopThread
+
+
+def evaluate(
+    target: str | Path,
+    data: Any = None,
+    reward: RewardConfig | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    samples: int | None = None,
+    temperature: float | None = None,
+    max_tokens: int | None = None,
+    step: StepChoice = None,
+    answers: str | Path | None = None,
+) -> Metrics:
+    """Does what `treadle eval` does, and returns its metrics, such as `eval/test/score`.
+
+    `target` is a hub id, a model's folder, a run or an export. A run brings its own sets and settings.
+    `data` is one set, which is called `test`, or a dict of sets by name. `answers` is a file to write them all to.
+    """
+    sets = data if data is None or isinstance(data, Mapping) else {"test": data}
+    evaluation = score_target(
+        str(target),
+        step,
+        eval_settings(sets, reward, samples, temperature, max_tokens) | dict(overrides or {}),
+        answers,
+    )
+    check_graded(evaluation)
+    return evaluation.metrics()
+
+
+def eval_settings(
+    sets: Any, reward: Any, samples: int | None, temperature: float | None, max_tokens: int | None
+) -> dict[str, Any]:
+    flags = {"reward": reward, "eval.reward": reward, "eval.samples": samples, "eval.temperature": temperature}
+    flags |= {"eval.max_tokens": max_tokens, "data.eval": sets}
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def score_target(target: str, step: StepChoice, given: dict[str, Any], answers: str | Path | None) -> Evaluation:
+    found = find_target(target, step)
+    for_training = dict.fromkeys(("checkpoint.best", "eval.stop_at", "eval.patience"))
+    own = found.settings.get("eval", {}).get("rewards", {}) if "eval.reward" not in given else {}
+    rewards = {name: reward for name, reward in own.items() if name in given.get("data.eval", own)}
+    config = load_config({"data": {"train": ""}, **found.settings}, for_training | {"eval.rewards": rewards} | given)
+    if not config.data.eval:
+        raise TreadleError("There is nothing to score. Name a set with --data FILE.")
+    if answers:
+        Path(answers).touch()  # A bad path should fail before the sampling, not after it.
+    with (
+        load_inputs(config, training=False) as inputs,
+        closing(found.sampler(config, inputs.chat)) as sampler,
+        closing(LoopThread("evaluation")) as loop,
+    ):
+        evaluation = loop.submit(score_sets(config, inputs.evaluations, sampler)).result()
+    if answers:
+        Path(answers).write_text(evaluation.json_lines())
+    return evaluation
+
+
+def check_graded(evaluation: Evaluation) -> None:
+    if all(episode.unusable for results in evaluation.sets.values() for _, group in results for episode in group):
+        raise TreadleError("No answer could be graded.")
