@@ -6,7 +6,7 @@ import pytest
 
 import treadle
 from treadle.algorithms.losses import LOSSES
-from treadle.config.keys import config_keys
+from treadle.config.keys import config_keys, general
 from treadle.model.families.table import FAMILIES
 from treadle.recipes import recipe_names
 from treadle.server.config import ServerConfig
@@ -64,7 +64,7 @@ def test_every_example_and_benchmark_is_listed_and_a_test_runs_every_example():
 def test_every_key_in_a_pages_toml_exists(page):
     def unknown(table, prefix=""):
         for name, value in table.items():
-            if (key := prefix + name) not in keys:
+            if general(key := prefix + name) not in keys:
                 yield from unknown(value, f"{key}.") if isinstance(value, dict) else [key]
 
     keys = {key for model in (treadle.Config, ServerConfig) for key, _ in config_keys(model)}

@@ -2,10 +2,8 @@
 
 import re
 import shlex
-import sys
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import openai
 import pytest
@@ -37,7 +35,6 @@ def served(tiny_folder, tmp_path_factory):
 def test_python_runs(code, served, tiny_model, run_config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TINKER_API_KEY", "tml-reader")
-    monkeypatch.setitem(sys.modules, "my_verl_reward", SimpleNamespace(compute_score=None))  # The reader's own.
     smaller = {
         tiny.REAL_MODEL: served.model,
         "http://127.0.0.1:8000": served.url,

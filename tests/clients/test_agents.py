@@ -22,7 +22,7 @@ SCRIPTS = {
         call("bash", command=SUM),
         call("bash", command="echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT && echo about 1234"),
     ],
-    "codex": [call("exec_command", cmd=SUM), "about 1234"],
+    "codex": [call("exec", input="text(1200 + 34)"), "about 1234"],
     "claude_code": [call("Bash", command=SUM), "about 1234"],
 }
 

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import re
+import runpy
 from functools import partial
 
 import numpy as np
@@ -161,3 +162,11 @@ print("score", treadle.evaluate(run.path, rows, lambda completion: 0.5)["eval/te
     bars = [each["msg_type"] for each in shown if "<progress" in str(each["content"].get("data"))]
     assert bars == ["display_data", *["update_display_data"] * 3]
     assert "score 0.5" in "".join(each["content"].get("text", "") for each in shown)
+
+
+def test_the_script_that_came_from_trl_trains(tiny_folder, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["from_trl.py", tiny_folder, "1"])
+    runpy.run_path(str(request.config.rootpath / "examples/from_trl.py"))
+    (line,) = map(json.loads, (tmp_path / "runs/short/metrics.jsonl").read_text().splitlines())
+    assert line["reward/part/short"] < 0 < line["train/grad_norm"]

@@ -71,6 +71,14 @@ class _Tool(BaseModel):
     tools: list["_Tool"] = []
 
 
+class _MoreTools(BaseModel):
+    type: Literal["additional_tools"]
+    tools: list[_Tool]
+
+
+_Item = Annotated[_Said | _Call | _Result | _Reasoning | _MoreTools, Field(discriminator="type")]
+
+
 class _Style(BaseModel):
     format: dict[str, Any] | None = None
     verbosity: str | None = None
@@ -79,9 +87,7 @@ class _Style(BaseModel):
 class ResponsesBody(BaseModel):
     model_config = ConfigDict(extra="allow")  # The chat request accepts or refuses the rest, by name.
 
-    input: Annotated[
-        list[Annotated[_Said | _Call | _Result | _Reasoning, Field(discriminator="type")]], BeforeValidator(_as_items)
-    ]
+    input: Annotated[list[_Item], BeforeValidator(_as_items)]
     instructions: str | None = None
     tools: list[_Tool] | None = None
     tool_choice: str | dict[str, Any] | None = None
@@ -104,7 +110,7 @@ class ResponsesBody(BaseModel):
     @property
     def hosted_tools(self) -> list[str]:
         """Those that OpenAI would run itself, such as its web search. The model is not offered them."""
-        return [tool.type for tool in self.tools or () if tool.type not in ("function", "custom", "namespace")]
+        return [tool.type for tool in self._tools if tool.type not in ("function", "custom", "namespace")]
 
     def as_chat(self) -> Json:
         style, choice = self.text or _Style(), self.tool_choice
@@ -145,9 +151,13 @@ class ResponsesBody(BaseModel):
             },
         }
 
+    @property
+    def _tools(self) -> list[_Tool]:
+        return [*(self.tools or ()), *(t for item in self.input if isinstance(item, _MoreTools) for t in item.tools)]
+
     def _offered(self) -> dict[str, tuple[str | None, _Tool]]:
         """By the name that the model sees, each with its namespace."""
-        spaced = [(t.name, own) if t.tools else (None, t) for t in self.tools or () for own in t.tools or [t]]
+        spaced = [(t.name, own) if t.tools else (None, t) for t in self._tools for own in t.tools or [t]]
         return {_full_name(space, t.name): (space, t) for space, t in spaced if t.type in ("function", "custom")}
 
     def _messages(self) -> list[Message]:
@@ -209,7 +219,7 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
 
 
 def _full_name(namespace: str | None, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
+    return name if namespace in (None, "functions") else f"{namespace}__{name}"
 
 
 def _as_function(name: str, tool: _Tool) -> Json:

@@ -105,7 +105,7 @@ class Config(Settings):
     model: Annotated[str, Role.WARMUP, PathTo.MODEL] = Field(min_length=1)
     """A Hugging Face hub id, or a folder."""
     reward: Annotated[RewardConfig | None, Role.WARMUP_EVAL, PathTo.CODE] = None
-    """`math`, `exact`, `f1`, `regex`, `choice`, `gym`, `file.py:function`, or a list or weighted table of several.
+    """`math`, `exact`, `f1`, `regex`, `choice`, `gym`, `file.py:function`, or a list or table of several or a `judge`.
     Required, unless the run is supervised or has a teacher, or an environment gives the rewards; with an environment,
     it grades the last turn and is added."""
     out: Annotated[str, Role.MAY_CHANGE] = Field("runs/treadle", min_length=1)
