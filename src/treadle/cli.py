@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 import sys
 from importlib import metadata
 
@@ -25,7 +26,8 @@ from treadle.commands import (
     train,
     watch,
 )
-from treadle.errors import TreadleError
+from treadle.config.flags import with_flags
+from treadle.errors import NeedsFlags, TreadleError
 from treadle.monitor.terminal import say, showing_log
 
 INTERRUPTED = 130
@@ -62,6 +64,9 @@ def main(arguments: list[str] | None = None) -> None:
         with showing_log():
             app(arguments, result_action="return_value")
             sys.stdout.flush()
+    except NeedsFlags as error:
+        command = with_flags(sys.argv[1:] if arguments is None else arguments, error.flags)
+        _fail(f"{error}\n  {shlex.join(['treadle', *command])}")
     except TreadleError as error:
         _fail(str(error))
     except KeyboardInterrupt:

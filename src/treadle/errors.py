@@ -1,11 +1,20 @@
 """The one exception that users are meant to read."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class TreadleError(Exception):
     """A problem that the user can mend. The command line prints its message without a traceback."""
+
+
+class NeedsFlags(TreadleError):
+    """The same command would work with these flags. A value of None is a bare flag."""
+
+    def __init__(self, problem: str, flags: Mapping[str, object] | None = None, outcome: str = "") -> None:
+        self.problem, self.flags = problem, dict(flags or {})
+        words = " ".join(flag if value is None else f"{flag} {value}" for flag, value in self.flags.items())
+        super().__init__(f"{problem} Add `{words}` to {outcome}." if words else problem)
 
 
 class GradientNotFinite(TreadleError):

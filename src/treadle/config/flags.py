@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, get_args
 
 from cyclopts import Parameter
@@ -47,6 +47,18 @@ def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -
         else:
             overrides[own] = True if text is None else _convert(text, kinds.get(key))
     return overrides
+
+
+def with_flags(words: Sequence[str], flags: Mapping[str, object]) -> list[str]:
+    """A command line with these flags in place of any that it had. A value of None is a bare flag."""
+    kept, rest = [], list(words)
+    while rest:
+        name, joined, _ = (word := rest.pop(0)).partition("=")
+        if (name := name.replace("_", "-")) not in flags:
+            kept.append(word)
+        elif flags[name] is not None and not joined:
+            del rest[:1]
+    return kept + [str(word) for pair in flags.items() for word in pair if word is not None]
 
 
 def _convert(text: str, kind: Any) -> Any:

@@ -46,7 +46,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     for key, value in (overrides or {}).items():
         if key in LENGTHS and not all(each in (overrides or {}) for each in LENGTHS):
             values = {each: item for each, item in values.items() if each not in LENGTHS}
-        values = _with(values, key.split("."), value)
+        values = with_value(values, key.split("."), value)
     try:
         return Config.model_validate(with_adapters_shape(_anchored(values, Path.cwd())))
     except ValidationError as error:
@@ -82,13 +82,13 @@ def _paths_as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def _with(values: Any, path: list[str], value: Any) -> Any:
+def with_value(values: Any, path: list[str], value: Any) -> Any:
     if not path:
         return _paths_as_text(value)
     # A reward's name and a part's weight are short forms of tables, and keep their meaning when a key is added.
     short = {values: 1.0} if isinstance(values, str) else {"weight": values} if isinstance(values, int | float) else {}
     table = dict(values) if isinstance(values, Mapping) else short
-    return {**table, path[0]: _with(table.get(path[0]), path[1:], value)}
+    return {**table, path[0]: with_value(table.get(path[0]), path[1:], value)}
 
 
 def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
@@ -139,7 +139,7 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
         marked = set(keys_with(Config, kind))
         for key in flat:
             if general(key) in marked and flat[key] is not None:
-                values = _with(values, key.split("."), anchor(flat[key]))
+                values = with_value(values, key.split("."), anchor(flat[key]))
     return values
 
 

@@ -108,4 +108,4 @@ class BaseEngine(ABC, Generic[D]):
             if math.isfinite(logprob):
                 sequence.append(token, logprob, self.versions[sequence.params.adapter])
             else:  # Only this request fails: the others in the batch may have healthy adapters.
-                sequence.request.fail(Diverged("The logits are not finite. If training diverged, lower optimizer.lr."))
+                sequence.request.fail(Diverged("The logits are not finite."))

@@ -51,6 +51,8 @@ def audit_step(metrics: Metrics, trajectories: Sequence[Trajectory], dtype: str)
             "where %s explains at most %g. The updates may be wrong.",
             *(metrics["step"], gap, dtype, GAP_LIMITS[dtype]),
         )
+    if skipped := metrics.get("train/skipped_updates"):
+        log.warning("Step %d: skipped %d updates, as their gradients were not finite.", metrics["step"], skipped)
     if errors := [t.error for t in trajectories if t.unusable and t.error]:
         log.warning(
             "Step %d: %d episodes were not graded. The first cause: %s", metrics["step"], len(errors), errors[0]

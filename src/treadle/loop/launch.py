@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.config.loading import ConfigSource, load_config
 from treadle.config.run import Config
-from treadle.errors import LearnerLost
+from treadle.errors import Diverged, LearnerLost, NeedsFlags
 from treadle.loop.callbacks.base import RunState
 from treadle.loop.callbacks.checkpoints import Checkpointer
 from treadle.loop.callbacks.display import Display
@@ -26,9 +26,10 @@ from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs, with_steps
 from treadle.run.preflight import check_golds, show_prompt
-from treadle.run.resume import has_trained, prepare_folder, starting_step, with_known_digest
+from treadle.run.recovery import way_back
+from treadle.run.resume import prepare_folder, starting_step, with_known_digest
 from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
-from treadle.run.warmup import discard_outdated, warmup_config
+from treadle.run.warmup import discard_outdated, needs_warming, warmup_config
 from treadle.runtime.threads import LoopThread
 from treadle.types import Sampler
 
@@ -77,12 +78,14 @@ def train(
         inputs = with_known_digest(folder, config, inputs)
         start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
         if start > config.steps:
+            if folder.lost_config:
+                folder.write_config(config, inputs.digest)
             log.info("%s is already at step %d. Raise --steps to train on.", folder.path, start)
         else:
             if start == 0:
                 _preflight(config, inputs)
             plan = _plan(config, inputs)
-            if config.warmup.data and not has_trained(folder):
+            if needs_warming(folder, config, start, make_algorithm(config).needs_reference):
                 _warm_up(config, inputs, folder, quiet)
             with teaching(config, inputs, teacher) as tutor:
                 _train_through_losses(start, config, folder, inputs, plan, tutor, display, users, profile)
@@ -118,7 +121,11 @@ def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool) 
     with Display(quiet) as display, load_inputs(own, evaluation=False) as inputs, folder.claim():
         inputs = replace(inputs, evaluations=scored_as.evaluations, eval_lengths=scored_as.eval_lengths)
         inputs = with_known_digest(folder, own, inputs)
-        start = starting_step(folder, own, inputs.digest, None, False)
+        try:
+            start = starting_step(folder, own, inputs.digest, None, False)
+        except NeedsFlags as error:  # It is short, and flags would reach the run and not its warm-up.
+            log.warning("%s The warm-up starts again.", error.problem)
+            start = 0
         _train_from(start, own, folder, inputs, _plan(own, inputs), None, display, value_head=value_head)
 
 
@@ -139,6 +146,8 @@ def _train_through_losses(
     while True:
         try:
             return _train_from(start, config, folder, inputs, plan, teacher, display, users=users, profile=profile)
+        except Diverged as error:
+            raise way_back(folder, config, error) from error
         except LearnerLost as error:
             saved = max(set(folder.checkpoint_steps()) - abandoned, default=0)
             losses, start = 1 if saved > start else losses + 1, saved
@@ -186,7 +195,8 @@ def _train_from(
         folder.write_device(workers.hardware | {"plan": plan and summary.record(plan)})
         queue = closed_with(stack, SqliteQueue(folder.queue_path, config.queue.capacity))
         store, background = RunStore(queue), closed_with(stack, LoopThread("evaluation"))
-        state = RunState(metrics=folder.metrics, background=background, finished=start)
+        evaluations = [line for line in folder.metrics.read() if "time/eval" in line]
+        state = RunState(metrics=folder.metrics, evaluations=evaluations, background=background, finished=start)
         if users:
             users.state = state
             state.callbacks.append(users)

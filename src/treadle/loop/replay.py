@@ -74,7 +74,7 @@ def before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> I
     algorithm, wanted = make_algorithm(config), make_algorithm(changed)
     if wanted.needs_value_head and not algorithm.needs_value_head:
         raise TreadleError("That advantage needs a critic, and this run trained none. Choose another.")
-    start = max((each for each in folder.checkpoint_steps() if each < step), default=0)
+    start = next((at for at in reversed(folder.checkpoint_steps()) if at < step and not folder.fault(at)), 0)
     groups = {each: _groups(folder, each, step) for each in range(step, start, -1)}
     recorded = {int(line["step"]): line for line in folder.metrics.read() if "train/lr" in line}
     rates = {each: line["train/lr"] for each, line in recorded.items()}
@@ -118,7 +118,7 @@ def _warn_of_drift(replayed: dict[int, Metrics], recorded: dict[int, Metrics], g
     """The folder holds only the latest settings. A gap that comes of other weights would pass for the run's fault."""
     for step, metrics in replayed.items():
         now, then = metrics["train/grad_norm"], recorded.get(step, metrics)["train/grad_norm"]
-        if not math.isclose(now, then, rel_tol=SAME_NORM):
+        if then is not None and not math.isclose(now, then, rel_tol=SAME_NORM):
             log.warning(
                 "Step %d did not repeat: its gradient's norm was %.4g and is now %.4g. So step %d starts from other "
                 "weights than it did in the run. Have the settings changed since, or the device or dtype?",

@@ -1,13 +1,14 @@
 """The training loop."""
 
 import logging
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from treadle.algorithms.algorithm import Algorithm
 from treadle.config.run import Config
-from treadle.errors import Diverged, GradientNotFinite, LearnerLost
+from treadle.errors import Diverged, LearnerLost
 from treadle.loop.audit import any_stale, audit_ledger, audit_step, probe_gap
 from treadle.loop.callbacks.base import RunState
 from treadle.loop.stopwatch import Stopwatch
@@ -21,6 +22,9 @@ from treadle.types import Learner, Sampler, Trajectory
 from treadle.workers.starting import Workers
 
 log = logging.getLogger(__name__)
+
+SKIPPED_STEPS = 3
+"""After so many in a row without an update, the weights are at fault and not the batch."""
 
 
 @dataclass(kw_only=True)
@@ -38,7 +42,7 @@ class Trainer:
 
     def run(self) -> None:
         start, callbacks = self.state.finished or 0, self.state.callbacks
-        self._trained = self.store.ledger()["trained"]
+        self._trained, self._skipped = self.store.ledger()["trained"], 0
         with self.state.interrupts.deferred():
             try:
                 self._publish(start)
@@ -52,7 +56,7 @@ class Trainer:
                 if isinstance(error, Diverged | LearnerLost):
                     self._leave_step()
                 for callback in callbacks:
-                    callback.on_failure()
+                    callback.on_failure(error)
                 raise
 
     def _train(self, start: int) -> int:
@@ -85,31 +89,32 @@ class Trainer:
             metrics |= self._learn(step, trajectories, teacher_logprobs)
         with self.stopwatch.phase("publish"):
             self._publish(step)
-        self._trained += sum(t.part == 0 and not self.algorithm.left_out(t) for t in trajectories)
-        metrics |= audit_ledger(self.store.ledger(), self._trained) | self.workers.usage() | self.stopwatch.metrics()
+        self._skipped = self._skipped + 1 if math.isnan(metrics["train/grad_norm"]) else 0
+        if not self._skipped:
+            self._trained += sum(t.part == 0 and not self.algorithm.left_out(t) for t in trajectories)
+        progress = self.store.close_step(step)
+        metrics |= audit_ledger(progress.ledger, self._trained) | self.workers.usage() | self.stopwatch.metrics()
         self.state.log(metrics)
-        self.state.finished = step
+        self.state.finished, self.state.progress = step, progress
         audit_step(metrics, trajectories, self.workers.dtype)
+        if self._skipped == SKIPPED_STEPS:
+            raise Diverged(f"The gradient was not finite in {SKIPPED_STEPS} steps in a row.")
 
     def _learn(self, step: int, trajectories: list[Trajectory], teacher_logprobs: list[np.ndarray] | None) -> Metrics:
         metrics = teacher_metrics(trajectories, teacher_logprobs)
         if self.config.queue.source == "local" and any_stale(trajectories, step - 1):
             metrics |= self.state.wait(probe_gap(self.workers.sampler, self.workers.learner, trajectories))
-        try:
-            return metrics | learn(
-                self.workers.learner,
-                self.algorithm,
-                self.store,
-                trajectories,
-                version=step - 1,
-                adam=self.config.optimizer.at(step, self.config.steps),
-                reference=self.reference,
-                teacher_logprobs=teacher_logprobs,
-                before_update=self._leave_step,
-            )
-        except GradientNotFinite:
-            self.state.finished = step - 1
-            raise
+        return metrics | learn(
+            self.workers.learner,
+            self.algorithm,
+            self.store,
+            trajectories,
+            version=step - 1,
+            adam=self.config.optimizer.at(step, self.config.steps),
+            reference=self.reference,
+            teacher_logprobs=teacher_logprobs,
+            before_update=self._leave_step,
+        )
 
     def _publish(self, version: int) -> None:
         weights = self.workers.learner.publish(version)

@@ -1,5 +1,6 @@
 """One step's learning: trajectories in, updates made, metrics out."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, pstdev
@@ -8,7 +9,7 @@ import numpy as np
 
 from treadle.algorithms.algorithm import Algorithm, UpdatePlan
 from treadle.algorithms.losses import LOG_RATIO_LIMIT
-from treadle.errors import Diverged, GradientNotFinite
+from treadle.errors import GradientNotFinite
 from treadle.monitor.metrics import Metrics
 from treadle.queue.store import RunStore
 from treadle.types import AdamStep, Learner, PassResult, Row, Trajectory
@@ -44,23 +45,22 @@ def learn(
     norms: list[float] = []
     for update in plan.updates:
         results.append(learner.forward_backward(list(update.values()), algorithm.loss))
-        if not norms:
+        if len(results) == 1:
             scored |= _scored(update, results[0])
             scored = {index: own for index, own in scored.items() if plan.rows[index].mask.any()}
             if not scored:
                 scored, probe_tokens = _probe(learner, trajectories)
                 computed += probe_tokens
         before_update()
-        try:
+        with contextlib.suppress(GradientNotFinite):  # The weights are as they were, and it is counted below.
             norms.append(learner.optim_step(adam))
-        except GradientNotFinite as error:
-            if not norms:
-                raise
-            raise Diverged(f"The gradient of update {len(norms) + 1} is not finite. Lower optimizer.lr.") from error
+    if store and not norms:
+        store.settle({t: (0.0, algorithm.left_out(t) or "not_finite") for t in trajectories})
 
     metrics = {
         **_training(plan, results),
-        "train/grad_norm": fmean(norms),
+        "train/grad_norm": fmean(norms or [np.nan]),
+        "train/skipped_updates": len(results) - len(norms),
         "train/lr": adam.lr,
         "tokens/computed": computed + sum(result.computed_tokens for result in results),
     }

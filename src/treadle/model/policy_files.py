@@ -3,7 +3,10 @@
 import json
 from pathlib import Path
 
-from treadle.errors import check_format
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+
+from treadle.errors import TreadleError, check_format
 from treadle.model.config import LoraConfig
 from treadle.runtime.hub import read_json
 
@@ -21,4 +24,18 @@ def read_manifest(folder: Path) -> tuple[LoraConfig, bool, int]:
     """The policy's shape, whether it has a value head, and the number of updates that it has had."""
     manifest = read_json(folder / MANIFEST)
     check_format(folder / MANIFEST, manifest.get("format"), FORMAT)
-    return LoraConfig.model_validate(manifest["lora"]), manifest["value_head"], manifest["updates"]
+    try:
+        return LoraConfig.model_validate(manifest["lora"]), manifest["value_head"], manifest["updates"]
+    except (KeyError, ValidationError) as error:
+        raise TreadleError(f"{folder / MANIFEST} is damaged: it lacks the policy's shape.") from error
+
+
+def file_fault(path: Path) -> str | None:
+    """Why a policy's file is not whole. Only a tensor file's header is read."""
+    if not path.is_file():
+        return "is missing"
+    try:
+        read_json(path) if path.suffix == ".json" else safe_open(path, "numpy")
+    except (TreadleError, SafetensorError):
+        return "is cut short or damaged" if path.stat().st_size else "is empty"
+    return None

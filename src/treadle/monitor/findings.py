@@ -10,6 +10,8 @@ from treadle.monitor.metrics import Metrics
 WINDOW = 5
 """Steps that a finding rests on. One step is too few episodes to judge by."""
 LOOK_BACK = 200
+REACH = 3 * 125 * WINDOW
+"""The most steps that any finding looks back over."""
 PART = "reward/part/"
 FULL_REWARD = 1.0
 """What every built-in reward gives at best. The metrics do not say what a user's own can reach."""

@@ -1,27 +1,29 @@
 """`metrics.jsonl`: one flat JSON object a line, each with its `step`."""
 
 import json
+import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from treadle.errors import TreadleError
 from treadle.runtime.files import write_atomically
 
 Metrics = dict[str, float]
 
+log = logging.getLogger(__name__)
+
 
 class MetricsLog:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._warned = path, False
 
     def read(self) -> list[Metrics]:
         """Every whole line. A crash or a live writer may leave the last one unfinished."""
-        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
-        try:
-            return [json.loads(line) for line in lines]
-        except ValueError as error:
-            raise TreadleError(f"{self.path} has a line that is not JSON ({error}). Remove that line.") from error
+        lines = [*map(_parsed, self.path.read_bytes().split(b"\n")[:-1])] if self.path.exists() else []
+        if None in lines and not self._warned:
+            self._warned = True
+            log.warning("%s is damaged at line %d. Such lines are left out.", self.path, lines.index(None) + 1)
+        return [line for line in lines if line]
 
     def append(self, metrics: Mapping[str, float]) -> None:
         with self.path.open("a") as file:
@@ -29,6 +31,14 @@ class MetricsLog:
 
     def forget_after(self, step: int) -> None:
         write_atomically(self.path, "".join(_line(line) for line in self.read() if line["step"] <= step))
+
+
+def _parsed(text: bytes) -> Metrics | None:
+    try:
+        line = json.loads(text) if text.strip() else {}
+    except ValueError:
+        return None
+    return line if line == {} or (isinstance(line, dict) and isinstance(line.get("step"), int | float)) else None
 
 
 def _line(metrics: Mapping[str, float | None]) -> str:

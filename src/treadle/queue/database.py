@@ -1,12 +1,16 @@
 """The queue's SQLite file: its tables, and transactions that are safe across threads and processes."""
 
 import contextlib
+import os
+import shlex
 import sqlite3
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from treadle.errors import TreadleError, check_format
+from treadle.runtime.claims import refuse_other_machines
+from treadle.runtime.mounts import mount_of
 
 FORMAT = 1
 BUSY_SECONDS = 60
@@ -39,25 +43,36 @@ SCHEMA = [
 ]
 
 
+class DamagedQueue(TreadleError):
+    """The file is not a whole database."""
+
+
 class Database:
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
         """Open it `read_only` for one task at a time: it may not see a writer that starts later."""
         self.path, self._lock = path, threading.RLock()
+        network = mount_of(path).network
+        if network and not read_only:
+            refuse_other_machines(path.parent)
         with self._explained():
+            address = _address(path, read_only, network)
             self._connection = sqlite3.connect(
-                _address(path, read_only), BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+                address, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
             if read_only:
                 if self.created:
                     check_format(path, self._format(), FORMAT)
                 return
-            # A commit then survives any crash of the process. `sync` makes it survive the machine's too.
-            self._connection.execute("PRAGMA synchronous = NORMAL")
+            if self.created:
+                check_format(path, self._format(), FORMAT)
+            # A log needs shared memory, so across machines only a rollback journal is safe.
+            self._connection.execute(f"PRAGMA journal_mode = {'DELETE' if network else 'WAL'}")
+            # With a log, a commit then survives any crash of the process. `sync` makes it survive the machine's too.
+            self._connection.execute(f"PRAGMA synchronous = {'FULL' if network else 'NORMAL'}")
             # Each checkpoint waits for the disk. This many pages make it one in 16 MB.
             self._connection.execute("PRAGMA wal_autocheckpoint = 4000")
-            if not self._format():
+            if not self.created:
                 self._create()
-            check_format(path, self._format(), FORMAT)
 
     @property
     def created(self) -> bool:
@@ -89,7 +104,6 @@ class Database:
         return self.query("PRAGMA user_version")[0][0]
 
     def _create(self) -> None:
-        self.query("PRAGMA journal_mode = WAL")
         with self.transaction() as db:
             if not self._format():  # Another process may have been quicker.
                 for statement in SCHEMA:
@@ -105,16 +119,21 @@ class Database:
             if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
                 remedy = "If the disk is full, free some space and run the same command to resume."
                 raise TreadleError(f"{self.path} could not be written: {error}. {remedy}") from error
-            if code.startswith(
-                ("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_BUSY")
-            ):
+            if code.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
+                aside = shlex.join(["mv", str(self.path), f"{self.path}.damaged"])
+                raise DamagedQueue(
+                    f"The queue {self.path} cannot be used: {error}. "
+                    f"To resume its run from the last checkpoint, first run: {aside}"
+                ) from error
+            if code.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_BUSY")):
                 raise TreadleError(f"The queue {self.path} cannot be used: {error}.") from error
             raise
 
 
-def _address(path: Path, read_only: bool) -> str:
+def _address(path: Path, read_only: bool, network: bool) -> str:
     uri = path.absolute().as_uri()
     if not read_only:
         return uri
     # Without a log there is no writer. SQLite would make one all the same, which a read-only folder does not allow.
-    return f"{uri}?mode=ro" if Path(f"{path.resolve()}-wal").exists() else f"{uri}?immutable=1"
+    writer = Path(f"{path.resolve()}-wal").exists() or (network and os.access(path.parent, os.W_OK))
+    return f"{uri}?mode=ro" if writer else f"{uri}?immutable=1"

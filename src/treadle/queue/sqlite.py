@@ -97,24 +97,7 @@ class SqliteQueue:
             )
 
     def ledger(self) -> dict[str, int]:
-        with self.db.transaction(write=False) as db:
-            started, consumed, pending = db.execute(
-                f"""SELECT TOTAL(size), TOTAL(arrived) FILTER (WHERE state = 'consumed'),
-                TOTAL(size) FILTER (WHERE {PENDING}) FROM groups"""
-            ).fetchone()
-            whole = db.execute("SELECT reason, SUM(size) FROM groups WHERE state = 'dropped' GROUP BY 1").fetchall()
-            singly = db.execute(
-                """SELECT left_out, COUNT(*) FROM trajectories JOIN groups ON grp = number
-                WHERE left_out IS NOT NULL AND part = 0 AND state = 'consumed' GROUP BY 1"""
-            ).fetchall()
-        ledger = {
-            "started": int(started),
-            "trained": int(consumed) - sum(n for _, n in singly),
-            "pending": int(pending),
-        }
-        for reason, count in whole + singly:
-            ledger[f"dropped/{reason}"] = ledger.get(f"dropped/{reason}", 0) + count
-        return ledger
+        return count_episodes(self.db, "TRUE")
 
     def amend(self, trajectory: Trajectory) -> None:
         """Replaces a stored trajectory, once it has been graded or found invalid."""
@@ -167,6 +150,29 @@ class SqliteQueue:
                 f"{DROP} number = ? AND {PENDING} AND {abandoned}", ("rolled_back", True, number, restart, newest)
             )
         return len(new)
+
+
+def count_episodes(database: Database, among: str, *parameters: int) -> dict[str, int]:
+    """The ledger of the groups for which the SQL condition `among` holds."""
+    # The plus signs and the cross join keep SQLite from walking the indexes of all groups there ever were.
+    with database.transaction(write=False) as db:
+        started, consumed, pending = db.execute(
+            f"""SELECT TOTAL(size), TOTAL(arrived) FILTER (WHERE state = 'consumed'),
+            TOTAL(size) FILTER (WHERE {PENDING}) FROM groups WHERE {among}""",
+            parameters,
+        ).fetchone()
+        whole = db.execute(
+            f"SELECT reason, SUM(size) FROM groups WHERE +state = 'dropped' AND {among} GROUP BY 1", parameters
+        ).fetchall()
+        singly = db.execute(
+            f"""SELECT left_out, COUNT(*) FROM groups CROSS JOIN trajectories ON grp = number
+            WHERE +left_out IS NOT NULL AND part = 0 AND +state = 'consumed' AND {among} GROUP BY 1""",
+            parameters,
+        ).fetchall()
+    ledger = {"started": int(started), "trained": int(consumed) - sum(n for _, n in singly), "pending": int(pending)}
+    for reason, count in whole + singly:
+        ledger[f"dropped/{reason}"] = ledger.get(f"dropped/{reason}", 0) + count
+    return ledger
 
 
 def _version_ranges(trajectories: list[Trajectory]) -> dict[int, tuple[int, int]]:

@@ -6,11 +6,13 @@ is ordered again before any new one. A group that is dropped as flat uses its ti
 
 import json
 import time
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Protocol
 
-from treadle.queue.sqlite import DROP, PENDING, SqliteQueue, arrived_episodes
+from treadle.queue.progress import Progress, progress_after
+from treadle.queue.sqlite import DROP, PENDING, SqliteQueue, arrived_episodes, count_episodes
 from treadle.queue.transport import Order
 from treadle.types import Trajectory
 
@@ -25,6 +27,24 @@ class RunStore:
         self._queue, self._db = queue, queue.db
         self.take, self.amend, self.settle, self.ledger = queue.take, queue.amend, queue.settle, queue.ledger
         self.transaction, self.sync = queue.db.transaction, queue.db.sync
+        self._closed: Counter[str] = Counter()
+        """The ledger of the groups below `_horizon`, which no later step can change."""
+        self._horizon = self._unpurged = 0
+
+    def close_step(self, step: int) -> Progress:
+        """Once the step has trained. It reads only the groups that were in play, so its cost does not grow."""
+        with self._db.transaction(write=False):
+            first, ((horizon,),) = (
+                self._horizon,
+                self._db.query(
+                    f"""SELECT COALESCE((SELECT MIN(+number) FROM groups WHERE {PENDING}),
+                (SELECT MAX(number) + 1 FROM groups), 0)"""
+                ),
+            )
+            self._closed.update(count_episodes(self._db, "number >= ? AND number < ?", first, horizon))
+            self._horizon, ledger = horizon, self._closed.copy()
+            ledger.update(count_episodes(self._db, "number >= ?", horizon))
+            return progress_after(self._db, step, dict(ledger), first)
 
     def top_up(self, pending: int, sizing: Sizing, version: int) -> None:
         """Opens groups until `pending` of them wait to be consumed."""
@@ -158,11 +178,13 @@ class RunStore:
 
     def purge(self, step: int) -> None:
         """Deletes the tokens of groups that were consumed or dropped up to `step`. The ledger keeps their counts."""
-        old = f"NOT purged AND NOT {PENDING} AND COALESCE(step, newest + 1, 0) <= ?"
+        old = f"number >= {self._unpurged} AND NOT purged AND NOT {PENDING} AND COALESCE(step, newest + 1, 0) <= ?"
         with self._db.transaction() as db:
             members = f"SELECT id FROM trajectories WHERE grp IN (SELECT number FROM groups WHERE {old})"
             db.execute(f"DELETE FROM payloads WHERE id IN ({members})", (step,))
             db.execute(f"UPDATE groups SET purged = 1 WHERE {old}", (step,))
+            first = "SELECT number FROM groups WHERE number >= ? AND NOT purged ORDER BY number LIMIT 1"
+            (self._unpurged,) = db.execute(first, (self._unpurged,)).fetchone() or (self._horizon,)
 
     def _recall_flat(self, step: int) -> None:
         """Groups that a step after `step` found flat go back to being taken by it, and share the fate of its others."""

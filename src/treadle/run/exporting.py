@@ -33,7 +33,7 @@ def export(run: str | Path, to: str | Path, *, merge: bool = False, step: StepCh
     config = folder.config()
     if to.exists() and (to.is_file() or any(to.iterdir())):
         raise TreadleError(f"{to} already exists. Choose a new folder for --to.")
-    weights = read_weights(folder.checkpoint(folder.choose_checkpoint(step)), version=0)
+    weights = read_weights(folder.weights(step), version=0)
     chat = Chat(config.model, config.chat, config.remote_code)
     with new_folder(to) as draft:
         if weights.lora_alpha is not None and not merge:

@@ -5,26 +5,30 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from treadle.config.moving import relocated
 from treadle.config.run import Config
-from treadle.errors import TreadleError, check_format
+from treadle.errors import NeedsFlags, TreadleError, check_format
 from treadle.monitor.metrics import MetricsLog
+from treadle.queue.progress import Progress
 from treadle.run.best import best_of, merits
 from treadle.run.fingerprints import reward_fingerprints
+from treadle.run.seals import checkpoint_fault, write_seal
+from treadle.runtime.claims import LOCK, claim
 from treadle.runtime.files import UNFINISHED, new_folder, remove_folder, write_atomically
 from treadle.runtime.hub import read_json
 from treadle.types import Learner
 
 FORMAT, DEVICE_FORMAT = 1, 1
 LIBRARIES = ("treadle", "torch", "transformers", "tokenizers", "numpy")
-LOCK = "lock"
+DAMAGED = "damaged"
 
 StepChoice = int | Literal["best"] | None
 
@@ -42,7 +46,15 @@ class RunFolder:
     @property
     def exists(self) -> bool:
         """Whether it holds a run. A model's folder has a config.json too."""
-        return self._config_path.is_file() and {"format", "config"} <= read_json(self._config_path).keys()
+        try:
+            return {"format", "config"} <= read_json(self._config_path).keys()
+        except TreadleError:
+            return False
+
+    @property
+    def lost_config(self) -> bool:
+        """Whether it holds a run, all but for `config.json`."""
+        return not self.exists and self.queue_path.is_file() and self.metrics.path.is_file()
 
     @property
     def warmup(self) -> "RunFolder":
@@ -51,38 +63,36 @@ class RunFolder:
     def check_usable(self) -> None:
         if self.path.is_file():
             raise TreadleError(f"{self.path} is a file. Give --out a folder.")
-        ours = (LOCK, self.queue_path.name, "warmup")  # Producers and a warm-up come before the trainer.
+        ours = (LOCK, self.queue_path.name, "warmup", DAMAGED)  # Producers and a warm-up come before the trainer.
         others = [
             entry for entry in self.path.glob("*") if not entry.name.startswith(ours) and entry.suffix != UNFINISHED
         ]
-        if others and not self.exists:
+        if others and not (self.exists or self.lost_config):
             raise TreadleError(f"{self.path} is not empty and holds no run. Choose another folder with --out.")
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Holds the folder for one trainer. The system frees it however the process ends."""
         self.check_usable()
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / LOCK)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise TreadleError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
-        try:
+        with claim(self.path, f"Another run is using {self.path}. Stop it, or choose another --out."):
             yield
-        finally:
-            lock.release()
 
-    def record(self) -> dict[str, Any]:
+    def record(self, *, copies: bool = False) -> dict[str, Any]:
+        """Paths in its config follow the folder if they have moved with it. With `copies`, also if they were copied."""
+        if self.lost_config:
+            raise TreadleError(
+                f"{self._config_path} is missing or damaged. To write it again, repeat the run's `treadle train` "
+                "command with --accept-changes."
+            )
         if not self.exists:
             raise TreadleError(f"{self.path} is not a run folder.")
         record = read_json(self._config_path)
         check_format(self._config_path, record["format"], FORMAT)
-        return record
+        return record | {"config": relocated(record["config"], record.get("path"), self.path.resolve(), copies=copies)}
 
-    def config(self) -> Config:
+    def config(self, *, copies: bool = False) -> Config:
         try:
-            return Config.model_validate(self.record()["config"])
+            return Config.model_validate(self.record(copies=copies)["config"])
         except ValidationError as error:
             key = ".".join(map(str, error.errors()[0]["loc"]))
             raise TreadleError(f"{self._config_path} has a bad {key}. Is it from a newer Treadle?") from error
@@ -91,6 +101,7 @@ class RunFolder:
         record = {
             "format": FORMAT,
             "versions": {library: metadata.version(library) for library in LIBRARIES},
+            "path": str(self.path.resolve()),
             "data_digest": data_digest,
             "rewards": reward_fingerprints(config),
             "config": config.model_dump(mode="json"),
@@ -105,7 +116,11 @@ class RunFolder:
         """The budget that the latest start's plan chose, if that was on this device."""
         if not self._device_path.exists():
             return None
-        record = read_json(self._device_path)
+        try:
+            record = read_json(self._device_path)
+        except TreadleError as error:
+            log.warning("%s. Rows may be packed, and so rounded, differently from the run's.", error)
+            return None
         check_format(self._device_path, record.get("format"), DEVICE_FORMAT)
         plan = record["plan"]
         return plan["pass_tokens"] if plan and plan["followed"] and record["device"] == device else None
@@ -127,16 +142,41 @@ class RunFolder:
             raise TreadleError(f"{self.path} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")
         return steps[-1] if step is None else step
 
-    def save_checkpoint(self, step: int, learner: Learner) -> None:
-        with new_folder(self.checkpoint(step)) as draft:
-            learner.save(draft)
+    def weights(self, step: StepChoice) -> Path:
+        """The checkpoint that `choose_checkpoint` gives, once its weights are known to be whole."""
+        chosen = self.choose_checkpoint(step)
+        if fault := self.fault(chosen, optimizer=False):
+            others = (each for each in reversed(self.checkpoint_steps()) if not self.fault(each, optimizer=False))
+            if (whole := next(others, None)) is None:
+                raise TreadleError(f"{fault}, and the run has no other checkpoint that is whole.")
+            raise NeedsFlags(f"{fault}.", {"--step": whole}, "use the latest checkpoint that is whole")
+        return self.checkpoint(chosen)
 
-    def prune_checkpoints(self, config: Config) -> None:
-        steps = self.checkpoint_steps()
-        best = best_of(merits(config, self.metrics.read()), steps) if config.checkpoint.best else None
-        for old in steps[: -config.checkpoint.keep]:
-            if old != best:
-                remove_folder(self.checkpoint(old))
+    def fault(self, step: int, *, optimizer: bool = True) -> str | None:
+        return checkpoint_fault(self.checkpoint(step), step, optimizer=optimizer)
+
+    def save_checkpoint(self, learner: Learner, progress: Progress) -> None:
+        with new_folder(self.checkpoint(progress.step)) as draft:
+            learner.save(draft)
+            write_seal(draft, progress)
+
+    def prune_checkpoints(self, keep: int, spared: Iterable[int | None]) -> None:
+        for old in set(self.checkpoint_steps()[:-keep]).difference(spared):
+            remove_folder(self.checkpoint(old))
+
+    def set_aside(self, paths: Iterable[Path]) -> Path:
+        """Moves damaged files to a new folder under `damaged/`, in case something can be saved from them."""
+        (root := self.path / DAMAGED).mkdir(exist_ok=True)
+        aside = next(root / str(number) for number in count(1) if not (root / str(number)).exists())
+        aside.mkdir()
+        for path in paths:
+            path.replace(aside / path.name)
+        return aside
+
+    def queue_files(self) -> list[Path]:
+        """The database comes last, so that a crash cannot leave its log behind to be taken for a new one's."""
+        paths = (Path(f"{self.queue_path}{suffix}") for suffix in ("-wal", "-shm", "-journal", ""))
+        return [path for path in paths if path.exists()]
 
     def _best(self, steps: list[int]) -> int:
         if not (config := self.config()).checkpoint.best:
@@ -165,7 +205,7 @@ class RunFolder:
 
     def clear(self) -> None:
         self.forget_after(-1)
-        for file in sorted(self.path.glob(f"{self.queue_path.name}*"), reverse=True):
+        for file in self.queue_files():
             file.unlink()
 
 

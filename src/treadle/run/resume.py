@@ -9,12 +9,13 @@ from treadle.config.loading import flatten
 from treadle.config.run import Config
 from treadle.data.columns import FIRST_RELEASE
 from treadle.data.tasks import read_tasks, with_added_text
-from treadle.errors import TreadleError
+from treadle.errors import NeedsFlags, TreadleError
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
 from treadle.run.fingerprints import reward_fingerprints
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, digest_of
+from treadle.run.recovery import check_queue, mend_folder, whole_checkpoint
 from treadle.types.settings import Role
 
 log = logging.getLogger(__name__)
@@ -44,22 +45,28 @@ def with_known_digest(folder: RunFolder, config: Config, inputs: Inputs) -> Inpu
 
 def starting_step(folder: RunFolder, config: Config, digest: str, from_step: int | None, accept_changes: bool) -> int:
     """The step whose checkpoint to start from, or 0. It changes nothing on disk."""
+    if folder.lost_config and folder.checkpoint_steps() and not accept_changes:
+        raise NeedsFlags(
+            f"The config.json of {folder.path} is missing or damaged, so nothing says that this is the same run.",
+            {"--accept-changes": None},
+            "go on, if the data, the seed and the other settings are as they were",
+        )
     if has_trained(folder):
         _check_same_run(folder, config, digest, accept_changes)
         _warn_of_quiet_changes(folder, config)
-    if from_step == 0 or (from_step is None and not folder.checkpoint_steps()):
-        return 0
-    if not folder.queue_path.exists():
-        raise TreadleError(f"{folder.queue_path} is missing, and with it the record of which prompts were trained.")
-    return folder.choose_checkpoint(from_step)
+    start = whole_checkpoint(folder, from_step)
+    check_queue(folder, config, start, accept_changes)
+    return start
 
 
 def prepare_folder(folder: RunFolder, config: Config, digest: str, start: int) -> None:
     """Removes what came after `start`, and whatever was sampled under settings that no longer hold."""
-    changed = folder.exists and changes(folder, config, digest)
-    if changed and not has_trained(folder):
+    known = folder.exists or folder.lost_config
+    changed = folder.lost_config or (folder.exists and changes(folder, config, digest))
+    mend_folder(folder, config, start)
+    if changed and not (has_trained(folder) or start):
         folder.clear()
-    if folder.exists:
+    if known:
         folder.forget_after(start)
     if changed:
         with closing(SqliteQueue(folder.queue_path)) as queue:
@@ -74,8 +81,10 @@ def has_trained(folder: RunFolder) -> bool:
 
 def changes(folder: RunFolder, config: Config, digest: str) -> dict[str, str]:
     """The keys that would make this another run than the folder's, each with a description."""
-    before, now = (flatten(each.model_dump(mode="json")) for each in (folder.config(), config))
-    changed = [key for key in before | now if before.get(key) != now.get(key) and general(key) not in MAY_CHANGE]
+    stored = folder.config(), folder.config(copies=True), config
+    before, copied, now = (flatten(each.model_dump(mode="json")) for each in stored)
+    differing = [key for key in before | now if now.get(key) not in (before.get(key), copied.get(key))]
+    changed = [key for key in differing if general(key) not in MAY_CHANGE]
     described = {key: f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed}
     if (names := [*folder.config().mix]) != [*config.mix]:
         described = {key: text for key, text in described.items() if not key.startswith("mix.")}
@@ -90,10 +99,11 @@ def _check_same_run(folder: RunFolder, config: Config, digest: str, accept_chang
     if not changed:
         return
     summary = "; ".join(changed.values())
-    structural = not FIXED.isdisjoint(changed)
-    if structural or not accept_changes:
-        option = "" if structural else ", or pass --accept-changes to go on from its weights"
-        raise TreadleError(f"{folder.path} holds another run: {summary}. Choose another folder with --out{option}.")
+    refusal = f"{folder.path} holds another run: {summary}. Choose another folder with --out."
+    if not FIXED.isdisjoint(changed):
+        raise TreadleError(refusal)
+    if not accept_changes:
+        raise NeedsFlags(refusal, {"--accept-changes": None}, "go on from its weights instead")
     log.warning("Resuming with changes: %s.", summary)
 
 

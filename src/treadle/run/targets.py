@@ -8,7 +8,6 @@ from treadle.chat import Chat
 from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.run.folder import RunFolder, StepChoice
-from treadle.run.warmup import warmed_up
 from treadle.runtime.hub import ADAPTER_CONFIG, read_json
 from treadle.types import Sampler
 from treadle.workers.setup import Setup
@@ -40,10 +39,11 @@ class Target:
 
 def find_target(name: str, step: StepChoice = None) -> Target:
     folder = RunFolder(name)
-    if folder.exists:
-        checkpoint = (
-            warmed_up(folder.config(), folder) if step == 0 else folder.checkpoint(folder.choose_checkpoint(step))
-        )
+    if folder.exists or folder.lost_config:
+        config = folder.config()
+        checkpoint = folder.weights(step) if step != 0 else None
+        if step == 0 and config.warmup.data:
+            checkpoint = folder.warmup.weights(config.warmup.steps)
         return Target(folder.record()["config"] | ON_THIS_MACHINE, checkpoint=checkpoint)
     if step is not None:
         raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")

@@ -45,6 +45,13 @@ def discard_outdated(folder: RunFolder, config: Config) -> None:
             remove_folder(folder.warmup.path)
 
 
+def needs_warming(folder: RunFolder, config: Config, start: int, needs_reference: bool) -> bool:
+    """A run that has trained needs the warm-up's weights only to start again, or as its reference."""
+    if not config.warmup.data or not has_trained(folder):
+        return bool(config.warmup.data) and not start
+    return (not start or needs_reference) and bool(folder.warmup.fault(config.warmup.steps, optimizer=False))
+
+
 def warmed_up(config: Config, folder: RunFolder) -> Path | None:
     """The checkpoint that RL starts from."""
     return folder.warmup.checkpoint(config.warmup.steps) if config.warmup.data else None

@@ -1,11 +1,13 @@
 """What a callback is told, and what it may ask of the run."""
 
+import math
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.monitor.metrics import Metrics, MetricsLog
+from treadle.queue.progress import Progress
 from treadle.runtime.interrupts import Interrupts
 from treadle.runtime.threads import LoopThread
 from treadle.types import Trajectory
@@ -34,7 +36,7 @@ class Callback:
     def on_end(self, step: int) -> None:
         """`step` was the last."""
 
-    def on_failure(self) -> None:
+    def on_failure(self, error: BaseException) -> None:
         """An error or Ctrl-C is on its way up."""
 
 
@@ -43,9 +45,13 @@ class RunState:
     """What the trainer and its callbacks share."""
 
     metrics: MetricsLog
+    evaluations: list[Metrics]
+    """Their lines of the metrics, so that no step has to read the file."""
     background: LoopThread
     finished: int | None
     """The step that the learner's weights belong to. None while they belong to no whole step."""
+    progress: Progress | None = None
+    """Of the last step that was made since the run started."""
     callbacks: list[Callback] = field(default_factory=list)
     interrupts: Interrupts = field(default_factory=Interrupts)
     stop: str | None = None
@@ -53,6 +59,8 @@ class RunState:
 
     def log(self, metrics: Metrics) -> None:
         self.metrics.append(metrics)
+        if "time/eval" in metrics:
+            self.evaluations.append({key: value for key, value in metrics.items() if not math.isnan(value)})
         for callback in self.callbacks:
             callback.on_metrics(metrics)
 

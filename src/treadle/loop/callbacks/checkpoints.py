@@ -1,9 +1,10 @@
 """Saves a run: every few steps, at its end, and when it fails."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from treadle.config.run import Config
+from treadle.errors import Diverged
 from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
 from treadle.queue.store import RunStore
@@ -14,43 +15,59 @@ from treadle.types import Learner
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpointer(Callback):
     config: Config
     folder: RunFolder
     learner: Learner
     store: RunStore
     state: RunState
+    _unlogged: set[int] = field(default_factory=set)
+    _skipping: bool = False
+
+    def on_start(self, step: int) -> None:
+        if self.config.checkpoint.best:  # Any checkpoint whose metrics are lost may have been the best.
+            logged = {line["step"] for line in self.folder.metrics.read() if "time/step" in line}
+            self._unlogged = set(self.folder.checkpoint_steps()) - logged
 
     def after_step(self, step: int) -> None:
         if step % self.config.checkpoint.every == 0 or step == self.config.steps:
             self._save()
 
     def on_metrics(self, metrics: Metrics) -> None:
-        if self.config.checkpoint.best and "time/eval" in metrics:
-            by_step = merits(self.config, self.folder.metrics.read())
-            if best_of(by_step, [*self.folder.checkpoint_steps(), int(metrics["step"])]) == metrics["step"]:
-                self._save()
-                self.folder.prune_checkpoints(self.config)
+        if "time/eval" not in metrics:
+            self._skipping = bool(metrics.get("train/skipped_updates"))
+        elif self._best(int(metrics["step"])) == metrics["step"]:
+            self._save()
+            self._prune()
 
     def on_end(self, step: int) -> None:
         self._save()
 
-    def on_failure(self) -> None:
+    def on_failure(self, error: BaseException) -> None:
         try:
             self._save()
-        except Exception as error:  # The failure that brought us here is the one to raise.
-            log.warning("Step %s could not be saved: %s", self.state.finished, error)
-        if steps := self.folder.checkpoint_steps():
+        except Exception as unsaved:  # The failure that brought us here is the one to raise.
+            log.warning("Step %s could not be saved: %s", self.state.finished, unsaved)
+        if (steps := self.folder.checkpoint_steps()) and not isinstance(error, Diverged):
             log.info("Step %d is saved. Run the same command to resume, without any --from-step.", steps[-1])
 
     def _save(self) -> None:
         step, keep = self.state.finished, self.config.queue.keep_steps
-        if step and step not in self.folder.checkpoint_steps():
+        if step and self.state.progress and step not in self.folder.checkpoint_steps():
             self.store.sync()  # A checkpoint must never be on disk before the record of what it consumed.
-            self.folder.save_checkpoint(step, self.learner)
-            self.folder.prune_checkpoints(self.config)
+            self.folder.save_checkpoint(self.learner, self.state.progress)
+            self._prune()
             if keep is not None:
                 self.store.purge(step - keep)
             for callback in self.state.callbacks:
                 callback.on_checkpoint(step, self.folder.checkpoint(step))
+
+    def _prune(self) -> None:
+        if not self._skipping:  # If these weights have diverged, the older ones are the way back.
+            self.folder.prune_checkpoints(self.config.checkpoint.keep, [self._best(), *self._unlogged])
+
+    def _best(self, *unsaved: int) -> int | None:
+        if not self.config.checkpoint.best:
+            return None
+        return best_of(merits(self.config, self.state.evaluations), [*self.folder.checkpoint_steps(), *unsaved])

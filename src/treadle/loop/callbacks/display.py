@@ -6,6 +6,7 @@ import json
 import logging
 import shlex
 from datetime import timedelta
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from rich.table import Table
 from treadle.chat import as_messages
 from treadle.chat.images import map_images
 from treadle.loop.callbacks.base import Callback
-from treadle.monitor.findings import Finding, diagnose
+from treadle.monitor.findings import LOOK_BACK, REACH, WINDOW, Finding, diagnose
 from treadle.monitor.metrics import Metrics
 from treadle.monitor.terminal import console, plain, say, showing_log
 from treadle.run.folder import RunFolder
@@ -57,6 +58,9 @@ class Display(contextlib.ExitStack, Callback):
         if not self._quiet:
             self._show(metrics)
         self._lines.append(metrics)
+        del self._lines[2 * WINDOW : -REACH]  # The first and the latest steps are all that findings rest on.
+        if metrics["step"] > LOOK_BACK and metrics["step"] % WINDOW:
+            return
         for finding in diagnose(self._lines):
             if finding.step - self._last_held.get(finding.name, -NEWS_AGAIN) > NEWS_AGAIN:
                 log.warning("Step %d: %s", finding.step, describe_finding(finding))
@@ -102,7 +106,7 @@ class Display(contextlib.ExitStack, Callback):
             self._bar.stop()
         before, after = folder.evaluation(0), folder.evaluation(max(folder.checkpoint_steps(), default=-1))
         if before.exists() and after.exists():
-            console.print(_before_and_after(*([*map(json.loads, p.read_text().splitlines())] for p in (before, after))))
+            console.print(_before_and_after(_answers(before), _answers(after)))
         stages = {"Before the warm-up": (folder.warmup, 0), "After it": (folder, 0), "After RL": (folder, -1)}
         for stage, (source, which) in stages.items() if folder.warmup.exists else ():
             if evaluations := [line for line in source.metrics.read() if "time/eval" in line]:
@@ -132,6 +136,14 @@ def describe_evaluation(metrics: Metrics) -> str:
         score = metrics[f"{name}/score"]
         descriptions.append(f"{name} {', '.join([f'{score:.3f}', *passes])} ({counts})")
     return "; ".join(descriptions)
+
+
+def _answers(path: Path) -> list[dict[str, Any]]:
+    try:
+        return [json.loads(line) for line in path.read_bytes().splitlines()]
+    except ValueError:
+        log.warning("%s is damaged, so its answers are not shown.", path)
+        return []
 
 
 def _question(answer: dict[str, Any]) -> str:

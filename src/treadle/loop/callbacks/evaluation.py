@@ -36,7 +36,7 @@ class Evaluator(Callback):
 
     def _consider_stopping(self) -> None:
         if self.config.eval.stop_at is not None or self.config.eval.patience:
-            self.state.stop = self.state.stop or reason_to_stop(self.config, self.folder.metrics.read())
+            self.state.stop = self.state.stop or reason_to_stop(self.config, self.state.evaluations)
 
     def on_end(self, step: int) -> None:
         if self._due(step, last=True):
@@ -47,7 +47,7 @@ class Evaluator(Callback):
         scheduled = last or step in (0, self.config.steps) or (every and step % every == 0)
         if not (scheduled and self.inputs.evaluations):
             return False
-        logged = {key for line in self.folder.metrics.read() if line["step"] == step for key in line}
+        logged = {key for line in self.state.evaluations if line["step"] == step for key in line}
         return not logged.issuperset(f"eval/{name}/{measure}" for name in self.inputs.evaluations)
 
     def _evaluate(self, step: int) -> Metrics:

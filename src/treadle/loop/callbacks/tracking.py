@@ -11,7 +11,7 @@ from functools import partial
 from typing import Protocol
 
 from treadle.config.run import Config, TrackingConfig
-from treadle.errors import check_format, missing_extra
+from treadle.errors import TreadleError, check_format, missing_extra
 from treadle.loop.callbacks.base import Callback
 from treadle.monitor.metrics import Metrics
 from treadle.run.folder import RunFolder
@@ -94,12 +94,15 @@ class WeightsAndBiases:
         write_atomically(self._note, json.dumps(note) + "\n")
 
     def _earlier(self) -> tuple[str | None, int]:
-        if self._note.exists():
+        if not self._note.exists():
+            return None, 0
+        try:
             note = read_json(self._note)
-            check_format(self._note, note.get("format"), FORMAT)
-            if note["digest"] == self._digest(note["lines"]):
-                return note["id"], note["lines"]
-        return None, 0
+        except TreadleError as error:
+            log.warning("%s. The metrics go to a new W&B run.", error)
+            return None, 0
+        check_format(self._note, note.get("format"), FORMAT)
+        return (note["id"], note["lines"]) if note["digest"] == self._digest(note["lines"]) else (None, 0)
 
     def _digest(self, lines: int) -> str:
         return hashlib.sha256(json.dumps([self._project, self._metrics.read()[:lines]]).encode()).hexdigest()

@@ -1,0 +1,44 @@
+"""Holds a folder for one process, on any machine that can see it."""
+
+import contextlib
+import shlex
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from treadle.errors import TreadleError
+from treadle.runtime.mounts import mount_of
+
+LOCK = "lock"
+HOLDER = "lock.host"
+
+
+@contextlib.contextmanager
+def claim(folder: Path, refusal: str) -> Iterator[None]:
+    """The system frees a lock however its process ends. Where locks stay on one machine, a file names that machine."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise TreadleError(refusal) from None
+    with contextlib.ExitStack() as stack:
+        stack.callback(lock.release)
+        refuse_other_machines(folder)
+        if not mount_of(folder).locks_hold:
+            (folder / HOLDER).write_text(socket.gethostname())
+        stack.callback((folder / HOLDER).unlink, missing_ok=True)
+        yield
+
+
+def refuse_other_machines(folder: Path) -> None:
+    holder = folder / HOLDER
+    if not holder.exists() or (mount := mount_of(folder)).locks_hold:
+        return
+    if (host := holder.read_text(errors="replace")) not in ("", socket.gethostname()):
+        raise TreadleError(
+            f"{host[:80]} is using {folder}, or was until it crashed. This {mount.kind} mount does not share locks "
+            f"between machines. If nothing is running there, run: rm {shlex.quote(str(holder))}"
+        )
