@@ -26,7 +26,8 @@ from treadle.remote.vllm.config import VllmConfig
 from treadle.rewards import Grader
 from treadle.rollout.collector import Collector
 from treadle.rollout.config import ToolLimits
-from treadle.rollout.environment import Action, Environment, Opening, SingleTurn, Step
+from treadle.rollout.environment import Action, Environment, Opening, Step
+from treadle.rollout.graded import SingleTurn
 from treadle.rollout.gateway import Agent
 from treadle.rollout.sandbox import CommandResult, Sandbox, Sandboxes, Workspace
 from treadle.rollout.sandbox.config import SandboxConfig

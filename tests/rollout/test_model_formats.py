@@ -10,7 +10,7 @@ import templates
 
 import treadle
 from treadle import Sample, SamplingParams, Task
-from treadle.rollout.environment import Graded
+from treadle.rollout.graded import Graded
 from treadle.rollout.episode import Player
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"

@@ -13,7 +13,7 @@ import tiny
 import treadle
 from treadle import Sample, SamplingParams, Task, ToolEnvironment, ToolError, ToolLimits, TreadleError
 from treadle.chat import Chat
-from treadle.rollout.environment import Graded
+from treadle.rollout.graded import Graded
 from treadle.rollout.episode import Player
 from treadle.rollout.tools import Tool
 

@@ -16,6 +16,7 @@ from treadle.model.protocol import LanguageModel
 from treadle.model.weights import check_complete, fill
 from treadle.ops import LowRank
 from treadle.runtime.device import choose_dtype
+from treadle.runtime.stalls import advanced
 from treadle.types import DEFAULT_ADAPTER, Weights
 
 D = TypeVar("D", bound=LanguageModel)
@@ -104,6 +105,7 @@ class BaseEngine(ABC, Generic[D]):
         fill(self.decoder.checkpoint_views(), tensors.items(), "The published model")
 
     def _append(self, drawn: Iterable[tuple[Sequence, int, float]]) -> None:
+        advanced()
         for sequence, token, logprob in drawn:
             if math.isfinite(logprob):
                 sequence.append(token, logprob, self.versions[sequence.params.adapter])

@@ -43,7 +43,7 @@ class Trainer:
     def run(self) -> None:
         start, callbacks = self.state.finished or 0, self.state.callbacks
         self._trained, self._skipped = self.store.ledger()["trained"], 0
-        with self.state.interrupts.deferred():
+        with self.state.interrupts.deferred(), self.state.stalls.watching():
             try:
                 self._publish(start)
                 for callback in callbacks:
@@ -78,16 +78,18 @@ class Trainer:
         return self.config.steps
 
     def _step(self, step: int) -> None:
-        with self.stopwatch.phase("rollout"):
+        waiting_for = self.state.stalls.waiting_for
+        with self.stopwatch.phase("rollout"), waiting_for(f"the episodes of step {step}"):
             trajectories, dropped = self.feed.gather(step, self.state.interrupts)
             self.workers.sampler.release_memory()
-            teacher_logprobs = self.state.wait(self.teacher.logprobs(trajectories)) if self.teacher else None
+            with waiting_for("the teacher"):
+                teacher_logprobs = self.state.wait(self.teacher.logprobs(trajectories)) if self.teacher else None
         for callback in self.state.callbacks:
             callback.on_episodes(trajectories)
-        with self.stopwatch.phase("train"):
+        with self.stopwatch.phase("train"), waiting_for(f"the learner, in step {step}"):
             metrics = {"step": step, **rollout_metrics(trajectories), **source_metrics(trajectories), **dropped}
             metrics |= self._learn(step, trajectories, teacher_logprobs)
-        with self.stopwatch.phase("publish"):
+        with self.stopwatch.phase("publish"), waiting_for("the sampler to take the new weights"):
             self._publish(step)
         self._skipped = self._skipped + 1 if math.isnan(metrics["train/grad_norm"]) else 0
         if not self._skipped:

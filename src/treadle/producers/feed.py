@@ -14,6 +14,7 @@ from treadle.queue.transport import Transport
 from treadle.rollout.schedule import Schedule
 from treadle.run.inputs import Inputs
 from treadle.runtime.interrupts import POLL_SECONDS, Interrupts
+from treadle.runtime.stalls import advanced
 from treadle.types import Trajectory
 
 UNGRADED_STEPS = 3
@@ -64,6 +65,7 @@ class Feed:
             outside = self._config.queue.source == "outside"
             if progress != (progress := len(groups) if outside else self._store.arrivals()):
                 last_progress = time.monotonic()
+                advanced()
             elif began - last_progress > self._config.queue.deadline:
                 raise self._starved(step, len(groups))
             if not self.producer.immediate:

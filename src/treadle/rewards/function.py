@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import inspect
-import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.rewards.alarms import own_alarms
 from treadle.rewards.reward import Attempt, Reward, Ungraded, Verdict, place
 from treadle.rewards.signatures import make_caller
-from treadle.runtime.threads import LoopThread, in_thread
+from treadle.runtime.blame import FAULTS, describe, note_place
+from treadle.runtime.stalls import name_crashes
+from treadle.runtime.threads import in_thread
+from treadle.runtime.watched_loop import Displaced, Stuck, WatchedLoop, calling_users_code
 from treadle.types import Task
 
 _MAX_THREADS = 16
@@ -31,7 +33,8 @@ class FunctionReward(Reward):
         self._threads = asyncio.Semaphore(concurrency or _MAX_THREADS)
         self._calls = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()
         # Coroutines get a loop apart from the grader's, so that one that blocks cannot stop the clock.
-        self._loop = LoopThread("reward")
+        self._loop = WatchedLoop("reward")
+        name_crashes()
 
     async def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         async with self._calls:
@@ -47,8 +50,14 @@ class FunctionReward(Reward):
         async with self._threads, asyncio.timeout(self.timeout * len(attempts)) as clock:
             result = await in_thread(lambda: self._call(attempts, logged))
         if inspect.isawaitable(result):
-            async with asyncio.timeout_at(clock.when()):
-                result = await self._loop.run(_finish(result))
+            left = (clock.when() or 0.0) - asyncio.get_running_loop().time()
+            try:
+                result = await self._loop.run(partial(_finish, result, left), left)
+            except Displaced:
+                return await self._try(attempts)
+            except Stuck as stuck:
+                note_place(late := TimeoutError(), str(stuck))
+                raise late from None
         return [
             replace(verdict, details=own.details | verdict.details, notes=own.notes | verdict.notes)
             for verdict, own in zip(self._caller.unpack(result, len(attempts)), logged, strict=True)
@@ -81,9 +90,10 @@ def _take_count(options: dict[str, Any], function: Callable[..., Any], name: str
     return count
 
 
-async def _finish(result: Awaitable[Any]) -> Any:
-    with _blame_user_code(), own_alarms():
-        return await result
+async def _finish(result: Awaitable[Any], seconds: float) -> Any:
+    async with asyncio.timeout(seconds) as deadline:
+        with _blame_user_code(), own_alarms(), calling_users_code(deadline):
+            return await result
 
 
 @contextlib.contextmanager
@@ -93,8 +103,5 @@ def _blame_user_code() -> Iterator[None]:
         yield
     except Ungraded:
         raise
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
-        where = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
-        raise Ungraded(f"{type(error).__name__}: {error}{where}") from error
+    except FAULTS as error:
+        raise Ungraded(describe(error)) from error

@@ -18,6 +18,8 @@ from treadle.rewards.gym import Gym
 from treadle.rewards.judge import Judge
 from treadle.rewards.math_reward import Math
 from treadle.rewards.reward import Attempt, Reward, RunFacts, Ungraded, Verdict, refuse_unknown_options
+from treadle.runtime import children
+from treadle.runtime.blame import LONGEST_MESSAGE, describe, raised_at
 from treadle.runtime.plugins import choose
 from treadle.runtime.threads import LoopThread
 from treadle.types import Grade, Task
@@ -89,6 +91,8 @@ class Grader:
         self.close()
 
     async def _grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        children.disown()
+
         async def by(reward: Reward) -> list[Verdict]:
             batches = [attempts] if reward.sees_group and attempts else [[attempt] for attempt in attempts]
             return [each for some in await asyncio.gather(*(_verdicts(reward, b) for b in batches)) for each in some]
@@ -127,15 +131,16 @@ async def _verdicts(reward: Reward, attempts: Sequence[Attempt]) -> list[Verdict
     try:
         return await reward.verdicts(attempts)
     except Ungraded as error:
-        reason = str(error)
-    except TimeoutError:
-        reason = f"timed out after {reward.timeout * len(attempts):g} s"
+        reason = str(error)[: 2 * LONGEST_MESSAGE]
+    except TimeoutError as error:
+        place = raised_at(error) if isinstance(reward, FunctionReward) else ""
+        reason = f"timed out after {reward.timeout * len(attempts):g} s{place}"
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         reason = "the function raised CancelledError"
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
+        reason = describe(error)
     return [Verdict(None, reason)] * len(attempts)
 
 

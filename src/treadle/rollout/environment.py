@@ -66,7 +66,7 @@ class Step:
 
 
 class Environment(Protocol):
-    """One episode. It is made for a task, used once and closed."""
+    """One episode. It is made for a task, used once and closed. Its methods may be plain functions too."""
 
     async def reset(self) -> str | list[Message] | Opening: ...
 
@@ -92,58 +92,3 @@ class PromptEnvironment:
 
     async def close(self) -> None:
         pass
-
-
-class Graded:
-    """Another environment, with a grader's score of the last turn added to its rewards."""
-
-    def __init__(self, task: Task, grader: Grader, environment: EnvironmentFactory) -> None:
-        self._task, self._grader, self._inner = task, grader, environment(task)
-        self._messages: list[Message] = [*as_messages(task.prompt)]
-        self._tools: Tools = None
-
-    async def reset(self) -> str | list[Message] | Opening:
-        first = await self._inner.reset()
-        opening = first if isinstance(first, Opening) else Opening(first)
-        self._messages, self._tools = [*as_messages(opening.prompt)], opening.tools
-        return first
-
-    async def step(self, action: Action) -> Step:
-        step = await self._inner.step(action)
-        self._last = action, action.text if step.answer is None else step.answer
-        self._messages.append(self._as_message(action))
-        if goes_on := action.finished and step.observation is not None:
-            self._messages += as_messages(step.observation or [])
-        if step.reward is None or goes_on:
-            return step
-        return await self._graded(step, action.finished)
-
-    async def cut_short(self) -> Step:
-        """The grade of an episode that a limit ended. Left at 0, it could beat a wrong answer."""
-        return await self._graded(Step(), finished=False)
-
-    async def _graded(self, step: Step, finished: bool) -> Step:
-        if deadline := CALL_DEADLINE.get():  # Rewards have deadlines of their own, which leave out time spent in line.
-            deadline.reschedule(None)
-        action, answer = self._last
-        attempt = Attempt(answer, self._task, finished, action.tokens, action.format, self._messages, action.version)
-        grade = await grade_or_hold(self._grader, attempt)
-        reward = None if grade.reward is None else (step.reward or 0.0) + grade.reward
-        rewards, notes, counts = step.rewards | grade.parts, step.notes | grade.notes, step.counts | grade.counts
-        return replace(step, reward=reward, error=grade.error, rewards=rewards, notes=notes, counts=counts)
-
-    def _as_message(self, action: Action) -> Message:
-        if not (self._tools and (parsed := parse_calls(action.text, self._tools, action.format)).calls):
-            return {"role": "assistant", "content": action.text}
-        calls = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in parsed.calls]
-        return {"role": "assistant", "content": parsed.text, "tool_calls": calls}
-
-    async def close(self) -> None:
-        await self._inner.close()
-
-
-class SingleTurn(Graded):
-    """The task's prompt, one answer, and its grade."""
-
-    def __init__(self, task: Task, grader: Grader) -> None:
-        super().__init__(task, grader, PromptEnvironment)

@@ -3,24 +3,31 @@
 import asyncio
 import contextlib
 import logging
-import math
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol, runtime_checkable
 
 from treadle.chat import Tools, as_messages
 from treadle.chat.images import images_in, read_images, without_images
 from treadle.errors import ExceedsCache, TreadleError
 from treadle.rollout.config import RolloutConfig
-from treadle.rollout.environment import CALL_DEADLINE, Action, Environment, EnvironmentFactory, Graded, Opening, Step
+from treadle.rollout.environment import CALL_DEADLINE, Action, EnvironmentFactory, Opening, PromptEnvironment, Step
+from treadle.rollout.guarded import Guarded
 from treadle.rollout.transcript import Transcript
+from treadle.runtime.blame import FAULTS, describe, raised_at, shortened
+from treadle.runtime.stalls import advanced
+from treadle.runtime.watched_loop import Displaced, Stuck, WatchedLoop, calling_users_code
 from treadle.types import Message, Sample, Sampler, SamplingParams, Status, Task, Trajectory
 
 log = logging.getLogger(__name__)
 
 FIRST_RETRY_SECONDS = 0.5
 
-OnTurn = Callable[[Trajectory], None] | None
+_ENVIRONMENTS = WatchedLoop("environments")
+"""One for the process, so that a client which environments share stays on one loop."""
+
+OnTurn = Callable[[Trajectory], object] | None
 """Called with the episode so far, after each turn that another will follow."""
 
 
@@ -79,7 +86,19 @@ class Player:
         """The episode's parts. An environment that fails gives a failed one; a sampler that fails raises."""
         if isinstance(self.environment, Driver):
             return await self.environment.play(self, task, group, episode, seed)
-        return [await _Episode(self, task, group, episode, seed, on_turn).run(self.environment)]
+        if getattr(self.environment, "keywords", {}).get("environment") is PromptEnvironment:  # No code of users'.
+            return [await _Episode(self, task, group, episode, seed, on_turn).run(self.environment)]
+        report = on_turn and partial(asyncio.get_running_loop().call_soon_threadsafe, on_turn)
+        while True:
+            played = _Episode(self, task, group, episode, seed, report)
+            patience = min(self.timeout, self.episode_timeout or self.timeout)
+            try:
+                return [await _ENVIRONMENTS.run(partial(played.run, self.environment), patience)]
+            except Displaced as error:
+                if on_turn and played.steps:  # Its turns have been handed out, so it cannot be played again.
+                    return [played.given_up(f"Another episode's environment blocked the event loop{error}.")]
+            except Stuck as error:
+                return [played.given_up(f"The environment did not let go after {patience:g} s{error}.")]
 
     async def sample(self, prompt: list[int], params: SamplingParams) -> Sample:
         """An answer that could outgrow the KV cache is cut where the cache ends."""
@@ -116,24 +135,27 @@ class _Episode:
         self.text = ""
         self.history: list[Message] = []
         self.tools: Tools = None
+        self.deadline: asyncio.Timeout
 
     async def run(self, factory: EnvironmentFactory) -> Trajectory:
-        environment, deadline = None, asyncio.timeout(self.player.episode_timeout)
+        environment, self.deadline = Guarded(factory, self.task), asyncio.timeout(self.player.episode_timeout)
         try:
-            async with deadline:
-                async with self._environment_call("The environment's set-up"):
-                    environment = factory(self.task)
+            async with self.deadline:
+                async with self._environment_call("The environment's set-up", self.deadline):
                     self._open(await environment.reset())
                 return self._result(*await self._take_turns(environment))
         except _EnvironmentFailure as failure:
             return self._result("failed", failure.reason, str(failure))
-        except TimeoutError:
-            if not deadline.expired():
+        except TimeoutError as error:
+            if not self.deadline.expired():
                 raise
-            return self._result("failed", "timeout", f"The episode took over {self.player.episode_timeout:g} s.")
+            return self.given_up(f"The episode took over {self.player.episode_timeout:g} s{raised_at(error)}.")
         finally:
-            if environment is not None:
-                await self._close(environment)
+            await self._close(environment)
+            advanced()
+
+    def given_up(self, why: str) -> Trajectory:
+        return self._result("failed", "timeout", why)
 
     def _open(self, first: str | list[Message] | Opening) -> None:
         opening = first if isinstance(first, Opening) else Opening(first)
@@ -144,7 +166,7 @@ class _Episode:
         self.prompt, self.history, self.tools = opening.prompt, [*as_messages(prompt)], opening.tools
         self.transcript.observe(tokens, images_in(prompt))
 
-    async def _take_turns(self, environment: Environment) -> tuple[Status, str]:
+    async def _take_turns(self, environment: Guarded) -> tuple[Status, str]:
         while True:
             room = self.player.most_tokens - len(self.transcript.tokens)
             params = replace(
@@ -164,8 +186,8 @@ class _Episode:
             self.transcript.act(sample)
             version = max(sample.versions, default=0)
             action = Action(self.text, sample.tokens, sample.finish == "stop", self.chat.response_format, version)
-            async with self._environment_call("The environment's step"):
-                step = _checked(await environment.step(action))
+            async with self._environment_call("The environment's step", self.deadline):
+                step = await environment.step(action)
                 self.steps.append(step)
                 self.transcript.reward_last_turn(step.reward)
                 if not action.finished and len(sample.tokens) < params.max_tokens:
@@ -187,13 +209,14 @@ class _Episode:
         self.transcript.observe(tokens, images_in(observation))
         self.history += [{"role": "assistant", "content": self.text}, *as_messages(observation)]
 
-    async def _grade_unfinished(self, environment: Environment) -> None:
-        if isinstance(environment, Graded):
-            async with self._environment_call("Grading"):
-                self.steps.append(await environment.cut_short())
+    async def _grade_unfinished(self, environment: Guarded) -> None:
+        async with self._environment_call("Grading", self.deadline):
+            last = await environment.cut_short()
+        if last is not None:
+            self.steps.append(last)
             self.transcript.reward_last_turn(_total([step.reward for step in self.steps[-2:]]))
 
-    async def _close(self, environment: Environment) -> None:
+    async def _close(self, environment: Guarded) -> None:
         try:
             async with self._environment_call("Closing the environment"):
                 await environment.close()
@@ -201,18 +224,19 @@ class _Episode:
             log.warning("%s", failure)
 
     @contextlib.asynccontextmanager
-    async def _environment_call(self, what: str) -> AsyncIterator[None]:
+    async def _environment_call(self, what: str, *outer: asyncio.Timeout) -> AsyncIterator[None]:
         deadline = asyncio.timeout(self.player.timeout)
         CALL_DEADLINE.set(deadline)
         try:
             async with deadline:
-                yield
-        except (Exception, asyncio.CancelledError) as error:
+                with calling_users_code(deadline, *outer):
+                    yield
+        except (*FAULTS, asyncio.CancelledError) as error:
             if (task := asyncio.current_task()) and task.cancelling():  # Not the environment's own, but meant for us.
                 raise
             if deadline.expired():
-                raise _EnvironmentFailure("timeout", f"{what} took over {self.player.timeout:g} s.") from error
-            raise _EnvironmentFailure("error", f"{what} raised {type(error).__name__}: {error}") from error
+                raise _EnvironmentFailure("timeout", f"{what} took over {self.player.timeout:g} s{raised_at(error)}.") from error
+            raise _EnvironmentFailure("error", f"{what} raised {describe(error)}") from error
 
     def _result(self, status: Status, reason: str, error: str | None = None) -> Trajectory:
         several_turns = len(self.transcript.turns) > 1
@@ -223,12 +247,12 @@ class _Episode:
             episode=self.index,
             reward=None if status == "failed" else _total([step.reward for step in self.steps]),
             rewards={name: _total([step.rewards.get(name, 0.0) for step in self.steps]) for name in sorted(parts)},
-            counts={name: sum(step.counts.get(name, 0) for step in self.steps) for name in sorted(counted)},
+            counts={name: sum(int(step.counts.get(name, 0)) for step in self.steps) for name in sorted(counted)},
             notes={name: str(note) for step in self.steps for name, note in step.notes.items()},
             temperature=self.params.temperature or 1.0,
             status=status,
             reason=reason,
-            error=error or next((step.error for step in self.steps if step.error), None),
+            error=error or next((shortened(step.error) for step in self.steps if step.error), None),
             row=self.task.row,
             source=self.task.source,
             prompt=without_images(self.prompt),
@@ -236,14 +260,6 @@ class _Episode:
         )
 
 
-def _checked(step: Step) -> Step:
-    if not isinstance(step, Step):
-        raise TypeError(f"step() must return a treadle.Step, not {type(step).__name__}")
-    if not all(reward is None or math.isfinite(reward) for reward in (step.reward, *step.rewards.values())):
-        raise ValueError(f"a reward is not finite: {step.reward}, {step.rewards}")
-    return step
-
-
 def _total(rewards: list[float | None]) -> float | None:
-    known = [reward for reward in rewards if reward is not None]
+    known = [float(reward) for reward in rewards if reward is not None]
     return float(sum(known)) if len(known) == len(rewards) else None

@@ -1,7 +1,10 @@
 """The environment in which a model calls tools until it answers."""
 
 import asyncio
+import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from treadle.chat.call_syntaxes import ToolCall
@@ -10,6 +13,8 @@ from treadle.errors import TreadleError
 from treadle.rollout.config import ToolLimits
 from treadle.rollout.environment import CALL_DEADLINE, Action, Opening, Step
 from treadle.rollout.tools import BadArguments, EnvironmentBroken, Submission, Tool, ToolError, as_text
+from treadle.runtime.threads import in_thread
+from treadle.runtime.watched_loop import calling_users_code
 from treadle.types import Message, Task
 
 
@@ -45,7 +50,7 @@ class ToolEnvironment:
         attempts, excess = parsed.attempts[:most], parsed.attempts[most:]
         counts = {"tool_calls": 0, "bad_calls": sum(isinstance(each, str) for each in attempts) + len(excess)}
         if not action.finished:  # Nothing of a turn that was cut off is run, since the rest might have changed it.
-            return Step(answer=parsed.text, counts=counts)
+            return replace(await self.cut_short(), answer=parsed.text, counts=counts)
         if not attempts:
             return await self._end(parsed.text, "answered", counts)
 
@@ -69,8 +74,14 @@ class ToolEnvironment:
         messages = [self._message(index, *result) for index, result in enumerate(results)]
         return Step(observation=messages, answer="", counts=counts)
 
+    async def cut_short(self) -> Step:
+        """A limit has ended the episode. What it did is graded, with an empty answer."""
+        return await self._end("", "stop", {})
+
     async def _end(self, answer: str, reason: str, counts: dict[str, int]) -> Step:
-        reward = await self.grade(answer)
+        grade: Callable[[], Any] = partial(self.grade, answer)
+        reward = grade() if inspect.iscoroutinefunction(self.grade) else await in_thread(grade)
+        reward = await reward if inspect.isawaitable(reward) else reward
         error = "The environment gave no grade." if reward is None else None
         return Step(reward=reward, answer=answer, reason=reason, counts=counts, error=error)
 
@@ -84,7 +95,8 @@ class ToolEnvironment:
         CALL_DEADLINE.set(deadline)  # A sandbox stops this clock while the call waits in line.
         try:
             async with deadline:
-                return await self._tools[call.name](call.arguments)
+                with calling_users_code(deadline):
+                    return await self._tools[call.name](call.arguments)
         except EnvironmentBroken:
             raise
         except ToolError as error:

@@ -62,10 +62,7 @@ class Tool:
             raise BadArguments(f"Bad arguments for {self.name}. {'; '.join(faults)}.") from error
         fields = self._arguments.model_fields
         call = partial(self._function, **{str(fields[key].alias): getattr(checked, key) for key in fields})
-        if inspect.iscoroutinefunction(self._function):
-            result = call()
-        else:
-            result = await in_thread(_as_tool_errors()(call))
+        result = call() if inspect.iscoroutinefunction(self._function) else await in_thread(_as_tool_errors()(call))
         with _as_tool_errors():
             return await result if inspect.isawaitable(result) else result
 

@@ -9,9 +9,10 @@ from typing import Any
 from treadle.errors import TreadleError, suggest
 from treadle.rewards import Grader
 from treadle.rollout.config import EnvironmentConfig, ToolLimits
-from treadle.rollout.environment import EnvironmentFactory, Graded, PromptEnvironment
+from treadle.rollout.environment import EnvironmentFactory, PromptEnvironment
 from treadle.rollout.episode import Driver
 from treadle.rollout.gateway import Agent
+from treadle.rollout.graded import Graded
 from treadle.rollout.outside.mcp_tools import McpServer
 from treadle.rollout.outside.openenv import OpenEnvServer
 from treadle.rollout.outside.verifiers import check_bridge, play_over_bridge

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import NormalDist, fmean, stdev
 
@@ -25,6 +25,8 @@ class Evaluation:
 
     sets: dict[str, list[tuple[Task, list[Trajectory]]]]
     pass_reward: float
+    earlier: dict[tuple[str, int], list[Trajectory]] = field(default_factory=dict)
+    """By group and episode, the rows before the last, where an agent had several conversations."""
 
     def metrics(self) -> Metrics:
         return {f"eval/{name}/{key}": value for name in self.sets for key, value in self.summary(name).items()}
@@ -57,7 +59,8 @@ class Evaluation:
             json.dumps(
                 {"set": name, "row": task.row, "prompt": episode.prompt, "answer": task.answer}
                 | {key: getattr(episode, key) for key in ("completion", "status", "reason", "reward", "error")}
-                | {key: value for key in ("rewards", "notes") if (value := getattr(episode, key))},
+                | {key: value for key in ("rewards", "notes") if (value := getattr(episode, key))}
+                | self._earlier_rows(episode),
                 default=str,
             )
             + "\n"
@@ -65,6 +68,10 @@ class Evaluation:
             for task, group in results
             for episode in group
         )
+
+    def _earlier_rows(self, last: Trajectory) -> dict[str, object]:
+        rows = self.earlier.get((last.group, last.episode), ())
+        return {"earlier": [{"prompt": row.prompt, "completion": row.completion} for row in rows]} if rows else {}
 
 
 def interval(means: Sequence[float]) -> tuple[float, float]:
@@ -93,12 +100,15 @@ async def score_sets(config: Config, sets: Mapping[str, Source], sampler: Sample
         stop=rollout.stop,
     )
     slots = asyncio.Semaphore(rollout.concurrency)
+    earlier: dict[tuple[str, int], list[Trajectory]] = {}
 
     async def play_group(name: str, task: Task) -> list[Trajectory]:
         player = replace(Player.from_config(rollout, sets[name].environment, sampler), params=params)
         peers, seed = Peers(settings.samples), derive_seed(config.seed, name, task.row)
         plays = (partial(player.play, task, f"{name}/{task.row}", at, seed) for at in range(settings.samples))
-        return [parts[-1] for parts in await asyncio.gather(*(peers.play(*each, slots) for each in enumerate(plays)))]
+        episodes = await asyncio.gather(*(peers.play(*each, slots) for each in enumerate(plays)))
+        earlier.update({(parts[0].group, parts[0].episode): parts[:-1] for parts in episodes if parts[1:]})
+        return [parts[-1] for parts in episodes]
 
     results = {}
     for name, source in sets.items():
@@ -106,4 +116,4 @@ async def score_sets(config: Config, sets: Mapping[str, Source], sampler: Sample
         results[name] = list(zip(source.tasks, groups, strict=True))
         if errors := [episode.error for _, group in results[name] for episode in group if episode.unusable]:
             log.warning("%d episodes of %s were not graded. The first cause: %s", len(errors), name, errors[0])
-    return Evaluation(results, settings.pass_reward)
+    return Evaluation(results, settings.pass_reward, earlier)

@@ -14,6 +14,8 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import PlainSerializer, WrapValidator
 
 from treadle.errors import TreadleError, suggest
+from treadle.runtime.blame import describe
+from treadle.runtime.stalls import name_crashes
 
 _REFERENCE = re.compile(r"(?P<path>.+\.py):(?P<name>\w+)")
 FROM_PYTHON = "<python "
@@ -70,6 +72,7 @@ def is_reference(text: str) -> bool:
 
 def load_callable(reference: str) -> Callable[..., Any]:
     """The function or class that `file.py:name` names."""
+    name_crashes()
     if reference.startswith(FROM_PYTHON):
         return given_object(reference)
     match = _REFERENCE.fullmatch(reference)
@@ -108,5 +111,5 @@ def _import_file(path: Path, modified_ns: int) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        raise TreadleError(f"{path} could not be imported: {type(error).__name__}: {error}") from error
+        raise TreadleError(f"{path} could not be imported: {describe(error)}") from error
     return module

@@ -2,35 +2,93 @@
 
 import asyncio
 import contextlib
+import contextvars
 import ctypes
+import queue
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
+
+from treadle.runtime import children
+from treadle.runtime.blame import note_place, task_at, thread_at
 
 T = TypeVar("T")
 
+CALLS = "treadle-call"
+_LOOPS: "weakref.WeakSet[asyncio.AbstractEventLoop]" = weakref.WeakSet()
+
+
+class CallThread:
+    """Makes one call after another on the same thread, which is replaced if a call is cut off."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._calls: queue.SimpleQueue[Callable[[], None] | None]
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """When cancelled, returns at once, tells the thread to exit and kills what the call had started."""
+        outcome: Future[tuple[Any, BaseException | None]] = Future()
+        outcome.set_running_or_notify_cancel()
+        started: children.Started = []
+
+        def call() -> None:
+            try:
+                with children.noting(started):
+                    result = function(), None
+            except BaseException as error:
+                result = None, error  # type: ignore[assignment]
+            outcome.set_result(result)
+
+        earlier = children.of_thread(self._thread.native_id) if self._thread else set()
+        thread = self._thread or self._start()
+        self._calls.put(partial(contextvars.copy_context().run, call))
+        try:
+            value, error = await asyncio.wrap_future(outcome)
+        except asyncio.CancelledError as cancelled:
+            if not outcome.done():
+                note_place(cancelled, thread_at(thread))
+                forked = children.of_thread(thread.native_id) - earlier
+                # Left alone, an endless loop would compete with training for the interpreter until the run ends.
+                raise_in_thread(thread, SystemExit)
+                children.end(started, forked)
+                self.close()
+            raise
+        if error is not None:
+            raise error
+        return value
+
+    def close(self) -> None:
+        if self._thread:
+            self._calls.put(None)
+        self._thread = None
+
+    def _start(self) -> threading.Thread:
+        def serve(calls: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+            with contextlib.suppress(SystemExit):
+                while call := calls.get():
+                    call()
+
+        self._calls = queue.SimpleQueue()
+        self._thread = threading.Thread(target=serve, args=(self._calls,), name=CALLS, daemon=True)
+        self._thread.start()
+        return self._thread
+
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """Calls `function` on a new thread. When cancelled, returns at once and tells the thread to exit."""
-    future: Future[T] = Future()
+    """One call, on a new `CallThread`."""
+    with contextlib.closing(CallThread()) as thread:
+        return await thread.call(function)
 
-    def call() -> None:
-        with contextlib.suppress(SystemExit):  # Sent from below, once nobody waits for the result.
-            try:
-                future.set_result(function())
-            except (Exception, asyncio.CancelledError) as error:
-                future.set_exception(error)
 
-    future.set_running_or_notify_cancel()
-    thread = threading.Thread(target=call, name="treadle-call", daemon=True)
-    thread.start()
-    try:
-        return await asyncio.wrap_future(future)
-    finally:
-        if not future.done():
-            # Left alone, an endless loop would compete with training for the interpreter until the run ends.
-            raise_in_thread(thread, SystemExit)
+def users_places() -> list[str]:
+    """Each line of users' code that a thread or task of ours is at."""
+    threads = [thread_at(thread) for thread in threading.enumerate() if thread.name.startswith("treadle-")]
+    loops = [loop for loop in list(_LOOPS) if loop.is_running()]
+    tasks = [task_at(task) for loop in loops for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)}]
+    return [place for place in threads + tasks if place]
 
 
 def raise_in_thread(thread: threading.Thread, kind: type[BaseException]) -> None:
@@ -50,8 +108,8 @@ class LoopThread:
 
     def __init__(self, name: str, close_seconds: float = 2.0) -> None:
         self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._thread = threading.Thread(target=self._serve, name=f"treadle-{name}", daemon=True)
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.thread = threading.Thread(target=self._serve, name=f"treadle-{name}", daemon=True)
         self._name, self._close_seconds, self._closed = name, close_seconds, False
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
@@ -60,23 +118,27 @@ class LoopThread:
             if self._closed:
                 coroutine.close()
                 raise RuntimeError(f"The {self._name} is closed.")
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self._thread.start()
-            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+            if self.loop is None:
+                self.loop = asyncio.new_event_loop()
+                _LOOPS.add(self.loop)
+                self.thread.start()
+            return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(self.submit(coroutine))
 
-    def close(self) -> None:
+    def close(self, *, wait: bool = True) -> None:
         with self._lock:
             was_closed, self._closed = self._closed, True
-        if self._loop is not None and not was_closed:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join(self._close_seconds)  # A user's coroutine may never let go.
+        if self.loop is not None and not was_closed:
+            self.loop.call_soon_threadsafe(self.loop.stop)
+            self.thread.join(self._close_seconds * wait)  # A user's coroutine may never let go.
 
     def _serve(self) -> None:
-        loop = self._loop
+        loop = self.loop
         assert loop is not None
         with asyncio.Runner(loop_factory=lambda: loop):  # On exit, it cancels what is left and closes the loop.
-            loop.run_forever()
+            while True:
+                # A task that raises one of these holds it for whoever awaits the task, and also stops its loop.
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    return loop.run_forever()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from treadle.monitor.metrics import Metrics, MetricsLog
 from treadle.queue.progress import Progress
 from treadle.runtime.interrupts import Interrupts
+from treadle.runtime.stalls import StallWatch
 from treadle.runtime.threads import LoopThread
 from treadle.types import Trajectory
 
@@ -54,6 +55,7 @@ class RunState:
     """Of the last step that was made since the run started."""
     callbacks: list[Callback] = field(default_factory=list)
     interrupts: Interrupts = field(default_factory=Interrupts)
+    stalls: StallWatch = field(default_factory=StallWatch)
     stop: str | None = None
     """A callback's reason to end the run before its next step."""
 

@@ -56,7 +56,8 @@ class Checkpointer(Callback):
         step, keep = self.state.finished, self.config.queue.keep_steps
         if step and self.state.progress and step not in self.folder.checkpoint_steps():
             self.store.sync()  # A checkpoint must never be on disk before the record of what it consumed.
-            self.folder.save_checkpoint(self.learner, self.state.progress)
+            with self.state.stalls.waiting_for(f"the checkpoint of step {step} to be written"):
+                self.folder.save_checkpoint(self.learner, self.state.progress)
             self._prune()
             if keep is not None:
                 self.store.purge(step - keep)

@@ -27,7 +27,7 @@ class Evaluator(Callback):
 
     def after_step(self, step: int) -> None:
         if self._due(step, last=False):
-            self.state.log(self._evaluate(step))
+            self._record(step)
             self._consider_stopping()
 
     def on_start(self, step: int) -> None:
@@ -40,6 +40,10 @@ class Evaluator(Callback):
 
     def on_end(self, step: int) -> None:
         if self._due(step, last=True):
+            self._record(step)
+
+    def _record(self, step: int) -> None:
+        with self.state.stalls.waiting_for(f"the evaluation of step {step}"):
             self.state.log(self._evaluate(step))
 
     def _due(self, step: int, *, last: bool) -> bool:

@@ -3,18 +3,25 @@
 import enum
 import inspect
 import logging
-import traceback
-from collections.abc import Iterable
+import threading
+from asyncio import CancelledError
+from collections.abc import Callable, Iterable
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
-from treadle.runtime.threads import run_to_end
+from treadle.runtime import children
+from treadle.runtime.blame import describe, raised_at
+from treadle.runtime.interrupts import OutOfTime, time_limit
+from treadle.runtime.threads import LoopThread
 
 log = logging.getLogger(__name__)
 
+TIMEOUT = 600.0
+"""Seconds for one call, unless the callback has a `timeout` of its own."""
 HOOKS = {
     "on_step": ("step", "metrics"),
     "on_eval": ("step", "metrics"),
@@ -32,7 +39,7 @@ STOP = _Signal.STOP
 
 
 class UsersCallbacks(Callback):
-    """One that raises is reported, and the run goes on."""
+    """One that raises or runs out of time is reported, and the run goes on."""
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
         if isinstance(callbacks, str) or not isinstance(callbacks, Iterable):
@@ -55,17 +62,31 @@ class UsersCallbacks(Callback):
 
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:
-            name = f"{type(callback).__name__}.{hook}"
-            try:
-                result = getattr(callback, hook, lambda *_: None)(*arguments)
-                result = run_to_end(result) if inspect.iscoroutine(result) else result
-            except (Exception, SystemExit) as error:
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                where = f"{Path(frame.filename).name}, line {frame.lineno}"
-                log.warning("%s raised %s: %.500s (%s). The run goes on.", name, type(error).__name__, error, where)
+            if not callable(method := getattr(callback, hook, None)):
                 continue
-            if result is STOP and self.state:
-                self.state.stop = f"{name} returned STOP"
+            name, seconds = f"{type(callback).__name__}.{hook}", getattr(callback, "timeout", TIMEOUT)
+            try:
+                with self.state.stalls.waiting_for(f"the callback {name}") if self.state else nullcontext():
+                    result = _call(method, arguments, seconds)
+            except OutOfTime as error:
+                log.warning("%s was stopped after %g s%s. The run goes on.", name, seconds, raised_at(error))
+            except (Exception, SystemExit, CancelledError) as error:
+                log.warning("%s raised %s. The run goes on.", name, describe(error))
+            else:
+                if result is STOP and self.state:
+                    self.state.stop = f"{name} returned STOP"
+
+
+def _call(method: Callable[..., Any], arguments: tuple[Any, ...], seconds: float) -> Any:
+    started: children.Started = []
+    earlier = children.of_thread(threading.get_native_id())
+    try:
+        with closing(LoopThread("callback")) as loop, children.noting(started), time_limit(seconds):
+            result = method(*arguments)
+            return loop.submit(result).result() if inspect.iscoroutine(result) else result
+    except OutOfTime:
+        children.end(started, children.of_thread(threading.get_native_id()) - earlier)
+        raise
 
 
 def _checked(callback: Any) -> Any:
@@ -77,6 +98,8 @@ def _checked(callback: Any) -> Any:
     if not hooks or (unknown := [hook for hook in hooks if hook not in HOOKS]):
         has = f"has {unknown[0]}, which is never called" if hooks else "has no method to call"
         raise TreadleError(f"The callback {name} {has}. A callback has some of {wanted}.")
+    if not isinstance(seconds := getattr(callback, "timeout", TIMEOUT), int | float) or not seconds > 0:
+        raise TreadleError(f"{name}.timeout must be the seconds that one call may take, not {seconds!r:.40}.")
     for hook in hooks:
         try:
             inspect.signature(getattr(callback, hook)).bind(*HOOKS[hook])

@@ -13,6 +13,7 @@ from dataclasses import asdict
 from typing import Any
 
 from treadle.errors import TreadleError
+from treadle.runtime.blame import describe
 from treadle.runtime.threads import in_thread
 from treadle.types import Task
 
@@ -51,7 +52,7 @@ class AgentFunction:
                 result = self._function(url, copy.deepcopy(task), **self._options)
                 return asyncio.run(finish(result)) if inspect.isawaitable(result) else result
             except BaseException as error:  # Even sys.exit() ends this episode alone.
-                raise AgentFailure(f"The agent raised {type(error).__name__}: {error}") from error
+                raise AgentFailure(f"The agent raised {describe(error)}") from error
 
         try:
             return await in_thread(call)

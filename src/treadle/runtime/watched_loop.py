@@ -1,0 +1,170 @@
+"""An event loop for users' coroutines, which outlives one that blocks it or will not be cancelled."""
+
+import asyncio
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from treadle.runtime import children
+from treadle.runtime.blame import task_at, thread_at
+from treadle.runtime.threads import LoopThread, raise_in_thread
+
+T = TypeVar("T")
+
+BEAT_SECONDS = 0.2
+LEAST_PATIENCE = 1.0
+"""A thread can lose the interpreter for a while through no fault of its own."""
+GRACE_SECONDS = 3.0
+"""For cleaning up, once a deadline has passed."""
+
+
+class Stuck(Exception):
+    """The job blocked its loop or ignored its deadline. The message is the place."""
+
+
+class Displaced(Stuck):
+    """Another job blocked the loop. This one may be run again."""
+
+
+@dataclass(eq=False)
+class _Job:
+    patience: float
+    outcome: Future[tuple[Any, BaseException | None]] = field(default_factory=Future)
+    task: "asyncio.Task[Any] | None" = None
+    wanted: bool = True
+    deadlines: list[asyncio.Timeout] = field(default_factory=list)
+    started: children.Started = field(default_factory=list)
+    """By its current call."""
+    overdue_since: float | None = None
+
+    def settle(self, value: Any, error: BaseException | None) -> None:
+        with contextlib.suppress(InvalidStateError):  # It has been given up.
+            self.outcome.set_result((value, error))
+
+    def cancel(self) -> None:
+        self.wanted = False
+        if self.task:
+            self.task.cancel()
+
+
+_JOB: ContextVar[_Job | None] = ContextVar("job", default=None)
+
+
+@contextlib.contextmanager
+def calling_users_code(*deadlines: asyncio.Timeout) -> Iterator[None]:
+    """Holds the code to these deadlines. If it is cut off, the processes that it has started are killed."""
+    job = _JOB.get() or _Job(0)
+    before = job.deadlines, job.started
+    job.deadlines, job.started = [*job.deadlines, *deadlines], []
+    try:
+        with children.noting(job.started):
+            yield
+    except asyncio.CancelledError:
+        children.end(job.started)
+        raise
+    finally:
+        job.deadlines, job.started = before
+
+
+class WatchedLoop:
+    """A blocked loop is left behind with its thread, and a new one takes its place."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._lock, self._loop = name, threading.Lock(), LoopThread(name)
+        self._jobs: set[_Job] = set()
+        self._owners: weakref.WeakKeyDictionary[asyncio.Task[Any], _Job | None] = weakref.WeakKeyDictionary()
+        self._watching = False
+
+    async def run(self, begin: Callable[[], Coroutine[Any, Any, T]], patience: float) -> T:
+        """`patience` is how many seconds it may block. When cancelled, it waits for the job to clean up."""
+        job = _Job(max(patience, LEAST_PATIENCE))
+        job.outcome.set_running_or_notify_cancel()
+        with self._lock:
+            (host := self._loop).submit(self._work(job, begin))
+            self._jobs.add(job)
+            if not self._watching:
+                self._watching = True
+                threading.Thread(target=self._watch, name="treadle-watch", daemon=True).start()
+        try:
+            value, error = await asyncio.wrap_future(job.outcome)
+        except asyncio.CancelledError:
+            assert host.loop is not None
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                host.loop.call_soon_threadsafe(job.cancel)
+                await asyncio.wait([asyncio.wrap_future(job.outcome)], timeout=job.patience)
+            raise
+        finally:
+            with self._lock:
+                self._jobs.discard(job)
+        if error is not None:
+            raise error
+        return value
+
+    def close(self) -> None:
+        self._loop.close()
+
+    async def _work(self, job: _Job, begin: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        job.task = task = asyncio.current_task()
+        assert task is not None
+        self._owners[task] = job
+        task.get_loop().set_task_factory(self._owned_task)
+        _JOB.set(job)
+        try:
+            job.settle(await begin() if job.wanted and not job.outcome.done() else None, None)
+        except BaseException as error:
+            job.settle(None, error)
+
+    def _owned_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
+        self._owners[task := asyncio.Task(coroutine, loop=loop, **options)] = _JOB.get()
+        return task
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(BEAT_SECONDS)
+            with self._lock:
+                if not self._jobs or (loop := self._loop.loop) is None or loop.is_closed():
+                    self._watching = False
+                    return
+            beat = threading.Event()
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._give_up_overdue, beat)
+            running, since = asyncio.current_task(loop), time.monotonic()
+            while not beat.wait(BEAT_SECONDS) and not loop.is_closed():
+                if running is not (running := asyncio.current_task(loop)):
+                    since = time.monotonic()
+                elif self._replace_if_blocked(running, time.monotonic() - since):
+                    break
+
+    def _give_up_overdue(self, beat: threading.Event) -> None:
+        beat.set()
+        now = time.monotonic()
+        with self._lock:
+            jobs = list(self._jobs)
+        for job in jobs:
+            job.overdue_since = (job.overdue_since or now) if any(each.expired() for each in job.deadlines) else None
+            if job.task and job.overdue_since and now - job.overdue_since > GRACE_SECONDS:
+                job.settle(None, Stuck(task_at(job.task)))
+                children.end(job.started)
+
+    def _replace_if_blocked(self, running: "asyncio.Task[Any] | None", seconds: float) -> bool:
+        culprit = self._owners.get(running) if running else None
+        if culprit and culprit.task is running and not culprit.deadlines:  # It is in a sampler, which has no limit.
+            return False
+        with self._lock:
+            if seconds < max((job.patience for job in ([culprit] if culprit else self._jobs)), default=seconds + 1):
+                return False
+            old, jobs = self._loop, self._jobs
+            self._loop, self._jobs = LoopThread(self._name), set()
+        place = thread_at(old.thread)
+        for job in jobs:
+            job.settle(None, Stuck(place) if culprit in (job, None) else Displaced(place))
+        old.close(wait=False)
+        raise_in_thread(old.thread, SystemExit)
+        children.end(culprit.started if culprit else [])
+        return True
