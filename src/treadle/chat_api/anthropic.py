@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat_api.calls import Reply
 from treadle.chat_api.formats import Json, call_id
 from treadle.types import Message, Sample
@@ -15,7 +16,7 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
-class _Text(BaseModel):
+class _Text(Shape):
     type: Literal["text"]
     text: str
 
@@ -23,30 +24,30 @@ class _Text(BaseModel):
 _Texts = Annotated[list[_Text], BeforeValidator(_as_blocks)]
 
 
-class _Base64(BaseModel):
+class _Base64(Shape):
     type: Literal["base64"]
     data: str
 
 
-class _Image(BaseModel):
+class _Image(Shape):
     type: Literal["image"]
     source: _Base64
 
 
-class _ToolUse(BaseModel):
+class _ToolUse(Shape):
     type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
-class _ToolResult(BaseModel):
+class _ToolResult(Shape):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], BeforeValidator(_as_blocks)] = []
 
 
-class _Thinking(BaseModel):
+class _Thinking(Shape):
     """The turn's own tokens hold it already."""
 
     type: Literal["thinking", "redacted_thinking"]
@@ -55,7 +56,7 @@ class _Thinking(BaseModel):
 _Block = Annotated[_Text | _Image | _ToolUse | _ToolResult | _Thinking, Field(discriminator="type")]
 
 
-class _Message(BaseModel):
+class _Message(Shape):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[_Block], BeforeValidator(_as_blocks)]
 
@@ -73,7 +74,7 @@ class _Message(BaseModel):
             yield {"role": self.role, "content": _content(texts), "tool_calls": calls}
 
 
-class _Tool(BaseModel):
+class _Tool(Shape):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
@@ -83,7 +84,7 @@ class _Tool(BaseModel):
         return {"type": "function", "function": named | {"parameters": self.input_schema}}
 
 
-class _ToolChoice(BaseModel):
+class _ToolChoice(Shape):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -93,7 +94,7 @@ class _ToolChoice(BaseModel):
         return named if self.type == "tool" else "required" if self.type == "any" else self.type
 
 
-class _OutputConfig(BaseModel):
+class _OutputConfig(Shape):
     effort: str | None = None
     format: dict[str, Any] | None = None
 
@@ -102,7 +103,7 @@ class _OutputConfig(BaseModel):
         return {"reasoning_effort": self.effort, "response_format": schema}
 
 
-class MessagesBody(BaseModel):
+class MessagesBody(Shape):
     model_config = ConfigDict(extra="allow")  # The chat request accepts or refuses the rest, by name.
 
     messages: list[_Message] = Field(min_length=1)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
+from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat import Chat
 from treadle.chat.grammars import call_grammar, json_grammar
 from treadle.chat.images import images_in
@@ -18,11 +19,11 @@ from treadle.types.settings import Settings
 DEFAULT_CHAT_TOKENS = 4096
 
 
-class StreamOptions(Settings):
+class StreamOptions(StrictShape):
     include_usage: bool = False
 
 
-class Body(Settings):
+class Body(StrictShape):
     """What both kinds of request have."""
 
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
@@ -88,11 +89,11 @@ class Body(Settings):
         )
 
 
-class _Schema(BaseModel):
+class _Schema(Shape):
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
 
 
-class _ReplyFormat(Settings):
+class _ReplyFormat(StrictShape):
     type: Literal["json_object", "json_schema"]
     json_schema: _Schema | None = None
 
@@ -103,11 +104,11 @@ class _ReplyFormat(Settings):
         return self
 
 
-class _Name(BaseModel):
+class _Name(Shape):
     name: str
 
 
-class _NamedTool(Settings):
+class _NamedTool(StrictShape):
     type: Literal["function"]
     function: _Name
 

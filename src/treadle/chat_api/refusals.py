@@ -34,3 +34,16 @@ class Disconnected(Refusal):
 
 class TooLarge(Refusal):
     status = 413
+
+
+class Busy(Refusal):
+    """Nothing was done, and the same request may be sent again."""
+
+    status = 429
+    code = "rate_limit_exceeded"
+
+
+class Unavailable(Refusal):
+    """Until the server's operator acts."""
+
+    status = 503

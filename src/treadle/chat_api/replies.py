@@ -10,9 +10,12 @@ from fastapi.responses import JSONResponse
 from pydantic_core import to_json
 from starlette.types import Receive
 
-from treadle.chat_api.refusals import Disconnected
+from treadle.chat_api.refusals import Busy, Disconnected
+from treadle.runtime.blame import shortened
 
 T = TypeVar("T")
+
+RETRY_SECONDS = 1
 
 
 def json_reply(content: object) -> Response:
@@ -35,10 +38,11 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
 
 def error_response(status: int, message: str, code: str | None = None) -> JSONResponse:
     """In a shape that the Tinker, OpenAI and Anthropic clients all show to their users."""
-    message = message.encode(errors="backslashreplace").decode()
+    message = shortened(message)
     kind = "server_error" if status >= 500 else "not_found_error" if status == 404 else "invalid_request_error"
     body = {"type": "error", "detail": message, "error": {"message": message, "type": kind, "code": code}}
-    return JSONResponse(body, status, {"x-should-retry": "false"})
+    advice = {"retry-after": str(RETRY_SECONDS)} if status == Busy.status else {"x-should-retry": "false"}
+    return JSONResponse(body, status, advice)
 
 
 def shape_faults(faults: Iterable[Mapping[str, Any]], skip: int = 0) -> str:

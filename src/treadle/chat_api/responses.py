@@ -6,18 +6,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat_api.formats import Json
 from treadle.types import Message
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-class _Text(BaseModel):
+class _Text(Shape):
     type: Literal["input_text", "output_text", "text"]
     text: str
 
 
-class _Image(BaseModel):
+class _Image(Shape):
     type: Literal["input_image"]
     image_url: str
 
@@ -28,13 +29,13 @@ _Content = Annotated[
 ]
 
 
-class _Said(BaseModel):
+class _Said(Shape):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: _Content
 
 
-class _Call(BaseModel):
+class _Call(Shape):
     type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
@@ -48,13 +49,13 @@ class _Call(BaseModel):
         return {"id": self.call_id, "type": "function", "function": function}
 
 
-class _Result(BaseModel):
+class _Result(Shape):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: _Content
 
 
-class _Reasoning(BaseModel):
+class _Reasoning(Shape):
     type: Literal["reasoning"]
 
 
@@ -63,7 +64,7 @@ def _as_items(given: Any) -> Any:
     return [{"type": "message"} | i if isinstance(i, dict) else i for i in items] if isinstance(items, list) else items
 
 
-class _Tool(BaseModel):
+class _Tool(Shape):
     type: str
     name: str = ""
     description: str | None = None
@@ -71,7 +72,7 @@ class _Tool(BaseModel):
     tools: list["_Tool"] = []
 
 
-class _MoreTools(BaseModel):
+class _MoreTools(Shape):
     type: Literal["additional_tools"]
     tools: list[_Tool]
 
@@ -79,12 +80,12 @@ class _MoreTools(BaseModel):
 _Item = Annotated[_Said | _Call | _Result | _Reasoning | _MoreTools, Field(discriminator="type")]
 
 
-class _Style(BaseModel):
+class _Style(Shape):
     format: dict[str, Any] | None = None
     verbosity: str | None = None
 
 
-class ResponsesBody(BaseModel):
+class ResponsesBody(Shape):
     model_config = ConfigDict(extra="allow")  # The chat request accepts or refuses the rest, by name.
 
     input: Annotated[list[_Item], BeforeValidator(_as_items)]

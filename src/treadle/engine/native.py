@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from treadle.engine.base import BaseEngine
@@ -50,7 +51,9 @@ class NativeSampler:
     async def sample(
         self, prompt: Sequence[int], params: SamplingParams, *, on_token: OnToken | None = None, scope: str = ""
     ) -> list[Sample]:
-        return await asyncio.wrap_future(self.submit(prompt, params, on_token, scope))
+        make = partial(Request, [int(token) for token in prompt], params, self.chat, on_token, scope)
+        request = await asyncio.to_thread(make) if params.grammar else make()  # A grammar can take a second to build.
+        return await asyncio.wrap_future(self._enqueue(request))
 
     def submit(
         self, prompt: Sequence[int], params: SamplingParams, on_token: OnToken | None = None, scope: str = ""
@@ -59,7 +62,9 @@ class NativeSampler:
 
         Cached prefixes are shared only within a `scope`, since a cache hit tells what somebody else has sent.
         """
-        request = Request([int(token) for token in prompt], params, self.chat, on_token, scope)
+        return self._enqueue(Request([int(token) for token in prompt], params, self.chat, on_token, scope))
+
+    def _enqueue(self, request: Request) -> Future[list[Sample]]:
         self._engine.check(request)
         with self._lock:
             if self._closed:

@@ -15,6 +15,7 @@ from treadle.learner.stems import Stem, Work
 from treadle.model.layers.routes import RouteCounts, routing_metrics
 from treadle.model.protocol import Computed, LanguageModel
 from treadle.runtime.device import make_current, on_device_thread, repeatable_sums
+from treadle.runtime.stalls import advanced
 from treadle.types import Loss, PassResult, Row
 
 Held = tuple[Computed, ...]
@@ -51,6 +52,7 @@ class Passes:
         outputs = [each for each in (scores.logprobs, scores.entropy, scores.values) if each is not None]
         self._scores.append((pack, torch.stack([each.detach() for each in outputs])))
         self._counts += filter(None, [counts])
+        advanced()
 
     @contextmanager
     def holding(self, stem: Stem, held: Held) -> Iterator[Held]:

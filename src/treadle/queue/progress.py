@@ -1,4 +1,4 @@
-"""How far a run has come through its prompts. Each checkpoint keeps it, to check the queue by and to start a new one."""
+"""How far a run has come through its prompts. Each checkpoint keeps it, to check the queue or start a new one."""
 
 from contextlib import closing
 from pathlib import Path

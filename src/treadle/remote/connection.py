@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import os
+import random
+import time
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx
@@ -15,6 +18,7 @@ T = TypeVar("T")
 
 KEY_VARIABLE = "TREADLE_API_KEY"
 CONNECTIONS = 256
+BUSY = 429
 SHORT_SECONDS, LONG_SECONDS = 10, 3600
 _ERRORS = {kind.__name__: kind for kind in (Diverged, GradientNotFinite)}
 
@@ -74,7 +78,10 @@ class Connection:
     async def _post(self, route: str, message: object, reply: Any, seconds: float) -> Any:
         try:
             timeout = httpx.Timeout(seconds, connect=SHORT_SECONDS)
-            response = await self._client.post(self.url + PREFIX + route, content=encode(message), timeout=timeout)
+            post = partial(self._client.post, self.url + PREFIX + route, content=encode(message), timeout=timeout)
+            deadline = time.monotonic() + seconds
+            while (response := await post()).status_code == BUSY and time.monotonic() < deadline:
+                await asyncio.sleep(random.SystemRandom().uniform(0.5, 1.5))
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise Unreachable(f"The server at {self.url} did not answer: {error or type(error).__name__}") from error
         if response.is_success:

@@ -1,6 +1,5 @@
 """A checkpoint's `seal.json`: the checksums of its files, and which prompts its weights have been trained on."""
 
-import hashlib
 from pathlib import Path
 
 import msgspec
@@ -8,6 +7,7 @@ import msgspec
 from treadle.errors import check_format
 from treadle.model.policy_files import MANIFEST, OPTIMIZER, WEIGHTS, file_fault
 from treadle.queue.progress import Progress
+from treadle.runtime.files import checksum
 
 FORMAT = 1
 SEAL = "seal.json"
@@ -24,7 +24,7 @@ class _Versioned(msgspec.Struct):
 
 
 def write_seal(checkpoint: Path, progress: Progress) -> None:
-    sums = {path.name: _checksum(path) for path in sorted(checkpoint.iterdir())}
+    sums = {path.name: checksum(path) for path in sorted(checkpoint.iterdir())}
     (checkpoint / SEAL).write_bytes(msgspec.json.encode(Seal(FORMAT, sums, progress)))
 
 
@@ -44,11 +44,6 @@ def checkpoint_fault(checkpoint: Path, step: int, *, optimizer: bool) -> str | N
     for name in (MANIFEST, WEIGHTS, *[OPTIMIZER] * optimizer):
         if fault := file_fault(path := checkpoint / name):
             return f"{path} {fault}"
-        if seal and seal.sha256.get(name) != _checksum(path):
+        if seal and seal.sha256.get(name) != checksum(path):
             return f"{path} is not the file that was saved"
     return None
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import shlex
 import socket
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,22 +12,25 @@ from pathlib import Path
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from filelock import FileLock, Timeout
 
 from treadle.chat_api.replies import error_response, shape_faults
 from treadle.errors import TreadleError
 from treadle.remote.wire import ERROR_HEADER
+from treadle.runtime.claims import claim
 from treadle.server import monitoring, openai_api, remote_api, sampler_api, tinker_api
 from treadle.server.config import ServerConfig
+from treadle.server.connections import FairShare, PatientServer, most_connections
 from treadle.server.keys import Keys
 from treadle.server.pacing import Turnstile, tune_interpreter
-from treadle.server.requests import BoundedBody
+from treadle.server.bounded_body import BoundedBody
 from treadle.server.service import Service
 
 log = logging.getLogger(__name__)
 
 SHUTDOWN_SECONDS = 10
 THREADS = 64
+BACKLOG = 16384
+"""The kernel may allow fewer: on Linux, net.core.somaxconn."""
 ROUTERS = [
     monitoring.router,
     sampler_api.router,
@@ -51,8 +55,9 @@ def create_app(service: Service) -> FastAPI:
 
     app = FastAPI(title="Treadle", lifespan=lifespan, openapi_url=None)
     app.state.service, app.state.keys = service, Keys(Path(service.config.state).expanduser())
-    app.add_middleware(BoundedBody, limit=int(service.limits.body_mb * 2**20))
+    app.add_middleware(BoundedBody, limits=service.limits)
     app.add_middleware(Turnstile, exempt=monitoring.HEALTH_PATHS)
+    app.add_middleware(FairShare, places=most_connections())
     for router in ROUTERS:
         app.include_router(router)
 
@@ -72,29 +77,29 @@ def create_app(service: Service) -> FastAPI:
 def serve(config: ServerConfig) -> None:
     """Runs until Ctrl-C or SIGTERM, then lets the requests under way finish."""
     state = Path(config.state).expanduser()
-    if config.needs_issued_keys and not Keys(state).names():
+    names = set(Keys(state).names().values())
+    if config.needs_issued_keys and not names:
         raise TreadleError(f"Serving on {config.host} needs issued keys. Run: treadle issue-key NAME --state {state}")
-    state.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(state / "lock", blocking=False))
-        except Timeout:
-            raise TreadleError(f"Another server is using {state}. Stop it, or choose another --state.") from None
+        stack.enter_context(claim(state, f"Another server is using {state}. Stop it, or choose another --state."))
         listener = stack.enter_context(_listen(config))
         service = stack.enter_context(contextlib.closing(Service(config)))
+        for name in sorted(service.checkpoints.named_owners() - names):
+            command = shlex.join(["treadle", "issue-key", name, "--state", str(state)])
+            log.warning("%s has checkpoints but no key. If it was not revoked, run: %s", name, command)
         settings = uvicorn.Config(
             create_app(service), log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS, timeout_keep_alive=120
         )
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("Serving %s at http://%s:%d", config.model, host, listener.getsockname()[1])
         tune_interpreter()
-        uvicorn.Server(settings).run([listener])
+        PatientServer(settings, listener, most_connections()).run()
 
 
 def _listen(config: ServerConfig) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        listener = socket.create_server((config.host, config.port), family=family, backlog=4096)
+        listener = socket.create_server((config.host, config.port), family=family, backlog=BACKLOG)
     except OSError as error:
         raise TreadleError(f"Cannot listen on {config.host}:{config.port}: {error}. Choose another --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Inherited by connections. Without it replies lag.

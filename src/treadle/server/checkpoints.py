@@ -1,7 +1,9 @@
 """Saved checkpoints. Each is a folder with a random name, so no name that a client chose ever reaches a path."""
 
 import json
+import logging
 import re
+import shlex
 import shutil
 import time
 import uuid
@@ -10,10 +12,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import msgspec
+
 from treadle.chat_api.refusals import NotFound, Refusal
-from treadle.errors import check_format
-from treadle.runtime.files import UNFINISHED, new_folder, remove_folder, write_atomically
+from treadle.errors import TreadleError, check_format
+from treadle.runtime.files import UNFINISHED, checksum, new_folder, remove_folder, write_atomically
 from treadle.runtime.hub import read_json
+from treadle.server.keys import NAMED
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -38,6 +45,8 @@ class Checkpoint:
     created: float = field(default_factory=time.time)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     size: int = 0
+    sha256: dict[str, str] = field(default_factory=dict)
+    """By file. The first release kept none."""
 
     @property
     def uri(self) -> str:
@@ -57,12 +66,25 @@ class CheckpointStore:
         self._known: dict[tuple[str, str], Checkpoint] = {}
         for draft in root.glob(f"*{UNFINISHED}"):
             shutil.rmtree(draft)
-        for checkpoint in sorted(map(_read, root.glob(f"*/{MANIFEST}")), key=lambda each: each.created):
+        for checkpoint in sorted(filter(None, map(_read, root.glob("*/"))), key=lambda each: each.created):
             if replaced := self.add(checkpoint):  # The server died between writing one and erasing the other.
                 self.erase(replaced)
 
     def folder(self, checkpoint: Checkpoint) -> Path:
         return self._root / checkpoint.id
+
+    def whole_folder(self, checkpoint: Checkpoint) -> Path:
+        """It reads every file, so it suits a thread."""
+        folder = self.folder(checkpoint)
+        files = [file for file in folder.glob("*") if file.name != MANIFEST and file.suffix != UNFINISHED]
+        sums = {file.name: checksum(file) for file in files if file.name in checkpoint.sha256}
+        if sums != checkpoint.sha256 or sum(file.stat().st_size for file in files) < checkpoint.size:
+            log.warning("The files in %s are not the ones that were saved.", folder)
+            raise Refusal(f"{checkpoint.uri} is damaged on the server's disk. Use another, and delete this one.")
+        return folder
+
+    def named_owners(self) -> set[str]:
+        return {tenant.removeprefix(NAMED) for tenant, _ in self._known if tenant.startswith(NAMED)}
 
     def of(self, tenant: str) -> list[Checkpoint]:
         return [checkpoint for checkpoint in self._known.values() if checkpoint.tenant == tenant]
@@ -104,6 +126,7 @@ class CheckpointStore:
         with new_folder(self.folder(checkpoint)) as draft:
             fill(draft)
             checkpoint.size = sum(file.stat().st_size for file in draft.iterdir())
+            checkpoint.sha256 = {file.name: checksum(file) for file in draft.iterdir()}
             (draft / MANIFEST).write_text(_manifest(checkpoint))
 
     def erase(self, checkpoint: Checkpoint) -> None:
@@ -114,7 +137,17 @@ def _manifest(checkpoint: Checkpoint) -> str:
     return json.dumps({"format": FORMAT, **asdict(checkpoint)}, indent=2)
 
 
-def _read(path: Path) -> Checkpoint:
-    fields = read_json(path)
-    check_format(path, fields.pop("format", None), FORMAT)
-    return Checkpoint(**fields)
+def _read(folder: Path) -> Checkpoint | None:
+    path = folder / MANIFEST
+    try:
+        fields = read_json(path)
+        checkpoint = msgspec.convert(fields, Checkpoint) if fields.get("format") == FORMAT else None
+    except (TreadleError, msgspec.ValidationError):
+        fields, checkpoint = {}, None
+    if isinstance(fields.get("format"), int):
+        check_format(path, fields["format"], FORMAT)
+    if checkpoint and checkpoint.id == folder.name:
+        return checkpoint
+    remedy = f"Restore it, or to drop the checkpoint run: {shlex.join(['rm', '-r', str(folder)])}"
+    log.warning("%s is missing or damaged, so its checkpoint is not served. %s", path, remedy)
+    return None

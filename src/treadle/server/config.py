@@ -28,7 +28,9 @@ class Limits(Settings):
     queue: int = Field(4096, ge=1)
     """Requests that a key may have unfinished."""
     queue_mb: float = Field(1024, gt=0)
-    """MiB of training batches that a key may have waiting."""
+    """MiB of training batches that a key may have waiting, and of bodies in its open requests."""
+    results_mb: float = Field(1024, gt=0)
+    """MiB of a key's results that are kept for the Tinker SDK to collect. Past it, the oldest are forgotten."""
     rows: int = Field(8192, ge=1)
     """Rows in one training request."""
     reply_logprobs: int = Field(2_000_000, ge=1)

@@ -2,31 +2,44 @@
 
 import hashlib
 import json
+import logging
 import secrets
+import shlex
 from pathlib import Path
 
 from filelock import FileLock
 
-from treadle.chat_api.refusals import Unauthorized
+from treadle.chat_api.refusals import Unauthorized, Unavailable
 from treadle.errors import TreadleError, check_format
 from treadle.runtime.files import write_atomically
 from treadle.runtime.hub import read_json
 
+log = logging.getLogger(__name__)
+
 FORMAT = 1
+NAMED = "name:"
 PREFIX = "tml-"  # The Tinker SDK sends no other keys.
 
 
 class Keys:
     def __init__(self, state: Path) -> None:
         self._path = state / "keys.json"
-        self._stamp: tuple[int, int] | None = None
+        self._stamp: tuple[int, int, int] | None = None
+        self._reported = ""
         self._names: dict[str, str] = {}
 
     def tenant(self, key: str | None, *, issued_only: bool) -> str:
         if not key:
             raise Unauthorized("Send a key, as `X-API-Key` or `Authorization: Bearer`.")
-        if name := self.names().get(_digest(key)):
-            return f"name:{name}"
+        try:
+            name = self.names().get(_digest(key))
+        except TreadleError as error:
+            if self._reported != (complaint := str(error)):
+                self._reported = complaint
+                log.error("%s", complaint)
+            raise Unavailable("The server cannot read its keys. Its log says how to mend that.") from error
+        if name:
+            return NAMED + name
         if issued_only:
             raise Unauthorized("This key was not issued by the server. Its operator can run `treadle issue-key`.")
         return f"key:{_digest(key)}"
@@ -36,10 +49,8 @@ class Keys:
         if not self._path.exists():
             return {}
         status = self._path.stat()
-        if (stamp := (status.st_ino, status.st_mtime_ns)) != self._stamp:
-            stored = read_json(self._path)
-            check_format(self._path, stored.get("format"), FORMAT)
-            self._names, self._stamp = stored["keys"], stamp
+        if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
+            self._names, self._stamp = self._read(), stamp
         return self._names
 
     def issue(self, name: str) -> str:
@@ -56,6 +67,20 @@ class Keys:
             if name not in self.names().values():
                 raise TreadleError(f"{self._path} has no key called {name!r}.")
             self._write({digest: owner for digest, owner in self.names().items() if owner != name})
+
+    def _read(self) -> dict[str, str]:
+        try:
+            stored = read_json(self._path)
+        except TreadleError:
+            stored = {}
+        if "format" in stored:
+            check_format(self._path, stored["format"], FORMAT)
+            if isinstance(stored.get("keys"), dict):
+                return stored["keys"]
+        raise TreadleError(
+            f"{self._path} is damaged. Keys that are issued again under the same names get their checkpoints back. "
+            f"Restore it, or first run: {shlex.join(['mv', str(self._path), f'{self._path}.damaged'])}"
+        )
 
     def _editing(self) -> FileLock:
         self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import math
 import shutil
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from treadle.chat_api.refusals import NotFound, Refusal
+from pydantic_core import to_json
+
+from treadle.chat_api.refusals import Busy, NotFound, Refusal
 from treadle.model.config import LoraConfig
 from treadle.runtime.device import on_device_thread
 from treadle.server.config import Limits
@@ -19,6 +22,7 @@ from treadle.server.sessions import Session, checked_metadata
 from treadle.types import AdamStep, Loss, PassResult, Row, Weights
 from treadle.types.protocols import SharedLearner
 
+LORA_BYTES = 4096
 CONCURRENT_PASSES = 3  # They take turns on the device.
 
 
@@ -35,6 +39,29 @@ class HostedPolicy:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     resident: bool = False
     has_gradient: bool = False
+    failed_passes: set[float] = field(default_factory=set)
+    """The place in its order of each backward pass that failed since the last update. It is 0 where none is given."""
+    settled: float = 0
+    """The place of the last update that was called off."""
+
+    def note_failure(self, place: float = 0) -> None:
+        if not 0 < place < self.settled:
+            self.failed_passes.add(place)
+
+    @contextlib.contextmanager
+    def adding_gradient(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Busy):  # Its client sends it again.
+                self.note_failure()
+            raise
+
+
+def checked_lora(fields: Any) -> Any:
+    if len(to_json(fields, fallback=str)) > LORA_BYTES:
+        raise Refusal(f"An adapter's settings can be at most {LORA_BYTES} bytes of JSON.")
+    return fields
 
 
 class Policies:
@@ -101,10 +128,20 @@ class Policies:
             policy.has_gradient = True
             return await asyncio.to_thread(self._learner.forward_backward, rows, loss, adapter=policy.name)
 
-    async def optim_step(self, policy: HostedPolicy, step: AdamStep) -> float:
+    async def optim_step(self, policy: HostedPolicy, step: AdamStep, place: float = math.inf) -> float:
         async with self._using(policy):
+            if any(failed < place for failed in policy.failed_passes):
+                await self._drop_gradient(policy, place)
+                raise Refusal(
+                    "No update was made, because a forward_backward before it failed. The gradient so far has been "
+                    "dropped, so send the whole batch again."
+                )
             policy.has_gradient = False
             return await asyncio.to_thread(self._learner.optim_step, step, adapter=policy.name)
+
+    async def call_off_update(self, policy: HostedPolicy, place: float) -> None:
+        async with self._using(policy):
+            await self._drop_gradient(policy, place)
 
     async def weights(self, policy: HostedPolicy, version: int | None = None) -> Weights:
         """A copy, which later updates leave alone."""
@@ -120,6 +157,7 @@ class Policies:
         async with self._using(policy):
             await asyncio.to_thread(self._learner.load, folder, adapter=policy.name, optimizer=optimizer)
             policy.has_gradient = False
+            policy.failed_passes.clear()
 
     async def remove(self, policy: HostedPolicy) -> None:
         if self.live.pop(policy.id, None) is policy:
@@ -134,9 +172,18 @@ class Policies:
             busy = policy.lock.locked() or policy.has_gradient or policy.id not in self.live
             if policy.resident and not busy and time.time() - policy.last_used > seconds:
                 async with policy.lock:
-                    await asyncio.to_thread(self._learner.save, self._spill / policy.name, adapter=policy.name)
-                    await asyncio.to_thread(self._learner.remove_adapter, policy.name)
-                    policy.resident = False
+                    await self._evict(policy)
+
+    async def _drop_gradient(self, policy: HostedPolicy, place: float) -> None:
+        if policy.has_gradient:
+            await self._evict(policy)
+        policy.has_gradient, policy.settled = False, max(policy.settled, place if place < math.inf else 0)
+        policy.failed_passes = {failed for failed in policy.failed_passes if failed > place}
+
+    async def _evict(self, policy: HostedPolicy) -> None:
+        await asyncio.to_thread(self._learner.save, self._spill / policy.name, adapter=policy.name)
+        await asyncio.to_thread(self._learner.remove_adapter, policy.name)
+        policy.resident = False
 
     @contextlib.asynccontextmanager
     async def _using(self, policy: HostedPolicy) -> AsyncIterator[None]:

@@ -1,6 +1,7 @@
 """The routes behind Treadle's own remote Sampler and Learner."""
 
 import asyncio
+import contextlib
 import tempfile
 import uuid
 from dataclasses import replace
@@ -19,6 +20,7 @@ from treadle.chat_api.replies import while_connected
 from treadle.model.config import LoraConfig
 from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
 from treadle.remote.wire import PREFIX, Create, Draw, Publish, Saved, Score, Update, Welcome, decode, encode
+from treadle.server.policies import checked_lora
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sessions import Session
 from treadle.types import Scores, Weights
@@ -93,7 +95,7 @@ async def publish(service: TheService, session: Own, body: Body) -> Response:
 async def create(service: TheService, session: Own, body: Body) -> Response:
     message = decode(body, Create)
     try:
-        lora = LoraConfig.model_validate(message.lora)
+        lora = LoraConfig.model_validate(checked_lora(message.lora))
     except ValidationError as error:
         raise Refusal(f"lora.{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from error
     id = f"{session.id}-{uuid.uuid4().hex}"
@@ -106,14 +108,14 @@ async def create(service: TheService, session: Own, body: Body) -> Response:
 async def score(service: TheService, session: Own, body: Body) -> Response:
     message = await asyncio.to_thread(decode, body, Score)
     policy = service.policies.get(session.tenant, message.policy) if message.policy else None
-    service.check_length(max((row.tokens.size for row in message.rows), default=0))
-    scores = {"logprobs", "entropy", *["values"] * bool(policy and policy.value_head)}
-    if message.backward and not (policy and all(row.inputs and row.inputs.keys() <= scores for row in message.rows)):
-        raise Refusal(f"A backward pass needs a policy, and rows with gradients for some of {sorted(scores)}.")
-    with service.queued(session.tenant):
-        result = await service.policies.run(
-            policy, message.rows, _linear_loss if message.backward else None, tenant=session.tenant
-        )
+    with policy.adding_gradient() if policy and message.backward else contextlib.nullcontext():
+        service.check_length(max((row.tokens.size for row in message.rows), default=0))
+        scores = {"logprobs", "entropy", *["values"] * bool(policy and policy.value_head)}
+        if message.backward and not (policy and all(row.inputs and row.inputs.keys() <= scores for row in message.rows)):
+            raise Refusal(f"A backward pass needs a policy, and rows with gradients for some of {sorted(scores)}.")
+        with service.queued(session.tenant):
+            loss = _linear_loss if message.backward else None
+            result = await service.policies.run(policy, message.rows, loss, tenant=session.tenant)
     return _reply(None if message.backward else result)
 
 

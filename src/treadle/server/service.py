@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from treadle.chat_api.refusals import Refusal, TooLong
+from treadle.chat_api.refusals import Busy, Refusal, TooLong
 from treadle.learner.policy import read_weights
 from treadle.model.config import LoraConfig
 from treadle.model.lora import peft_rank
@@ -85,9 +85,9 @@ class Service:
     def queued(self, tenant: str, size: int = 0) -> Iterator[None]:
         """Counts a request against the tenant's queue for as long as the block lasts. `sample` does so itself."""
         if self.unfinished[tenant] >= self.limits.queue:
-            raise Refusal(f"This key has {self.limits.queue} unfinished requests, which is limits.queue.")
+            raise Busy(f"This key has {self.limits.queue} unfinished requests, which is limits.queue.")
         if self._waiting_bytes[tenant] + size > self.limits.queue_mb * 2**20:
-            raise Refusal(f"This key's waiting batches are over {self.limits.queue_mb:g} MiB (limits.queue_mb).")
+            raise Busy(f"This key's waiting batches are over {self.limits.queue_mb:g} MiB (limits.queue_mb).")
         self.unfinished[tenant] += 1
         self._waiting_bytes[tenant] += size
         try:
@@ -116,10 +116,12 @@ class Service:
         prompt: Sequence[int],
         params: SamplingParams,
         on_token: OnToken | None = None,
+        *,
+        queued: bool = False,
     ) -> list[Sample]:
         """With no snapshot, the base model samples. Cancelling the call ends the work."""
         self.check_sampling(prompt, params)
-        with self.queued(tenant):
+        with contextlib.nullcontext() if queued else self.queued(tenant):
             async with self.gate.admitted(tenant, params.n), contextlib.AsyncExitStack() as stack:
                 name = await stack.enter_async_context(self.snapshots.loaded(snapshot)) if snapshot else None
                 params = replace(params, adapter=name)
@@ -129,9 +131,8 @@ class Service:
 
     def snapshot_of(self, tenant: str, uri: str) -> Snapshot:
         checkpoint = self._usable(tenant, uri)
-        folder = self.checkpoints.folder(checkpoint)
-        read = partial(read_weights if checkpoint.kind == "weights" else read_peft, folder, 0)
-        return self.snapshots.backed_by(tenant, checkpoint.id, read)
+        read = read_weights if checkpoint.kind == "weights" else read_peft
+        return self.snapshots.backed_by(tenant, checkpoint.id, lambda: read(self.checkpoints.whole_folder(checkpoint), 0))
 
     async def save(
         self,
@@ -176,7 +177,8 @@ class Service:
     ) -> HostedPolicy:
         """A new policy from a checkpoint."""
         checkpoint = self._usable(session.tenant, uri)
-        lora, folder = LoraConfig.model_validate(checkpoint.lora), self.checkpoints.folder(checkpoint)
+        lora = LoraConfig.model_validate(checkpoint.lora)
+        folder = await asyncio.to_thread(self.checkpoints.whole_folder, checkpoint)
         create = partial(self.policies.create, session, id, lora, metadata=metadata or checkpoint.run_metadata)
         if checkpoint.kind != "weights":
             if optimizer:

@@ -13,7 +13,7 @@ from dataclasses import asdict
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.runtime.blame import describe
+from treadle.runtime.blame import describe, note_place, raised_at, task_at
 from treadle.runtime.threads import in_thread
 from treadle.types import Task
 
@@ -40,7 +40,7 @@ class AgentFunction:
         self._function, self._options = function, dict(options)
 
     async def run(self, url: str, task: Task) -> object:
-        running: list[asyncio.Future[object]] = []
+        running: list[asyncio.Task[object]] = []
 
         async def finish(pending: Awaitable[object]) -> object:
             running.append(asyncio.ensure_future(pending))
@@ -56,6 +56,10 @@ class AgentFunction:
 
         try:
             return await in_thread(call)
+        except asyncio.CancelledError as cancelled:
+            if running and not raised_at(cancelled):
+                note_place(cancelled, task_at(running[0]))
+            raise
         finally:
             for work in running:
                 with contextlib.suppress(RuntimeError):  # Its loop has ended already.

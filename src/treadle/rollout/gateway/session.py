@@ -79,9 +79,9 @@ class AgentSession:
                 now = self._loop.time()
                 patience = (now if self._sampling else self._quiet_since) + player.timeout
                 if now >= deadline:
-                    raise AgentFailure(f"The episode took over {player.episode_timeout:g} s.", "timeout")
+                    raise AgentFailure(f"The episode took over {player.episode_timeout:g} s{await _stopped(running)}.", "timeout")
                 if now >= patience:
-                    raise AgentFailure(f"The agent neither sampled nor ended for {player.timeout:g} s.", "timeout")
+                    raise AgentFailure(f"The agent neither sampled nor ended for {player.timeout:g} s{await _stopped(running)}.", "timeout")
                 either: list[asyncio.Future[Any]] = [running, self._over]
                 await asyncio.wait(either, timeout=min(deadline, patience) - now, return_when=asyncio.FIRST_COMPLETED)
             if self._over.done() and (error := self._over.result()):
@@ -220,3 +220,14 @@ class AgentSession:
             )
             for part, row in enumerate(rows)
         ]
+
+
+async def _stopped(agent: "asyncio.Task[object]") -> str:
+    """Cancels it, and says where it was."""
+    agent.cancel()
+    await asyncio.wait([agent])
+    try:
+        agent.result()
+    except (Exception, asyncio.CancelledError) as error:
+        return raised_at(error)
+    return ""

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.chat_api.replies import json_reply, while_connected
 from treadle.rewards import Grader
@@ -23,19 +24,19 @@ MAX_BATCH = 1024
 router = APIRouter()
 
 
-class BatchRequest(Settings):
+class BatchRequest(StrictShape):
     step: int = Field(ge=0)
     size: int = Field(ge=1, le=MAX_BATCH)
     seed: int | None = None
 
 
-class SubmittedAnswer(Settings):
+class SubmittedAnswer(StrictShape):
     index: int = Field(ge=0)
     text: GradedText
     stop_reason: Literal["stop", "length"] = "stop"
 
 
-class Answers(Settings):
+class Answers(StrictShape):
     samples: list[SubmittedAnswer] = Field(max_length=MAX_BATCH)
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat_api.prompts import Messages
 from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.data import load_tasks
@@ -24,19 +25,19 @@ MAX_ROWS = 100_000
 GradedText = Annotated[str, Field(max_length=2**18)]
 
 
-class UploadedRow(Settings):
+class UploadedRow(StrictShape):
     prompt: Annotated[str, Field(min_length=1)] | Messages
     answer: GradedText = ""
 
 
-class RewardOptions(Settings):
+class RewardOptions(StrictShape):
     """Listed one by one, since a run's own table of options can also name code, or lift the time limit."""
 
     pattern: str | None = Field(None, max_length=4096)
     strict: bool | None = None
 
 
-class NewDataset(Settings):
+class NewDataset(StrictShape):
     name: str | None = None
     """One that the server's config offers."""
     rows: list[UploadedRow] | None = None

@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat.images import image_bytes
 from treadle.chat_api.prompts import TokenIds
 from treadle.chat_api.refusals import Refusal
@@ -12,7 +13,7 @@ from treadle.types import Row, Sample
 from treadle.types.settings import Settings
 
 
-class SampledRow(Settings):
+class SampledRow(StrictShape):
     tokens: TokenIds
     """The prompt, then the answer."""
     logprobs: list[float] = Field(min_length=1)

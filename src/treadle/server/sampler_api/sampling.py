@@ -6,6 +6,7 @@ from typing import Any, Self
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
+from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat import Chat
 from treadle.chat.images import data_url, images_in
 from treadle.chat_api.prompts import MessagesWithImages, StopStrings, TokenIds, chat_tokens
@@ -22,7 +23,7 @@ INLINE_TOKENS = 8192
 router = APIRouter()
 
 
-class SampleRequest(Settings):
+class SampleRequest(StrictShape):
     messages: MessagesWithImages | None = None
     prompt: str | None = None
     """A user's message; or plain text, if the model is used without a chat template."""

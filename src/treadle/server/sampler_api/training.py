@@ -2,14 +2,17 @@
 
 import asyncio
 import uuid
+from collections.abc import AsyncIterator
 from typing import Annotated, Self
 
-from fastapi import APIRouter
-from pydantic import Field, model_validator
+from fastapi import APIRouter, Depends
+from pydantic import BeforeValidator, Field, model_validator
 
+from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.algorithms.algorithm import Algorithm
 from treadle.algorithms.config import AlgorithmConfig
 from treadle.model.config import LoraConfig
+from treadle.server.policies import HostedPolicy, checked_lora
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import SNAPSHOT
 from treadle.server.sampler_api.rows import SampledRow
@@ -21,8 +24,8 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 router = APIRouter()
 
 
-class NewAdapter(Settings):
-    lora: LoraConfig = LoraConfig()
+class NewAdapter(StrictShape):
+    lora: Annotated[LoraConfig, BeforeValidator(checked_lora)] = LoraConfig()
     seed: int = Field(0, ge=0, lt=2**63)
     resume_uri: str | None = None
     """A checkpoint that was saved with its optimizer."""
@@ -34,7 +37,7 @@ class NewAdapter(Settings):
         return self
 
 
-class TrainRequest(Settings):
+class TrainRequest(StrictShape):
     rows: list[SampledRow] = Field(min_length=1)
     advantages: list[float]
     clip_low: float = Field(0.2, ge=0)
@@ -47,7 +50,7 @@ class TrainRequest(Settings):
         return self
 
 
-class UpdateRequest(Settings):
+class UpdateRequest(StrictShape):
     lr: float = Field(ge=0)
     betas: tuple[Beta, Beta] = AdamStep.betas
     eps: float = Field(AdamStep.eps, gt=0)
@@ -55,7 +58,7 @@ class UpdateRequest(Settings):
     clip: float = Field(AdamStep.clip, ge=0)
 
 
-class SaveRequest(Settings):
+class SaveRequest(StrictShape):
     name: str
     optimizer: bool = False
     overwrite: bool = False
@@ -87,9 +90,16 @@ async def create_adapter(id: str, body: NewAdapter, tenant: Tenant, service: The
     return {"id": adapter}
 
 
+async def _learning(id: str, tenant: Tenant, service: TheService) -> AsyncIterator[HostedPolicy]:
+    """As a dependency, it also sees a body that is refused for its shape."""
+    with (policy := service.policies.get(tenant, id)).adding_gradient():
+        yield policy
+
+
 @router.post("/adapters/{id}/forward_backward")
-async def forward_backward(id: str, body: TrainRequest, tenant: Tenant, service: TheService) -> dict[str, float]:
-    policy = service.policies.get(tenant, id)
+async def forward_backward(
+    policy: Annotated[HostedPolicy, Depends(_learning)], body: TrainRequest, tenant: Tenant, service: TheService
+) -> dict[str, float]:
     service.check_length(max(len(row.tokens) for row in body.rows))
     tokens = sum(len(row.logprobs) for row in body.rows)
     # The rows may be from any earlier publish, so the ratio is to the sampler's log-probs.

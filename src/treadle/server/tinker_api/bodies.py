@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 
+from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat_api.refusals import Refusal
 
 
-class TinkerBody(BaseModel):
+class TinkerBody(Shape):
     model_config = ConfigDict(extra="allow", protected_namespaces=())
 
     type: str | None = None

@@ -1,6 +1,7 @@
 """What the server keeps for one `ServiceClient`. Every id that it hands out starts with the session's."""
 
 from collections import OrderedDict, defaultdict
+from functools import partial
 from typing import NamedTuple
 
 from treadle.chat_api.refusals import NotFound
@@ -20,10 +21,10 @@ class SamplingSession(NamedTuple):
 
 
 class TinkerClient:
-    def __init__(self, session: Session, most_unfinished: int) -> None:
+    def __init__(self, session: Session, futures: Futures) -> None:
         self.session = session
         self.display_name: str | None = None
-        self.futures = Futures(most_unfinished)
+        self.futures = futures
         self.orders: defaultdict[str, RequestOrder] = defaultdict(RequestOrder)
         self.in_flight: dict[str, Snapshot] = {}
         self.samplers: OrderedDict[str, SamplingSession] = OrderedDict()
@@ -46,5 +47,11 @@ def client_of(service: Service, tenant: str, id: str) -> TinkerClient:
     """The tenant's client that the id of a session, model, sampler or future belongs to."""
     session = service.sessions.get(tenant, id.partition(":")[0])
     if TinkerClient not in session.held:
-        session.held[TinkerClient] = TinkerClient(session, service.limits.queue)
+        session.held[TinkerClient] = TinkerClient(session, Futures(service.limits.queue, partial(_make_room, service, tenant)))
     return session.held[TinkerClient]
+
+
+def _make_room(service: Service, tenant: str) -> None:
+    kept = [each.held[TinkerClient].futures for each in service.sessions.of(tenant) if TinkerClient in each.held]
+    while sum(futures.bytes for futures in kept) > service.limits.results_mb * 2**20:
+        max(kept, key=lambda futures: futures.bytes).forget_one()

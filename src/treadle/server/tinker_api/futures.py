@@ -5,12 +5,14 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from pydantic import ValidationError
 
 from treadle.chat_api.refusals import Refusal
 from treadle.errors import TreadleError
+from treadle.runtime.blame import shortened
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,9 @@ class Gone(Refusal):
 class Futures:
     """One session's. An id is made of its request's sequence numbers, so a repeated request finds the first one."""
 
-    def __init__(self, most_unfinished: int) -> None:
+    def __init__(self, most_unfinished: int, make_room: Callable[[], None] = lambda: None) -> None:
+        """`make_room` is called whenever a result is added."""
+        self.bytes, self._make_room = 0, make_room
         self._most_unread = most_unfinished + MOST_READ  # A whole queue may finish at once, with refusals besides.
         self._tasks: dict[str, asyncio.Task[Result]] = {}
         self._cancellable: set[str] = set()
@@ -45,9 +49,19 @@ class Futures:
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def start(self, id: str, work: Callable[[], Awaitable[Result]], *, cancellable: bool = False) -> dict[str, Any]:
+    def start(
+        self,
+        id: str,
+        work: Callable[[], Awaitable[Result]],
+        *,
+        cancellable: bool = False,
+        within: AbstractContextManager[None] | None = None,
+    ) -> dict[str, Any]:
+        """`within` is entered at once, and left when the work has ended."""
         if id not in self._tasks:
+            (stack := ExitStack()).enter_context(within or nullcontext())
             self._tasks[id] = asyncio.create_task(_outcome(work))
+            self._tasks[id].add_done_callback(lambda _: stack.close())
             self._tasks[id].add_done_callback(lambda _: self._finished(id))
             if cancellable:
                 self._cancellable.add(id)
@@ -56,7 +70,7 @@ class Futures:
     async def result(self, id: str) -> Result | None:
         """None if there is none yet."""
         if (task := self._tasks.get(id)) is None:
-            raise Gone(f"The result of {id} is no longer kept.")
+            raise Gone(f"The result of {id} is no longer kept. It may have waited too long, or past limits.results_mb.")
         done, _ = await asyncio.wait([task], timeout=POLL_SECONDS)  # Even if it is done, `_finished` must run first.
         if not done:
             return None
@@ -79,12 +93,24 @@ class Futures:
             (self._unread, self._most_unread, UNREAD_SECONDS),
         ):
             while since and (len(since) > most or time.monotonic() - next(iter(since.values())) > seconds):
-                del self._tasks[since.popitem(last=False)[0]]
+                self._forget_first(since)
+
+    def forget_one(self) -> None:
+        self._forget_first(self._read or self._unread)
+
+    def _forget_first(self, since: OrderedDict[str, float]) -> None:
+        self.bytes -= _size(self._tasks.pop(since.popitem(last=False)[0]))
 
     def _finished(self, id: str) -> None:
         self._cancellable.discard(id)
         self._unread[id] = time.monotonic()
+        self.bytes += _size(self._tasks[id])
         self.forget_old()
+        self._make_room()
+
+
+def _size(task: asyncio.Task[Result]) -> int:
+    return len(result) if not task.cancelled() and isinstance(result := task.result(), bytes) else 0
 
 
 async def _outcome(work: Callable[[], Awaitable[Result]]) -> Result:
@@ -101,4 +127,4 @@ async def _outcome(work: Callable[[], Awaitable[Result]]) -> Result:
 
 
 def _failure(message: str, category: str) -> Result:
-    return {"error": message.encode(errors="backslashreplace").decode(), "category": category}
+    return {"error": shortened(message), "category": category}

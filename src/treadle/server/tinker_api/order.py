@@ -8,6 +8,10 @@ from treadle.chat_api.refusals import Refusal
 CHUNK_GAP_SECONDS, GAP_SECONDS = 60.0, 2.0
 
 
+class Gap(Refusal):
+    """An earlier request never arrived."""
+
+
 class RequestOrder:
     def __init__(self) -> None:
         self._next = 1
@@ -52,7 +56,7 @@ class RequestOrder:
         )
         for turn in self._turns.values():
             if not turn.done():
-                turn.set_exception(Refusal(message))
+                turn.set_exception(Gap(message))
         self._next = max(*self._turns, *self._spent, 0) + 1
         self._turns.clear()
         self._spent.clear()

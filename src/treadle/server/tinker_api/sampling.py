@@ -57,11 +57,13 @@ async def asample(body: TinkerSampleRequest, service: TheService, tenant: Tenant
     service.check_sampling(prompt, params)
 
     async def run() -> bytes:
-        return await asyncio.to_thread(_response, body, await service.sample(tenant, snapshot, prompt, params))
+        samples = await service.sample(tenant, snapshot, prompt, params, queued=True)
+        return await asyncio.to_thread(_response, body, samples)
 
     id = f"{body.sampling_session_id}:{body.seq_id}"
     sequence_ids = [f"{id}:{index}" for index in range(params.n)]
-    return client.futures.start(id, run, cancellable=True) | {"sample_sequence_ids": sequence_ids}
+    # A full queue must be this request's answer: the SDK sends it again, but takes a future's failure as final.
+    return client.futures.start(id, run, cancellable=True, within=service.queued(tenant)) | {"sample_sequence_ids": sequence_ids}
 
 
 def _params(body: TinkerSampleRequest, ends: tuple[int, ...], room: int) -> SamplingParams:

@@ -18,6 +18,7 @@ from treadle.server.tinker_api import batches, bodies
 from treadle.server.tinker_api.clients import SamplingSession, client_of
 from treadle.server.tinker_api.connecting import BodyField
 from treadle.server.tinker_api.futures import Result
+from treadle.server.tinker_api.order import Gap
 from treadle.server.tinker_api.records import check_ttl
 from treadle.types import AdamStep
 
@@ -67,9 +68,8 @@ async def forward_backward(request: Request, service: TheService, tenant: Tenant
         result = await service.policies.run(policy, batch.rows, None if message.forward_only else batch.loss)
         return await asyncio.to_thread(batches.write_output, batch, result)
 
-    return _in_order(
-        service, tenant, bodies.Ordered(model_id=message.model_id, seq_id=message.seq_id), run, chunk_bytes=len(body)
-    )
+    place = bodies.Ordered(model_id=message.model_id, seq_id=message.seq_id)
+    return _in_order(service, tenant, place, run, chunk_bytes=len(body), backward=not message.forward_only)
 
 
 @router.post("/optim_step")
@@ -84,7 +84,7 @@ async def optim_step(body: bodies.OptimStep, service: TheService, tenant: Tenant
             weight_decay=adam.weight_decay,
             clip=adam.grad_clip_norm,
         )
-        return {"metrics": {"grad_norm": await service.policies.optim_step(policy, step)}}
+        return {"metrics": {"grad_norm": await service.policies.optim_step(policy, step, body.seq_id)}}
 
     return _in_order(service, tenant, body, update)
 
@@ -148,6 +148,7 @@ def _in_order(
     work: Callable[[HostedPolicy], Awaitable[Result]],
     *,
     chunk_bytes: int = 0,
+    backward: bool = False,
 ) -> dict[str, Any]:
     """Accepts the request at once, even a bad one: its `seq_id` is spent either way, and must not leave a gap."""
     policy, client = service.policies.get(tenant, body.model_id), client_of(service, tenant, body.model_id)
@@ -160,6 +161,12 @@ def _in_order(
             with service.queued(tenant, chunk_bytes):
                 await turn
                 return await work(policy)
+        except Exception as error:
+            if isinstance(error, Gap) and isinstance(body, bodies.OptimStep):
+                await service.policies.call_off_update(policy, body.seq_id)
+            elif backward or isinstance(error, Gap):  # What never arrived may have been a backward pass.
+                policy.note_failure(body.seq_id)
+            raise
         finally:
             order.leave(body.seq_id)
 
