@@ -27,8 +27,8 @@ from treadle.rewards import Grader
 from treadle.rollout.collector import Collector
 from treadle.rollout.config import ToolLimits
 from treadle.rollout.environment import Action, Environment, Opening, Step
-from treadle.rollout.graded import SingleTurn
 from treadle.rollout.gateway import Agent
+from treadle.rollout.graded import SingleTurn
 from treadle.rollout.sandbox import CommandResult, Sandbox, Sandboxes, Workspace
 from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.rollout.tool_environment import ToolEnvironment

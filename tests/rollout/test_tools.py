@@ -13,8 +13,8 @@ import tiny
 import treadle
 from treadle import Sample, SamplingParams, Task, ToolEnvironment, ToolError, ToolLimits, TreadleError
 from treadle.chat import Chat
-from treadle.rollout.graded import Graded
 from treadle.rollout.episode import Player
+from treadle.rollout.graded import Graded
 from treadle.rollout.tools import Tool
 
 

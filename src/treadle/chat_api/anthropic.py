@@ -4,11 +4,11 @@ import json
 from collections.abc import AsyncGenerator, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
-from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat_api.calls import Reply
 from treadle.chat_api.formats import Json, call_id
+from treadle.chat_api.shapes import Shape
 from treadle.types import Message, Sample
 
 

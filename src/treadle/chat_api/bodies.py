@@ -5,16 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat import Chat
 from treadle.chat.grammars import call_grammar, json_grammar
 from treadle.chat.images import images_in
 from treadle.chat_api.calls import CallStream
 from treadle.chat_api.prompts import Messages, MessagesWithImages, StopStrings, TokenIds, chat_tokens, tokenized
+from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.types import SamplingParams
-from treadle.types.settings import Settings
 
 DEFAULT_CHAT_TOKENS = 4096
 

@@ -4,10 +4,10 @@ import json
 from collections.abc import AsyncGenerator, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat_api.formats import Json
+from treadle.chat_api.shapes import Shape
 from treadle.types import Message
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

@@ -11,6 +11,7 @@ from typing import Literal
 
 import torch
 
+from treadle.checks.sandbox_limits import guards_that_hold
 from treadle.engine.graphs import Graphs
 from treadle.errors import TreadleError
 from treadle.learner.optimizer import MasterAdamW
@@ -28,6 +29,7 @@ from treadle.runtime.device import (
     on_device_thread,
     total_memory,
 )
+from treadle.runtime.threads import run_to_end
 from treadle.types import AdamStep
 
 # Grouped heads, a padded vocabulary and experts, so that every operator has its turn.
@@ -35,10 +37,20 @@ SIZES = Sizes(width=1024, mlp_width=3072, heads=16, kv_heads=4, head_width=128, 
 EXTRAS = {
     "cluster": ("ray", "transfer_queue"),
     "server": ("fastapi", "prometheus_client", "tinker", "uvicorn", "zstandard"),
+    "environments": ("mcp", "websockets"),
     "gym": ("reasoning_gym",),
     "vision": ("PIL",),
     "tensorboard": ("tensorboard",),
     "wandb": ("wandb",),
+}
+GUARDS = {
+    "seccomp": ("system calls are filtered", "no system call is filtered", "It needs seccomp, on x86-64 or ARM64."),
+    "processes": ("the kernel limits them", "their number is not limited", "It needs Linux 5.14 or newer."),
+    "memory": (
+        "a control group limits it",
+        "each process is limited, and their total is only checked every 20 ms",
+        "Where systemd runs, start Treadle with: systemd-run --user --scope",
+    ),
 }
 COMPILER = "Install gcc or clang, or name a C compiler in the variable CC."
 TRITON = "Install the Triton that this torch asks for, a C compiler and Python's headers (python3-dev)."
@@ -70,7 +82,7 @@ def examine(device_name: str = "auto") -> Iterator[Check]:
         if card:
             yield _graphs(device, ops)
         yield _training(ops, device, choose_dtype("auto", card))
-    yield _sandbox()
+    yield from _sandbox()
     yield from (_extra(name, modules) for name, modules in EXTRAS.items())
 
 
@@ -156,13 +168,17 @@ def _training(ops: Resolved, device: torch.device, dtype: torch.dtype) -> Check:
     return Check("training", "ok", "updates lower a loss")
 
 
-def _sandbox() -> Check:
+def _sandbox() -> Iterator[Check]:
     try:
         with closing(Sandboxes()) as sandboxes:
             sandboxes.check()
     except TreadleError as error:
-        return Check("sandbox", "absent", "only tools that run the model's code need it", str(error))
-    return Check("sandbox", "ok", "bubblewrap runs bash and Python")
+        yield Check("sandbox", "absent", "only tools that run the model's code need it", str(error))
+        return
+    yield Check("sandbox", "ok", "bubblewrap runs bash and Python")
+    for name, holds in run_to_end(guards_that_hold()).items():
+        works, lacks, remedy = GUARDS[name]
+        yield Check(f"sandbox/{name}", "ok", works) if holds else Check(f"sandbox/{name}", "absent", lacks, remedy)
 
 
 def _extra(name: str, modules: tuple[str, ...]) -> Check:

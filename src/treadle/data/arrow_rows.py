@@ -43,7 +43,8 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
         if path.suffix.lower() == ".parquet":
             yield from pq.ParquetFile(file).iter_batches(batch_size=4096)
         elif magic == b"ARROW1":
-            yield from pa.ipc.open_file(file).read_all().to_batches()
+            reader = pa.ipc.open_file(file)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
         else:
             yield from pa.ipc.open_stream(file)
 

@@ -5,9 +5,9 @@ import csv
 import io
 import logging
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from treadle.data.columns import fold
 from treadle.data.rows import MAX_ROW_SIZE, TOO_LARGE, Records
@@ -35,8 +35,9 @@ class _Header:
         return self.known, -self.line, sum(map(bool, self.names))
 
 
-def read_csv(text: str, name: str, expected: Set[str], *, usual_separator: str) -> Records:
+def read_csv(blocks: Iterator[str], name: str, expected: Set[str], *, usual_separator: str) -> Records:
     """The rows below the header, which is known by the `expected` column names."""
+    text = next(blocks, "")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     separators = usual_separator + _SEPARATORS.replace(usual_separator, "")
     if declared := _SEPARATOR_LINE.match(text):
@@ -49,7 +50,7 @@ def read_csv(text: str, name: str, expected: Set[str], *, usual_separator: str) 
     # Spaces after separators belong to the cells, unless the header shows that they are the file's style.
     padded = table.partition("\n")[0].count(header.separator + " ") >= max(1, len(columns) - 1)
     cells, where = [""], name
-    for line, cells in islice(_parse(table, name, header.separator, padded, first_line=header.line), 1, None):
+    for line, cells in islice(_parse(chain([table], blocks), name, header.separator, padded, header.line), 1, None):
         where = f"{name}, line {line}"
         if len(cells) < len(columns) or any(map(str.strip, cells[len(columns) :])):
             raise TreadleError(
@@ -66,9 +67,13 @@ def read_csv(text: str, name: str, expected: Set[str], *, usual_separator: str) 
         )
 
 
-def _parse(text: str, name: str, separator: str, padded: bool, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
+def _parse(
+    blocks: Iterable[str], name: str, separator: str, padded: bool, first_line: int = 1
+) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the line where it starts."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=padded, strict=True)
+    reader = csv.reader(
+        chain.from_iterable(map(io.StringIO, blocks)), delimiter=separator, skipinitialspace=padded, strict=True
+    )
     line = first_line
     try:
         for cells in reader:
@@ -99,7 +104,7 @@ def _possible_headers(text: str, separator: str, expected: Set[str]) -> Iterator
     widest = 0
     # A wrong separator may fail to parse. If the right one does, reading the rows reports it.
     with contextlib.suppress(TreadleError):
-        for line, cells in islice(_parse(text, "", separator, padded=True), _HEADER_SEARCH_ROWS):
+        for line, cells in islice(_parse([text], "", separator, padded=True), _HEADER_SEARCH_ROWS):
             names = [cell.strip() for cell in cells]
             known, width = sum(fold(name) in expected for name in names), sum(map(bool, names))
             is_comment = names[0].startswith("#") and not known

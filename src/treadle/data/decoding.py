@@ -3,12 +3,22 @@
 import json
 import logging
 import re
+from collections.abc import Iterable, Iterator
+from typing import IO
 
+from treadle.data.rows import MAX_ROW_SIZE, TOO_LARGE
 from treadle.errors import TreadleError
+from treadle.runtime.host_memory import free_host_memory
 
 log = logging.getLogger(__name__)
 
 EXPORT_SPREADSHEET = 'Save the sheet as "CSV UTF-8".'
+
+BLOCK_BYTES = 2**24
+LONGEST_LINE = 6 * MAX_ROW_SIZE
+"""JSON may spell a character in six bytes."""
+PARSED_GROWTH = 12
+"""Text and its parsed rows together take up to this many times the file's bytes."""
 
 _NOT_TEXT = {
     b"PK\x03\x04": f"an Excel workbook or a zip archive. {EXPORT_SPREADSHEET} Unpack an archive first.",
@@ -21,7 +31,35 @@ _NOT_TEXT = {
 _NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}")
 
 
-def decode(data: bytes, name: str) -> str:
+def read_blocks(file: IO[bytes], name: str, *, whole: bool = False) -> Iterator[str]:
+    """The file's text in blocks of whole lines. It is one block if it is a JSON array, in wide characters, or `whole`."""
+    data, line = file.read(BLOCK_BYTES), 1
+    wide = not json.detect_encoding(data).startswith("utf-8")
+    if whole or wide or re.match(rb"(\xef\xbb\xbf)?\s*\[", data) or b"\r" in data.partition(b"\n")[0][:-1]:
+        yield decode(_all_of([data], iter(lambda: file.read(BLOCK_BYTES), b""), name), name)
+        return
+    while data:
+        rest = b"" if data.endswith(b"\n") else file.readline(LONGEST_LINE)
+        if len(rest) == LONGEST_LINE:
+            line += data.count(b"\n")
+            raise TreadleError(f"{name}, line {line}: {TOO_LARGE}")
+        yield (text := decode(data + rest, name, line))
+        data, line = file.read(BLOCK_BYTES), line + text.count("\n")
+
+
+def _all_of(chunks: list[bytes], more: Iterable[bytes], name: str) -> bytes:
+    most = max(free_host_memory() // PARSED_GROWTH, BLOCK_BYTES)
+    for chunk in more:
+        chunks.append(chunk)
+        if sum(map(len, chunks)) > most:
+            raise TreadleError(
+                f"{name} has to be read whole, and is over the {most / 2**20:,.0f} MiB that free memory allows. "
+                "Save it as JSON lines in UTF-8, or as Parquet. Of those, a slice such as @[:100000] reads only the start."
+            )
+    return b"".join(chunks)
+
+
+def decode(data: bytes, name: str, first_line: int = 1) -> str:
     """The file's text, with no byte-order mark and with every line end as a line feed."""
     for magic, kind in _NOT_TEXT.items():
         if data.startswith(magic):
@@ -32,7 +70,7 @@ def decode(data: bytes, name: str) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         if encoding != "utf-8" or not _is_windows_1252(data):
-            line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+            line = data[: error.start].decode(encoding, "replace").count("\n") + first_line
             raise TreadleError(
                 f"{name}, line {line}: the bytes are not valid {encoding.upper()}. The file is binary, damaged or in "
                 "another encoding. Save it as UTF-8 text."
@@ -41,7 +79,7 @@ def decode(data: bytes, name: str) -> str:
         text = data.decode("cp1252")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if (position := text.find("\0")) >= 0:
-        line = text.count("\n", 0, position) + 1
+        line = text.count("\n", 0, position) + first_line
         raise TreadleError(f"{name}, line {line}: found a NUL byte. The file is binary or damaged; export it again.")
     return text
 

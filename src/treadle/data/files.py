@@ -4,12 +4,13 @@ import difflib
 import gzip
 import re
 import zlib
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from treadle.data.csv_rows import read_csv
-from treadle.data.decoding import EXPORT_SPREADSHEET, decode
+from treadle.data.decoding import EXPORT_SPREADSHEET, decode, read_blocks
 from treadle.data.json_rows import parse_cell, read_json
 from treadle.data.layouts import check_shards, data_files, format_of, group_by_split
 from treadle.data.rows import Records
@@ -37,7 +38,7 @@ def read_file(path: Path, name: str, expected: Set[str]) -> Records:
     """The rows of the file at `path`, which messages call `name`."""
     extension = format_of(path.name)
     if extension in _TEXT_READERS:
-        return _TEXT_READERS[extension](decode(_read_bytes(path, name), name), name, expected)
+        return _TEXT_READERS[extension](_blocks(path, name, whole=extension == ".json"), name, expected)
     if extension is not None:
         from treadle.data.arrow_rows import read_arrow
 
@@ -49,10 +50,11 @@ def read_file(path: Path, name: str, expected: Set[str]) -> Records:
     raise TreadleError(f"{name} is not in a known format. {_EXTENSIONS} Rename or convert it.")
 
 
-def _read_bytes(path: Path, name: str) -> bytes:
-    data = path.read_bytes()
+def _blocks(path: Path, name: str, *, whole: bool) -> Iterator[str]:
     try:
-        return gzip.decompress(data) if path.suffix.lower() == ".gz" else data
+        file: Any = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
+        with file:
+            yield from read_blocks(file, name, whole=whole)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise TreadleError(f"{name} is not a whole gzip file ({error}). Export or download it again.") from error
 

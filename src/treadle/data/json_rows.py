@@ -4,12 +4,13 @@ import ast
 import json
 import re
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from itertools import chain, islice
 from typing import Any
 
 from treadle.data.columns import fold
-from treadle.data.rows import REPEATED_KEY, TOO_DEEP, Records, WrittenFloat, check_value
+from treadle.data.decoding import LONGEST_LINE
+from treadle.data.rows import REPEATED_KEY, TOO_DEEP, TOO_LARGE, Records, WrittenFloat, check_value
 from treadle.errors import TreadleError
 
 # Joining files leaves byte-order marks between rows.
@@ -26,9 +27,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=WrittenFloat)
 
 
-def read_json(text: str, name: str, expected: Set[str], *, may_wrap: bool) -> Records:
+def read_json(blocks: Iterator[str], name: str, expected: Set[str], *, may_wrap: bool) -> Records:
     """Rows that follow one another, or fill one array, or if `may_wrap` one array inside an object."""
-    values = _values(text, name)
+    values = _values(blocks, name)
     first = list(islice(values, 2))
     document = first[0][0] if len(first) == 1 else None
     if may_wrap and isinstance(document, dict) and expected.isdisjoint(map(fold, document)):
@@ -54,9 +55,14 @@ def parse_cell(text: str, where: str) -> Any:
     return value
 
 
-def _values(text: str, name: str) -> Records:
-    line, start, end = 1, 0, 0
-    while found := _VALUE_START.search(text, end):
+def _values(blocks: Iterator[str], name: str) -> Records:
+    text, line, start, end = "", 1, 0, 0
+    while True:
+        if not (found := _VALUE_START.search(text, end)):
+            line, start, end = line + text.count("\n", start), 0, 0
+            if not (text := next(blocks, "")):
+                return
+            continue
         line += text.count("\n", start, found.start())
         start, where = found.start(), f"{name}, line {line}"
         try:
@@ -64,9 +70,15 @@ def _values(text: str, name: str) -> Records:
         except RecursionError as error:
             raise TreadleError(f"{where}: {TOO_DEEP}") from error
         except json.JSONDecodeError as error:
+            if not _VALUE_START.search(text, error.pos) and (more := next(blocks, "")):  # The row goes on there.
+                if len(text) - start > LONGEST_LINE:
+                    raise TreadleError(f"{where}: {TOO_LARGE}") from error
+                text, start, end = text[start:] + more, 0, 0
+                continue
+            line += text.count("\n", start, error.pos)
             near = text[max(start, error.pos - 20) : error.pos + 20]
             raise TreadleError(
-                f"{where}: not valid JSON. {error.msg.removesuffix(' at')} at line {error.lineno}, column "
+                f"{where}: not valid JSON. {error.msg.removesuffix(' at')} at line {line}, column "
                 f"{error.colno}, near {near!r}. Look for a missing bracket or quote, a stray comma or a comment."
             ) from error
         except ValueError as error:

@@ -1,13 +1,18 @@
 """The text that names a data set: a path, a function, a hub name or `-`, and then a slice."""
 
+import contextlib
 import re
 import sys
+import time
 from collections.abc import Iterable, Mapping, Set
 from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 from treadle.data.columns import USUAL_NAMES
-from treadle.data.decoding import decode
+from treadle.data.decoding import read_blocks
 from treadle.data.files import read_path
 from treadle.data.given import read_given
 from treadle.data.gym import PREFIX as _GYM
@@ -15,12 +20,16 @@ from treadle.data.gym import read_gym
 from treadle.data.json_rows import read_json
 from treadle.data.rows import DataRow, Records, checked_row, plain
 from treadle.errors import TreadleError
+from treadle.runtime.blame import describe
+from treadle.runtime.host_memory import free_host_memory
 from treadle.runtime.plugins import FROM_PYTHON, given_object, is_reference, load_callable
 
 _SLICED = re.compile(r"(?P<location>.*?)(?P<slice>@\[[^/\]]*\]?)?", re.DOTALL)
 _BOUNDS = re.compile(r"@\[(-?\d+)?:(-?\d+)?(?::(-?[1-9]\d*)?)?\]")
 _STDIN = "-"
 _HUB = "hf:"
+MEMORY_SHARE, MEMORY_CHECK_SECONDS = 0.4, 0.02
+"""Rows may take this much of free memory. The tasks that are made from them take as much again."""
 
 
 def read_rows(source: str) -> list[DataRow]:
@@ -38,7 +47,7 @@ def read_rows_expecting(source: str, expected: Set[str]) -> list[DataRow]:
     counts_from_start = all(bound is None or bound >= 0 for bound in (wanted.start, wanted.stop, wanted.step))
     stop = min(wanted.stop, sys.maxsize) if counts_from_start and wanted.stop else None
     try:
-        records = list(islice(_read(location, expected), stop))
+        records = _gathered(islice(_read(location, expected), stop), wanted if counts_from_start else None, location)
     except OSError as error:
         raise TreadleError(f"{error.filename or location} cannot be read: {error.strerror or error}.") from error
     if not records:
@@ -48,6 +57,28 @@ def read_rows_expecting(source: str, expected: Set[str]) -> list[DataRow]:
         count = "" if len(records) == stop else f" of the {len(records):,}"
         raise TreadleError(f"{source}: the slice selects none{count} rows. @[a:b] runs from a up to b, counted from 0.")
     return [checked_row(records[index][0], index, records[index][1]) for index in indices]
+
+
+def _gathered(records: Records, wanted: slice | None, name: str) -> list[tuple[Any, str]]:
+    """Rows that the slice leaves out only hold their place."""
+    kept, gathered, unwanted = range(sys.maxsize)[wanted or slice(None)], [], (None, "")
+    process, due = psutil.Process(), 0.0
+    before, room = process.memory_info().rss, MEMORY_SHARE * free_host_memory()
+    with contextlib.suppress(MemoryError):
+        for index, record in enumerate(records):
+            gathered.append(record if index in kept else unwanted)
+            if time.monotonic() > due:
+                due = time.monotonic() + MEMORY_CHECK_SECONDS
+                if process.memory_info().rss - before > room:
+                    break
+        else:
+            return gathered
+    count = len(gathered)
+    gathered.clear()
+    raise TreadleError(
+        f"{name} does not fit in memory, which its first {count:,} rows have filled. "
+        f"Take a part of it, by ending its name in a slice such as @[:{max(count // 2, 1)}]."
+    )
 
 
 def resolve_source(source: str, base: Path) -> str:
@@ -71,7 +102,7 @@ def source_exists(source: str) -> bool:
 def _read(location: str, expected: Set[str]) -> Records:
     if location == _STDIN:
         name = "standard input"
-        return read_json(decode(sys.stdin.buffer.read(), name), name, expected, may_wrap=False)
+        return read_json(read_blocks(sys.stdin.buffer, name), name, expected, may_wrap=False)
     if location.startswith(_HUB):
         from treadle.data.hub import read_hub
 
@@ -96,7 +127,7 @@ def _call(reference: str) -> Records:
     except TreadleError:
         raise
     except (Exception, SystemExit) as error:
-        raise TreadleError(f"{reference} failed at row {count + 1}: {type(error).__name__}: {error}") from error
+        raise TreadleError(f"{reference} failed at row {count + 1}: {describe(error)}") from error
 
 
 def _split_slice(source: str) -> tuple[str, str]:

@@ -20,7 +20,8 @@ from treadle.queue.records import read_group
 from treadle.queue.search import Search, find_groups, kept_groups
 from treadle.report.groups import Json, summary, whole_group
 from treadle.report.tokens import Speller
-from treadle.run.folder import LOCK, RunFolder
+from treadle.run.folder import RunFolder
+from treadle.runtime.claims import LOCK
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +42,6 @@ class RunReader:
 
     def overview(self) -> Json:
         config, lines = self._config(), self.folder.metrics.read()
-        if not all(isinstance(line, dict) and isinstance(line.get("step"), int) for line in lines):
-            raise TreadleError(f"{self.folder.metrics.path} has a line without a step. Remove that line.")
         return {
             "name": self.name,
             "parent": self.parent and self.parent.name,

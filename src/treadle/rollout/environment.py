@@ -3,15 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from treadle.chat import Tools, as_messages
 from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
-from treadle.chat.tool_calls import parse_calls
-from treadle.rewards import Grader
-from treadle.rewards.reward import Attempt
-from treadle.rollout.peers import grade_or_hold
 from treadle.types import Message, Task
 
 CALL_DEADLINE: ContextVar[asyncio.Timeout | None] = ContextVar("deadline", default=None)

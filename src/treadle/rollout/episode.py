@@ -10,6 +10,7 @@ from typing import Protocol, runtime_checkable
 
 from treadle.chat import Tools, as_messages
 from treadle.chat.images import images_in, read_images, without_images
+from treadle.chat.oversize import overlong
 from treadle.errors import ExceedsCache, TreadleError
 from treadle.rollout.config import RolloutConfig
 from treadle.rollout.environment import CALL_DEADLINE, Action, EnvironmentFactory, Opening, PromptEnvironment, Step
@@ -160,8 +161,10 @@ class _Episode:
     def _open(self, first: str | list[Message] | Opening) -> None:
         opening = first if isinstance(first, Opening) else Opening(first)
         prompt = read_images(opening.prompt)
+        if estimate := overlong(self.chat, prompt, most := self.player.most_tokens):
+            raise TreadleError(f"the prompt has about {estimate} tokens, and an episode may have {most}")
         tokens = self.chat.encode(prompt, opening.tools)
-        if not 0 < len(tokens) < (most := self.player.most_tokens):
+        if not 0 < len(tokens) < most:
             raise TreadleError(f"the prompt has {len(tokens)} tokens, and an episode may have {most}")
         self.prompt, self.history, self.tools = opening.prompt, [*as_messages(prompt)], opening.tools
         self.transcript.observe(tokens, images_in(prompt))
@@ -196,9 +199,10 @@ class _Episode:
                     return "truncated", self.player.reason_when_full if room < self.params.max_tokens else "length"
                 if step.observation is None:
                     return "completed", step.reason
-                self._observe(read_images(step.observation), sample.tokens)
+                if not (flooded := overlong(self.chat, step.observation, self.player.most_tokens)):
+                    self._observe(read_images(step.observation), sample.tokens)
             out_of_turns = len(self.steps) >= self.player.max_turns
-            if out_of_turns or len(self.transcript.tokens) >= self.player.most_tokens:
+            if out_of_turns or flooded or len(self.transcript.tokens) >= self.player.most_tokens:
                 await self._grade_unfinished(environment)
                 return "truncated", "turn_limit" if out_of_turns else self.player.reason_when_full
             if self.on_turn:
@@ -235,7 +239,9 @@ class _Episode:
             if (task := asyncio.current_task()) and task.cancelling():  # Not the environment's own, but meant for us.
                 raise
             if deadline.expired():
-                raise _EnvironmentFailure("timeout", f"{what} took over {self.player.timeout:g} s{raised_at(error)}.") from error
+                raise _EnvironmentFailure(
+                    "timeout", f"{what} took over {self.player.timeout:g} s{raised_at(error)}."
+                ) from error
             raise _EnvironmentFailure("error", f"{what} raised {describe(error)}") from error
 
     def _result(self, status: Status, reason: str, error: str | None = None) -> Trajectory:

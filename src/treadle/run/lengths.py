@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.chat import Chat
+from treadle.chat.oversize import overlong
 from treadle.errors import TreadleError
 from treadle.types import Task
 
@@ -25,14 +26,17 @@ def room_for_prompt(chat: Chat, max_tokens: int) -> int:
 
 def fitting(tasks: list[Task], chat: Chat, limit: int, remedy: str, *, skip: bool) -> tuple[list[Task], list[int]]:
     """The tasks whose prompts are within `limit`, and their lengths. Without `skip`, a longer one is an error."""
-    lengths = _lengths(tasks, chat, limit) if len(tasks) > ALL_MEASURED else [_length(task, chat) for task in tasks]
+    lengths = (
+        _lengths(tasks, chat, limit) if len(tasks) > ALL_MEASURED else [_length(task, chat, limit) for task in tasks]
+    )
     long = [at for at, length in enumerate(lengths) if length > limit]
     if not long:
         return tasks, lengths
     if not skip or len(long) == len(tasks):
+        about = "about " * bool(overlong(chat, tasks[long[0]].prompt, limit))
         raise TreadleError(
-            f"{tasks[long[0]].where}: the prompt is {lengths[long[0]]} tokens with its chat template, and the limit "
-            f"is {limit}. Rows over it: {len(long)}. {remedy}"
+            f"{tasks[long[0]].where}: the prompt is {about}{lengths[long[0]]} tokens with its chat template, and "
+            f"the limit is {limit}. Rows over it: {len(long)}. {remedy}"
         )
     log.warning("Leaving out %d of %d rows, whose prompts are over %d tokens.", len(long), len(tasks), limit)
     kept = [at for at, length in enumerate(lengths) if length <= limit]
@@ -51,11 +55,11 @@ def _lengths(tasks: Sequence[Task], chat: Chat, limit: int) -> list[int]:
     lengths = np.zeros(len(tasks), np.int64)
     for shape, members in shapes.items():
         by_size = np.array(members)[np.argsort(sizes[members], kind="stable")]
-        own, markup = sizes[by_size], _length(tasks[by_size[0]], chat)
+        own, markup = sizes[by_size], _length(tasks[by_size[0]], chat, limit)
         share = max(1, SAMPLED * len(members) // len(tasks))
         measured = (own + markup > limit) | (shape is None)
         measured[:: len(members) // share] = measured[-share:] = True
-        exact = [_length(tasks[at], chat) for at in by_size[measured]]
+        exact = [_length(tasks[at], chat, limit) for at in by_size[measured]]
         lengths[by_size] = np.minimum(np.interp(own, own[measured], exact), limit)
         lengths[by_size[measured]] = exact
     return lengths.tolist()
@@ -71,8 +75,8 @@ def _outline(task: Task) -> tuple[object, int]:
     return (tools, *(m["role"] for m in task.prompt)), sum(len(m["content"].encode()) for m in task.prompt)
 
 
-def _length(task: Task, chat: Chat) -> int:
+def _length(task: Task, chat: Chat, limit: int) -> int:
     try:
-        return len(chat.encode(task.prompt, task.tools))
+        return overlong(chat, task.prompt, limit) or len(chat.encode(task.prompt, task.tools))
     except TreadleError as error:
         raise TreadleError(f"{task.where}: {error}") from error

@@ -8,7 +8,6 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import psutil
@@ -17,6 +16,7 @@ import torch
 from treadle.errors import TreadleError
 from treadle.runtime.cards import Card
 from treadle.runtime.environ import DETERMINISTIC, with_variables
+from treadle.runtime.host_memory import total_host_memory
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -122,10 +122,7 @@ def total_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[1]
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    limit = Path("/sys/fs/cgroup/memory.max")  # In a container, psutil reports the host's memory.
-    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
-        return min(psutil.virtual_memory().total, int(text))
-    return psutil.virtual_memory().total
+    return total_host_memory()
 
 
 def return_memory(device: torch.device) -> None:

@@ -18,11 +18,11 @@ from treadle.errors import TreadleError
 from treadle.remote.wire import ERROR_HEADER
 from treadle.runtime.claims import claim
 from treadle.server import monitoring, openai_api, remote_api, sampler_api, tinker_api
+from treadle.server.bounded_body import BoundedBody
 from treadle.server.config import ServerConfig
 from treadle.server.connections import FairShare, PatientServer, most_connections
 from treadle.server.keys import Keys
 from treadle.server.pacing import Turnstile, tune_interpreter
-from treadle.server.bounded_body import BoundedBody
 from treadle.server.service import Service
 
 log = logging.getLogger(__name__)

@@ -73,7 +73,11 @@ class BoundedBody:
             fits = hold(len(body))
         if not fits:
             raise Busy(f"This key's open requests hold over {self._most_held / 2**20:g} MiB (limits.queue_mb).")
-        if len(body) > LARGE_BYTES and body[:LARGE_BYTES].lstrip()[:1] in b"[{" and "proto" not in headers.get("content-type", ""):
+        if (
+            len(body) > LARGE_BYTES
+            and body[:LARGE_BYTES].lstrip()[:1] in b"[{"
+            and "proto" not in headers.get("content-type", "")
+        ):
             await asyncio.to_thread(self._check_containers, body)
         return body
 

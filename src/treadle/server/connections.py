@@ -46,7 +46,9 @@ class FairShare:
             message: Message = {"more_body": True}
             while message.get("more_body"):  # A client that is cut off while it sends sees no answer.
                 message = await receive()
-            reply = error_response(Busy.status, f"This key has {self._open[tenant]} requests open. Try again.", Busy.code)
+            reply = error_response(
+                Busy.status, f"This key has {self._open[tenant]} requests open. Try again.", Busy.code
+            )
             reply.headers["connection"] = "close"
             return await reply(scope, receive, send)
         self._open[tenant] += 1

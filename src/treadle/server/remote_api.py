@@ -111,7 +111,9 @@ async def score(service: TheService, session: Own, body: Body) -> Response:
     with policy.adding_gradient() if policy and message.backward else contextlib.nullcontext():
         service.check_length(max((row.tokens.size for row in message.rows), default=0))
         scores = {"logprobs", "entropy", *["values"] * bool(policy and policy.value_head)}
-        if message.backward and not (policy and all(row.inputs and row.inputs.keys() <= scores for row in message.rows)):
+        if message.backward and not (
+            policy and all(row.inputs and row.inputs.keys() <= scores for row in message.rows)
+        ):
             raise Refusal(f"A backward pass needs a policy, and rows with gradients for some of {sorted(scores)}.")
         with service.queued(session.tenant):
             loss = _linear_loss if message.backward else None

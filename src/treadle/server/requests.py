@@ -1,18 +1,11 @@
 """What every route needs from a request: the service and the tenant."""
 
-import asyncio
-import gzip
-import io
-import zlib
 from typing import Annotated
 
-import zstandard
 from fastapi import Depends, Request
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Scope
 
-from treadle.chat_api.refusals import Refusal, TooLarge
-from treadle.chat_api.replies import error_response
 from treadle.server.service import Service
 
 

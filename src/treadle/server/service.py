@@ -132,7 +132,9 @@ class Service:
     def snapshot_of(self, tenant: str, uri: str) -> Snapshot:
         checkpoint = self._usable(tenant, uri)
         read = read_weights if checkpoint.kind == "weights" else read_peft
-        return self.snapshots.backed_by(tenant, checkpoint.id, lambda: read(self.checkpoints.whole_folder(checkpoint), 0))
+        return self.snapshots.backed_by(
+            tenant, checkpoint.id, lambda: read(self.checkpoints.whole_folder(checkpoint), 0)
+        )
 
     async def save(
         self,

@@ -19,6 +19,7 @@ from treadle.rewards.reward import Attempt
 from treadle.rollout.gateway.programs import AgentFailure
 from treadle.rollout.gateway.rows import EpisodeRow, EpisodeRows, History
 from treadle.rollout.transcript import Transcript
+from treadle.runtime.blame import raised_at
 from treadle.types import Grade, Message, Sample, SamplingParams, Status, Task, Trajectory, derive_seed
 from treadle.types.sampling import MOST_KEPT
 
@@ -79,9 +80,14 @@ class AgentSession:
                 now = self._loop.time()
                 patience = (now if self._sampling else self._quiet_since) + player.timeout
                 if now >= deadline:
-                    raise AgentFailure(f"The episode took over {player.episode_timeout:g} s{await _stopped(running)}.", "timeout")
+                    raise AgentFailure(
+                        f"The episode took over {player.episode_timeout:g} s{await _stopped(running)}.", "timeout"
+                    )
                 if now >= patience:
-                    raise AgentFailure(f"The agent neither sampled nor ended for {player.timeout:g} s{await _stopped(running)}.", "timeout")
+                    raise AgentFailure(
+                        f"The agent neither sampled nor ended for {player.timeout:g} s{await _stopped(running)}.",
+                        "timeout",
+                    )
                 either: list[asyncio.Future[Any]] = [running, self._over]
                 await asyncio.wait(either, timeout=min(deadline, patience) - now, return_when=asyncio.FIRST_COMPLETED)
             if self._over.done() and (error := self._over.result()):
@@ -222,7 +228,7 @@ class AgentSession:
         ]
 
 
-async def _stopped(agent: "asyncio.Task[object]") -> str:
+async def _stopped(agent: asyncio.Task[object]) -> str:
     """Cancels it, and says where it was."""
     agent.cancel()
     await asyncio.wait([agent])

@@ -8,8 +8,12 @@ import site
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+from treadle.rollout.sandbox.cgroups import MemoryGroup, parent_group
+from treadle.rollout.sandbox.protocol import CommandResult
+from treadle.rollout.sandbox.seccomp import program
 from treadle.rollout.sandbox.supervised import PYTHON, Supervised
 
 REMEDY = (
@@ -26,19 +30,40 @@ SYSTEM = [
 
 
 class Bubblewrap(Supervised):
+    _group: MemoryGroup | None = None
+    _kills = 0
+
+    async def run(self, command: list[str], stdin: str = "") -> CommandResult:
+        result, before = await super().run(command, stdin), self._kills
+        self._kills = self._group.kills() if self._group else 0
+        return replace(result, limit="memory") if self._kills > before else result
+
+    async def close(self) -> None:
+        await super().close()
+        if self._group:
+            self._group.remove()
+
     def _launch(self, channel: socket.socket) -> subprocess.Popen[bytes]:
         if (bwrap := shutil.which("bwrap")) is None:
             raise FileNotFoundError("there is no `bwrap` on the PATH")
         command = [bwrap, "--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"]
         command += ["--die-with-parent", "--new-session", "--as-pid-1", *_mounts(self.config.disk_mb)]
         user = NOBODY if _can_become_nobody() else None
-        supervisor = self._supervisor(isolated=True, user=user, path="/sandbox/bin:/usr/bin:/bin")
-        if user is None:
-            return self._spawn([*command, "--disable-userns", *supervisor], channel)
-        return self._spawn_as_root(command, supervisor, channel)
+        if parent := parent_group():  # The kernel counts the files too, which are in memory.
+            self._group = MemoryGroup(parent, (self.config.memory_mb + self.config.disk_mb) << 20)
+        doors = [self._group.door()] if self._group else []
+        try:
+            path = "/sandbox/bin:/usr/bin:/bin"
+            supervisor = self._supervisor(isolated=True, user=user, path=path, doors=doors, seccomp=program().hex())
+            if user is None:
+                return self._spawn([*command, "--disable-userns", *supervisor], channel, *doors)
+            return self._spawn_as_root(command, supervisor, channel, doors)
+        finally:
+            for door in doors:
+                os.close(door)
 
     def _spawn_as_root(
-        self, bwrap: list[str], supervisor: list[str], channel: socket.socket
+        self, bwrap: list[str], supervisor: list[str], channel: socket.socket, doors: list[int]
     ) -> subprocess.Popen[bytes]:
         """Root is exempt from the process limit even without capabilities, so the supervisor turns into `nobody`.
 
@@ -49,7 +74,7 @@ class Bubblewrap(Supervised):
         options += [word for name in ("SETUID", "SETGID", "SYS_RESOURCE") for word in ("--cap-add", f"CAP_{name}")]
         with os.fdopen(info, "rb") as report, os.fdopen(release, "wb"):
             with os.fdopen(tell, "wb"), os.fdopen(wait, "rb"):
-                process = self._spawn([*bwrap, *options, *supervisor], channel, tell, wait)
+                process = self._spawn([*bwrap, *options, *supervisor], channel, tell, wait, *doors)
             try:
                 if started := report.read():  # If not, bubblewrap has said why on the channel.
                     for name in ("uid_map", "gid_map"):

@@ -22,7 +22,12 @@ MB = 1 << 20
 CHUNK = 1 << 16
 WATCH_SECONDS = 0.02
 INODE_BYTES = 1024
-PR_SET_PDEATHSIG, PR_SET_DUMPABLE = 1, 4
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_SECCOMP = 1, 4, 22
+SECCOMP_FILTER, INSTRUCTION_BYTES = 2, 8
+
+
+class Filter(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("program", ctypes.c_char_p))
 
 
 class Supervisor:
@@ -104,6 +109,8 @@ class Supervisor:
     def _become(self, command: list[str], stdin: int, output: int) -> NoReturn:
         try:
             os.setsid()
+            for door in self.settings.get("doors", ()):
+                os.write(door, b"0")
             for source, target in ((stdin, 0), (output, 1), (output, 2)):
                 os.dup2(source, target)
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -164,11 +171,13 @@ def resident_bytes(pid: str) -> int:
     return 0
 
 
-def confine(user: int | None) -> None:
+def confine(user: int | None, doors: list[int], seccomp: bytes) -> None:
     if os.getpid() != 1:
         sys.exit("The supervisor is not in a process namespace of its own.")
     for fd in map(int, os.listdir("/proc/self/fd")):
-        if fd > 2:  # bubblewrap leaves one of its own open.
+        if fd in doors:
+            os.set_inheritable(fd, False)
+        elif fd > 2:  # bubblewrap leaves one of its own open.
             os.closerange(fd, fd + 1)
     if user is not None:
         with open("/proc/sys/user/max_user_namespaces", "w") as setting:  # Of this namespace alone.
@@ -180,12 +189,15 @@ def confine(user: int | None) -> None:
     libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # A change of user clears it.
     libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # Commands run as the same user, and could otherwise trace this process.
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Process 1 gets only the signals that it handles.
+    if seccomp:  # A kernel may lack filters. `treadle doctor` asks a command whether it has one.
+        header = Filter(len(seccomp) // INSTRUCTION_BYTES, seccomp)
+        libc.prctl(PR_SET_SECCOMP, SECCOMP_FILTER, ctypes.byref(header), 0, 0)
 
 
 def main() -> None:
     settings = json.loads(sys.argv[1])
     if settings["isolated"]:
-        confine(settings["user"])
+        confine(settings["user"], settings["doors"], bytes.fromhex(settings["seccomp"]))
         Supervisor(settings, "/tmp").serve()
     else:
         import tempfile

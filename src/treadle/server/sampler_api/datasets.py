@@ -7,16 +7,15 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat_api.refusals import NotFound, Refusal
 from treadle.chat_api.replies import json_reply, while_connected
+from treadle.chat_api.shapes import StrictShape
 from treadle.rewards import Grader
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.graded_tasks import GradedTasks, GradedText, NewDataset
 from treadle.server.service import Service
 from treadle.server.sessions import Session
 from treadle.types import Grade, Task
-from treadle.types.settings import Settings
 
 MAX_DATASETS = 8
 MAX_BATCH = 1024

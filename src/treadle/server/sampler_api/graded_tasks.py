@@ -9,14 +9,13 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat_api.prompts import Messages
 from treadle.chat_api.refusals import NotFound, Refusal
+from treadle.chat_api.shapes import StrictShape
 from treadle.data import load_tasks
 from treadle.errors import TreadleError, suggest
 from treadle.rewards import Grader
 from treadle.types import Task, derive_seed
-from treadle.types.settings import Settings
 
 log = logging.getLogger(__name__)
 

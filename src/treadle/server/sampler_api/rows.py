@@ -5,12 +5,11 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat.images import image_bytes
 from treadle.chat_api.prompts import TokenIds
 from treadle.chat_api.refusals import Refusal
+from treadle.chat_api.shapes import StrictShape
 from treadle.types import Row, Sample
-from treadle.types.settings import Settings
 
 
 class SampledRow(StrictShape):

@@ -6,17 +6,16 @@ from typing import Any, Self
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
-from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat import Chat
 from treadle.chat.images import data_url, images_in
 from treadle.chat_api.prompts import MessagesWithImages, StopStrings, TokenIds, chat_tokens
 from treadle.chat_api.refusals import Refusal
 from treadle.chat_api.replies import json_reply, while_connected
+from treadle.chat_api.shapes import StrictShape
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import snapshot_at
 from treadle.server.sampler_api.rows import sampled_row
 from treadle.types import Sample, SamplingParams
-from treadle.types.settings import Settings
 
 INLINE_TOKENS = 8192
 

@@ -8,16 +8,15 @@ from typing import Annotated, Self
 from fastapi import APIRouter, Depends
 from pydantic import BeforeValidator, Field, model_validator
 
-from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.algorithms.algorithm import Algorithm
 from treadle.algorithms.config import AlgorithmConfig
+from treadle.chat_api.shapes import StrictShape
 from treadle.model.config import LoraConfig
 from treadle.server.policies import HostedPolicy, checked_lora
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import SNAPSHOT
 from treadle.server.sampler_api.rows import SampledRow
 from treadle.types import AdamStep
-from treadle.types.settings import Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

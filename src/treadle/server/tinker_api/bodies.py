@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
+from pydantic import Base64Bytes, ConfigDict, Field
 
-from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.chat_api.refusals import Refusal
+from treadle.chat_api.shapes import Shape
 
 
 class TinkerBody(Shape):

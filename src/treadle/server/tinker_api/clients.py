@@ -47,7 +47,9 @@ def client_of(service: Service, tenant: str, id: str) -> TinkerClient:
     """The tenant's client that the id of a session, model, sampler or future belongs to."""
     session = service.sessions.get(tenant, id.partition(":")[0])
     if TinkerClient not in session.held:
-        session.held[TinkerClient] = TinkerClient(session, Futures(service.limits.queue, partial(_make_room, service, tenant)))
+        session.held[TinkerClient] = TinkerClient(
+            session, Futures(service.limits.queue, partial(_make_room, service, tenant))
+        )
     return session.held[TinkerClient]
 
 

@@ -1,5 +1,6 @@
 """The routes of the `RestClient` and the `tinker` command: a key's sessions, runs and checkpoints."""
 
+import asyncio
 import hmac
 import secrets
 import time
@@ -132,7 +133,7 @@ async def download_checkpoint_file(
 ) -> FileResponse:
     valid = hmac.compare_digest(signature.encode(), _signature(id, file, expires).encode()) and time.time() < expires
     if valid and (checkpoint := service.checkpoints.with_id(id)):
-        return FileResponse(service.checkpoints.folder(checkpoint) / file)
+        return FileResponse(await asyncio.to_thread(service.checkpoints.whole_folder, checkpoint) / file)
     raise NotFound("This link is wrong or has expired, or its checkpoint was deleted.")
 
 

@@ -63,7 +63,9 @@ async def asample(body: TinkerSampleRequest, service: TheService, tenant: Tenant
     id = f"{body.sampling_session_id}:{body.seq_id}"
     sequence_ids = [f"{id}:{index}" for index in range(params.n)]
     # A full queue must be this request's answer: the SDK sends it again, but takes a future's failure as final.
-    return client.futures.start(id, run, cancellable=True, within=service.queued(tenant)) | {"sample_sequence_ids": sequence_ids}
+    return client.futures.start(id, run, cancellable=True, within=service.queued(tenant)) | {
+        "sample_sequence_ids": sequence_ids
+    }
 
 
 def _params(body: TinkerSampleRequest, ends: tuple[int, ...], room: int) -> SamplingParams:

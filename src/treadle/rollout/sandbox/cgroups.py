@@ -1,0 +1,70 @@
+"""A control group for each sandbox, where this user may make one, so that the kernel limits all its memory."""
+
+import contextlib
+import functools
+import os
+import re
+import uuid
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/sys/fs/cgroup")
+
+
+class MemoryGroup:
+    def __init__(self, parent: Path, limit: int) -> None:
+        self._path = parent / f"treadle-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+        self._path.mkdir()
+        self._old = (self._path / "tasks").exists()
+        limits = {"memory.limit_in_bytes": limit, "memory.memsw.limit_in_bytes": limit}
+        try:
+            for at, (name, value) in enumerate(
+                (limits if self._old else {"memory.max": limit, "memory.swap.max": 0}).items()
+            ):
+                if at == 0 or (self._path / name).exists():  # A kernel may not count swap.
+                    (self._path / name).write_text(str(value))
+        except OSError:
+            self.remove()
+            raise
+
+    def door(self) -> int:
+        """A process that writes 0 to this file descriptor joins the group."""
+        return os.open(self._path / ("tasks" if self._old else "cgroup.procs"), os.O_WRONLY)
+
+    def kills(self) -> int:
+        events = (self._path / ("memory.oom_control" if self._old else "memory.events")).read_text()
+        return sum(map(int, re.findall(r"^oom_kill (\d+)", events, re.MULTILINE)))
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._path.rmdir()
+
+
+@functools.cache
+def parent_group() -> Path | None:
+    for parent in _candidates():
+        try:
+            MemoryGroup(parent, 2**30).remove()
+        except OSError:
+            continue
+        for left in parent.glob("treadle-[0-9]*-*"):  # By runs that were killed.
+            with contextlib.suppress(OSError, ValueError):
+                if not psutil.pid_exists(int(left.name.split("-")[1])):
+                    left.rmdir()
+        return parent
+    return None
+
+
+def _candidates() -> list[Path]:
+    """Under this process's own group, so that its limits still hold."""
+    own, found = Path("/proc/self/cgroup"), []
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if "memory" in controllers.split(","):
+            found.append(ROOT / "memory" / path.lstrip("/"))
+        elif not controllers and (ROOT / "cgroup.controllers").exists():
+            # In version 2 a group with processes cannot limit its children. A user's systemd allows siblings.
+            group = ROOT / path.lstrip("/")
+            found += [group, *[group.parent] * ("/user@" in str(group.parent))]
+    return found
