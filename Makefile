@@ -8,7 +8,7 @@ WHEELS ?= wheels
 WHEEL_PYTHON ?= 3.12
 REPORT ?= gpu-check
 
-.PHONY: demo test test-quick test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients lint docs install
+.PHONY: demo test test-quick test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients soak lint docs install
 
 demo: .venv/installed
 	$(BIN)/treadle train extract
@@ -29,6 +29,9 @@ test-quick: .venv/installed-dev
 # Every kernel variant for every architecture and dtype. `make test` takes a few cells of this matrix.
 test-kernels: .venv/installed-dev
 	TRITON_INTERPRET=0 $(BIN)/python tests/ops/compile_kernels.py
+
+soak: .venv/installed-dev
+	$(BIN)/python benchmarks/soak.py
 
 # What `make gpu-check` installs, at the versions that are installed here, for a Linux machine with no network.
 wheels: .venv/installed-dev

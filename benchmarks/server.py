@@ -1,8 +1,10 @@
 """The server under load, with a real `treadle serve` on loopback. Use an idle machine.
 
-    python benchmarks/server.py [load] [throughput] [publishes]
+    python benchmarks/server.py [load] [crowd] [bodies] [throughput] [publishes]
 
 load: 512 concurrent sample requests to a tiny random model, while another process asks for health every 20 ms.
+crowd: 10,000 such requests of 8 tokens, each on its own connection, to a server that may open only 1,024 files.
+bodies: a request of 4 MB and one of 40 MB, whose list of token ids holds strings.
 throughput: SmolLM2-135M, 8 requests x 4 samples x 32 tokens with an adapter of rank 16: in process, over HTTP, and over
 HTTP with an adapter for each request. The three take turns, and each keeps its best of three.
 publishes: 500 new snapshots of a 5 MB adapter, each sampled once.
@@ -13,10 +15,12 @@ import contextlib
 import json
 import multiprocessing
 import re
+import resource
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from statistics import median
 
 import harness
@@ -28,10 +32,11 @@ KEY = "tml-benchmark"
 
 
 @contextlib.contextmanager
-def serving(model):
+def serving(model, files=None):
     with tempfile.TemporaryDirectory() as state:
         command = [sys.executable, "-m", "treadle", "serve", "--model", model, "--port", "0", "--state", state]
-        server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        limit = files and (lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (files, files)))
+        server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=limit)
         try:
             url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line)))
             httpx.get(f"{url}/health", timeout=30)
@@ -61,9 +66,9 @@ async def post_all(url, model, bodies):
         writer.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
         reply = json.loads((await reader.read()).partition(b"\r\n\r\n")[2])
         writer.close()
-        return [len(sequence["tokens"]) for sequence in reply["sequences"]]
+        return reply["error"]["code"] if "error" in reply else [len(each["tokens"]) for each in reply["sequences"]]
 
-    return await asyncio.gather(*map(post, bodies))
+    return await asyncio.gather(*map(post, bodies), return_exceptions=True)
 
 
 def watch_health(url, stop, latencies):
@@ -96,6 +101,32 @@ def load():
             f"{max(latencies) * 1000:.0f} ms, of {len(latencies)} with a median of {median(latencies) * 1000:.0f} ms"
         )
     return [["Of 512 concurrent requests, answered in full", answered], ["Slowest health check meanwhile", slowest]]
+
+
+def crowd():
+    from treadle.rollout.open_files import allow_more_files
+
+    allow_more_files(11_000)
+    with tempfile.TemporaryDirectory() as folder, serving(tiny_model(folder, 64), files=1024) as (url, _):
+        bodies = [{"token_ids": [5 + n % 200, 5 + n // 200], "max_tokens": 8, "stop_ids": []} for n in range(10_000)]
+        began = time.perf_counter()
+        replies = Counter(map(str, asyncio.run(post_all(url, folder, bodies))))
+        seconds, answered, busy = time.perf_counter() - began, replies["[8]"], replies["rate_limit_exceeded"]
+    lost = len(bodies) - answered - busy
+    return [["10,000 at once", f"{answered:,} answered, {busy:,} told to retry and {lost} lost, in {seconds:.0f} s"]]
+
+
+def bodies():
+    rows = []
+    with tempfile.TemporaryDirectory() as folder, serving(tiny_model(folder, 64)) as (url, _):
+        for megabytes in (4, 40):
+            content = b'{"token_ids": [' + b'"a",' * (megabytes * 250_000) + b'"a"]}'
+            headers = {"x-api-key": f"{KEY}-{megabytes}", "content-type": "application/json"}
+            reply = httpx.post(f"{url}/samplers/{folder}/sample", content=content, headers=headers, timeout=60)
+            rows.append(
+                [f"A bad list of {megabytes} MB", f"{reply.status_code} in {reply.elapsed.total_seconds():.2f} s"]
+            )
+    return rows
 
 
 def throughput():
@@ -158,5 +189,5 @@ def publishes():
 
 
 if __name__ == "__main__":
-    parts = {"load": load, "throughput": throughput, "publishes": publishes}
+    parts = {"load": load, "crowd": crowd, "bodies": bodies, "throughput": throughput, "publishes": publishes}
     harness.print_table(["Measure", "Result"], [row for name in sys.argv[1:] or parts for row in parts[name]()])

@@ -44,7 +44,9 @@ class _ToolUse(Shape):
 class _ToolResult(Shape):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], BeforeValidator(_as_blocks)] = []
+    content: Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], BeforeValidator(_as_blocks)] = (
+        Field([])
+    )
 
 
 class _Thinking(Shape):
@@ -107,7 +109,7 @@ class MessagesBody(Shape):
     model_config = ConfigDict(extra="allow")  # The chat request accepts or refuses the rest, by name.
 
     messages: list[_Message] = Field(min_length=1)
-    system: _Texts = []
+    system: _Texts = Field([])
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice = _ToolChoice()
     output_config: _OutputConfig = _OutputConfig()

@@ -69,7 +69,7 @@ class _Tool(Shape):
     name: str = ""
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    tools: list["_Tool"] = []
+    tools: list["_Tool"] = Field([])
 
 
 class _MoreTools(Shape):

@@ -32,7 +32,7 @@ _NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}")
 
 
 def read_blocks(file: IO[bytes], name: str, *, whole: bool = False) -> Iterator[str]:
-    """The file's text in blocks of whole lines. It is one block if it is a JSON array, in wide characters, or `whole`."""
+    """The file's text in blocks of whole lines. A JSON array, or text in wide characters, is one block."""
     data, line = file.read(BLOCK_BYTES), 1
     wide = not json.detect_encoding(data).startswith("utf-8")
     if whole or wide or re.match(rb"(\xef\xbb\xbf)?\s*\[", data) or b"\r" in data.partition(b"\n")[0][:-1]:
@@ -54,7 +54,7 @@ def _all_of(chunks: list[bytes], more: Iterable[bytes], name: str) -> bytes:
         if sum(map(len, chunks)) > most:
             raise TreadleError(
                 f"{name} has to be read whole, and is over the {most / 2**20:,.0f} MiB that free memory allows. "
-                "Save it as JSON lines in UTF-8, or as Parquet. Of those, a slice such as @[:100000] reads only the start."
+                "Save it as JSON lines in UTF-8, or as Parquet, of which a slice such as @[:1000] reads only the start."
             )
     return b"".join(chunks)
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from treadle.errors import TreadleError
 from treadle.types import Trajectory, Turn
 
 _ARRAYS = {"tokens": "<i4", "logprobs": "<f4"}
@@ -29,11 +30,20 @@ def encode(trajectory: Trajectory) -> bytes:
 
 
 def decode(payload: bytes) -> Trajectory:
+    try:
+        return _decoded(payload)
+    except (ValueError, TypeError, LookupError, OverflowError, SyntaxError) as error:
+        raise TreadleError(f"A stored trajectory is damaged: {error!r:.200}") from error
+
+
+def _decoded(payload: bytes) -> Trajectory:
     fields = msgspec.msgpack.decode(payload)
     for name, dtype in _ARRAYS.items():
         fields[name] = np.frombuffer(bytearray(fields[name]), dtype)
     fields["mask"] = np.unpackbits(np.frombuffer(fields["mask"], np.uint8))[: len(fields["tokens"])]
     values, lengths = fields["versions"]
+    if sum(lengths) != len(fields["tokens"]) or len(values) != len(lengths):
+        raise ValueError("its versions do not cover its tokens")
     fields["versions"] = np.array(values, np.int32).repeat(lengths)
     if fields["routes"] is not None:
         dtype, shape, data = fields["routes"]

@@ -2,6 +2,8 @@
 
 import logging
 
+from treadle.chat import as_messages
+from treadle.chat.oversize import overlong
 from treadle.data.demonstrations import Demonstrator
 from treadle.errors import TreadleError
 from treadle.types import Task
@@ -15,6 +17,10 @@ def usable_rows(
     """Renders every row, so that none can fail in the middle of a run. Returns them and their lengths."""
     usable, lengths, faults, long, endless = [], [], [], [], []
     for task in tasks:
+        written = [*as_messages(task.prompt), {"role": "user", "content": task.answer}]
+        if estimate := overlong(demonstrator.chat, written, limit):
+            long.append(f"{task.where}: the row is about {estimate} tokens, and the limit is {limit}.")
+            continue
         try:
             parts = demonstrator.trajectories(task)
         except TreadleError as error:

@@ -1,15 +1,18 @@
 import asyncio
 import os
+import platform
 import socket
 import subprocess
 import sys
 import time
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from treadle.rollout.sandbox import Workspace
+from treadle.checks.sandbox_limits import guards_that_hold
+from treadle.rollout.sandbox import Sandboxes, Workspace, cgroups, seccomp
 from treadle.rollout.tools import ToolError
 
 
@@ -173,3 +176,25 @@ def test_nothing_outlives_a_killed_parent(kind, tmp_path):
         finally:
             parent.kill()
     wait_until(lambda: not running(name) and not list(tmp_path.glob("treadle-*")))
+
+
+def test_dangerous_system_calls_are_refused_and_ordinary_ones_are_not(bubblewrap):
+    column = seccomp.ARCHITECTURES[platform.machine()][0]
+    code = f"""import asyncio, ctypes, multiprocessing, socket
+libc = ctypes.CDLL(None, use_errno=True)
+calls = {[numbers[column] for numbers in seccomp.REFUSED.values()]}
+print({{(libc.syscall(number, 0, 0, 0, 0, 0), ctypes.get_errno()) for number in calls}})
+print(libc.socket(40, 1, 0), ctypes.get_errno())
+print(multiprocessing.Pool(2).map(abs, [-1]), asyncio.run(asyncio.to_thread(abs, -2)), socket.socket().close())
+"""
+    with closing(Sandboxes()) as pool:
+        assert use(pool, ("python", code))[0].split("\n")[:3] == ["{(-1, 1)}", "-1 1", "[1] 2 None"]
+
+
+def test_the_doctors_probes_tell_a_guard_that_holds_from_one_that_does_not(bubblewrap, monkeypatch):
+    grouped = cgroups.parent_group() is not None
+    assert asyncio.run(guards_that_hold()) == {"seccomp": True, "processes": True, "memory": grouped}
+    assert not (grouped and list(cgroups.parent_group().glob(f"treadle-{os.getpid()}-*")))
+    monkeypatch.setattr("treadle.rollout.sandbox.bubblewrap.program", bytes)
+    monkeypatch.setattr("treadle.rollout.sandbox.bubblewrap.parent_group", lambda: None)
+    assert asyncio.run(guards_that_hold()) == {"seccomp": False, "processes": True, "memory": False}

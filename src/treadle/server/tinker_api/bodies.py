@@ -26,7 +26,7 @@ class TinkerBody(Shape):
 
 class CreateSession(TinkerBody):
     sdk_version: str = ""
-    tags: list[str] = []
+    tags: list[str] = Field([])
     display_name: str | None = None
     user_metadata: dict[str, Any] | None = None
 
@@ -99,7 +99,7 @@ class CreateSampler(TinkerBody):
 
 
 class Chunk(TinkerBody):
-    tokens: list[Annotated[int, Field(ge=-(2**63), lt=2**63)]] = []
+    tokens: list[Annotated[int, Field(ge=-(2**63), lt=2**63)]] = Field([])
     data: Base64Bytes = b""
     format: str | None = None
     """Only a hint: an image's own header says what it is."""
