@@ -225,7 +225,7 @@ def test_damaged_keys_let_nobody_in_and_can_be_issued_again(saved, tiny_folder, 
         spoil(state / "keys.json", how, state / "keys.json")
         assert http(served, key).get("/v1/models").status_code == (401 if how == "missing" else 503)
         if how != "missing":
-            with pytest.raises(TreadleError, match="keys.json is damaged") as refusal:
+            with pytest.raises(TreadleError, match=r"keys.json is damaged") as refusal:
                 Keys(state).names()
             subprocess.run(shlex.split(str(refusal.value).rpartition("run: ")[2]), check=True)
         key = command("issue-key", "team", "--state", state)[1].strip()
