@@ -14,7 +14,8 @@ from treadle.model.lora import Adapter
 from treadle.model.peft_files import read_peft
 from treadle.model.policy_files import MANIFEST, WEIGHTS, read_manifest
 from treadle.model.protocol import LanguageModel, Substitute
-from treadle.model.weights import fill, read_tensors
+from treadle.model.stored_tensors import StoredTensors
+from treadle.model.weights import fill
 from treadle.types import Weights
 
 VALUE_HEAD = "value_head.weight"
@@ -29,7 +30,7 @@ class Policy:
         value_head: bool,
         model: str,
         clone: Callable[[LanguageModel], LanguageModel] = lambda base: base.clone(),
-        optimizer: type[MasterAdamW] = MasterAdamW,
+        optimizer: Callable[[list[Tensor]], MasterAdamW] = MasterAdamW,
     ) -> None:
         self.lora = lora
         self.adapter = Adapter.fresh(base, lora, seed) if lora.rank else None
@@ -63,5 +64,5 @@ def read_weights(folder: Path, version: int) -> Weights:
     """A saved policy as a sampler takes it."""
     lora, *_ = read_manifest(folder)
     alpha = (lora.alpha or lora.rank) if lora.rank else None
-    tensors = {name: tensor for name, tensor in read_tensors([folder / WEIGHTS]) if name != VALUE_HEAD}
-    return Weights(tensors=tensors, version=version, lora_alpha=alpha)
+    stored = StoredTensors(folder, WEIGHTS, without=[VALUE_HEAD])
+    return Weights(tensors=dict(stored) if lora.rank else stored, version=version, lora_alpha=alpha)

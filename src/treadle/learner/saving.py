@@ -8,7 +8,8 @@ from torch import Tensor
 from treadle.learner.optimizer import MOMENTS
 from treadle.learner.policy import Policy
 from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
-from treadle.model.weights import check_complete, fill, read_tensors, write_tensors
+from treadle.model.stored_tensors import StoredTensors
+from treadle.model.weights import check_complete, fill, write_tensors
 
 
 def save_policy(policy: Policy, folder: Path) -> None:
@@ -20,9 +21,9 @@ def save_policy(policy: Policy, folder: Path) -> None:
 
 def load_policy(policy: Policy, folder: Path, optimizer: bool) -> None:
     *_, updates = read_manifest(folder)
-    masters, weights = policy.all_views(policy.optimizer.master), dict(read_tensors([folder / WEIGHTS]))
-    moments = dict(read_tensors([folder / OPTIMIZER])) if optimizer else None
-    check_complete(masters, weights, str(folder / WEIGHTS))
+    masters, weights = policy.all_views(policy.optimizer.master), StoredTensors(folder, WEIGHTS)
+    moments = StoredTensors(folder, OPTIMIZER) if optimizer else None
+    check_complete(masters, weights.blanks, str(folder / WEIGHTS))
     fill(masters, weights.items(), str(folder / WEIGHTS))
     policy.optimizer.copy_masters_to_parameters()
     policy.optimizer.restart(updates if optimizer else 0)

@@ -103,17 +103,17 @@ class ModelFiles:
                 result[name] = view.mT if turned else view
         return result
 
-    def rewritten(self, views: Mapping[str, Tensor], arch: Architecture) -> dict[str, Tensor]:
+    def rewritten(self, views: Iterable[tuple[str, Tensor]], arch: Architecture) -> Iterator[tuple[str, Tensor]]:
         """These files' tensors with the decoder's in their places. A tower, and all else that never trains, stays."""
-        new, result = self.laid_out(views, arch), {}
-        for stored in self.shapes:
-            name = _own_name(stored, arch.names)
-            if name in new:
-                result[weight_name(stored)] = new.pop(name)
-            elif name != f"{arch.names.head}.weight" and not (arch.scheme and COMPANION.search(stored)):
+        kept = {_own_name(stored, arch.names): stored for stored in self.shapes}
+        for own, view in views:
+            parts = self.laid_out({own: view}, arch) if view.ndim == 3 else {own: view}
+            for name, part in parts.items():
+                yield weight_name(kept.pop(name)) if name in kept else name, part
+        for name, stored in kept.items():
+            if name != f"{arch.names.head}.weight" and not (arch.scheme and COMPANION.search(stored)):
                 codes = self._codes(stored, arch.scheme) if arch.scheme else None
-                result[weight_name(stored)] = self.tensor(stored) if codes is None else codes.widened(torch.float32)
-        return result | new
+                yield weight_name(stored), self.tensor(stored) if codes is None else codes.widened(torch.float32)
 
     def _codes(self, stored: str, scheme: Scheme) -> Codes | None:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ class Adapter:
         for layer in decoder.adaptable():
             if columns := {name: span for name, span in layer.columns().items() if adapts(name)}:
                 # Experts' factors lie side by side, as PEFT has them: each expert has `rank` of its own.
-                width = rank * (len(layer.weight) if isinstance(layer, ExpertStack) else 1)
+                width = rank * (layer.experts if isinstance(layer, ExpertStack) else 1)
                 a = torch.zeros(len(columns) * width, layer.weight.shape[-1], dtype=dtype, device=decoder.device)
                 b = tuple(a.new_zeros(span.stop - span.start, width) for span in columns.values())
                 self.updates[layer.name] = LowRank(a, b, tuple(columns.values()), alpha / rank)
@@ -77,12 +78,15 @@ class Adapter:
         if decoder.head.name in self.updates:
             decoder.untie_head()
         for layer in decoder.adaptable():
-            if isinstance(layer, ExpertStack) and (update := self.updates.get(layer.name)):
-                a, b = layer.factors(update)
-                layer.weight.baddbmm_(b, a, alpha=update.scale)
-            elif update := self.updates.get(layer.name):
-                for a, b, columns in zip(update.a.split(update.rank), update.b, update.columns, strict=True):
-                    layer.weight[columns].addmm_(b, a, alpha=update.scale)
+            self.add_to(layer.weight, layer)
+
+    def add_to(self, weight: Tensor, layer: Any) -> None:
+        if isinstance(layer, ExpertStack) and (update := self.updates.get(layer.name)):
+            a, b = layer.factors(update)
+            weight.baddbmm_(b, a, alpha=update.scale)
+        elif update := self.updates.get(layer.name):
+            for a, b, columns in zip(update.a.split(update.rank), update.b, update.columns, strict=True):
+                weight[columns].addmm_(b, a, alpha=update.scale)
 
     def parameters(self) -> list[Tensor]:
         return [factor for update in self.updates.values() for factor in (update.a, *update.b)]

@@ -1,5 +1,6 @@
 """Reads and writes safetensors, and fills a model's views from them. No tensor is ever skipped in silence."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -9,6 +10,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from treadle.errors import TreadleError
+from treadle.runtime.buckets import in_buckets
+from treadle.runtime.hub import WEIGHT_INDEX, WEIGHTS
+
+FILE_BYTES = 2**30
 
 
 @torch.no_grad()
@@ -16,17 +21,17 @@ def fill(views: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]], sou
     """Copies each tensor to the view of its name. A tensor that is missing, extra or misshapen is an error."""
     missing = set(views)
     for name, tensor in tensors:
-        _check_fit(views, name, tensor, source)
+        check_fit(views, name, tensor, source)
         views[name].copy_(tensor)
         missing.discard(name)
-    _check_none_missing(missing, source)
+    check_none_missing(missing, source)
 
 
 def check_complete(views: Mapping[str, Tensor], tensors: Mapping[str, Tensor], source: str) -> None:
     """Raises what `fill` would raise, before anything is overwritten."""
     for name, tensor in tensors.items():
-        _check_fit(views, name, tensor, source)
-    _check_none_missing(views.keys() - tensors.keys(), source)
+        check_fit(views, name, tensor, source)
+    check_none_missing(views.keys() - tensors.keys(), source)
 
 
 def read_tensors(files: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:
@@ -46,13 +51,33 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
         raise TreadleError(f"{path} could not be written: {error}. Is the disk full?") from error
 
 
-def _check_fit(views: Mapping[str, Tensor], name: str, tensor: Tensor, source: str) -> None:
+def write_model(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> set[str]:
+    """As transformers lays a model out, with one file's tensors in memory at a time. Returns their names."""
+    files, total = [], 0
+    for bucket in in_buckets(tensors, FILE_BYTES):
+        write_tensors(bucket, folder / f"{len(files)}.part")
+        files.append(list(bucket))
+        total += sum(tensor.nbytes for tensor in bucket.values())
+        bucket.clear()
+    places = {}
+    for index, names in enumerate(files):
+        file = f"model-{index + 1:05}-of-{len(files):05}.safetensors" if files[1:] else WEIGHTS
+        (folder / f"{index}.part").rename(folder / file)
+        places |= dict.fromkeys(names, file)
+    if files[1:]:
+        (folder / WEIGHT_INDEX).write_text(
+            json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+        )
+    return set(places)
+
+
+def check_fit(views: Mapping[str, Tensor], name: str, tensor: Tensor, source: str) -> None:
     if name not in views:
         raise TreadleError(f"{source} holds {name}, which has no place in this model.")
     if tensor.shape != views[name].shape:
         raise TreadleError(f"{source}: {name} is {list(tensor.shape)}, but the model needs {list(views[name].shape)}.")
 
 
-def _check_none_missing(missing: set[str], source: str) -> None:
+def check_none_missing(missing: set[str], source: str) -> None:
     if missing:
         raise TreadleError(f"{source} lacks {len(missing)} of the model's tensors, such as {min(missing)}.")

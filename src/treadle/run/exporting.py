@@ -1,6 +1,7 @@
 """Writes a run's policy in the formats that other tools load."""
 
 import json
+import tempfile
 from pathlib import Path
 
 import torch
@@ -11,12 +12,13 @@ from treadle.errors import TreadleError
 from treadle.learner.policy import read_weights
 from treadle.model.checkpoint import ModelFiles
 from treadle.model.families.reading import read_architecture
-from treadle.model.hf.loading import load_wrapped
-from treadle.model.hf.pretrained import without_progress_bars
-from treadle.model.loading import load_model, why_transformers
+from treadle.model.hf.loading import wrap
+from treadle.model.hf.pretrained import replacing_weights, without_progress_bars
+from treadle.model.loading import why_transformers
 from treadle.model.lora import Adapter
+from treadle.model.merging import merged
 from treadle.model.peft_files import note_quantized_base, write_peft
-from treadle.model.weights import fill, write_tensors
+from treadle.model.weights import FILE_BYTES, fill, write_model
 from treadle.run.folder import RunFolder, StepChoice
 from treadle.run.generation_settings import write_generation_settings
 from treadle.runtime.files import new_folder
@@ -51,7 +53,15 @@ def export(run: str | Path, to: str | Path, *, merge: bool = False, step: StepCh
 
 def _write_wrapped(weights: Weights, chat: Chat, to: Path) -> None:
     """transformers writes it, since only it knows the checkpoint's own names. A vision tower goes along."""
-    decoder = load_wrapped(chat, torch.device("cpu"), torch.float32)
+
+    def on_disk(weight: Tensor) -> Tensor:
+        """The system can then drop from memory whatever is not in use."""
+        with tempfile.NamedTemporaryFile(dir=to) as file:
+            mapped = torch.from_file(file.name, shared=True, size=weight.numel(), dtype=weight.dtype)
+        return mapped.view(weight.shape).copy_(weight)
+
+    with replacing_weights(on_disk):
+        decoder = wrap(chat, torch.device("cpu"), torch.float32)
     if weights.lora_alpha is None:
         fill(decoder.checkpoint_views(), weights.tensors.items(), "The checkpoint")
     else:
@@ -62,29 +72,18 @@ def _write_wrapped(weights: Weights, chat: Chat, to: Path) -> None:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     decoder.model.generation_config = type(decoder.model.generation_config)()  # An invalid one would stop the save.
     with without_progress_bars():
-        decoder.model.save_pretrained(to)
+        decoder.model.save_pretrained(to, max_shard_size=FILE_BYTES)
 
 
 def _write_model(weights: Weights, chat: Chat, quantize: str | None, to: Path) -> None:
     base = model_folder(chat.model)
     shape, arch = read_json(base / "config.json"), read_architecture(base, chat.vocab_size)
-    tensors = weights.tensors if weights.lora_alpha is None else _merged(weights, chat.model, quantize)
+    tensors = iter(weights.tensors.items()) if weights.lora_alpha is None else merged(weights, chat, quantize)
+    names = write_model(ModelFiles(chat.model).rewritten(tensors, arch) if arch.names.as_loaded else tensors, to)
     for part in filter(None, [shape, shape.get("text_config")]):
         for outdated in ("torch_dtype", "transformers_weights", "quantization_config"):
             part.pop(outdated, None)
         part["dtype"] = "float32"
-        if "lm_head.weight" in tensors:
+        if any(name.endswith("lm_head.weight") for name in names):
             part["tie_word_embeddings"] = False  # The head is not the embedding, or is no longer.
-    if arch.names.as_loaded:
-        tensors = ModelFiles(chat.model).rewritten(tensors, arch)
-    write_tensors(tensors, to / "model.safetensors")
     (to / "config.json").write_text(json.dumps(shape, indent=2) + "\n")
-
-
-def _merged(adapter: Weights, model: str, quantize: str | None) -> dict[str, Tensor]:
-    assert adapter.lora_alpha is not None
-    decoder = load_model(model, device="cpu", dtype="float32", plain=True, quantize=quantize).decoder
-    if decoder.arch.scheme or quantize:  # The update belongs to the rounded weights, so it is added to those.
-        decoder = decoder.clone()
-    Adapter.from_peft(decoder, adapter.tensors, adapter.lora_alpha, decoder.dtype).merge_into(decoder)
-    return decoder.checkpoint_views()

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 from itertools import count
 from pathlib import Path
@@ -155,10 +155,20 @@ class RunFolder:
     def fault(self, step: int, *, optimizer: bool = True) -> str | None:
         return checkpoint_fault(self.checkpoint(step), step, optimizer=optimizer)
 
-    def save_checkpoint(self, learner: Learner, progress: Progress) -> None:
-        with new_folder(self.checkpoint(progress.step)) as draft:
-            learner.save(draft)
-            write_seal(draft, progress)
+    def begin_checkpoint(self, learner: Learner, progress: Progress) -> Callable[[], None]:
+        """What it returns makes the checkpoint appear. It may be called on another thread, while training goes on."""
+        with contextlib.ExitStack() as stack:
+            draft = stack.enter_context(new_folder(self.checkpoint(progress.step)))
+            written = getattr(learner, "begin_save", learner.save)(draft)
+            unfinished = stack.pop_all()
+
+        def finish() -> None:
+            with unfinished:
+                if written:
+                    written()
+                write_seal(draft, progress)
+
+        return finish
 
     def prune_checkpoints(self, keep: int, spared: Iterable[int | None]) -> None:
         for old in set(self.checkpoint_steps()[:-keep]).difference(spared):

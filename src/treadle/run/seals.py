@@ -1,11 +1,12 @@
 """A checkpoint's `seal.json`: the checksums of its files, and which prompts its weights have been trained on."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 
 from treadle.errors import check_format
-from treadle.model.policy_files import MANIFEST, OPTIMIZER, WEIGHTS, file_fault
+from treadle.model.policy_files import MANIFEST, OPTIMIZER, WEIGHTS, file_fault, files_of
 from treadle.queue.progress import Progress
 from treadle.runtime.files import checksum
 
@@ -24,7 +25,7 @@ class _Versioned(msgspec.Struct):
 
 
 def write_seal(checkpoint: Path, progress: Progress) -> None:
-    sums = {path.name: checksum(path) for path in sorted(checkpoint.iterdir())}
+    sums = _checksums(checkpoint, sorted(path for path in checkpoint.rglob("*") if path.is_file()))
     (checkpoint / SEAL).write_bytes(msgspec.json.encode(Seal(FORMAT, sums, progress)))
 
 
@@ -41,9 +42,28 @@ def read_seal(checkpoint: Path, step: int) -> Seal | None:
 
 def checkpoint_fault(checkpoint: Path, step: int, *, optimizer: bool) -> str | None:
     seal = read_seal(checkpoint, step)
-    for name in (MANIFEST, WEIGHTS, *[OPTIMIZER] * optimizer):
-        if fault := file_fault(path := checkpoint / name):
+    kinds = WEIGHTS, *[OPTIMIZER] * optimizer
+    sealed = [
+        checkpoint / name
+        for name in (seal.sha256 if seal else ())
+        if name.startswith(tuple(Path(k).stem for k in kinds))
+    ]
+    paths = [
+        *dict.fromkeys(
+            [checkpoint / MANIFEST, *sealed, *(path for kind in kinds for path in files_of(checkpoint, kind))]
+        )
+    ]
+    for path in paths:
+        if fault := file_fault(path):
             return f"{path} {fault}"
-        if seal and seal.sha256.get(name) != checksum(path):
-            return f"{path} is not the file that was saved"
+    for name, found in _checksums(checkpoint, paths if seal else []).items():
+        if seal and seal.sha256.get(name) != found:
+            return f"{checkpoint / name} is not the file that was saved"
     return None
+
+
+def _checksums(checkpoint: Path, paths: list[Path]) -> dict[str, str]:
+    with ThreadPoolExecutor() as threads:
+        return dict(
+            zip((p.relative_to(checkpoint).as_posix() for p in paths), threads.map(checksum, paths), strict=True)
+        )

@@ -56,6 +56,8 @@ def start_workers(
         learner: SharedLearner
         sampler: SharedSampler
         usage: Callable[[], Metrics] = dict
+        if setup.cluster:
+            setup.cluster.check_model(chat.routing.experts if chat.routing and not why_transformers(chat) else 0)
         cluster = stack.enter_context(Cluster(setup, environments=environments)) if setup.cluster else None
         if cluster:
             from treadle.workers.ray.learner import ClusterLearner, Ranks
@@ -64,7 +66,7 @@ def start_workers(
             if reason := why_transformers(chat):
                 log.warning("%s runs through transformers, which is slower. %s", setup.model, reason)
             ranks = Ranks(cluster)
-            replicas = place_replicas(cluster, [rank["gpus"] for rank in ranks.described])
+            replicas = place_replicas(cluster, ranks.gpus)
             learner = sharded = ClusterLearner(ranks, cluster.setup, chat, lora, seed=seed, value_head=value_head)
             sampler = replicated = stack.enter_context(closing(ClusterSampler(replicas, cluster.setup, chat)))
             dtype, place = sharded.dtype, cluster.setup.device

@@ -8,18 +8,42 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from treadle.learner.parallel.experts import split_experts
+from treadle.model.layers.experts import Experts
+
 
 @dataclass(frozen=True)
 class ParallelDims:
+    """Every rank trains on rows of its own. Those that share a copy of the model have consecutive numbers."""
+
     device_type: str
+    replicate: int
+    """Copies of the model."""
     shard: int
-    """Ranks that each hold a share of every weight, and train on rows of their own."""
+    """Ranks that each hold a share of every weight of one copy."""
+    expert: int = 1
+    """Groups of experts among those ranks. The ranks that have the same group share its weights."""
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        return init_device_mesh(self.device_type, (self.shard,))
+        return self._for_sharding(self._grid(replicate=self.replicate, shard=self.shard))
+
+    @cached_property
+    def expert_grid(self) -> DeviceMesh:
+        """Tokens travel between neighbours, which are the likeliest to share a node."""
+        return self._grid(replicate=self.replicate, shard=self.shard // self.expert, expert=self.expert)
 
     def apply(self, model: Any) -> None:
         policy = MixedPrecisionPolicy(param_dtype=model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for block in [each for each in model.modules() if isinstance(each, Experts) and self.expert > 1]:
+            split_experts(block, self.expert_grid.get_group("expert"))
+            for stack in (block.gate_up, block.down):
+                fully_shard(stack, mesh=self._for_sharding(self.expert_grid), mp_policy=policy)
         for module in (*model.layers, model):
             fully_shard(module, mesh=self.mesh, mp_policy=policy)
+
+    def _grid(self, **sizes: int) -> DeviceMesh:
+        return init_device_mesh(self.device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    def _for_sharding(self, grid: DeviceMesh) -> DeviceMesh:
+        return grid["replicate", "shard"] if self.replicate > 1 else grid["shard"]

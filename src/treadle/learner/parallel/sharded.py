@@ -4,7 +4,8 @@ The model's weights, and with `lora.rank = 0` their gradients and moments, are s
 small, so every rank has them whole, and their gradients are summed once, before the update.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -14,27 +15,31 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from treadle.chat import Chat
 from treadle.learner.activations import NEVER, PassLimits
 from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
-from treadle.learner.optimizer import MOMENTS, MasterAdamW
+from treadle.learner.optimizer import MOMENTS
 from treadle.learner.packing import pack_rows
 from treadle.learner.parallel.dims import ParallelDims
-from treadle.learner.parallel.shards import Layout, load_sharded, local
+from treadle.learner.parallel.loading import empty_shards, fill_shards, load_wrapped_shards
+from treadle.learner.parallel.optimizer import ShardedAdamW, most_among_ranks
+from treadle.learner.parallel.shards import Layout, reshard, split_stacks
+from treadle.learner.parallel.writing import write_pieces
 from treadle.learner.passes import Held, Passes
 from treadle.learner.policy import Policy
+from treadle.learner.saving import save_policy
 from treadle.learner.stems import Stem, Work
 from treadle.model.config import LoraConfig
-from treadle.model.loading import Model
-from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
+from treadle.model.loading import Model, why_transformers
+from treadle.model.policy_files import OPTIMIZER, WEIGHTS, pieces_folder, read_manifest, write_manifest
 from treadle.model.protocol import LanguageModel, Substitute
-from treadle.model.weights import read_tensors, write_tensors
+from treadle.model.stored_tensors import StoredTensors
+from treadle.model.weights import check_complete
 from treadle.ops.resolving import kernel_report
 from treadle.runtime.device import card_of, on_device_thread
-from treadle.types import DEFAULT_ADAPTER, Loss, Row, Scores
+from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Scores
 
 FILLER = Row(tokens=np.zeros(2, np.int32), mask=np.array([False, True]))
 
@@ -45,6 +50,7 @@ class ShardedLearner(LocalLearner):
     def __init__(
         self,
         chat: Chat,
+        dims: ParallelDims,
         device: torch.device,
         dtype: torch.dtype,
         lora: LoraConfig,
@@ -54,15 +60,18 @@ class ShardedLearner(LocalLearner):
         value_head: bool,
         exact: bool,
     ) -> None:
-        dims = ParallelDims(device.type, shard=dist.get_world_size())
-        self._load_model = partial(load_sharded, chat, dims, device, dtype, exact=exact)
-        model = Model(chat, self._load_model(masters=False))
+        self._chat, self._dims, self._place, self._exact = chat, dims, (device, dtype), exact
+        self._writer, self._writers = ThreadPoolExecutor(1, "treadle-save"), dist.new_group(backend="gloo")
+        self._writes: dict[Path, Future[None]] = {}
+        # A run that trains every weight may never ask what the model was like before, so that is read on demand.
+        self._unread = None if why_transformers(chat) else empty_shards(chat, dims, device, dtype, dtype, exact)
+        model = Model(chat, self._unread or self._load(dtype, trains=False))
         super().__init__(model, lora, config, seed=seed, value_head=value_head)
 
     def published(self, adapter: str = DEFAULT_ADAPTER) -> Iterator[tuple[str, Tensor]]:
         """The policy's tensors one by one, gathered as they are asked for. Every rank must ask for them all."""
         policy = self._policy(adapter)
-        layout = Layout(policy.views)
+        layout = Layout(policy.views, policy.decoder, self._dims)
         for parameter in layout.names:
             master = policy.optimizer.master(parameter)
             yield from layout.gather(parameter, master if policy.adapter else master.to(self._base.dtype))
@@ -75,57 +84,90 @@ class ShardedLearner(LocalLearner):
         policy = self._policy(adapter)
         return policy.optimizer.steps, policy.adapter.alpha if policy.adapter else None
 
-    @on_device_thread
+    def optim_step(self, step: AdamStep, *, adapter: str = DEFAULT_ADAPTER) -> float:
+        wait(self._writes.values())
+        return super().optim_step(step, adapter=adapter)
+
     def save(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER) -> None:
-        """The first rank gathers each file in its host's memory, and writes it."""
-        policy, folder, writes = self._policy(adapter), Path(folder), dist.get_rank() == 0
-        layout, failure = Layout(policy.all_views), None
+        self.begin_save(Path(folder), adapter=adapter)
+        self._writes.pop(Path(folder)).result()
+
+    @on_device_thread
+    def begin_save(self, folder: Path, *, adapter: str = DEFAULT_ADAPTER) -> None:
+        """It writes from the weights themselves, so it takes no copy of them, and the next update waits for it."""
+        policy = self._policy(adapter)
+        if policy.adapter:
+            self._writes[folder] = self._writer.submit(lambda: None if dist.get_rank() else save_policy(policy, folder))
+            return
+        layout, files = Layout(policy.all_views, policy.decoder, self._dims), {}
         for file, kinds in _contents(policy).items():
-            tensors = {
-                name + suffix: tensor.to("cpu", copy=True)
-                for suffix, part_of in kinds.items()
-                for parameter in layout.names
-                for name, tensor in layout.gather(parameter, part_of(parameter))
-                if writes
-            }
-            try:
-                if writes and not failure:
-                    folder.mkdir(parents=True, exist_ok=True)
-                    write_tensors(tensors, folder / file)
-            except Exception as error:  # Raised below: the other ranks would wait for this one for ever.
-                failure = error
-        if failure:
-            raise failure
-        if writes:
-            write_manifest(folder, policy.lora, policy.value_head is not None, policy.optimizer.steps)
+            pieces = {name + end: layout.own_piece(name, of) for end, of in kinds.items() for name in layout.views}
+            files[file] = pieces, {name + end: view for end in kinds for name, view in layout.views.items()}
+        manifest = policy.lora, policy.value_head is not None, policy.optimizer.steps
+
+        def write() -> None:
+            for file, (pieces, wholes) in files.items():
+                write_pieces(pieces, wholes, pieces_folder(folder, file), self._writers)
+            if dist.get_rank() == 0:
+                write_manifest(folder, *manifest, sharded=True)
+
+        self._writes[folder] = self._writer.submit(write)
+
+    def has_saved(self, folder: Path) -> bool:
+        """It raises what the write raised."""
+        if folder in self._writes and self._writes[folder].done():
+            self._writes.pop(folder).result()
+        return folder not in self._writes
 
     def _restore(self, policy: Policy, folder: Path, optimizer: bool) -> None:
-        layout, contents = Layout(policy.all_views), _contents(policy)
-        files = {
-            file: dict(read_tensors([folder / file])) for file in ([WEIGHTS, OPTIMIZER] if optimizer else [WEIGHTS])
-        }
+        wait(self._writes.values())
+        layout, contents = Layout(policy.all_views, policy.decoder, self._dims), _contents(policy)
+        files = {file: StoredTensors(folder, file) for file in ([WEIGHTS, OPTIMIZER] if optimizer else [WEIGHTS])}
+        for file, stored in files.items():
+            wanted = {name + end: view for end in contents[file] for name, view in layout.views.items()}
+            check_complete(wanted, stored.blanks, str(folder / file))
         policy.optimizer.restart(read_manifest(folder)[2] if optimizer else 0)
-        for file, tensors in files.items():
-            for suffix, part_of in contents[file].items():
-                own = {name.removesuffix(suffix): tensor for name, tensor in tensors.items() if name.endswith(suffix)}
-                layout.scatter(own, part_of, str(folder / file))
+        for file, stored in files.items():
+            for end, part_of in contents[file].items():
+                for name in layout.views:
+                    layout.fill(name, part_of, partial(stored.narrow, name + end))
         policy.optimizer.copy_masters_to_parameters()
 
     def _new_policy(self, lora: LoraConfig, seed: int, value_head: bool) -> Policy:
-        return Policy(
-            self._base, lora, seed, value_head, self._chat.model, lambda _: self._load_model(masters=True), ShardedAdamW
-        )
+        if lora.rank:
+            self._read_base()
+        own = self._base if lora.rank else self._load(torch.float32, trains=True)
+        optimizer = partial(ShardedAdamW, dims=self._dims, split=split_stacks(own).keys())
+        return Policy(self._base, lora, seed, value_head, self._chat.model, lambda _: own, optimizer)
+
+    def _load(self, stored: torch.dtype, *, trains: bool) -> LanguageModel:
+        if why_transformers(self._chat):
+            return load_wrapped_shards(self._chat, self._dims, *self._place, stored, trains)
+        decoder = empty_shards(self._chat, self._dims, *self._place, stored, self._exact)
+        fill_shards(decoder, self._chat, self._dims)
+        return decoder
+
+    @on_device_thread
+    def _read_base(self) -> None:
+        if self._unread is not None:
+            fill_shards(self._unread, self._chat, self._dims)
+            self._unread = None
+
+    def _run(self, rows: Sequence[Row], policy: Policy | None, loss: Loss | None) -> PassResult:
+        if policy is None:
+            self._read_base()
+        return super()._run(rows, policy, loss)
 
     @on_device_thread
     def _make_passes(
         self, work: Work, policy: Policy | None, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float
     ) -> Passes:
         failures: list[Exception] = []
-        (recomputes,) = _most(self._base.device, work.most_tokens() > kept)
+        (recomputes,) = most_among_ranks(self._base.device, work.most_tokens() > kept)
         shared = loss and partial(_share_of, loss, failures)
         passes = _PassesInStep(policy or self._base, rows, shared, 0 if recomputes else NEVER, scale)
         passes.run(work)
-        (policy.decoder if policy else self._base).reshard()  # type: ignore[attr-defined]
+        reshard(policy.decoder if policy else self._base)
         if failures:
             raise failures[0]
         return passes
@@ -145,7 +187,7 @@ class _PassesInStep(Passes):
         self._idle = Passes(policy, [FILLER], loss and _nothing, kept)
 
     def run(self, work: Work, held: Held = ()) -> None:
-        packs, stems = _most(self._decoder.device, len(work.packs), len(work.stems))
+        packs, stems = most_among_ranks(self._decoder.device, len(work.packs), len(work.stems))
         (filler,) = pack_rows([FILLER], 1)
         for _ in range(packs - len(work.packs)):
             self._idle.score(filler, ())
@@ -153,56 +195,6 @@ class _PassesInStep(Passes):
         for _ in range(stems - len(work.stems)):
             with self._idle.holding(Stem(filler, Work([filler])), ()):
                 self.run(Work())
-
-
-class ShardedAdamW(MasterAdamW):
-    """Its masters are this rank's shares, as plain tensors. Gradients arrive as means over the ranks."""
-
-    def clear_gradients(self) -> None:
-        super().clear_gradients()
-        for parameter in self._masters:
-            parameter.grad = None
-
-    @torch.no_grad()
-    def copy_masters_to_parameters(self) -> None:
-        for parameter, master in self._masters.items():
-            if local(parameter).data_ptr() != master.data_ptr():  # FSDP may move a shard when it pads it.
-                local(parameter).copy_(master)
-
-    def _make_master(self, parameter: Tensor) -> Tensor:
-        return local(parameter)
-
-    def unscale(self, scale: float) -> bool:
-        return not _most(next(iter(self._masters)).device, not super().unscale(scale))[0]
-
-    def _gradient_holders(self) -> Iterable[Tensor]:
-        return self._masters.keys()
-
-    def _local_gradients(self) -> list[Tensor]:
-        return [local(gradient) for gradient in super()._local_gradients()]
-
-    def _gradient_norm(self) -> Tensor:
-        shards: list[Tensor] = []
-        copies: list[Tensor] = []
-        for parameter, master in self._masters.items():
-            master.grad = None if parameter.grad is None else local(parameter.grad)
-            (shards if isinstance(parameter, DTensor) else copies).append(self.gradient(parameter))
-        if copies:
-            flat = torch.nn.utils.parameters_to_vector(copies)
-            dist.all_reduce(flat)
-            for gradient, total in zip(copies, flat.split([each.numel() for each in copies]), strict=True):
-                gradient.copy_(total.view_as(gradient) / dist.get_world_size())
-        norm = torch.nn.utils.get_total_norm
-        squares = norm(shards).to(next(iter(self._masters)).device).square()
-        dist.all_reduce(squares)
-        return (squares + norm(copies).square()).sqrt()
-
-
-def _most(device: torch.device, *counts: int) -> list[int]:
-    """The largest of each count among the ranks."""
-    most = torch.tensor(counts, dtype=torch.int64, device=device)
-    dist.all_reduce(most, dist.ReduceOp.MAX)
-    return most.tolist()
 
 
 def _contents(policy: Policy) -> dict[str, dict[str, Substitute]]:

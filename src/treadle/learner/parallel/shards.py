@@ -1,19 +1,17 @@
-"""A model's weights across ranks: sharded by FSDP2, and gathered or scattered under their checkpoint names."""
+"""A model's weights across ranks, under their checkpoint names."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from treadle.chat import Chat
 from treadle.learner.parallel.dims import ParallelDims
-from treadle.model.checkpoint import ModelFiles
-from treadle.model.hf.loading import load_wrapped
-from treadle.model.loading import decoder_to_fill, why_transformers
-from treadle.model.protocol import LanguageModel, Substitute
-from treadle.model.weights import check_complete, fill
+from treadle.model.layers.experts import ExpertStack
+from treadle.model.placing import Piece, Places
+from treadle.model.protocol import Substitute
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -21,60 +19,51 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
-class Layout:
-    """Where each named tensor lies in the parameters. With it, no rank ever holds more than one parameter whole."""
+def first_row(rows: int, rank: int, ranks: int) -> int:
+    """Where a rank's share begins, as FSDP cuts it."""
+    return min(-(-rows // ranks) * rank, rows)
 
-    def __init__(self, views: Callable[[Substitute], dict[str, Tensor]]) -> None:
-        blanks: dict[Tensor, Tensor] = {}
-        self.views = views(lambda p: blanks.setdefault(p, torch.empty(p.shape, device="meta")))
-        owners = {blank: parameter for parameter, blank in blanks.items()}
-        self.names: dict[Tensor, list[str]] = defaultdict(list)
-        for name, view in self.views.items():
-            self.names[owners[view if view._base is None else view._base]].append(name)
+
+def reshard(model: object) -> None:
+    """The outermost weights stay gathered after a forward pass, for the head."""
+    assert isinstance(model, nn.Module)
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def split_stacks(model: object) -> dict[Tensor, ExpertStack]:
+    """By their weights, those that hold only some of their experts."""
+    assert isinstance(model, nn.Module)
+    return {m.weight: m for m in model.modules() if isinstance(m, ExpertStack) and len(m.weight) < m.experts}
+
+
+class Layout(Places):
+    def __init__(self, views: Callable[[Substitute], dict[str, Tensor]], model: object, dims: ParallelDims) -> None:
+        self._dims, self._split = dims, (split := split_stacks(model))
+        super().__init__(views, lambda p: (split[p].experts, *p.shape[1:]) if p in split else p.shape)
+
+    def own_piece(self, name: str, part_of: Substitute) -> Piece | None:
+        """`part_of` gives this rank's share of a parameter, or of a tensor like it."""
+        parameter = self.owner[name]
+        first = self._split[parameter].held.start if parameter in self._split else 0
+        if isinstance(parameter, DTensor):
+            mesh = parameter.device_mesh
+            first += first_row(len(parameter), mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1))
+        return self.piece(name, part_of(parameter), first)
 
     def gather(self, parameter: Tensor, part: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """`part` is this rank's share of the parameter, or of a tensor like it. Every rank must call."""
+        """Every rank must call."""
         if isinstance(parameter, DTensor):
             placed = parameter.device_mesh, parameter.placements
             part = DTensor.from_local(part, *placed, shape=parameter.shape, stride=parameter.stride()).full_tensor()
-        return self._named(parameter, part.contiguous())
+        if parameter in self._split:
+            held, part = part.contiguous(), part.new_empty(self.blanks[parameter].shape)
+            dist.all_gather(list(part.chunk(self._dims.expert)), held, self._dims.expert_grid.get_group("expert"))
+        return self.named(parameter, part.contiguous())
 
     @torch.no_grad()
-    def scatter(self, tensors: Mapping[str, Tensor], part_of: Substitute, source: str) -> None:
-        """Fills this rank's shares. Each rank reads `tensors` for itself."""
-        check_complete(self.views, tensors, source)
-        for parameter in self.names:
-            part = part_of(parameter)
-            whole = torch.empty(parameter.shape, dtype=part.dtype)
-            for name, view in self._named(parameter, whole):
-                view.copy_(tensors[name])
-            if isinstance(parameter, DTensor):
-                mesh = parameter.device_mesh
-                whole = whole[-(-len(whole) // mesh.size()) * mesh.get_local_rank() :][: len(part)]
-            part.copy_(whole)
-
-    def _named(self, parameter: Tensor, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
-        for name in self.names[parameter]:
-            view = self.views[name]
-            yield name, whole.as_strided(view.shape, view.stride(), whole.storage_offset() + view.storage_offset())
-
-
-def load_sharded(
-    chat: Chat, dims: ParallelDims, device: torch.device, dtype: torch.dtype, *, masters: bool, exact: bool
-) -> LanguageModel:
-    """It computes in `dtype`. With `masters`, the shards and their gradients are float32."""
-    stored = torch.float32 if masters else dtype
-    if why_transformers(chat):  # transformers loads it whole into the host's memory, and sharding moves it on.
-        wrapped = load_wrapped(chat, torch.device("cpu"), stored)
-        wrapped.device, wrapped.dtype = device, dtype
-        dims.apply(wrapped)
-        return wrapped
-    decoder = decoder_to_fill(chat, device, dtype, exact=exact).to(stored)
-    dims.apply(decoder)
-    decoder.materialize(device)
-    files, constants = ModelFiles(chat.model), decoder.constants()
-    layout = Layout(lambda of: files.laid_out(decoder.checkpoint_views(of), decoder.arch))
-    tensors = dict(files.tensors(decoder.arch, layout.views | constants))
-    fill(constants, [(name, tensors.pop(name)) for name in constants if name in tensors], chat.model)
-    layout.scatter(tensors, local, chat.model)
-    return decoder
+    def fill(self, name: str, part_of: Substitute, read: Callable[[int, int, int], Tensor]) -> None:
+        """`read` takes an axis, a start and a length, as `Tensor.narrow` does."""
+        if piece := self.own_piece(name, part_of):
+            piece.tensor.copy_(read(piece.axis, piece.start, piece.tensor.shape[piece.axis]))

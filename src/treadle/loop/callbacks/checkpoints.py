@@ -1,6 +1,8 @@
 """Saves a run: every few steps, at its end, and when it fails."""
 
 import logging
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from treadle.config.run import Config
@@ -10,7 +12,8 @@ from treadle.monitor.metrics import Metrics
 from treadle.queue.store import RunStore
 from treadle.run.best import best_of, merits
 from treadle.run.folder import RunFolder
-from treadle.types import Learner
+from treadle.runtime.threads import in_thread
+from treadle.types import Learner, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,7 @@ class Checkpointer(Callback):
     state: RunState
     _unlogged: set[int] = field(default_factory=set)
     _skipping: bool = False
+    _writing: tuple[int, Future[None]] | None = None
 
     def on_start(self, step: int) -> None:
         if self.config.checkpoint.best:  # Any checkpoint whose metrics are lost may have been the best.
@@ -32,7 +36,13 @@ class Checkpointer(Callback):
 
     def after_step(self, step: int) -> None:
         if step % self.config.checkpoint.every == 0 or step == self.config.steps:
-            self._save()
+            self._save(background=self.config.cluster is not None)
+        elif self._writing and self._writing[1].done():
+            self._await_writing()
+
+    def on_episodes(self, trajectories: Sequence[Trajectory]) -> None:
+        if self._writing and self._writing[1].done():
+            self._await_writing()
 
     def on_metrics(self, metrics: Metrics) -> None:
         if "time/eval" not in metrics:
@@ -52,17 +62,28 @@ class Checkpointer(Callback):
         if (steps := self.folder.checkpoint_steps()) and not isinstance(error, Diverged):
             log.info("Step %d is saved. Run the same command to resume, without any --from-step.", steps[-1])
 
-    def _save(self) -> None:
-        step, keep = self.state.finished, self.config.queue.keep_steps
+    def _save(self, *, background: bool = False) -> None:
+        self._await_writing()
+        step = self.state.finished
         if step and self.state.progress and step not in self.folder.checkpoint_steps():
             self.store.sync()  # A checkpoint must never be on disk before the record of what it consumed.
             with self.state.stalls.waiting_for(f"the checkpoint of step {step} to be written"):
-                self.folder.save_checkpoint(self.learner, self.state.progress)
-            self._prune()
-            if keep is not None:
-                self.store.purge(step - keep)
-            for callback in self.state.callbacks:
-                callback.on_checkpoint(step, self.folder.checkpoint(step))
+                finish = self.folder.begin_checkpoint(self.learner, self.state.progress)
+            self._writing = step, self.state.background.submit(in_thread(finish))
+        if not background:
+            self._await_writing()
+
+    def _await_writing(self) -> None:
+        if self._writing is None:
+            return
+        (step, written), self._writing = self._writing, None
+        with self.state.stalls.waiting_for(f"the checkpoint of step {step} to be written"):
+            written.result()
+        self._prune()
+        if (keep := self.config.queue.keep_steps) is not None:
+            self.store.purge(step - keep)
+        for callback in self.state.callbacks:
+            callback.on_checkpoint(step, self.folder.checkpoint(step))
 
     def _prune(self) -> None:
         if not self._skipping:  # If these weights have diverged, the older ones are the way back.

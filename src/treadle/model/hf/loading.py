@@ -13,6 +13,13 @@ from treadle.model.hf.tower import Tower
 
 
 def load_wrapped(chat: Chat, device: torch.device, dtype: torch.dtype) -> HfModel:
+    decoder = wrap(chat, device, dtype)
+    decoder.arch = probe(decoder)
+    return decoder
+
+
+def wrap(chat: Chat, device: torch.device, dtype: torch.dtype) -> HfModel:
+    """Not yet tried, so it cannot be run."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     loader: Any = AutoModelForImageTextToText if chat.has_vision else AutoModelForCausalLM
@@ -20,6 +27,4 @@ def load_wrapped(chat: Chat, device: torch.device, dtype: torch.dtype) -> HfMode
     report_unused(chat.model, unexpected)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
-    decoder = HfModel(model.to(device), chat.vocab_size, Tower(chat) if chat.has_vision else None)
-    decoder.arch = probe(decoder)
-    return decoder
+    return HfModel(model.to(device), chat.vocab_size, Tower(chat) if chat.has_vision else None)

@@ -1,15 +1,19 @@
 """Has transformers read a model's files: all of them, or only the vision tower's."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.model.checkpoint import ModelFiles
 from treadle.model.families.options import load_config
+from treadle.runtime.environ import with_variables
 from treadle.runtime.hub import model_folder
 
 
@@ -25,6 +29,23 @@ def without_progress_bars() -> Iterator[None]:
     finally:
         if were_shown:
             logging.enable_progress_bar()
+
+
+@contextmanager
+def replacing_weights(replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """While a model loads, each weight is exchanged as soon as it is made, so that they are never all in memory."""
+    made: dict[int, nn.Parameter] = {}
+    thread = threading.current_thread()
+
+    def exchange(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+        if weight.is_meta or id(weight) in made or threading.current_thread() is not thread:
+            return None
+        new = nn.Parameter(replace(weight.detach()), requires_grad=False)
+        vars(new).update(vars(weight))  # transformers marks those that it must not fill with random numbers.
+        return made.setdefault(id(new), new)
+
+    with with_variables({"HF_DEACTIVATE_ASYNC_LOAD": "1"}), register_module_parameter_registration_hook(exchange):
+        yield
 
 
 def from_pretrained(loader: Any, chat: Chat, dtype: torch.dtype, **options: Any) -> tuple[Any, list[str]]:

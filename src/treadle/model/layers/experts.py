@@ -1,5 +1,7 @@
 """A mixture-of-experts block. Tokens are sorted by expert, so that each layer makes two grouped products."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -12,6 +14,11 @@ from treadle.model.layers.routers import ScaledRouter, SigmoidRouter, SoftmaxRou
 from treadle.ops import LowRank, Ops, Prelude
 from treadle.ops.gating import SILU
 from treadle.ops.quantized import QuantizedMatrix
+
+Through = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes rows in the order of their experts, their weights, and those experts."""
+Dispatch = Callable[[Through, Tensor, Tensor, Tensor], Tensor]
+"""Has each row put through wherever its expert is held."""
 
 
 class ExpertStack(Weighted):
@@ -27,6 +34,8 @@ class ExpertStack(Weighted):
         stored = [names.layer(layer, experts.block, part, "weight") for part in getattr(experts, which)]
         self._parts = [f"{loaded}.{which}_proj"] if names.as_loaded else stored
         self._transposed = experts.transposed
+        self.experts, self.held = arch.experts, slice(0, arch.experts)
+        """`weight` has only the experts that are held, where they are split over ranks."""
         shape = (arch.width, arch.expert_width) if which == "down" else (2 * arch.expert_width, arch.width)
         self.weight = nn.Parameter(torch.empty(arch.experts, *shape))
         self.bias = Named(f"{self._parts[0]}_bias", arch.experts, shape[0]) if arch.family.expert_bias else None
@@ -45,8 +54,8 @@ class ExpertStack(Weighted):
 
     def factors(self, lora: LowRank) -> tuple[Tensor, Tensor]:
         """An update's A as [experts, rank, inputs], and its B as [experts, outputs, rank]."""
-        experts = len(self.weight)
-        return lora.a.unflatten(0, (experts, -1)), lora.b[0].unflatten(1, (-1, experts)).permute(2, 0, 1)
+        a, b = lora.a.unflatten(0, (self.experts, -1)), lora.b[0].unflatten(1, (-1, self.experts)).permute(2, 0, 1)
+        return (a, b) if len(self.weight) == self.experts else (a[self.held], b[self.held])
 
     def forward(self, x: Tensor, ends_E: Tensor, tokens: Tensor, adapters: Adapters) -> Tensor:
         """`tokens` says which of the batch's tokens each row of `x` belongs to."""
@@ -75,6 +84,7 @@ class Experts(nn.Module):
         self.shared = Mlp(arch, ops, layer, shared=True) if arch.shared_width else None
         gate = {arch.names.layer(layer, "mlp.shared_expert_gate"): 1}
         self.shared_gate = Projection(ops, arch.width, gate) if arch.gated_shared else None
+        self.dispatch: Dispatch | None = None
 
     def forward(self, x_TD: Tensor, norm: Prelude, batch: Batch) -> Tensor:
         x_TD = norm(x_TD) if norm else x_TD
@@ -88,17 +98,23 @@ class Experts(nn.Module):
 
     def routed(self, x_TD: Tensor, choice: tuple[Tensor, Tensor], adapters: Adapters) -> Tensor:
         chosen_TK, weights_TK = choice
-        arch, (experts, order) = self.arch, chosen_TK.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, torch.arange(arch.experts, device=x_TD.device), right=True, out_int32=True)
-        groups, weights = (ends, order // arch.top_k, adapters), weights_TK.flatten()[order, None].to(x_TD.dtype)
-        gate_up = self.gate_up(x_TD.index_select(0, groups[1]), *groups)
+        experts, order = chosen_TK.flatten().sort(stable=True)
+        tokens, weights = order // self.arch.top_k, weights_TK.flatten()[order, None].to(x_TD.dtype)
+        rows, through = x_TD.index_select(0, tokens), partial(self._through, tokens=tokens, adapters=adapters)
+        outputs = self.dispatch(through, rows, weights, experts) if self.dispatch else through(rows, weights, experts)
+        return self.ops.sum_experts(outputs.index_select(0, order.argsort()).unflatten(0, chosen_TK.shape))
+
+    def _through(self, rows: Tensor, weights: Tensor, experts: Tensor, tokens: Tensor, adapters: Adapters) -> Tensor:
+        held = torch.arange(self.down.held.start, self.down.held.stop, device=rows.device)
+        groups = torch.searchsorted(experts, held, right=True, out_int32=True), tokens, adapters
+        gate_up = self.gate_up(rows, *groups)
         if self.gate_up.bias:
             gate_up = gate_up + self.gate_up.bias.weight.index_select(0, experts)
         # Weighed here, where rows are narrow: the product that follows is linear.
         outputs = self.down(self._activate(gate_up) * weights, *groups)
         if self.down.bias:
             outputs = outputs + self.down.bias.weight.index_select(0, experts) * weights
-        return self.ops.sum_experts(outputs.index_select(0, order.argsort()).unflatten(0, chosen_TK.shape))
+        return outputs
 
     def _activate(self, gate_up: Tensor) -> Tensor:
         if self.arch.gating == SILU:

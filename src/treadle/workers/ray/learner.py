@@ -17,6 +17,7 @@ from treadle.errors import LearnerLost, TreadleError
 from treadle.learner.checks import check_rows
 from treadle.learner.packing import share_rows
 from treadle.model.config import LoraConfig
+from treadle.runtime.files import UNFINISHED
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Weights
 from treadle.workers.ray.calls import cause, send_code_along
 from treadle.workers.ray.rank import Rank
@@ -24,6 +25,7 @@ from treadle.workers.ray.session import Cluster
 from treadle.workers.ray.weight_buckets import WeightBuckets
 from treadle.workers.setup import Setup
 
+SAVE_POLL_SECONDS = 0.05
 GRACE_SECONDS = 60  # For the other ranks to finish a call that one has failed.
 
 
@@ -34,10 +36,13 @@ class Ranks:
         self.config, self.lock = cluster.config, threading.RLock()
         self.actors = [cluster.actor(Rank, seat) for seat in cluster.plan.learners]
         self._lost: str | None = None
-        self.described = self.each(lambda _, actor: actor.describe.remote())
+        seated = self.each(lambda _, actor: actor.describe.remote())
+        self.gpus: list[str] = [each["gpus"] for each in seated]
+        """By seat. Ranks are numbered by node instead, since neighbours exchange the most."""
+        order = sorted(range(len(seated)), key=lambda seat: seated[seat]["node"])
+        self.actors, self.described = [self.actors[seat] for seat in order], [seated[seat] for seat in order]
         (meeting,) = self.results([self.actors[0].listen.remote()])
-        settings = len(self.actors), cluster.setup.device, self.config.deadline
-        self.each(lambda rank, actor: actor.join.remote(meeting, rank, *settings))
+        self.each(lambda rank, actor: actor.join.remote(meeting, rank, self.config, cluster.setup.device))
 
     def each(self, call: Callable[[int, Any], Any]) -> list[Any]:
         with self.lock:
@@ -114,9 +119,30 @@ class ClusterLearner:
         return Weights(tensors=WeightBuckets(buckets), version=version, lora_alpha=alpha, adapter=adapter)
 
     def save(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER) -> None:
-        self._all("save", Path(folder).absolute(), adapter=adapter)
-        if not any(Path(folder).glob("*")):
-            raise TreadleError(f"The first rank saved to {folder} on its own node. Use a folder that all nodes share.")
+        self.begin_save(Path(folder), adapter=adapter)()
+
+    def begin_save(self, folder: Path, *, adapter: str = DEFAULT_ADAPTER) -> Callable[[], None]:
+        """The ranks write in the background. What it returns waits for them, on any thread."""
+        (folder := folder.absolute()).mkdir(parents=True, exist_ok=True)
+        (mark := folder / f"{self._key}{UNFINISHED}").touch()
+        try:
+            seen = self._ranks.each(lambda _, actor: actor.sees.remote(mark))
+        finally:
+            mark.unlink()
+        if not all(seen):
+            raise TreadleError(
+                f"Learner rank {seen.index(False)} cannot see {folder}. Use a folder that all nodes share."
+            )
+        self._all("begin_save", folder, adapter=adapter)
+
+        def finish() -> None:
+            deadline = time.monotonic() + self._ranks.config.deadline
+            while not all(self._ranks.each(lambda _, actor: actor.call.remote(self._key, "has_saved", folder))):
+                if time.monotonic() > deadline:
+                    raise LearnerLost(f"The ranks did not write {folder} within cluster.deadline.")
+                time.sleep(SAVE_POLL_SECONDS)
+
+        return finish
 
     def load(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER, optimizer: bool = True) -> None:
         self._all("load", Path(folder).absolute(), adapter=adapter, optimizer=optimizer)

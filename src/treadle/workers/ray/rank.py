@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ import ray
 import torch
 import torch.distributed as dist
 
+from treadle.config.cluster import ClusterConfig
 from treadle.config.placing import asked_dtype
+from treadle.learner.parallel.dims import ParallelDims
 from treadle.learner.parallel.sharded import ShardedLearner
 from treadle.model.config import LoraConfig
 from treadle.runtime.device import card_of, choose_device, choose_dtype, dtype_name, on_device_thread
@@ -22,12 +25,16 @@ from treadle.workers.setup import Setup
 
 class Rank:
     def __init__(self) -> None:
+        self._dims: ParallelDims
         self._learners: dict[str, ShardedLearner] = {}
         self._buckets: Iterator[tuple[BucketIndex, np.ndarray]] = iter(())
 
     def describe(self) -> dict[str, Any]:
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        return {"host": ray.util.get_node_ip_address(), "pid": os.getpid(), "gpus": gpus}
+        gpus, node = os.environ.get("CUDA_VISIBLE_DEVICES", ""), ray.get_runtime_context().get_node_id()
+        return {"host": ray.util.get_node_ip_address(), "pid": os.getpid(), "gpus": gpus, "node": node}
+
+    def sees(self, path: Path) -> bool:
+        return path.parent.is_dir() and path in path.parent.iterdir()  # NFS may remember that a name was absent.
 
     def listen(self) -> tuple[str, int]:
         """Where the ranks meet. Left to itself, torch would listen on every address of the machine."""
@@ -36,7 +43,8 @@ class Rank:
         return host, self._listener.getsockname()[1]
 
     @on_device_thread
-    def join(self, meeting: tuple[str, int], rank: int, ranks: int, device: str, seconds: float) -> None:
+    def join(self, meeting: tuple[str, int], rank: int, config: ClusterConfig, device: str) -> None:
+        ranks, seconds = config.learners, config.deadline
         self._device, timeout, host = choose_device(device), timedelta(seconds=seconds), ray.util.get_node_ip_address()
         for interface, addresses in psutil.net_if_addrs().items():
             if any(address.address == host for address in addresses):  # gloo would go by the host's name.
@@ -45,6 +53,7 @@ class Rank:
         store = dist.TCPStore(*meeting, ranks, is_master=rank == 0, timeout=timeout, master_listen_fd=listener)
         backend = "nccl" if self._device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+        self._dims = ParallelDims(self._device.type, ranks // config.shards, config.shards, config.expert_parallel)
 
     @on_device_thread
     def create(self, key: str, setup: Setup, lora: LoraConfig, seed: int, value_head: bool) -> str:
@@ -52,6 +61,7 @@ class Rank:
         dtype = choose_dtype(asked_dtype(setup), card_of(self._device))
         self._learners[key] = ShardedLearner(
             setup.open_chat(),
+            self._dims,
             self._device,
             dtype,
             lora,

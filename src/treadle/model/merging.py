@@ -1,0 +1,45 @@
+"""A model's weights with an adapter added, one parameter at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from treadle.chat import Chat
+from treadle.model.checkpoint import ModelFiles
+from treadle.model.loading import decoder_to_fill, load_model
+from treadle.model.lora import Adapter
+from treadle.model.placing import Places
+from treadle.model.weights import check_complete
+from treadle.types import Weights
+
+
+def merged(weights: Weights, chat: Chat, quantize: str | None) -> Iterator[tuple[str, Tensor]]:
+    """In float32, under the decoder's names."""
+    assert weights.lora_alpha is not None
+    host = torch.device("cpu")
+    decoder = decoder_to_fill(chat, host, torch.float32, plain=True)
+    if decoder.arch.scheme or quantize:  # The update belongs to the rounded weights, so it is added to those.
+        whole = load_model(chat, device="cpu", dtype="float32", plain=True, quantize=quantize).decoder.clone()
+        Adapter.from_peft(whole, weights.tensors, weights.lora_alpha, torch.float32).merge_into(whole)
+        yield from whole.checkpoint_views().items()
+        return
+    decoder.device, files, arch = host, ModelFiles(chat.model), decoder.arch
+    adapter = Adapter.from_peft(decoder, weights.tensors, weights.lora_alpha, torch.float32)
+    stored = Places(lambda of: files.laid_out(decoder.checkpoint_views(of), arch))
+    mapped = dict(files.tensors(arch, stored.views | decoder.constants()))  # Nothing is read until it is used.
+    check_complete(stored.views | decoder.constants(), mapped, chat.model)
+    layers, own = {layer.weight: layer for layer in decoder.adaptable()}, Places(decoder.checkpoint_views)
+    for parameter, names in stored.names.items():
+        weight = torch.empty(parameter.shape)
+        for name, view in stored.named(parameter, weight):
+            view.copy_(mapped.pop(name))
+        if parameter is decoder.embedding:
+            yield names[0], weight
+            if arch.tied and decoder.head.name in adapter.updates:  # An adapted head stops being tied.
+                adapter.add_to(head := weight.clone(), decoder.head)
+                yield f"{decoder.head.name}.weight", head
+            continue
+        if parameter in layers:
+            adapter.add_to(weight, layers[parameter])
+        yield from own.named(parameter, weight)

@@ -1,0 +1,52 @@
+"""Where each of a checkpoint's tensors lies in a model's parameters, which may fuse, stack or turn them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.model.protocol import Substitute
+
+
+class Piece(NamedTuple):
+    """The part of a named tensor that begins at `start` along `axis`."""
+
+    axis: int
+    start: int
+    tensor: Tensor
+
+
+class Places:
+    def __init__(
+        self,
+        views: Callable[[Substitute], dict[str, Tensor]],
+        shape_of: Callable[[Tensor], Sequence[int]] = lambda p: p.shape,
+    ) -> None:
+        self.blanks: dict[Tensor, Tensor] = {}
+        self.views = views(lambda p: self.blanks.setdefault(p, torch.empty(tuple(shape_of(p)), device="meta")))
+        owners = {blank: parameter for parameter, blank in self.blanks.items()}
+        self.owner = {name: owners[view if view._base is None else view._base] for name, view in self.views.items()}
+        self.names: dict[Tensor, list[str]] = defaultdict(list)
+        for name, parameter in self.owner.items():
+            self.names[parameter].append(name)
+
+    def named(self, parameter: Tensor, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """`whole` is contiguous, and has the parameter's shape."""
+        for name in self.names[parameter]:
+            view = self.views[name]
+            yield name, whole.as_strided(view.shape, view.stride(), whole.storage_offset() + view.storage_offset())
+
+    def piece(self, name: str, rows: Tensor, first_row: int) -> Piece | None:
+        """What these contiguous rows of its parameter hold of a named tensor, as a view of them."""
+        view, width = self.views[name], self.blanks[self.owner[name]].stride(0)
+        begins, shape = view.storage_offset() // width, list(view.shape)
+        axis = next((at for at, size in enumerate(shape) if size > 1 and view.stride(at) == width), None)
+        low, high = max(begins, first_row), min(begins + (1 if axis is None else shape[axis]), first_row + len(rows))
+        if low >= high:
+            return None
+        if axis is not None:
+            shape[axis] = high - low
+        offset = rows.storage_offset() + (low - first_row) * width + view.storage_offset() % width
+        return Piece(axis or 0, low - begins, rows.as_strided(shape, view.stride(), offset))
