@@ -8,9 +8,9 @@ from contextlib import closing
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 import treadle
+from treadle.model.stored_tensors import StoredTensors
 from treadle.queue.records import read_records
 from treadle.run.folder import RunFolder
 
@@ -37,7 +37,7 @@ def consumed(out):
 
 def final_weights(out):
     folder = RunFolder(out)
-    return load_file(folder.checkpoint(folder.choose_checkpoint(None)) / "weights.safetensors")
+    return dict(StoredTensors(folder.checkpoint(folder.choose_checkpoint(None)), "weights.safetensors"))
 
 
 def assert_same_run(out, other):

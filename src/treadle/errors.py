@@ -41,6 +41,14 @@ class LearnerLost(TreadleError):
     """A rank of a cluster's learner died, and the weights with it."""
 
 
+class NodeLost(LearnerLost):
+    """A node that the run needs has died. The learner may have outlived it."""
+
+
+class NoRoom(TreadleError):
+    """The cluster cannot place the workers now."""
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `name`, or else lists them all."""
     known = sorted(choices)

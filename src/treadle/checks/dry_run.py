@@ -18,6 +18,7 @@ from treadle.model.peft_files import read_plain_config
 from treadle.model.policy_files import MANIFEST
 from treadle.planning import summary
 from treadle.planning.job import Job, Place
+from treadle.planning.layouts import describe_split
 from treadle.planning.plan import make_plan
 from treadle.queue.transfer_service import check_installed
 from treadle.run.assembly import make_algorithm
@@ -161,6 +162,7 @@ def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None, 
         place = Place.on(card, exact=config.deterministic) if card else Place.here(config)
     plan = make_plan(Job.of(config, inputs, teacher, opening), place.unbounded() if unknown else place)
     yield "\n" + "\n".join(summary.sizes(plan))
+    yield from (f"  {line}" for line in (describe_split(plan) if card else ()))
     if config.vllm.enabled:
         yield "  vLLM's weights and cache must fit in its own share: see `gpu_memory_utilization` in vllm.options."
     if not plan.job.shape.native:

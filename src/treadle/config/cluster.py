@@ -18,8 +18,8 @@ class ClusterConfig(Settings):
     learners: int = Field(1, ge=1)
     """Ranks that share the model and each step's tokens. Each takes one GPU, if the cluster has any."""
     shard_size: int | None = Field(None, ge=1)
-    """Ranks that share one copy of the model. The default is all of them. With a node's GPUs, weights are sharded within
-    each node, and only gradients cross between nodes."""
+    """Ranks that share one copy of the model. The default is all of them. With a node's GPUs, weights are sharded
+    within each node, and only gradients cross between nodes."""
     expert_parallel: int = Field(1, ge=1)
     """Split each layer's experts into this many groups, on different ranks. Tokens then travel, in place of weights."""
     samplers: int = Field(1, ge=1)

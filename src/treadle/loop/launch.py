@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.config.loading import ConfigSource, load_config
 from treadle.config.run import Config
-from treadle.errors import Diverged, LearnerLost, NeedsFlags
+from treadle.errors import Diverged, LearnerLost, NeedsFlags, NoRoom
 from treadle.loop.callbacks.base import RunState
 from treadle.loop.callbacks.checkpoints import Checkpointer
 from treadle.loop.callbacks.display import Display
@@ -25,7 +26,7 @@ from treadle.run.assembly import closed_with, make_algorithm, restore_policy, te
 from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs, with_steps
-from treadle.run.preflight import check_golds, show_prompt
+from treadle.run.preflight import check_golds, check_workers, show_prompt
 from treadle.run.recovery import way_back
 from treadle.run.resume import prepare_folder, starting_step, with_known_digest
 from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from treadle.planning.plan import MemoryPlan
 
 log = logging.getLogger(__name__)
+
+NODE_POLL_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ def train(
         else:
             if start == 0:
                 _preflight(config, inputs)
+            check_workers(config, inputs)
             plan = _plan(config, inputs)
             if needs_warming(folder, config, start, make_algorithm(config).needs_reference):
                 _warm_up(config, inputs, folder, quiet)
@@ -143,6 +147,7 @@ def _train_through_losses(
     """When a cluster's learner is lost, the run resumes itself from its last checkpoint."""
     # If the loss comes before they are cleared away, checkpoints after --from-step are still there.
     losses, abandoned = 0, {step for step in folder.checkpoint_steps() if step > start}
+    waits_until = 0.0
     while True:
         try:
             return _train_from(start, config, folder, inputs, plan, teacher, display, users=users, profile=profile)
@@ -154,6 +159,12 @@ def _train_through_losses(
             if config.cluster is None or losses > config.cluster.restarts:
                 raise
             log.warning("%s Starting again from step %d.", error, start)
+            waits_until = time.monotonic() + config.cluster.deadline
+        except NoRoom as error:
+            if time.monotonic() > waits_until:
+                raise
+            log.warning("Waiting for another node to join, for up to cluster.deadline. %s", error)
+            time.sleep(min(NODE_POLL_SECONDS, waits_until - time.monotonic()))
 
 
 def _train_from(
@@ -182,6 +193,8 @@ def _train_from(
         workers = closed_with(
             stack, run_workers(config, inputs.chat, plan, value_head=value_head or algorithm.needs_value_head)
         )
+        if workers.cluster:
+            stack.enter_context(workers.cluster.blaming_nodes())
         sampler, learner = workers.sampler, workers.learner
         plan = plan_cluster(config, inputs, workers.hardware) if workers.cluster else plan
         playing, inputs = with_episodes_cut(config, inputs, plan)

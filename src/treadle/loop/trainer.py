@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.algorithms.algorithm import Algorithm
 from treadle.config.run import Config
-from treadle.errors import Diverged, LearnerLost
+from treadle.errors import Diverged, LearnerLost, NodeLost
 from treadle.loop.audit import any_stale, audit_ledger, audit_step, probe_gap
 from treadle.loop.callbacks.base import RunState
 from treadle.loop.stopwatch import Stopwatch
@@ -53,7 +53,7 @@ class Trainer:
                 for callback in callbacks:
                     callback.on_end(last)
             except BaseException as error:
-                if isinstance(error, Diverged | LearnerLost):
+                if isinstance(error, Diverged | LearnerLost) and not isinstance(error, NodeLost):
                     self._leave_step()
                 for callback in callbacks:
                     callback.on_failure(error)

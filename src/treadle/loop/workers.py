@@ -1,6 +1,7 @@
 """Makes a run's sampler and learner: on a server, or wherever its setup places them."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from treadle.chat import Chat
@@ -22,6 +23,9 @@ def run_workers(config: Config, chat: Chat, plan: MemoryPlan | None, *, value_he
     if config.server is None:
         plays = config.queue.source == "local" and not config.algorithm.supervised
         setup = Setup.of(config, config.lora.rank, lends=not config.rollout.max_staleness)
+        setup = replace(
+            setup, longest=min(longest, chat.context) if (longest := config.rollout.max_episode_tokens) else None
+        )
         return start_workers(
             planned_setup(setup, plan) if plan else setup, chat, config.lora, environments=plays, **policy
         )

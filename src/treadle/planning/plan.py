@@ -1,5 +1,6 @@
 """Shares a device's memory out among the weights, the training passes and the KV cache."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -114,6 +115,8 @@ def _plan(job: Job, place: Place) -> MemoryPlan:
     processes = [sizes.process(_each("learner", ranks), 1 / sharing, ranks=ranks, replicas=0)]
     if replicas:
         processes.append(sizes.process(_each("sampler", replicas), 1 / sharing, ranks=0, replicas=replicas))
+    elif config.vllm.launch and place.card and not cluster.share_gpus:
+        processes.append(sizes.vllm_on_own_cards(cluster.samplers))
     if job.teacher:
         processes.append(Process(name="This process", lasting={"teacher's weights": sizes.teacher}))
     return MemoryPlan(job, place, processes)
@@ -138,10 +141,10 @@ class _Sizes:
     def process(self, name: str, share: float, *, ranks: int, replicas: int) -> Process:
         """One of `ranks` learners or of `replicas` samplers, or with one of each, both, in a `share` of the place."""
         config, both = self.config, bool(ranks and replicas)
-        lasting = (self._learner_weights(ranks) if ranks else {}) | (self._sampler_weights(both) if replicas else {})
+        lasting = (self._learner_weights() if ranks else {}) | (self._sampler_weights(both) if replicas else {})
         lasting["vision tower"] = self.shape.tower * self.size
         lasting |= {} if config.cluster else {"teacher's weights": self.teacher}
-        gradients = ranks and FLOAT32 * (self.shape.adapter or self.shape.parameters / ranks)
+        gradients = ranks and FLOAT32 * (self.shape.adapter or self._held())
         vllm, room, taken = self._vllm() if ranks else 0, self.place.room * share, sum(lasting.values())
         turns = bool(both or vllm) and not config.rollout.max_staleness
         process = Process(
@@ -156,6 +159,13 @@ class _Sizes:
             )
         return process
 
+    def vllm_on_own_cards(self, replicas: int) -> Process:
+        """The least that it needs. It fills the rest of its share with cache."""
+        shape, cards = self.shape, self.config.vllm.tensor_parallel
+        lasting = {"weights": shape.parameters * self.size / cards}
+        lasting["KV cache for the longest row"] = self.job.row * shape.keys_and_values * self.size / cards
+        return Process(name=_each("vLLM GPU", replicas * cards), count=replicas * cards, lasting=lasting)
+
     def _vllm(self) -> float:
         vllm, cluster, card = self.config.vllm, self.config.cluster, self.place.card
         if not (card and vllm.launch) or vllm.devices or (cluster and not cluster.share_gpus):
@@ -164,21 +174,35 @@ class _Sizes:
         weights = self.shape.parameters * self.size / vllm.tensor_parallel
         return max(weights, card.memory * float(options.get("gpu-memory-utilization", SHARED_GPU)))
 
-    def _learner_weights(self, ranks: int) -> dict[str, float]:
-        shape, size, cluster = self.shape, self.size, self.config.cluster
-        loaded = shape.parameters * size / ranks if cluster else shape.loaded(size)
-        # A rank gathers the embedding, the head and two layers whole.
-        gathered = (2 * shape.arch.vocab * shape.arch.width + 2 * shape.parameters / shape.arch.layers) * size
-        weights = {"weights": loaded, "gathered weights": gathered if cluster else 0}
+    def _held(self) -> float:
+        """The parameters on the fullest rank. Experts are sharded whole, so a few do not divide among many ranks."""
+        shape, cluster = self.shape, self.config.cluster
+        if not cluster:
+            return shape.parameters
+        experts = shape.arch.experts or 1
+        own = math.ceil(experts / cluster.expert_parallel / (cluster.shards / cluster.expert_parallel)) / experts
+        return (shape.parameters - shape.in_experts) / cluster.shards + shape.in_experts * own
+
+    def _learner_weights(self) -> dict[str, float]:
+        shape, size, cluster, held = self.shape, self.size, self.config.cluster, self._held()
+        weights = {"weights": shape.loaded(size)}
+        if cluster:
+            # A rank gathers the embedding, the head, and of two layers all but other groups' experts.
+            layer = (shape.parameters - shape.in_experts * (1 - 1 / cluster.expert_parallel)) / shape.arch.layers
+            gathered = 2 * shape.arch.vocab * shape.arch.width + 2 * layer
+            reads_base = self.config.lora.rank or make_algorithm(self.config).needs_reference or not shape.native
+            weights = {"weights": held * size * bool(reads_base), "gathered weights": gathered * size}
+            # Before they are reduced, their gradients are whole too, and then copied in float32.
+            weights["gathered gradients"] = 0 if self.config.lora.rank else gathered / 2 * (size + FLOAT32)
         if self.config.warmup.data and make_algorithm(self.config).needs_reference:  # The policy after the warm-up.
             copy = FLOAT32 + size * (size != FLOAT32 and not cluster)
-            weights["reference policy"] = shape.adapter * FLOAT32 or shape.parameters * copy / ranks
+            weights["reference policy"] = shape.adapter * FLOAT32 or held * copy
         if self.config.lora.rank:
             return weights | {"adapter and its moments": shape.adapter * 3 * FLOAT32}
         # A float32 weight is its own master, and a rank keeps only masters.
         copy = 0 if trains_in_place(self.job) else FLOAT32 if cluster else size
         master = 0 if size == FLOAT32 or cluster else FLOAT32
-        return weights | {"optimizer's state": shape.parameters * (copy + master + 2 * FLOAT32) / ranks}
+        return weights | {"optimizer's state": held * (copy + master + 2 * FLOAT32)}
 
     def _sampler_weights(self, shares_model: bool) -> dict[str, float]:
         shape, size, trains_all = self.shape, self.engine_size, not self.config.lora.rank

@@ -1,5 +1,6 @@
 """What would make a run fit. Each remedy is planned again before it is offered."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from statistics import median_low
@@ -10,6 +11,7 @@ import torch
 from treadle.errors import TreadleError
 from treadle.learner.activations import largest
 from treadle.planning.job import Job, Place
+from treadle.planning.layouts import larger_layout
 from treadle.planning.plan import MemoryPlan, make_plan
 from treadle.runtime.cards import CARDS
 
@@ -36,6 +38,8 @@ def remedies(plan: MemoryPlan) -> list[str]:
 def _changes(plan: MemoryPlan) -> Iterator[Change]:
     """Those that change the least come first."""
     config, place = plan.job.config, plan.place
+    with contextlib.suppress(TreadleError):  # It contradicts another setting.
+        yield from filter(None, [larger_layout(plan)])
     if config.learner.recompute is False:
         yield {"learner.recompute": "auto"}
     if config.learner.token_budget or config.engine.cache_mb:

@@ -17,6 +17,7 @@ from treadle.model.families.options import load_config
 from treadle.model.hf.decoder import Traits
 from treadle.model.hf.linears import Linear, find_linears
 from treadle.model.hf.pretrained import tower_class
+from treadle.model.layers.experts import ExpertStack
 from treadle.model.layers.parts import KvState, RecurrentState
 from treadle.model.loading import empty_decoder, why_transformers
 from treadle.model.lora import Adapter
@@ -40,6 +41,8 @@ class Shape:
     quantized: int = 0
     """How many of the parameters stay quantised."""
     quantized_bytes: float = 0
+    in_experts: int = 0
+    """How many of the parameters are routed experts'."""
     tower: int = 0
     """The parameters that the decoder loads besides when an image comes."""
 
@@ -65,6 +68,7 @@ def read_shape(chat: Chat, lora: LoraConfig, quantize: str | None = None) -> Sha
         keys_and_values=sum(2 * state.heads * state.width for state in decoder.states if isinstance(state, KvState)),
         state=sum(math.prod(shape) for s in decoder.states if isinstance(s, RecurrentState) for shape in s.shapes),
         tower=_tower_parameters(chat) if arch.has_tower else 0,
+        in_experts=sum(each.weight.numel() for each in decoder.modules() if isinstance(each, ExpertStack)),
         arch=arch,
         quantized=sum(count for count, _ in coded),
         quantized_bytes=sum(count * each for count, each in coded),

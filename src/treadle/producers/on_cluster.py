@@ -18,9 +18,13 @@ from treadle.runtime.plugins import Given
 from treadle.workers.ray.calls import cause, send_code_along
 from treadle.workers.ray.replica import ReplicaClient
 from treadle.workers.ray.session import Cluster
+from treadle.workers.ray.variables import inherit
 
 
 class EnvironmentWorker:
+    def __init__(self, variables: dict[str, str]) -> None:
+        inherit(variables)
+
     def run(
         self, config: Config, run_id: str, endpoints: Endpoints, actors: list[Any], key: str, shard: tuple[int, int]
     ) -> None:
@@ -39,6 +43,7 @@ class EnvironmentWorkers:
 
     def __init__(self, config: Config, cluster: Cluster, sampler: ReplicaClient, record: SqliteQueue) -> None:
         self._sampler, seats, restarts = sampler, cluster.plan.environments, cluster.config.restarts
+        self._cluster = cluster
         run_id = uuid.uuid4().hex  # Its own, so that nothing of an earlier start can reach this one.
         self.transport = TransferQueue(
             run_id, config.model, cluster.endpoints, record=record, group_size=config.group_size
@@ -52,6 +57,7 @@ class EnvironmentWorkers:
         self._jobs = [actor.run.remote(*job, (index, len(seats))) for index, actor in enumerate(self._actors)]
 
     def check(self) -> None:
+        self._cluster.check_nodes()
         self._sampler.check()
         for job in ray.wait(self._jobs, timeout=0)[0]:
             try:

@@ -89,6 +89,13 @@ def queue_endpoints(*, start: bool) -> Endpoints | None:
     return {"address": ray.get_runtime_context().gcs_address, "controller": first, "storage": rest}
 
 
+def end_queue() -> None:
+    """The one that this process started. Its library would otherwise take it to be there still."""
+    import transfer_queue
+
+    transfer_queue.close()
+
+
 def check_installed(what: str) -> None:
     if not (find_spec("ray") and find_spec("transfer_queue")):
         raise missing_extra(what, "cluster")

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from treadle.errors import TreadleError
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+PINNED = "TREADLE_PINNED_MODEL"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -26,6 +28,11 @@ def model_folder(name: str, *, weights: bool = False, code: bool = False) -> Pat
     if weights and (missing := _missing_weights(folder)):
         raise TreadleError(f"{name} lacks {missing[0].name}. Weights must be safetensors; pickles are never loaded.")
     return folder
+
+
+def pinned_revision(name: str) -> dict[str, str]:
+    """An environment variable that makes another machine take the very files of a hub model that this one has."""
+    return {} if Path(name).expanduser().is_dir() else {PINNED: f"{name}@{model_folder(name).name}"}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -55,16 +62,18 @@ def _hub_folder(name: str, weights: bool, code: bool) -> Path:
 
     if name.count("/") > 1 or name.startswith((".", "/", "~")):
         raise TreadleError(f"The model folder {name} does not exist.")
+    pinned, _, commit = os.environ.get(PINNED, "").rpartition("@")
+    revision = commit if pinned == name else None
     try:
         # The cache comes first, so that a resumed run keeps its model and needs no network.
-        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-            folder = Path(config).parent
+        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            revision = (folder := Path(config).parent).name
             has_tokenizer = any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer.model"))
             lacks_code = code and "auto_map" in read_json(Path(config)) and not any(folder.glob("*.py"))
             if has_tokenizer and not lacks_code and not (weights and _missing_weights(folder)):
                 return folder
         patterns = SMALL_FILES + ["model*.safetensors"] * weights + ["*.py"] * code
-        folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
         if weights and (folder / "config.json").is_file() and (others := _missing_weights(folder)):
             snapshot_download(name, revision=folder.name, allow_patterns=[path.name for path in others])
         return folder

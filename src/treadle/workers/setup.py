@@ -8,7 +8,7 @@ from treadle.config.cluster import ClusterConfig
 from treadle.config.placing import asked_dtype
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig
-from treadle.remote.vllm.config import VllmConfig
+from treadle.remote.vllm.config import OWN_GPU, VllmConfig
 
 if TYPE_CHECKING:
     from treadle.learner.activations import PassLimits
@@ -27,6 +27,8 @@ class Setup:
     lends: bool = False
     """Whether the sampler's memory is released before each training pass."""
     pass_limits: "PassLimits | None" = None
+    longest: int | None = None
+    """The most tokens that a sequence will have, if that is known."""
     in_place: bool = False
     """Whether the loaded weights themselves are trained."""
     chat: ChatConfig = ChatConfig()  # noqa: RUF009 (settings are immutable)
@@ -60,6 +62,16 @@ class Setup:
             from treadle.remote.vllm import VllmSampler
 
             return VllmSampler(
-                chat, self.vllm, lora_rank=self.lora_rank, dtype=asked_dtype(self), deterministic=self.deterministic
+                chat, self._vllm(), lora_rank=self.lora_rank, dtype=asked_dtype(self), deterministic=self.deterministic
             )
         return NativeSampler(model or self.load_model(chat), self.engine, time_slice=time_slice, lends=self.lends)
+
+    def _vllm(self) -> VllmConfig:
+        """With the options that follow from the run, under the user's own."""
+        if not self.vllm.launch:
+            return self.vllm
+        # Left alone, vLLM refuses to start unless its cache can hold the model's whole context.
+        options: dict[str, Any] = {"max-model-len": self.longest or "auto"}
+        if self.cluster and not self.cluster.share_gpus and self.device == "cuda":
+            options |= {"gpu-memory-utilization": OWN_GPU, "enable-sleep-mode": False}
+        return self.vllm.model_copy(update={"options": options | self.vllm.options})

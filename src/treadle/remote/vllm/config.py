@@ -11,8 +11,8 @@ from treadle.errors import TreadleError
 from treadle.types.settings import Settings
 
 KEY_VARIABLE = "VLLM_API_KEY"
-SHARED_GPU = 0.4
-"""The share of a GPU that vLLM takes if the learner is on it too."""
+SHARED_GPU, OWN_GPU = 0.4, 0.9
+"""The share of a GPU that vLLM takes if the learner is on it too, and if it is not."""
 
 _LAUNCH_KEYS = {"python", "tensor_parallel", "devices", "options", "start_seconds"}
 _OURS = "Treadle sets it"

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from treadle.errors import TreadleError
 from treadle.remote.vllm.checks import Expectations, Facts
 from treadle.remote.vllm.client import Refused, VllmClient
@@ -143,6 +145,7 @@ class VllmReplica:
         if self._label is None:
             await self._examine()
         if self._asleep:
+            torch.cuda.empty_cache()  # It maps its memory again, and fails if the learner's allocator still has it.
             await self.client.post("/wake_up")
             self._asleep = False
         if (model := self._latest()) is not None and self._label != model.name:

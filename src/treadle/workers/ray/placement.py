@@ -1,10 +1,14 @@
 """Which resources each worker takes, and whether the cluster has them. It is arithmetic, and needs no Ray."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
 
 from treadle.config.cluster import ClusterConfig
-from treadle.errors import TreadleError
+from treadle.errors import NoRoom
 
 Resources = Mapping[str, float]
 
@@ -47,7 +51,9 @@ def make_plan(config: ClusterConfig, *, learner_gpus: int, sampler_gpus: int, en
     return plan
 
 
-def check_room(plan: Placement, free: Resources, nodes: Sequence[Resources], extra_cpus: int = 0) -> None:
+def check_room(
+    plan: Placement, free: Resources, nodes: Sequence[Resources], extra_cpus: int = 0, remedy: Callable[[], str] = str
+) -> None:
     """Ray itself would wait for ever. `nodes` are the resources that each has in all."""
     asked = {"GPU": plan.total("GPU"), "CPU": plan.total("CPU") + extra_cpus}
     workers = f"{len(plan.learners)} learners, {len(plan.samplers)} samplers and {len(plan.environments)} environments"
@@ -58,8 +64,25 @@ def check_room(plan: Placement, free: Resources, nodes: Sequence[Resources], ext
         if count > free.get(name, 0)
     ]
     if lacking:
-        raise TreadleError(f"{workers} need {'; and '.join(lacking)}. Ask for less, or add nodes.")
+        raise NoRoom(f"{workers} need {'; and '.join(lacking)}. Ask for less, or add nodes.{remedy()}")
     for bundle in plan.bundles:
         if not any(all(node.get(name, 0) >= count for name, count in bundle.items()) for node in nodes):
             wanted = " and ".join(f"{count:g} {name}s" for name, count in bundle.items())
-            raise TreadleError(f"A worker needs {wanted} on one node, and no node has that many.")
+            raise NoRoom(f"A worker needs {wanted} on one node, and no node has that many.")
+
+
+def smaller_layout(config: ClusterConfig, plan: Callable[[ClusterConfig], Placement], *room: Any) -> str:
+    """A sentence with the flags of the largest layout that can be placed. It keeps learners before samplers."""
+    for learners in range(config.learners, 0, -1):
+        shards = config.shard_size and math.gcd(learners, config.shard_size)
+        layout = {"learners": learners, "shard_size": shards}
+        layout["expert_parallel"] = math.gcd(shards or learners, config.expert_parallel)
+        for samplers, environments in product(range(config.samplers, 0, -1), (config.environments, 1)):
+            wanted = layout | {"samplers": samplers, "environments": environments}
+            with contextlib.suppress(NoRoom):
+                check_room(placed := plan(config.model_copy(update=wanted)), *room)
+                if len(placed.learners) == learners:
+                    changed = {key: value for key, value in wanted.items() if value != getattr(config, key)}
+                    flags = (f"--cluster.{key.replace('_', '-')} {value}" for key, value in changed.items())
+                    return f" There is room for: {' '.join(flags)}"
+    return ""

@@ -19,12 +19,14 @@ from treadle.learner.parallel.dims import ParallelDims
 from treadle.learner.parallel.sharded import ShardedLearner
 from treadle.model.config import LoraConfig
 from treadle.runtime.device import card_of, choose_device, choose_dtype, dtype_name, on_device_thread
+from treadle.workers.ray.variables import inherit
 from treadle.workers.ray.weight_buckets import BucketIndex, fill_buckets
 from treadle.workers.setup import Setup
 
 
 class Rank:
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str]) -> None:
+        inherit(variables)
         self._dims: ParallelDims
         self._learners: dict[str, ShardedLearner] = {}
         self._buckets: Iterator[tuple[BucketIndex, np.ndarray]] = iter(())

@@ -16,13 +16,15 @@ from treadle.types import Sample, SamplingParams, Weights
 from treadle.types.protocols import SharedSampler
 from treadle.types.sampling import OnToken, replay_tokens
 from treadle.workers.ray.calls import cause
+from treadle.workers.ray.variables import inherit
 from treadle.workers.setup import Setup
 
 
 class Replica:
     """Ray starts it again empty after a death, and it serves nobody until it has been given the weights again."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str]) -> None:
+        inherit(variables)
         self._samplers: dict[str, SharedSampler] = {}
         self._ready: set[str] = set()
 

@@ -1,31 +1,38 @@
 """A connection to Ray, and the placement group that holds a run's workers."""
 
+import contextlib
 import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from treadle.config.cluster import ClusterConfig
-from treadle.errors import TreadleError
+from treadle.errors import NodeLost, NoRoom, TreadleError
 from treadle.queue.transfer_service import (
     QUEUE_CPUS,
     Endpoints,
     LocalService,
     check_installed,
     check_reachable,
+    end_queue,
     queue_endpoints,
 )
 from treadle.runtime.environ import DETERMINISTIC
+from treadle.runtime.hub import pinned_revision
 from treadle.runtime.ray_setup import ray_session
-from treadle.workers.ray.placement import Placement, Seat, check_room, make_plan
+from treadle.workers.ray.placement import Placement, Seat, check_room, make_plan, smaller_layout
+from treadle.workers.ray.variables import inherited_variables
 from treadle.workers.setup import Setup
 
 log = logging.getLogger(__name__)
 
 PLACING_SECONDS = 60
+NODES_SECONDS, NOTICE_SECONDS = 1.0, 30.0
 
 
 class Cluster(ExitStack):
@@ -36,7 +43,10 @@ class Cluster(ExitStack):
         check_installed("[cluster]")
         self.setup, self.config = setup, setup.cluster or ClusterConfig()
         self._environments = self.config.environments if environments else 0
-        self._variables: dict[str, str] = {}
+        self._early, self._late = inherited_variables()
+        self._variables = pinned_revision(setup.model)
+        self._nodes: set[str] = set()
+        self._looked = 0.0
         try:
             self._connect()
             self._place()
@@ -48,7 +58,7 @@ class Cluster(ExitStack):
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        variables = self._variables | {"OMP_NUM_THREADS": str(self.config.cpus)}
+        variables = self._early | self._variables | {"OMP_NUM_THREADS": str(self.config.cpus)}
         variables |= DETERMINISTIC if self.setup.deterministic else {}
         if visible_gpus is not None:
             variables |= {"CUDA_VISIBLE_DEVICES": visible_gpus, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -59,7 +69,30 @@ class Cluster(ExitStack):
             runtime_env={"env_vars": variables},
             **options,
         )
-        return placed.remote()
+        return placed.remote(self._late)
+
+    def check_nodes(self, *, seconds: float = 0.0) -> None:
+        """Raises NodeLost if a node that the run cannot do without has died, or is found dead within `seconds`."""
+        import ray
+
+        deadline = time.monotonic() + seconds
+        while time.monotonic() - self._looked > NODES_SECONDS:
+            self._looked = time.monotonic()
+            if dead := [node for node in ray.nodes() if not node["Alive"] and node["NodeID"] in self._nodes]:
+                raise NodeLost(f"The node {dead[0]['NodeID'][:8]} at {dead[0]['NodeManagerAddress']} died.")
+            if time.monotonic() < deadline:
+                time.sleep(1.1 * NODES_SECONDS)
+
+    @contextlib.contextmanager
+    def blaming_nodes(self) -> Iterator[None]:
+        """A worker or the queue falls silent some time before Ray calls its node dead."""
+        try:
+            yield
+        except TreadleError as error:
+            if isinstance(error.__cause__, TimeoutError | RuntimeError | ConnectionError) and len(self._nodes) > 1:
+                self._looked = 0.0
+                self.check_nodes(seconds=NOTICE_SECONDS)
+            raise
 
     def _connect(self) -> None:
         address = self.config.address or os.environ.get("RAY_ADDRESS")
@@ -87,12 +120,31 @@ class Cluster(ExitStack):
         self.setup, self.plan = replace(self.setup, device="cuda" if gpus else "cpu"), self._plan(gpus=gpus)
         starts_queue = self._environments and queue_endpoints(start=False) is None
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        check_room(self.plan, self._free(), nodes, QUEUE_CPUS if starts_queue else 0)
+        room = self._free(), nodes, QUEUE_CPUS if starts_queue else 0
+        check_room(self.plan, *room, remedy=lambda: smaller_layout(self.config, partial(self._plan, gpus=gpus), *room))
+        if starts_queue:
+            self.callback(end_queue)
         self.endpoints: Endpoints | None = queue_endpoints(start=True) if self._environments else None
         self._group = placement_group(self.plan.bundles, strategy="PACK")
         self.callback(remove_placement_group, self._group)
         if not self._group.wait(PLACING_SECONDS):
-            raise TreadleError(f"The cluster has enough in all, but its nodes have no room for {self.plan.bundles}.")
+            raise NoRoom(f"The cluster has enough in all, but its nodes have no room for {self.plan.bundles}.")
+        self._nodes = self._needed_nodes()
+
+    def _needed_nodes(self) -> set[str]:
+        """All but those with only samplers, so long as a sampler is elsewhere: the others take their requests."""
+        import ray
+        from ray.util import placement_group_table
+
+        placed = placement_group_table(self._group)["bundles_to_node_id"]
+        needed = {placed[seat.bundle] for seat in (*self.plan.learners, *self.plan.environments)}
+        if len(sampling := {placed[seat.bundle] for seat in self.plan.samplers}) == 1:
+            needed |= sampling
+        ends = [self.endpoints["controller"], *self.endpoints["storage"]] if self.endpoints else []
+        hosts = {end["ip"] for end in ends}
+        return needed | {
+            node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] in hosts
+        }
 
     def _free(self) -> dict[str, float]:
         """Ray takes a moment to count what a run that has just ended gave back."""
@@ -105,8 +157,8 @@ class Cluster(ExitStack):
             time.sleep(0.2)
         return free
 
-    def _plan(self, *, gpus: bool) -> Placement:
+    def _plan(self, config: ClusterConfig | None = None, *, gpus: bool) -> Placement:
         sampler_gpus = 0 if self.setup.vllm.urls else self.setup.vllm.tensor_parallel * gpus
-        return make_plan(
-            self.config, learner_gpus=int(gpus), sampler_gpus=sampler_gpus, environments=self._environments
-        )
+        config = config or self.config
+        environments = self._environments and config.environments
+        return make_plan(config, learner_gpus=int(gpus), sampler_gpus=sampler_gpus, environments=environments)
