@@ -61,9 +61,9 @@ def test_rows_that_fill_memory_are_refused_with_a_slice(run_config, monkeypatch)
 @pytest.mark.parametrize("changes", [{}, {"algorithm": {"preset": "sft"}, "rollout": {}}], ids=["rl", "supervised"])
 def test_a_huge_prompt_is_refused_by_line_without_being_tokenized(run_config, tmp_path, monkeypatch, changes):
     rows = [{"prompt": "short", "answer": "1"}, {"prompt": "word " * 3_000_000, "answer": "1"}]
-    tokenize, seen = Chat._tokenize, []
+    tokenize, seen = Chat.encode_text, []
     monkeypatch.setattr(
-        Chat, "_tokenize", lambda chat, text, *rest: seen.append(len(text)) or tokenize(chat, text, *rest)
+        Chat, "encode_text", lambda chat, text, *rest: seen.append(len(text)) or tokenize(chat, text, *rest)
     )
     config = {key: value for key, value in run_config.items() if key != "reward" or not changes} | changes
     with pytest.raises(TreadleError, match=r"huge.jsonl, line 2: the \w+ is about \d{7,8} tokens"):

@@ -259,7 +259,7 @@ def test_an_evaluation_saves_every_conversation_of_an_agent(run_config, tmp_path
         return 1.0
 
     data = {"train": run_config["data"]["train"], "eval": {"dev": run_config["data"]["train"] + "@[:1]"}}
-    config = {key: value for key, value in run_config.items() if key != "reward"} | {"data": data, "steps": 0}
+    config = {key: value for key, value in run_config.items() if key != "reward"} | {"data": data, "steps": 1}
     path = treadle.train(config, {"environment.agent": agent}).path
-    saved = (path / "evals/step-0.jsonl").read_text()
+    saved = (path / "evals/step-000000.jsonl").read_text()
     assert saved.count("\n") == 1 and "first" in saved and "second" in saved

@@ -19,8 +19,8 @@ from treadle.runtime import claims
 from treadle.runtime.mounts import Mount
 
 CHECKPOINT = ["policy.json", "weights.safetensors", "optimizer.safetensors", "seal.json"]
-FILES = ["config.json", "device.json", "metrics.jsonl", "queue.sqlite", "lock", "evals/step-0.jsonl"]
-FILES += [f"checkpoints/step-4/{name}" for name in CHECKPOINT]
+FILES = ["config.json", "device.json", "metrics.jsonl", "queue.sqlite", "lock", "evals/step-000000.jsonl"]
+FILES += [f"checkpoints/step-000004/{name}" for name in CHECKPOINT]
 
 
 @pytest.fixture(scope="module")
@@ -83,34 +83,37 @@ def trained_rows(out, steps):
 
 def test_these_are_all_the_files(history):
     found = {str(path.relative_to(history / "after-4")) for path in (history / "after-4").rglob("*") if path.is_file()}
-    assert {name.replace("step-2/", "step-4/") for name in found if not name.startswith("evals")} <= set(FILES)
+    assert {name.replace("step-000002/", "step-000004/") for name in found if not name.startswith("evals")} <= set(
+        FILES
+    )
 
 
 @pytest.mark.parametrize("how", ["emptied", "cut short", "stale", "missing"])
 @pytest.mark.parametrize("name", FILES)
-def test_a_damaged_run_goes_on_as_if_it_had_been_whole(history, project, command, name, how):
-    damage(project / "run" / name, how, history / "after-2" / name.replace("step-4", "step-2"))
-    said = following_advice(command, "train", "c.toml", "--steps", "6")
+def test_a_damaged_run_goes_on_as_if_it_had_been_whole(history, project, command, caplog, name, how):
+    damage(project / "run" / name, how, history / "after-2" / name.replace("step-000004", "step-000002"))
+    following_advice(command, "train", "c.toml", "--steps", "6")
     assert trained_rows("run", (5, 6)) == trained_rows(history / "after-6", (5, 6)) != []
     torch.testing.assert_close(runs.final_weights("run"), runs.final_weights(history / "after-6"), atol=1e-5, rtol=0)
     assert runs.steps(treadle.train("c.toml", {"steps": 6}))[-1]["ledger/trained"] == 6 * 2 * 4
     if name == "queue.sqlite" or name.endswith(".safetensors"):
-        assert Path(name).name in "".join(said.split())
+        assert Path(name).name in caplog.text
     following_advice(command, "export", "run", "--to", "adapter")
     assert command("report", "run", "--to", "page.html")[0] == command("rollouts", "run")[0] == 0
 
 
-def test_with_neither_queue_nor_seal_it_refuses_to_guess(project, command):
-    for name in ("queue.sqlite", "checkpoints/step-4/seal.json"):
+def test_with_neither_queue_nor_seal_it_refuses_to_guess(project, command, caplog):
+    for name in ("queue.sqlite", "checkpoints/step-000004/seal.json"):
         (project / "run" / name).unlink()
     before = runs.contents("run")
     status, _, said = command("train", "c.toml", "--steps", "6")
     assert status == 1 and "not known which prompts" in " ".join(said.split()) and runs.contents("run") == before
-    assert "second time" in " ".join(following_advice(command, "train", "c.toml", "--steps", "6").split())
+    following_advice(command, "train", "c.toml", "--steps", "6")
+    assert "second time" in caplog.text
 
 
 def test_an_export_of_a_damaged_checkpoint_names_a_whole_one(history, project, command):
-    damage(project / "run/checkpoints/step-4/weights.safetensors", "cut short", project)
+    damage(project / "run/checkpoints/step-000004/weights.safetensors", "cut short", project / "none")
     assert "--step 2" in following_advice(command, "export", "run", "--to", "adapter")
     treadle.export(history / "after-2", "wanted")
     assert (

@@ -10,6 +10,15 @@ from treadle.types.settings import Settings
 MOST_FIELDS = 256
 
 
+def _stop_at_first_fault(node: Any) -> None:
+    if isinstance(node, dict):
+        if node.get("type") in ("list", "tuple", "dict"):
+            node["fail_fast"] = True
+        node = [value for key, value in node.items() if key not in ("default", "metadata", "serialization")]
+    for child in node if isinstance(node, list | tuple) else ():
+        _stop_at_first_fault(child)
+
+
 class Shape(BaseModel):
     """Left alone, pydantic describes every wrong item of a list, at a kilobyte each."""
 
@@ -29,12 +38,3 @@ class Shape(BaseModel):
 
 class StrictShape(Shape, Settings):
     """It refuses fields that it does not know."""
-
-
-def _stop_at_first_fault(node: Any) -> None:
-    if isinstance(node, dict):
-        if node.get("type") in ("list", "tuple", "dict"):
-            node["fail_fast"] = True
-        node = [value for key, value in node.items() if key not in ("default", "metadata", "serialization")]
-    for child in node if isinstance(node, list | tuple) else ():
-        _stop_at_first_fault(child)

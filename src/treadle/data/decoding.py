@@ -65,7 +65,7 @@ def decode(data: bytes, name: str, first_line: int = 1) -> str:
         if data.startswith(magic):
             raise TreadleError(f"{name} is {kind}")
     # By a byte-order mark, or by the zero bytes of wide text that begins in ASCII, as any data file does.
-    encoding = json.detect_encoding(data).removesuffix("-sig")
+    encoding = json.detect_encoding(data).removesuffix("-sig") if first_line == 1 else "utf-8"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

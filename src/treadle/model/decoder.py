@@ -84,16 +84,22 @@ class Decoder(nn.Module):
             x_TD = x_TD.index_copy(0, batch.images[0], batch.images[1][:, 0])
         side_inputs = self.side_inputs(tokens, x_TD, batch.adapters) if self.side_inputs else [None] * arch.layers
         rotations = [rotary(self.ops, batch, self.dtype) for rotary in self._rotaries]
+        x_TD = x_TD.float() if self._keeps_float32 else x_TD
         shared: dict[int, tuple[Tensor, Tensor] | None] = {}
         for index, (layer, spec) in enumerate(zip(self.layers, arch.specs, strict=True)):
             rotation = rotations[arch.kind_of[index]] if spec.heads else None
-            context = Context(batch, rotation, shared.get(spec.source), side_inputs[index])
+            context = Context(batch, rotation, shared.get(spec.source), side_inputs[index], self.dtype)
             x_TD, shared[index] = (
                 checkpoint(layer, x_TD, context, use_reentrant=False) if recompute else layer(x_TD, context)
             )
             if batch.images and index + 1 < batch.images[1].shape[1]:
-                x_TD = x_TD.index_add(0, batch.images[0], batch.images[1][:, index + 1])
-        return self.norm(x_TD)
+                x_TD = x_TD.index_add(0, batch.images[0], batch.images[1][:, index + 1].to(x_TD.dtype))
+        return self.norm(x_TD.to(self.dtype))
+
+    @property
+    def _keeps_float32(self) -> bool:
+        """For the stream and the logits, whose rounding makes half of the gap. Exact runs have none to lessen."""
+        return self.dtype == torch.bfloat16 and self.device.type == "cpu" and not self.ops.exact
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return dict(self.named_parameters())
@@ -193,5 +199,7 @@ class Decoder(nn.Module):
         return self.ops.head_logprobs(partial(self._padded_logits, adapters=adapters), self.arch.vocab, *inputs, frozen)
 
     def _padded_logits(self, hidden_TD: Tensor, adapters: Adapters) -> Tensor:
-        logits = self.head(hidden_TD, adapters)
+        bare = not (torch.is_grad_enabled() or any(self.head.name in adapter for _, adapter in adapters))
+        unrounded = bare and self._keeps_float32 and self.head.matrix.is_dense
+        logits = self.head.matrix.unrounded_product(hidden_TD) if unrounded else self.head(hidden_TD, adapters)
         return self.ops.soft_cap(logits, self.arch.logit_cap) if self.arch.logit_cap else logits

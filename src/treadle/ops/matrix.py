@@ -20,5 +20,9 @@ class Matrix:
         """The same, for callers that need no gradient from autograd."""
         return F.linear(x, self.weight, bias)
 
+    def unrounded_product(self, x: Tensor) -> Tensor:
+        """In float32, if this form of the weights can give its sums before they are rounded."""
+        return self.product(x, None)
+
     def input_gradient(self, dy: Tensor) -> Tensor:
         return dy @ self.weight

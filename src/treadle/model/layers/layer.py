@@ -42,10 +42,10 @@ class Layer(nn.Module):
         self.scale = Constant(names.layer(index, "layer_scalar"), 1) if arch.family.layer_scales else None
 
     def forward(self, x_TD: Tensor, context: Context) -> Mixed:
-        mixed, shared = self.mixer(x_TD, self.before_mixer, context)
+        mixed, shared = self.mixer(x_TD.to(context.dtype), self.before_mixer, context)
         x_TD = x_TD + scaled(self.after_mixer(mixed) if self.after_mixer else mixed, self.residual_scale)
-        fed = self.mlp(x_TD, self.before_mlp, context.batch)
+        fed = self.mlp(x_TD.to(context.dtype), self.before_mlp, context.batch)
         x_TD = x_TD + scaled(self.after_mlp(fed) if self.after_mlp else fed, self.residual_scale)
         if self.side:
-            x_TD = x_TD + self.side(x_TD, context.side_input, context.batch.adapters)
+            x_TD = x_TD + self.side(x_TD.to(context.dtype), context.side_input, context.batch.adapters)
         return x_TD * self.scale.value[0] if self.scale else x_TD, shared

@@ -57,6 +57,8 @@ class Context(NamedTuple):
     shared: tuple[Tensor, Tensor] | None
     """The keys and values of the layer that it shares them with, not yet rotated."""
     side_input: Tensor | None
+    dtype: torch.dtype
+    """What blocks compute in. The stream may be wider."""
 
 
 Mixed = tuple[Tensor, tuple[Tensor, Tensor] | None]

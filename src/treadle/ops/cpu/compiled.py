@@ -64,7 +64,7 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         if not (constant and weight.is_contiguous() and PackedMatrix.loses_nothing(weight)):
             return super().matrix(weight)
         if weight.dtype == torch.bfloat16 and quick_at_bfloat16():
-            return OneDnnMatrix(weight) if weight.ndim == 2 else super().matrix(weight)
+            return OneDnnMatrix(weight, self._c) if weight.ndim == 2 else super().matrix(weight)
         return PackedMatrix(weight, self._c)
 
     def for_sampling(self, lora: LowRank) -> LowRank:

@@ -59,4 +59,7 @@ def _logit_tiles(weight: Tensor, hidden: Tensor, scale: Tensor) -> Iterator[tupl
     for start in range(0, len(weight), TILE_TOKENS):
         rows = weight[start : start + TILE_TOKENS]
         logits = torch.mm(hidden, rows.T, out=buffer[: len(hidden) * len(rows)].view(len(hidden), -1))
-        yield start, rows, logits.float().mul_(scale[:, None])
+        wide = logits.float()
+        if hidden.dtype == torch.bfloat16:  # A second product gives what rounding took, which is 0.06 of a logit of 20.
+            wide += logits.addmm_(hidden, rows.T, beta=-1)
+        yield start, rows, wide.mul_(scale[:, None])

@@ -29,9 +29,20 @@ class CpuMatrix(Matrix):
 class OneDnnMatrix(Matrix):
     """Frozen bfloat16 weights, packed once for a processor that multiplies them itself."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, library: Any) -> None:
         super().__init__(weight)
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach())
+        self._c = library
+
+    @cached_property
+    def _packed(self) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(self.weight.detach())
+
+    @cached_property
+    def _panels(self) -> "PackedMatrix":
+        return PackedMatrix(self.weight, self._c)
+
+    def unrounded_product(self, x: Tensor) -> Tensor:
+        return self._panels.unrounded_product(x)
 
     @cached_property
     def _transposed(self) -> Tensor:
@@ -75,6 +86,9 @@ class PackedMatrix(Matrix):
             return super().product(x, bias)
         y = self.grouped_product(x, [len(x)])
         return y if bias is None else y.add_(bias)
+
+    def unrounded_product(self, x: Tensor) -> Tensor:
+        return self.grouped_product(x.float(), [len(x)])
 
     def input_gradient(self, dy: Tensor) -> Tensor:
         return self.grouped_input_gradient(dy, [len(dy)])
