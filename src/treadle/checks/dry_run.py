@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from treadle.chat import Chat
-from treadle.chat.images import images_in
 from treadle.checks.probes import play_one_turn, try_reward
 from treadle.config.run import Config
 from treadle.errors import TreadleError
@@ -21,7 +20,7 @@ from treadle.planning.job import Job, Place
 from treadle.planning.layouts import describe_split
 from treadle.planning.plan import make_plan
 from treadle.queue.transfer_service import check_installed
-from treadle.run.assembly import make_algorithm
+from treadle.run.assembly import check_workers, make_algorithm
 from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs, with_steps
@@ -51,7 +50,8 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool, card:
         config = with_steps(config, inputs)
         warn_of_broken_promises(config, inputs.chat)
         make_algorithm(config)
-        _check_vllm(config, inputs, here=not (card or _elsewhere(config)))
+        check_workers(config, inputs)
+        _check_vllm(config, here=not (card or _elsewhere(config)))
         name = config.algorithm.teacher
         teacher = checked_chat(find_target(name), config, inputs) if name else None
         yield _start(config, inputs, from_step, accept_changes)
@@ -82,12 +82,8 @@ def _check_adapter(lora: LoraConfig) -> None:
         raise TreadleError(f"lora.init has rank {rank} and alpha {alpha}. Set lora.rank and lora.alpha to its own.")
 
 
-def _check_vllm(config: Config, inputs: Inputs, here: bool) -> None:
+def _check_vllm(config: Config, here: bool) -> None:
     vllm = config.vllm
-    sampled = [] if config.algorithm.supervised else [inputs.tasks]
-    sampled += [source.tasks for source in inputs.evaluations.values()] if config.grades_evaluations else []
-    if vllm.enabled and any(images_in(task.prompt) for tasks in sampled for task in tasks):
-        raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
     if vllm.launch and here:
         python = vllm.interpreter()
         if subprocess.run([python, "-c", FINDS_VLLM], check=False).returncode:

@@ -22,11 +22,11 @@ from treadle.loop.stopwatch import Stopwatch
 from treadle.monitor.metrics import Metrics
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
-from treadle.run.assembly import closed_with, make_algorithm, restore_policy, teaching
+from treadle.run.assembly import check_workers, closed_with, make_algorithm, restore_policy, teaching
 from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs, with_steps
-from treadle.run.preflight import check_golds, check_workers, show_prompt
+from treadle.run.preflight import check_golds, show_prompt
 from treadle.run.recovery import way_back
 from treadle.run.resume import prepare_folder, starting_step, with_known_digest
 from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load

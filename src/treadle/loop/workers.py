@@ -11,6 +11,7 @@ from treadle.planning.plan import MemoryPlan
 from treadle.remote.connection import Connection
 from treadle.remote.learner import RemoteLearner
 from treadle.remote.sampler import RemoteSampler
+from treadle.remote.vllm.adapter_proof import prove_adapter
 from treadle.types import Learner, Sampler
 from treadle.workers.setup import Setup
 from treadle.workers.starting import Workers, start_workers
@@ -26,9 +27,15 @@ def run_workers(config: Config, chat: Chat, plan: MemoryPlan | None, *, value_he
         setup = replace(
             setup, longest=min(longest, chat.context) if (longest := config.rollout.max_episode_tokens) else None
         )
-        return start_workers(
-            planned_setup(setup, plan) if plan else setup, chat, config.lora, environments=plays, **policy
-        )
+        setup = planned_setup(setup, plan) if plan else setup
+        workers = start_workers(setup, chat, config.lora, environments=plays, **policy)
+        try:
+            if config.vllm.enabled and config.lora.rank:
+                prove_adapter(workers.sampler, workers.learner.publish(0))
+        except BaseException:
+            workers.close()
+            raise
+        return workers
     connection = Connection(config.server, config.model)
     try:
         learner = RemoteLearner(connection, config.lora, **policy)

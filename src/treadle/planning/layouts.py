@@ -27,7 +27,7 @@ def describe_split(plan: MemoryPlan) -> Iterator[str]:
         groups = rollout.prompts * (rollout.max_staleness + 1)
         tokens = groups * (job.prompt + rollout.group_size * (job.row - job.prompt))
         if (needed := -(-tokens // samplers[0].cache_tokens)) > cluster.samplers:
-            yield f"At their longest, a step's answers wait for room in the cache. {needed} samplers would hold them all."
+            yield f"At their longest, answers wait for room in the cache. {needed} samplers would hold a step's."
 
 
 def larger_layout(plan: MemoryPlan) -> dict[str, Any]:

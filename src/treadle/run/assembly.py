@@ -5,7 +5,9 @@ import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
+from treadle.chat.images import images_in
 from treadle.config.run import Config
+from treadle.errors import TreadleError
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs
 from treadle.run.teacher import Teacher, check_teacher, load_teacher
@@ -63,3 +65,16 @@ def closed_with(stack: contextlib.ExitStack, thing: T) -> T:
 
     stack.callback(close)
     return thing
+
+
+def check_workers(config: Config, inputs: Inputs) -> None:
+    """What the chosen sampler or layout cannot do, before anything is started."""
+    from treadle.model.loading import why_transformers
+
+    sampled = [] if config.algorithm.supervised else [source.tasks for source in inputs.sources.values()]
+    sampled += [source.tasks for source in inputs.evaluations.values() if config.grades_evaluations]
+    if config.vllm.enabled and any(images_in(task.prompt) for tasks in sampled for task in tasks):
+        raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
+    if config.cluster:
+        routing = inputs.chat.routing
+        config.cluster.check_model(routing.experts if routing and not why_transformers(inputs.chat) else 0)

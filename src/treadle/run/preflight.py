@@ -7,7 +7,6 @@ from contextlib import closing
 
 from treadle.chat import Chat, as_messages
 from treadle.chat.core import holds_markup, unused_options
-from treadle.chat.images import images_in
 from treadle.chat.markup import looks_rendered
 from treadle.chat.template import TAG
 from treadle.config.run import Config
@@ -16,7 +15,6 @@ from treadle.monitor.findings import FULL_REWARD
 from treadle.rewards import Grader, RewardConfig
 from treadle.rewards.answers import listed_golds
 from treadle.rewards.config import read_parts
-from treadle.run.inputs import Inputs
 from treadle.runtime.threads import LoopThread
 from treadle.types import Task
 
@@ -107,16 +105,3 @@ def check_golds(title: str, reward: RewardConfig, grader: Grader, chat: Chat, ta
             "data.answer_column and the reward, unless that wants more than the answer or has another scale.",
             *(title, len(short), len(tried), task.where, task.answer[:QUOTED_CHARACTERS], got),
         )
-
-
-def check_workers(config: Config, inputs: Inputs) -> None:
-    """What the chosen sampler or layout cannot do, before anything is started."""
-    from treadle.model.loading import why_transformers
-
-    sampled = [] if config.algorithm.supervised else [source.tasks for source in inputs.sources.values()]
-    sampled += [source.tasks for source in inputs.evaluations.values() if config.grades_evaluations]
-    if config.vllm.enabled and any(images_in(task.prompt) for tasks in sampled for task in tasks):
-        raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
-    if config.cluster:
-        routing = inputs.chat.routing
-        config.cluster.check_model(routing.experts if routing and not why_transformers(inputs.chat) else 0)

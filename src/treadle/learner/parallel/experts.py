@@ -14,7 +14,10 @@ def split_experts(block: Experts, group: dist.ProcessGroup) -> None:
     """While its weights are still on the meta device."""
     count = block.arch.experts // group.size()
     held = slice(count * group.rank(), count * (group.rank() + 1))
-    for stack in (block.gate_up, block.down):
+    for name, stack in (("gate_up", block.gate_up), ("down", block.down)):
+        if bias := stack.bias:  # Every rank keeps all experts' biases, so they are sharded with the layer instead.
+            del stack.bias
+            block.add_module(f"{name}_bias", vars(stack).setdefault("bias", bias))
         stack.held, stack.weight = held, nn.Parameter(torch.empty_like(stack.weight[held]), requires_grad=False)
 
     def dispatch(through: Through, rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:

@@ -31,7 +31,6 @@ def server_flags(chat: Chat, config: VllmConfig, lora_rank: int, dtype: str, cud
     if lora_rank > RANKS[-1]:
         raise TreadleError(f"vLLM takes adapters up to rank {RANKS[-1]}, not {lora_rank}.")
     flags: dict[str, Any] = {
-        "model": str(model_folder(chat.model, weights=True).absolute()),
         "served-model-name": "base",
         "host": "127.0.0.1",
         "dtype": dtype if dtype != "auto" else "bfloat16" if cuda else "float32",
@@ -92,14 +91,13 @@ class Launched:
         self.untied = (
             None if cuda or lora_rank or not is_tied(chat.model) else untied_copy(chat.model, scratch / "model")
         )
-        if self.untied:
-            flags = [f"--model={self.untied}" if flag.startswith("--model=") else flag for flag in flags]
+        model = self.untied or model_folder(chat.model, weights=True).absolute()
         environment = server_environment(config, self.key, deterministic)
         environment["PATH"] = f"{Path(python).absolute().parent}{os.pathsep}{environment.get('PATH', os.defpath)}"
         watchdog = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py")), str(os.getpid()), str(scratch)]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*watchdog, python, "-m", "vllm.entrypoints.openai.api_server", "--port", str(port), *flags],
+                [*watchdog, python, "-m", "vllm.entrypoints.cli.main", "serve", str(model), f"--port={port}", *flags],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -88,6 +88,10 @@ class WeightCopies:
             adapts = lambda module: f"{PEFT_PREFIX}{module}.lora_A.weight" in tensors  # noqa: E731
             check_complete(Adapter(self._decoder, rank, 1, adapts, torch.float32).peft_views(), tensors, "The adapter")
         snapshot.stacked_experts = any(target_of(name) == "experts" for name in tensors)
+        if self._decoder is not None and (names := self._decoder.arch.names.experts):
+            # vLLM knows a block by its name in the checkpoint, and ignores an update under PEFT's.
+            ours, theirs = (f".{block}.experts." for block in (names.peft_block, names.block))
+            tensors = {name.replace(ours, theirs): tensor for name, tensor in tensors.items()}
         write_peft(replace(weights, tensors=tensors), self._chat.model, snapshot.folder)
 
     def _take_model(

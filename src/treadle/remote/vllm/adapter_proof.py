@@ -1,0 +1,53 @@
+"""vLLM ignores an update to a layer that it calls by another name. So each kind of layer is tried before a run."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from treadle.errors import TreadleError
+from treadle.remote.vllm.checks import PROBE, PROBE_TOKENS
+from treadle.runtime.threads import run_to_end
+from treadle.types import SamplingParams, Weights
+from treadle.types.protocols import SharedSampler
+
+NAME = "probe"
+NOISE_MARGIN, LEAST_CHANGE = 3, 1e-5
+
+
+def prove_adapter(sampler: SharedSampler, adapter: Weights) -> None:
+    """A large update to the first layer of each kind must change the next token's log-probs."""
+    prompt = [token for token in sampler.chat.encode_text(PROBE) if token < sampler.chat.vocab_size][:PROBE_TOKENS]
+    params, chance = (
+        SamplingParams(max_tokens=1, seed=0, top_logprobs=8, adapter=NAME),
+        torch.Generator().manual_seed(0),
+    )
+
+    def logprobs(tensors: Mapping[str, Tensor], size: float) -> Tensor:
+        drawn = {name: torch.randn(each.shape, generator=chance) * size for name, each in tensors.items()}
+        scaled = {name: each * each.shape[-1] ** -0.5 for name, each in drawn.items()}
+        sampler.update_weights(replace(adapter, tensors=scaled, adapter=NAME))
+        (top,) = run_to_end(sampler.sample(prompt, params))[0].top_logprobs or ()
+        return torch.tensor([logprob for _, logprob in top])
+
+    kinds = _first_of_each_kind(adapter.tensors)
+    base, again = (logprobs(next(iter(kinds.values())), 0.0) for _ in range(2))
+    least = NOISE_MARGIN * (base - again).abs().max() + LEAST_CHANGE
+    ignored = [kind for kind, tensors in kinds.items() if (logprobs(tensors, 1.0) - base).abs().max() <= least]
+    sampler.remove_adapter(NAME)
+    if ignored:
+        raise TreadleError(
+            f"vLLM ignores an adapter on this model's {', '.join(ignored)}. "
+            "Leave those out of lora.targets, or remove [vllm]."
+        )
+
+
+def _first_of_each_kind(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    modules: dict[str, list[str]] = defaultdict(list)
+    for name in tensors:
+        modules[name.rpartition(".lora_")[0].removesuffix(".base_layer")].append(name)
+    firsts = {re.split(r"\.\d+\.", module)[-1]: names for module, names in reversed(modules.items())}
+    return {kind: {name: tensors[name] for name in names} for kind, names in firsts.items()}
