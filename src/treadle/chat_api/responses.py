@@ -193,8 +193,8 @@ class ResponsesBody(Shape):
 
 async def response_events(response: Json) -> AsyncGenerator[Json, None]:
     """A finished response as a stream."""
-    begun = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-    events = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+    begun: Json = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    events: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
     for index, item in enumerate(response["output"]):
         events += [(kind, {"output_index": index} | fields) for kind, fields in _item_events(item)]
     for number, (kind, fields) in enumerate([*events, (response["status"], {"response": response})]):
@@ -202,8 +202,8 @@ async def response_events(response: Json) -> AsyncGenerator[Json, None]:
 
 
 def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
-    blank: Json = {"message": {"content": []}, "function_call": {"arguments": ""}}.get(item["type"], {})
-    yield "output_item.added", {"item": item | blank}
+    blanks: dict[str, Json] = {"message": {"content": []}, "function_call": {"arguments": ""}}
+    yield "output_item.added", {"item": item | blanks.get(item["type"], {})}
     if item["type"] == "message":
         (part,), place = item["content"], {"item_id": item["id"], "content_index": 0}
         yield "content_part.added", place | {"part": part | {"text": ""}}

@@ -29,7 +29,8 @@ def merged(weights: Weights, chat: Chat, quantize: str | None) -> Iterator[tuple
     stored = Places(lambda of: files.laid_out(decoder.checkpoint_views(of), arch))
     mapped = dict(files.tensors(arch, stored.views | decoder.constants()))  # Nothing is read until it is used.
     check_complete(stored.views | decoder.constants(), mapped, chat.model)
-    layers, own = {layer.weight: layer for layer in decoder.adaptable()}, Places(decoder.checkpoint_views)
+    layers: dict[Tensor, object] = {layer.weight: layer for layer in decoder.adaptable()}
+    own = Places(decoder.checkpoint_views)
     for parameter, names in stored.names.items():
         weight = torch.empty(parameter.shape)
         for name, view in stored.named(parameter, weight):

@@ -53,13 +53,13 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 def write_model(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> set[str]:
     """As transformers lays a model out, with one file's tensors in memory at a time. Returns their names."""
-    files, total = [], 0
+    files, total = list[list[str]](), 0
     for bucket in in_buckets(tensors, FILE_BYTES):
         write_tensors(bucket, folder / f"{len(files)}.part")
         files.append(list(bucket))
         total += sum(tensor.nbytes for tensor in bucket.values())
         bucket.clear()
-    places = {}
+    places: dict[str, str] = {}
     for index, names in enumerate(files):
         file = f"model-{index + 1:05}-of-{len(files):05}.safetensors" if files[1:] else WEIGHTS
         (folder / f"{index}.part").rename(folder / file)

@@ -89,7 +89,8 @@ class Player:
             return await self.environment.play(self, task, group, episode, seed)
         if getattr(self.environment, "keywords", {}).get("environment") is PromptEnvironment:  # No code of users'.
             return [await _Episode(self, task, group, episode, seed, on_turn).run(self.environment)]
-        report = on_turn and partial(asyncio.get_running_loop().call_soon_threadsafe, on_turn)
+        loop = asyncio.get_running_loop()
+        report = (lambda so_far: loop.call_soon_threadsafe(on_turn, so_far)) if on_turn else None
         while True:
             played = _Episode(self, task, group, episode, seed, report)
             patience = min(self.timeout, self.episode_timeout or self.timeout)

@@ -53,7 +53,8 @@ def thread_at(thread: threading.Thread) -> str:
 
 
 def task_at(task: "asyncio.Task[Any]") -> str:
-    frames, waiting = [], task.get_coro()
+    frames = []
+    waiting: Any = task.get_coro()
     while frame := getattr(waiting, "cr_frame", None):
         frames.append((frame, frame.f_lineno))
         waiting = getattr(waiting, "cr_await", None)

@@ -37,7 +37,7 @@ def replacing_weights(replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
     made: dict[int, nn.Parameter] = {}
     thread = threading.current_thread()
 
-    def exchange(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def exchange(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         if weight.is_meta or id(weight) in made or threading.current_thread() is not thread:
             return None
         new = nn.Parameter(replace(weight.detach()), requires_grad=False)

@@ -30,7 +30,7 @@ def prove_adapter(sampler: SharedSampler, adapter: Weights) -> None:
         drawn = {name: torch.randn(each.shape, generator=chance) * size for name, each in tensors.items()}
         scaled = {name: each * each.shape[-1] ** -0.5 for name, each in drawn.items()}
         sampler.update_weights(replace(adapter, tensors=scaled, adapter=NAME))
-        (top,) = run_to_end(sampler.sample(prompt, params))[0].top_logprobs or ()
+        (top,) = run_to_end(sampler.sample(prompt, params))[0].top_logprobs or [[]]
         return torch.tensor([logprob for _, logprob in top])
 
     kinds = _first_of_each_kind(adapter.tensors)
