@@ -9,7 +9,7 @@ from algorithms.steps import algorithm, random_batch
 
 import treadle
 from treadle.algorithms.presets import PRESETS
-from treadle.errors import Diverged, GradientNotFinite
+from treadle.errors import GradientNotFinite
 from treadle.loop.update import learn, rollout_metrics
 
 
@@ -42,12 +42,11 @@ def test_figures_are_means_over_the_trained_tokens(tiny_model):
     assert 0 < metrics["train/clip_fraction"] < 1
 
 
-@pytest.mark.parametrize(("good", "error"), [([], GradientNotFinite), ([1.0], Diverged)])
-def test_a_bad_gradient_after_an_update_means_that_the_weights_are_lost(tiny_model, good, error):
+def test_an_update_with_a_bad_gradient_is_skipped_and_the_others_count(tiny_model):
     learner = steps.learner(tiny_model)
-    learner.optim_step = Mock(side_effect=[*good, GradientNotFinite("No update was made.")])
-    with pytest.raises(error):
-        step(learner, algorithm(epochs=2), random_batch(0))
+    learner.optim_step = Mock(side_effect=[GradientNotFinite("No update was made."), 2.0])
+    metrics = step(learner, algorithm(epochs=2), random_batch(0))
+    assert (metrics["train/skipped_updates"], metrics["train/grad_norm"]) == (1, 2.0)
 
 
 def test_supervised_rows_have_no_gap_staleness_or_reward(tiny_model):

@@ -122,8 +122,8 @@ def test_calls_over_several_turns_are_read_back_and_their_results_are_shown(chat
         assert all(result["content"] in following for result in results) and chat.decode(later).endswith(following)
 
         stream = CallStream(TOOLS, opening=chat.opening(prompt), format=format)
-        sent = "".join(map(stream.add, chat.answer_text(reply)))
-        rest, whole = stream.finish("")
+        sent = "".join(stream.add(letter)[1] for letter in chat.answer_text(reply))
+        _, rest, whole = stream.finish("")
         assert whole.calls == parsed.calls and "city" not in sent + rest
     assert found == CALLS
 

@@ -113,6 +113,6 @@ def test_any_text_parses_and_any_argument_survives_a_round_trip(text, end):
 
 def test_a_call_in_reasoning_that_the_template_opened_is_streamed_as_text():
     thought, stream = f"Maybe {FORMS['qwen']}</think>", CallStream(TOOLS, opening="<think>")
-    sent = "".join(map(stream.add, thought + FORMS["hermes"]))
-    rest, reply = stream.finish("")
+    sent = "".join(stream.add(letter)[1] for letter in thought + FORMS["hermes"])
+    _, rest, reply = stream.finish("")
     assert (sent + rest, reply.calls) == (thought, [CALL])

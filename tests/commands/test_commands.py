@@ -162,7 +162,11 @@ def test_text_is_shown_as_text(command, tmp_path):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_trains(name, run_config, tmp_path, request):
-    changes = {key: run_config[key] for key in ("model", "out")} | {"steps": 1, "rollout.max_tokens": 4}
+    changes = {key: run_config[key] for key in ("model", "out")} | {
+        "steps": 1,
+        "rollout.max_tokens": 4,
+        "dtype": "float32",
+    }
     recipe = treadle.load_config(name)
     if "experts" in recipe.lora.targets:
         changes["model"] = tiny.make_model(tmp_path / "moe", "granitemoe", num_local_experts=4, num_experts_per_tok=2)

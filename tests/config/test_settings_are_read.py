@@ -13,6 +13,9 @@ from treadle.server.config import ServerConfig
 ALIASES = "config", "self", "settings"
 # Read through getattr or model_dump. Tests of their own show the effect of each.
 BY_NAME = {"tracking.tensorboard", "sandbox.memory_mb", "sandbox.processes", "sandbox.output_kb", "sandbox.disk_mb"}
+BY_NAME |= {
+    f"mix.{key}" for key in ("train", "prompt_column", "answer_column", "system_prompt", "prompt_suffix", "weight")
+}
 
 
 def loads(node):

@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import treadle
 from treadle.data import load_tasks
 from treadle.data.given import given_rows
 from treadle.errors import TreadleError
 from treadle.rewards import Grader
+from treadle.rewards.config import read_parts
 from treadle.types import Grade, Task
 
 
@@ -212,3 +214,43 @@ def test_a_slow_function_is_limited_and_tried_again(is_async, monkeypatch):
     with Grader({"slow": {"use": later if is_async else plain, "concurrency": 3, "retries": 1}}) as grader:
         assert {each.reward for each in asyncio.run(grade_all(grader, map(str, range(12))))} == {1}
     assert len(most) == 24 and max(most) <= 3
+
+
+@pytest.mark.parametrize(
+    "names", ["ground_truth, response", "solution, prediction", "completion, gold", "response, key"]
+)
+def test_the_completion_and_the_gold_answer_are_never_swapped(names):
+    function = eval(f"lambda {names}: {{'score': 1, **locals()}}")
+    with Grader({"f": {"use": function}}) as grader:
+        notes = asyncio.run(grader.grade("said", Task("?", "gold"))).notes
+    assert notes == {
+        f"f/{name}": "said" if name in "completion response prediction" else "gold" for name in names.split(", ")
+    }
+
+
+@pytest.mark.parametrize("prompt", ["Q?", [{"role": "user", "content": "Q?"}]], ids=["text", "messages"])
+def test_what_a_run_adds_to_a_prompt_does_not_change_a_trl_functions_completions(run_config, prompt):
+    class Briefed:
+        def __init__(self, task):
+            self.task = task
+
+        async def reset(self):
+            return [{"role": "system", "content": "More."}, *self.task.prompt]
+
+        async def step(self, action):
+            return treadle.Step()
+
+    def reward(completions, **columns):
+        seen.extend(completions)
+        return [0.0] * len(completions)
+
+    seen, data = [], {"train": [{"prompt": prompt}], "system_prompt": "Be brief."}
+    treadle.train(run_config | {"data": data, "reward": reward, "steps": 1}, {"environment.use": Briefed})
+    assert seen and all(
+        isinstance(each, str) if prompt == "Q?" else [m["role"] for m in each] == ["assistant"] for each in seen
+    )
+
+
+def test_an_override_keeps_the_other_rewards_of_a_list(run_config):
+    config = treadle.load_config(run_config | {"reward": ["math", "f1"]}, {"reward.f1.weight": 0.5})
+    assert [(part.name, part.weight) for part in read_parts(config.reward)] == [("math", 1), ("f1", 0.5)]

@@ -10,6 +10,8 @@ import tiny
 
 import treadle
 from treadle import Grader, Task, TreadleError
+from treadle.rewards.grader import grade_attempts
+from treadle.rewards.reward import Attempt
 
 KEY = "sk-not-to-be-stored"
 
@@ -142,3 +144,16 @@ def test_a_treadle_server_can_be_the_judge(tmp_path, compare):
         results = grades({"judge": options}, ["Yes.", "No."])
     assert [each.error for each in results] == [None, None] and all(0 <= each.reward <= 1 for each in results)
     assert results[0].counts["judge/prompt_tokens"] > 300
+
+
+def test_the_judge_sees_the_question_that_an_environment_asks_and_the_answer_that_was_submitted(judge):
+    asked, url = [{"role": "user", "content": "What is 6*7?"}], f"http://127.0.0.1:{judge.server_port}/v1"
+    turns = [
+        {"role": "assistant", "content": "Hm."},
+        {"role": "user", "content": "Well?"},
+        {"role": "assistant", "content": ""},
+    ]
+    with Grader({"judge": {"url": url, "model": "m", "rubric": "Right?"}}) as grader:
+        asyncio.run(grade_attempts(grader, [Attempt("42", Task("Play."), True, (), messages=asked + turns)]))
+    quoted = json.loads(judge.bodies[0]["messages"][1]["content"])
+    assert quoted["task"] == asked and quoted["answer"] == [*turns, {"role": "final answer", "content": "42"}]

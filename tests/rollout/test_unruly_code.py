@@ -162,7 +162,15 @@ def sleepers(marker):
 
 @pytest.mark.parametrize(
     ("who", "how"),
-    [(Plain, "run"), (Plain, "system"), (Async, "run"), (Async, "asyncio"), ("reward", "run"), ("agent", "run")],
+    [
+        (Plain, "run"),
+        (Plain, "system"),
+        (Async, "run"),
+        (Async, "system"),
+        (Async, "asyncio"),
+        ("reward", "run"),
+        ("agent", "run"),
+    ],
 )
 def test_a_call_that_is_cut_off_leaves_no_process(play, who, how):
     start = starters(marker := f"40.{time.monotonic_ns()}")[how]

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -188,3 +189,19 @@ def test_after_divergence_one_command_goes_back(project, command):
     lines = RunFolder("run").metrics.read()
     assert runs.last_step("run") == 9 and all(line["train/grad_norm"] < 100 for line in lines if "time/step" in line)
     assert all(tensor.abs().max() < 10 for tensor in runs.final_weights("run").values())
+
+
+def test_a_checkpoint_that_is_all_another_steps_is_not_taken(history, project, caplog):
+    shutil.copytree(RunFolder("run").checkpoint(2), RunFolder("run").checkpoint(4), dirs_exist_ok=True)
+    runs.assert_same_run(treadle.train("c.toml", {"steps": 6}).path, history / "after-6")
+    assert "holds the files of step 2" in caplog.text
+
+
+def test_a_write_that_was_cut_off_on_a_network_mount_is_undone(history, project, monkeypatch):
+    on_mount(monkeypatch)
+    statements = "PRAGMA journal_mode=DELETE; PRAGMA cache_size=1; BEGIN; DELETE FROM groups; DELETE FROM payloads;"
+    statements += "INSERT INTO notes VALUES ('filler', zeroblob(1000000));"
+    code = f"import os, sqlite3; (db := sqlite3.connect('run/queue.sqlite')).executescript({statements!r}); os._exit(0)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert Path("run/queue.sqlite-journal").exists()
+    runs.assert_same_run(treadle.train("c.toml", {"steps": 6}).path, history / "after-6")

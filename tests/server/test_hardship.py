@@ -145,7 +145,9 @@ def test_an_update_after_a_failed_pass_fails_and_drops_the_gradient(server):
         assert sent[0].result().metrics and train(trainer, 0, 1) == train(untouched, 0, 1)
 
 
-@pytest.mark.parametrize("bad", [ROW | {"tokens": [5, 10**6]}, {"tokens": "text"}])
+@pytest.mark.parametrize(
+    "bad", [ROW | {"tokens": [5, 10**6]}, {"tokens": "text"}, {"tokens": [{}] * 10**6}], ids=["value", "shape", "size"]
+)
 def test_so_it_does_in_the_sampler_api(server, bad):
     client = http(server)
     adapter, untouched = new_adapter(client), new_adapter(client)

@@ -1,5 +1,6 @@
 """Takes the settings of `[lora]` that were left out from the adapter that `lora.init` names."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -7,7 +8,7 @@ from typing import Any, get_args
 from treadle.errors import TreadleError
 from treadle.model.config import TARGET_GROUPS, Target, target_of
 from treadle.model.policy_files import MANIFEST, read_manifest
-from treadle.runtime.hub import ADAPTER_CONFIG, read_json
+from treadle.runtime.hub import ADAPTER_CONFIG, QUANTIZED_BASE, read_json
 
 
 def with_adapters_shape(values: dict[str, Any]) -> dict[str, Any]:
@@ -19,14 +20,29 @@ def with_adapters_shape(values: dict[str, Any]) -> dict[str, Any]:
     if saved := sorted(folder.glob(f"checkpoints/step-*[0-9]/{MANIFEST}")):
         folder = saved[-1].parent.resolve()
         lora = {**lora, "init": str(folder)}
-    return values | {"lora": {**(_of_resumed_run(values, lora["init"]) or _shape(folder)), **lora}}
+    base = {"quantize": quantize} if (quantize := _quantized_base(folder)) else {}
+    return base | values | {"lora": {**(_of_resumed_run(values, lora["init"]) or _shape(folder)), **lora}}
+
+
+def _quantized_base(folder: Path) -> str | None:
+    """Of an export, or of a run's checkpoint."""
+    return _stored(folder / QUANTIZED_BASE).get("quantize") or _run_config(folder.parent.parent).get("quantize")
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(TreadleError):  # Whoever needs the file says what is wrong with it.
+        return read_json(path)
+    return {}
+
+
+def _run_config(run: Path) -> dict[str, Any]:
+    return _stored(run / "config.json").get("config", {})
 
 
 def _of_resumed_run(values: dict[str, Any], init: str) -> dict[str, Any] | None:
     """The same adapter can be written in more than one way, and a run keeps the way that it began with."""
-    stored = Path(str(values.get("out", "runs/treadle")), "config.json").expanduser()
-    lora = read_json(stored).get("config", {}).get("lora", {}) if stored.is_file() else {}
-    return lora if lora.get("init") == init and any(stored.parent.glob("checkpoints/step-*")) else None
+    lora = _run_config(run := Path(str(values.get("out", "runs/treadle"))).expanduser()).get("lora", {})
+    return lora if lora.get("init") == init and any(run.glob("checkpoints/step-*")) else None
 
 
 def _shape(folder: Path) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from treadle.data import resolve_source, source_exists
 from treadle.errors import TreadleError, suggest
 from treadle.recipes import find_config
 from treadle.rewards import resolve_reward
+from treadle.rewards.config import read_parts
 from treadle.types.settings import PathTo
 
 ConfigSource = Config | Mapping[str, Any] | str | Path
@@ -86,7 +87,12 @@ def with_value(values: Any, path: list[str], value: Any) -> Any:
     if not path:
         return _paths_as_text(value)
     # A reward's name and a part's weight are short forms of tables, and keep their meaning when a key is added.
-    short = {values: 1.0} if isinstance(values, str) else {"weight": values} if isinstance(values, int | float) else {}
+    short: dict[str, Any] = (
+        {values: 1.0} if isinstance(values, str) else {"weight": values} if isinstance(values, int | float) else {}
+    )
+    if callable(values) or isinstance(values, list | tuple):
+        with contextlib.suppress(ValueError):  # It is no list of rewards.
+            short = {part.name: {"use": part.use} for part in read_parts(values)}
     table = dict(values) if isinstance(values, Mapping) else short
     return {**table, path[0]: with_value(table.get(path[0]), path[1:], value)}
 

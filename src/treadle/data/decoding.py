@@ -38,12 +38,18 @@ def read_blocks(file: IO[bytes], name: str, *, whole: bool = False) -> Iterator[
     if whole or wide or re.match(rb"(\xef\xbb\xbf)?\s*\[", data) or b"\r" in data.partition(b"\n")[0][:-1]:
         yield decode(_all_of([data], iter(lambda: file.read(BLOCK_BYTES), b""), name), name)
         return
+    is_utf8: set[bool] = set()
     while data:
         rest = b"" if data.endswith(b"\n") else file.readline(LONGEST_LINE)
         if len(rest) == LONGEST_LINE:
             line += data.count(b"\n")
             raise TreadleError(f"{name}, line {line}: {TOO_LARGE}")
-        yield (text := decode(data + rest, name, line))
+        text = decode(data := data + rest, name, line)
+        if not data.isascii():
+            is_utf8.add(not data.decode("utf-8", "ignore").isascii())
+        if len(is_utf8) > 1:
+            raise TreadleError(f"{name} is partly in UTF-8, and changes after line {line}. Save it all as UTF-8 text.")
+        yield text
         data, line = file.read(BLOCK_BYTES), line + text.count("\n")
 
 

@@ -126,8 +126,16 @@ def with_added_text(tasks: list[Task], system_prompt: str | None, prompt_suffix:
     if prompt_suffix:
         tasks = [replace(task, prompt=with_suffix(task.prompt, prompt_suffix)) for task in tasks]
     if system_prompt:
-        tasks = [replace(task, prompt=with_system(task.prompt, system_prompt)) for task in tasks]
+        tasks = [replace(_noting_text(task), prompt=with_system(task.prompt, system_prompt)) for task in tasks]
     return tasks
+
+
+def _noting_text(task: Task) -> Task:
+    """A TRL function gets text for a row whose prompt is text, even once a system prompt has made messages of it."""
+    if not isinstance(task.prompt, str):
+        return task
+    written = task.written if task.written is not None else {"answer": task.answer} if task.answer else {}
+    return replace(task, written=written | {"prompt": task.prompt})
 
 
 def answer_text(value: Any) -> str:

@@ -110,4 +110,4 @@ class BaseEngine(ABC, Generic[D]):
             if math.isfinite(logprob):
                 sequence.append(token, logprob, self.versions[sequence.params.adapter])
             else:  # Only this request fails: the others in the batch may have healthy adapters.
-                sequence.request.fail(Diverged("The logits are not finite."))
+                sequence.request.fail(Diverged("The logits are not finite, as after training at too high a rate."))

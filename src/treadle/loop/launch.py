@@ -130,7 +130,11 @@ def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool) 
         except NeedsFlags as error:  # It is short, and flags would reach the run and not its warm-up.
             log.warning("%s The warm-up starts again.", error.problem)
             start = 0
-        _train_from(start, own, folder, inputs, _plan(own, inputs), None, display, value_head=value_head)
+        try:
+            _train_from(start, own, folder, inputs, _plan(own, inputs), None, display, value_head=value_head)
+        except Diverged as error:
+            lower = {"--warmup.lr": way_back(folder, own, error).flags["--optimizer.lr"]}
+            raise NeedsFlags(f"The warm-up has diverged. {error}", lower, "make it again with a lower rate") from error
 
 
 def _train_through_losses(

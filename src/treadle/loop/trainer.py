@@ -91,8 +91,10 @@ class Trainer:
             metrics |= self._learn(step, trajectories, teacher_logprobs)
         with self.stopwatch.phase("publish"), waiting_for("the sampler to take the new weights"):
             self._publish(step)
-        self._skipped = self._skipped + 1 if math.isnan(metrics["train/grad_norm"]) else 0
-        if not self._skipped:
+        if math.isnan(norm := metrics["train/grad_norm"]):
+            self._skipped += 1
+        else:
+            self._skipped *= not norm  # A step of flat groups does not show that the weights are sound.
             self._trained += sum(t.part == 0 and not self.algorithm.left_out(t) for t in trajectories)
         progress = self.store.close_step(step)
         metrics |= audit_ledger(progress.ledger, self._trained) | self.workers.usage() | self.stopwatch.metrics()

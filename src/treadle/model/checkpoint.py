@@ -15,6 +15,7 @@ from treadle.model.families.architecture import Architecture
 from treadle.model.families.weight_map import WeightMap
 from treadle.model.quant.formats import COMPANION, read_codes, weight_name
 from treadle.model.quant.schemes import Scheme
+from treadle.model.weights import MappedFiles
 from treadle.ops.codes import Codes
 from treadle.runtime.hub import model_folder, weight_files
 
@@ -30,14 +31,15 @@ _COMPARED_ROWS = 4096
 class ModelFiles:
     def __init__(self, model: str) -> None:
         self.model, self._files = model, weight_files(model_folder(model, weights=True))
+        self._mapped = MappedFiles()
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: shape for name, (_, shape) in self._index.items()}
 
     def tensor(self, name: str, rows: slice = slice(None)) -> Tensor:
-        with safe_open(self._index[name][0], "pt") as file:
-            return file.get_tensor(name) if rows == slice(None) else file.get_slice(name)[rows]
+        tensor = self._mapped.tensor(self._index[name][0], name)
+        return tensor if rows == slice(None) else tensor[rows]
 
     @property
     def has_quantized_tower(self) -> bool:
@@ -103,14 +105,16 @@ class ModelFiles:
                 result[name] = view.mT if turned else view
         return result
 
-    def rewritten(self, views: Iterable[tuple[str, Tensor]], arch: Architecture) -> Iterator[tuple[str, Tensor]]:
-        """These files' tensors with the decoder's in their places. A tower, and all else that never trains, stays."""
+    def rewritten(
+        self, views: Iterable[tuple[str, Tensor]], arch: Architecture, *, rest: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """These files' tensors with the decoder's in their places. The `rest` is a tower, and all that never trains."""
         kept = {_own_name(stored, arch.names): stored for stored in self.shapes}
         for own, view in views:
             parts = self.laid_out({own: view}, arch) if view.ndim == 3 else {own: view}
             for name, part in parts.items():
                 yield weight_name(kept.pop(name)) if name in kept else name, part
-        for name, stored in kept.items():
+        for name, stored in kept.items() if rest else ():
             if name != f"{arch.names.head}.weight" and not (arch.scheme and COMPANION.search(stored)):
                 codes = self._codes(stored, arch.scheme) if arch.scheme else None
                 yield weight_name(stored), self.tensor(stored) if codes is None else codes.widened(torch.float32)

@@ -15,14 +15,14 @@ from treadle.model.config import target_of
 from treadle.model.families.table import FAMILIES
 from treadle.model.lora import PEFT_PREFIX, peft_rank
 from treadle.model.weights import read_tensors, write_tensors
-from treadle.runtime.hub import ADAPTER_CONFIG, model_folder, read_json
+from treadle.runtime.hub import ADAPTER_CONFIG, QUANTIZED_BASE, model_folder, read_json
 from treadle.types import Weights, read_routing
 
 log = logging.getLogger(__name__)
 
 _LOADED_AS = (torch.float32, torch.bfloat16, torch.float16)
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-QUANTIZED_BASE, QUANTIZED_BASE_FORMAT = "quantized_base.json", 1
+QUANTIZED_BASE_FORMAT = 1
 TRANSPOSED = ("gpt2", "openai-gpt")  # Their layers are Conv1D.
 PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 """The values of `init_lora_weights` that leave the base as it is. PiSSA, OLoRA and others take part of it away."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treadle.errors import TreadleError
 from treadle.model.policy_files import files_of
+from treadle.model.weights import MappedFiles
 
 OFFSETS = "DCP_SHARDING_INFO"
 """Where `torch.distributed.checkpoint` notes each piece's place, in a file's header."""
@@ -37,7 +38,7 @@ class StoredTensors(Mapping[str, Tensor]):
                         self._pieces[name].append(_Stored(path, offsets, shape))
             except (SafetensorError, OSError) as error:
                 raise TreadleError(f"{path} is missing or damaged: {error}") from error
-        self._pieces = dict(self._pieces)
+        self._pieces, self._files = dict(self._pieces), MappedFiles()
         self.blanks = {name: _blank(name, pieces) for name, pieces in self._pieces.items()}
         """On the meta device."""
 
@@ -47,8 +48,7 @@ class StoredTensors(Mapping[str, Tensor]):
         for path, offsets, shape in self._pieces[name]:
             low, high = max(start, offsets[axis]), min(start + length, offsets[axis] + shape[axis])
             if low < high:
-                with safe_open(path, "pt") as file:
-                    part = file.get_tensor(name).narrow(axis, low - offsets[axis], high - low)
+                part = self._files.tensor(path, name).narrow(axis, low - offsets[axis], high - low)
                 wanted = self.blanks[name].narrow(axis, start, length).shape
                 if part.shape == wanted:
                     return part

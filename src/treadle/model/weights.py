@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,7 +14,7 @@ from treadle.errors import TreadleError
 from treadle.runtime.buckets import in_buckets
 from treadle.runtime.hub import WEIGHT_INDEX, WEIGHTS
 
-FILE_BYTES = 2**30
+FILE_BYTES, REOPEN_BYTES = 2**30, 2**27
 
 
 @torch.no_grad()
@@ -42,6 +43,22 @@ def read_tensors(files: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:
                     yield name, file.get_tensor(name)
         except (SafetensorError, OSError) as error:
             raise TreadleError(f"{path} is missing or damaged: {error}") from error
+
+
+class MappedFiles:
+    """Tensors as views of their files. Opening one takes as long as its header, and what is read stays resident."""
+
+    def __init__(self) -> None:
+        self._open: dict[Path, Any] = {}
+        self._given = 0
+
+    def tensor(self, path: Path, name: str) -> Tensor:
+        if self._given > REOPEN_BYTES:
+            self._open, self._given = {}, 0
+        file = self._open.get(path) or self._open.setdefault(path, safe_open(path, "pt"))
+        tensor = file.get_tensor(name)
+        self._given += tensor.nbytes
+        return tensor
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:

@@ -25,9 +25,10 @@ POLL_SECONDS = 0.02
 
 def orders_digest(config: Config, inputs: Inputs) -> str:
     """Covers all that turns a ticket into a graded episode. Of a path only the last part counts, as machines differ."""
-    rollout = {"temperature", "max_tokens", "stop", "max_turns", "max_episode_tokens"}
+    rollout = {"temperature", "max_tokens", "stop", "max_turns", "max_episode_tokens", "top_k", "top_p", "keep_stop"}
     keys: Any = {"data": {"shuffle"}, "rollout": rollout} | dict.fromkeys(
-        ("model", "seed", "deterministic", "reward", "environment", "chat", *["mix"] * bool(config.mix)), True
+        ("model", "quantize", "seed", "deterministic", "reward", "environment", "chat", *["mix"] * bool(config.mix)),
+        True,
     )
     settings = re.sub(r'"[^"]*/', '"', config.model_dump_json(include=keys))
     return f"{derive_seed(inputs.digest, settings):x}"

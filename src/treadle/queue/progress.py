@@ -35,6 +35,8 @@ def queue_fault(path: Path, step: int, progress: Progress | None, trained: int |
     if not path.exists():
         return "is missing" if step else None
     try:
+        if Path(f"{path}-journal").exists():  # Only a writer can undo a write that was cut off.
+            Database(path).close()
         with closing(Database(path, read_only=True)) as db:
             if not db.created:
                 return "is empty" if step else None

@@ -15,7 +15,7 @@ from treadle.rewards.signatures import make_caller
 from treadle.runtime.blame import FAULTS, describe, note_place
 from treadle.runtime.stalls import name_crashes
 from treadle.runtime.threads import in_thread
-from treadle.runtime.watched_loop import Displaced, Stuck, WatchedLoop, calling_users_code
+from treadle.runtime.watched_loop import REPLAYS, Displaced, Stuck, WatchedLoop, calling_users_code
 from treadle.types import Task
 
 _MAX_THREADS = 16
@@ -44,7 +44,7 @@ class FunctionReward(Reward):
                 await asyncio.sleep(FIRST_RETRY_SECONDS * 2**retry)
             return await self._try(attempts)
 
-    async def _try(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+    async def _try(self, attempts: Sequence[Attempt], replays: int = REPLAYS) -> list[Verdict]:
         logged = [Verdict(None) for _ in attempts]
         # The clock starts when the call does, and a call that runs out of time gives up its place.
         async with self._threads, asyncio.timeout(self.timeout * len(attempts)) as clock:
@@ -53,9 +53,9 @@ class FunctionReward(Reward):
             left = (clock.when() or 0.0) - asyncio.get_running_loop().time()
             try:
                 result = await self._loop.run(partial(_finish, result, left), left)
-            except Displaced:
-                return await self._try(attempts)
             except Stuck as stuck:
+                if isinstance(stuck, Displaced) and replays:
+                    return await self._try(attempts, replays - 1)
                 note_place(late := TimeoutError(), str(stuck))
                 raise late from None
         return [

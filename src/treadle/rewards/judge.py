@@ -4,6 +4,7 @@ import json
 import random
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -60,11 +61,15 @@ class Judge(Reward):
 
     async def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         # Equal answers are shown once, so they score alike. The order goes by the texts alone, so that runs repeat.
-        texts = [json.dumps(_answer(attempt)) for attempt in attempts]
+        task, opening = attempts[0].task, attempts[0].opening
+        alike = all(attempt.opening == opening for attempt in attempts)
+        texts = [json.dumps(_answer(attempt, with_opening=not alike)) for attempt in attempts]
+        if alike and opening != as_messages(task.prompt):  # An environment or an agent has asked in its own way.
+            task = replace(task, prompt=opening)
         shown = sorted(set(texts))
         random.Random("".join(shown)).shuffle(shown)
         names = [f"answer_{at + 1}" for at in range(len(shown))] if len(shown) > 1 else ["score"]
-        body = self._body(attempts[0].task, names, [json.loads(text) for text in shown])
+        body = self._body(task, names, [json.loads(text) for text in shown])
         ruling = await self._client.ask(body, partial(_read, names=names))
         scores, reason = ruling.value or ({}, "")
         counts = dict(zip(("prompt_tokens", "completion_tokens"), ruling.tokens, strict=True))
@@ -97,11 +102,13 @@ class Judge(Reward):
         return body | self._request
 
 
-def _answer(attempt: Attempt) -> Any:
+def _answer(attempt: Attempt, *, with_opening: bool) -> Any:
     """Without its reasoning, which should not be trained to please. Of several turns, all are shown."""
-    turns = without_images(attempt.transcript[len(as_messages(attempt.task.prompt)) :])
+    turns = as_messages(without_images(attempt.transcript if with_opening else attempt.turns))
     if len(turns) < 2:
         return attempt.reply
+    if attempt.completion.strip() and attempt.completion != turns[-1]["content"]:  # It was submitted, or returned.
+        turns = [*turns, {"role": "final answer", "content": attempt.reply}]
     return [
         turn | {"content": attempt.format.without_reasoning(turn["content"])} if turn["role"] == "assistant" else turn
         for turn in as_messages(turns)

@@ -27,10 +27,25 @@ class Attempt:
     """The whole episode, where it is more than the task's prompt and the completion."""
     version: int = 0
     """Of the policy that wrote it."""
+    opened: int | None = None
+    """How many of the messages came before the model's first turn, if that is known."""
 
     @property
     def transcript(self) -> list[Message]:
         return [*self.messages] or [*as_messages(self.task.prompt), {"role": "assistant", "content": self.completion}]
+
+    @property
+    def opening(self) -> list[Message]:
+        """What the model was asked, which an environment or an agent may have added to."""
+        if self.opened is not None:
+            return self.transcript[: self.opened]
+        shown = sum(message["role"] == "assistant" for message in as_messages(self.task.prompt))
+        replies = [at for at, message in enumerate(self.transcript) if message["role"] == "assistant"]
+        return self.transcript[: replies[min(shown, len(replies) - 1)] if replies else None]
+
+    @property
+    def turns(self) -> list[Message]:
+        return self.transcript[len(self.opening) :]
 
     @property
     def reply(self) -> str:

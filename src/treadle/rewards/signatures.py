@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any, SupportsFloat
 
-from treadle.chat import as_messages
 from treadle.errors import TreadleError
 from treadle.rewards.reward import Attempt, RunFacts, Ungraded, Verdict, refuse_unknown_options
 from treadle.types import Task
@@ -15,6 +14,8 @@ from treadle.types import Task
 NOTE_CHARACTERS = 2000
 # Loading data turns a column with any of these names into the answer, but a TRL function still asks for it by name.
 _ANSWER_COLUMNS = ("answer", "solution", "label", "ground_truth", "output")
+_GOLD_NAMES = ("ground_truth", "solution", "gold", "reference", "expected", "target", "label", "truth")
+_COMPLETION_NAMES = ("response", "prediction", "reply", "generation", "output")
 _PROMPT_NAMES = ("prompt", "question", "problem", "query", "instruction")
 
 
@@ -70,11 +71,25 @@ class Caller:
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:2]
         if any(p.kind is p.VAR_POSITIONAL for p in parameters):
             names += ["completion", "answer"][len(names) :]
+        free = [name for name in names if name not in self._options]
+        if (
+            len(free) == 2
+            and free[0] == "completion"
+            and self._requires(free[1])
+            and free[1] in (*_GOLD_NAMES, *_PROMPT_NAMES[1:])
+        ):
+            return [("completion", "completion"), (free[1], "answer" if free[1] in _GOLD_NAMES else "prompt")]
+        if len(names) == 2 and names[0] in _GOLD_NAMES and names[1] in ("completion", *_COMPLETION_NAMES):
+            return [(names[0], "answer"), (names[1], "completion")]
         if "completion" in self._keywords or names[:1] == ["transcript"]:
             return [(name, "prompt") for name in names[:1] if name in _PROMPT_NAMES[1:]]
-        if len(names) == 2 and names[0] in _PROMPT_NAMES and names[1] not in ("answer", "transcript"):
+        if (
+            len(names) == 2
+            and names[0] in _PROMPT_NAMES
+            and names[1] not in ("answer", "transcript", "ground_truth", "gold", "reference", "expected", "label")
+        ):
             return [(names[0], "prompt"), (names[1], "completion")]
-        if not names or names[0] in ("answer", *_PROMPT_NAMES):
+        if not names or names[0] in ("answer", "prompts", "queries", *_PROMPT_NAMES):
             raise TreadleError(
                 f"A function of ({', '.join(self._signature.parameters)}) cannot take a completion and an answer. "
                 "Write it as def score(completion, answer, **row)."
@@ -90,7 +105,7 @@ class VerlCaller(Caller):
         return self._function(**self._accepted(self._offer(attempts[0], facts)))
 
     def _offer(self, attempt: Attempt, facts: RunFacts = RunFacts()) -> dict[str, Any]:  # noqa: B008 (immutable)
-        task, turns = attempt.task, len(attempt.transcript) - len(as_messages(attempt.task.prompt)) + 1
+        task, turns = attempt.task, len(attempt.turns) + 1
         row = _as_written(task)
         rule = row.get("reward_model")
         source = {"data_source": row.get("data_source", task.source)} if task.source or "data_source" in row else {}
@@ -160,14 +175,14 @@ class TrlCaller(Caller):
     def _offer(self, attempt: Attempt, facts: RunFacts = RunFacts()) -> dict[str, Any]:  # noqa: B008 (immutable)
         task, text = attempt.task, facts.without_special_tokens(attempt.completion)
         transcript = copy.deepcopy(attempt.transcript)
-        turns = transcript[len(as_messages(task.prompt)) :]
+        turns = transcript[len(attempt.opening) :]
         as_chat = turns if len(turns) > 1 else [{"role": "assistant", "content": text}]
         asked = {name: task.answer for name in _ANSWER_COLUMNS if task.answer or name == "answer"}
         return {
             **{name: value for name, value in {**asked, "transcripts": transcript}.items() if name in self._keywords},
             **_as_written(task),
-            "prompts": copy.deepcopy(task.prompt),
-            "completions": text if isinstance(task.prompt, str) else as_chat,
+            "prompts": copy.deepcopy(prompt := (task.written or {}).get("prompt", task.prompt)),
+            "completions": text if isinstance(prompt, str) else as_chat,
             "completion_ids": list(attempt.tokens),
         }
 
@@ -220,4 +235,4 @@ def _one_for_each(result: Any, count: int) -> list[Any]:
 
 def _as_written(task: Task) -> dict[str, Any]:
     written = task.written if task.written is not None else {"answer": task.answer} if task.answer else {}
-    return copy.deepcopy({**written, **task.columns})
+    return copy.deepcopy({name: value for name, value in written.items() if name != "prompt"} | task.columns)

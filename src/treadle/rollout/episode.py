@@ -18,7 +18,7 @@ from treadle.rollout.guarded import Guarded
 from treadle.rollout.transcript import Transcript
 from treadle.runtime.blame import FAULTS, describe, raised_at, shortened
 from treadle.runtime.stalls import advanced
-from treadle.runtime.watched_loop import Displaced, Stuck, WatchedLoop, calling_users_code
+from treadle.runtime.watched_loop import REPLAYS, Displaced, Stuck, WatchedLoop, calling_users_code
 from treadle.types import Message, Sample, Sampler, SamplingParams, Status, Task, Trajectory
 
 log = logging.getLogger(__name__)
@@ -91,13 +91,14 @@ class Player:
             return [await _Episode(self, task, group, episode, seed, on_turn).run(self.environment)]
         loop = asyncio.get_running_loop()
         report = (lambda so_far: loop.call_soon_threadsafe(on_turn, so_far)) if on_turn else None
+        replays = REPLAYS
         while True:
             played = _Episode(self, task, group, episode, seed, report)
             patience = min(self.timeout, self.episode_timeout or self.timeout)
             try:
                 return [await _ENVIRONMENTS.run(partial(played.run, self.environment), patience)]
             except Displaced as error:
-                if on_turn and played.steps:  # Its turns have been handed out, so it cannot be played again.
+                if (replays := replays - 1) < 0 or (on_turn and played.steps):  # Its turns have been handed out.
                     return [played.given_up(f"Another episode's environment blocked the event loop{error}.")]
             except Stuck as error:
                 return [played.given_up(f"The environment did not let go after {patience:g} s{error}.")]

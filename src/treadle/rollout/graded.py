@@ -19,11 +19,13 @@ class Graded:
         self._task, self._grader, self._inner = task, grader, Guarded(environment, task)
         self._messages: list[Message] = [*as_messages(task.prompt)]
         self._tools: Tools = None
+        self._opened = len(self._messages)
 
     async def reset(self) -> str | list[Message] | Opening:
         first = await self._inner.reset()
         opening = first if isinstance(first, Opening) else Opening(first)
         self._messages, self._tools = [*as_messages(opening.prompt)], opening.tools
+        self._opened = len(self._messages)
         return first
 
     async def step(self, action: Action) -> Step:
@@ -45,7 +47,9 @@ class Graded:
         if deadline := CALL_DEADLINE.get():  # Rewards have deadlines of their own, which leave out time spent in line.
             deadline.reschedule(None)
         action, answer = self._last
-        attempt = Attempt(answer, self._task, finished, action.tokens, action.format, self._messages, action.version)
+        attempt = Attempt(
+            answer, self._task, finished, action.tokens, action.format, self._messages, action.version, self._opened
+        )
         grade = await grade_or_hold(self._grader, attempt)
         reward = None if grade.reward is None else (step.reward or 0.0) + grade.reward
         rewards, notes, counts = step.rewards | grade.parts, step.notes | grade.notes, step.counts | grade.counts

@@ -21,6 +21,8 @@ class Guarded:
         self._factory, self._task, self._thread = factory, task, CallThread()
         self._inner: Any = None
         self._started: children.Started = []
+        self._sound = False
+        """Whether its last call went well."""
 
     async def reset(self) -> str | list[Message] | Opening:
         step = getattr(getattr(self._factory, "func", self._factory), "step", None)
@@ -41,14 +43,14 @@ class Guarded:
         try:
             if hasattr(self._inner, "close"):
                 await self._call("close", lambda _: None)
-            closed = self._inner is not None
+            closed = hasattr(self._inner, "close") or self._sound
         finally:
             self._thread.close()
             if not closed:  # Nobody else is left to end them.
                 children.end(self._started)
 
     async def _call(self, name: str, fault_of: Callable[[Any], str | None], *arguments: Any) -> Any:
-        method = getattr(self._inner, name)
+        method, self._sound = getattr(self._inner, name), False
         with children.noting(self._started):
             call = partial(method, *arguments)
             result = call() if inspect.iscoroutinefunction(method) else await self._thread.call(call)
@@ -56,6 +58,7 @@ class Guarded:
         if fault := fault_of(result):
             note_place(error := TypeError(f"{name}() {fault}"), defined_at(method))
             raise error
+        self._sound = True
         return result
 
 

@@ -12,6 +12,7 @@ from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs
 from treadle.run.teacher import Teacher, check_teacher, load_teacher
 from treadle.run.warmup import warmed_up
+from treadle.runtime.hub import model_folder, read_json
 from treadle.types import Learner, Sampler
 
 if TYPE_CHECKING:
@@ -75,6 +76,12 @@ def check_workers(config: Config, inputs: Inputs) -> None:
     sampled += [source.tasks for source in inputs.evaluations.values() if config.grades_evaluations]
     if config.vllm.enabled and any(images_in(task.prompt) for tasks in sampled for task in tasks):
         raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
+    if (
+        config.vllm.enabled
+        and not config.lora.rank
+        and "quantization_config" in read_json(model_folder(config.model) / "config.json")
+    ):
+        raise TreadleError("vLLM cannot take trained weights for a quantized model. Set lora.rank, or remove [vllm].")
     if config.cluster:
         routing = inputs.chat.routing
         config.cluster.check_model(routing.experts if routing and not why_transformers(inputs.chat) else 0)

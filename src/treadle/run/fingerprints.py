@@ -1,8 +1,10 @@
 """Tells when the code of a user's reward has changed between two starts of a run."""
 
 import ast
+import contextlib
 import hashlib
 import inspect
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,4 +36,21 @@ def _outline(thing: Any) -> str:
         return repr(sorted(map(repr, thing)) if isinstance(thing, frozenset) else thing)
     function = inspect.unwrap(getattr(thing, "func", thing))
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return _outline(code) if code else ""
+    return f"{_outline(code)} {_settings(thing, function)}" if code else ""
+
+
+def _settings(thing: Any, function: Any) -> list[object]:
+    """The numbers and text that a partial, a closure or a default gives the function."""
+    values = (
+        [*getattr(thing, "args", ()), *getattr(thing, "keywords", {}).items()] if isinstance(thing, partial) else []
+    )
+    if inspect.isfunction(function):
+        values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                values.append(cell.cell_contents)
+    return [value for value in values if _is_constant(value)]
+
+
+def _is_constant(value: object) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, str | int | float | None)

@@ -92,8 +92,9 @@ def way_back(folder: RunFolder, config: Config, cause: Exception) -> NeedsFlags:
 
 
 def _healthy(line: Metrics, usual: float) -> bool:
+    """A norm of 0 says nothing: a model that has collapsed gives only flat groups."""
     norm = line.get("train/grad_norm")
-    return norm is not None and norm <= SPIKE * usual and not line.get("train/skipped_updates")
+    return norm is not None and 0 < norm <= SPIKE * usual and not line.get("train/skipped_updates")
 
 
 def _queue_state(folder: RunFolder, step: int) -> tuple[str | None, Progress | None]:

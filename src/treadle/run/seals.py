@@ -29,7 +29,7 @@ def write_seal(checkpoint: Path, progress: Progress) -> None:
     (checkpoint / SEAL).write_bytes(msgspec.json.encode(Seal(FORMAT, sums, progress)))
 
 
-def read_seal(checkpoint: Path, step: int) -> Seal | None:
+def read_seal(checkpoint: Path, step: int | None) -> Seal | None:
     """None if it is lost, or is another step's. The first release wrote none."""
     try:
         data = (checkpoint / SEAL).read_bytes()
@@ -37,7 +37,7 @@ def read_seal(checkpoint: Path, step: int) -> Seal | None:
         seal = msgspec.json.decode(data, type=Seal)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
-    return seal if seal.progress.step == step else None
+    return seal if step in (None, seal.progress.step) else None
 
 
 def checkpoint_fault(checkpoint: Path, step: int, *, optimizer: bool) -> str | None:
@@ -56,7 +56,10 @@ def checkpoint_fault(checkpoint: Path, step: int, *, optimizer: bool) -> str | N
     for path in paths:
         if fault := file_fault(path):
             return f"{path} {fault}"
-    for name, found in _checksums(checkpoint, paths if seal else []).items():
+    other = None if seal else read_seal(checkpoint, None)
+    for name, found in _checksums(checkpoint, paths if seal or other else []).items():
+        if other and name == MANIFEST and other.sha256.get(name) == found:
+            return f"{checkpoint} holds the files of step {other.progress.step}"
         if seal and seal.sha256.get(name) != found:
             return f"{checkpoint / name} is not the file that was saved"
     return None

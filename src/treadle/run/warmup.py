@@ -13,8 +13,10 @@ from treadle.types.settings import Role
 
 def warmup_config(config: Config) -> Config:
     """It is scored as the run is, so its step 0 is the model before the warm-up."""
-    graded = config.of_source(next(iter(config.data.eval), None))  # Only to count as a run that grades its sets.
-    config = config.model_copy(update={"reward": graded.reward, "environment": graded.environment, "mix": {}})
+    # Its sets are the run's own, so a reward here only makes it count as a run that grades them.
+    graded = bool(config.data.eval) and config.grades_evaluations
+    alone = config.model_copy(update={"mix": {}})
+    config = alone.model_copy(update={"reward": "exact"}) if graded and not alone.grades_evaluations else alone
     roles = (Role.WARMUP, Role.WARMUP_EVAL, Role.GRADING) if config.data.eval else (Role.WARMUP,)
     warmup, kept = config.warmup, tuple(keys_with(Config, *roles))
     if config.environment.kind == "tools":  # They are set up even where they are only shown.

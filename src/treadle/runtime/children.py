@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import math
+import os
 import subprocess
+import time
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -32,12 +35,19 @@ def disown() -> None:
     _LISTS.set(())
 
 
-def of_thread(native_id: int | None) -> set[int]:
-    """Linux knows which thread forked a process, which covers `os.system` and `multiprocessing` too."""
-    try:
-        return set(map(int, Path(f"/proc/self/task/{native_id}/children").read_text().split()))
-    except OSError:
-        return set()
+def of_thread(native_id: int | None, younger: float = math.inf) -> set[int]:
+    """Linux knows which thread forked a process, which covers `os.system` and `multiprocessing` too.
+
+    `younger` is an age in seconds.
+    """
+    found = set()
+    with contextlib.suppress(OSError):
+        for pid in Path(f"/proc/self/task/{native_id}/children").read_text().split():
+            with contextlib.suppress(OSError):
+                ticks = int(Path("/proc", pid, "stat").read_text().rpartition(")")[2].split()[19])
+                if time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK") < younger:
+                    found.add(int(pid))
+    return found
 
 
 def end(started: Started, pids: Iterable[int] = ()) -> None:

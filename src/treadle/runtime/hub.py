@@ -10,6 +10,7 @@ from treadle.errors import TreadleError
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 PINNED = "TREADLE_PINNED_MODEL"
+QUANTIZED_BASE = "quantized_base.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
 

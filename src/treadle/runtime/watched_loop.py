@@ -20,6 +20,8 @@ T = TypeVar("T")
 BEAT_SECONDS = 0.2
 LEAST_PATIENCE = 1.0
 """A thread can lose the interpreter for a while through no fault of its own."""
+REPLAYS = 2
+"""Of a displaced job. If all jobs block, each replay costs one more wait."""
 GRACE_SECONDS = 3.0
 """For cleaning up, once a deadline has passed."""
 
@@ -161,10 +163,13 @@ class WatchedLoop:
                 return False
             old, jobs = self._loop, self._jobs
             self._loop, self._jobs = LoopThread(self._name), set()
-        place = thread_at(old.thread)
+        place, forked = (
+            thread_at(old.thread),
+            children.of_thread(old.thread.native_id, younger=seconds + 3 * BEAT_SECONDS),
+        )
         for job in jobs:
             job.settle(None, Stuck(place) if culprit in (job, None) else Displaced(place))
         old.close(wait=False)
         raise_in_thread(old.thread, SystemExit)
-        children.end(culprit.started if culprit else [])
+        children.end(culprit.started if culprit else [], forked)
         return True

@@ -23,6 +23,7 @@ from treadle.server.config import ServerConfig
 from treadle.server.connections import FairShare, PatientServer, most_connections
 from treadle.server.keys import Keys
 from treadle.server.pacing import Turnstile, tune_interpreter
+from treadle.server.sampler_api.training import FailedPasses
 from treadle.server.service import Service
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Treadle", lifespan=lifespan, openapi_url=None)
     app.state.service, app.state.keys = service, Keys(Path(service.config.state).expanduser())
     app.add_middleware(BoundedBody, limits=service.limits)
+    app.add_middleware(FailedPasses)
     app.add_middleware(Turnstile, exempt=monitoring.HEALTH_PATHS)
     app.add_middleware(FairShare, places=most_connections())
     for router in ROUTERS:

@@ -25,7 +25,8 @@ class Task:
     source: str | None = None
     """The name of its `[mix.NAME]`."""
     written: dict[str, Any] | None = field(default=None, repr=False, compare=False)
-    """The columns that are not in `columns`, apart from `prompt`, as the row has them. None means just `answer`."""
+    """The columns that are not in `columns`, as the row has them. None means just `answer`. It has `prompt` only
+    where a system prompt has turned text into messages."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,8 @@ def start_workers(
             ranks = Ranks(cluster)
             replicas = place_replicas(cluster, ranks.gpus)
             learner = sharded = ClusterLearner(ranks, cluster.setup, chat, lora, seed=seed, value_head=value_head)
-            sampler = replicated = stack.enter_context(closing(ClusterSampler(replicas, cluster.setup, chat)))
+            with cluster.blaming_nodes():
+                sampler = replicated = stack.enter_context(closing(ClusterSampler(replicas, cluster.setup, chat)))
             dtype, place = sharded.dtype, cluster.setup.device
             learners, samplers = sharded.kernels(), [each.get("kernels") for each in replicated.described]
             for role, described in (("Learner", ranks.described), ("Sampler", replicated.described)):

@@ -46,7 +46,8 @@ class Checkpointer(Callback):
 
     def on_metrics(self, metrics: Metrics) -> None:
         if "time/eval" not in metrics:
-            self._skipping = bool(metrics.get("train/skipped_updates"))
+            flat = not metrics["train/grad_norm"]
+            self._skipping = bool(metrics.get("train/skipped_updates")) or (self._skipping and flat)
         elif self._best(int(metrics["step"])) == metrics["step"]:
             self._save()
             self._prune()

@@ -41,7 +41,7 @@ def prove_adapter(sampler: SharedSampler, adapter: Weights) -> None:
     if ignored:
         raise TreadleError(
             f"vLLM ignores an adapter on this model's {', '.join(ignored)}. "
-            "Leave those out of lora.targets, or remove [vllm]."
+            "Set lora.targets to groups without them, such as mlp or attention alone, or remove [vllm]."
         )
 
 

@@ -1,6 +1,8 @@
 """The policy, and the servers that sample from it. All of it runs on the sampler's event loop."""
 
 import asyncio
+import functools
+import logging
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -8,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from treadle.chat import Chat
-from treadle.errors import TreadleError, suggest
+from treadle.errors import ExceedsCache, TreadleError, suggest
 from treadle.remote.balancer import Balancer, group_of
 from treadle.remote.vllm.checks import Expectations
 from treadle.remote.vllm.client import Refused, VllmClient
@@ -119,7 +121,9 @@ class Fleet:
         if replica.facts.greedy_only and params.temperature and params.max_tokens > 1:
             raise TreadleError("On a CPU, vLLM's speculative decoding is right only at temperature 0. Turn it off.")
         if len(prompt) > (context := replica.facts.context):
-            raise TreadleError(f"The prompt has {len(prompt)} tokens, but vLLM's max_model_len is {context}.")
+            raise ExceedsCache(f"The prompt has {len(prompt)} tokens, but vLLM's max_model_len is {context}.", context)
+        if context < min(len(prompt) + params.max_tokens, self._chat.context):
+            _warn_of_cuts(context)
         params = replace(params, max_tokens=min(params.max_tokens, context - len(prompt)))
         adapter = None if params.adapter is None else self._adapters.get(params.adapter)
         replica.live += 1
@@ -188,3 +192,8 @@ class Fleet:
 def _labels(choice: dict[str, Any]) -> list[str]:
     spans = choice.get("weight_versions") or ()
     return [plain_label(span["version"]) for span in spans for _ in range(span["start"], span["end"])]
+
+
+@functools.cache
+def _warn_of_cuts(context: int) -> None:
+    logging.getLogger(__name__).warning("Sequences are cut at %d tokens, which is vLLM's max_model_len.", context)

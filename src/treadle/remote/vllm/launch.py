@@ -97,7 +97,17 @@ class Launched:
         watchdog = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py")), str(os.getpid()), str(scratch)]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*watchdog, python, "-m", "vllm.entrypoints.cli.main", "serve", str(model), f"--port={port}", *flags],
+                [
+                    *watchdog,
+                    python,
+                    "-m",
+                    "vllm.entrypoints.cli.main",
+                    "serve",
+                    str(model),
+                    "--port",
+                    str(port),
+                    *flags,
+                ],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

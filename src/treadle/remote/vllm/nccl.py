@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.remote.vllm.client import VllmClient
+from treadle.remote.vllm.client import Refused, VllmClient
+from treadle.runtime.device import on_device_thread
 
 _REMEDY = 'NCCL needs the server on GPUs of its own. Otherwise, set vllm.transfer = "disk".'
 _TYPES = {torch.uint8: 1, torch.int32: 2, torch.int64: 4, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
@@ -34,7 +35,8 @@ class Communicator:
         except OSError as error:
             raise TreadleError(f"NCCL cannot be loaded: {error}. {_REMEDY}") from error
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
-        self._id, self._handle, self._stream = _UniqueId(), ctypes.c_void_p(), torch.cuda.Stream()
+        # Only on the device's thread is the learner's GPU the current one.
+        self._id, self._handle, self._stream = _UniqueId(), ctypes.c_void_p(), on_device_thread(torch.cuda.Stream)()
         self._call("ncclGetUniqueId", ctypes.byref(self._id))
         self.unique_id = bytes(self._id)
 
@@ -79,7 +81,11 @@ class NcclSender:
         }
         try:
             group = self._group or await self._join()
-            await self._client.post("/start_weight_update")
+            try:
+                await self._client.post("/start_weight_update")
+            except Refused:  # An update that was cut off is still open.
+                await self._client.post("/finish_weight_update", {})
+                await self._client.post("/start_weight_update")
             await self._together("/update_weights", {"update_info": listing}, lambda: group.send(tensors))
             await self._client.post("/finish_weight_update", {})
         except BaseException:

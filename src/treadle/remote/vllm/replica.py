@@ -161,6 +161,7 @@ class VllmReplica:
         await self.client.check_health()
         self.facts = await self._expectations.read_facts(self.client)
         if (await self.client.get("/is_sleeping"))["is_sleeping"]:  # Or paused, by a run that was killed.
+            torch.cuda.empty_cache()
             await self.client.post("/wake_up")
         self._asleep = self._paused = False
         self._adapters = {card["id"] for card in (await self.client.get("/v1/models"))["data"]}

@@ -1,7 +1,7 @@
 """Copies of published weights. They outlive the learner's next update, so that a late server can catch up."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
+from treadle.model.checkpoint import ModelFiles
 from treadle.model.config import target_of
 from treadle.model.decoder import Decoder
 from treadle.model.loading import empty_decoder
@@ -98,9 +99,17 @@ class WeightCopies:
         self, weights: Weights, snapshot: WeightCopy, dtype: torch.dtype, on_disk: bool, in_memory: bool
     ) -> None:
         shapes: dict[str, Tensor] = {}
-        copies = ((name, _on_host(tensor, dtype)) for name, tensor in weights.tensors.items())
+
+        def noted() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in weights.tensors.items():
+                shapes[name] = tensor.to("meta")
+                yield name, tensor
+
+        named = noted()
+        if self._decoder is not None and self._decoder.arch.names.as_loaded:  # vLLM knows only the checkpoint's names.
+            named = ModelFiles(self._chat.model).rewritten(named, self._decoder.arch, rest=False)
+        copies = ((name, _on_host(tensor, dtype)) for name, tensor in named)
         for index, shard in enumerate(in_buckets(copies, SHARD_BYTES)):
-            shapes |= {name: tensor.to("meta") for name, tensor in shard.items()}
             if self.with_head and EMBEDDING in shard:
                 shard[HEAD] = shard[EMBEDDING].clone()
             if on_disk:

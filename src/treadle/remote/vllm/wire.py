@@ -73,7 +73,7 @@ def read_sample(
     if [entry["token_id"] for entry in entries] != tokens or len(versions) != len(drawn):
         raise TreadleError("vLLM's log-probs or weight versions do not line up with its tokens.")
     if any(entry["logprob"] <= FLOOR for entry in entries):
-        raise Diverged("The logits are not finite.")
+        raise Diverged("The logits are not finite, as after training at too high a rate.")
     tops = [
         _likeliest(chat, ((top["token_id"], top["logprob"]) for top in entry["top_logprobs"]), params.top_logprobs)
         for entry in (entries if params.top_logprobs else ())

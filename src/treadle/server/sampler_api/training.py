@@ -1,19 +1,22 @@
 """The routes of sessions, and of the adapters that they train."""
 
 import asyncio
+import contextlib
+import re
 import uuid
-from collections.abc import AsyncIterator
 from typing import Annotated, Self
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter
 from pydantic import BeforeValidator, Field, model_validator
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treadle.algorithms.algorithm import Algorithm
 from treadle.algorithms.config import AlgorithmConfig
+from treadle.chat_api.refusals import Busy, Refusal
 from treadle.chat_api.shapes import StrictShape
 from treadle.model.config import LoraConfig
-from treadle.server.policies import HostedPolicy, checked_lora
-from treadle.server.requests import Tenant, TheService
+from treadle.server.policies import checked_lora
+from treadle.server.requests import Tenant, TheService, tenant_of
 from treadle.server.sampler_api.adapter_uris import SNAPSHOT
 from treadle.server.sampler_api.rows import SampledRow
 from treadle.types import AdamStep
@@ -89,16 +92,35 @@ async def create_adapter(id: str, body: NewAdapter, tenant: Tenant, service: The
     return {"id": adapter}
 
 
-async def _learning(id: str, tenant: Tenant, service: TheService) -> AsyncIterator[HostedPolicy]:
-    """As a dependency, it also sees a body that is refused for its shape."""
-    with (policy := service.policies.get(tenant, id)).adding_gradient():
-        yield policy
+class FailedPasses:
+    """Notes a `forward_backward` that fails anywhere, even before its route has read the body."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not (route := re.fullmatch(r"/adapters/([^/]+)/forward_backward", scope.get("path", ""))):
+            return await self._app(scope, receive, send)
+
+        def note() -> None:
+            with contextlib.suppress(Refusal):  # It is not this key's adapter.
+                scope["app"].state.service.policies.get(tenant_of(scope), route[1]).note_failure()
+
+        async def watch(message: Message) -> None:
+            if message.get("status", 200) not in (200, Busy.status):
+                note()
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watch)
+        except BaseException:
+            note()
+            raise
 
 
 @router.post("/adapters/{id}/forward_backward")
-async def forward_backward(
-    policy: Annotated[HostedPolicy, Depends(_learning)], body: TrainRequest, tenant: Tenant, service: TheService
-) -> dict[str, float]:
+async def forward_backward(id: str, body: TrainRequest, tenant: Tenant, service: TheService) -> dict[str, float]:
+    policy = service.policies.get(tenant, id)
     service.check_length(max(len(row.tokens) for row in body.rows))
     tokens = sum(len(row.logprobs) for row in body.rows)
     # The rows may be from any earlier publish, so the ratio is to the sampler's log-probs.

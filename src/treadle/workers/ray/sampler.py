@@ -139,7 +139,12 @@ class ClusterSampler(ReplicaClient):
                 raise TreadleError(f"it has died {self._deaths[index]} times, and cluster.restarts is one less.")
             log.warning("Sampler %d died. Its requests go to the others while it is replaced.", index)
             with contextlib.suppress(ConnectionError):
-                (self.described[index],) = self._get([start.remote(self.key, self._setup)])
+                starting = start.remote(self.key, self._setup)
+                # If its node has died, it waits for another. That is no death, so long as the others serve.
+                while self._serving and not ray.wait([starting], timeout=WATCH_SECONDS)[0]:
+                    if self._closed.is_set():
+                        return
+                (self.described[index],) = self._get([starting])
                 with self._lock:
                     self._get([self.actors[index].stock.remote(self.key, list(self._published.values()))])
                     self._serving.add(index)
