@@ -89,7 +89,7 @@ def test_hung_calls_meet_their_deadline_and_do_not_starve_later_ones():
     with Grader({"judge": {"use": lambda text, gold: text == "ok" or release.wait(), "timeout": 0.5}}) as grader:
         *hung, last = asyncio.run(grade_all(grader, ["hang"] * 40 + ["ok"]))
     release.set()
-    assert {result.error for result in hung} == {"judge: timed out after 0.5 s"}
+    assert {result.error.partition(",")[0] for result in hung} == {"judge: timed out after 0.5 s (test_functions.py"}
     assert last.reward == 1
 
 
@@ -103,7 +103,7 @@ def test_an_endless_loop_is_stopped(grade):
         finally:
             stopped.set()
 
-    assert grade({"spin": {"use": spin, "timeout": 0.5}}).error == "spin: timed out after 0.5 s"
+    assert grade({"spin": {"use": spin, "timeout": 0.5}}).error.startswith("spin: timed out after 0.5 s (")
     assert stopped.wait(30)
 
 
@@ -114,7 +114,7 @@ def test_a_coroutine_that_blocks_meets_its_deadline():
         return release.wait()
 
     with Grader({"judge": {"use": blocks, "timeout": 0.5}}) as grader:
-        assert asyncio.run(grader.grade("", Task("?"))).error == "judge: timed out after 0.5 s"
+        assert asyncio.run(grader.grade("", Task("?"))).error.startswith("judge: timed out after 0.5 s (")
         release.set()
         assert asyncio.run(grader.grade("", Task("?"))).reward == 1
 
