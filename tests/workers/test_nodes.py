@@ -25,6 +25,17 @@ from treadle.runtime.ray_setup import _scratch_home
 
 BIN = Path(sys.executable).parent
 SUBMIT = Path(__file__).parents[2] / "examples" / "cluster" / "submit.sh"
+# `ray start --address` would swap loopback for the machine's outward address.
+JOIN = """
+import sys, time
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+room = {"num_cpus": int(sys.argv[2]), "object_store_memory": 200 << 20}
+node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **ports, **room), head=False)
+print("It will block forever.")
+time.sleep(3600)
+"""
 pytestmark = pytest.mark.timeout(900)
 
 
@@ -43,17 +54,17 @@ class Nodes(contextlib.ExitStack):
         self.variables |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "4000"}
 
     def head(self, cpus, dashboard=False):
-        port = self.address.partition(":")[2]
-        words = f"--include-dashboard={dashboard}", f"--dashboard-port={self.dashboard}", f"--temp-dir={self.scratch}"
-        return self.start(
-            cpus, "--head", f"--port={port}", "--disable-usage-stats", f"--ray-client-server-port={free_port()}", *words
-        )
-
-    def start(self, cpus, *words):
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        command = [BIN / "ray", "start", "--block", "--node-ip-address=127.0.0.1", f"--num-cpus={cpus}"]
+        command = [BIN / "ray", "start", "--head", "--block", "--node-ip-address=127.0.0.1", f"--num-cpus={cpus}"]
+        command += [f"--port={self.address.partition(':')[2]}", "--disable-usage-stats", f"--temp-dir={self.scratch}"]
         command += [f"--object-store-memory={200 << 20}", "--min-worker-port=0", "--max-worker-port=0"]
-        command += [f"--dashboard-agent-listen-port={free_port()}", *(words or [f"--address={self.address}"])]
+        command += [f"--{name}-port={free_port()}" for name in ("dashboard-agent-listen", "ray-client-server")]
+        return self._run([*command, f"--include-dashboard={dashboard}", f"--dashboard-port={self.dashboard}"])
+
+    def start(self, cpus):
+        return self._run([sys.executable, "-c", JOIN, self.address, str(cpus)])
+
+    def _run(self, command):
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
         with (folder / "log").open("w") as log:
             process = subprocess.Popen(
                 command, cwd=folder, env=self.variables | {"PYTHONUNBUFFERED": "1"}, stdout=log, stderr=log

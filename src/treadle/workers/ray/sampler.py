@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 import uuid
 from dataclasses import replace
 from typing import Any
@@ -141,9 +142,12 @@ class ClusterSampler(ReplicaClient):
             with contextlib.suppress(ConnectionError):
                 starting = start.remote(self.key, self._setup)
                 # If its node has died, it waits for another. That is no death, so long as the others serve.
-                while self._serving and not ray.wait([starting], timeout=WATCH_SECONDS)[0]:
+                deadline = time.monotonic() + self._config.deadline
+                while not ray.wait([starting], timeout=WATCH_SECONDS)[0]:
                     if self._closed.is_set():
                         return
+                    if not self._serving and time.monotonic() > deadline:
+                        raise ConnectionError
                 (self.described[index],) = self._get([starting])
                 with self._lock:
                     self._get([self.actors[index].stock.remote(self.key, list(self._published.values()))])

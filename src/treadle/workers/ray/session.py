@@ -86,10 +86,12 @@ class Cluster(ExitStack):
     @contextlib.contextmanager
     def blaming_nodes(self) -> Iterator[None]:
         """A worker or the queue falls silent some time before Ray calls its node dead."""
+        from ray.exceptions import RayError
+
         try:
             yield
         except TreadleError as error:
-            if isinstance(error.__cause__, TimeoutError | RuntimeError | ConnectionError) and len(self._nodes) > 1:
+            if isinstance(error.__cause__, TimeoutError | RuntimeError | ConnectionError | RayError) and len(self._nodes) > 1:
                 self._looked = 0.0
                 self.check_nodes(seconds=NOTICE_SECONDS)
             raise
