@@ -11,7 +11,7 @@ REPORT ?= gpu-check
 .PHONY: demo test test-quick test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients soak lint docs install
 
 demo: .venv/installed
-	$(BIN)/treadle train extract
+	$(BIN)/treadle train demo
 
 install: .venv/installed
 

@@ -17,6 +17,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import rank_jobs
 import ranks
 import tiny
+import torch
 from harness import print_table
 
 import treadle
@@ -64,7 +65,7 @@ def export(_, model, checkpoint, to):
     from treadle.run.exporting import _write_model
 
     to.mkdir()
-    return peaks_of({"Export": lambda: _write_model(read_weights(checkpoint, 0), Chat(model), None, to)})
+    return peaks_of({"Export": lambda: _write_model(read_weights(checkpoint, 0), Chat(model), None, torch.float32, to)})
 
 
 def make(_, folder):

@@ -14,6 +14,7 @@ from treadle.commands import (
     doctor,
     eval,
     export,
+    init,
     keys,
     queue,
     replay,
@@ -40,6 +41,7 @@ app = App(
     help_format="markdown",
     suppress_keyboard_interrupt=False,
 )
+app.command(init.init)
 app.command(train.train)
 app.command(dispatch.dispatch)
 app.command(queue.queue)

@@ -4,7 +4,17 @@ from treadle.commands import Checkpoint
 from treadle.monitor.terminal import say
 
 
-def export(run: str, /, *, to: str, merge: bool = False, step: Checkpoint = None) -> None:
+def export(
+    run: str,
+    /,
+    *,
+    to: str,
+    merge: bool = False,
+    step: Checkpoint = None,
+    dtype: str | None = None,
+    push: str | None = None,
+    public: bool = False,
+) -> None:
     """Write a run's result as a PEFT adapter, or as a model that transformers and vLLM load.
 
     Parameters
@@ -17,7 +27,13 @@ def export(run: str, /, *, to: str, merge: bool = False, step: Checkpoint = None
         Add the adapter to the model's weights, and write the whole model.
     step
         The checkpoint to export, or `best`. The default is the latest.
+    dtype
+        `float32`, `bfloat16` or `float16`. The default is float32 for an adapter, and the base's for a whole model.
+    push
+        Also upload it to this repository on the Hugging Face hub, as `owner/name`.
+    public
+        The repository is public. Without this it is private.
     """
     from treadle.run.exporting import export
 
-    say(f"Wrote {export(run, to, merge=merge, step=step)}.")
+    say(f"Wrote {export(run, to, merge=merge, step=step, dtype=dtype, push=push, public=public)}.")

@@ -12,17 +12,19 @@ def report(*runs: str, to: str) -> None:
     Parameters
     ----------
     runs
-        Run folders, to show side by side. They may still be training.
+        Run folders, or a folder of them, to show side by side. They may still be training.
     to
         The file to write.
     """
     from treadle.report.page import render
     from treadle.report.runs import Runs
+    from treadle.run.folder import refuse_runs_files
 
+    refuse_runs_files(to, "--to")
     chosen, file = Runs(runs), Path(to).expanduser()
     if file.is_dir():
         raise TreadleError(f"{to} is a folder. Give --to a file, such as report.html.")
-    shown = [run.overview() | {"sample": run.sample()} for run in chosen]
+    shown = [run.overview() | {"sample": run.sample(), "answers": run.sample_answers()} for run in chosen]
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(render({"runs": shown}, live=False))
     for run in shown:

@@ -20,7 +20,7 @@ def train(
     Parameters
     ----------
     config
-        A TOML file, or the name of a recipe such as `extract` or `gsm8k`.
+        A TOML file, or the name of a recipe such as `demo` or `gsm8k`.
     overrides
         Any config key as a flag, such as `--steps 5 --rollout.group-size 4 --out DIR`. `treadle settings` lists them.
     from_step

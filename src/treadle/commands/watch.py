@@ -9,13 +9,13 @@ def watch(*runs: str, port: int = 8765) -> None:
     Parameters
     ----------
     runs
-        Run folders, to show side by side.
+        Run folders, or a folder of them, to show side by side. It waits for one that has not begun.
     port
         The port on 127.0.0.1. 0 takes any that is free.
     """
     from treadle.report.live import Watcher
     from treadle.report.runs import Runs
 
-    with Watcher(Runs(runs), port) as watcher:
+    with Watcher(Runs(runs, wait=True), port) as watcher:
         say(f"Watching at {watcher.url} until Ctrl-C.")
         watcher.serve_forever()

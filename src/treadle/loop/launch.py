@@ -24,7 +24,7 @@ from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
 from treadle.run.assembly import check_workers, closed_with, make_algorithm, restore_policy, teaching
 from treadle.run.determinism import warn_of_broken_promises
-from treadle.run.folder import RunFolder
+from treadle.run.folder import RunFolder, refuse_runs_files
 from treadle.run.inputs import Inputs, load_inputs, with_steps
 from treadle.run.preflight import check_golds, show_prompt
 from treadle.run.recovery import way_back
@@ -74,6 +74,7 @@ def train(
         overrides = {**(overrides or {}), "algorithm.teacher": GIVEN_IN_PYTHON + teacher.chat.model}
     config, users = load_config(config, overrides), UsersCallbacks(callbacks)
     check_trackers(config.tracking)
+    refuse_runs_files(config.out, "--out")
     folder = RunFolder(config.out)
     with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
         config = with_steps(config, inputs)

@@ -1,5 +1,6 @@
 """Reads and writes safetensors, and fills a model's views from them. No tensor is ever skipped in silence."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -66,6 +67,13 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise TreadleError(f"{path} could not be written: {error}. Is the disk full?") from error
+    share_like_folder(path)
+
+
+def share_like_folder(path: Path) -> None:
+    """safetensors leaves a file readable by its owner alone."""
+    with contextlib.suppress(OSError):  # Some network mounts have no permissions.
+        path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def write_model(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> set[str]:

@@ -1,5 +1,6 @@
 """`metrics.jsonl`: one flat JSON object a line, each with its `step`."""
 
+import io
 import json
 import logging
 import math
@@ -31,6 +32,26 @@ class MetricsLog:
 
     def forget_after(self, step: int) -> None:
         write_atomically(self.path, "".join(_line(line) for line in self.read() if line["step"] <= step))
+
+
+class MetricsFollower:
+    """Reads only what has been added since it last looked."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset, self._last = path, 0, b""
+        self.lines: list[Metrics] = []
+        self.generation = 0
+        """It changes whenever earlier lines have."""
+
+    def refresh(self) -> None:
+        with self._path.open("rb") if self._path.exists() else io.BytesIO() as file:
+            file.seek(self._offset - len(self._last))
+            if file.read(len(self._last)) != self._last:
+                self.lines, self._offset, self._last, self.generation = [], file.seek(0), b"", self.generation + 1
+            for text in file:
+                if text.endswith(b"\n"):
+                    self._offset, self._last = self._offset + len(text), text
+                    self.lines += filter(None, [_parsed(text)])
 
 
 def _parsed(text: bytes) -> Metrics | None:

@@ -26,7 +26,7 @@ class Search(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A group is found if one of its trajectories meets every condition."""
 
     text: str = ""
-    """Part of the prompt, the completion or the error, in either case."""
+    """Part of the prompt, the completion, the error or a note, in either case."""
     first_step: float | None = None
     last_step: float | None = None
     min_reward: float | None = None
@@ -45,6 +45,7 @@ class _Texts(msgspec.Struct):
     prompt: Any
     completion: str
     error: str | None
+    notes: dict[str, str] = {}
 
 
 _TEXTS = msgspec.msgpack.Decoder(_Texts)
@@ -92,4 +93,7 @@ def prompt_text(prompt: Any) -> str:
 
 
 def _holds(texts: _Texts, text: str) -> bool:
-    return any(text in each.lower() for each in (texts.completion, prompt_text(texts.prompt), texts.error or ""))
+    return any(
+        text in each.lower()
+        for each in (texts.completion, prompt_text(texts.prompt), texts.error or "", *texts.notes.values())
+    )

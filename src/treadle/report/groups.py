@@ -17,7 +17,19 @@ from treadle.types import UNSAMPLED, Trajectory
 Json = dict[str, Any]
 
 PREVIEW = 160
-DESCRIBED = ("episode", "part", "parts", "status", "reason", "error", "reward", "rewards", "counts", "completion")
+DESCRIBED = (
+    "episode",
+    "part",
+    "parts",
+    "status",
+    "reason",
+    "error",
+    "reward",
+    "rewards",
+    "counts",
+    "completion",
+    "notes",
+)
 _PLACEHOLDERS = re.compile(r"(<[^<>\s]{1,30}>)\1{7,}")
 
 
@@ -33,6 +45,7 @@ def summary(number: int, records: list[Record], supervised: bool) -> Json:
         "name": first.group,
         "step": records[0].step,
         "row": first.row,
+        "source": first.source,
         "preview": preview[:PREVIEW],
         "episodes": [{"reward": t.reward, "status": t.status} for t in episodes],
     }
@@ -102,11 +115,11 @@ def _calls(text: str) -> Json:
     # A fault may quote half a character, which has no UTF-8.
     faults = [fault.encode(errors="replace").decode() for fault in parsed.faults]
     calls = [
-        {"name": call.name, "arguments": [(name, _as_text(value)) for name, value in call.arguments.items()]}
+        {"name": call.name, "arguments": [(name, as_text(value)) for name, value in call.arguments.items()]}
         for call in parsed.calls
     ]
     return {"calls": calls, "faults": faults}
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

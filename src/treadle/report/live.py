@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import re
+import secrets
+import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
@@ -14,16 +16,19 @@ from treadle.errors import TreadleError
 from treadle.queue.search import Number, Search
 from treadle.report.groups import Json
 from treadle.report.page import render
-from treadle.report.runs import Runs
+from treadle.report.runs import Runs, Seen
 
 LOOPBACK = "127.0.0.1"
+REMEMBERED_STATES = 64
 # Another name would be a website's own, pointed at this machine. Any port will do, since a tunnel may change it.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 class Watcher(ThreadingHTTPServer):
     def __init__(self, runs: Runs, port: int) -> None:
-        self.runs = runs
+        self.runs, self._lock = runs, threading.Lock()
+        self._sent: dict[str, dict[str, Seen]] = {}
+        self._start = secrets.token_hex(8)
         self.state()  # A run that cannot be read is an error now, not once the page is open.
         try:
             super().__init__((LOOPBACK, port), _Handler)
@@ -39,9 +44,15 @@ class Watcher(ThreadingHTTPServer):
 
     def state(self, known: str | None = None) -> Json:
         """The runs are left out if the page already has them as they are."""
-        runs = list(self.runs)
-        stamp = hashlib.sha256(repr([run.stamp() for run in runs]).encode()).hexdigest()
-        return {"stamp": stamp} | ({} if stamp == known else {"runs": [run.overview() for run in runs]})
+        with self._lock:
+            runs = list(self.runs)
+            seen = {run.name: run.look() for run in runs}
+            stamp = hashlib.sha256(repr((self._start, seen)).encode()).hexdigest()
+            if stamp == known:
+                return {"stamp": stamp}
+            before = self._sent.get(known or "", {})
+            self._sent = dict([*self._sent.items(), (stamp, seen)][-REMEMBERED_STATES:])
+            return {"stamp": stamp, "runs": [run.overview(before.get(run.name)) for run in runs]}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -74,6 +85,9 @@ class _Handler(BaseHTTPRequestHandler):
         elif path == "/group":
             number = msgspec.convert(query.get("number"), Number, strict=False)
             self._send_json(runs.named(query.get("run", "")).group(number))
+        elif path == "/answers":
+            step = msgspec.convert(query.get("step"), Number, strict=False)
+            self._send_json({"prompts": runs.named(query.get("run", "")).answers(step)})
         else:
             self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
 

@@ -9,8 +9,8 @@ import msgspec
 from treadle.report.groups import Json
 
 STYLES = ("uplot/uPlot.min.css", "page.css")
-OWN_SCRIPTS = ("common.js", "overview.js", "charts.js", "panels.js", "group.js", "rollouts.js", "main.js")
-SCRIPTS = ("uplot/uPlot.iife.min.js", *OWN_SCRIPTS)
+OWN_SCRIPTS = ("common", "overview", "settings", "charts", "panels", "group", "rollouts", "answers", "address", "main")
+SCRIPTS = ("uplot/uPlot.iife.min.js", *(f"{name}.js" for name in OWN_SCRIPTS))
 
 
 def render(data: Json, *, live: bool) -> bytes:

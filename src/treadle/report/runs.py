@@ -6,55 +6,98 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
+from treadle.config.loading import flatten
 from treadle.errors import TreadleError
 from treadle.monitor.findings import diagnose
-from treadle.monitor.metrics import Metrics
+from treadle.monitor.metrics import Metrics, MetricsFollower
 from treadle.queue.database import Database
 from treadle.queue.records import read_group
 from treadle.queue.search import Search, find_groups, kept_groups
-from treadle.report.groups import Json, summary, whole_group
+from treadle.report.answers import read_answers
+from treadle.report.groups import Json, as_text, summary, whole_group
 from treadle.report.tokens import Speller
 from treadle.run.folder import RunFolder
-from treadle.runtime.claims import LOCK
+from treadle.runtime.claims import LOCK, is_claimed
 
 log = logging.getLogger(__name__)
 
 PAGE_GROUPS = 40
 SAMPLE_GROUPS, SAMPLE_BYTES = 256, 8_000_000
+SAMPLE_EVALUATIONS, SAMPLE_PROMPTS = 6, 50
+EARLY = (LOCK, "queue.sqlite", "warmup", "config.json.")
+"""What a run's folder may hold before its config."""
 ZERO_WHEN_ABSENT = ("episodes/ended/", "ledger/dropped/")
+
+
+class Seen(NamedTuple):
+    """It changes whenever a run's overview would."""
+
+    state: str
+    written: int
+    generation: int
+    lines: int
 
 
 class RunReader:
     def __init__(self, folder: RunFolder, name: str, parent: "RunReader | None" = None) -> None:
         """A warm-up is a run of its own, with a `parent`."""
         self.folder, self.name, self.parent = folder, name, parent
+        self._metrics, self._existed = MetricsFollower(folder.metrics.path), False
+        self._spelling: tuple[object, Speller | None, str | None] = None, None, None
 
-    def stamp(self) -> object:
-        """Changes whenever `overview` would."""
-        files = (self.folder.metrics.path, self.folder.path / "config.json")
-        return [(stat.st_mtime_ns, stat.st_size) for stat in (file.stat() for file in files if file.exists())]
+    def look(self) -> Seen:
+        self._metrics.refresh()
+        claimed, exists = is_claimed(self.folder.path), self.folder.exists
+        self._existed |= exists
+        absent = "starting" if claimed else "deleted" if self._existed else "not begun"
+        state = ("training" if claimed else "ended") if exists else absent
+        written = (self.folder.path / "config.json").stat().st_mtime_ns if exists else 0
+        return Seen(state, written, self._metrics.generation, len(self._metrics.lines))
 
-    def overview(self) -> Json:
-        config, lines = self._config(), self.folder.metrics.read()
+    def overview(self, known: Seen | None = None) -> Json:
+        """If the page has its metrics up to `known`, only those `since` a step are sent."""
+        now, lines = self.look(), self._metrics.lines
+        goes_on = known and known.generation == now.generation and 0 < known.lines <= now.lines
+        since = min(line["step"] for line in lines[known.lines - 1 :]) if known and goes_on else None
+        config = self._config() if now.written else {"model": "", "steps": 0}
         return {
             "name": self.name,
             "parent": self.parent and self.parent.name,
+            "state": now.state,
+            "version": f"{now.written} {now.generation}",
             "model": Path(config["model"]).name,
             "steps": config["steps"],
-            "supervised": self._supervised(),
-            "metrics": _columns(lines),
+            "supervised": bool(now.written) and self._supervised(),
+            "settings": [(key, as_text(value)) for key, value in flatten(config).items() if now.written],
+            "evaluations": self.folder.evaluation_steps(),
+            "since": since,
+            "metrics": _columns(lines if since is None else [line for line in lines if line["step"] >= since]),
             "findings": [asdict(finding) for finding in diagnose(lines)],
         }
 
+    def answers(self, step: int) -> list[Json]:
+        return read_answers(self.folder.evaluation(step))
+
+    def sample_answers(self) -> Json:
+        """Of evaluations spread evenly over the run, the first prompts of each set."""
+        steps, sample = self.folder.evaluation_steps(), {}
+        for step in sorted(steps[index] for index in islice(_spread(len(steps)), SAMPLE_EVALUATIONS)):
+            try:
+                sets = groupby(self.answers(step), key=lambda entry: entry["set"])
+                sample[str(step)] = [entry for _, entries in sets for entry in islice(entries, SAMPLE_PROMPTS)]
+            except TreadleError as error:
+                log.warning("%s", error)
+        return sample
+
     def find(self, search: Search) -> Json:
         """One page of the list."""
-        groups, supervised = [], self._supervised()
+        groups, supervised = [], self.folder.exists and self._supervised()
         with self._queue() as db:
             numbers = list(islice(find_groups(db, search), PAGE_GROUPS + 1)) if db else []
             for number in numbers[:PAGE_GROUPS]:
@@ -87,7 +130,7 @@ class RunReader:
             records = read_group(db, number) if db else []
         if not records:
             return None
-        speller, note = self._speller
+        speller, note = self._speller()
         return whole_group(number, records, self._supervised(), speller) | {"note": note}
 
     def _config(self) -> Json:
@@ -97,14 +140,18 @@ class RunReader:
     def _supervised(self) -> bool:
         return self._config()["algorithm"]["loss"] == "sft"
 
-    @cached_property
     def _speller(self) -> tuple[Speller | None, str | None]:
-        try:
-            return Speller(self._config()["model"]), None
-        except TreadleError as error:
-            note = f"The tokenizer is not available, so this is the stored text, without tokens. {error}"
-            log.warning("%s: %s", self.name, note)
-            return None, note
+        """The folder may have been replaced by another model's run."""
+        model = self._config()["model"]
+        key = model, (self.folder.path / "config.json").stat().st_mtime_ns
+        if self._spelling[0] != key:
+            try:
+                self._spelling = key, Speller(model), None
+            except TreadleError as error:
+                note = f"The tokenizer is not available, so this is the stored text, without tokens. {error}"
+                log.warning("%s: %s", self.name, note)
+                self._spelling = key, None, note
+        return self._spelling[1:]
 
     @contextlib.contextmanager
     def _queue(self) -> Iterator[Database | None]:
@@ -116,31 +163,52 @@ class RunReader:
 
 
 class Runs:
-    """The runs that the user named, and their warm-ups. Either may begin while it is being watched."""
+    """The runs that the user named, those in a folder that they named, and their warm-ups. Any may begin later."""
 
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, paths: Sequence[str], *, wait: bool = False) -> None:
         if not paths:
             raise TreadleError("Name at least one run folder.")
-        folders = {Path(os.path.abspath(Path(path).expanduser())): path for path in paths}  # noqa: PTH100
-        self._all: list[RunReader] = []
-        for path, name in zip(folders, _names(list(folders)), strict=True):
-            run = RunReader(RunFolder(path), name)
-            if not (run.folder.exists or run.folder.warmup.exists):
-                if (path / LOCK).exists():
-                    raise TreadleError(f"The run in {folders[path]} has not begun. Try again once its model is loaded.")
-                raise TreadleError(f"{folders[path]} is not a run folder. Give the `out` folder of `treadle train`.")
-            self._all.append(run)
-            if run.folder.warmup.path not in folders:
-                self._all.append(RunReader(run.folder.warmup, f"{name} (warm-up)", run))
+        self._named = {Path(os.path.abspath(Path(path).expanduser())): path for path in paths}  # noqa: PTH100
+        self._readers: dict[Path, RunReader] = {}
+        for path, given in self._named.items():
+            if _has_begun(path) or _runs_in(path):
+                continue
+            if path.is_file() or any(not entry.name.startswith(EARLY) for entry in path.glob("*")):
+                raise TreadleError(f"{given} is not a run folder. Give the `out` folder of `treadle train`.")
+            if not wait:
+                state = "has not begun" if (path / LOCK).exists() else "is not a run folder"
+                raise TreadleError(f"{given} {state}. Give the `out` folder of `treadle train`, once it has started.")
+            log.warning("There is no run in %s yet. Waiting for one.", given)
 
     def __iter__(self) -> Iterator[RunReader]:
-        return (run for run in self._all if run.folder.exists)
+        inside = {path: [] if _has_begun(path) else _runs_in(path) for path in self._named}
+        paths = [*dict.fromkeys(each for path, runs in inside.items() for each in runs or [path])]
+        for path, name in zip(paths, _names(paths), strict=True):
+            (run := self._reader(path, None)).name = name
+            warms_up = run.folder.warmup.exists and run.folder.warmup.path not in paths
+            if run.folder.exists or not warms_up:
+                yield run
+            if warms_up:
+                (warmup := self._reader(run.folder.warmup.path, run)).name = f"{name} (warm-up)"
+                yield warmup
+
+    def _reader(self, path: Path, parent: RunReader | None) -> RunReader:
+        return self._readers.setdefault(path, RunReader(RunFolder(path), "", parent))
 
     def named(self, name: str) -> RunReader:
         for run in self:
             if run.name == name:
                 return run
         raise TreadleError(f"There is no run {name!r} here.")
+
+
+def _has_begun(path: Path) -> bool:
+    folder = RunFolder(path)
+    return folder.exists or folder.warmup.exists
+
+
+def _runs_in(path: Path) -> list[Path]:
+    return [each for each in sorted(path.glob("*/")) if _has_begun(each)]
 
 
 def _names(paths: list[Path]) -> list[str]:

@@ -21,7 +21,7 @@ from treadle.queue.progress import Progress
 from treadle.run.best import best_of, merits
 from treadle.run.fingerprints import reward_fingerprints
 from treadle.run.seals import checkpoint_fault, write_seal
-from treadle.runtime.claims import LOCK, claim
+from treadle.runtime.claims import HOLDER, LOCK, claim
 from treadle.runtime.files import UNFINISHED, new_folder, remove_folder, write_atomically
 from treadle.runtime.hub import read_json
 from treadle.types import Learner
@@ -29,6 +29,17 @@ from treadle.types import Learner
 FORMAT, DEVICE_FORMAT = 1, 1
 LIBRARIES = ("treadle", "torch", "transformers", "tokenizers", "numpy")
 DAMAGED = "damaged"
+OWN: tuple[str, ...] = (
+    "config.json",
+    "device.json",
+    "metrics.jsonl",
+    "queue.sqlite",
+    "checkpoints",
+    "evals",
+    "published",
+    "warmup",
+)
+OWN += ("tensorboard", "wandb", "wandb.json", DAMAGED, LOCK, HOLDER)
 
 StepChoice = int | Literal["best"] | None
 
@@ -203,13 +214,16 @@ class RunFolder:
     def evaluation(self, step: int) -> Path:
         return self.path / "evals" / f"step-{step:06d}.jsonl"
 
+    def evaluation_steps(self) -> list[int]:
+        return _steps_in(self.path / "evals")
+
     def forget_after(self, step: int) -> None:
         """Removes what later steps left. Checkpoints go first, newest first, so a crash here leaves a whole run."""
         for later in [saved for saved in reversed(self.checkpoint_steps()) if saved > step]:
             remove_folder(self.checkpoint(later))
         for draft in self.path.glob(f"checkpoints/*{UNFINISHED}"):
             shutil.rmtree(draft)
-        for later in [saved for saved in _steps_in(self.path / "evals") if saved > step]:
+        for later in [saved for saved in self.evaluation_steps() if saved > step]:
             self.evaluation(later).unlink()
         self.metrics.forget_after(step)
 
@@ -217,6 +231,15 @@ class RunFolder:
         self.forget_after(-1)
         for file in self.queue_files():
             file.unlink()
+
+
+def refuse_runs_files(path: str | Path, flag: str) -> None:
+    """For a path that a command is about to write."""
+    target = Path(path).expanduser().resolve()
+    for inner in (target, *target.parents):
+        name = re.sub(r"-(wal|shm|journal)$", "", inner.name.lower())
+        if name in OWN and ((run := RunFolder(inner.parent)).exists or run.lost_config):
+            raise TreadleError(f"{inner} belongs to the run in {run.path}. Give {flag} another place.")
 
 
 def _steps_in(folder: Path) -> list[int]:

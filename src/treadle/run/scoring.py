@@ -10,7 +10,7 @@ from treadle.errors import TreadleError
 from treadle.monitor.metrics import Metrics
 from treadle.rewards import RewardConfig
 from treadle.run.evaluation import Evaluation, score_sets
-from treadle.run.folder import StepChoice
+from treadle.run.folder import StepChoice, refuse_runs_files
 from treadle.run.inputs import load_inputs
 from treadle.run.targets import find_target
 from treadle.runtime.threads import LoopThread
@@ -61,6 +61,7 @@ def score_target(target: str, step: StepChoice, given: dict[str, Any], answers: 
     if not config.data.eval:
         raise TreadleError("There is nothing to score. Name a set with --data FILE.")
     if answers:
+        refuse_runs_files(answers, "--answers")
         Path(answers).touch()  # A bad path should fail before the sampling, not after it.
     with (
         load_inputs(config, training=False) as inputs,

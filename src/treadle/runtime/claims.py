@@ -12,6 +12,8 @@ from treadle.errors import TreadleError
 from treadle.runtime.mounts import mount_of
 
 LOCK = "lock"
+LOOK_SECONDS = 0.2
+"""`is_claimed` holds the lock for a moment."""
 HOLDER = "lock.host"
 
 
@@ -21,7 +23,7 @@ def claim(folder: Path, refusal: str) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=LOOK_SECONDS)
     except Timeout:
         raise TreadleError(refusal) from None
     with contextlib.ExitStack() as stack:
@@ -42,3 +44,15 @@ def refuse_other_machines(folder: Path) -> None:
             f"{host[:80]} is using {folder}, or was until it crashed. This {mount.kind} mount does not share locks "
             f"between machines. If nothing is running there, run: rm {shlex.quote(str(holder))}"
         )
+
+
+def is_claimed(folder: Path) -> bool:
+    """It writes nothing."""
+    import fcntl  # Only Unix has it.
+
+    try:
+        with (folder / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return (folder / HOLDER).exists() and (folder / HOLDER).read_text(errors="replace") != socket.gethostname()

@@ -15,6 +15,7 @@ from rich.table import Table
 
 from treadle.chat import as_messages
 from treadle.chat.images import map_images
+from treadle.config.moving import RECIPES
 from treadle.loop.callbacks.base import Callback
 from treadle.monitor.findings import LOOK_BACK, REACH, WINDOW, Finding, diagnose
 from treadle.monitor.metrics import Metrics
@@ -116,8 +117,17 @@ class Display(contextlib.ExitStack, Callback):
         run = shlex.quote(str(folder.path))
         if not folder.checkpoint_steps():
             return
-        run += " --step best" if folder.config().checkpoint.best else ""
-        say(f"Done. To use the result:\n  treadle export {run} --to {shlex.quote(f'{folder.path}-export')}", "bold")
+        config = folder.config()
+        weights, target = run + " --step best" * bool(config.checkpoint.best), shlex.quote(f"{folder.path}-export")
+        steps = {
+            f"treadle watch {run}": "see its curves and answers",
+            f'treadle sample {weights} "Your prompt"': "ask it something",
+            f"treadle export {weights} --to {target}": "write it for transformers",
+        }
+        if RECIPES in config.data.train:
+            steps["treadle init my-project"] = "start on a task of your own"
+        width = max(map(len, steps))
+        say("Done. To try next:\n" + "\n".join(f"  {step:{width}}  # {why}" for step, why in steps.items()), "bold")
 
 
 def describe_finding(finding: Finding) -> str:

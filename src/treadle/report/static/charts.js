@@ -59,9 +59,9 @@ class Chart {
     const style = several ? (["solid", "dashed", "dotted"][at % DASHES.length] ?? "dashed") : "solid";
     const swatch = styled(el("i"), { "border-top": `2px ${style} ${several ? "currentColor" : lines[0].colour}` });
     const values = lines.map((line) =>
-      titled(styled(line.value, several ? { color: line.colour } : {}), line.run.name),
+      several ? styled(el("span", " ", line.run.name, styled(line.value, { color: "inherit" })), { color: line.colour }) : line.value,
     );
-    return el("span", swatch, this.panel.keys && key.match(this.panel.keys)[1].replaceAll("_", " "), values);
+    return el("span", swatch, (this.panel.keys ? key.match(this.panel.keys)[1] : key).replaceAll("_", " "), values);
   }
 
   // The legend gives the values as logged, at the cursor or else at the end.
@@ -71,7 +71,7 @@ class Chart {
     this.step.textContent = step == null ? "" : `step ${step}`;
     for (const { run, key, value } of this.lines) {
       const [steps, values] = run.metrics.get(key);
-      value.textContent = figure(step == null ? values.at(-1) : values[steps.indexOf(step)]);
+      value.textContent = exactly(step == null ? values.at(-1) : values[steps.indexOf(step)]);
     }
   }
 
@@ -94,12 +94,13 @@ class Chart {
     let pressedAt;
     plot.over.addEventListener("mousedown", (event) => (pressedAt = event.clientX));
     plot.over.addEventListener("click", (event) => {
-      const step = plot.data[0][plot.cursor.idx];
-      if (event.clientX === pressedAt && step)
-        browseStep(
-          step,
-          this.lines.map((line) => line.run),
-        );
+      if (Math.abs(event.clientX - pressedAt) > 3) return;
+      // Not the cursor's place, which another chart may have set, and which a tap does not move.
+      const step = plot.data[0][plot.posToIdx(event.clientX - plot.over.getBoundingClientRect().left)];
+      const logged = this.lines.filter(({ run, key }) => run.metrics.get(key)[0].includes(step));
+      const candidates = logged.map((line) => line.run);
+      if (logged[0]?.key.startsWith("eval/")) compareStep(step, candidates[0]);
+      else if (logged.length) browseStep(step, candidates);
     });
   }
 

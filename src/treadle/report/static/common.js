@@ -27,7 +27,7 @@ function styled(element, properties) {
 }
 
 const titled = (element, title) => Object.assign(element, { title });
-const colour = (index) => COLOURS[index % COLOURS.length];
+const colour = (index) => COLOURS[index] ?? `hsl(${(index * 137.5) % 360} ${index % 2 ? 45 : 70}% ${40 + (index % 3) * 8}%)`;
 const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -36,6 +36,19 @@ function figure(value, digits = 3) {
   const size = Math.abs(value);
   if (size >= 1e9 || (size > 0 && size < 1e-3)) return value.toExponential(digits - 2).replace(".0e", "e");
   return size >= 10 ** digits ? Math.round(value).toLocaleString("en") : String(Number(value.toPrecision(digits)));
+}
+
+const exactly = (value) => (value == null ? "–" : String(Number(value.toPrecision(6))));
+
+function offer(select, options) {
+  const before = select.value;
+  const same = JSON.stringify([...select.options].map((each) => [each.value, each.text])) === JSON.stringify(options);
+  if (same) return;
+  fill(
+    select,
+    options.map(([value, text]) => Object.assign(el("option", text), { value })),
+  );
+  if (options.some(([value]) => value === before)) select.value = before;
 }
 
 function duration(seconds) {

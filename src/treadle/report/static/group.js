@@ -81,6 +81,9 @@ function part(trajectory, group, shared) {
   ];
 }
 
+const notesOf = ({ notes }) =>
+  Object.entries(notes ?? {}).map(([name, text]) => [el("div.label", name), el("div.text.read.note", text)]);
+
 function answer(parts, group, run, shared, search) {
   const last = parts.at(-1);
   const rewards = Object.entries(last.rewards);
@@ -109,6 +112,7 @@ function answer(parts, group, run, shared, search) {
     ),
     last.error && el("div.call.fault", last.error),
     parts.map((each) => part(each, group, shared)),
+    notesOf(last),
   );
 }
 
@@ -120,7 +124,7 @@ function drawGroup(group, run, search) {
   const episodes = new Map(group.trajectories.map((each) => [each.episode, []]));
   for (const each of group.trajectories) episodes.get(each.episode).push(each);
 
-  const where = [group.step == null ? "no step" : `step ${group.step}`, group.row != null && `row ${group.row}`];
+  const where = [group.step == null ? "no step" : `step ${group.step}`, group.row != null && `row ${group.row}`, group.source];
   fill(
     byId("heading"),
     el("b", `Group ${group.name}`),

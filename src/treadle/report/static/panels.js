@@ -3,6 +3,7 @@
 const PANELS = [
   { title: "Reward", keys: /^reward\/(mean|unfiltered_mean)$/ },
   { title: "Reward parts", keys: /^reward\/part\/(.*)/s, when: hasParts },
+  { title: "Reward by source", keys: /^mix\/(.*)\/reward$/s },
   { title: "Loss", keys: /^train\/(loss)$/, when: (_, shown) => shown.some((run) => run.supervised) },
   { title: "Evaluation", keys: EVALUATION, exact: true },
   { title: "Length, in tokens", keys: /^episodes\/(length)$/, zero: true },
@@ -63,4 +64,5 @@ function setZoom(range) {
   zoom = range;
   byId("unzoom").hidden = !range;
   drawCharts();
+  writeAddress();
 }

@@ -4,6 +4,7 @@ const form = byId("search");
 const rowOf = new Map(); // Group number -> its row in the list.
 let listing = new AbortController();
 let reading = new AbortController();
+let openedByHand = null;
 let listed = { step: 0, last: null };
 
 function currentSearch() {
@@ -26,7 +27,7 @@ function meets(trajectory, search) {
   return (
     statuses.includes(search.status) &&
     within(reward, search.min_reward, search.max_reward) &&
-    (!text || [prompt, completion, error ?? ""].some((each) => each.toLowerCase().includes(text)))
+    (!text || [prompt, completion, error ?? "", ...Object.values(trajectory.notes)].some((each) => each.toLowerCase().includes(text)))
   );
 }
 
@@ -58,7 +59,11 @@ function groupRow(group, run) {
     !run.supervised && [el("span.marks", group.episodes.map(mark)), el("b", figure(mean, 2))],
     el("span.preview", group.preview || "(no text)"),
   );
-  row.onclick = () => openGroup(group, run);
+  row.onclick = () => {
+    openedByHand = String(group.number);
+    writeAddress();
+    openGroup(group, run);
+  };
   rowOf.set(group.number, row);
   return row;
 }
@@ -88,11 +93,13 @@ function describeList(run, more) {
   return `${found}${found ? "a" : "A"} sample of ${figure(held)} of ${plural(total, "group")}. treadle watch has all.`;
 }
 
-async function listGroups({ next = false } = {}) {
+async function listGroups({ next = false, keep = false } = {}) {
   listing.abort();
   const { signal } = (listing = new AbortController());
   const [run, search] = [browsedRun(), currentSearch()];
   if (!run) return;
+  if (!next) openedByHand = takeWanted("group") ?? (keep ? openedByHand : null);
+  writeAddress();
   byId("rollouts").ariaBusy = "true";
   byId("more").hidden = true;
   fill(byId("found"), "Searching…");
@@ -105,7 +112,7 @@ async function listGroups({ next = false } = {}) {
       fill(byId("groups"));
       byId("groups").parentElement.scrollTop = 0;
       byId("newer").hidden = true;
-      listed = { step: lastStep(run) };
+      listed = { step: lastStep(run), version: run.version };
     }
     listed.last = groups.at(-1)?.number;
     byId("groups").append(...groups.map((group) => groupRow(group, run)));
@@ -120,16 +127,14 @@ async function listGroups({ next = false } = {}) {
 }
 
 // New steps never replace what the user is reading. A button offers them.
-function updateRollouts() {
+function updateRollouts(again) {
   const [select, before] = [form.elements.run, browsedRun()];
-  if (select.length !== runs.length || !before) {
-    fill(
-      select,
-      runs.map((run) => Object.assign(el("option", run.name), { value: run.name })),
-    );
-    select.value = (before ?? runs.find((run) => isShown(run) && lastStep(run)) ?? runs[0])?.name;
-    select.hidden = runs.length < 2;
-  }
+  const names = runs.map((run) => run.name);
+  offer(select, names.map((name) => [name, name]));
+  const usual = before ?? runs.find((run) => isShown(run) && lastStep(run)) ?? runs[0];
+  select.value = takeWanted("run", names) ?? usual?.name;
+  select.hidden = runs.length < 2;
+  if (again || (before && before.version !== listed.version)) return listGroups({ keep: true });
   const changed = before && lastStep(before) !== listed.step;
   if (!before || (changed && !rowOf.size && byId("rollouts").ariaBusy === "false")) listGroups();
   else if (changed) byId("newer").hidden = false;
@@ -138,12 +143,9 @@ function updateRollouts() {
 function browseStep(step, candidates) {
   const { run, first_step, last_step } = form.elements;
   const browsed = candidates.includes(browsedRun()) ? browsedRun() : candidates[0];
-  // A report may not hold that very step, so it goes to the nearest that it does.
-  const held = browsed.sample?.groups.map((group) => group.step).filter((each) => each != null) ?? [];
-  const nearest = held.sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0] ?? step;
-  [run.value, first_step.value, last_step.value] = [browsed.name, nearest, nearest];
+  [run.value, first_step.value, last_step.value] = [browsed.name, step, step];
   listGroups();
-  byId("rollouts").scrollIntoView({ block: "nearest", behavior: "smooth" });
+  goTo("rollouts");
 }
 
 function moveInList(event) {

@@ -91,7 +91,10 @@ class Cluster(ExitStack):
         try:
             yield
         except TreadleError as error:
-            if isinstance(error.__cause__, TimeoutError | RuntimeError | ConnectionError | RayError) and len(self._nodes) > 1:
+            if (
+                isinstance(error.__cause__, TimeoutError | RuntimeError | ConnectionError | RayError)
+                and len(self._nodes) > 1
+            ):
                 self._looked = 0.0
                 self.check_nodes(seconds=NOTICE_SECONDS)
             raise

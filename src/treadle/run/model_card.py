@@ -1,0 +1,120 @@
+"""An export's README.md: what it was made from, how it learnt and what it scored."""
+
+import json
+import re
+from importlib import metadata
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from treadle.config.keys import config_keys, general
+from treadle.config.loading import flatten
+from treadle.config.run import Config
+from treadle.monitor.metrics import Metrics
+from treadle.run.folder import RunFolder
+
+CURVE = "curve.svg"
+WIDTH, HEIGHT, MARGIN, POINTS = 640, 240, 44, 200
+PRIVATE = ("out", "server", "vllm.", "cluster.address", "queue.", "tracking.", "environment.options")
+"""They say where the run was, and may hold addresses or secrets."""
+SECRET = re.compile(r"(^|[._])(url|key|token|secret|password|request)($|[._])", re.IGNORECASE)
+
+
+def write_card(run: RunFolder, step: int, to: Path, *, is_adapter: bool) -> None:
+    config, lines = run.config(), [line for line in run.metrics.read() if line["step"] <= step]
+    on_hub = not Path(config.model).is_absolute()
+    front = {"library_name": "peft" if is_adapter else "transformers", "tags": ["treadle"]}
+    front |= {"base_model": config.model} if on_hub else {}
+    what = "A LoRA adapter for" if is_adapter else "A model made from"
+    how = "supervised training" if config.algorithm.supervised else "reinforcement learning"
+    parts = [
+        "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---",
+        f"{what} {_code(_without_places(config.model))}, after {step} steps of {how} with Treadle {metadata.version('treadle')}.",
+        *_scores(lines, step),
+    ]
+    name, key = ("loss", "train/loss") if config.algorithm.supervised else ("mean reward", "reward/mean")
+    if points := [
+        (line["step"], value)
+        for line in lines
+        if (value := line.get("reward/unfiltered_mean", line.get(key))) is not None
+    ]:
+        (to / CURVE).write_text(_curve(points, name))
+        parts += ["## Training", f"![The {name} at each step]({CURVE})"]
+    settings = "".join(f"    {line}\n" for line in _settings(config))
+    parts += ["## Settings", "Those that differ from the defaults, with folders and addresses left out:", settings]
+    (to / "README.md").write_text("\n\n".join(parts), encoding="utf-8")
+
+
+def _scores(lines: list[Metrics], step: int) -> list[str]:
+    rows = []
+    for key in dict.fromkeys(key for line in lines for key in line if re.fullmatch(r"eval/.*/(score|loss)", key)):
+        scored, (name, _, measure) = [line for line in lines if line.get(key) is not None], key[5:].rpartition("/")
+        for line in scored[:1] + scored[1:][-1:]:
+            low, high, count = (line.get(f"eval/{name}/{each}") for each in ("score_low", "score_high", "episodes"))
+            interval = "" if low is None else f"{low:.3f} to {high:.3f}"
+            own = " (these weights)" * (line["step"] == step)
+            rows.append(
+                f"| {_code(name)} | {line['step']}{own} | {measure} {line[key]:.3f} | {interval} | {count or ''} |"
+            )
+    header = ["| Set | Step | Result | 95% interval | Answers |", "|---|---|---|---|---|"]
+    return (
+        ["## Scores", "They were measured during the run, before any rounding.", "\n".join(header + rows)]
+        if rows
+        else []
+    )
+
+
+def _settings(config: Config) -> list[str]:
+    defaults = {
+        key: field.get_default(call_default_factory=True)
+        for key, field in config_keys(Config)
+        if not field.is_required()
+    }
+    return [
+        f"{key} = {json.dumps(_without_places(value), ensure_ascii=False)}"
+        for key, value in flatten(config.model_dump(mode="json")).items()
+        if not (general(key).removeprefix("mix.NAME.").startswith(PRIVATE) or value in (None, {}, []))
+        and value != json.loads(json.dumps(defaults.get(general(key)), default=str))
+    ]
+
+
+def _without_places(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_without_places(key): _without_places(each) for key, each in value.items() if not SECRET.search(key)}
+    if isinstance(value, list):
+        return [*map(_without_places, value)]
+    if not isinstance(value, str):
+        return value
+    return (
+        Path(value).name
+        if Path(value).is_absolute()
+        else re.sub(r"https?://\S+", "URL", re.sub(r"(?<=\s)/\S+/", "", value))
+    )
+
+
+def _code(text: str) -> str:
+    return "`" + re.sub(r"[`|\s]", " ", text) + "`"
+
+
+def _curve(points: list[tuple[float, float]], name: str) -> str:
+    size = -(-len(points) // POINTS)
+    spans = (points[at : at + size] for at in range(0, len(points), size))
+    steps, values = zip(*((span[-1][0], fmean(value for _, value in span)) for span in spans), strict=True)
+    low, high, bottom = min(0, *values), max(values), HEIGHT - MARGIN
+    places = (
+        (
+            MARGIN + (WIDTH - 2 * MARGIN) * step / steps[-1],
+            bottom - (bottom - MARGIN) * (value - low) / (high - low or 1),
+        )
+        for step, value in zip(steps, values, strict=True)
+    )
+    labels = [(MARGIN, 24, name), (4, MARGIN + 4, f"{high:.3g}"), (4, bottom + 4, f"{low:.3g}")]
+    labels += [(WIDTH - 2 * MARGIN, bottom + 20, f"step {steps[-1]}")]
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" font-family="sans-serif" font-size="12">'
+        '<rect width="100%" height="100%" fill="white"/>'
+        f'<path d="M{MARGIN} {MARGIN}V{bottom}H{WIDTH - MARGIN}" fill="none" stroke="#999"/>'
+        f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in places)}" fill="none" stroke="#2563eb" stroke-width="2"/>'
+        + "".join(f'<text x="{x}" y="{y}">{text}</text>' for x, y, text in labels)
+        + "</svg>\n"
+    )
