@@ -1,6 +1,7 @@
 """Run folders whose contents a test chooses, written as the trainer writes them."""
 
 import contextlib
+import json
 import threading
 
 import numpy as np
@@ -46,9 +47,21 @@ def add_step(folder, step, groups, metrics=None):
     folder.metrics.append({"step": step, "reward/mean": step / 10, "time/step": 1.0, **(metrics or {})})
 
 
+def add_evaluation(folder, step, answers):
+    """`answers` gives each prompt's completion and reward."""
+    lines = [
+        {"set": "test", "row": row, "prompt": prompt, "answer": f"gold {row}", "status": "completed"}
+        | {"completion": completion, "reward": reward}
+        for row, (prompt, (completion, reward)) in enumerate(answers.items())
+    ]
+    folder.evaluation(step).parent.mkdir(exist_ok=True)
+    folder.evaluation(step).write_text("".join(json.dumps(line) + "\n" for line in lines))
+    folder.metrics.append({"step": step, "eval/test/score": np.mean([line["reward"] for line in lines])})
+
+
 @contextlib.contextmanager
-def watching(*paths):
-    with Watcher(Runs([str(path) for path in paths]), 0) as watcher:
+def watching(*paths, port=0):
+    with Watcher(Runs([str(path) for path in paths], wait=True), port) as watcher:
         threading.Thread(target=watcher.serve_forever, args=(0.01,)).start()
         try:
             yield watcher

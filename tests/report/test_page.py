@@ -2,17 +2,15 @@
 
 import contextlib
 import io
-import os
 
-import browser
 import numpy as np
 import pytest
 import tiny
-from browser import settled
+from browser import both, chart, settled, texts
 from PIL import Image
 from playwright.sync_api import Error, expect
 from runs import records, steps
-from stored_runs import add_step, new_run, watching
+from stored_runs import add_step, new_run
 
 import treadle
 from treadle.monitor.findings import diagnose
@@ -21,50 +19,6 @@ from treadle.types import Trajectory
 
 MARKUP = "</script><!--<script><img src=x onerror=alert(1)>{script}&amp;"
 CALL = '<tool_call>{"name": "add", "arguments": {"terms": [1, 2]}}</tool_call>'
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    if not browser.EXECUTABLE:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(browser.MISSING)
-    with browser.chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def show(chromium, command, tmp_path):
-    """Opens runs. No script may fail, nor anything be asked of another address."""
-    page, faults, asked = chromium.new_page(viewport={"width": 1400, "height": 900}), [], []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: "Failed to load" in message.text or faults.append(message.text))
-    page.on("request", lambda request: asked.append(request.url))
-    own = ["data:"]
-
-    def open_page(mode, *paths):
-        if mode == "watch":
-            page.watcher = stack.enter_context(watching(*paths))
-            own.append(page.watcher.url)
-        else:
-            assert command("report", *paths, "--to", tmp_path / "page.html")[0] == 0
-            own.append((tmp_path / "page.html").as_uri())
-        page.goto(own[-1])
-        return settled(page)
-
-    with contextlib.ExitStack() as stack:
-        yield open_page
-        page.close()
-    assert faults == [] and [url for url in asked if not url.startswith(tuple(own))] == []
-
-
-both = pytest.mark.parametrize("mode", ["report", "watch"])
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
-
-
-def chart(page, title, among="#charts"):
-    return page.locator(f"{among} .chart").filter(has=page.get_by_title(title, exact=True))
 
 
 def test_a_real_run_with_a_warm_up_and_two_evaluations(show, run_config, tmp_path):

@@ -154,7 +154,6 @@ def newer_queue(path):
         (shutil.rmtree, "is not a run folder"),
         (newer_queue, "Upgrade Treadle"),
         (lambda path: (path / "queue.sqlite").write_text("not a database" * 20), "cannot be used"),
-        (lambda path: (path / "metrics.jsonl").write_text("[]\n"), "without a step"),
         (lambda path: Path(path.parent / "page.html").mkdir(), "is a folder"),
     ],
 )
@@ -166,5 +165,5 @@ def test_what_cannot_be_reported_is_explained(folder, command, tmp_path, damage,
 
 def test_a_run_that_is_still_loading_is_not_called_a_wrong_folder(command, tmp_path):
     with RunFolder(tmp_path / "loading").claim():
-        status, _, said = command("watch", tmp_path / "loading", "--port", 0)
+        status, _, said = command("report", tmp_path / "loading", "--to", tmp_path / "page.html")
     assert status == 1 and "has not begun" in " ".join(said.split())

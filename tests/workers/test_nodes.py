@@ -122,7 +122,7 @@ def test_a_run_with_split_experts_outlives_a_node(nodes, run_config, tmp_path, c
     assert re.search(r"Starting again from step [23]", caplog.text) and "Waiting for another node" in caplog.text
     whole = treadle.train(config, {"out": tmp_path / "alone"})
     assert runs.consumed(placed.path) == runs.consumed(whole.path)
-    ours, theirs = (dict(read_weights(run.path / "checkpoints/step-5", 0).tensors) for run in (placed, whole))
+    ours, theirs = (dict(read_weights(run.path / "checkpoints/step-000005", 0).tensors) for run in (placed, whole))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 

@@ -29,17 +29,8 @@ from treadle.types import Learner
 FORMAT, DEVICE_FORMAT = 1, 1
 LIBRARIES = ("treadle", "torch", "transformers", "tokenizers", "numpy")
 DAMAGED = "damaged"
-OWN: tuple[str, ...] = (
-    "config.json",
-    "device.json",
-    "metrics.jsonl",
-    "queue.sqlite",
-    "checkpoints",
-    "evals",
-    "published",
-    "warmup",
-)
-OWN += ("tensorboard", "wandb", "wandb.json", DAMAGED, LOCK, HOLDER)
+OWN_FILES = ("config.json", "device.json", "metrics.jsonl", "queue.sqlite", "wandb.json", LOCK, HOLDER)
+OWN = (*OWN_FILES, "checkpoints", "evals", "published", "warmup", "tensorboard", "wandb", DAMAGED)
 
 StepChoice = int | Literal["best"] | None
 

@@ -27,17 +27,15 @@ def write_card(run: RunFolder, step: int, to: Path, *, is_adapter: bool) -> None
     front |= {"base_model": config.model} if on_hub else {}
     what = "A LoRA adapter for" if is_adapter else "A model made from"
     how = "supervised training" if config.algorithm.supervised else "reinforcement learning"
+    base, version = _code(_without_places(config.model)), metadata.version("treadle")
     parts = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---",
-        f"{what} {_code(_without_places(config.model))}, after {step} steps of {how} with Treadle {metadata.version('treadle')}.",
+        f"{what} {base}, after {step} steps of {how} with Treadle {version}.",
         *_scores(lines, step),
     ]
     name, key = ("loss", "train/loss") if config.algorithm.supervised else ("mean reward", "reward/mean")
-    if points := [
-        (line["step"], value)
-        for line in lines
-        if (value := line.get("reward/unfiltered_mean", line.get(key))) is not None
-    ]:
+    values = ((line["step"], line.get("reward/unfiltered_mean", line.get(key))) for line in lines)
+    if points := [(at, value) for at, value in values if value is not None]:
         (to / CURVE).write_text(_curve(points, name))
         parts += ["## Training", f"![The {name} at each step]({CURVE})"]
     settings = "".join(f"    {line}\n" for line in _settings(config))
@@ -111,10 +109,12 @@ def _curve(points: list[tuple[float, float]], name: str) -> str:
     labels = [(MARGIN, 24, name), (4, MARGIN + 4, f"{high:.3g}"), (4, bottom + 4, f"{low:.3g}")]
     labels += [(WIDTH - 2 * MARGIN, bottom + 20, f"step {steps[-1]}")]
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" font-family="sans-serif" font-size="12">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '
+        'font-family="sans-serif" font-size="12">'
         '<rect width="100%" height="100%" fill="white"/>'
         f'<path d="M{MARGIN} {MARGIN}V{bottom}H{WIDTH - MARGIN}" fill="none" stroke="#999"/>'
-        f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in places)}" fill="none" stroke="#2563eb" stroke-width="2"/>'
+        f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in places)}" '
+        'fill="none" stroke="#2563eb" stroke-width="2"/>'
         + "".join(f'<text x="{x}" y="{y}">{text}</text>' for x, y, text in labels)
         + "</svg>\n"
     )

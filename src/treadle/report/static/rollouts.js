@@ -24,10 +24,11 @@ function meets(trajectory, search) {
   const { prompt, completion, error, reward, status, dropped } = trajectory;
   const statuses = [undefined, status, reward == null && "ungraded", dropped != null && "dropped"];
   const text = search.text?.toLowerCase();
+  const texts = [prompt, completion, error ?? "", ...Object.values(trajectory.notes)];
   return (
     statuses.includes(search.status) &&
     within(reward, search.min_reward, search.max_reward) &&
-    (!text || [prompt, completion, error ?? "", ...Object.values(trajectory.notes)].some((each) => each.toLowerCase().includes(text)))
+    (!text || texts.some((each) => each.toLowerCase().includes(text)))
   );
 }
 
@@ -93,6 +94,18 @@ function describeList(run, more) {
   return `${found}${found ? "a" : "A"} sample of ${figure(held)} of ${plural(total, "group")}. treadle watch has all.`;
 }
 
+function whyEmpty(run, search) {
+  if (Object.keys(search).length < 2) return "There are no rollouts yet.";
+  const partial = !embedded.live && run.sample.groups.length < run.sample.total;
+  return partial ? "No group in this report's sample matches. treadle watch has all." : "No group matches.";
+}
+
+// A live page can fetch a group that lies beyond the list's first page.
+function firstToOpen(groups) {
+  const beyond = embedded.live && openedByHand && { number: Number(openedByHand) };
+  return groups.find((group) => String(group.number) === openedByHand) || beyond || groups[0];
+}
+
 async function listGroups({ next = false, keep = false } = {}) {
   listing.abort();
   const { signal } = (listing = new AbortController());
@@ -118,8 +131,8 @@ async function listGroups({ next = false, keep = false } = {}) {
     byId("groups").append(...groups.map((group) => groupRow(group, run)));
     byId("more").hidden = !more;
     fill(byId("found"), describeList(run, more));
-    if (!rowOf.size) showInstead(Object.keys(search).length > 1 ? "No group matches." : "There are no rollouts yet.");
-    else if (!next) await openGroup(groups[0], run);
+    if (!rowOf.size) showInstead(whyEmpty(run, search));
+    else if (!next) await openGroup(firstToOpen(groups), run);
   } catch (error) {
     if (!signal.aborted) fill(byId("found"), el("span.problem", error.message));
   }
