@@ -8,7 +8,7 @@ WHEELS ?= wheels
 WHEEL_PYTHON ?= 3.12
 REPORT ?= gpu-check
 
-.PHONY: demo test test-quick test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients soak lint docs install
+.PHONY: demo test test-quick test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients test-gguf soak lint docs site install
 
 demo: .venv/installed
 	$(BIN)/treadle train demo
@@ -55,6 +55,10 @@ test-cookbook: .venv/installed-dev
 test-clients: .venv/installed-dev $(CLIENTS)/installed
 	TREADLE_CLIENTS='$(CLIENTS)' bwrap --dev-bind / / --unshare-net $(BIN)/pytest tests/clients
 
+test-gguf: .venv/installed-dev
+	$(PIP) sentencepiece
+	LLAMA_CPP='$(or $(LLAMA_CPP),$(error Set LLAMA_CPP to the source of llama.cpp))' $(BIN)/pytest tests/run/test_gguf.py
+
 # Their pins disagree, so each has its own environment.
 $(CLIENTS)/installed:
 	for name in agents openenv verifiers; do $(PYTHON) -m venv '$(CLIENTS)'/$$name || exit; done
@@ -89,6 +93,9 @@ docs: .venv/installed
 	sed '/^| Key | Default/,$$d' docs/configuration.md > .venv/configuration.md
 	$(BIN)/treadle settings >> .venv/configuration.md
 	mv .venv/configuration.md docs/configuration.md
+
+site: .venv/installed-dev
+	$(BIN)/mkdocs build --quiet
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Treadle needs Python 3.11 or newer: set PYTHON.")'

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from treadle.recipes import recipe_names
 from treadle.server.config import ServerConfig
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def anchors(page):
@@ -21,8 +23,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_link_resolves_and_every_page_is_listed(page):
-    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
+def test_every_link_resolves(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
@@ -77,3 +78,10 @@ def test_every_key_in_a_pages_toml_exists(page):
 def test_every_public_name_that_the_docs_use_exists():
     used = {name for page in PAGES for name in re.findall(r"(?<![\w/-])treadle\.(\w+)", page.read_text())}
     assert used and used <= set(treadle.__all__)
+
+
+def test_the_site_builds_with_every_page_listed_and_every_public_name_described(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    commands, api = ((tmp_path / f"{name}.html").read_text() for name in ("commands", "api"))
+    assert [name for name in treadle.__all__ if f'id="treadle.api.{name}"' not in api] == []
+    assert "treadle export" in commands and "--push" in commands

@@ -17,7 +17,7 @@ from treadle.config.flags import parse_overrides
 from treadle.config.loading import load_config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
 def blocks(language):
@@ -65,5 +65,5 @@ def test_shell_commands_exist_and_take_their_flags(script, run_config):
             load_config(run_config, parse_overrides(bound.arguments.get("overrides", ())))
         elif program == "make":
             assert words[0] in targets
-        elif program == "python":
+        elif program == "python" and words[0] != "-m":
             assert (ROOT / words[0]).is_file()

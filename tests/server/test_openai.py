@@ -129,7 +129,7 @@ def test_adapters_are_listed_and_sampled_as_models(client, server, post):
     [
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
         ({"logit_bias": {"3": 1}}, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"extra_body": {"min_p": 0.1}}, "min_p"),
         ({"top_logprobs": 2}, "top_logprobs needs"),
@@ -167,13 +167,19 @@ def test_neutral_options_and_other_spellings_change_nothing(client, server):
 def test_a_failure_in_the_middle_of_a_stream_reaches_the_client(client, server, monkeypatch):
     pending = Future()
 
-    def submit(self, prompt, params, on_token, scope):
-        on_token(0, 70, -1.0, [])
+    def enqueue(self, request):
+        request.on_token(0, 70, -1.0, [])
         return pending
 
-    monkeypatch.setattr(NativeSampler, "submit", submit)
+    monkeypatch.setattr(NativeSampler, "_enqueue", enqueue)
     stream = client.completions.create(model=server.model, prompt="a", stream=True)
     assert next(stream).choices[0].text == server.service.chat.decode([70])
     pending.set_exception(TreadleError("The weights were deleted."))
     with pytest.raises(openai.APIError, match="weights were deleted"):
         next(stream)
+
+
+def test_a_schema_is_honoured(client, server):
+    schema = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": {"enum": ["yes", "no"]}}}
+    reply = client.chat.completions.create(model=server.model, messages=MESSAGES, n=4, response_format=schema)
+    assert {choice.message.content for choice in reply.choices} <= {'"yes"', '"no"'}

@@ -134,13 +134,13 @@ def test_half_a_character_and_another_model_are_refused(client):
 def test_a_client_that_leaves_ends_its_sampling(client, server, monkeypatch, route):
     endless, asked = Future(), threading.Event()
 
-    def submit(self, prompt, params, on_token, scope):
+    def enqueue(self, request):
         if route == "begun stream":
-            on_token(0, 70, -1.0, [])
+            request.on_token(0, 70, -1.0, [])
         asked.set()
         return endless
 
-    monkeypatch.setattr(NativeSampler, "submit", submit)
+    monkeypatch.setattr(NativeSampler, "_enqueue", enqueue)
     extra = {} if route == "sampler" else {"model": server.model, "stream": route != "whole"}
     headers = {"X-API-Key": client.key, "Content-Type": "application/json"}
     with contextlib.closing(HTTPConnection(server.url.removeprefix("http://"), timeout=20)) as connection:
@@ -299,6 +299,7 @@ def test_every_route_keeps_tenants_apart(client, server):
         "POST /samplers/{model}/sample": [{"prompt": "a", "adapter_uri": uri, **short} for uri in uris],
         "POST /v1/completions": [{"prompt": "a", "model": uri, **short} for uri in uris],
         "POST /v1/chat/completions": [{"messages": messages, "model": uri, "stream": True, **short} for uri in uris],
+        "POST /v1/responses": [{"input": "a", "model": uri, "max_output_tokens": 1} for uri in uris],
         "POST /sessions/{id}/heartbeat": [None],
         "POST /sessions/{id}/adapters": [{}],
         "POST /sessions/{id}/datasets": [{"rows": ROWS, "reward": "exact"}],

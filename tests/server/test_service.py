@@ -140,12 +140,13 @@ def test_limits_are_refused_by_name_and_allocate_nothing(serve):
             assert (reply := post(bytes(2**20))).status_code == 413 and "limits.body_mb" in reply.text
 
 
-def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_it(serve):
+def test_a_full_queue_takes_no_more_and_a_client_that_leaves_frees_it(serve):
     async def crowd(server, sampler):
         params = SamplingParams(n=64, max_tokens=500, stop_ids=())
         pending = [asyncio.create_task(sampler.sample([5], params)) for _ in range(3)]
-        (refused,), _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-        assert "limits.queue" in str(refused.exception())
+        done, _ = await asyncio.wait(pending, timeout=1)
+        await asyncio.to_thread(runs.wait_until, lambda: gauge(server, "unfinished_requests") >= 2)
+        assert not done and gauge(server, "unfinished_requests") == 2
 
     with serve(limits={"queue": 2}, engine={"max_sequences": 1}) as server, connect(server) as connection:
         asyncio.run(crowd(server, sampler := treadle.RemoteSampler(connection)))
