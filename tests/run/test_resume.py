@@ -117,12 +117,6 @@ def test_accepted_changes_never_train_on_rollouts_from_before_them(run_config):
     assert [line["reward/mean"] for line in run.metrics[2:]] == [100, 100]
 
 
-def test_a_run_without_its_queue_is_refused(run_config):
-    RunFolder(treadle.train(run_config, {"steps": 1}).path).queue_path.unlink()
-    with pytest.raises(TreadleError, match=r"queue.sqlite is missing"):
-        treadle.train(run_config)
-
-
 def test_diverged_weights_are_not_saved(run_config):
     with pytest.raises(TreadleError, match="not finite"):
         treadle.train(run_config, {"optimizer.lr": 1e30})

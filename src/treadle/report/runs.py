@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from treadle.config.loading import flatten
+from treadle.config.sharing import without_places
 from treadle.errors import TreadleError
 from treadle.monitor.findings import diagnose
 from treadle.monitor.metrics import Metrics, MetricsFollower
@@ -60,12 +61,13 @@ class RunReader:
         written = (self.folder.path / "config.json").stat().st_mtime_ns if exists else 0
         return Seen(state, written, self._metrics.generation, len(self._metrics.lines))
 
-    def overview(self, known: Seen | None = None) -> Json:
+    def overview(self, known: Seen | None = None, *, to_share: bool = False) -> Json:
         """If the page has its metrics up to `known`, only those `since` a step are sent."""
         now, lines = self.look(), self._metrics.lines
         goes_on = known and known.generation == now.generation and 0 < known.lines <= now.lines
         since = min(line["step"] for line in lines[known.lines - 1 :]) if known and goes_on else None
         config = self._config() if now.written else {"model": "", "steps": 0}
+        settings = flatten(without_places(config) if to_share else config) if now.written else {}
         return {
             "name": self.name,
             "parent": self.parent and self.parent.name,
@@ -74,7 +76,7 @@ class RunReader:
             "model": Path(config["model"]).name,
             "steps": config["steps"],
             "supervised": bool(now.written) and self._supervised(),
-            "settings": [(key, as_text(value)) for key, value in flatten(config).items() if now.written],
+            "settings": [(key, as_text(value)) for key, value in settings.items()],
             "evaluations": self.folder.evaluation_steps(),
             "since": since,
             "metrics": _columns(lines if since is None else [line for line in lines if line["step"] >= since]),

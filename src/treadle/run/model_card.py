@@ -5,11 +5,11 @@ import re
 from importlib import metadata
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from treadle.config.keys import config_keys, general
 from treadle.config.loading import flatten
 from treadle.config.run import Config
+from treadle.config.sharing import without_places
 from treadle.monitor.metrics import Metrics
 from treadle.run.folder import RunFolder
 
@@ -17,7 +17,6 @@ CURVE = "curve.svg"
 WIDTH, HEIGHT, MARGIN, POINTS = 640, 240, 44, 200
 PRIVATE = ("out", "server", "vllm.", "cluster.address", "queue.", "tracking.", "environment.options")
 """They say where the run was, and may hold addresses or secrets."""
-SECRET = re.compile(r"(^|[._])(url|key|token|secret|password|request)($|[._])", re.IGNORECASE)
 
 
 def write_card(run: RunFolder, step: int, to: Path, *, is_adapter: bool) -> None:
@@ -27,7 +26,7 @@ def write_card(run: RunFolder, step: int, to: Path, *, is_adapter: bool) -> None
     front |= {"base_model": config.model} if on_hub else {}
     what = "A LoRA adapter for" if is_adapter else "A model made from"
     how = "supervised training" if config.algorithm.supervised else "reinforcement learning"
-    base, version = _code(_without_places(config.model)), metadata.version("treadle")
+    base, version = _code(without_places(config.model)), metadata.version("treadle")
     parts = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---",
         f"{what} {base}, after {step} steps of {how} with Treadle {version}.",
@@ -69,25 +68,11 @@ def _settings(config: Config) -> list[str]:
         if not field.is_required()
     }
     return [
-        f"{key} = {json.dumps(_without_places(value), ensure_ascii=False)}"
+        f"{key} = {json.dumps(without_places(value), ensure_ascii=False)}"
         for key, value in flatten(config.model_dump(mode="json")).items()
         if not (general(key).removeprefix("mix.NAME.").startswith(PRIVATE) or value in (None, {}, []))
         and value != json.loads(json.dumps(defaults.get(general(key)), default=str))
     ]
-
-
-def _without_places(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_without_places(key): _without_places(each) for key, each in value.items() if not SECRET.search(key)}
-    if isinstance(value, list):
-        return [*map(_without_places, value)]
-    if not isinstance(value, str):
-        return value
-    return (
-        Path(value).name
-        if Path(value).is_absolute()
-        else re.sub(r"https?://\S+", "URL", re.sub(r"(?<=\s)/\S+/", "", value))
-    )
 
 
 def _code(text: str) -> str:

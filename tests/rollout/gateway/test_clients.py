@@ -111,7 +111,7 @@ def test_refusals_reach_each_client_by_name_and_cost_nothing(play):
         broken = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
         for named, messages, options in [
             ("tool_choice", [user("a")], {"tool_choice": "required"}),
-            ("response_format", [user("a")], {"response_format": {"type": "json_object"}}),
+            ("response_format", [user("a")], {"response_format": {"type": "yaml"}}),
             ("function with a name", [user("a")], {"tools": [{"type": "web_search"}]}),
             ("1 or more", [user("a")], {"max_tokens": 0}),
             ("arguments of f", [broken], {}),
@@ -125,7 +125,7 @@ def test_refusals_reach_each_client_by_name_and_cost_nothing(play):
                 assert refusal.value.body["error"]["type"] == "invalid_request_error"
             assert api.models.list().data[0].display_name
         assert "not JSON" in httpx.post(f"{url}/v1/chat/completions", content=b"{").text
-        assert "chat/completions" in httpx.post(f"{url}/responses").json()["detail"]
+        assert "chat/completions" in httpx.post(f"{url}/embeddings").json()["detail"]
         ask(url, user("a"))
         return 1
 

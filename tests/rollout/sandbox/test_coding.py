@@ -113,7 +113,7 @@ def test_a_score_that_is_not_finite_is_refused(roomy_folder):
     policy = Policy(treadle.load_model(roomy_folder, device="cpu").chat, [("submit", {"answer": "nan"})])
     player = Player(partial(Credulous, tools=[treadle.submit]), policy, SamplingParams(max_tokens=99))
     (trajectory,) = asyncio.run(player.play(treadle.Task("hi"), "g", 0, seed=0))
-    assert (trajectory.status, trajectory.reward) == ("failed", None) and "not finite" in trajectory.error
+    assert (trajectory.status, trajectory.reward) == ("failed", None) and "not a finite" in trajectory.error
 
 
 def test_every_bug_fails_the_hidden_tests_and_test_bugs_are_unseen():
@@ -137,6 +137,6 @@ def test_every_bug_fails_the_hidden_tests_and_test_bugs_are_unseen():
 
 @pytest.mark.usefixtures("bubblewrap")
 def test_the_recipe_trains(roomy_folder, tmp_path):
-    changes = {"model": roomy_folder, "out": str(tmp_path), "steps": 1, "data.eval": {}}
+    changes = {"model": roomy_folder, "out": str(tmp_path), "steps": 1, "data.eval": {}, "dtype": "float32"}
     run = treadle.train("coding", changes | {"rollout.max_tokens": 4, "rollout.prompts": 1})
     assert runs.steps(run)[0]["gap/mean_abs"] < 1e-4

@@ -13,7 +13,7 @@ from treadle.rollout.episode import Player
 from treadle.rollout.sandbox import CommandResult, SandboxConfig, Sandboxes, Workspace
 from treadle.rollout.tool_environment import ToolEnvironment
 from treadle.rollout.tools import EnvironmentBroken
-from treadle.run.environments import Environments
+from treadle.run.environments import Environments, SharedSandboxes
 from treadle.run.warmup import warmup_config
 
 
@@ -167,6 +167,10 @@ def test_a_warm_up_with_no_evaluation_keeps_the_runs_sandbox():
 
 
 def test_a_commands_time_is_not_silently_cut_to_a_calls():
+    def open_and_close(config):
+        with SharedSandboxes(config.sandbox) as sandboxes:
+            Environments(config.environment, sandboxes).close()
+
     with pytest.raises(TreadleError, match=r"Raise environment\.limits\.seconds"):
-        Environments(with_own_sandbox({"sandbox.seconds": 300}))
-    Environments(with_own_sandbox({"sandbox.seconds": 300, "environment.limits.seconds": 310})).close()
+        open_and_close(with_own_sandbox({"sandbox.seconds": 300}))
+    open_and_close(with_own_sandbox({"sandbox.seconds": 300, "environment.limits.seconds": 310}))
