@@ -92,7 +92,7 @@ class Spelling(ToolEnvironment):
     async def step(self, action):
         word = "".join(c for c in action.text if c.isascii() and c.isalpha())
         call = f'<tool_call>{{"name": "spell", "arguments": {{"word": "{word}"}}}}</tool_call>'
-        return await super().step(Action(call if len(self.words) < 2 else word, action.tokens, action.finished))
+        return await super().step(Action(call if len(self.words) < 2 else word, action.tokens, True))
 
     async def grade(self, answer):
         return sum(map(len, self.words)) / 10

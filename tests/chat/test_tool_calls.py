@@ -115,4 +115,4 @@ def test_a_call_in_reasoning_that_the_template_opened_is_streamed_as_text():
     thought, stream = f"Maybe {FORMS['qwen']}</think>", CallStream(TOOLS, opening="<think>")
     sent = "".join(stream.add(letter)[1] for letter in thought + FORMS["hermes"])
     _, rest, reply = stream.finish("")
-    assert (sent + rest, reply.calls) == (thought, [CALL])
+    assert (sent + rest, reply.calls) == (f"<think>{thought}", [CALL])

@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.model.protocol import Substitute
 
 
-class Piece(NamedTuple):
+class TensorPiece(NamedTuple):
     """The part of a named tensor that begins at `start` along `axis`."""
 
     axis: int
@@ -38,7 +38,7 @@ class Places:
             view = self.views[name]
             yield name, whole.as_strided(view.shape, view.stride(), whole.storage_offset() + view.storage_offset())
 
-    def piece(self, name: str, rows: Tensor, first_row: int) -> Piece | None:
+    def piece(self, name: str, rows: Tensor, first_row: int) -> TensorPiece | None:
         """What these contiguous rows of its parameter hold of a named tensor, as a view of them."""
         view, width = self.views[name], self.blanks[self.owner[name]].stride(0)
         begins, shape = view.storage_offset() // width, list(view.shape)
@@ -49,4 +49,4 @@ class Places:
         if axis is not None:
             shape[axis] = high - low
         offset = rows.storage_offset() + (low - first_row) * width + view.storage_offset() % width
-        return Piece(axis or 0, low - begins, rows.as_strided(shape, view.stride(), offset))
+        return TensorPiece(axis or 0, low - begins, rows.as_strided(shape, view.stride(), offset))

@@ -11,7 +11,7 @@ from treadle.config.loading import load_config
 from treadle.config.placing import asked_dtype
 from treadle.config.run import Config
 from treadle.model.config import LoraConfig
-from treadle.planning.shape import Shape, read_shape
+from treadle.planning.shape import ModelShape, read_shape
 from treadle.run.inputs import Inputs
 from treadle.runtime.cards import GIB, Card
 from treadle.runtime.device import card_of, choose_device, choose_dtype, free_memory, total_memory
@@ -63,7 +63,7 @@ class Job:
 
     config: Config
     chat: Chat
-    shape: Shape
+    shape: ModelShape
     lengths: list[int]
     """Of the training prompts, or of the whole rows if the run is supervised."""
     eval_lengths: list[int]

@@ -28,7 +28,7 @@ from treadle.runtime.hub import model_folder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class ModelShape:
     """In counts of numbers."""
 
     parameters: int
@@ -56,13 +56,13 @@ class Shape:
         return isinstance(self.arch, Architecture)
 
 
-def read_shape(chat: Chat, lora: LoraConfig, quantize: str | None = None) -> Shape:
+def read_shape(chat: Chat, lora: LoraConfig, quantize: str | None = None) -> ModelShape:
     """The model is built on torch's meta device, where tensors have sizes and no memory."""
     if why_transformers(chat):
         return _wrapped_shape(chat, lora)
     decoder = empty_decoder(chat, torch.device("meta"), torch.float32, plain=True)
     arch, coded = decoder.arch, list(_quantized(decoder, BITS.get(quantize or "")))
-    return Shape(
+    return ModelShape(
         parameters=sum(weight.numel() for weight in decoder.parameters()),
         adapter=sum(factor.numel() for factor in Adapter.fresh(decoder, lora, 0).parameters()) if lora.rank else 0,
         keys_and_values=sum(2 * state.heads * state.width for state in decoder.states if isinstance(state, KvState)),
@@ -92,7 +92,7 @@ def _tower_parameters(chat: Chat) -> int:
         return sum(weight.numel() for weight in tower_class(chat)(load_config(model_folder(chat.model))).parameters())
 
 
-def _wrapped_shape(chat: Chat, lora: LoraConfig) -> Shape:
+def _wrapped_shape(chat: Chat, lora: LoraConfig) -> ModelShape:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     loader: Any = AutoModelForImageTextToText if chat.has_vision else AutoModelForCausalLM
@@ -110,7 +110,7 @@ def _wrapped_shape(chat: Chat, lora: LoraConfig) -> Shape:
     adapted = choose_targets({name: linear.roles for name, linear in linears.items()}, lora) if lora.rank else ()
     heads = getattr(text, "num_attention_heads", 1)
     head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return Shape(
+    return ModelShape(
         parameters=sum(weight.numel() for weight in model.parameters()),
         adapter=lora.rank * sum(sum(linears[name].weight.shape) for name in adapted),
         keys_and_values=text.num_hidden_layers * 2 * (getattr(text, "num_key_value_heads", None) or heads) * head_width,

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from treadle.learner.parallel.dims import ParallelDims
 from treadle.model.layers.experts import ExpertStack
-from treadle.model.placing import Piece, Places
+from treadle.model.placing import Places, TensorPiece
 from treadle.model.protocol import Substitute
 
 
@@ -43,7 +43,7 @@ class Layout(Places):
         self._dims, self._split = dims, (split := split_stacks(model))
         super().__init__(views, lambda p: (split[p].experts, *p.shape[1:]) if p in split else p.shape)
 
-    def own_piece(self, name: str, part_of: Substitute) -> Piece | None:
+    def own_piece(self, name: str, part_of: Substitute) -> TensorPiece | None:
         """`part_of` gives this rank's share of a parameter, or of a tensor like it."""
         parameter = self.owner[name]
         first = self._split[parameter].held.start if parameter in self._split else 0

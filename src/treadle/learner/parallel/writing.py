@@ -11,14 +11,14 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from treadle.errors import TreadleError
-from treadle.model.placing import Piece
+from treadle.model.placing import TensorPiece
 
 LEAST_FILE_BYTES, MOST_FILES = 2**25, 32
 """For each rank. A file is put together in memory."""
 
 
 def write_pieces(
-    pieces: Mapping[str, Piece | None], wholes: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup
+    pieces: Mapping[str, TensorPiece | None], wholes: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup
 ) -> None:
     """`wholes` have the tensors' shapes. torch checks that the ranks' pieces cover them, and leaves out duplicates."""
     total = sum(whole.nbytes for whole in wholes.values())
@@ -34,7 +34,7 @@ def write_pieces(
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: Mapping[str, Piece | None], wholes: Mapping[str, Tensor]) -> None:
+    def __init__(self, pieces: Mapping[str, TensorPiece | None], wholes: Mapping[str, Tensor]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._pieces, self._wholes = {name: piece for name, piece in pieces.items() if piece}, wholes
 
