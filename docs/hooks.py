@@ -6,11 +6,13 @@ import re
 from pathlib import Path
 
 from mkdocs.structure.files import File
+from pydantic import BaseModel
 
 import treadle
 from treadle.cli import app
 
 ROOT = Path(__file__).parents[1]
+FIRST = ("train", "evaluate", "export")
 
 
 def on_files(files, config):
@@ -40,7 +42,9 @@ def api():
     """Of a class, only the members that a release has promised."""
     promised = json.loads((ROOT / "tests/promises/surface.json").read_text())
     parts = []
-    for name in treadle.__all__:
+    for name in sorted(treadle.__all__, key=lambda name: (name not in FIRST, name.lower())):
         members = [key.partition(".")[2] for key in promised if key.startswith(f"python {name}.") and ".__" not in key]
+        if isinstance(thing := getattr(treadle, name), type) and issubclass(thing, BaseModel):
+            members = list(thing.model_fields)
         parts.append(f"::: treadle.api.{name}\n    options:\n      members: {json.dumps(members or False)}\n")
     return "\n".join(parts)

@@ -46,7 +46,8 @@ def breaks(recorded, current):
         if name not in current:
             yield f"{name} is gone"
             continue
-        now = current[name]
+        # A parameter may gain a default.
+        now = [bare if (bare := each.partition("=")[0]) in before else each for each in current[name]]
         in_order = [each for each in before if not each.startswith("*")]
         if now[: len(in_order)] != in_order or not set(before) <= set(now):
             yield f"{name} took {before}, and now takes {now}"

@@ -20,6 +20,7 @@ def test_nothing_becomes_public_by_accident():
     ("now", "breaks"),
     [
         (["a", "b=1", "c=2", "*d=3", "*e=4"], False),
+        (["a=0", "b=1", "*d=3"], False),
         (["b=1", "a", "*d=3"], True),
         (["a", "b=2", "*d=3"], True),
         (["a", "b=1"], True),

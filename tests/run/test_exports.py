@@ -54,6 +54,26 @@ def test_rounding_that_swamps_the_update_is_warned_of(trained, run_config, tmp_p
     assert "--dtype float32" in caplog.text
 
 
+def test_an_export_is_scored_like_its_run(run_config, command, tmp_path):
+    run_config["data"] |= {"eval": {"held": run_config["data"]["train"]}, "prompt_suffix": " now"}
+    run = treadle.train(run_config, {"steps": 1})
+    for name, merge in [("adapter", False), ("model", True)]:
+        folder = treadle.export(run.path, tmp_path / name, merge=merge)
+        assert command("eval", folder, "--like", run.path, "--answers", tmp_path / "answers.jsonl")[0] == 0
+        files = tmp_path / "answers.jsonl", run.path / "evals/step-000001.jsonl"
+        ours, theirs = (
+            [(a["prompt"], a["completion"], a["reward"]) for a in tiny.read_lines(f.read_text())] for f in files
+        )
+        assert ours == theirs and '" now"' in (folder / "README.md").read_text().partition("## Scores")[0]
+    assert "not a run folder" in " ".join(command("eval", folder, "--like", folder)[2].split())
+
+
+def test_a_run_whose_score_stays_put_says_so(run_config, capsys):
+    run_config["data"]["eval"] = {"held": run_config["data"]["train"]}
+    treadle.train(run_config, {"steps": 1, "eval.reward": lambda completion: 0})
+    assert "No score has risen" in capsys.readouterr().err
+
+
 def test_the_card_has_scores_curve_and_settings_and_no_folders(trained, tmp_path):
     folder = treadle.export(trained.path, tmp_path / "adapter")
     card = ModelCard.load(folder / "README.md")

@@ -20,6 +20,7 @@ def evaluate(
     max_tokens: int | None = None,
     step: Checkpoint = None,
     answers: Path | None = None,
+    like: str | None = None,
 ) -> None:
     """Score a model, a run or an export, and print the metrics as one JSON object.
 
@@ -43,13 +44,15 @@ def evaluate(
         Which of a run's checkpoints to score, or `best`. 0 is the untrained model.
     answers
         Also write every answer to this file, as JSON lines.
+    like
+        Take the sets, prompts, rewards and sampling from this run, so that the score can be compared with its own.
     """
     from treadle.loop.callbacks.display import describe_evaluation
     from treadle.run.scoring import check_graded, eval_settings, score_target
 
     grader = toml_or_text(reward) if reward and reward.startswith(("{", "[")) else reward
     given = eval_settings(_named_sets(data) if data else None, grader, samples, temperature, max_tokens)
-    evaluation = score_target(target, step, given | parse_overrides(overrides, EVALUATING), answers)
+    evaluation = score_target(target, step, given | parse_overrides(overrides, EVALUATING), answers, like)
     say(describe_evaluation(evaluation.metrics()))
     print_lines([evaluation.metrics()])
     check_graded(evaluation)

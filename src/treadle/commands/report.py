@@ -6,7 +6,7 @@ from treadle.errors import TreadleError
 from treadle.monitor.terminal import say
 
 
-def report(*runs: str, to: str) -> None:
+def report(*runs: str, to: str = "report.html") -> None:
     """Write one HTML page that works offline, with all metrics and a sample of the rollouts.
 
     Parameters

@@ -172,7 +172,8 @@ def _recognise_prompt(rows: list[DataRow], usual: list[str], source: str) -> lis
     if not names:
         raise TreadleError(
             f"{rows[0].where}: found no prompt among the columns {list(rows[0].values)!s:.200}. Name one with "
-            f"data.prompt_column, or call it one of: {', '.join(name for name in usual if '.' not in name)}."
+            "data.prompt_column (for `treadle data`, --prompt-column), or call it one of: "
+            f"{', '.join(name for name in usual if '.' not in name)}."
         )
     rivals = [name for name in passed_over if name != "input" or "instruction" not in names]
     if rivals:

@@ -1,17 +1,10 @@
 """Rounds trained weights to 16 bits, and says how much of what they learnt that costs."""
 
-import logging
-
 import torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
 from treadle.model.checkpoint import ModelFiles
-from treadle.runtime.device import dtype_name
-
-log = logging.getLogger(__name__)
-
-NOTABLE = 0.25
 
 
 class Rounding:
@@ -33,10 +26,7 @@ class Rounding:
             self._update += float((weight - before).float().square().sum())
         return rounded
 
-    def report(self) -> None:
-        if self._update and (share := (self._error / self._update) ** 0.5) > NOTABLE:
-            log.warning(
-                "Rounding to %s moves the weights %.0f%% as far as training did. Score the export with `treadle eval`, "
-                "or keep all of the update with --dtype float32.",
-                *(dtype_name(self._dtype), 100 * share),
-            )
+    @property
+    def share(self) -> float:
+        """How far rounding has moved the weights, over how far training did."""
+        return (self._error / self._update) ** 0.5 if self._update else 0.0

@@ -64,8 +64,9 @@ def _cut_off(steps: Steps) -> Said:
         yield (
             "cut_off",
             f"{share:.0%} of the answers in {_span(steps)} were cut off by a limit before they ended.",
-            "Raise `rollout.max_tokens` (for an agent, also `rollout.max_turns` and `rollout.max_episode_tokens`), ask "
-            "for brevity in `data.system_prompt`, or set `algorithm.overlong_penalty`.",
+            "If they should be shorter, say so in the prompt and reward it, or set `algorithm.overlong_penalty`. "
+            "If they need more room, raise `rollout.max_tokens`, and for an agent `rollout.max_turns` and "
+            "`rollout.max_episode_tokens`.",
         )
 
 

@@ -66,7 +66,7 @@ class RunReader:
         now, lines = self.look(), self._metrics.lines
         goes_on = known and known.generation == now.generation and 0 < known.lines <= now.lines
         since = min(line["step"] for line in lines[known.lines - 1 :]) if known and goes_on else None
-        config = self._config() if now.written else {"model": "", "steps": 0}
+        config: Json = self._config() if now.written else {"model": "", "steps": 0}
         settings = flatten(without_places(config) if to_share else config) if now.written else {}
         return {
             "name": self.name,

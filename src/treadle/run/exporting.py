@@ -1,6 +1,8 @@
 """Writes a run's policy in the formats that other tools load."""
 
 import json
+import logging
+import shlex
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +32,9 @@ from treadle.runtime.files import new_folder
 from treadle.runtime.hub import model_folder, read_json
 from treadle.types import Weights
 
+log = logging.getLogger(__name__)
+
+NOTABLE_ROUNDING = 0.25
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -62,6 +67,7 @@ def export(
     is_adapter = weights.lora_alpha is not None and not merge
     kind = getattr(torch, dtype or ("float32" if is_adapter else _base_dtype(chat)))
     repository = push and open_repository(push, public=public)
+    rounded = 0.0
     with new_folder(to) as draft:
         if is_adapter:
             write_peft(
@@ -72,12 +78,18 @@ def export(
             if config.quantize:
                 note_quantized_base(config.model, config.quantize, draft)
         elif why_transformers(chat):
-            _write_wrapped(weights, chat, kind, draft)
+            rounded = _write_wrapped(weights, chat, kind, draft)
         else:
-            _write_model(weights, chat, config.quantize, kind, draft)
+            rounded = _write_model(weights, chat, config.quantize, kind, draft)
         chat.save(draft)
         write_generation_settings(config, chat, draft)
         write_card(folder, folder.choose_checkpoint(step), draft, is_adapter=is_adapter)
+    if rounded > NOTABLE_ROUNDING:
+        log.warning(
+            "Rounding to %s moves the weights %.0f%% as far as training did. To keep the whole update, export with "
+            "--dtype float32. To see whether it matters, run: %s",
+            *(dtype_name(kind), 100 * rounded, shlex.join(["treadle", "eval", str(to), "--like", str(folder.path)])),
+        )
     if repository:
         upload(to, repository)
     return to
@@ -89,7 +101,7 @@ def _base_dtype(chat: Chat) -> str:
     return next((name for name in named if name in DTYPES), "float32")
 
 
-def _write_wrapped(weights: Weights, chat: Chat, dtype: torch.dtype, to: Path) -> None:
+def _write_wrapped(weights: Weights, chat: Chat, dtype: torch.dtype, to: Path) -> float:
     """transformers writes it, since only it knows the checkpoint's own names. A vision tower goes along."""
 
     def on_disk(weight: Tensor) -> Tensor:
@@ -112,21 +124,20 @@ def _write_wrapped(weights: Weights, chat: Chat, dtype: torch.dtype, to: Path) -
     rounding = Rounding(ModelFiles(chat.model), dtype)
     for name, weight in decoder.model.named_parameters() if dtype != torch.float32 else ():
         weight.data = on_disk(rounding.apply(name, weight.data))
-    rounding.report()
     with without_progress_bars():
         decoder.model.save_pretrained(to, max_shard_size=FILE_BYTES)
     for file in to.glob("*.safetensors"):
         share_like_folder(file)
+    return rounding.share
 
 
-def _write_model(weights: Weights, chat: Chat, quantize: str | None, dtype: torch.dtype, to: Path) -> None:
+def _write_model(weights: Weights, chat: Chat, quantize: str | None, dtype: torch.dtype, to: Path) -> float:
     base = model_folder(chat.model)
     shape, arch = read_json(base / "config.json"), read_architecture(base, chat.vocab_size)
     tensors = iter(weights.tensors.items()) if weights.lora_alpha is None else merged(weights, chat, quantize)
     rounding = Rounding(files := ModelFiles(chat.model), dtype)
     tensors = files.rewritten(tensors, arch) if arch.names.as_loaded else tensors
     names = write_model(((name, rounding.apply(name, tensor)) for name, tensor in tensors), to)
-    rounding.report()
     for part in filter(None, [shape, shape.get("text_config")]):
         for outdated in ("torch_dtype", "transformers_weights", "quantization_config"):
             part.pop(outdated, None)
@@ -134,3 +145,4 @@ def _write_model(weights: Weights, chat: Chat, quantize: str | None, dtype: torc
         if any(name.endswith("lm_head.weight") for name in names):
             part["tie_word_embeddings"] = False  # The head is not the embedding, or is no longer.
     (to / "config.json").write_text(json.dumps(shape, indent=2) + "\n")
+    return rounding.share

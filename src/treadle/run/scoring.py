@@ -52,8 +52,11 @@ def eval_settings(
     return {key: value for key, value in flags.items() if value is not None}
 
 
-def score_target(target: str, step: StepChoice, given: dict[str, Any], answers: str | Path | None) -> Evaluation:
+def score_target(
+    target: str, step: StepChoice, given: dict[str, Any], answers: str | Path | None, like: str | None = None
+) -> Evaluation:
     found = find_target(target, step)
+    found = found.on_task_of(like) if like else found
     for_training = dict.fromkeys(("checkpoint.best", "eval.stop_at", "eval.patience"))
     own = found.settings.get("eval", {}).get("rewards", {}) if "eval.reward" not in given else {}
     rewards = {name: reward for name, reward in own.items() if name in given.get("data.eval", own)}

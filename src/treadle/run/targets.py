@@ -1,6 +1,6 @@
 """Opens whatever a user points `eval`, `sample` or `export` at: a model, a run or an export."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from treadle.workers.setup import Setup
 
 ON_THIS_MACHINE: dict[str, Any] = {"server": None, "cluster": None, "vllm": {}}
 """Where a run was trained says nothing of where it can be used now."""
+TASK = ("data", "mix", "reward", "environment", "sandbox", "rollout", "algorithm", "eval", "seed")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,14 @@ class Target:
     """Config values that come with it: a run's whole config, or else just the model."""
     checkpoint: Path | None = None
     adapter: Path | None = None
+
+    def on_task_of(self, run: str) -> "Target":
+        """The same weights, with that run's sets, prompts, rewards and sampling."""
+        if not RunFolder(run).exists:
+            raise TreadleError(f"{run} is not a run folder, which --like needs.")
+        theirs = find_target(run, step=0).settings
+        task = {key: theirs[key] for key in TASK if key in theirs}
+        return replace(self, settings={key: each for key, each in self.settings.items() if key not in TASK} | task)
 
     def sampler(self, config: Config, chat: Chat) -> Sampler:
         from treadle.learner.policy import read_weights

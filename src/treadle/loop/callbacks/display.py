@@ -114,6 +114,8 @@ class Display(contextlib.ExitStack, Callback):
                 say(f"{stage}: {describe_evaluation(evaluations[which])}", "cyan")
         for finding in diagnose(folder.metrics.read()):
             say(f"At the end: {describe_finding(finding)}", "yellow")
+        if _has_not_risen(folder.metrics.read()):
+            say('No score has risen beyond its first interval. The manual\'s "A run that is not learning" may help.')
         run = shlex.quote(str(folder.path))
         if not folder.checkpoint_steps():
             return
@@ -128,6 +130,15 @@ class Display(contextlib.ExitStack, Callback):
             steps["treadle init my-project"] = "start on a task of your own"
         width = max(map(len, steps))
         say("Done. To try next:\n" + "\n".join(f"  {step:{width}}  # {why}" for step, why in steps.items()), "bold")
+
+
+def _has_not_risen(lines: list[Metrics]) -> bool:
+    evaluations = [line for line in lines if "time/eval" in line]
+    if len(evaluations) < 2:
+        return False
+    first, last = evaluations[0], evaluations[-1]
+    pairs = [(high, last.get(key.removesuffix("_high"))) for key, high in first.items() if key.endswith("/score_high")]
+    return bool(pairs) and all(high is not None and score is not None and score < high for high, score in pairs)
 
 
 def describe_finding(finding: Finding) -> str:

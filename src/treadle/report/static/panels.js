@@ -5,7 +5,7 @@ const PANELS = [
   { title: "Reward parts", keys: /^reward\/part\/(.*)/s, when: hasParts },
   { title: "Reward by source", keys: /^mix\/(.*)\/reward$/s },
   { title: "Loss", keys: /^train\/(loss)$/, when: (_, shown) => shown.some((run) => run.supervised) },
-  { title: "Evaluation", keys: EVALUATION, exact: true },
+  { title: "Evaluation", keys: EVALUATION, exact: true, zero: true },
   { title: "Length, in tokens", keys: /^episodes\/(length)$/, zero: true },
   { title: "Entropy", keys: /^train\/(entropy)$/, zero: true },
   { title: "Flat groups and cut-off answers", keys: /^(?:reward|episodes)\/(flat_groups|truncated)$/, zero: true },
