@@ -1,6 +1,6 @@
 """Times the dashboard of a large run in headless Chromium. Use an idle machine.
 
-    python benchmarks/dashboard.py [--trajectories 100000] [--repeats 3]
+    python benchmarks/dashboard.py [--trajectories 100000] [--steps 10000] [--repeats 3]
 
 The run is made up: steps of 8 groups of 8, each with 100 prompt tokens and 500 sampled ones of this project's docs.
 A page counts as open once a chart, the list of groups and the first group's tokens have been drawn.
@@ -29,7 +29,7 @@ CHARTED = (
 )
 
 
-def make_run(path, model, count):
+def make_run(path, model, count, least_steps):
     import numpy as np
     from stored_runs import new_run
 
@@ -65,6 +65,8 @@ def make_run(path, model, count):
             queue.admit([trajectory(step, index) for index in range(GROUP * PROMPTS)], GROUP)
             queue.take(PROMPTS, step)
             folder.metrics.append({"step": step, **{key: step / steps + generator.random() for key in keys}})
+    for step in range(steps + 1, least_steps + 1):
+        folder.metrics.append({"step": step, **{key: generator.random() for key in keys}})
     return steps * GROUP * PROMPTS
 
 
@@ -115,6 +117,7 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trajectories", type=int, default=100_000)
+    parser.add_argument("--steps", type=int, default=10_000, help="the later ones have only metrics")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--model", default=MODEL, help="only its tokenizer is used")
     options = parser.parse_args()
@@ -122,7 +125,7 @@ def main():
         sys.exit(browser.MISSING)
     with tempfile.TemporaryDirectory() as scratch, browser.chromium() as chromium:
         run, file = Path(scratch) / "run", Path(scratch) / "report.html"
-        count = make_run(run, options.model, options.trajectories)
+        count = make_run(run, options.model, options.trajectories, options.steps)
         rounds = [one_round(chromium, run, file) for _ in range(options.repeats)]
         queue, report = (path.stat().st_size / 1e6 for path in (run / "queue.sqlite", file))
     print(f"{count:,} trajectories, in a queue of {queue:,.0f} MB. The report is {report:.1f} MB.\n")

@@ -21,7 +21,7 @@ eval = { test = "test.csv" }  # Prompts that are scored, and never trained on.
 [rollout]
 prompts = 4      # In each step.
 group_size = 8   # Answers to each prompt.
-max_tokens = 16  # Raise it if your answers are longer.
+max_tokens = 24  # Raise it if your answers are longer.
 
 [optimizer]
 lr = 1e-3  # Quick, for so easy a task. Use 1e-4 or less for a hard one.
