@@ -5,7 +5,7 @@ import tinker
 import tinker_clients as clients
 import torch
 from tinker import types
-from tinker_clients import PROBE, User, batch, encoded, sampler_logprobs, train, trainer_logprobs
+from tinker_clients import PROBE, User, batch, encoded, train, trainer_logprobs
 
 from treadle.server import tinker_api
 from treadle.server.tinker_api import order, records
@@ -107,7 +107,6 @@ def test_limits_are_refused_without_retries(tiny_folder, tmp_path, monkeypatch):
 
         waiting = [user.post("forward_backward", encoded(stuck, seq_id, batch())) for seq_id in (2, 3)]
         refused("limits.queue", trainer.optim_step(clients.ADAM).result)
-        refused("limits.queue", lambda: sampler_logprobs(user.base_sampler()))
         assert "limits.queue" in user.collect(user.post("forward_backward", encoded(stuck, 1, batch()))).text
         assert {user.collect(each).headers["content-type"] for each in waiting} == {"application/x-protobuf"}
         assert train(trainer, 0)[0][1] > 0

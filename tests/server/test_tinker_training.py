@@ -208,6 +208,8 @@ def test_a_bad_request_fails_by_name_and_leaves_the_model_usable(user):
     for words, future in failures.items():
         with pytest.raises(tinker.RequestFailedError, match=words):
             future.result()
+    with pytest.raises(tinker.RequestFailedError, match="No update was made"):
+        trainer.optim_step(types.AdamParams()).result()
     assert train(trainer, 0) == train(user.trainer(), 0)
     with pytest.raises(tinker.BadRequestError, match="dimuon"):
         user.trainer(optimizer=types.DimuonOptimizerConfig())
