@@ -112,9 +112,10 @@ class Display(contextlib.ExitStack, Callback):
         for stage, (source, which) in stages.items() if folder.warmup.exists else ():
             if evaluations := [line for line in source.metrics.read() if "time/eval" in line]:
                 say(f"{stage}: {describe_evaluation(evaluations[which])}", "cyan")
-        for finding in diagnose(folder.metrics.read()):
+        lines = folder.metrics.read()
+        for finding in diagnose(lines):
             say(f"At the end: {describe_finding(finding)}", "yellow")
-        if _has_not_risen(folder.metrics.read()):
+        if _has_not_risen(lines):
             say('No score has risen beyond its first interval. The manual\'s "A run that is not learning" may help.')
         run = shlex.quote(str(folder.path))
         if not folder.checkpoint_steps():
