@@ -81,7 +81,7 @@ def test_packed_products_at_every_edge_of_a_tile(flags, monkeypatch):
         weight = torch.randn(outputs, inputs).bfloat16().float()
         packed = ops.matrix(weight, constant=True)
         assert isinstance(packed, PackedMatrix)
-        packed._takes_many = True
+        packed.products.takes_many = True
         for rows in (*range(18), 70, 257, 600):
             x, dy = torch.randn(rows, inputs), torch.randn(rows, outputs)
             results = packed.product(x, None), packed.input_gradient(dy)

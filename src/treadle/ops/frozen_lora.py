@@ -22,7 +22,7 @@ def trains_one_update(matrix: Matrix, updates: Updates) -> bool:
 
 
 def frozen_lora_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, lora: LowRank, before: Prelude) -> Tensor:
-    layer, inputs = _Layer(matrix, bias, lora, before), before(x) if before else x
+    layer, inputs = FrozenLayer(matrix, bias, lora, before), before(x) if before else x
     return _FrozenLoraLinear.apply(layer, inputs, x.detach(), *(factor.to(x.dtype) for factor in (lora.a, *lora.b)))
 
 
@@ -35,7 +35,7 @@ def add_low_rank(y: Tensor, x: Tensor, lora: LowRank) -> Tensor:
     return low
 
 
-class _Layer(NamedTuple):
+class FrozenLayer(NamedTuple):
     matrix: Matrix
     bias: Tensor | None
     lora: LowRank
@@ -49,7 +49,7 @@ class _FrozenLoraLinear(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, layer: _Layer, x: Tensor, source: Tensor, a: Tensor, *b: Tensor) -> Tensor:
+    def forward(ctx: Any, layer: FrozenLayer, x: Tensor, source: Tensor, a: Tensor, *b: Tensor) -> Tensor:
         y = layer.matrix.product(x, layer.bias)
         ctx.save_for_backward(source, add_low_rank(y, x, replace(layer.lora, a=a, b=b)), a, *b)
         ctx.layer = layer

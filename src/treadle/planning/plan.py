@@ -15,7 +15,7 @@ from treadle.model.families.architecture import Architecture
 from treadle.planning.job import Job, Place
 from treadle.remote.vllm.config import SHARED_GPU, flag_name
 from treadle.run.assembly import make_algorithm
-from treadle.runtime.device import is_card, quick_at_bfloat16
+from treadle.runtime.device import has_amx, is_card
 
 FLOAT16 = 2
 LOGIT_COPIES = 3
@@ -131,7 +131,7 @@ class _Sizes:
         self.engine_size = self.size if engine == "auto" else getattr(torch, engine).itemsize
         # A CPU's sampler keeps frozen weights a second time, packed.
         self.packed = FLOAT16 * (self.device.type == "cpu" and job.shape.native and not job.config.deterministic)
-        if self.size == 2 and quick_at_bfloat16():  # There, the backward pass has a packed copy of its own.
+        if self.size == 2 and has_amx():  # There, the backward pass has a packed copy of its own.
             self.packed *= 2
         self.teacher = job.teacher * (self.size + self.packed)
         self.cost = partial(

@@ -98,6 +98,11 @@ def quick_at_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
+def has_amx() -> bool:
+    """Intel's matrix unit, which only oneDNN's products use."""
+    return quick_at_bfloat16() and torch.cpu._is_amx_tile_supported()
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -60,9 +60,6 @@ class CpuOps(Elementwise, ChunkedDelta):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return (super().rms_norm if x.dtype == torch.float32 else partial(Ops.rms_norm, self))(x, weight, eps)
 
-    def decode_attention(self, spans: Sequence[Span], window: int | None, scale: float) -> Attend:
-        return decode_attention(spans, window, scale)
-
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
         blocks = plan_blocks(tree, window)
 
@@ -74,7 +71,7 @@ class CpuOps(Elementwise, ChunkedDelta):
         return attend
 
     def paged_attention(self, spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
-        decode = partial(self.decode_attention, window=window, scale=scale)
+        decode = partial(decode_attention, window=window, scale=scale)
         fill = partial(super().paged_attention, window=window, scale=scale, device=device)
         return decode_and_fill(spans, decode, fill, device)
 

@@ -1,45 +1,49 @@
-"""The CPU operators with C kernels behind the small ones. They compute in float32, and leave odd shapes to torch."""
+"""The CPU operators with C kernels behind them. Whatever the dtype, their sums are float32."""
 
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops.codes import Codes
 from treadle.ops.cpu import CpuOps
+from treadle.ops.cpu.addresses import address
+from treadle.ops.cpu.attention import SpanAttention
 from treadle.ops.cpu.compiler import Build
-from treadle.ops.cpu.matrices import OneDnnMatrix, PackedMatrix
+from treadle.ops.cpu.head import KernelHead
+from treadle.ops.cpu.lora import FusedLoraLinear
+from treadle.ops.cpu.matrices import KernelMatrix, OneDnnMatrix, PackedMatrix
+from treadle.ops.cpu.products import Products, Update, term
 from treadle.ops.delta import ScannedDelta
 from treadle.ops.elementwise import Elementwise
+from treadle.ops.frozen_lora import FrozenLayer, trains_one_update
 from treadle.ops.gate_kernels import GateKernels
 from treadle.ops.gating import Gating
-from treadle.ops.layouts import Attend, DeltaInputs, LowRank, Span, TokenRuns
+from treadle.ops.layouts import Attend, DeltaInputs, LowRank, Span, TokenRuns, Tree
 from treadle.ops.matrix import Matrix
-from treadle.ops.reference import Updates
-from treadle.runtime.device import quick_at_bfloat16
+from treadle.ops.reference import Prelude, Updates
 
-LANES, PANEL = 8, 16
-JOB_ROWS = 8
+LANES = 8
 FEW_CODED_ROWS = 48
 """For more rows than this, it pays to widen quantised weights for BLAS."""
 ARGUMENTS = {  # p: pointer, i: integer, f: float
     "rms_norm": "pppiif",
+    "rms_norm_backward": "ppppiif",
     "rope": "ppppiiiif",
     "swiglu": "ppii",
     "swiglu_backward": "pppii",
-    "add_low_rank": "pppiii",
-    "attention": "pppppppppiiiif",
+    "attention": "pppp",
+    "attention_backward": "ppppppppii",
+    "fold_logits": "pppppppiii",
     "gated": "ppppppiiii",
     "convolve": "pppppiiii",
     "delta": "ppppppppppiiiii",
     "delta_backward": "pppppppppppppppiiiii",
     "waves": "pppi",
-    "product": "pppiiiii",
+    "product": "ppii",
     "exact_product": "ppppiii",
     "widen": "ppii",
 }
@@ -55,41 +59,49 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         self._dtype = torch.bfloat16 if build.bfloat16 else torch.float32
         if not build.threaded:
             self.name += " on one thread"
-        self._tables: weakref.WeakKeyDictionary[LowRank, tuple[int, object]] = weakref.WeakKeyDictionary()
+        self._products = Products(build.library, self._dtype)
+        self._updates = weakref.WeakKeyDictionary[LowRank, Update]()
         for name, kinds in ARGUMENTS.items():
             function = getattr(build.library, name)
             function.argtypes, function.restype = [_C_TYPES[kind] for kind in kinds], None
 
     def matrix(self, weight: Tensor, *, constant: bool = False) -> Matrix:
-        if not (constant and weight.is_contiguous() and PackedMatrix.loses_nothing(weight)):
+        products = self._products
+        if weight.dtype is not self._dtype or not weight.is_contiguous():
             return super().matrix(weight)
-        if weight.dtype == torch.bfloat16 and quick_at_bfloat16():
-            return OneDnnMatrix(weight, self._c) if weight.ndim == 2 else super().matrix(weight)
-        return PackedMatrix(weight, self._c)
+        if constant and weight.dtype == torch.bfloat16 and not products.takes_many:
+            return OneDnnMatrix(weight, products) if weight.ndim == 2 else super().matrix(weight)
+        if constant and PackedMatrix.loses_nothing(weight):
+            return PackedMatrix(weight, products)
+        return KernelMatrix(weight, products) if products.takes_many and weight.ndim == 2 else super().matrix(weight)
 
     def for_sampling(self, lora: LowRank) -> LowRank:
-        if any(len(b) % PANEL for b in lora.b):
-            return super().for_sampling(lora)
-        padding = -lora.rank % PANEL
-        a = _panels(F.pad(lora.a.float().unflatten(0, (-1, lora.rank)), (0, 0, 0, padding)).flatten(0, 1))
-        factors = [_panels(F.pad(b.float() * lora.scale, (0, padding))) for b in lora.b]
-        parts = [(c.start, c.stop - c.start, address(b)) for c, b in zip(lora.columns, factors, strict=True)]
-        table = np.array([lora.rank + padding, len(parts), address(a), *np.ravel(parts)], np.int64)
-        self._tables[lora] = table.ctypes.data, (table, a, factors)  # The table only points at them.
+        self._updates[lora] = Update(self._products, lora)
         return lora
 
+    def linear(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, updates: Updates, before: Prelude = None
+    ) -> Tensor:
+        products = self._products
+        base = matrix.factor(x.shape[0]) if updates and isinstance(matrix, KernelMatrix) else None
+        if base and products.takes_many and trains_one_update(matrix, updates):
+            layer = FrozenLayer(matrix, bias, lora := updates[0][1], before)
+            return FusedLoraLinear.apply(layer, before(x) if before else x, x.detach(), lora.a, *lora.b)
+        if not base or torch.is_grad_enabled():
+            return super().linear(x, matrix, bias, updates, before)
+        operand, ready = products.operand(before(x) if before else x), self._ready(updates)
+        _low, terms = products.low_rank_terms(operand, ready)
+        return products.sum(x.new_empty(x.shape[0], matrix.weight.shape[0]), [term(operand, base), *terms], bias)
+
     def add_updates(self, y: Tensor, x: Tensor, updates: Updates) -> None:
-        jobs: list[int] = []
-        for rows, lora in updates:
-            if (table := self._tables.get(lora)) is None:
-                super().add_updates(y, x, [(rows, lora)])
-                continue
-            start, stop, _ = rows.indices(y.shape[0])
-            for first in range(start, stop, JOB_ROWS):
-                jobs += first, min(JOB_ROWS, stop - first), table[0]
-        if jobs:
-            x, listed = x.contiguous(), (ctypes.c_int64 * len(jobs))(*jobs)
-            self._c.add_low_rank(*self._stored(y, x), listed, len(jobs) // 3, y.shape[1], x.shape[1])
+        if updates:
+            ready = self._ready(updates)
+            _low, terms = self._products.low_rank_terms(self._products.operand(x), ready)
+            self._products.sum(y, terms, adds=True)
+
+    def _ready(self, updates: Updates) -> list[tuple[slice, Update]]:
+        """A learner's updates change, so theirs are made for each call."""
+        return [(rows, self._updates.get(lora) or Update(self._products, lora)) for rows, lora in updates]
 
     def coded_product(self, x: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
         if ends_E is not None or (len(x) > FEW_CODED_ROWS and not self.exact):
@@ -109,7 +121,11 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
     def rms_norm_backward(
         self, dy: Tensor, x: Tensor, weight: Tensor, eps: float, trains_weight: bool
     ) -> tuple[Tensor, Tensor | None]:
-        return super().rms_norm_backward(dy.float(), x.float(), weight.float(), eps, trains_weight)
+        if trains_weight:
+            return super().rms_norm_backward(dy.float(), x.float(), weight.float(), eps, trains_weight)
+        dy, x, dx, weight, width = dy.contiguous(), x.contiguous(), x.new_empty(x.shape), weight.float(), x.shape[-1]
+        self._c.rms_norm_backward(*self._stored(dx, dy, x), address(weight), x.numel() // width, width, eps)
+        return dx, None
 
     def rms_norm_forward(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, y, weight, width = x.contiguous(), x.new_empty(x.shape), weight.float(), x.shape[-1]
@@ -169,43 +185,20 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         self._c.delta_backward(*pointers, runs.bounds.ctypes.data, *_delta_sizes(inputs, runs))
         return gradients
 
-    def decode_attention(self, spans: Sequence[Span], window: int | None, scale: float) -> Attend:
-        attend, fallback = self.token_attention(spans, window, scale), super().decode_attention
-        return lambda q, k, v, sinks=None: (
-            fallback(spans, window, scale)(q, k, v, sinks) if q.shape[-1] % PANEL else attend(q, k, v, sinks)[0]
-        )
+    def paged_attention(self, spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
+        return SpanAttention(self._c, self._dtype, spans, window, scale)
 
-    def token_attention(
-        self, spans: Sequence[Span], window: int | None, scale: float
-    ) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]:
-        """Attention of the spans' tokens, in their order and each by itself. It gives the log-sum-exps too."""
-        lengths, counts = np.array([[len(span.slots), span.length] for span in spans], np.int64).T
-        slots, stops = np.concatenate([span.slots for span in spans], dtype=np.int64), np.cumsum(lengths)
-        ends = np.arange(1, counts.sum() + 1) + np.repeat(stops - np.cumsum(counts), counts)
-        starts = np.maximum(np.repeat(stops - lengths, counts), ends - (window or len(slots)))
+    def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
+        return self.paged_attention(tree.branches(), window, scale, device)
 
-        def attend(q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-            tokens, heads, width = q_THK.shape
-            y, sums, q = torch.empty(q_THK.shape), torch.empty(tokens, heads), q_THK.float().contiguous()
-            sinks = None if sinks is None else sinks.float()
-            pointers = *map(address, (y, sums, q)), *self._stored(k_SGK, v_SGK)
-            places = (array.ctypes.data for array in (slots, starts, ends))
-            self._c.attention(*pointers, *places, address(sinks), tokens, heads, k_SGK.shape[1], width, scale)
-            return y.to(q_THK.dtype), sums
-
-        return attend
+    def frozen_head(self, weight_VD: Tensor, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor) -> Any:
+        if not self._products.takes_many:
+            return super().frozen_head(weight_VD, hidden_TD, targets_T, scale_T)
+        return KernelHead.apply(weight_VD, hidden_TD, targets_T, scale_T, (self._products, self._c.fold_logits))
 
     def _stored(self, *tensors: Tensor | None) -> list[int]:
         """The addresses of tensors in the model's own dtype."""
         return [address(tensor, self._dtype) for tensor in tensors]
-
-
-def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
-    if tensor is None:
-        return 0
-    if tensor.dtype is not dtype:  # A kernel would read and write past the end of anything narrower.
-        raise TypeError(f"This kernel takes {dtype}, not {tensor.dtype}")
-    return tensor.data_ptr()
 
 
 def _coded(codes: Codes) -> Any:
@@ -220,8 +213,3 @@ def _delta_sizes(inputs: DeltaInputs, runs: TokenRuns) -> tuple[int, ...]:
     if width % LANES:
         raise ValueError(f"the values' width of {width} is no multiple of {LANES}")
     return len(runs), heads, *inputs.k.shape[1:], width
-
-
-def _panels(weight: Tensor) -> Tensor:
-    """[outputs, inputs] as [outputs / 16, inputs, 16], which the kernel reads from start to end."""
-    return weight.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()

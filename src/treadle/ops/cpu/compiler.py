@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-HEADER, *SOURCES = (Path(__file__).with_name(name) for name in ("vectors.h", "kernels.c", "products.c", "recurrent.c"))
+SOURCES, HEADERS = (sorted(Path(__file__).parent.glob(pattern)) for pattern in ("*.c", "*.h"))
 FLAGS = ["-O3", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast", "-fPIC", "-shared"]
 # The best that the compiler takes is used. Apple's clang has no OpenMP runtime, and on arm64 may lack -march=native.
 THREADS, PROCESSOR = ["-fopenmp", "-fopenmp-simd"], ["-march=native", "-mcpu=native"]
@@ -40,7 +40,7 @@ def _load(compiler: list[str]) -> ctypes.CDLL:
     try:
         # The predefined macros name the compiler and the processor, so machines that share a home folder stay apart.
         machine = _run([*compiler, "-dM", "-E", "-x", "c", os.devnull])
-        code = b"".join(path.read_bytes() for path in (HEADER, *SOURCES))
+        code = b"".join(path.read_bytes() for path in (*HEADERS, *SOURCES))
         digest = hashlib.sha256(machine + code + str(compiler).encode()).hexdigest()[:16]
         library = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle", f"kernels-{digest}.so")
         if not library.exists():

@@ -3,20 +3,16 @@
 Decoding, prefill and training share every forward kernel. Gradients need only repeat, so they keep BLAS.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.errors import TreadleError
-from treadle.ops.cpu.compiled import LANES, PANEL, CompiledOps, address
+from treadle.ops.cpu.addresses import address
+from treadle.ops.cpu.compiled import LANES, CompiledOps
 from treadle.ops.cpu.head import FrozenHead
-from treadle.ops.cpu.tree import TreeAttention, plan_blocks
 from treadle.ops.drawing import choose_tokens
-from treadle.ops.layouts import Attend, LowRank, Span, Tree
 from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Prelude, Updates, group_sizes
 
@@ -29,9 +25,6 @@ class ExactCpuOps(CompiledOps):
 
     def matrix(self, weight: Tensor, *, constant: bool = False) -> Matrix:
         return Matrix(weight)
-
-    def for_sampling(self, lora: LowRank) -> LowRank:
-        return lora if any(len(b) % PANEL for b in lora.b) else super().for_sampling(lora)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         if padding := -x.shape[1] % LANES:
@@ -49,14 +42,7 @@ class ExactCpuOps(CompiledOps):
             return _Linear.apply(self, (matrix, updates), x, weight, bias, *factors)
         y = self.product(x, weight) if matrix.is_dense else matrix.product(x, None)
         y = y if bias is None else y.add_(bias)
-        for rows, lora in updates:
-            ready = lora if lora in self._tables else self.for_sampling(replace(lora))  # A learner's, which changes.
-            if ready in self._tables:
-                self.add_updates(y, x, [(rows, ready)])
-                continue
-            low = self.product(x[rows], lora.a).mul_(lora.scale)
-            for part, b, columns in zip(low.split(lora.rank, -1), lora.b, lora.columns, strict=True):
-                y[rows, columns] += self.product(part, b)
+        self.add_updates(y, x, updates)
         return y
 
     def grouped_linear(self, x: Tensor, stack: Matrix, ends_E: Tensor) -> Tensor:
@@ -68,16 +54,6 @@ class ExactCpuOps(CompiledOps):
         self._c.waves(address(cos), address(sin), address(angles), angles.numel())
         return cos, sin
 
-    def paged_attention(self, spans: Sequence[Span], window: int | None, scale: float, device: torch.device) -> Attend:
-        attend = self.token_attention(spans, window, scale)
-        return lambda q, k, v, sinks=None: attend(_checked(q), k, v, sinks)[0]
-
-    def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
-        attend, blocks = self.token_attention(tree.branches(), window, scale), plan_blocks(tree, window)
-        return lambda q, k, v, sinks=None: _TreeAttention.apply(
-            *(x.contiguous() for x in (_checked(q), k, v)), sinks, (attend, blocks), scale
-        )
-
     def draw(self, logits_TV: Tensor, scale_T: Tensor, how_T: Tensor, randomness_T2: Tensor) -> tuple[Tensor, Tensor]:
         scaled = logits_TV * scale_T[:, None]  # torch's softmax goes row by row, and its `exp` does not.
         tokens, _ = choose_tokens(scaled.softmax(-1), how_T, randomness_T2)
@@ -85,14 +61,6 @@ class ExactCpuOps(CompiledOps):
 
     def frozen_head(self, weight_VD: Tensor, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor) -> Any:
         return _FrozenHead.apply(weight_VD, hidden_TD, targets_T, scale_T, self)
-
-
-def _checked(q_THK: Tensor) -> Tensor:
-    if q_THK.shape[-1] % PANEL:
-        raise TreadleError(
-            f"On a CPU, deterministic = true needs attention heads whose width is a multiple of {PANEL}."
-        )
-    return q_THK
 
 
 class _Linear(torch.autograd.Function):
@@ -114,15 +82,6 @@ class _Linear(torch.autograd.Function):
             if dx is not None:
                 dx[rows].addmm_(d_low, lora.a)
         return None, None, dx, dy.T @ x if needs_weight else None, dy.sum(0) if needs_bias else None, *d_factors
-
-
-class _TreeAttention(TreeAttention):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, plan: Any, scale: float) -> Tensor:
-        (attend, ctx.blocks), ctx.scale = plan, scale
-        out, log_sums = attend(q, k, v, sinks)
-        ctx.save_for_backward(q, k, v, sinks, out, log_sums)
-        return out
 
 
 class _FrozenHead(FrozenHead):

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.ops.cpu.addresses import address
+from treadle.ops.cpu.products import term
+
 # Rows x vocabulary of one tile. It fits in cache, and the head's weights are read once for many rows.
 TILE_ROWS, TILE_TOKENS = 2048, 1024
 
@@ -17,15 +20,10 @@ TILE_ROWS, TILE_TOKENS = 2048, 1024
 class FrozenHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        # A running softmax: `total`, `moment` and `expected` are sums of exp(logit - peak), rescaled as the peak rises.
-        peak = torch.full_like(scale, torch.finfo(scale.dtype).min / 2)
-        chosen, total, moment = (torch.zeros_like(scale) for _ in range(3))
-        expected = torch.zeros_like(hidden, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        expected, chosen, peak, total, moment = _empty_sums(ctx, hidden, scale)
         spare = scale.new_empty(len(hidden) * min(len(weight), TILE_TOKENS))
         for start, rows, logits in _logit_tiles(weight, hidden, scale):
-            # Taken from the same product as the sum, so that their rounding cancels however low the temperature.
-            own = logits.gather(-1, (targets - start).clamp_(0, len(rows) - 1)[:, None])[:, 0]
-            chosen = torch.where(targets >= start, own, chosen)
+            chosen = _chosen(chosen, logits, targets - start)
             previous, peak = peak, torch.maximum(peak, logits.amax(-1))
             decay = (previous - peak).exp()
             weights = torch.exp(logits.sub_(peak[:, None]), out=spare[: logits.numel()].view_as(logits))
@@ -33,12 +31,7 @@ class FrozenHead(torch.autograd.Function):
             total = decay * total + weights.sum(-1)
             if expected is not None:
                 expected.mul_(decay[:, None]).add_(weights.to(rows.dtype) @ rows)
-        log_total = total.log()
-        entropy = log_total - moment / total
-        mean_row = None if expected is None else expected.div_(total[:, None])
-        ctx.save_for_backward(weight, hidden, targets, scale, mean_row, peak + log_total, entropy)
-        ctx.set_materialize_grads(False)
-        return chosen - peak - log_total, entropy
+        return _scores(ctx, (weight, hidden, targets, scale), expected, chosen, peak, total, moment)
 
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -52,6 +45,49 @@ class FrozenHead(torch.autograd.Function):
                 d_logits = logprobs.exp().mul_(logprobs.add_(entropy[:, None]))
                 d_hidden -= (d_logits.to(rows.dtype) @ rows) * (d_entropy * scale)[:, None]
         return None, d_hidden.to(hidden.dtype), None, None
+
+
+class KernelHead(FrozenHead):
+    """The same forward pass in C."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, scale: Tensor, *kernels: Any) -> Any:
+        ((products, fold),), scale = kernels, scale.contiguous()
+        (expected, chosen, *running), x = _empty_sums(ctx, hidden, scale), products.operand(hidden)
+        for start in range(0, len(weight), TILE_TOKENS):
+            rows = weight[start : start + TILE_TOKENS]
+            logits = products.times(x, rows.T, torch.float32)
+            chosen, weights = _chosen(chosen, logits, targets - start), x.new_empty(logits.shape)
+            fold(weights.data_ptr(), *map(address, (*running, expected, logits, scale)), *logits.shape, x.shape[1])
+            if expected is not None:
+                products.sum(expected, [term(weights, products.factor(rows))], adds=True)
+        return _scores(ctx, (weight, hidden, targets, scale), expected, chosen * scale, *running)
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *FrozenHead.backward(ctx, d_logprobs, d_entropy), None
+
+
+def _empty_sums(ctx: Any, hidden: Tensor, scale: Tensor) -> tuple[Tensor | None, Tensor, Tensor, Tensor, Tensor]:
+    """A running softmax: `expected`, `total` and `moment` are sums of exp(logit - peak), rescaled as the peak rises."""
+    expected = torch.zeros(hidden.shape) if ctx.needs_input_grad[1] else None
+    chosen, total, moment = (torch.zeros_like(scale) for _ in range(3))
+    return expected, chosen, torch.full_like(scale, torch.finfo(scale.dtype).min / 2), total, moment
+
+
+def _chosen(earlier: Tensor, logits: Tensor, places: Tensor) -> Tensor:
+    """Taken from the same product as the sum, so that their rounding cancels however low the temperature."""
+    return torch.where(places >= 0, logits.gather(-1, places.clamp(0, logits.shape[1] - 1)[:, None])[:, 0], earlier)
+
+
+def _scores(ctx: Any, inputs: tuple[Tensor, ...], expected: Tensor | None, *sums: Tensor) -> tuple[Tensor, Tensor]:
+    chosen, peak, total, moment = sums
+    log_total = total.log()
+    entropy = log_total - moment / total
+    mean_row = None if expected is None else expected.div_(total[:, None])
+    ctx.save_for_backward(*inputs, mean_row, peak + log_total, entropy)
+    ctx.set_materialize_grads(False)
+    return chosen - peak - log_total, entropy
 
 
 def _logit_tiles(weight: Tensor, hidden: Tensor, scale: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:

@@ -14,6 +14,20 @@ void rms_norm(real *y, const real *x, const float *weight, i64 rows, i64 width, 
     }
 }
 
+// The gradient of x alone.
+void rms_norm_backward(real *dx, const real *dy, const real *x, const float *weight, i64 rows, i64 width, double eps) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        const real *in = x + row * width, *pull = dy + row * width;
+        float squares = 0, along = 0;
+#pragma omp simd reduction(+ : squares, along)
+        for (i64 i = 0; i < width; i++) squares += get(in[i]) * get(in[i]), along += get(pull[i]) * weight[i] * get(in[i]);
+        float inverse = 1 / sqrtf(squares / width + (float)eps), back = along / width * inverse * inverse;
+#pragma omp simd
+        for (i64 i = 0; i < width; i++) dx[row * width + i] = put((get(pull[i]) * weight[i] - get(in[i]) * back) * inverse);
+    }
+}
+
 // `direction` -1 turns the other way, which is the gradient.
 void rope(real *y, const real *x, const real *cosines, const real *sines, i64 tokens, i64 token_stride, i64 heads,
           i64 width, double direction) {
@@ -87,134 +101,6 @@ void gated(real *y, real *d_up, const real *dy, const real *gates, const real *u
     }
 }
 
-// c[height, 2 * LANES] += a[height, depth] @ b[depth, 2 * LANES], with the sums held in registers.
-INLINE void tile(float *c, i64 c_stride, const float *a, i64 a_stride, const float *b, i64 depth,
-                 const int height) {
-    vec sums[4][2] = {0};
-    for (i64 k = 0; k < depth; k++)
-        for (int row = 0; row < height; row++) {
-            sums[row][0] += a[row * a_stride + k] * AT(b + k * 2 * LANES);
-            sums[row][1] += a[row * a_stride + k] * AT(b + k * 2 * LANES + LANES);
-        }
-    for (int row = 0; row < height; row++) {
-        AT(c + row * c_stride) += sums[row][0];
-        AT(c + row * c_stride + LANES) += sums[row][1];
-    }
-}
-
-// Adds a[rows, depth] @ b to c, where b is stored as panels: [columns / 16, depth, 16].
-INLINE void add_product(float *c, i64 c_stride, const float *a, i64 a_stride, const float *b, i64 rows, i64 depth,
-                        i64 columns) {
-    for (i64 column = 0; column < columns; column += 2 * LANES) {
-        const float *panel = b + column * depth;
-        i64 row = 0;
-        for (; row + 4 <= rows; row += 4)
-            tile(c + row * c_stride + column, c_stride, a + row * a_stride, a_stride, panel, depth, 4);
-        for (; row < rows; row++)
-            tile(c + row * c_stride + column, c_stride, a + row * a_stride, a_stride, panel, depth, 1);
-    }
-}
-
-// Adds LoRA updates to y. Each job is: first row, rows (at most 16), and the address of an update's table, which is
-// rank, parts, the address of A's panels, and for each part its first column, its columns and the address of B's panels.
-void add_low_rank(real *y, const real *x, const i64 *jobs, i64 count, i64 outputs, i64 inputs) {
-#pragma omp parallel for schedule(dynamic) if (count > 1)
-    for (i64 job = 0; job < count; job++) {
-        i64 first = jobs[3 * job], rows = jobs[3 * job + 1];
-        const i64 *table = (const i64 *)jobs[3 * job + 2];
-        i64 rank = table[0], width = rank * table[1];
-        float low[rows * width];
-        memset(low, 0, sizeof low);
-#ifdef BFLOAT16
-        float in[rows * inputs];
-        for (i64 i = 0; i < rows * inputs; i++) in[i] = get(x[first * inputs + i]);
-#else
-        const float *in = x + first * inputs;
-#endif
-        add_product(low, width, in, inputs, (const float *)table[2], rows, inputs, width);
-        for (i64 part = 0; part < table[1]; part++) {
-            const i64 *own = table + 3 + 3 * part;
-            const float *b = (const float *)own[2];
-            real *out = y + first * outputs + own[0];
-#ifdef BFLOAT16
-            for (i64 column = 0; column < own[1]; column += 2 * LANES) {
-                float sums[16][2 * LANES];
-                memset(sums, 0, rows * sizeof sums[0]);
-                add_product(sums[0], 2 * LANES, low + part * rank, width, b + column * rank, rows, rank, 2 * LANES);
-                for (i64 row = 0; row < rows; row++) {
-                    real *at = out + row * outputs + column;
-                    for (int i = 0; i < 2 * LANES; i++) at[i] = put(get(at[i]) + sums[row][i]);
-                }
-            }
-#else
-            add_product(out, outputs, low + part * rank, width, b, rows, rank, own[1]);
-#endif
-        }
-    }
-}
-
-// out[vectors * LANES] += the weighted sum of some cache rows.
-INLINE void add_values(float *out, const real *values, i64 slot_stride, const i64 *slots, const float *weights,
-                       i64 count, const int vectors) {
-    vec sums[8] = {0};
-    for (i64 j = 0; j < count; j++)
-        for (int i = 0; i < vectors; i++) sums[i] += weights[j] * LOAD(values + slots[j] * slot_stride + i * LANES);
-    for (int i = 0; i < vectors; i++) AT(out + i * LANES) += sums[i];
-}
-
-// Token t attends to slots[starts[t] : ends[t]], a chunk at a time with a running softmax. The query heads that share a
-// key-value head take their turns at a chunk while it is in cache. No token's result depends on another's.
-void attention(float *y, float *log_sums, const float *q, const real *keys, const real *values, const i64 *slots,
-               const i64 *starts, const i64 *ends, const float *sinks, i64 tokens, i64 heads, i64 kv_heads, i64 width,
-               double scale) {
-    enum { CHUNK = 32 };
-    i64 group = heads / kv_heads, slot_stride = kv_heads * width;
-#pragma omp parallel for collapse(2) schedule(dynamic)
-    for (i64 token = 0; token < tokens; token++)
-        for (i64 kv = 0; kv < kv_heads; kv++) {
-            i64 first = (token * heads + kv * group) * width, end = ends[token];
-            const real *k = keys + kv * width, *v = values + kv * width;
-            float peaks[group], totals[group], weights[CHUNK];
-            for (i64 head = 0; head < group; head++)
-                peaks[head] = sinks ? sinks[kv * group + head] : -INFINITY, totals[head] = sinks != 0;
-            memset(y + first, 0, group * width * sizeof(float));
-            for (i64 at = starts[token]; at < end; at += CHUNK) {
-                i64 count = end - at < CHUNK ? end - at : CHUNK;
-                for (i64 head = 0; head < group; head++) {
-                    const float *query = q + first + head * width;
-                    float *out = y + first + head * width, peak = peaks[head], total = 0;
-                    for (i64 j = 0; j < count; j++) {
-                        i64 row = slots[at + j] * slot_stride;
-                        const real *ahead = head == 0                           ? v + row
-                                            : head == 1 && at + CHUNK + j < end ? k + slots[at + CHUNK + j] * slot_stride
-                                                                                : k + row;
-                        vec even = {0}, odd = {0};
-                        for (i64 i = 0; i < width; i += 2 * LANES) {
-                            __builtin_prefetch(ahead + i);
-                            even += AT(query + i) * LOAD(k + row + i);
-                            odd += AT(query + i + LANES) * LOAD(k + row + i + LANES);
-                        }
-                        weights[j] = lane_sum(even + odd) * (float)scale;
-                        peak = weights[j] > peak ? weights[j] : peak;
-                    }
-#pragma omp simd reduction(+ : total)
-                    for (i64 j = 0; j < count; j++) total += weights[j] = exponential(weights[j] - peak);
-                    float decay = exponential(peaks[head] - peak);
-                    peaks[head] = peak, totals[head] = totals[head] * decay + total;
-                    for (i64 i = 0; i < width; i += LANES) AT(out + i) *= decay;
-                    i64 i = 0;
-                    for (; i + 8 * LANES <= width; i += 8 * LANES)
-                        add_values(out + i, v + i, slot_stride, slots + at, weights, count, 8);
-                    for (; i < width; i += 2 * LANES) add_values(out + i, v + i, slot_stride, slots + at, weights, count, 2);
-                }
-            }
-            for (i64 head = 0; head < group; head++) {
-                for (i64 i = 0; i < width; i += LANES) AT(y + first + head * width + i) /= totals[head];
-                log_sums[token * heads + kv * group + head] = peaks[head] + logf(totals[head]);
-            }
-        }
-}
-
 // The library's own functions, one number at a time. Vector forms may round an array's last few numbers differently.
 void waves(float *cosines, float *sines, const float *angles, i64 count) {
 #pragma omp parallel for if (count > WORTH_THREADS / 8)
@@ -222,12 +108,7 @@ void waves(float *cosines, float *sines, const float *angles, i64 count) {
 }
 
 typedef int32_t lanes __attribute__((vector_size(32)));
-#ifdef __clang__
-#define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define PICK(a, b, ...) __builtin_shuffle(a, b, (lanes){__VA_ARGS__})
-#endif
-#define PAIR_SUMS(a, b) (PICK(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + PICK(a, b, 1, 3, 9, 11, 5, 7, 13, 15))
+#define PAIR_SUMS(a, b) (PICK(lanes, a, b, 0, 2, 8, 10, 4, 6, 12, 14) + PICK(lanes, a, b, 1, 3, 9, 11, 5, 7, 13, 15))
 
 // The dot products of `height` rows of x with four rows of a weight. Each is summed lane by lane and then in one tree.
 INLINE void dot_tile(float *y, i64 y_stride, const float *x, const float *const w[4], i64 depth, i64 columns,
@@ -248,7 +129,7 @@ INLINE void dot_tile(float *y, i64 y_stride, const float *x, const float *const 
 #pragma GCC unroll 3
     for (int row = 0; row < height; row++) {
         vec first = PAIR_SUMS(sums[row][0], sums[row][1]), second = PAIR_SUMS(sums[row][2], sums[row][3]);
-        vec halves = PAIR_SUMS(first, second), whole = halves + PICK(halves, halves, 4, 5, 6, 7, 0, 1, 2, 3);
+        vec halves = PAIR_SUMS(first, second), whole = halves + PICK(lanes, halves, halves, 4, 5, 6, 7, 0, 1, 2, 3);
         if (columns >= 4)
             memcpy(y + row * y_stride, &whole, 4 * sizeof(float));
         else

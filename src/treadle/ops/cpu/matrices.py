@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops.cpu.products import Products, in_pairs, term
 from treadle.ops.matrix import Matrix
 from treadle.ops.reference import group_sizes
 
 FEW_ROWS = range(3, 129)
-MANY_ROWS = 256
+ROWS_TO_PACK_FOR, MANY_ROWS = 4, 256
 ROW_MULTIPLE = 8
 CHECKED_ROWS = 1024
 
@@ -27,11 +28,11 @@ class CpuMatrix(Matrix):
 
 
 class OneDnnMatrix(Matrix):
-    """Frozen bfloat16 weights, packed once for a processor that multiplies them itself."""
+    """Frozen bfloat16 weights, packed once for a processor that has AMX."""
 
-    def __init__(self, weight: Tensor, library: Any) -> None:
+    def __init__(self, weight: Tensor, products: Products) -> None:
         super().__init__(weight)
-        self._c = library
+        self._products = products
 
     @cached_property
     def _packed(self) -> Tensor:
@@ -39,7 +40,7 @@ class OneDnnMatrix(Matrix):
 
     @cached_property
     def _panels(self) -> "PackedMatrix":
-        return PackedMatrix(self.weight, self._c)
+        return PackedMatrix(self.weight, self._products)
 
     def unrounded_product(self, x: Tensor) -> Tensor:
         return self._panels.unrounded_product(x)
@@ -55,68 +56,83 @@ class OneDnnMatrix(Matrix):
         return torch.ops.mkldnn._linear_pointwise(dy.contiguous(), self._transposed, None, "none", [], "")
 
 
-class PackedMatrix(Matrix):
+class KernelMatrix(Matrix):
+    """Contiguous weights, which `products.c` multiplies as they are. They may change, or move."""
+
+    def __init__(self, weight: Tensor, products: Products) -> None:
+        super().__init__(weight)
+        self.products = products
+
+    def factor(self, rows: int) -> bytes | None:
+        """For a product with so many rows, unless torch's is quicker."""
+        return self.products.factor(self.weight.T) if rows >= ROWS_TO_PACK_FOR else None
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return _Linear.apply(self, x, self.weight, bias)
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if (factor := self.factor(len(x))) is None:
+            return super().product(x, bias)
+        operand = self.products.operand(x)
+        return self.products.sum(x.new_empty(len(x), len(self.weight)), [term(operand, factor)], bias)
+
+    def unrounded_product(self, x: Tensor) -> Tensor:
+        return self.product(x.float(), None) if self.factor(len(x)) else super().unrounded_product(x)
+
+    def input_gradient(self, dy: Tensor) -> Tensor:
+        return self.products.times(dy, self.weight, dy.dtype) if self.products.takes_many else dy @ self.weight
+
+
+class PackedMatrix(KernelMatrix):
     """Frozen weights with a second copy in bfloat16, in the order that `products.c` reads.
 
     Decoding reads every weight for a few rows' worth of arithmetic, so memory sets its pace. Checkpoints are nearly
-    always bfloat16, and widening them adds no information. The kernel widens them in registers, and sums in float32.
+    always bfloat16, and widening them adds no information. The sums are float32.
     """
 
-    def __init__(self, weight: Tensor, library: Any) -> None:
-        super().__init__(weight)
-        self._c, self._panel, self._takes_many = library, library.panel_columns(), library.outruns_blas()
-        self._narrow = weight.dtype == torch.bfloat16  # torch's own product would be emulated, and far slower.
-        self._outputs, self._inputs = weight.shape[-2:]
-        self._padded = self._outputs + -self._outputs % self._panel
-        stack = F.pad(weight.bfloat16(), (0, 0, 0, self._padded - self._outputs))
-        self._packed = (
-            stack.view(-1, self._padded // self._panel, 2, self._panel // 2, self._inputs)
-            .permute(0, 1, 4, 3, 2)
-            .contiguous()
-        )
-        self._addresses = [matrix.data_ptr() for matrix in self._packed]
+    def __init__(self, weight: Tensor, products: Products) -> None:
+        super().__init__(weight, products)
+        (outputs, inputs), panel = weight.shape[-2:], products.panel
+        stack = F.pad(weight.bfloat16(), (0, inputs % 2, 0, -outputs % panel))
+        pairs = stack.view(-1, stack.shape[-2] // panel, panel, stack.shape[-1] // 2, 2)
+        self._packed = pairs.transpose(2, 3).contiguous()
+        self._factors = [in_pairs(matrix.data_ptr(), inputs, outputs) for matrix in self._packed]
 
     @staticmethod
     def loses_nothing(weight: Tensor) -> bool:
         chunks = weight.flatten(0, -2).split(CHECKED_ROWS)
         return all(torch.equal(rows.bfloat16().to(rows.dtype), rows) for rows in chunks)
 
-    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if len(x) >= MANY_ROWS and not (self._takes_many or self._narrow):
-            return super().product(x, bias)
-        y = self.grouped_product(x, [len(x)])
-        return y if bias is None else y.add_(bias)
-
-    def unrounded_product(self, x: Tensor) -> Tensor:
-        return self.grouped_product(x.float(), [len(x)])
-
-    def input_gradient(self, dy: Tensor) -> Tensor:
-        return self.grouped_input_gradient(dy, [len(dy)])
+    def factor(self, rows: int) -> bytes | None:
+        quicker = rows < MANY_ROWS or self.products.takes_many or self.products.dtype == torch.bfloat16
+        return self._factors[0] if quicker else None
 
     def grouped_product(self, x: Tensor, counts: list[int]) -> Tensor:
         """Each run of rows times its own matrix of the stack."""
-        y = self._multiply(x, self._addresses, True, counts, self._padded)
-        return (y if self._padded == self._outputs else y[:, : self._outputs].contiguous()).to(x.dtype)
+        operand, y = self.products.operand(x), x.new_empty(len(x), self.weight.shape[-2])
+        for rows, out, factor in zip(operand.split(counts), y.split(counts), self._factors, strict=True):
+            if rows.shape[0]:
+                self.products.sum(out, [term(rows, factor)])
+        return y
 
     def grouped_input_gradient(self, dy: Tensor, counts: list[int]) -> Tensor:
-        """Float32 weights already lie as this product reads them."""
-        stack = self.weight.view(-1, self._outputs, self._inputs)
-        if self._inputs % self._panel or self._narrow or not self._takes_many:
-            dx = torch.empty(len(dy), self._inputs)
-            for rows, matrix, out in zip(dy.float().split(counts), stack, dx.split(counts), strict=True):
-                torch.mm(rows, matrix.float(), out=out)
-            return dx.to(dy.dtype)
-        return self._multiply(dy, [matrix.data_ptr() for matrix in stack], False, counts, self._inputs)
+        runs = zip(dy.split(counts), self.weight, strict=True)
+        return torch.cat([KernelMatrix(matrix, self.products).input_gradient(rows) for rows, matrix in runs])
 
-    def _multiply(self, x: Tensor, weights: list[int], halves: bool, counts: list[int], columns: int) -> Tensor:
-        x, (rows, depth), done = x.float().contiguous(), x.shape, 0
-        y, threads = x.new_empty(rows, columns), torch.get_num_threads()
-        for count, own in zip(counts, weights, strict=True):
-            if count:
-                places = y.data_ptr() + 4 * done * columns, x.data_ptr() + 4 * done * depth
-                self._c.product(*places, own, halves, count, columns, depth, threads)
-                done += count
-        return y
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: KernelMatrix, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
+        ctx.products = matrix.products
+        return matrix.product(x, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (_, needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        dx = KernelMatrix(weight, ctx.products).input_gradient(dy) if needs_x else None
+        d_weight = ctx.products.times(dy.T, x.contiguous(), weight.dtype) if needs_weight else None
+        return None, dx, d_weight, dy.sum(0) if needs_bias else None
 
 
 class FrozenGroupedLinear(torch.autograd.Function):

@@ -1,123 +1,132 @@
-// Float32 products with frozen weights, which are read where they lie: BLAS would pack them again on every call.
-#include "vectors.h"
+// Sums of matrix products. Frozen weights are read where they lie: BLAS would pack them again on every call.
+#include "tiles.h"
 
-#ifdef __AVX512F__
-#define WIDE 16
-#define HEIGHT 8
-#else
-#define WIDE 8
-#define HEIGHT 6
-#endif
-#define PANEL (2 * WIDE)
-#define DEPTH 384  // A tile of x stays in the first-level cache, and a band of widened panels in the second.
-#define BAND 4
-#define ROWS 512
-
-typedef float wide __attribute__((vector_size(4 * WIDE), aligned(4), may_alias));
-typedef uint32_t words __attribute__((vector_size(4 * WIDE), aligned(4), may_alias));
-enum { HELD, HALVES, WHOLE };
+#define STEPS 384  // A tile of x stays in the first-level cache, and a band of panels in the second.
+#define BAND (4 * PANEL)
+#define ROWS 384
+#define FEW_ROWS 64
 
 i64 panel_columns(void) { return PANEL; }
+i64 operand_size(void) { return sizeof(operand); }
 
-// torch's BLAS is as quick as this for many rows, but it takes its AVX-512 path only on Intel's processors.
+// torch's BLAS is as quick as this for many rows, but it takes its quickest path only on Intel's processors.
 i64 outruns_blas(void) {
-#ifdef __AVX512F__
+#ifdef __AVX2__
     return !__builtin_cpu_is("intel");
 #else
     return 0;
 #endif
 }
 
+// PAIRS is bfloat16, [columns / PANEL, depth / 2, PANEL, 2]. The others are `real`, in lines `stride` apart.
+enum { PAIRS, BY_ROWS, BY_COLUMNS };
+
+// x @ weights, for a part of the result. `x` points at the row for `top`.
 typedef struct {
-    float *y, *held;
-    const float *x;
-    const uint32_t *weights, *ahead;
-    i64 y_stride, x_stride, weight_stride, depth, adds;
-} Tile;
+    const operand *x;
+    i64 x_stride, top, bottom;
+    const void *weights;
+    i64 form, stride, depth, left, right;
+} Term;
 
-// Some rows times one block of a panel. The first tile widens the block into `held`, and the others read it there.
-INLINE void multiply(const Tile t, const int from, const int height) {
-    wide sums[HEIGHT][2];
-#pragma GCC unroll 8
-    for (int row = 0; row < height; row++) {
-        sums[row][0] = sums[row][1] = (wide){0};
-        __builtin_prefetch(t.y + row * t.y_stride, 1), __builtin_prefetch(t.y + row * t.y_stride + WIDE, 1);
-    }
-#pragma GCC unroll 4
-    for (i64 k = 0; k < t.depth; k++) {
-        wide *held = (wide *)(t.held + k * PANEL), left, right;
-        const words *stored = (const words *)(t.weights + k * t.weight_stride);
-        if (from == HELD)
-            left = held[0], right = held[1];
-        else if (from == HALVES)
-            held[0] = left = (wide)(stored[0] << 16), held[1] = right = (wide)(stored[0] & 0xFFFF0000);
-        else
-            held[0] = left = (wide)stored[0], held[1] = right = (wide)stored[1];
-        if (t.ahead) __builtin_prefetch(t.ahead + k * t.weight_stride, 0, 2);
-#pragma GCC unroll 8
-        for (int row = 0; row < height; row++) {
-            float x = t.x[row * t.x_stride + k];
-            sums[row][0] += x * left, sums[row][1] += x * right;
+typedef struct {
+    char *data;
+    i64 size, adds, rows, columns;
+    const float *bias;
+} Result;
+
+static void widen_pairs(word *held, const word *pairs, i64 stride, i64 depth, i64 columns) {
+    for (i64 panel = 0; panel * PANEL < columns; panel++)
+        for (i64 k = 0; k < depth; k += 2) {
+            const words *from = (const words *)(pairs + panel * stride + k / 2 * PANEL);
+            words *to = (words *)(held + (panel * depth + k) * PANEL);
+            to[0] = from[0] << 16, to[1] = from[1] << 16;
+            if (k + 1 < depth) to[2] = from[0] & 0xFFFF0000, to[3] = from[1] & 0xFFFF0000;
         }
-    }
-#pragma GCC unroll 8
-    for (int row = 0; row < height; row++) {
-        wide *y = (wide *)(t.y + row * t.y_stride);
-        if (t.adds) sums[row][0] += y[0], sums[row][1] += y[1];
-        y[0] = sums[row][0], y[1] = sums[row][1];
+}
+
+// Adds a term to the sums of one patch. Its weights are taken from their column `first`.
+static void add_term(float *sums, const Term *term, const operand *x, i64 rows, i64 first, i64 columns) {
+    word held[STEPS * BAND] ALIGNED;
+    i64 slices = (steps_of(term->depth) + STEPS - 1) / STEPS;
+    for (i64 k = 0; k < term->depth;) {
+        i64 depth = least(term->depth - k, rounded_up((term->depth + slices - 1) / slices, 2));
+        Block block = {sums, BAND + PANEL, 1, x + k, term->x_stride, PER_WORD, held, steps_of(depth) * PANEL};
+        const real *weights = term->weights;
+        if (term->form == BY_ROWS)
+            pack_rows(held, (Lines){weights + k * term->stride + first, sizeof(real), term->stride}, depth, columns);
+        else if (term->form == BY_COLUMNS)
+            pack_columns(held, (Lines){weights + first * term->stride + k, sizeof(real), term->stride}, depth, columns);
+        else {
+            i64 stride = (term->depth + 1) / 2 * PANEL;
+            const word *band = (const word *)term->weights + first / PANEL * stride, *own = band + k / 2 * PANEL;
+            if (PER_WORD == 1 && rows > FEW_ROWS)
+                widen_pairs(held, own, stride, depth, columns);
+            else {
+                block.panels = own, block.panel_stride = stride, block.pairs = 1;
+                block.next = k + depth < term->depth ? own + depth / 2 * PANEL : band + BAND / PANEL * stride;
+            }
+        }
+        multiply_block(block, rows, columns, depth);
+        k += depth;
     }
 }
 
-INLINE void multiply_rows(const Tile t, const int from, i64 height) {
-    switch (height) {
-#define CASE(rows) \
-    case rows:     \
-        multiply(t, from, rows); \
-        break
-        CASE(1); CASE(2); CASE(3); CASE(4); CASE(5);
-#if HEIGHT > 6
-        CASE(6); CASE(7);
-#endif
-    default:
-        multiply(t, from, HEIGHT);
+static void make_patch(const Result *y, const Term *terms, i64 count, i64 top, i64 bottom, i64 left, i64 right) {
+    float sums[ROWS][BAND + PANEL] ALIGNED;  // A term that starts inside a panel adds zeros past the band's end.
+    char *corner = y->data + (top * y->columns + left) * y->size;
+    for (i64 row = 0; row < bottom - top; row++) {
+        for (i64 i = 0; i < BAND + PANEL; i += WIDE) *(wide *)(sums[row] + i) = (wide){0};
+        if (y->adds)
+            convert(sums[row], 4, corner + row * y->columns * y->size, y->size, right - left);
+        else if (y->bias)
+            convert(sums[row], 4, y->bias + left, 4, right - left);
     }
+    for (const Term *term = terms; term < terms + count; term++) {
+        i64 row = most(top, term->top), rows = least(bottom, term->bottom) - row;
+        i64 column = most(left, term->left), columns = least(right, term->right) - column;
+        const operand *x = term->x + (row - term->top) * term->x_stride;
+        if (rows > 0 && columns > 0) add_term(sums[row - top] + column - left, term, x, rows, column - term->left, columns);
+    }
+    for (i64 row = 0; row < bottom - top; row++)
+        convert(corner + row * y->columns * y->size, y->size, sums[row], 4, right - left);
 }
 
-// y = x @ weights, where `columns` is a multiple of PANEL. The weights are float32 [depth, columns], or with `halves`
-// bfloat16 [panels, depth, WIDE, 2]: each word holds a column of the panel's left half and one of its right.
-void product(float *y, const float *x, const uint32_t *weights, i64 halves, i64 rows, i64 columns, i64 depth,
-             i64 threads) {
-    i64 panels = columns / PANEL, blocks = (rows + ROWS - 1) / ROWS, shares = blocks % threads ? threads : 1;
-    i64 tall = ((rows + blocks - 1) / blocks + HEIGHT - 1) / HEIGHT * HEIGHT;
-    i64 stride = halves ? WIDE : columns, panel_stride = halves ? depth * WIDE : PANEL;
-    // Few rows wait for memory, so they read the weights in their order.
-    i64 few = rows <= 8 * HEIGHT, band = few ? 1 : BAND;
-    i64 slices = (depth + DEPTH - 1) / DEPTH, slice = (depth + slices - 1) / slices;
-#pragma omp parallel for collapse(2) schedule(dynamic) if (columns * depth > WORTH_THREADS)
+// The sum of the terms, in their order, rounded once. One in PAIRS starts at column 0.
+void product(const Result *y, const Term *terms, i64 count, i64 threads) {
+    i64 panels = (y->columns + PANEL - 1) / PANEL, blocks = (y->rows + ROWS - 1) / ROWS, work = 0;
+    for (i64 i = 0; i < count; i++) work += terms[i].depth * (terms[i].right - terms[i].left) * (HEIGHT + y->rows);
+    // Threads share out the columns, so that each weight is read once, unless there are too few of them.
+    i64 shares = panels < 2 * threads ? 1 : threads;
+    if (shares == 1) blocks = rounded_up(blocks, threads);
+    i64 tall = least(ROWS, rounded_up((y->rows + blocks - 1) / most(blocks, 1), HEIGHT));
+#pragma omp parallel for collapse(2) schedule(dynamic) if (work > 16 * WORTH_THREADS)
     for (i64 block = 0; block < blocks; block++)
         for (i64 share = 0; share < shares; share++) {
-            float held[BAND * DEPTH * PANEL] __attribute__((aligned(64)));
-            i64 top = block * tall, bottom = top + tall < rows ? top + tall : rows;
-            i64 first = panels * share / shares, last = panels * (share + 1) / shares;
-            for (i64 start = first; start < last; start += band)
-                for (i64 k = 0; k < depth; k += slice) {
-                    i64 stop = start + band < last ? start + band : last, size = depth - k < slice ? depth - k : slice;
-                    i64 next = k + slice < depth ? slice * stride : band * panel_stride - k * stride;
-                    for (i64 row = top; row < bottom; row += HEIGHT)
-                        for (i64 panel = start; panel < stop; panel++) {
-                            const uint32_t *own = weights + panel * panel_stride + k * stride, *ahead = own + next;
-                            // Float32 takes two cache lines for each step, so two tiles share the fetching.
-                            i64 turn = (row - top) / HEIGHT, fetches = halves ? turn == 0 : turn == 1 || turn == 2;
-                            Tile t = {y + row * columns + panel * PANEL, held + (panel - start) * size * PANEL,
-                                      x + row * depth + k, own, fetches ? ahead + (turn == 1) * WIDE : 0,
-                                      columns, depth, stride, size, k > 0};
-                            if (row > top)
-                                multiply_rows(t, HELD, bottom - row);
-                            else if (halves)
-                                multiply_rows(t, HALVES, bottom - row);
-                            else
-                                multiply_rows(t, WHOLE, bottom - row);
-                        }
-                }
+            i64 top = block * tall, end = least(y->columns, panels * (share + 1) / shares * PANEL);
+            for (i64 left = panels * share / shares * PANEL; left < end && top < y->rows; left += BAND)
+                make_patch(y, terms, count, top, least(top + tall, y->rows), left, least(left + BAND, end));
         }
+}
+
+// One slab of a running softmax for each row: `totals` and `moments` are sums of e and of e * log(e), where
+// e = exp(logit - peak). It writes each e, and scales `sums` down as the peak rises.
+void fold_logits(operand *weights, float *peaks, float *totals, float *moments, float *sums, const float *logits,
+                 const float *scales, i64 rows, i64 columns, i64 width) {
+#pragma omp parallel for if (rows * columns > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        float own[columns], before = peaks[row], peak = before, total = 0, moment = 0, scale = scales[row];
+#pragma omp simd reduction(max : peak)
+        for (i64 i = 0; i < columns; i++) own[i] = logits[row * columns + i] * scale, peak = own[i] > peak ? own[i] : peak;
+#pragma omp simd reduction(+ : total, moment)
+        for (i64 i = 0; i < columns; i++) {
+            float below = own[i] - peak;
+            own[i] = exponential(below), total += own[i], moment += own[i] * below;
+        }
+        convert(weights + row * columns, sizeof(operand), own, 4, columns);
+        float decay = expf(before - peak);
+        moments[row] = decay * moments[row] + decay * (before - peak) * totals[row] + moment;
+        peaks[row] = peak, totals[row] = decay * totals[row] + total;
+        for (i64 i = 0; sums && peak > before && i < width; i++) sums[row * width + i] *= decay;
+    }
 }

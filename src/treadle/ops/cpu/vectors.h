@@ -9,13 +9,15 @@ typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));
 #define AT(pointer) (*(vec *)(pointer))
 #define INLINE static inline __attribute__((always_inline))
 #define WORTH_THREADS 16384
+#ifdef __clang__
+#define PICK(type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define PICK(type, a, b, ...) __builtin_shuffle(a, b, (type){__VA_ARGS__})
+#endif
 
 // `real` is how the model stores its numbers. Whatever that is, the arithmetic is float32 and rounds once.
 #ifdef BFLOAT16
 typedef uint16_t real;
-typedef uint16_t narrow_vec __attribute__((vector_size(16), aligned(2), may_alias));
-typedef uint32_t word_vec __attribute__((vector_size(32)));
-#define LOAD(pointer) ((vec)(__builtin_convertvector(*(const narrow_vec *)(pointer), word_vec) << 16))
 
 INLINE float get(real stored) {
     uint32_t bits = (uint32_t)stored << 16;
@@ -31,7 +33,6 @@ INLINE real put(float x) {  // To the nearest, and ties to even.
 }
 #else
 typedef float real;
-#define LOAD AT
 #define get(stored) (stored)
 #define put(x) (x)
 #endif
