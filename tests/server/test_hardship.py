@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 from collections import Counter
+from http.client import HTTPResponse
 
 import httpx
 import pytest
@@ -129,9 +130,11 @@ def test_a_crowd_larger_than_the_files_allow_is_answered_and_leaves_room_for_oth
     with servers.in_thread(tiny_folder, tmp_path) as served:
         silent = [socket.create_connection(("127.0.0.1", httpx.URL(served.url).port)) for _ in range(10)]
         replies = Counter(asyncio.run(crowd(f"{served.url}/samplers/{served.model}/sample")))
-        assert [each.recv(1) for each in silent] == [b""] * 10
         for each in silent:
-            each.close()
+            with each, HTTPResponse(each) as reply:
+                reply.begin()
+                assert (reply.status, reply.getheader("retry-after")) == (429, "1")
+                assert json.load(reply)["error"]["code"] == "rate_limit_exceeded" and each.recv(1) == b""
     assert replies.keys() == {("tml-few", 200, None), ("tml-many", 200, None), ("tml-many", 429, "1")}
 
 

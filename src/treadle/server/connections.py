@@ -5,9 +5,11 @@ import logging
 import socket
 import time
 from collections import Counter
+from http import HTTPStatus
 from typing import Any
 
 import uvicorn
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treadle.chat_api.refusals import Busy, Refusal
@@ -29,6 +31,21 @@ def most_connections() -> int:
     return max(files - OWN_FILES, files // 4)
 
 
+def _try_again(reason: str) -> Response:
+    reply = error_response(Busy.status, f"{reason} Try again.", Busy.code)
+    reply.headers["connection"] = "close"
+    return reply
+
+
+def _as_bytes(reply: Response) -> bytes:
+    status = HTTPStatus(reply.status_code)
+    head = [f"HTTP/1.1 {status.value} {status.phrase}".encode(), *map(b": ".join, reply.raw_headers)]
+    return b"\r\n".join([*head, b"", reply.body])
+
+
+_NO_ROOM = _as_bytes(_try_again("The server has no connection to spare."))
+
+
 class FairShare:
     """A tenant may have as many requests open as there are places still free, so some are always left for another."""
 
@@ -46,11 +63,7 @@ class FairShare:
             message: Message = {"more_body": True}
             while message.get("more_body"):  # A client that is cut off while it sends sees no answer.
                 message = await receive()
-            reply = error_response(
-                Busy.status, f"This key has {self._open[tenant]} requests open. Try again.", Busy.code
-            )
-            reply.headers["connection"] = "close"
-            return await reply(scope, receive, send)
+            return await _try_again(f"This key has {self._open[tenant]} requests open.")(scope, receive, send)
         self._open[tenant] += 1
         try:
             return await self._app(scope, receive, send)
@@ -105,5 +118,7 @@ class PatientServer(uvicorn.Server):
                 seen, since = before.get(connection, (cycle, now))
                 self._idle_since[connection] = cycle, (since := since if seen is cycle else now)
                 if now - since > (UPLOAD_SECONDS if cycle and not cycle.response_complete else IDLE_SECONDS):
+                    if cycle is None:  # Its client may be about to ask, and would take a bare close for a failure.
+                        connection.transport.write(_NO_ROOM)
                     connection.transport.close()
         return now
