@@ -1,4 +1,4 @@
-"""bfloat16 on a CPU, with oneDNN's products for a processor that is quick at it and with Treadle's own for others."""
+"""bfloat16 on a CPU, with oneDNN's products for a processor that has AMX and with Treadle's own for others."""
 
 import pytest
 import runs
@@ -15,7 +15,8 @@ from treadle.runtime.hub import read_json
 def quick(request, monkeypatch):
     if request.param and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN cannot even emulate bfloat16 on this processor.")
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: request.param)
+    for check in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"):
+        monkeypatch.setattr(torch.cpu, check, lambda: request.param)
     return request.param
 
 
