@@ -45,6 +45,9 @@ class Count(TorchDispatchMode):
         if on_card and kind is aten._to_copy and options.get("device", META).type == "cpu":
             self.events.append("wait")
             return torch.zeros(inputs[0].shape, dtype=options.get("dtype", inputs[0].dtype))
+        if on_card and kind is aten.copy_ and inputs[0].is_cpu:
+            self.events.append("wait")
+            return inputs[0]
         if torch.is_inference_mode_enabled():  # There, composite operators arrive whole.
             with self:
                 if (result := function.decompose(*arguments, **options)) is not NotImplemented:

@@ -63,20 +63,30 @@ def test_each_token_after_a_stem_sees_exactly_its_own_history(sequences, budget)
     assert sorted(check(work, [])) == list(range(len(sequences)))
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("lean", [{"recompute": False}, {"recompute": True}, {"recompute": True, "offload": True}])
 @pytest.mark.parametrize("rank", [4, 0])
 @pytest.mark.parametrize(
     ("family", "shape"),
     [("mistral", {"sliding_window": 120}), ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2})],
 )
-def test_a_prompt_past_the_budget_is_computed_once_with_the_same_gradient(tmp_path, family, shape, rank, recompute):
+def test_a_prompt_past_the_budget_is_computed_once_with_the_same_gradient(tmp_path, family, shape, rank, lean):
     model = treadle.load_model(tiny.make_model(tmp_path, family, **shape), device="cpu")
-    whole, small = learner_of(model, rank), learner_of(model, rank, token_budget=40, recompute=recompute)
+    whole, small = learner_of(model, rank), learner_of(model, rank, token_budget=40, **lean)
     wanted, got = (learner.forward_backward(ROWS, loss) for learner in (whole, small))
     assert got.computed_tokens == wanted.computed_tokens == small.forward(ROWS).computed_tokens == DISTINCT
     np.testing.assert_allclose(got.logprobs, wanted.logprobs, atol=1e-4)
     assert got.routing == pytest.approx(wanted.routing)
     torch.testing.assert_close(gradient(small), gradient(whole), atol=1e-4, rtol=1e-3)
+
+
+def test_offloading_leaves_the_gradient_of_a_model_that_transformers_runs(tiny_folder):
+    model = treadle.load_model(tiny_folder, device="cpu", backend="transformers")
+    learners = learner_of(model), learner_of(model, recompute=True, offload=True)
+    for learner in learners:
+        learner.forward_backward(ROWS[:2], loss)
+    torch.testing.assert_close(*map(gradient, learners), atol=1e-4, rtol=1e-3)
+    with pytest.raises(ValueError, match="recompute cannot be false"):
+        LearnerConfig(recompute=False, offload=True)
 
 
 def test_a_model_that_transformers_runs_shares_a_long_prompt_too(tiny_folder):

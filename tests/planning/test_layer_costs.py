@@ -47,3 +47,19 @@ def count_pass(chat, lora):
         before = count.live
         learner.forward_backward([row], lambda scores: held.append(count.live - before) or (scores.logprobs.sum(), {}))
     return held[0], TOKENS * pass_cost(model.decoder.arch, lora, counting.META, CARDS["H100"], 2).kept
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@on_device_thread
+def test_so_does_a_long_recomputed_pass_whether_or_not_it_is_offloaded(offload, tmp_path, monkeypatch):
+    monkeypatch.setattr("treadle.learner.local.free_memory", lambda _: 2**50)
+    model_shapes.write_shape(tmp_path, "qwen3-8b")
+    tokens, lora = 32768, LoraConfig()
+    with counting.counting() as count:
+        model = counting.meta_model(Chat(str(tmp_path)), CARDS["H100"], torch.bfloat16)
+        learner = LocalLearner(model, lora, LearnerConfig(recompute=True, offload=offload))
+        row, before = Row(tokens=np.full(tokens + 1, 5), mask=np.arange(tokens + 1) > 0), count.live
+        with count.phase():
+            learner.forward_backward([row], lambda scores: (scores.logprobs.sum(), {}))
+    cost = pass_cost(model.decoder.arch, lora, counting.META, CARDS["H100"], 2, offload=offload)
+    assert cost.peak(tokens, True) == pytest.approx(count.peak - before, rel=0.1)

@@ -68,6 +68,7 @@ def test_an_8b_model_with_16k_rows_is_planned_into_80_gb_in_little_memory(large)
         ("--gpu H100 --lora.rank 0", "--lora.rank 16"),
         ("--gpu A100-40 --rollout.max-tokens 16000 --learner.recompute false", "--learner.recompute auto"),
         ("--gpu L4 --rollout.max-tokens 30000", "--rollout.max-tokens"),
+        ("--gpu 28GiB --rollout.max-tokens 30000", "--learner.offload true"),
         ("--gpu 24GiB --dtype float32 --lora.rank 0", "--dtype auto --lora.rank 16"),
         ("--gpu H100 --engine.cache-mb 20", "--engine.cache-mb"),
         ("--gpu T4", "a larger card, such as the L4"),

@@ -46,7 +46,8 @@ class PassLimits:
 class PassCost:
     """In bytes for each token, unless it says otherwise. The tests hold it to a count of real passes."""
 
-    layers: int
+    inputs_kept: int
+    """How many hidden states a recomputed pass keeps on the device: one for each layer, unless they are offloaded."""
     stream: int
     """One hidden state."""
     kept: int
@@ -66,7 +67,7 @@ class PassCost:
         own = tokens - held
         head = min(own, self.logit_rows) * self.logits + (tokens + 2 * own) * self.stream
         layer = max(own, held) * (self.working + recompute * self.kept_by_layer)
-        kept = tokens * (self.layers * self.stream if recompute else self.kept)
+        kept = tokens * (self.inputs_kept * self.stream if recompute else self.kept)
         return kept + held * (2 * self.keys_and_values + 2 * self.stream) + max(head, layer) + self.weight_gradients
 
     def limits(self, config: LearnerConfig, room: float, held: int = 0) -> PassLimits:
@@ -95,11 +96,14 @@ def pass_cost(
     itemsize: int,
     *,
     exact: bool = False,
+    offload: bool = False,
 ) -> PassCost:
     useful, width = USEFUL_TOKENS["card" if is_card(device) else device.type], arch.width * itemsize
     fused = is_card(device) and isinstance(arch, Architecture)
     capped = isinstance(arch, Architecture) and arch.logit_cap
-    head = {
+    common = {
+        "inputs_kept": 2 if offload and is_card(device) else arch.layers,
+        "stream": width,
         "logits": arch.vocab * (2 * itemsize if fused and not capped else (4 if fused else 6) * FLOAT32),
         "logit_rows": head_tile_rows(arch.vocab, device),
         "weight_gradients": 0 if lora.rank else arch.vocab * width,
@@ -107,7 +111,7 @@ def pass_cost(
     if isinstance(arch, Traits):
         layer = 40 * width  # A guess: transformers keeps about three times what the decoder does.
         rest = {"kept": arch.layers * layer, "kept_by_layer": layer, "working": layer, "keys_and_values": 0}
-        return PassCost(layers=arch.layers, stream=width, useful_tokens=useful, **head, **rest)
+        return PassCost(useful_tokens=useful, **common, **rest)
     if arch.experts and is_card(device):
         fewest = max(useful[0], ROWS_FOR_AN_EXPERT * arch.experts // arch.top_k)
         useful = fewest, max(useful[1], 4 * fewest)
@@ -119,14 +123,12 @@ def pass_cost(
     kept = [mixer[0] + mlp[0] + _around(arch) * itemsize for mixer, mlp in zip(mixers, mlps, strict=True)]
     paged = [spec.heads for layer, spec in enumerate(arch.specs) if spec.heads and spec.source == layer]
     return PassCost(
-        layers=arch.layers,
-        stream=width,
         kept=sum(kept),
         kept_by_layer=max(kept),
         working=max(working for _, working in mixers + mlps),
         keys_and_values=sum(2 * heads.kv_heads * heads.width for heads in paged) * itemsize,
         useful_tokens=useful,
-        **head,
+        **common,
     )
 
 

@@ -1,9 +1,9 @@
 """Settings of the learner and its optimizer."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from treadle.types import AdamStep
 from treadle.types.settings import Role, Settings
@@ -20,8 +20,16 @@ class LearnerConfig(Settings):
     recompute: Annotated[bool | Literal["auto"], Role.MAY_CHANGE] = "auto"
     """Recompute each layer's activations in the backward pass: far less memory, and about half as much time again.
     `auto` does it for the passes that would not fit otherwise."""
+    offload: Annotated[bool, Role.MAY_CHANGE] = False
+    """In a recomputed pass, keep the layers' inputs in the host's memory. It saves memory only on a card."""
     replay_routes: bool = True
     """In a mixture of experts, use the experts that the sampler used. This one does change the gradient."""
+
+    @model_validator(mode="after")
+    def _offloads_something(self) -> Self:
+        if self.offload and self.recompute is False:
+            raise ValueError("offload works on recomputed passes, so recompute cannot be false")
+        return self
 
 
 class OptimizerConfig(Settings):

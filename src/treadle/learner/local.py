@@ -164,7 +164,8 @@ class LocalLearner:
         gradients = policy.optimizer.gradient_bytes() if policy and trains else 0
         # Packs decide the order of the gradient's sum, so an exact run must not go by what happens to be free.
         memory = total_memory(base.device) // 2 if base.ops.exact else free_memory(base.device) - gradients
-        cost = pass_cost(base.arch, lora, base.device, card_of(base.device), base.dtype.itemsize, exact=base.ops.exact)
+        ways = {"exact": base.ops.exact, "offload": self._config.offload}
+        cost = pass_cost(base.arch, lora, base.device, card_of(base.device), base.dtype.itemsize, **ways)
         return cost.limits(self._config, memory // 2)
 
     def _plan(self, rows: Sequence[Row], budget: int) -> Work:
@@ -176,7 +177,7 @@ class LocalLearner:
     def _make_passes(
         self, work: Work, policy: Policy | None, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float
     ) -> Passes:
-        passes = Passes(policy or self._base, rows, loss, kept, scale)
+        passes = Passes(policy or self._base, rows, loss, kept, scale, self._config.offload)
         passes.run(work)
         return passes
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.learner.packing import Pack
 from treadle.learner.policy import Policy
-from treadle.learner.scoring import run_pack, score_pack
+from treadle.learner.scoring import Keep, run_pack, score_pack
 from treadle.learner.stems import Stem, Work
 from treadle.model.layers.routes import RouteCounts, routing_metrics
 from treadle.model.protocol import Computed, LanguageModel
@@ -23,7 +23,7 @@ Held = tuple[Computed, ...]
 
 class Passes:
     def __init__(
-        self, policy: Policy | LanguageModel, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float = 1.0
+        self, policy: Policy | LanguageModel, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float = 1.0, offload: bool = False,
     ) -> None:
         """A pass with more than `kept` tokens in memory is recomputed. Gradients come out times `scale`."""
         self._policy, self._rows, self._loss, self._kept, self._scale = policy, rows, loss, kept, scale
@@ -31,6 +31,7 @@ class Passes:
         self._scores: list[tuple[Pack, Tensor]] = []
         self._metrics: list[tuple[str, Tensor]] = []
         self._counts: list[RouteCounts] = []
+        self._leanest = Keep.INPUTS_ON_HOST if offload else Keep.INPUTS
         self.computed = self.recomputed = 0
 
     def run(self, work: Work, held: Held = ()) -> None:
@@ -87,8 +88,8 @@ class Passes:
     @on_device_thread
     def _begin(self, stem: Stem, held: Held) -> Computed:
         with self._computing():
-            recompute = self._count(stem.pack, stem.work.most_tokens())
-            output = run_pack(self._policy, stem.pack, self._rows, recompute, held, is_stem=True)
+            keep = self._count(stem.pack, stem.work.most_tokens())
+            output = run_pack(self._policy, stem.pack, self._rows, keep, held, is_stem=True)
         self._counts += filter(None, [output.routes])
         return output.computed
 
@@ -102,12 +103,12 @@ class Passes:
             with self._computing(), repeatable_sums(self._decoder.ops.exact):
                 torch.autograd.backward([output for output, _ in reached], [gradient for _, gradient in reached])
 
-    def _count(self, pack: Pack, in_memory: int) -> bool:
-        """Counts a pass, and says whether it is recomputed."""
+    def _count(self, pack: Pack, in_memory: int) -> Keep:
+        """Counts a pass, and says what it keeps."""
         recompute = self._loss is not None and in_memory > self._kept
         self.computed += len(pack.tokens)
         self.recomputed += len(pack.tokens) * recompute
-        return recompute
+        return self._leanest if recompute else Keep.ALL
 
     @contextmanager
     def _computing(self) -> Iterator[None]:

@@ -1,11 +1,14 @@
 """Runs a model over one pack, and scores its rows' tokens."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from enum import Enum, auto
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import save_on_cpu
 
 from treadle.learner.kept import kept_logprobs
 from treadle.learner.packing import Pack
@@ -17,8 +20,16 @@ from treadle.runtime.device import upload
 from treadle.types import Row, Scores
 
 
+class Keep(Enum):
+    """What the layers keep for the backward pass. From their inputs, the rest is computed again."""
+
+    ALL = auto()
+    INPUTS = auto()
+    INPUTS_ON_HOST = auto()
+
+
 def score_pack(
-    policy: Policy | LanguageModel, pack: Pack, rows: Sequence[Row], recompute: bool, held: Sequence[Computed] = ()
+    policy: Policy | LanguageModel, pack: Pack, rows: Sequence[Row], keep: Keep, held: Sequence[Computed] = ()
 ) -> tuple[Scores, RouteCounts | None]:
     decoder, updates, value_head = _parts(policy)
     own, device = [rows[index] for index in pack.rows], decoder.device
@@ -27,7 +38,7 @@ def score_pack(
     def joined(arrays: Sequence[np.ndarray], dtype: torch.dtype) -> Tensor:
         return upload(np.concatenate(arrays), device, dtype)
 
-    output = run_pack(policy, pack, rows, recompute, held)
+    output = run_pack(policy, pack, rows, keep, held)
     paths, states = output.paths, output.computed.states
     states = torch.cat([*(each.states for each in held), states]) if held else states
     hidden = states.index_select(0, joined([path[at - 1] for path, at in zip(paths, scored, strict=True)], torch.long))
@@ -49,7 +60,7 @@ def run_pack(
     policy: Policy | LanguageModel,
     pack: Pack,
     rows: Sequence[Row],
-    recompute: bool,
+    keep: Keep,
     held: Sequence[Computed],
     *,
     is_stem: bool = False,
@@ -61,11 +72,12 @@ def run_pack(
         rows=[rows[index] for index in pack.rows],
         paths=pack.paths,
         updates=updates,
-        recompute=recompute,
+        recompute=keep is not Keep.ALL,
         held=held,
         is_stem=is_stem,
     )
-    return decoder.run_tree(batch)
+    with save_on_cpu(pin_memory=True) if keep is Keep.INPUTS_ON_HOST else nullcontext():
+        return decoder.run_tree(batch)
 
 
 def _parts(policy: Policy | LanguageModel) -> tuple[LanguageModel, Mapping[str, LowRank], Tensor | None]:

@@ -42,6 +42,8 @@ def _changes(plan: MemoryPlan) -> Iterator[Change]:
         yield from filter(None, [larger_layout(plan)])
     if config.learner.recompute is False:
         yield {"learner.recompute": "auto"}
+    if place.card and config.learner.recompute and not config.learner.offload:
+        yield {"learner.offload": True}
     if config.learner.token_budget or config.engine.cache_mb:
         free = make_plan(plan.job.changed({"learner.token_budget": None, "engine.cache_mb": None}), place).processes
         if config.learner.token_budget and free[0].limits:
