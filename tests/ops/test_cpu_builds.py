@@ -104,7 +104,9 @@ def test_attention_with_sinks(ops, dtype, width, window):
     prompt = tiny.random_tokens(211)
     (pack,) = pack_rows([tiny.row(prompt, tiny.random_tokens(2 + 31 * seed, seed + 1)) for seed in range(3)], 1000)
     inputs = [numbers(len(pack.tokens), heads, width) for heads in (3, 1, 1)]
-    assert_twins(ops, dtype, lambda ops, *qkv: ops.tree_attention(pack.tree, window, 0.2, CPU)(*qkv), *inputs, numbers(3))
+    assert_twins(
+        ops, dtype, lambda ops, *qkv: ops.tree_attention(pack.tree, window, 0.2, CPU)(*qkv), *inputs, numbers(3)
+    )
 
 
 @pytest.mark.parametrize("output", [0, 1], ids=["logprobs", "entropy"])

@@ -23,7 +23,13 @@ Held = tuple[Computed, ...]
 
 class Passes:
     def __init__(
-        self, policy: Policy | LanguageModel, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float = 1.0, offload: bool = False,
+        self,
+        policy: Policy | LanguageModel,
+        rows: Sequence[Row],
+        loss: Loss | None,
+        kept: int,
+        scale: float = 1.0,
+        offload: bool = False,
     ) -> None:
         """A pass with more than `kept` tokens in memory is recomputed. Gradients come out times `scale`."""
         self._policy, self._rows, self._loss, self._kept, self._scale = policy, rows, loss, kept, scale

@@ -165,7 +165,9 @@ class ShardedLearner(LocalLearner):
         failures: list[Exception] = []
         (recomputes,) = most_among_ranks(self._base.device, work.most_tokens() > kept)
         shared = loss and partial(_share_of, loss, failures)
-        passes = _PassesInStep(policy or self._base, rows, shared, 0 if recomputes else NEVER, scale, self._config.offload)
+        passes = _PassesInStep(
+            policy or self._base, rows, shared, 0 if recomputes else NEVER, scale, self._config.offload
+        )
         passes.run(work)
         reshard(policy.decoder if policy else self._base)
         if failures:
@@ -181,7 +183,13 @@ class _PassesInStep(Passes):
     """Each pass gathers the weights from all ranks, so one with less to do makes passes that count for nothing."""
 
     def __init__(
-        self, policy: Policy | LanguageModel, rows: Sequence[Row], loss: Loss | None, kept: int, scale: float, offload: bool,
+        self,
+        policy: Policy | LanguageModel,
+        rows: Sequence[Row],
+        loss: Loss | None,
+        kept: int,
+        scale: float,
+        offload: bool,
     ) -> None:
         super().__init__(policy, rows, loss, kept, scale, offload)
         self._idle = Passes(policy, [FILLER], loss and _nothing, kept)
