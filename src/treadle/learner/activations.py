@@ -102,7 +102,7 @@ def pass_cost(
     fused = is_card(device) and isinstance(arch, Architecture)
     capped = isinstance(arch, Architecture) and arch.logit_cap
     common = {
-        "inputs_kept": 2 if offload and is_card(device) else arch.layers,
+        "inputs_kept": 1 if offload and is_card(device) else arch.layers,
         "stream": width,
         "logits": arch.vocab * (2 * itemsize if fused and not capped else (4 if fused else 6) * FLOAT32),
         "logit_rows": head_tile_rows(arch.vocab, device),
