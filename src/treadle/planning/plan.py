@@ -134,8 +134,10 @@ class _Sizes:
         if self.size == 2 and has_amx():  # There, the backward pass has a packed copy of its own.
             self.packed *= 2
         self.teacher = job.teacher * (self.size + self.packed)
-        ways = {"exact": job.config.deterministic, "offload": job.config.learner.offload}
-        self.cost = partial(pass_cost, job.shape.arch, job.config.lora, self.device, place.card, **ways)
+        exact, offload = job.config.deterministic, job.config.learner.offload
+        self.cost = partial(
+            pass_cost, job.shape.arch, job.config.lora, self.device, place.card, exact=exact, offload=offload
+        )
 
     def process(self, name: str, share: float, *, ranks: int, replicas: int) -> Process:
         """One of `ranks` learners or of `replicas` samplers, or with one of each, both, in a `share` of the place."""
