@@ -1,6 +1,7 @@
 """The engine's own costs. Use an idle machine.
 
 python benchmarks/engine_costs.py speculation   # the tail of a batch, with and without engine.speculate
+python benchmarks/engine_costs.py quantized     # sampling from a quantised base, beside a dense one
 python benchmarks/engine_costs.py growth        # the cost of a request as the prefix cache fills
 """
 
@@ -56,6 +57,18 @@ def speculation():
     print_table(["", "Median speed-up", "Over five seeds", "The same tokens"], rows)
 
 
+def quantized():
+    rows, prompts = [], np.random.default_rng(0).integers(3, 1000, (4, 90)).tolist()
+    for n in (1, 8):
+        requests = [(prompt, treadle.SamplingParams(n=n, max_tokens=64, stop_ids=())) for prompt in prompts]
+        rows.append([len(prompts) * n])
+        for quantize in (None, "int8", "int4"):
+            model = treadle.load_model(MODEL, device="cpu", dtype="fastest", quantize=quantize)
+            seconds = min(timed(Engine(model, treadle.EngineConfig()), model.chat, requests)[0] for _ in range(2))
+            rows[-1].append(f"{len(prompts) * n * 64 / seconds:.0f}")
+    print_table(["Sequences", "Dense: tokens/s", "int8", "int4"], rows)
+
+
 def growth():
     with tempfile.TemporaryDirectory() as folder:
         write_shape(folder, "toy")
@@ -78,5 +91,5 @@ def growth():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("mode", choices=["speculation", "growth"])
+    parser.add_argument("mode", choices=["speculation", "quantized", "growth"])
     globals()[parser.parse_args().mode]()

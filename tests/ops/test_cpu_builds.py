@@ -3,6 +3,7 @@
 import os
 import platform
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import treadle
 from treadle.learner.packing import pack_rows
 from treadle.ops import LowRank, Ops
+from treadle.ops.codes import Codes
 from treadle.ops.cpu.compiled import CompiledOps
 from treadle.ops.cpu.compiler import build_kernels
 from treadle.ops.cpu.matrices import KernelMatrix, PackedMatrix
@@ -78,6 +80,20 @@ def test_products_at_every_edge_of_a_tile(ops, dtype, outputs, inputs):
             got = matrix.product(x.to(dtype), bias.to(dtype)), matrix.input_gradient(dy.to(dtype))
             assert_near(got, (x @ weight.T + bias, dy @ weight), dtype)
         assert_near([matrices[1].unrounded_product(x.to(dtype))], [x @ weight.T], torch.float32)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("outputs", "inputs"), [(3, 8), (101, 200), (803, 832)])
+def test_quantised_weights_multiply_as_their_widened_selves(ops, dtype, bits, outputs, inputs):
+    counting = Codes.rounding(numbers(outputs, inputs), bits)
+    looked_up = replace(counting, table=counting.table.cos(), counts=False, zeros=None, scales=counting.scales.float())
+    for codes in (counting, looked_up):
+        weight = codes.widened(dtype)
+        assert torch.equal(ops.widen(codes, dtype), weight)
+        for rows in (1, 19, 390):
+            x, dy = numbers(rows, inputs).to(dtype), numbers(rows, outputs).to(dtype)
+            assert torch.equal(ops.coded_product(x, codes, None), ops._products.times(x, weight.T, dtype))
+            assert torch.equal(ops.coded_input_gradient(dy, codes, None), ops.matrix(weight).input_gradient(dy))
 
 
 def test_weights_that_train(ops, dtype):

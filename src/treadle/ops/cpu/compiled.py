@@ -15,8 +15,8 @@ from treadle.ops.cpu.attention import SpanAttention
 from treadle.ops.cpu.compiler import Build
 from treadle.ops.cpu.head import KernelHead
 from treadle.ops.cpu.lora import FusedLoraLinear
-from treadle.ops.cpu.matrices import KernelMatrix, OneDnnMatrix, PackedMatrix
-from treadle.ops.cpu.products import Products, Update, term
+from treadle.ops.cpu.matrices import MANY_ROWS, KernelMatrix, OneDnnMatrix, PackedMatrix
+from treadle.ops.cpu.products import Products, Update, described, term
 from treadle.ops.delta import ScannedDelta
 from treadle.ops.elementwise import Elementwise
 from treadle.ops.frozen_lora import FrozenLayer, trains_one_update
@@ -27,8 +27,6 @@ from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Prelude, Updates
 
 LANES = 8
-FEW_CODED_ROWS = 48
-"""For more rows than this, it pays to widen quantised weights for BLAS."""
 ARGUMENTS = {  # p: pointer, i: integer, f: float
     "rms_norm": "pppiif",
     "rms_norm_backward": "ppppiif",
@@ -44,8 +42,7 @@ ARGUMENTS = {  # p: pointer, i: integer, f: float
     "delta_backward": "pppppppppppppppiiiii",
     "waves": "pppi",
     "product": "ppii",
-    "exact_product": "ppppiii",
-    "widen": "ppii",
+    "widen": "pipi",
 }
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 
@@ -104,15 +101,22 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         return [(rows, self._updates.get(lora) or Update(self._products, lora)) for rows, lora in updates]
 
     def coded_product(self, x: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
-        if ends_E is not None or (len(x) > FEW_CODED_ROWS and not self.exact):
-            return super().coded_product(x, codes, ends_E)
-        wide, y = x.float().contiguous(), torch.empty(len(x), len(codes))
-        self._c.exact_product(address(y), address(wide), None, _coded(codes), *y.shape, x.shape[1])
-        return y.to(x.dtype)
+        if ends_E is None and self._takes_codes(x):
+            return self._products.times_codes(x, codes, transposed=True)
+        return super().coded_product(x, codes, ends_E)
+
+    def coded_input_gradient(self, dy: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
+        if ends_E is None and self._takes_codes(dy):
+            return self._products.times_codes(dy, codes, transposed=False)
+        return super().coded_input_gradient(dy, codes, ends_E)
+
+    def _takes_codes(self, x: Tensor) -> bool:
+        """Otherwise they are widened for BLAS."""
+        return x.dtype is self._dtype and (self.exact or self._products.takes_many or len(x) < MANY_ROWS)
 
     def widen(self, codes: Codes, dtype: torch.dtype) -> Tensor:
-        y = torch.empty(len(codes), codes.inputs)
-        self._c.widen(address(y), _coded(codes), *y.shape)
+        y = torch.empty(len(codes), codes.inputs, dtype=dtype if dtype == torch.bfloat16 else torch.float32)
+        self._c.widen(y.data_ptr(), y.itemsize, described(codes), len(codes))
         return y.to(dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -199,13 +203,6 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
     def _stored(self, *tensors: Tensor | None) -> list[int]:
         """The addresses of tensors in the model's own dtype."""
         return [address(tensor, self._dtype) for tensor in tensors]
-
-
-def _coded(codes: Codes) -> Any:
-    pointers = (
-        0 if each is None else each.data_ptr() for each in (codes.codes, codes.zeros, codes.scales, codes.table)
-    )
-    return (ctypes.c_int64 * 8)(*pointers, codes.bits, codes.group, codes.scales.itemsize == 2, codes.counts)
 
 
 def _delta_sizes(inputs: DeltaInputs, runs: TokenRuns) -> tuple[int, ...]:

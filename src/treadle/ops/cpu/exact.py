@@ -1,17 +1,17 @@
 """The CPU operators of bit-exact mode. A token's results depend on its own sequence, and on nothing else.
 
-Decoding, prefill and training share every forward kernel. Gradients need only repeat, so they keep BLAS.
+Decoding, prefill and training share every forward kernel. Gradients need only repeat, so they may use BLAS.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops.cpu.addresses import address
-from treadle.ops.cpu.compiled import LANES, CompiledOps
+from treadle.ops.cpu.compiled import CompiledOps
 from treadle.ops.cpu.head import FrozenHead
+from treadle.ops.cpu.matrices import KernelMatrix
 from treadle.ops.drawing import choose_tokens
 from treadle.ops.matrix import Matrix
 from treadle.ops.reference import Prelude, Updates, group_sizes
@@ -24,14 +24,11 @@ class ExactCpuOps(CompiledOps):
     exact = True
 
     def matrix(self, weight: Tensor, *, constant: bool = False) -> Matrix:
-        return Matrix(weight)
+        takes = self._products.takes_many and weight.ndim == 2 and weight.is_contiguous()
+        return KernelMatrix(weight, self._products) if takes else Matrix(weight)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        if padding := -x.shape[1] % LANES:
-            x, weight = F.pad(x, (0, padding)), F.pad(weight, (0, padding))
-        x, weight, y = x.contiguous(), weight.contiguous(), x.new_empty(len(x), len(weight))
-        self._c.exact_product(address(y), address(x), address(weight), None, *y.shape, x.shape[1])
-        return y
+        return self._products.times(x, weight.contiguous().T, x.dtype)
 
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, updates: Updates, before: Prelude = None

@@ -18,8 +18,8 @@ i64 outruns_blas(void) {
 #endif
 }
 
-// PAIRS is bfloat16, [columns / PANEL, depth / 2, PANEL, 2]. The others are `real`, in lines `stride` apart.
-enum { PAIRS, BY_ROWS, BY_COLUMNS };
+// PAIRS is bfloat16, [columns / PANEL, depth / 2, PANEL, 2]. The next two are `real`, in lines `stride` apart.
+enum { PAIRS, BY_ROWS, BY_COLUMNS, CODED_ROWS, CODED_COLUMNS };
 
 // x @ weights, for a part of the result. `x` points at the row for `top`.
 typedef struct {
@@ -45,18 +45,34 @@ static void widen_pairs(word *held, const word *pairs, i64 stride, i64 depth, i6
         }
 }
 
+static void pack_codes(word *held, const Term *term, i64 k, i64 depth, i64 first, i64 columns) {
+    real lines[PANEL * STEPS * PER_WORD] ALIGNED;
+    for (i64 at = 0; at < columns; at += PANEL, held += steps_of(depth) * PANEL) {
+        i64 count = least(PANEL, columns - at);
+        if (term->form == CODED_ROWS) {
+            widen_block(lines, sizeof(real), term->weights, k, depth, first + at, count);
+            pack_rows(held, (Lines){lines, sizeof(real), count}, depth, count);
+        } else {
+            widen_block(lines, sizeof(real), term->weights, first + at, count, k, depth);
+            pack_columns(held, (Lines){lines, sizeof(real), depth}, depth, count);
+        }
+    }
+}
+
 // Adds a term to the sums of one patch. Its weights are taken from their column `first`.
 static void add_term(float *sums, const Term *term, const operand *x, i64 rows, i64 first, i64 columns) {
     word held[STEPS * BAND] ALIGNED;
     i64 slices = (steps_of(term->depth) + STEPS - 1) / STEPS;
     for (i64 k = 0; k < term->depth;) {
-        i64 depth = least(term->depth - k, rounded_up((term->depth + slices - 1) / slices, 2));
+        i64 depth = least(term->depth - k, rounded_up((term->depth + slices - 1) / slices, LANES));
         Block block = {sums, BAND + PANEL, 1, x + k, term->x_stride, PER_WORD, held, steps_of(depth) * PANEL};
         const real *weights = term->weights;
         if (term->form == BY_ROWS)
             pack_rows(held, (Lines){weights + k * term->stride + first, sizeof(real), term->stride}, depth, columns);
         else if (term->form == BY_COLUMNS)
             pack_columns(held, (Lines){weights + first * term->stride + k, sizeof(real), term->stride}, depth, columns);
+        else if (term->form != PAIRS)
+            pack_codes(held, term, k, depth, first, columns);
         else {
             i64 stride = (term->depth + 1) / 2 * PANEL;
             const word *band = (const word *)term->weights + first / PANEL * stride, *own = band + k / 2 * PANEL;

@@ -1,5 +1,6 @@
 """Describes sums of matrix products to `products.c`, and LoRA layers as such sums."""
 
+import ctypes
 from collections.abc import Sequence
 from struct import Struct
 from typing import Any
@@ -7,15 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.ops.codes import Codes
 from treadle.ops.layouts import LowRank
 from treadle.runtime.device import has_amx
 
-PAIRS, BY_ROWS, BY_COLUMNS = range(3)
+PAIRS, BY_ROWS, BY_COLUMNS, CODED_ROWS, CODED_COLUMNS = range(5)
 _RESULT, _ROWS, _FACTOR = Struct("6q").pack, Struct("4q").pack, Struct("6q").pack
 
 
 def in_pairs(address: int, depth: int, columns: int) -> bytes:
     return _FACTOR(address, PAIRS, 0, depth, 0, columns)
+
+
+def described(codes: Codes) -> ctypes.Array[ctypes.c_int64]:
+    arrays = codes.codes, codes.zeros, codes.scales, codes.table
+    sizes = codes.bits, codes.group, codes.scales.itemsize == 2, codes.counts, codes.inputs
+    return (ctypes.c_int64 * 9)(*(0 if each is None else each.data_ptr() for each in arrays), *sizes)
 
 
 def term(x: Tensor, factor: bytes, rows: slice = slice(None), first: int = 0) -> bytes:
@@ -54,6 +62,12 @@ class Products:
     def times(self, x: Tensor, weight_KN: Tensor, dtype: torch.dtype) -> Tensor:
         x = self.operand(x)
         return self.sum(torch.empty(len(x), weight_KN.shape[1], dtype=dtype), [term(x, self.factor(weight_KN))])
+
+    def times_codes(self, x: Tensor, codes: Codes, *, transposed: bool) -> Tensor:
+        form, columns = (CODED_COLUMNS, len(codes)) if transposed else (CODED_ROWS, codes.inputs)
+        operand, weights = self.operand(x), described(codes)
+        factor = _FACTOR(ctypes.addressof(weights), form, 0, x.shape[1], 0, columns)
+        return self.sum(x.new_empty(len(x), columns), [term(operand, factor)])
 
     def low_rank_terms(self, x: Tensor, updates: Sequence[tuple[slice, "Update"]]) -> tuple[Tensor, list[bytes]]:
         """The low-rank activations of an operand, and the terms that widen them."""

@@ -85,6 +85,17 @@ typedef struct {
 void pack_rows(word *panels, Lines rows, i64 depth, i64 columns);
 void pack_columns(word *panels, Lines columns_of, i64 depth, i64 columns);
 
+// Quantised weights, as `Codes` has them. Scales are bfloat16 if they are `narrow`, and a group is a multiple of LANES.
+typedef struct {
+    const uint8_t *codes, *zeros;
+    const void *scales;
+    const float *table;
+    i64 bits, group, narrow, counts, inputs;
+} Coded;
+
+// Writes [rows, count] numbers of `size` bytes. `first` and `count` are multiples of LANES.
+void widen_block(void *to, i64 size, const Coded *weights, i64 top, i64 rows, i64 first, i64 count);
+
 // sums[rows, columns rounded up to PANEL] = x @ panels, or with `adds`, +=.
 typedef struct {
     float *sums;
