@@ -25,6 +25,8 @@ from treadle.runtime.hub import model_folder
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The values that vLLM takes for its largest rank."""
 LOG_LINES, STOP_SECONDS = 40, 5
+ENTRY = "vllm.entrypoints.launchers.api_server.entry"
+"""`vllm serve` fails in a build that is installed under another name."""
 
 
 def server_flags(chat: Chat, config: VllmConfig, lora_rank: int, dtype: str, cuda: bool) -> list[str]:
@@ -97,17 +99,7 @@ class Launched:
         watchdog = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py")), str(os.getpid()), str(scratch)]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [
-                    *watchdog,
-                    python,
-                    "-m",
-                    "vllm.entrypoints.cli.main",
-                    "serve",
-                    str(model),
-                    "--port",
-                    str(port),
-                    *flags,
-                ],
+                [*watchdog, python, "-m", ENTRY, f"--model={model}", "--port", str(port), *flags],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
