@@ -8,6 +8,7 @@ prompts, and the best round after a warm-up counts. vLLM gets Intel's OpenMP if 
 
 llama.cpp runs its own `llama-batched-bench` on the same shapes with random weights, which needs the `gguf` package. It
 draws no tokens and gives no log-probs, and its 32 sequences share one prompt, with the other three's prefill added.
+Build it for the processor: conda-forge's build has no AVX, and is several times slower.
 """
 
 import argparse
