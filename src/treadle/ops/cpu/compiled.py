@@ -16,7 +16,7 @@ from treadle.ops.cpu.compiler import Build
 from treadle.ops.cpu.head import KernelHead
 from treadle.ops.cpu.lora import FusedLoraLinear
 from treadle.ops.cpu.matrices import MANY_ROWS, KernelMatrix, OneDnnMatrix, PackedMatrix
-from treadle.ops.cpu.products import Products, Update, described, term
+from treadle.ops.cpu.products import ProductKernel, UpdateFactors, described, term
 from treadle.ops.delta import ScannedDelta
 from treadle.ops.elementwise import Elementwise
 from treadle.ops.frozen_lora import FrozenLayer, trains_one_update
@@ -56,8 +56,8 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         self._dtype = torch.bfloat16 if build.bfloat16 else torch.float32
         if not build.threaded:
             self.name += " on one thread"
-        self._products = Products(build.library, self._dtype)
-        self._updates = weakref.WeakKeyDictionary[LowRank, Update]()
+        self._products = ProductKernel(build.library, self._dtype)
+        self._updates = weakref.WeakKeyDictionary[LowRank, UpdateFactors]()
         for name, kinds in ARGUMENTS.items():
             function = getattr(build.library, name)
             function.argtypes, function.restype = [_C_TYPES[kind] for kind in kinds], None
@@ -73,7 +73,7 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         return KernelMatrix(weight, products) if products.takes_many and weight.ndim == 2 else super().matrix(weight)
 
     def for_sampling(self, lora: LowRank) -> LowRank:
-        self._updates[lora] = Update(self._products, lora)
+        self._updates[lora] = UpdateFactors(self._products, lora)
         return lora
 
     def linear(
@@ -96,9 +96,9 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
             _low, terms = self._products.low_rank_terms(self._products.operand(x), ready)
             self._products.sum(y, terms, adds=True)
 
-    def _ready(self, updates: Updates) -> list[tuple[slice, Update]]:
+    def _ready(self, updates: Updates) -> list[tuple[slice, UpdateFactors]]:
         """A learner's updates change, so theirs are made for each call."""
-        return [(rows, self._updates.get(lora) or Update(self._products, lora)) for rows, lora in updates]
+        return [(rows, self._updates.get(lora) or UpdateFactors(self._products, lora)) for rows, lora in updates]
 
     def coded_product(self, x: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
         if ends_E is None and self._takes_codes(x):

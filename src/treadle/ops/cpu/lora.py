@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treadle.ops.cpu.matrices import KernelMatrix
-from treadle.ops.cpu.products import Update, term
+from treadle.ops.cpu.products import UpdateFactors, term
 from treadle.ops.frozen_lora import FrozenLayer
 
 
@@ -17,7 +17,7 @@ class FusedLoraLinear(torch.autograd.Function):
     def forward(ctx: Any, layer: FrozenLayer, x: Tensor, source: Tensor, *factors: Tensor) -> Tensor:
         matrix, bias, lora, _ = layer
         assert isinstance(matrix, KernelMatrix)
-        products, update, operand = matrix.products, Update(matrix.products, lora), matrix.products.operand(x)
+        products, update, operand = matrix.products, UpdateFactors(matrix.products, lora), matrix.products.operand(x)
         low, terms = products.low_rank_terms(operand, [(slice(None), update)])
         ctx.save_for_backward(source, low, *factors)
         ctx.layer, base = layer, matrix.factor(len(x))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.ops.cpu.products import Products, in_pairs, term
+from treadle.ops.cpu.products import ProductKernel, in_pairs, term
 from treadle.ops.matrix import Matrix
 from treadle.ops.reference import group_sizes
 
@@ -30,7 +30,7 @@ class CpuMatrix(Matrix):
 class OneDnnMatrix(Matrix):
     """Frozen bfloat16 weights, packed once for a processor that has AMX."""
 
-    def __init__(self, weight: Tensor, products: Products) -> None:
+    def __init__(self, weight: Tensor, products: ProductKernel) -> None:
         super().__init__(weight)
         self._products = products
 
@@ -59,7 +59,7 @@ class OneDnnMatrix(Matrix):
 class KernelMatrix(Matrix):
     """Contiguous weights, which `products.c` multiplies as they are. They may change, or move."""
 
-    def __init__(self, weight: Tensor, products: Products) -> None:
+    def __init__(self, weight: Tensor, products: ProductKernel) -> None:
         super().__init__(weight)
         self.products = products
 
@@ -90,7 +90,7 @@ class PackedMatrix(KernelMatrix):
     always bfloat16, and widening them adds no information. The sums are float32.
     """
 
-    def __init__(self, weight: Tensor, products: Products) -> None:
+    def __init__(self, weight: Tensor, products: ProductKernel) -> None:
         super().__init__(weight, products)
         (outputs, inputs), panel = weight.shape[-2:], products.panel
         stack = F.pad(weight.bfloat16(), (0, inputs % 2, 0, -outputs % panel))

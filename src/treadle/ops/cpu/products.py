@@ -32,7 +32,7 @@ def term(x: Tensor, factor: bytes, rows: slice = slice(None), first: int = 0) ->
     return _ROWS(x.data_ptr() + (top * stride + first) * x.itemsize, stride, top, bottom) + factor
 
 
-class Products:
+class ProductKernel:
     """Factors and terms hold only addresses, so their tensors must be kept until `sum` returns."""
 
     def __init__(self, library: Any, dtype: torch.dtype) -> None:
@@ -69,17 +69,17 @@ class Products:
         factor = _FACTOR(ctypes.addressof(weights), form, 0, x.shape[1], 0, columns)
         return self.sum(x.new_empty(len(x), columns), [term(operand, factor)])
 
-    def low_rank_terms(self, x: Tensor, updates: Sequence[tuple[slice, "Update"]]) -> tuple[Tensor, list[bytes]]:
+    def low_rank_terms(self, x: Tensor, updates: Sequence[tuple[slice, "UpdateFactors"]]) -> tuple[Tensor, list[bytes]]:
         """The low-rank activations of an operand, and the terms that widen them."""
         low = x.new_empty(x.shape[0], max(update.width for _, update in updates))
         self.sum(low, [term(x, update.down, rows) for rows, update in updates])
         return low, [term(low, up, rows, first) for rows, update in updates for first, up in update.ups]
 
 
-class Update:
+class UpdateFactors:
     """A copy of a LoRA update as factors, with its scale in B. Sampler and learner round it alike."""
 
-    def __init__(self, products: Products, lora: LowRank) -> None:
+    def __init__(self, products: ProductKernel, lora: LowRank) -> None:
         self.a = lora.a.detach().to(products.dtype).T.contiguous()
         self.b = [(b.detach().to(products.dtype) * lora.scale).T.contiguous() for b in lora.b]
         self.width, self.down = self.a.shape[1], products.factor(self.a)
