@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "DO_NOT_TRACK": "1"}
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
@@ -10,6 +11,8 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if os.path.exists("/dev/nvidiactl"
 import pytest
 
 pytest_plugins = ["ray_fixtures", "sandbox_fixtures"]
+# A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
