@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.model.config import LoraConfig, target_of
 from treadle.model.families.architecture import Architecture
+from treadle.model.head_rows import gathered_product
 from treadle.model.hf.tower import LoneTower
 from treadle.model.layers.experts import ExpertStack
 from treadle.model.layers.layer import Layer
@@ -188,6 +189,18 @@ class Decoder(nn.Module):
     def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
         """Logits before `arch.logit_scale`, which callers fold into their temperature."""
         return self._padded_logits(hidden_TD, adapters)[:, : self.arch.vocab]
+
+    def logits_of(self, ids_N: Tensor, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
+        head, ops = self.head, self.ops
+        updates = [(rows, adapter[head.name]) for rows, adapter in adapters if head.name in adapter]
+        if ops.exact and updates:  # The exact kernels take an adapter only in the layout that it was prepared in.
+            return self.logits(hidden_TD, adapters)[:, ids_N]
+        rows_ND = head.matrix.rows(ids_N) if isinstance(head.matrix, QuantizedMatrix) else head.weight[ids_N]
+        if ops.exact:
+            logits = ops.linear(hidden_TD, ops.matrix(rows_ND), None, ())
+        else:
+            logits = gathered_product(hidden_TD, ids_N, rows_ND, None, updates)
+        return ops.soft_cap(logits, self.arch.logit_cap) if self.arch.logit_cap else logits
 
     def logprobs(
         self, hidden_TD: Tensor, targets_T: Tensor, temperature_T: Tensor, adapter: Mapping[str, LowRank] | None

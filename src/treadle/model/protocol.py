@@ -84,6 +84,9 @@ class LanguageModel(Protocol):
 
     def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor: ...
 
+    def logits_of(self, ids_N: Tensor, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
+        """The columns `ids` of `logits`, for which only those rows of the head are read."""
+
     def logprobs(
         self, hidden_TD: Tensor, targets_T: Tensor, temperature_T: Tensor, adapter: Mapping[str, LowRank] | None
     ) -> tuple[Tensor, Tensor]:

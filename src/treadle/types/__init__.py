@@ -1,5 +1,6 @@
 """The plain data that every layer speaks. Nothing here imports torch."""
 
+from treadle.types.allowed import Allowed, TokenSet
 from treadle.types.protocols import Learner, Queue, Sampler
 from treadle.types.routing import Routing, read_routing
 from treadle.types.sampling import DEFAULT_ADAPTER, Sample, SamplingParams, derive_seed
@@ -11,6 +12,7 @@ __all__ = [
     "DEFAULT_ADAPTER",
     "UNSAMPLED",
     "AdamStep",
+    "Allowed",
     "Grade",
     "Learner",
     "Loss",
@@ -25,6 +27,7 @@ __all__ = [
     "Scores",
     "Status",
     "Task",
+    "TokenSet",
     "Trajectory",
     "Turn",
     "Weights",

@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from treadle.errors import TreadleError
+from treadle.types.allowed import Allowed
 
 DEFAULT_ADAPTER = "default"
 
@@ -64,6 +65,14 @@ class SamplingParams:
     """Report the tokens that `top_k` and `top_p` kept, so that a learner can score over the same ones."""
     grammar: str | None = field(default=None, repr=False)
     """An llguidance grammar. Only tokens that it allows are drawn, and `top_k` and `top_p` choose among those."""
+    choices: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    """The answer is one of these runs of token ids, and then a stop id. It is an alternative to `grammar`."""
+    prompt_allowed: Allowed | None = field(default=None, repr=False)
+    """With `prompt_logprobs`, the sets to score the prompt's tokens over, as a teacher scores a constrained answer."""
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.grammar or self.choices)
 
     def __post_init__(self) -> None:
         rules = {
@@ -73,6 +82,8 @@ class SamplingParams:
             "top_k must be 0 or more": self.top_k >= 0,
             "top_logprobs must be 0 or more": min(self.top_logprobs, self.prompt_top_logprobs) >= 0,
             "prompt_top_logprobs needs prompt_logprobs": self.prompt_logprobs or not self.prompt_top_logprobs,
+            "prompt_allowed needs prompt_logprobs": self.prompt_logprobs or self.prompt_allowed is None,
+            "grammar and choices cannot be used together": not (self.grammar and self.choices),
             "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
             f"report_kept needs a top_k from 1 to {MOST_KEPT}": not self.report_kept or 0 < self.top_k <= MOST_KEPT,
             "stop must be a tuple of non-empty strings": not isinstance(self.stop, str) and all(self.stop),
@@ -102,6 +113,8 @@ class Sample:
     """How much of the prompt came from the prefix cache."""
     kept: np.ndarray | None = None
     """Pairs of a position, counted from the prompt's start, and a token that could have been drawn there."""
+    allowed: Allowed | None = field(default=None, repr=False)
+    """Under a constraint, the set that each token was drawn from. A forced token had no choice, and has log-prob 0."""
 
 
 def replay_tokens(samples: Sequence[Sample], on_token: OnToken | None) -> None:

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.errors import TreadleError
 from treadle.model.config import LoraConfig
+from treadle.model.head_rows import gathered_product
 from treadle.model.hf.linears import Linear, adapted, find_linears
 from treadle.model.hf.tower import Placed, Tower
 from treadle.model.layers.parts import Adapters
@@ -179,8 +180,17 @@ class HfModel(nn.Module):
         arch, name, head = self.arch, self.head.name, self.head.module
         updates = [(rows, adapter[name]) for rows, adapter in adapters if name in adapter]
         logits = self.ops.linear(hidden_TD, self.ops.matrix(self.head.weight), head.bias, updates)  # type: ignore[arg-type]
-        logits = logits[:, : arch.vocab].float() * arch.head_scale
-        return logits if arch.head_cap is None else (logits / arch.head_cap).tanh() * arch.head_cap
+        return self._scaled_and_capped(logits[:, : arch.vocab].float())
+
+    def logits_of(self, ids_N: Tensor, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
+        name, head = self.head.name, self.head.module
+        updates = [(rows, adapter[name]) for rows, adapter in adapters if name in adapter]
+        logits = gathered_product(hidden_TD, ids_N, self.head.weight[ids_N], head.bias, updates)  # type: ignore[arg-type]
+        return self._scaled_and_capped(logits)
+
+    def _scaled_and_capped(self, logits: Tensor) -> Tensor:
+        logits, cap = logits * self.arch.head_scale, self.arch.head_cap
+        return logits if cap is None else (logits / cap).tanh() * cap
 
     def logprobs(
         self, hidden_TD: Tensor, targets_T: Tensor, temperature_T: Tensor, adapter: Mapping[str, LowRank] | None
