@@ -8,7 +8,7 @@ WHEELS ?= wheels
 WHEEL_PYTHON ?= 3.12
 REPORT ?= gpu-check
 
-.PHONY: demo test test-quick test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients test-gguf soak lint docs site install
+.PHONY: demo test test-quick test-card test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients test-gguf soak lint docs site install
 
 demo: .venv/installed
 	$(BIN)/treadle train demo
@@ -16,7 +16,7 @@ demo: .venv/installed
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cookbook --ignore tests/clients
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cookbook --ignore tests/clients --ignore tests/card
 
 QUICK = tests/algorithms/test_advantages.py tests/algorithms/test_gradients.py tests/chat/test_tool_calls.py tests/config tests/data/test_tasks.py \
 	tests/engine/test_memory.py tests/learner/test_parts.py tests/loop/test_training.py tests/model/test_families.py \
@@ -25,6 +25,10 @@ QUICK = tests/algorithms/test_advantages.py tests/algorithms/test_gradients.py t
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --quiet -k 'not real_model' $(QUICK)
+
+# The CUDA branches, on a simulated card.
+test-card: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 tests/card
 
 # Every kernel variant for every architecture and dtype. `make test` takes a few cells of this matrix.
 test-kernels: .venv/installed-dev

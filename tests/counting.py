@@ -126,8 +126,9 @@ def counting():
 
 
 def meta_model(chat, card, dtype):
-    """With the operators that the card would take if each passed its trial."""
+    """With the operators that the card would take if each passed its trial, and without fla, which reads values."""
     decoder = empty_decoder(chat, META, dtype, plain=True)
     candidates, _ = candidates_for(META, card, dtype, decoder.arch.sizes, exact=False)
-    ops = Resolved({operator: Resolution(ranked[0]) for operator, ranked in candidates.items()})
+    ours = {operator: [ops for ops in ranked if ops.name != "fla"] for operator, ranked in candidates.items()}
+    ops = Resolved({operator: Resolution(ranked[0]) for operator, ranked in ours.items()})
     return Model(chat, type(decoder)(decoder.arch, ops, dtype).materialize(META))
