@@ -16,8 +16,9 @@ from treadle import SamplingParams
 from treadle.engine.cache.pages import PAGE_TOKENS
 from treadle.engine.forecast import Demand
 from treadle.engine.prefix_cache import PrefixCache
+from treadle.engine.request import Request
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.sequence import Request
+from treadle.engine.sequence import Sequence
 
 STOP, BURST = 0, 8
 
@@ -37,7 +38,7 @@ def simulate(lengths, limit, cache_tokens, prompt_tokens=512, group=8, scheduler
     scheduler.cache.clear()
     scheduler.preemptions, ends = 0, {}
     for index, length in enumerate(lengths):
-        (sequence,) = Request([1 + index // group] * prompt_tokens, SamplingParams(max_tokens=limit), chat).sequences()
+        sequence = Sequence(Request([1 + index // group] * prompt_tokens, SamplingParams(max_tokens=limit), chat))
         scheduler.waiting.append(sequence)
         ends[sequence] = length, 10**6 + index
     steps = repeated = 0
@@ -56,9 +57,9 @@ def simulate(lengths, limit, cache_tokens, prompt_tokens=512, group=8, scheduler
             places = range(len(sequence.logprobs) + 1, len(sequence.logprobs) + 1 + drawn)
             sequence.extend([STOP if at == length else token for at in places], [0.0] * drawn, 0)
             scheduler.cache.commit(sequence, len(sequence.tokens) - 1 - sequence.computed)
-            if finish := sequence.finish_reason():
+            if sequence.finish:
                 scheduler.remove(sequence)
-                scheduler.forecast.record(len(sequence.logprobs), finish == "stop")
+                scheduler.forecast.record(len(sequence.logprobs), sequence.finish == "stop")
     return scheduler, steps, repeated
 
 

@@ -17,7 +17,7 @@ from model_shapes import write_shape
 
 import treadle
 from treadle.engine.core import Engine
-from treadle.engine.sequence import Request
+from treadle.engine.request import Request
 from treadle.model.loading import Model, empty_decoder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

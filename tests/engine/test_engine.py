@@ -10,8 +10,8 @@ import torch
 import treadle
 from treadle import EngineConfig, SamplingParams, TreadleError
 from treadle.engine.core import Engine
+from treadle.engine.request import Request
 from treadle.engine.sampling import draw, uniforms
-from treadle.engine.sequence import Request
 from treadle.ops import Ops
 
 PAGE_MB = 2 * 2 * 16 * 2 * 16 * 4 / 2**20
@@ -68,7 +68,7 @@ def test_a_shared_prefix_is_computed_once(tiny_model):
         for question in ([10] * 13, [11] * 13):
             submit(engine, tiny_model, system + question, max_tokens=1)
     finish(engine)
-    assert engine.computed_tokens == 37 + 2 * 13 + 14  # Each of the 14 followers needs its last token's logits.
+    assert engine.computed_tokens == 37 + 2 * 13
 
 
 def test_a_later_turn_computes_only_what_is_new(tiny_model):

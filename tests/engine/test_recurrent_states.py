@@ -6,11 +6,12 @@ import families
 import numpy as np
 import pytest
 import tiny
+from engines import inner_nodes
 
 import treadle
 from treadle import EngineConfig, LoraConfig, SamplingParams, TreadleError
 from treadle.engine.core import Engine
-from treadle.engine.sequence import Request
+from treadle.engine.request import Request
 
 PARAMS = SamplingParams(n=2, max_tokens=6, seed=0, stop_ids=())
 SYSTEM = tiny.random_tokens(50)
@@ -42,7 +43,8 @@ def slots_in_mb(model, slots):
 def test_prompts_with_one_start_read_it_twice_at_most(model):
     engine, prompts = Engine(model, EngineConfig()), [[*SYSTEM, *[10 + index] * 5] for index in range(6)]
     samples = finish(engine, *((prompt, PARAMS) for prompt in prompts))
-    assert engine.computed_tokens == 2 * len(SYSTEM) + len(prompts) * (4 + PARAMS.n * PARAMS.max_tokens)
+    nodes = sum(len(inner_nodes(samples[at : at + PARAMS.n])) for at in range(0, len(samples), PARAMS.n))
+    assert engine.computed_tokens == 2 * len(SYSTEM) + len(prompts) * 5 + nodes
     assert bits(samples) == bits(each for p in prompts for each in finish(Engine(model, EngineConfig()), (p, PARAMS)))
 
 

@@ -10,7 +10,7 @@ import tiny
 import treadle
 from treadle import EngineConfig, SamplingParams, TreadleError
 from treadle.engine.core import Engine
-from treadle.engine.sequence import Request
+from treadle.engine.request import Request
 
 PROMPT = tiny.random_tokens(20)
 PARAMS = SamplingParams(n=2, max_tokens=40, seed=0, stop_ids=())

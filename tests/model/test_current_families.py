@@ -9,6 +9,7 @@ import peft
 import pytest
 import tiny
 import torch
+from engines import inner_nodes
 
 import treadle
 from treadle import EngineConfig, LearnerConfig, LoraConfig, SamplingParams
@@ -106,7 +107,7 @@ def test_an_adapter_is_sampled_and_trained_as_peft_does_it(folder, tmp_path):
 def test_a_prompt_is_read_once_and_the_next_turn_goes_on_from_the_cache(folder):
     sampler = treadle.NativeSampler(load(folder))
     first = sampler.submit(PROMPT, PARAMS).result()
-    assert sampler._engine.computed_tokens == len(PROMPT) - 1 + PARAMS.n * PARAMS.max_tokens
+    assert sampler._engine.computed_tokens == len(PROMPT) + len(inner_nodes(first))
     longer, params = [*PROMPT, *first[1].tokens, 8, 9], replace(PARAMS, n=1, prompt_routes=first[1].routes)
     (cached,), (fresh,) = (
         each.submit(longer, params).result() for each in (sampler, treadle.NativeSampler(load(folder)))

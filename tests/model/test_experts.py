@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import treadle
 from treadle import AdamStep, EngineConfig, LearnerConfig, LoraConfig, SamplingParams, Task, TreadleError
 from treadle.engine.core import Engine
-from treadle.engine.sequence import Request
+from treadle.engine.request import Request
 from treadle.model.peft_files import write_peft
 from treadle.model.weights import fill
 from treadle.rollout.episode import Player

@@ -11,7 +11,7 @@ import torch
 from treadle import AdamStep, Row, SamplingParams
 from treadle.config.loading import load_config
 from treadle.engine.core import Engine
-from treadle.engine.sequence import Request
+from treadle.engine.request import Request
 from treadle.learner.planned import PlannedLearner
 from treadle.ops import trial
 from treadle.planning.applying import planned_setup

@@ -3,20 +3,21 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 
 from treadle.engine.config import EngineConfig
-from treadle.engine.sequence import Request, Sequence
+from treadle.engine.request import Request
+from treadle.engine.sequence import Draws, Sequence
 from treadle.errors import Diverged, TreadleError, suggest
 from treadle.model.lora import Adapter
 from treadle.model.protocol import LanguageModel
 from treadle.model.weights import check_complete, fill
 from treadle.ops import LowRank
 from treadle.runtime.device import choose_dtype
-from treadle.runtime.stalls import advanced
 from treadle.types import DEFAULT_ADAPTER, Weights
 
 D = TypeVar("D", bound=LanguageModel)
@@ -36,6 +37,9 @@ class BaseEngine(ABC, Generic[D]):
         self.versions: dict[str | None, int] = {None: 0, DEFAULT_ADAPTER: 0}
         self.computed_tokens = 0
         self.counts: Counter[str] = Counter()
+        self.receive: Callable[[], None] = lambda: None
+        """Adds the requests that have come in. A step calls it before it draws, so that they can join their groups."""
+        self._newest: WeakValueDictionary[Hashable, Sequence] = WeakValueDictionary()
 
     @property
     @abstractmethod
@@ -62,6 +66,10 @@ class BaseEngine(ABC, Generic[D]):
     def _sequences(self) -> Iterable[Sequence]: ...
 
     @abstractmethod
+    def _has_seats(self, sequence: Sequence, request: Request) -> bool:
+        """Whether there is room for the request's answers to join this sequence, and later to part from it."""
+
+    @abstractmethod
     def _forget(self, adapters: list[str | None]) -> None:
         """Nothing that was computed under these adapters' old weights may serve a new answer."""
 
@@ -70,6 +78,9 @@ class BaseEngine(ABC, Generic[D]):
         prompt, chat, adapter = request.prompt, request.chat, request.params.adapter
         chat.check_prompt(prompt)
         chat.check_routes(request.params.prompt_routes, len(prompt))
+        allowed = request.params.prompt_allowed
+        if allowed is not None and (fault := allowed.fault(prompt, chat.vocab_size)):
+            raise TreadleError(f"The prompt cannot be scored over prompt_allowed: {fault}.")
         if adapter not in self.versions:
             known = [name for name in self.versions if name is not None]
             raise TreadleError(f"No weights were published as {adapter!r}. {suggest(str(adapter), known)}")
@@ -90,7 +101,7 @@ class BaseEngine(ABC, Generic[D]):
     def remove_adapter(self, name: str) -> None:
         for sequence in self._sequences():
             if sequence.params.adapter == name:
-                sequence.request.fail(TreadleError(f"The adapter {name!r} was removed."))
+                sequence.fail(TreadleError(f"The adapter {name!r} was removed."))
         self.adapters.pop(name, None)
         self.versions.pop(name, None)
         self._forget([name])
@@ -104,10 +115,29 @@ class BaseEngine(ABC, Generic[D]):
             self.decoder, self._owns_decoder = self.decoder.clone(), True
         fill(self.decoder.checkpoint_views(), tensors.items(), "The published model")
 
-    def _append(self, drawn: Iterable[tuple[Sequence, int, float]]) -> None:
-        advanced()
-        for sequence, token, logprob in drawn:
-            if math.isfinite(logprob):
-                sequence.append(token, logprob, self.versions[sequence.params.adapter])
-            else:  # Only this request fails: the others in the batch may have healthy adapters.
-                sequence.request.fail(Diverged("The logits are not finite, as after training at too high a rate."))
+    def _sequences_for(self, request: Request) -> list[Sequence]:
+        """A new sequence, or none if the request's answers could join one of their group that has yet to draw."""
+        key = request.group_key()
+        newest = self._newest.get(key)
+        if newest and newest.answers and not newest.begun and self._has_seats(newest, request):
+            newest.join(request)
+            return []
+        sequence = self._newest[key] = Sequence(request)
+        return [sequence]
+
+    def _part(self, sequence: Sequence, draws: Draws) -> list[Sequence]:
+        """Gives each answer its token. Returns the sequences that branch off."""
+        if not math.isfinite(sum(draws.logprobs)):
+            self._diverge(sequence)
+            return []
+        self._count_drawn(sequence, 1)
+        return sequence.part(draws, self.versions[sequence.params.adapter])
+
+    def _count_drawn(self, sequence: Sequence, tokens: int) -> None:
+        self.counts["drawn"] += tokens * len(sequence.answers)
+        self.counts["rows"] += tokens
+
+    @staticmethod
+    def _diverge(sequence: Sequence) -> None:
+        """Only its own requests fail: the others in the batch may have healthy adapters."""
+        sequence.fail(Diverged("The logits are not finite, as after training at too high a rate."))

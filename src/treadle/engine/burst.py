@@ -1,10 +1,12 @@
 """Decodes several tokens for every running sequence, with one wait for the device at the end.
 
 All that a step reads and writes lies in tensors that never move, and the step advances them itself. So it can be a CUDA
-graph, replayed for each token. What a sequence draws after its stop token is thrown away.
+graph, replayed for each token. What a sequence draws after its stop token is thrown away. The next burst can go
+on from those tensors, so it is planned while this one runs, and queued before the host works through this one's tokens.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,10 +16,11 @@ from torch import Tensor
 from treadle.engine.adapter_slots import MOST_ADAPTERS, AdapterSlots
 from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
 from treadle.engine.cache.store import KvStore
-from treadle.engine.graphs import Graphs
-from treadle.engine.sampling import choices, scales, truncates, uniforms
-from treadle.engine.scheduler import Work
+from treadle.engine.graphs import Graphs, Step
+from treadle.engine.runner import Run
+from treadle.engine.sampling import choices, scales, uniforms
 from treadle.engine.sequence import Sequence
+from treadle.engine.truncation import CANDIDATES, Limits, kept_among, listed, reports_kept, truncates
 from treadle.model.decoder import Decoder
 from treadle.model.images import position_shift
 from treadle.model.layers.parts import Adapters, Batch
@@ -25,12 +28,12 @@ from treadle.model.layers.routes import Router
 from treadle.ops import Decoding, LowRank
 from treadle.ops.layouts import DecodingStates, Recurrence
 from treadle.runtime.device import upload
+from treadle.types import SamplingParams
 
 MOST_STEPS = 32
 SHORT_CONTEXT = 512
-
-Drawn = list[tuple[list[int], list[float]]]
-"""For each sequence, its new tokens and their log-probs."""
+OVERFLOW = -1
+"""In place of a token: the row's nucleus is wider than a graph ranks, so the host draws this one."""
 
 
 def bucket(rows: int) -> int:
@@ -47,17 +50,61 @@ def length_bucket(tokens: int) -> int:
     return longest
 
 
-def only_decodes(work: Work) -> bool:
-    """Whether each sequence needs just its next token, in a way that the sampling kernel knows."""
-    return all(
-        count == 1
-        and sequence.computed + 1 == len(sequence.tokens) < sequence.request.max_length
+def is_special(sequence: Sequence) -> bool:
+    """Whether the host must see the logits of each of its tokens, so that it cannot be in a burst."""
+    params = sequence.params
+    return bool(sequence.matcher or params.top_logprobs or (params.temperature and params.top_k > CANDIDATES))
+
+
+def only_decodes(sequence: Sequence) -> bool:
+    """Whether it needs just its next token."""
+    return (
+        sequence.computed + 1 == len(sequence.tokens)
         and len(sequence.routes) <= sequence.computed
         and sequence.keys(sequence.computed, sequence.computed + 1)[0] >= 0  # It is no part of an image.
-        and not (sequence.scores_prompt or sequence.params.top_logprobs or truncates(sequence.params))
-        and sequence.constraint is None
-        for sequence, count in work
+        and not (sequence.finish or sequence.scores_prompt)
     )
+
+
+class Plan:
+    """One burst's inputs, already on the device."""
+
+    def __init__(self, decoder: Decoder, sequences: list[Sequence], ahead: list[int], steps: list[int]) -> None:
+        """Each sequence has pages for its own `steps`, after the tokens `ahead` that an earlier burst is drawing."""
+        self.sequences, self.steps, self.rows = sequences, steps, bucket(len(sequences))
+        live, device = len(sequences), decoder.device
+        pages = np.zeros((live, max(len(sequence.pages) for sequence in sequences)), np.int32)
+        state = np.zeros((4, self.rows), np.int64)  # A row that only fills the bucket has a limit of 0.
+        streams = np.zeros(live, np.uint64)
+        shift = partial(position_shift, decoder.arch, decoder.tower)
+        for row, each in enumerate(sequences):
+            if steps[row]:
+                start = each.computed + ahead[row]
+                pages[row, : len(each.pages)] = each.slots[::PAGE_TOKENS] // PAGE_TOKENS
+                state[:, row] = start, start + steps[row], each.state or 0, shift(each.params.images)
+                streams[row] = each.answers[0].stream
+        self.length = max(steps)
+        self.longest = length_bucket(int(state[0].max()) + self.length)
+        positions = state[0, :live] + 1 + np.arange(self.length)[:, None]
+        randomness = uniforms(np.tile(streams, self.length), positions.ravel())
+        self.pages, self.state = upload(pages, device), upload(state, device)
+        self.randomness = upload(randomness, device).view(self.length, live, 2)
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """What a burst drew, on the host. The axes begin [steps, sequences]."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    routes: np.ndarray | None
+    kept: np.ndarray | None
+
+    def runs(self, steps: list[int]) -> Iterator[tuple[Run, bool]]:
+        """Each row's tokens, and whether they end because its nucleus overflowed."""
+        for tokens, logprobs, count in zip(self.tokens.T.tolist(), self.logprobs.T.tolist(), steps, strict=True):
+            end = tokens.index(OVERFLOW) if OVERFLOW in tokens else count
+            yield Run(tokens[:end], logprobs[:end]), end < count
 
 
 class Burst:
@@ -65,76 +112,117 @@ class Burst:
         self.decoder, self._store, rows, arch = decoder, store, bucket(sequences), decoder.arch
         zeros = partial(torch.zeros, dtype=torch.int64, device=decoder.device)
         self._pages, self._step = zeros(rows, pages_for(context), dtype=torch.int32), zeros(1)
-        self._rows, self._how = zeros(5, rows), zeros(rows)
-        self._tokens, self._positions, self._limits, self._states, self._rope_shifts = self._rows
+        self._rows, self._tokens, self._how = zeros(4, rows), zeros(rows), zeros(rows)
+        self._positions, self._limits, self._states, self._rope_shifts = self._rows
         self._in_earnest = zeros(1, dtype=torch.bool)
         """A graph is tried out by running its step. Keys can be written twice, but a state must move on only once."""
-        self._scales, self._randomness = (
-            zeros(rows, dtype=torch.float32),
-            zeros(MOST_STEPS, rows, 2, dtype=torch.float64),
-        )
+        self._scales = zeros(rows, dtype=torch.float32)
+        self._truncation = Limits(zeros(rows), zeros(rows, dtype=torch.float32))
+        self._randomness = zeros(MOST_STEPS, rows, 2, dtype=torch.float64)
         self._drawn, self._logprobs = zeros(MOST_STEPS, rows), zeros(MOST_STEPS, rows, dtype=torch.float32)
         self._routes = zeros(MOST_STEPS, rows, arch.layers, arch.top_k)
+        self._hidden = zeros(rows, arch.width, dtype=decoder.dtype)
+        """Each row's hidden state at its last step, from which the host draws if its nucleus overflows."""
+        self._kept: dict[int, Tensor] = {}
+        """Room for the kept tokens of each step, by the most that a row can have."""
         self._slots, self.graphs = AdapterSlots(rows, decoder.device), Graphs(decoder.device)
+        self._replay: Step = lambda: None
+        self._most_kept = 0
+        self._stop_ids = np.empty((0, 0), np.int64)
 
-    def run(
-        self, sequences: list[Sequence], steps: list[int], adapters: Mapping[str | None, Mapping[str, LowRank]]
-    ) -> Drawn | None:
-        """Each sequence has pages for its own number of steps. None if the adapters do not allow a burst."""
-        live, rows = len(sequences), bucket(len(sequences))
-        names = [sequence.params.adapter for sequence in sequences]
+    def start(self, plan: Plan, adapters: Mapping[str | None, Mapping[str, LowRank]]) -> bool:
+        """Queues a burst, and does not wait for it. False if the adapters do not allow one."""
+        sequences, rows = plan.sequences, plan.rows
+        params = [sequence.params for sequence in sequences]
+        names = [each.adapter for each in params]
         used = {name: adapters[name] for name in names if name is not None and name in adapters}
         if len(used) > MOST_ADAPTERS or (slots := self._slots.load(used, names)) is None:
-            return None
-        start = partial(self._start, sequences, steps, rows)
-        longest = length_bucket(max(sequence.computed for sequence in sequences) + max(steps))
+            return False
+        self._set_sampling(params)
+        tokens = upload([sequence.tokens[-1] for sequence in sequences], self.decoder.device)
+
+        def reset() -> None:
+            self._tokens[: len(sequences)] = tokens
+            self._in_earnest.zero_()
+            self._load(plan)
+
         # An adapter that every row uses needs no gate, which saves a launch for each product.
         scale = slots[0].scale if slots and len(set(names)) == 1 else None
-        eager = partial(self._one_step, rows, longest, [(slice(None), slot.updates(rows, scale)) for slot in slots])
-        step = self.graphs.get((rows, longest, scale, *slots), eager, start, lambda: self._logprobs[0, :live].clone())
-        start()
-        self._in_earnest.fill_(True)
-        for _ in range(max(steps)):
-            step()
-
-        tokens, logprobs = (each[: max(steps), :live].T.tolist() for each in (self._drawn, self._logprobs))
-        if self._store.routes is not None:
-            routes = self._routes[: max(steps), :live].cpu().numpy().astype(self._store.routes.dtype)
-            for row, (sequence, count) in enumerate(zip(sequences, steps, strict=True)):
-                self._store.routes[sequence.slots[sequence.computed :][:count]] = routes[:count, row]
-                sequence.routes += list(routes[:count, row])
-        return [(tokens[row][:count], logprobs[row][:count]) for row, count in enumerate(steps)]
-
-    def _start(self, sequences: list[Sequence], steps: list[int], rows: int) -> None:
-        live, params, device = len(sequences), [sequence.params for sequence in sequences], self.decoder.device
-        pages = np.zeros((live, max(len(sequence.pages) for sequence in sequences)), np.int32)
-        for row, sequence in zip(pages, sequences, strict=True):
-            row[: len(sequence.pages)] = [page.index for page in sequence.pages]
-        state = np.zeros((5, rows), np.int64)  # A row that only fills the bucket has a limit of 0.
-        shift = partial(position_shift, self.decoder.arch, self.decoder.tower)
-        for at, (each, count) in enumerate(zip(sequences, steps, strict=True)):
-            state[:, at] = (
-                each.tokens[-1],
-                each.computed,
-                each.computed + count,
-                each.state or 0,
-                shift(each.params.images),
-            )
-        streams = np.tile(np.array([sequence.stream for sequence in sequences], np.uint64), MOST_STEPS)
-        randomness = uniforms(streams, (state[1, :live] + 1 + np.arange(MOST_STEPS)[:, None]).ravel())
-
-        self._pages[:live, : pages.shape[1]] = upload(pages, device)
-        self._rows[:, :rows] = upload(state, device)
-        self._randomness[:, :live] = upload(randomness, device).view(MOST_STEPS, live, 2)
-        self._scales[:live], self._how[:live] = (
-            scales(self.decoder.arch.logit_scale, params, device),
-            choices(params, device),
+        updates = [(slice(None), slot.updates(rows, scale)) for slot in slots]
+        shape = rows, plan.longest, any(map(truncates, params)), self._most_kept
+        eager = partial(self._one_step, *shape, updates)
+        self._replay = self.graphs.get(
+            (*shape, scale, *slots), eager, reset, lambda: self._logprobs[0, : len(sequences)].clone()
         )
+        reset()
+        self._in_earnest.fill_(True)
+        for _ in range(plan.length):
+            self._replay()
+
+        stops = [sequence.request.stop_ids for sequence in sequences]
+        self._stop_ids = np.full((len(stops), max(map(len, stops))), OVERFLOW)
+        for row, own in zip(self._stop_ids, stops, strict=True):
+            row[: len(own)] = list(own)
+        return True
+
+    def read(self, plan: Plan) -> Drawn:
+        """Waits for the burst that was queued last."""
+
+        def fetch(outputs: Tensor) -> np.ndarray:
+            return outputs[: plan.length, : len(plan.sequences)].to("cpu", copy=True).numpy()
+
+        routes = None if self._store.routes is None else fetch(self._routes).astype(self._store.routes.dtype)
+        kept = fetch(self._kept[self._most_kept]) if self._most_kept else None
+        return Drawn(fetch(self._drawn), fetch(self._logprobs), routes, kept)
+
+    def go_on(self, last: Plan, drawn: Drawn, plan: Plan, all_or_none: bool) -> bool:
+        """Queues the burst that follows, for the rows that did not stop. False if the batch should be made anew."""
+        stopped = (drawn.tokens[:, :, None] == self._stop_ids).any((0, 2))
+        steps = np.where(stopped, 0, plan.steps)
+        live = np.count_nonzero(steps)
+        shrinks = live < len(steps) if all_or_none else not live or bucket(int(live)) < plan.rows
+        if shrinks or plan.longest != last.longest or (drawn.tokens == OVERFLOW).any():
+            return False
+        plan.steps = steps.tolist()
+        self._load(plan)
+        self._limits[: len(steps)].masked_fill_(upload(stopped, self.decoder.device), 0)
+        for _ in range(plan.length):
+            self._replay()
+        return True
+
+    def record(self, sequence: Sequence, drawn: Drawn, row: int, steps: int) -> None:
+        """Gives a sequence the routes and the kept tokens of its steps, before it takes their tokens."""
+        if drawn.routes is not None and self._store.routes is not None:
+            self._store.routes[sequence.slots[sequence.computed :][:steps]] = drawn.routes[:steps, row]
+            sequence.routes += list(drawn.routes[:steps, row])
+        if drawn.kept is not None and reports_kept(sequence.params):
+            for ahead, tokens in enumerate(drawn.kept[:steps, row]):
+                sequence.keep(tokens[tokens < self.decoder.arch.vocab], ahead)
+
+    def last_hidden(self, rows: list[int]) -> Tensor:
+        return self._hidden[upload(rows, self.decoder.device)]
+
+    def _set_sampling(self, params: list[SamplingParams]) -> None:
+        arch, device, live = self.decoder.arch, self.decoder.device, len(params)
+        self._scales[:live] = scales(arch.logit_scale, params, device)
+        self._how[:live] = choices(params, device)
+        if any(map(truncates, params)):
+            for own, given in zip(self._truncation, Limits.of(params, arch.vocab, device), strict=True):
+                own[:live] = given
+        most = max(each.top_k * reports_kept(each) for each in params)
+        self._most_kept = most and 1 << (most - 1).bit_length()
+        if self._most_kept and self._most_kept not in self._kept:
+            self._kept[self._most_kept] = self._drawn.new_zeros(*self._drawn.shape, self._most_kept, dtype=torch.int32)
+
+    def _load(self, plan: Plan) -> None:
+        live = len(plan.sequences)
+        self._pages[:live, : plan.pages.shape[1]] = plan.pages
+        self._rows[:, : plan.rows] = plan.state
+        self._randomness[: plan.length, :live] = plan.randomness
         self._step.zero_()
-        self._in_earnest.zero_()
         self._logprobs.fill_(torch.nan)  # What a step fails to write must not pass for its result.
 
-    def _one_step(self, rows: int, longest: int, adapters: Adapters) -> None:
+    def _one_step(self, rows: int, longest: int, truncating: bool, most_kept: int, adapters: Adapters) -> None:
         decoder, arch, tokens, positions = self.decoder, self.decoder.arch, self._tokens[:rows], self._positions[:rows]
         active, router = positions < self._limits[:rows], Router(arch, decoder.device, None)
         state = Decoding(
@@ -156,17 +244,32 @@ class Burst:
             adapters=adapters,
         )
         hidden = decoder(batch)
+        logits = decoder.logits(hidden, adapters)
+        overflows = self._truncate(logits, hidden, active, most_kept) if truncating else None
         randomness = self._randomness[:, :rows].index_select(0, self._step)[0]
-        drawn, logprobs = decoder.ops.draw(
-            decoder.logits(hidden, adapters), self._scales[:rows], self._how[:rows], randomness
-        )
+        drawn, logprobs = decoder.ops.draw(logits, self._scales[:rows], self._how[:rows], randomness)
+        tokens.copy_(drawn)
+        if overflows is not None:
+            drawn = drawn.masked_fill(overflows, OVERFLOW)
         self._drawn[:, :rows].index_copy_(0, self._step, drawn[None])
         self._logprobs[:, :rows].index_copy_(0, self._step, logprobs[None])
         if arch.experts:
             self._routes[:, :rows].index_copy_(0, self._step, router.used()[None])
-        tokens.copy_(drawn)
         positions.add_(active)
         self._step.add_(1)
+
+    def _truncate(self, logits_TV: Tensor, hidden_TD: Tensor, active_T: Tensor, most_kept: int) -> Tensor:
+        """Applies top-k and top-p in place. Returns the rows whose nucleus overflows, which take no more steps."""
+        rows = len(active_T)
+        limits = Limits(self._truncation.top_k_T[:rows], self._truncation.top_p_T[:rows])
+        kept, overflows = kept_among(logits_TV, self._scales[:rows], limits, CANDIDATES)
+        logits_TV.masked_fill_(~kept, -torch.inf)
+        if most_kept:
+            self._kept[most_kept][:, :rows].index_copy_(0, self._step, listed(kept, most_kept)[None])
+        overflows &= active_T
+        self._hidden[:rows] = torch.where(overflows[:, None], hidden_TD, self._hidden[:rows])
+        self._limits[:rows].masked_fill_(overflows, 0)
+        return overflows
 
     def _recurrence(self, active: Tensor) -> Recurrence | None:
         if (store := self._store.states) is None:

@@ -14,12 +14,14 @@ from torch import Tensor
 from treadle.engine.base import FEWEST_PREFILL_TOKENS, BaseEngine
 from treadle.engine.cache.store import DEFAULT_SHARE
 from treadle.engine.config import EngineConfig, prefill_chunk
-from treadle.engine.runner import draw_tokens, score_prompt
-from treadle.engine.sequence import Request, Sequence
+from treadle.engine.request import Request
+from treadle.engine.runner import draw_next, score_prompt
+from treadle.engine.sequence import Sequence
 from treadle.errors import ExceedsCache, TreadleError
 from treadle.model.hf.decoder import Grid, HfModel, Memory
 from treadle.model.hf.tower import Placed
 from treadle.runtime.device import free_memory, is_card, return_memory
+from treadle.runtime.stalls import advanced
 
 MOST_COHORTS = 4  # For each adapter. Later sequences wait, and so gather into a larger batch.
 
@@ -72,13 +74,13 @@ class CohortEngine(BaseEngine[HfModel]):
             )
 
     def add(self, request: Request) -> None:
-        self.waiting += request.sequences()
+        self.waiting += self._sequences_for(request)
 
     @torch.no_grad()
     def step(self) -> None:
         self._admit()
         for cohort in self.cohorts:
-            cohort.drop(sequence for sequence in cohort.sequences if sequence.request.future.done())
+            cohort.drop(sequence for sequence in cohort.sequences if not sequence.drop_abandoned())
             if cohort.sequences:
                 self._advance(cohort)
         self.cohorts = [cohort for cohort in self.cohorts if cohort.sequences]
@@ -89,7 +91,7 @@ class CohortEngine(BaseEngine[HfModel]):
             torch.cuda.empty_cache()
 
     def shrink(self) -> bool:
-        before, running = (self._seats, self._prefill), sum(len(cohort.sequences) for cohort in self.cohorts)
+        before, running = (self._seats, self._prefill), sum(_width(cohort.sequences) for cohort in self.cohorts)
         self._seats = max(min(self._seats, running) // 2, 1)
         self._prefill = min(self._prefill, max(self._prefill // 2, FEWEST_PREFILL_TOKENS))
         self.waiting, self.cohorts = self._sequences(), []
@@ -98,29 +100,37 @@ class CohortEngine(BaseEngine[HfModel]):
 
     def abort(self, error: BaseException) -> None:
         for sequence in self._sequences():
-            sequence.request.fail(error)
+            sequence.fail(error)
         self.waiting, self.cohorts = [], []
 
     def _sequences(self) -> list[Sequence]:
         return [*(sequence for cohort in self.cohorts for sequence in cohort.sequences), *self.waiting]
 
+    def _has_seats(self, sequence: Sequence, request: Request) -> bool:
+        """A sequence draws in the step that admits it, so one that has not drawn is waiting, and has no seat yet."""
+        return True
+
     def _forget(self, adapters: list[str | None]) -> None:
         """Nothing is cached but answers under way."""
 
     def _admit(self) -> None:
-        self.waiting = [sequence for sequence in self.waiting if not sequence.request.future.done()]
+        self.waiting = [sequence for sequence in self.waiting if sequence.drop_abandoned()]
         for adapter in dict.fromkeys(sequence.params.adapter for sequence in self.waiting):
             if sum(cohort.adapter == adapter for cohort in self.cohorts) >= MOST_COHORTS:
                 continue
-            seats = self._seats - sum(len(cohort.sequences) for cohort in self.cohorts)
-            room = self._room - sum(len(each.sequences) * _final_width(each.sequences) for each in self.cohorts)
+            seats = self._seats - sum(_width(cohort.sequences) for cohort in self.cohorts)
+            room = self._room - sum(_width(each.sequences) * _final_length(each.sequences) for each in self.cohorts)
             chosen: list[Sequence] = []
-            for sequence in self.waiting:
+            for at, sequence in enumerate(self.waiting):
                 if sequence.params.adapter != adapter or (chosen and not self._can_join(chosen, sequence)):
                     continue
-                if len(chosen) >= seats or (len(chosen) + 1) * _final_width([*chosen, sequence]) > room:
+                fitting = min(seats, room // _final_length([*chosen, sequence])) - _width(chosen)
+                if fitting <= 0:
                     break
                 chosen.append(sequence)
+                if fitting < sequence.width:
+                    self.waiting.insert(at + 1, sequence.branch(sequence.answers[fitting:]))
+                    break
             if not chosen:
                 return  # The oldest has no room yet, and others must not keep taking it.
             self.cohorts.append(Cohort(chosen))
@@ -130,25 +140,35 @@ class CohortEngine(BaseEngine[HfModel]):
     def _can_join(self, chosen: list[Sequence], sequence: Sequence) -> bool:
         if not self.decoder.arch.pads:
             return len(sequence.tokens) == len(chosen[0].tokens)
-        return _final_width([*chosen, sequence]) <= sequence.request.chat.context
+        return _final_length([*chosen, sequence]) <= sequence.request.chat.context
 
     def _advance(self, cohort: Cohort) -> None:
-        sequences, adapter = cohort.sequences, self.adapters.get(cohort.adapter)
+        sequences = cohort.sequences
         hidden = self._read(cohort) if cohort.memory.cache is None else self._extend(cohort)
-        rows = [row for row, each in enumerate(sequences) if len(each.tokens) < each.request.max_length]
-        if rows:
-            logits = self.decoder.logits(hidden[rows], [(slice(None), adapter)] if adapter else ())
-            self._append(draw_tokens(self.decoder.ops, [sequences[row] for row in rows], logits, 1.0))
-        finished = {sequence: finish for sequence in sequences if (finish := sequence.finish_reason())}
-        for sequence, finish in finished.items():
-            sequence.request.deliver(sequence.index, sequence.to_sample(finish))
-        cohort.drop(finished)
+        rows = [row for row, each in enumerate(sequences) if each.computed == len(each.tokens) and not each.finish]
+        draws = draw_next(self.decoder, self.adapters, [sequences[row] for row in rows], hidden[rows])
+        advanced()
+        row_of = {sequence: row for row, sequence in enumerate(sequences)}
+        for row, own in zip(rows, draws, strict=True):
+            for branch in self._part(sequences[row], own):
+                row_of[branch], branch.computed = row, sequences[row].computed
+        for sequence in row_of:
+            if sequence.finish:
+                sequence.deliver(self.versions[cohort.adapter])
+        cohort.sequences = [sequence for sequence in row_of if not sequence.finish]
+        cohort.keep([row_of[sequence] for sequence in cohort.sequences])
 
     def _extend(self, cohort: Cohort) -> Tensor:
-        newest = [(sequence.tokens[-1], len(sequence.tokens) - 1) for sequence in cohort.sequences]
-        tokens, positions = torch.tensor(newest, device=self.decoder.device).split(1, 1)
-        cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
-        return self._run(cohort, tokens, positions, cohort.mask, [])[:, 0]
+        """Every row reads as many tokens, so forced ones go several at once only while each row has some."""
+        sequences, device = cohort.sequences, self.decoder.device
+        count = min(len(each.tokens) - each.computed for each in sequences) if self.decoder.arch.chunks else 1
+        tokens = torch.tensor([each.tokens[each.computed : each.computed + count] for each in sequences], device=device)
+        positions = torch.tensor([range(each.computed, each.computed + count) for each in sequences], device=device)
+        cohort.mask = torch.nn.functional.pad(cohort.mask, (0, count), value=1)
+        hidden = self._run(cohort, tokens, positions, cohort.mask, [])
+        for sequence in sequences:
+            sequence.computed += count
+        return hidden[:, -1]
 
     def _read(self, cohort: Cohort) -> Tensor:
         """Computes each distinct sequence from its start, and gives its cache to all that are like it."""
@@ -171,12 +191,15 @@ class CohortEngine(BaseEngine[HfModel]):
         for sequence, twin in scoring:
             own = torch.cat([piece[row_of[twin]] for piece in pieces])[-len(sequence.tokens) :]
             score_prompt(self.decoder, sequence, own, self.adapters.get(cohort.adapter))
+        for sequence in cohort.sequences:
+            sequence.computed = len(sequence.tokens)
         rows = [row_of[twin] for twin in twins]
         cohort.keep(rows)
         return hidden[rows, -1]
 
     def _run(self, cohort: Cohort, tokens: Tensor, positions: Tensor, mask: Tensor, images: list[Placed]) -> Tensor:
         self.computed_tokens += tokens.numel()
+        self.counts["passes"] += 1
         adapter, memory = self.adapters.get(cohort.adapter, {}), cohort.memory if self.decoder.arch.caches else None
         seen = mask if self.decoder.arch.pads else None
         return self.decoder(
@@ -188,8 +211,13 @@ def _identity(sequence: Sequence) -> Hashable:
     return sequence.cache_key, sequence.params.images, tuple(sequence.tokens)
 
 
-def _final_width(sequences: list[Sequence]) -> int:
-    """How wide their cache can become, padding included."""
+def _width(sequences: list[Sequence]) -> int:
+    """How many rows they can become."""
+    return sum(sequence.width for sequence in sequences)
+
+
+def _final_length(sequences: list[Sequence]) -> int:
+    """How long their cache can become, padding included."""
     longest = max((len(each.tokens) for each in sequences), default=0)
     return longest + max((each.request.max_length - len(each.tokens) for each in sequences), default=0)
 

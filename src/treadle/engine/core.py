@@ -2,25 +2,30 @@
 
 import math
 import sys
+import time
 
 import torch
 
 from treadle.engine.base import FEWEST_PREFILL_TOKENS, BaseEngine
-from treadle.engine.burst import MOST_STEPS, Burst, Drawn, only_decodes
+from treadle.engine.burst import MOST_STEPS, Burst, Drawn, Plan, is_special, only_decodes
 from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
 from treadle.engine.cache.store import KvStore
 from treadle.engine.config import EngineConfig, prefill_chunk
 from treadle.engine.drafts import Drafter
 from treadle.engine.prefix_cache import PrefixCache
-from treadle.engine.runner import check_drafts, run_step
-from treadle.engine.scheduler import Scheduler
-from treadle.engine.sequence import Request, Sequence
+from treadle.engine.request import Request
+from treadle.engine.runner import Run, check_drafts, draw_next, run_step
+from treadle.engine.scheduler import Scheduler, Work
+from treadle.engine.sequence import Draws, Sequence
 from treadle.errors import ExceedsCache, TreadleError
 from treadle.model.decoder import Decoder
 from treadle.model.loading import Model
 from treadle.runtime.device import is_card, make_current, return_memory
+from treadle.runtime.stalls import advanced
 
 GRAPH_STEPS = 6
+CHAIN_SECONDS = 0.5
+"""How long bursts may follow one another within a step, while a learner or new weights may be waiting."""
 
 
 class Engine(BaseEngine[Decoder]):
@@ -35,6 +40,7 @@ class Engine(BaseEngine[Decoder]):
         self._context, self._lends, self._lent = model.chat.context, lends, lends
         self._most_pages = self._most_states = sys.maxsize  # Lowered for good whenever memory runs out.
         self.burst: Burst | None = None
+        self._reach = MOST_STEPS
         if config.speculate and self.store.states:
             raise TreadleError(
                 "engine.speculate is set, but this model's recurrent layers cannot take a wrong guess back."
@@ -67,22 +73,15 @@ class Engine(BaseEngine[Decoder]):
             request.fail(refusal)
         else:
             self.cache.resize(max(self.cache.pool.size, pages_for(request.max_length)))
-            self.scheduler.waiting.extend(request.sequences())
+            self.scheduler.waiting.extend(self._sequences_for(request))
 
     @torch.inference_mode()
     def step(self) -> None:
         make_current(self.decoder.device)
         preemptions, work = self.scheduler.preemptions, self.scheduler.schedule()
+        if work and not self._run_ahead(work):
+            self._run_once(work)
         self.counts["preemptions"] += self.scheduler.preemptions - preemptions
-        if not work or (only_decodes(work) and self._run_ahead([sequence for sequence, _ in work])):
-            return
-        drawn = run_step(self.decoder, self.store, self.adapters, work)
-        for sequence, count in work:
-            self.cache.commit(sequence, count)
-            self.computed_tokens += count
-        self.counts["drawn"] += len(drawn)
-        self._append(drawn)
-        self._deliver([sequence for sequence, _ in work])
 
     def shrink(self) -> bool:
         scheduler, pages, prefill = self.scheduler, self.cache.pool.size, self.scheduler.prefill_tokens
@@ -103,16 +102,39 @@ class Engine(BaseEngine[Decoder]):
         if states := self.store.states:
             states.slots = min(states.slots, self._most_states)
 
-    def _run_ahead(self, sequences: list[Sequence]) -> bool:
-        """Draws several tokens for each sequence at once, if there is a way."""
-        drafts = self._drafter.drafts(sequences) if self._drafter else []
-        # A step that checks guesses is no graph, so on a card it must be worth several that are.
-        worth = GRAPH_STEPS * len(sequences) if self.decoder.ops.graphs else 1
-        if sum(map(len, drafts)) >= worth:
-            return self._check_drafts(sequences, drafts)
-        return self.decoder.ops.graphs and self._run_burst(sequences)
+    def _run_once(self, work: Work) -> None:
+        """One pass of the model with no graph, and a token for each sequence that it brings up to date."""
+        ready, hidden = run_step(self.decoder, self.store, self.adapters, work)
+        self.counts["passes"] += 1
+        self.receive()
+        draws = draw_next(self.decoder, self.adapters, ready, hidden)
+        advanced()
+        for sequence, count in work:
+            self._commit(sequence, count)
+        for sequence, own in zip(ready, draws, strict=True):
+            self._branch(sequence, own)
+        self._deliver([sequence for sequence, _ in work])
 
-    def _check_drafts(self, sequences: list[Sequence], drafts: list[list[int]]) -> bool:
+    def _run_ahead(self, work: Work) -> bool:
+        """Draws several tokens for each sequence at once, if there is a way."""
+        if not (self._drafter or self.decoder.ops.graphs):
+            return False
+        special = [(sequence, count) for sequence, count in work if is_special(sequence)]
+        plain = [sequence for sequence, _ in work if not is_special(sequence)]
+        if not (plain and all(map(only_decodes, plain))):
+            return False
+        drafts = self._drafter.drafts(plain) if self._drafter and not special else []
+        # A step that checks guesses is no graph, so on a card it must be worth several that are.
+        worth = GRAPH_STEPS * len(plain) if self.decoder.ops.graphs else 1
+        if sum(map(len, drafts)) >= worth:
+            self._check_drafts(plain, drafts)
+        elif self.decoder.ops.graphs:
+            self._run_bursts(self.scheduler.spread(plain), special)
+        else:
+            return False
+        return True
+
+    def _check_drafts(self, sequences: list[Sequence], drafts: list[list[int]]) -> None:
         room = self.scheduler.make_room(sequences, 1 + max(map(len, drafts)))
         try:
             for sequence, draft, steps in zip(sequences, drafts, room, strict=True):
@@ -122,47 +144,120 @@ class Engine(BaseEngine[Decoder]):
         finally:
             for sequence in sequences:
                 sequence.draft = []
-        self.counts["guessed_right"] += self._take(sequences, [drawn[each] for each in sequences]) - len(sequences)
-        return True
+        self.counts["passes"] += 1
+        advanced()
+        for sequence, (run, draws) in drawn.items():
+            self.counts["guessed_right"] += len(run.tokens)
+            if self._take(sequence, run, one_more=True):
+                self._branch(sequence, draws)
+        self._deliver(sequences)
 
-    def _run_burst(self, sequences: list[Sequence]) -> bool:
+    def _run_bursts(self, sequences: list[Sequence], special: Work) -> None:
+        """Bursts for `sequences`, each queued before the last one's tokens are taken, and one step for `special`."""
         if self.burst is None or self.burst.decoder is not self.decoder:  # The first whole model goes into a copy.
             self.burst = Burst(self.decoder, self.store, self.scheduler.max_sequences, self._context)
-        # A sequence that ends keeps its place until the burst does, so bursts are short while others wait for one.
-        steps = self.scheduler.make_room(sequences, MOST_STEPS // 4 if self.scheduler.waiting else MOST_STEPS)
-        self.store.reserve(self.cache.pool.touched * PAGE_TOKENS)
-        if (drawn := self.burst.run(sequences, steps, self.adapters)) is None:
-            return False
-        self.counts["in_graphs"] += self._take(sequences, drawn) * self.burst.graphs.enabled
-        return True
+        burst, waiting, until = self.burst, len(self.scheduler.waiting), time.monotonic() + CHAIN_SECONDS
+        # A sequence that ends keeps its place until the burst does, so bursts are short while others wait.
+        length = max(min(MOST_STEPS // 4 if waiting or special else MOST_STEPS, self._reach), 1)
+        plan: Plan | None = self._plan(sequences, [0] * len(sequences), self.scheduler.make_room(sequences, length))
+        assert plan is not None
+        if not burst.start(plan, self.adapters):
+            self._run_once([*((sequence, 1) for sequence in sequences), *special])
+            return
+        if special:  # The host launches its kernels while the card is busy with the burst.
+            self._run_once(special)
+        while plan is not None:
+            self.receive()
+            chains = not special and len(self.scheduler.waiting) == waiting and time.monotonic() < until
+            steps = self.scheduler.room_after(sequences, plan.steps, length) if chains else None
+            following = self._plan(sequences, plan.steps, steps) if steps and any(steps) else None
+            drawn = burst.read(plan)
+            if following and not burst.go_on(plan, drawn, following, all_or_none=waiting > 0):
+                following = None
+            self._take_burst(burst, plan, drawn, following)
+            plan = following
 
-    def _take(self, sequences: list[Sequence], drawn: Drawn) -> int:
-        """Appends each sequence's tokens up to its end. Returns how many that made in all."""
-        before = self.counts["drawn"]
-        for sequence, (tokens, logprobs) in zip(sequences, drawn, strict=True):
-            if math.isfinite(sum(logprobs)) and not (sequence.params.stop or sequence.request.on_token):
-                sequence.extend(tokens, logprobs, self.versions[sequence.params.adapter])
-            else:
-                for token, logprob in zip(tokens, logprobs, strict=True):
-                    self._append([(sequence, token, logprob)])
-                    if sequence.request.future.done() or sequence.finish_reason():
-                        break
-            count = len(sequence.tokens) - 1 - sequence.computed
-            sequence.state_is_ahead = count < len(tokens)
-            self.cache.commit(sequence, count)
-            self.computed_tokens += count
-            self.counts["drawn"] += count
-        self._deliver(sequences)
-        return self.counts["drawn"] - before
+    def _plan(self, sequences: list[Sequence], ahead: list[int], steps: list[int]) -> Plan:
+        self.store.reserve(self.cache.pool.touched * PAGE_TOKENS)
+        return Plan(self.decoder, sequences, ahead, steps)
+
+    def _take_burst(self, burst: Burst, plan: Plan, drawn: Drawn, following: Plan | None) -> None:
+        advanced()
+        before, overflowed = self.counts["drawn"], []
+        for row, (sequence, (run, overflows)) in enumerate(zip(plan.sequences, drawn.runs(plan.steps), strict=True)):
+            if not plan.steps[row]:
+                continue
+            if not sequence.drop_abandoned():
+                sequence.state_is_ahead = True
+                continue
+            burst.record(sequence, drawn, row, len(run.tokens) + overflows)
+            if self._take(sequence, run, overflows):
+                overflowed.append(row)
+            sequence.state_is_ahead |= bool(following and following.steps[row])
+        self.counts["in_graphs"] += (self.counts["drawn"] - before) * burst.graphs.enabled
+        self.counts["bursts"] += 1
+        # A row whose nucleus overflows idles for the rest of its burst, so bursts shorten where most rows do.
+        mostly = 2 * len(overflowed) > len(plan.sequences)
+        self._reach = max(self._reach // 2, 1) if mostly else min(self._reach * 2, MOST_STEPS)
+        if overflowed:
+            ready = [plan.sequences[row] for row in overflowed]
+            draws = draw_next(self.decoder, self.adapters, ready, burst.last_hidden(overflowed))
+            for sequence, own in zip(ready, draws, strict=True):
+                self._branch(sequence, own)
+        self._deliver(plan.sequences)
+
+    def _take(self, sequence: Sequence, run: Run, one_more: bool) -> bool:
+        """Appends a run of tokens up to the sequence's end.
+
+        With `one_more` the model has also read the last of them. Returns whether a token must be drawn from that.
+        """
+        tokens, logprobs = run
+        if not math.isfinite(sum(logprobs)):
+            finite = next(at for at, logprob in enumerate(logprobs) if not math.isfinite(logprob))
+            tokens, logprobs = tokens[:finite], logprobs[:finite]
+        before = len(sequence.tokens)
+        sequence.extend(tokens, logprobs, self.versions[sequence.params.adapter])
+        count = len(sequence.tokens) - before
+        self._count_drawn(sequence, count)
+        if count < len(run.tokens) and not sequence.finish:
+            self._diverge(sequence)
+        draws_again = one_more and count == len(run.tokens) and not sequence.finish
+        sequence.state_is_ahead = count + draws_again < len(run.tokens) + one_more
+        self._commit(sequence, count + draws_again)
+        return draws_again
+
+    def _commit(self, sequence: Sequence, count: int) -> None:
+        self.cache.commit(sequence, count)
+        self.computed_tokens += count
+
+    def _branch(self, sequence: Sequence, draws: Draws) -> None:
+        """Gives each answer its token, and each new branch its place."""
+        for branch in self._part(sequence, draws):
+            # One that has ended needs no pages, unless it has a recurrent state to leave for its next turn.
+            complete = branch.finish and sequence.computed >= branch.must_compute
+            if complete and not (self.store.states and self.cache.can_branch):
+                self._hand_out(branch)
+            elif self.scheduler.add_branch(sequence, branch):
+                self._deliver([branch])
 
     def _deliver(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            if sequence.computed >= len(sequence.request.prompt) and (finish := sequence.finish_reason()):
+            if sequence.finish and sequence.answers and sequence.computed >= sequence.must_compute:
                 self.scheduler.remove(sequence)
-                if self._drafter:
-                    self._drafter.remember(sequence)
-                self.scheduler.forecast.record(len(sequence.logprobs), finish == "stop")
-                sequence.request.deliver(sequence.index, sequence.to_sample(finish))
+                self._hand_out(sequence)
+
+    def _hand_out(self, sequence: Sequence) -> None:
+        if self._drafter:
+            self._drafter.remember(sequence)
+        for _ in sequence.answers:
+            self.scheduler.forecast.record(len(sequence.logprobs), sequence.finish == "stop")
+        sequence.deliver(self.versions[sequence.params.adapter])
+
+    def _has_seats(self, sequence: Sequence, request: Request) -> bool:
+        if not (sequence.pages and request.params.temperature):  # Admission takes as many of a waiting one's as fit.
+            return True
+        spare_pages = self.cache.pool.available - len(self.scheduler.running) - sequence.width
+        return request.params.n <= min(self.scheduler.free_seats, spare_pages)
 
     def _sequences(self) -> list[Sequence]:
         return [*self.scheduler.running, *self.scheduler.waiting]
@@ -173,7 +268,7 @@ class Engine(BaseEngine[Decoder]):
         # An answer under way keeps its old keys and values. One not yet begun must not: its tokens would claim the
         # new version alone.
         for sequence in self.scheduler.running[::-1]:
-            if sequence.params.adapter in adapters and not sequence.logprobs:
+            if sequence.params.adapter in adapters and not sequence.begun:
                 self.scheduler.restart(sequence)
                 sequence.forget_routes()
 
@@ -186,5 +281,5 @@ class Engine(BaseEngine[Decoder]):
         for sequence in list(self.scheduler.running):
             self.scheduler.restart(sequence)
         while self.scheduler.waiting:
-            self.scheduler.waiting.pop().request.fail(error)
+            self.scheduler.waiting.pop().fail(error)
         self.release_memory()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -14,7 +15,7 @@ from treadle.engine.base import BaseEngine
 from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
 from treadle.engine.core import Engine
-from treadle.engine.sequence import Request
+from treadle.engine.request import Request
 from treadle.errors import TreadleError
 from treadle.model.hf.decoder import HfModel
 from treadle.model.loading import Model
@@ -31,6 +32,11 @@ def _start_engine(model: Model, config: EngineConfig, lends: bool) -> BaseEngine
     return CohortEngine(model.decoder, config) if isinstance(model.decoder, HfModel) else Engine(model, config, lends)
 
 
+def _receive(inbox: deque[Request], engine: BaseEngine[Any]) -> None:
+    while inbox:
+        engine.add(inbox.popleft())
+
+
 class NativeSampler:
     """Samples in this process. Any thread or event loop may call it, and all their requests share batches."""
 
@@ -45,6 +51,8 @@ class NativeSampler:
         with explain_out_of_memory("starting the sampler", 'Choose a smaller model, or set dtype = "bfloat16".'):
             self._engine = _start_engine(model, config or EngineConfig(), lends)
         self._inbox: deque[Request] = deque()
+        # A proxy, so that a dropped sampler frees its cache without waiting for the garbage collector.
+        self._engine.receive = partial(_receive, self._inbox, weakref.proxy(self._engine))
         self._lock = threading.Lock()
         self._stepping = self._closed = False
 
@@ -82,7 +90,7 @@ class NativeSampler:
 
     @on_device_thread
     def remove_adapter(self, name: str) -> None:
-        self._receive()
+        self._engine.receive()
         self._engine.remove_adapter(name)
 
     def version(self, adapter: str = DEFAULT_ADAPTER) -> int:
@@ -96,12 +104,8 @@ class NativeSampler:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        self._receive()
+        self._engine.receive()
         self._engine.abort(TreadleError("The sampler was closed."))
-
-    def _receive(self) -> None:
-        while self._inbox:
-            self._engine.add(self._inbox.popleft())
 
     def _step(self, queued_at: float) -> None:
         now = time.monotonic()
@@ -109,7 +113,7 @@ class NativeSampler:
         try:
             with explain_out_of_memory("sampling", "Lower engine.cache_mb, max_sequences or prefill_tokens."):
                 while True:
-                    self._receive()
+                    self._engine.receive()
                     self._step_within_memory()
                     if time.monotonic() >= until or not self._engine.busy:
                         break
@@ -146,6 +150,7 @@ def sampler_usage(sampler: NativeSampler) -> dict[str, float]:
     sampler._engine.counts.subtract(counts)
     return {
         "engine/in_graphs": counts["in_graphs"] / max(counts["drawn"], 1),
+        "engine/shared": (counts["drawn"] - counts["rows"]) / max(counts["drawn"], 1),
         "engine/preemptions": counts["preemptions"],
         "engine/retries": counts["retries"],
     } | ({"engine/guessed_right": counts["guessed_right"] / counts["guessed"]} if counts["guessed"] else {})

@@ -22,8 +22,12 @@ class PrefixCache:
         self.resize(store.pages)
 
     @property
-    def has_state_slot(self) -> bool:
-        return not self.store.states or self.slots.available > 0
+    def can_branch(self) -> bool:
+        return self.pool.available > 0 and (not self.store.states or self.slots.available > 0)
+
+    def most_sequences(self, limit: int) -> int:
+        """Each running sequence needs a slot for its recurrent state."""
+        return min(limit, self.slots.size) if self.store.states else limit
 
     def is_long(self, sequence: Sequence) -> bool:
         return self.short_until is not None and len(sequence.tokens) > self.short_until
@@ -43,7 +47,7 @@ class PrefixCache:
     def stops(self, sequence: Sequence, match: Match) -> list[int]:
         """Where others will want its recurrent state: where its prompt forks from a cached one, and at its end."""
         fork = [match.length + match.passed_over] * (match.passed_over >= WORTH_A_SNAPSHOT)
-        wanted = {*fork, len(sequence.request.prompt) - 1} if self.store.states and not sequence.logprobs else ()
+        wanted = {*fork, len(sequence.request.prompt) - 1} if self.store.states and not sequence.begun else ()
         return sorted(stop for stop in wanted if stop > match.length)
 
     def chunk(self, sequence: Sequence, start: int, budget: int) -> int:
@@ -67,8 +71,26 @@ class PrefixCache:
             self.store.states.copy(BLANK if match.snapshot is None else match.snapshot, sequence.state)
         if self.store.routes is not None:
             sequence.routes += list(self.store.routes[sequence.slots[len(sequence.routes) : match.length]])
-        if not sequence.logprobs:
-            sequence.cached_tokens = match.length
+        if not sequence.begun:
+            sequence.cached_tokens = min(match.length, len(sequence.request.prompt))
+
+    def branch(self, source: Sequence, target: Sequence) -> bool:
+        """Gives `target` what `source` has computed, even under old weights, and room for a token. False if full."""
+        whole, rest = divmod(source.computed, PAGE_TOKENS)
+        if not self.can_branch:
+            return False
+        self.pool.share(source.pages[:whole])
+        target.hold(source.pages[:whole])
+        parent = source.pages[whole - 1] if whole else source.pages[0].parent
+        assert parent is not None
+        target.pages.append(self.pool.allocate(parent))
+        if rest:
+            self.store.copy_slots(source.pages[whole].index * PAGE_TOKENS, target.pages[-1].index * PAGE_TOKENS, rest)
+            self.commit(target, rest)
+        if self.store.states and source.state is not None:
+            target.state = self.slots.allocate()
+            self.store.states.copy(source.state, target.state)
+        return True
 
     def grow(self, sequence: Sequence, tokens: int) -> None:
         pages = sequence.pages

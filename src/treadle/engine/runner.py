@@ -1,36 +1,45 @@
 """Runs the decoder over one step's work."""
 
 from collections.abc import Mapping
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.chat.grammars import Constraint
 from treadle.engine.cache.store import KvStore
-from treadle.engine.sampling import draw, likeliest, shape_logits, uniforms
+from treadle.engine.sampling import draw, likeliest, uniforms
 from treadle.engine.scheduler import Work
-from treadle.engine.sequence import Sequence
-from treadle.errors import BadGrammar
+from treadle.engine.sequence import Draws, Sequence
+from treadle.model.allowed import allowed_logits, allowed_logprobs
 from treadle.model.decoder import Decoder
 from treadle.model.images import ImagesInBatch
 from treadle.model.layers.parts import Adapters, Batch
 from treadle.model.layers.routes import Router
 from treadle.model.protocol import LanguageModel
-from treadle.ops import LowRank, Ops, Rotation, Span
+from treadle.ops import LowRank, Rotation, Span
 from treadle.ops.recurrence import CachedRecurrence
 from treadle.runtime.device import upload
+from treadle.types import TokenSet
+from treadle.types.sampling import TopLogprobs
 
 Adapter = Mapping[str, LowRank]
 
 TOP_TILE = 128
 
 
+class Run(NamedTuple):
+    """Tokens that all of a sequence's answers drew, one after another, and their log-probs."""
+
+    tokens: list[int]
+    logprobs: list[float]
+
+
 def run_step(
     decoder: Decoder, store: KvStore, adapters: Mapping[str | None, Adapter], work: Work
-) -> list[tuple[Sequence, int, float]]:
-    """Fills the cache for `work`. Returns a token and its log-prob for each sequence that is ready for one."""
+) -> tuple[list[Sequence], Tensor]:
+    """Fills the cache for `work`. Returns the sequences that are ready for a token, and their last hidden states."""
     work, spans, router, hidden = _forward(decoder, store, adapters, work)
 
     ready, last_rows = [], []
@@ -38,38 +47,30 @@ def run_step(
         if sequence.scores_prompt:
             own = hidden[span.start : span.start + count]
             score_prompt(decoder, sequence, own, adapters.get(sequence.params.adapter))
-        if sequence.computed + count == len(sequence.tokens) < sequence.request.max_length:
+        if sequence.computed + count == len(sequence.tokens) and not sequence.finish:
             ready.append(sequence)
             last_rows.append(span.start + count - 1)
-    drawn = []
-    if ready:
-        last = hidden[upload(last_rows, decoder.device)]
-        logits = decoder.logits(last, _adapter_runs([(sequence, 1) for sequence in ready], adapters))
-        drawn = draw_tokens(decoder.ops, ready, logits, decoder.arch.logit_scale)
     _record_routes(store, work, spans, router)
-    return drawn
+    return ready, hidden if len(ready) == len(hidden) else hidden[upload(last_rows, decoder.device, torch.long)]
 
 
 def check_drafts(
     decoder: Decoder, store: KvStore, adapters: Mapping[str | None, Adapter], sequences: list[Sequence]
-) -> dict[Sequence, tuple[list[int], list[float]]]:
-    """Each sequence's next tokens and their log-probs: as much of its draft as the draws agree with, and one more."""
+) -> dict[Sequence, tuple[Run, Draws]]:
+    """For each sequence, as much of its draft as all its answers' draws agree with, and their draws after that."""
     work, spans, router, hidden = _forward(
         decoder, store, adapters, [(each, 1 + len(each.draft)) for each in sequences]
     )
-    rows = [(sequence, len(sequence.tokens) + at) for sequence, count in work for at in range(count)]
-    randomness = uniforms([sequence.stream for sequence, _ in rows], [position for _, position in rows])
-    logits, params = decoder.logits(hidden, _adapter_runs(work, adapters)), [sequence.params for sequence, _ in rows]
-    tokens, logprobs = (
-        each.tolist() for each in draw(decoder.ops, logits, decoder.arch.logit_scale, params, randomness)
-    )
+    rows = [(sequence, ahead) for sequence, count in work for ahead in range(count)]
+    draws = draw_rows(decoder, decoder.logits(hidden, _adapter_runs(work, adapters)), rows)
     _record_routes(store, work, spans, router)
     drawn = {}
     for (sequence, count), span in zip(work, spans, strict=True):
-        wrong = (at for at, guess in enumerate(sequence.draft) if guess != tokens[span.start + at])
-        kept = slice(span.start, span.start + next(wrong, count - 1) + 1)
-        drawn[sequence] = tokens[kept], logprobs[kept]
-        del sequence.routes[sequence.computed + kept.stop - kept.start :]
+        own = draws[span.start : span.start + count]
+        wrong = (at for at, guess in enumerate(sequence.draft) if set(own[at].tokens) != {guess})
+        right = next(wrong, count - 1)
+        drawn[sequence] = Run(sequence.draft[:right], [each.logprobs[0] for each in own[:right]]), own[right]
+        del sequence.routes[sequence.computed + right + 1 :]
     return drawn
 
 
@@ -93,30 +94,43 @@ def _record_routes(store: KvStore, work: Work, spans: list[Span], router: Router
             sequence.routes[sequence.computed : sequence.computed + count] = list(own)
 
 
-def draw_tokens(
-    ops: Ops, ready: list[Sequence], logits: Tensor, logit_scale: float
-) -> list[tuple[Sequence, int, float]]:
-    for row, sequence in enumerate(ready):
-        if sequence.constraint:
-            _constrain(logits[row], sequence, sequence.constraint)
-        if count := sequence.params.top_logprobs:
-            shaped = shape_logits(logits[[row]], logit_scale, [sequence.params])
-            # A step that ran out of memory may have left one for this position.
-            sequence.top_logprobs[len(sequence.logprobs) :] = likeliest(shaped, count)
-    randomness = uniforms([sequence.stream for sequence in ready], [len(sequence.tokens) for sequence in ready])
-    params = [sequence.params for sequence in ready]
-    tokens, logprobs = draw(ops, logits, logit_scale, params, randomness, lambda row, kept: ready[row].keep(kept))
-    return list(zip(ready, tokens.tolist(), logprobs.tolist(), strict=True))
+def draw_next(
+    decoder: LanguageModel, adapters: Mapping[str | None, Adapter], ready: list[Sequence], hidden_TD: Tensor
+) -> list[Draws]:
+    """The next token of each answer, from its sequence's last hidden state."""
+    if not ready:
+        return []
+    runs = _adapter_runs([(sequence, 1) for sequence in ready], adapters)
+    sets = [sequence.matcher.allowed() if sequence.matcher else None for sequence in ready]
+    logits = allowed_logits(decoder, hidden_TD, runs, sets)
+    return draw_rows(decoder, logits, [(sequence, 0) for sequence in ready])
 
 
-def _constrain(logits_V: Tensor, sequence: Sequence, constraint: Constraint) -> None:
-    try:
-        allowed = constraint.allowed(sequence.tokens[len(sequence.request.prompt) :])
-    except BadGrammar as error:  # Only this request fails.
-        sequence.request.fail(error)
-        return
-    logits_V[len(allowed) :] = -torch.inf
-    logits_V[: len(allowed)].masked_fill_(upload(~allowed, logits_V.device), -torch.inf)
+class _Report(NamedTuple):
+    rows: list[tuple[Sequence, int]]
+
+    def kept(self, row: int, tokens: np.ndarray) -> None:
+        sequence, ahead = self.rows[row]
+        sequence.keep(tokens, ahead)
+
+    def likeliest(self, row: int, tokens: TopLogprobs) -> None:
+        sequence, _ = self.rows[row]
+        # A step that ran out of memory may have left one for this position.
+        sequence.top_logprobs[len(sequence.logprobs) :] = [tokens]
+
+
+def draw_rows(decoder: LanguageModel, logits_TV: Tensor, rows: list[tuple[Sequence, int]]) -> list[Draws]:
+    """Each row of logits is of a sequence, and so many tokens ahead of its next one."""
+    streams, positions, widths = [], [], []
+    for sequence, ahead in rows:
+        own = sequence.streams
+        streams += own
+        positions += [len(sequence.tokens) + ahead] * len(own)
+        widths.append(len(own))
+    params, randomness = [sequence.params for sequence, _ in rows], uniforms(streams, positions)
+    drawn = draw(decoder.ops, logits_TV, decoder.arch.logit_scale, params, randomness, _Report(rows), widths)
+    tokens, logprobs = drawn[0].tolist(), drawn[1].tolist()
+    return [Draws(tokens[start:stop], logprobs[start:stop]) for start, stop in pairwise([0, *accumulate(widths)])]
 
 
 def _router(decoder: Decoder, work: Work, spans: list[Span]) -> Router:
@@ -186,17 +200,18 @@ def score_prompt(decoder: LanguageModel, sequence: Sequence, hidden: Tensor, ada
     assert scored is not None
     targets = sequence.request.prompt[len(scored) : sequence.computed + len(hidden) + 1]
     if targets:
-        first = len(scored) - 1 - sequence.computed
-        logprobs, _ = decoder.logprobs(
-            hidden[first : first + len(targets)],
-            upload(targets, decoder.device),
-            torch.ones(len(targets), device=decoder.device),
-            adapter,
-        )
+        first, device = len(scored) - 1 - sequence.computed, decoder.device
+        own, allowed = hidden[first : first + len(targets)], sequence.params.prompt_allowed
+        inputs = own, upload(targets, device), torch.ones(len(targets), device=device), adapter
+        sets: list[TokenSet | None] = [None] * len(targets)
+        if allowed is not None:
+            sets = allowed.sets_for(range(len(scored), len(scored) + len(targets)), targets)
+        logprobs, _ = allowed_logprobs(decoder, *inputs, sets) if any(sets) else decoder.logprobs(*inputs)
         best = []
         if count := sequence.params.prompt_top_logprobs:
-            for tile in hidden[first : first + len(targets)].split(TOP_TILE):
-                logits = decoder.logits(tile, [(slice(None), adapter)] if adapter else ()).float()
-                best += likeliest(logits * decoder.arch.logit_scale, count)
+            runs = [(slice(None), adapter)] if adapter else []
+            for start in range(0, len(targets), TOP_TILE):
+                logits = allowed_logits(decoder, own[start : start + TOP_TILE], runs, sets[start : start + TOP_TILE])
+                best += likeliest(logits.float() * decoder.arch.logit_scale, count)
         scored += logprobs.tolist()  # Only now, so that running out of memory leaves the two lists in step.
         sequence.request.prompt_top_logprobs += best

@@ -43,23 +43,53 @@ class Scheduler:
             self.cache.grow(sequence, sequence.computed + count)
             work.append((sequence, count))
             budget -= count - 1
-        if self.preemptions == preemptions:
+        if self.waiting and self.preemptions == preemptions:
             self._admit(work, budget)
         self.cache.store.finish_copies()
         return work
 
     def make_room(self, sequences: list[Sequence], steps: int) -> list[int]:
         """Gives decoding sequences pages for up to `steps` tokens, or for one if pages are short. Returns how many."""
-        counts = [min(steps, self._longest_as_it_is(sequence) - len(sequence.tokens)) for sequence in sequences]
-        ends = [sequence.computed + count for sequence, count in zip(sequences, counts, strict=True)]
-        if (
-            sum(max(pages_for(end) - len(s.pages), 0) for s, end in zip(sequences, ends, strict=True))
-            > self.cache.pool.available
-        ):
-            return [1] * len(sequences)
+        return self.room_after(sequences, [0] * len(sequences), steps) or [1] * len(sequences)
+
+    def room_after(self, sequences: list[Sequence], ahead: list[int], steps: int) -> list[int] | None:
+        """The same beyond the tokens that each is still drawing, or None. One that has ended gets no more."""
+        counts, ends, needed = [], [], 0
+        for sequence, drawing in zip(sequences, ahead, strict=True):
+            left = self._longest_as_it_is(sequence) - len(sequence.tokens) - drawing if sequence.answers else 0
+            counts.append(min(steps, left))
+            ends.append(sequence.computed + drawing + counts[-1] if left else 0)
+            needed += max(pages_for(ends[-1]) - len(sequence.pages), 0)
+        if needed > self.cache.pool.available:
+            return None
         for sequence, end in zip(sequences, ends, strict=True):
             self.cache.grow(sequence, end)
         return counts
+
+    @property
+    def free_seats(self) -> int:
+        """A running sequence has a seat for each that it can become, so that parting never overfills a batch."""
+        return self.cache.most_sequences(self.max_sequences) - sum(sequence.width for sequence in self.running)
+
+    def spread(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Gives each answer that could part a sequence of its own now. Returns those that are running."""
+        rows = list(sequences)
+        for sequence in sequences:
+            for answer in sequence.answers[1 : sequence.width]:
+                branch = sequence.branch([answer])
+                if self.add_branch(sequence, branch):
+                    rows.append(branch)
+        self.cache.store.finish_copies()
+        return rows
+
+    def add_branch(self, source: Sequence, branch: Sequence) -> bool:
+        """Runs a sequence that has just parted from `source`. False if it must wait for room."""
+        if self.cache.branch(source, branch):
+            self.running.append(branch)
+            return True
+        self.preemptions += 1
+        self.waiting.appendleft(branch)
+        return False
 
     def remove(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -75,7 +105,7 @@ class Scheduler:
         return most if short is None or sequence.long else min(most, short + 1)
 
     def _drop_abandoned(self) -> None:
-        for sequence in [sequence for sequence in self.running if sequence.request.future.done()]:
+        for sequence in [sequence for sequence in self.running if not sequence.drop_abandoned()]:
             self.remove(sequence)
 
     def _admit(self, work: Work, budget: int) -> None:
@@ -84,11 +114,10 @@ class Scheduler:
         deferred: list[Sequence] = []
         demand: Demand | None = None
         owed = sum(max(pages_for(len(each.tokens)) - len(each.pages), 0) for each in self.running)  # For prompts.
-        while self.waiting and budget > 0 and len(self.running) + len(deferred) < self.max_sequences:
-            if not self.cache.has_state_slot:
-                break
+        seats = self.free_seats
+        while self.waiting and budget > 0 and seats > 0:
             sequence = self.waiting.popleft()
-            if sequence.request.future.done():
+            if not sequence.drop_abandoned():
                 continue
             match = self.cache.match(sequence)
             upcoming = self._start(sequence, match.length + match.passed_over + WORTH_WAITING)
@@ -97,14 +126,21 @@ class Scheduler:
             awaits_state = any((stop, self._start(sequence, stop)) in promised for stop in stops)
             if awaits_state or (remaining > 1 and upcoming in being_read):
                 deferred.append(sequence)
+                seats -= sequence.width
                 continue
             needed = pages_for(len(sequence.tokens)) - sum(page.users > 0 for page in match.pages)
-            demand = demand or self.forecast.demand([_growth(each, _own_pages(each)) for each in self.running])
-            # The forecast may count on pages that others free. A spare one for each keeps the next steps safe too.
-            later = demand.add(_growth(sequence, pages_for(len(sequence.tokens)) - len(match.pages)))
-            if self.running and needed + owed + max(later, len(self.running)) > self.cache.pool.available:
+            demand = demand or self.forecast.demand(
+                [one for each in self.running for one in _growths(each, _own_pages(each))]
+            )
+            growths = _growths(sequence, pages_for(len(sequence.tokens)) - len(match.pages))[:seats]
+            fitting = self._fitting(growths, demand, self.cache.pool.available - needed - owed)
+            if not fitting:
                 deferred.append(sequence)
                 break
+            seats -= fitting
+            if fitting < sequence.width:
+                deferred.append(sequence.branch(sequence.answers[fitting:]))
+                seats = 0
             sequence.stops = self.cache.stops(sequence, match)
             promised |= {(stop, self._start(sequence, stop)) for stop in sequence.stops}
             count = self.cache.chunk(sequence, match.length, budget)
@@ -116,14 +152,25 @@ class Scheduler:
             budget -= count - 1
         self.waiting.extendleft(reversed(deferred))
 
+    def _fitting(self, growths: list[Growth], demand: Demand, pages: int) -> int:
+        """How many of a sequence's answers can start, with these free pages. One always can in an idle engine."""
+        for count, growth in enumerate(growths):
+            later, others = demand.add(growth), len(self.running) + count
+            # The forecast may count on pages that others free. A spare one for each keeps the next steps safe too.
+            if others and max(later, others) > pages:
+                return count
+        return len(growths)
+
     @staticmethod
     def _start(sequence: Sequence, length: int) -> Hashable:
         return sequence.cache_key, hash(tuple(sequence.keys(0, length)))
 
 
-def _growth(sequence: Sequence, pages: int) -> Growth:
+def _growths(sequence: Sequence, pages: int) -> list[Growth]:
+    """One for each sequence that it can become. A branch starts with a copy of the last page."""
     held = max(len(sequence.pages), pages_for(len(sequence.tokens)))
-    return Growth(len(sequence.logprobs), max(sequence.request.max_length - held * PAGE_TOKENS, 0), pages)
+    drawn, left = len(sequence.logprobs), max(sequence.request.max_length - held * PAGE_TOKENS, 0)
+    return [Growth(drawn, left, pages), *[Growth(drawn, left + PAGE_TOKENS, 0)] * (sequence.width - 1)]
 
 
 def _own_pages(sequence: Sequence) -> int:

@@ -1,70 +1,40 @@
-"""A request, and the state of each sequence that it asks for."""
+"""One row of the model: the answers to a prompt that have drawn the same tokens so far."""
 
 from __future__ import annotations
 
-import hashlib
-import math
-import secrets
-from collections.abc import Sequence as Ids
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from typing import Literal
+import copy
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from treadle.chat import Chat
-from treadle.chat.grammars import Constraint
+from treadle.chat.matchers import Matcher
 from treadle.engine.cache.pages import PAGE_TOKENS, CacheKey, Page, slots_of
-from treadle.types import Sample, SamplingParams, derive_seed
-from treadle.types.sampling import OnToken, TopLogprobs
+from treadle.engine.request import Answer, Request
+from treadle.errors import BadGrammar
+from treadle.types import Sample
+from treadle.types.sampling import TopLogprobs
 
 
-class Request:
-    def __init__(
-        self, prompt: Ids[int], params: SamplingParams, chat: Chat, on_token: OnToken | None = None, scope: str = ""
-    ) -> None:
-        self.on_token, self.scope = on_token, scope
-        self.image_positions = chat.locate_images(prompt, params.images)
-        self.prompt_top_logprobs: list[TopLogprobs] = [[]]
-        self.prompt, self.params, self.chat = list(prompt), params, chat
-        self.keys = list(prompt) if params.images else self.prompt
-        """The prompt as the cache knows it: an image's placeholders have an id that is that image's alone."""
-        for image, places in zip(params.images, self.image_positions, strict=True):
-            key = -1 - int.from_bytes(hashlib.sha256(image).digest()[:8]) // 2
-            for at in places:
-                self.keys[at] = key
-        self.stop_ids = frozenset(chat.stop_ids if params.stop_ids is None else params.stop_ids)
-        self.constraint = Constraint.of(chat, params.grammar, self.stop_ids) if params.grammar else None
-        self.max_length = min(len(prompt) + params.max_tokens, chat.context)
-        self.prompt_logprobs = [math.nan] if params.prompt_logprobs else None
-        self.future: Future[list[Sample]] = Future()
-        self._samples: dict[int, Sample] = {}
+class Draws(NamedTuple):
+    """What was drawn from one row of logits: a token and its log-prob for each of a sequence's `streams`."""
 
-    def sequences(self) -> list[Sequence]:
-        seed = secrets.randbits(63) if self.params.seed is None else self.params.seed
-        return [Sequence(self, i, derive_seed(seed, self.params.first_index + i)) for i in range(self.params.n)]
-
-    def deliver(self, index: int, sample: Sample) -> None:
-        self._samples[index] = sample
-        if len(self._samples) == self.params.n:
-            with suppress(InvalidStateError):  # The caller may cancel at any moment.
-                self.future.set_result([self._samples[i] for i in range(self.params.n)])
-
-    def fail(self, error: BaseException) -> None:
-        with suppress(InvalidStateError):
-            self.future.set_exception(error)
+    tokens: list[int]
+    logprobs: list[float]
 
 
 class Sequence:
-    def __init__(self, request: Request, index: int, stream: int) -> None:
-        self.request, self.index, self.stream = request, index, stream
-        self.params = request.params
+    def __init__(self, request: Request) -> None:
+        self.request, self.params = request, request.params
+        """The request that began it. It speaks for those that joined, even once it is cancelled."""
+        self.answers = request.answers()
         self.tokens = list(request.prompt)
         self.logprobs: list[float] = []
         self.versions: list[int] = []
+        """Forced tokens at its start get theirs with its first draw, since new weights may come before that."""
         self.top_logprobs: list[TopLogprobs] = []
-        self.constraint = request.constraint and request.constraint.copy()
+        self.matcher = request.matcher and request.matcher.copy()
         self._kept: dict[int, np.ndarray] = {}
+        self.finish: Literal["stop", "length"] | None = None
         self.computed = 0
         """How many tokens have their keys and values in the cache."""
         self.cached_tokens = 0
@@ -80,6 +50,9 @@ class Sequence:
         """The lengths, still to come, at which it leaves a snapshot of that state."""
         self._slots: np.ndarray | None = None
         self.forget_routes()
+        self._check_finish()
+        if self.matcher:
+            self._follow(self.matcher, None)
 
     def forget_routes(self) -> None:
         given = self.params.prompt_routes
@@ -89,6 +62,25 @@ class Sequence:
     @property
     def cache_key(self) -> CacheKey:
         return self.params.adapter, self.request.scope, self.long
+
+    @property
+    def begun(self) -> bool:
+        """Whether it has drawn a token. Until then other answers can join it."""
+        return bool(self.versions)
+
+    @property
+    def width(self) -> int:
+        """The most sequences that it can become. Greedy answers never part."""
+        return len(self.answers) if self.params.temperature else 1
+
+    @property
+    def streams(self) -> list[int]:
+        return [answer.stream for answer in self.answers[: self.width]]
+
+    @property
+    def must_compute(self) -> int:
+        """Once it has ended, how many tokens the model must have read. Only routes need it to read a forced tail."""
+        return max(len(self.request.prompt), len(self.tokens) - 1 if self.routes else 0)
 
     def keys(self, start: int, stop: int) -> list[int]:
         own = self.request.keys[start:stop]
@@ -108,51 +100,148 @@ class Sequence:
     def scores_prompt(self) -> bool:
         """Whether this sequence still owes its request some prompt log-probs."""
         scored = self.request.prompt_logprobs
-        return self.index == 0 and scored is not None and len(scored) < len(self.request.prompt)
+        owed = scored is not None and len(scored) < len(self.request.prompt)
+        return owed and any(answer.index == 0 for answer in self.answers)
 
     def reusable_tokens(self) -> list[int]:
         """The prefix that may come from the cache: all but the tokens whose logits are needed."""
         scored = self.request.prompt_logprobs
         return self.keys(0, len(scored if scored and self.scores_prompt else self.tokens) - 1)
 
-    def keep(self, tokens: np.ndarray) -> None:
-        """Records which tokens its next one is drawn from."""
-        self._kept[len(self.tokens)] = np.stack([np.full_like(tokens, len(self.tokens)), tokens], 1).astype(np.int32)
+    def join(self, request: Request) -> None:
+        """Takes on the answers of a request of its own group."""
+        for answer in request.answers():
+            answer.shares_prompt = True
+            self.answers.append(answer)
+
+    def drop_abandoned(self) -> bool:
+        """Forgets the answers whose requests were cancelled or have failed. Returns whether any is left."""
+        self.answers = [answer for answer in self.answers if not answer.request.future.done()]
+        return bool(self.answers)
+
+    def fail(self, error: BaseException) -> None:
+        for answer in self.answers:
+            answer.request.fail(error)
+        self.answers = []
+
+    def branch(self, answers: list[Answer]) -> Sequence:
+        """Moves some of its answers to a copy of itself, which has no place in the cache yet."""
+        moved = set(answers)
+        self.answers = [answer for answer in self.answers if answer not in moved]
+        twin = copy.copy(self)
+        twin.answers = answers
+        twin.tokens = self.tokens.copy()
+        twin.logprobs = self.logprobs.copy()
+        twin.versions = self.versions.copy()
+        twin.top_logprobs = self.top_logprobs.copy()
+        twin.routes = self.routes.copy()
+        twin._kept = self._kept.copy()
+        twin.matcher = self.matcher and self.matcher.copy()
+        twin.state, twin.stops = None, []
+        twin.hold([])
+        return twin
+
+    def part(self, draws: Draws, version: int) -> list[Sequence]:
+        """Appends each answer's token. Returns a new sequence for each token other than the first answer's."""
+        branches = []
+        if len(draws.tokens) > 1:
+            by_token: dict[int, list[Answer]] = {}
+            for answer, token in zip(self.answers, draws.tokens, strict=True):
+                by_token.setdefault(token, []).append(answer)
+            del by_token[draws.tokens[0]]
+            for token, answers in by_token.items():
+                branches.append(self.branch(answers))
+                branches[-1].append(token, draws.logprobs[draws.tokens.index(token)], version)
+        self.append(draws.tokens[0], draws.logprobs[0], version)
+        return branches
+
+    def keep(self, tokens: np.ndarray, ahead: int = 0) -> None:
+        """Records which tokens its next one is drawn from, or the one that is `ahead` of that."""
+        at = len(self.tokens) + ahead
+        self._kept[at] = np.stack([np.full_like(tokens, at), tokens], 1).astype(np.int32)
 
     def append(self, token: int, logprob: float, version: int) -> None:
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        self.versions.append(version)
-        if self.request.on_token:
-            self.request.on_token(self.index, token, logprob, self.top_logprobs[-1] if self.top_logprobs else [])
+        """Appends a token that was drawn, and those that its constraint then forces."""
+        self._add(token, logprob)
+        if self.matcher:
+            self._follow(self.matcher, token)
+        self._announce(version)
 
     def extend(self, tokens: list[int], logprobs: list[float], version: int) -> None:
-        """Appends up to the first stop id, for a request that neither streams nor has stop strings."""
-        count = min(
-            (tokens.index(stop) + 1 for stop in self.request.stop_ids.intersection(tokens)), default=len(tokens)
-        )
+        """Appends tokens that all its answers drew, up to its end."""
+        if self.params.stop:
+            for token, logprob in zip(tokens, logprobs, strict=True):
+                self.append(token, logprob, version)
+                if self.finish:
+                    break
+            return
+        stops = self.request.stop_ids.intersection(tokens)
+        count = min(tokens.index(stop) for stop in stops) + 1 if stops else len(tokens)
         self.tokens += tokens[:count]
         self.logprobs += logprobs[:count]
-        self.versions += [version] * count
+        self._check_finish()
+        self._announce(version)
 
-    def finish_reason(self) -> Literal["stop", "length"] | None:
+    def deliver(self, version: int) -> None:
+        """Gives each answer to its request. That closes the sequence to new ones."""
+        assert self.finish is not None
+        self._announce(version)
+        request, params = self.request, self.params
+        allowed = self.matcher.report(len(request.prompt), len(self.logprobs)) if self.matcher else None
+        kept = [pairs for at, pairs in self._kept.items() if at < len(self.tokens)]
+        for answer in self.answers:
+            sample = Sample(
+                tokens=self.tokens[len(request.prompt) :],
+                logprobs=self.logprobs.copy(),
+                versions=self.versions.copy(),
+                finish=self.finish,
+                prompt_logprobs=request.prompt_logprobs,
+                top_logprobs=self.top_logprobs.copy() if params.top_logprobs else None,
+                prompt_top_logprobs=request.prompt_top_logprobs if params.prompt_top_logprobs else None,
+                routes=self._final_routes(),
+                cached_tokens=len(request.prompt) - 1 if answer.shares_prompt else self.cached_tokens,
+                kept=np.concatenate(kept) if kept else None,
+                allowed=allowed,
+            )
+            answer.request.deliver(answer.index, sample)
+        self.answers = []
+
+    def _add(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self._check_finish()
+
+    def _follow(self, matcher: Matcher, drawn: int | None) -> None:
+        """Moves its matcher past a drawn token, and appends the tokens that leave no choice."""
+        try:
+            if drawn is not None:
+                matcher.advance(drawn)
+            forced = [] if self.finish else matcher.take_forced(self.request.max_length - len(self.tokens))
+        except BadGrammar as error:
+            self.fail(error)
+            return
+        for token in forced:
+            if self.params.top_logprobs:
+                self.top_logprobs.append([(token, 0.0)])
+            self._add(token, 0.0)
+            if self.finish:
+                break
+
+    def _announce(self, version: int) -> None:
+        """Gives the new tokens their version, and streams them."""
+        first = len(self.versions)
+        self.versions += [version] * (len(self.logprobs) - first)
+        for answer in self.answers:
+            if on_token := answer.request.on_token:
+                for at in range(first, len(self.logprobs)):
+                    likeliest = self.top_logprobs[at] if self.top_logprobs else []
+                    on_token(answer.index, self.tokens[len(self.request.prompt) + at], self.logprobs[at], likeliest)
+
+    def _check_finish(self) -> None:
         if self.logprobs and (self.tokens[-1] in self.request.stop_ids or self._wrote_stop_string()):
-            return "stop"
-        return "length" if len(self.tokens) >= self.request.max_length else None
-
-    def to_sample(self, finish: Literal["stop", "length"]) -> Sample:
-        return Sample(
-            tokens=self.tokens[len(self.request.prompt) :],
-            logprobs=self.logprobs,
-            versions=self.versions,
-            finish=finish,
-            prompt_logprobs=self.request.prompt_logprobs,
-            top_logprobs=self.top_logprobs if self.params.top_logprobs else None,
-            prompt_top_logprobs=self.request.prompt_top_logprobs if self.params.prompt_top_logprobs else None,
-            routes=self._final_routes(),
-            cached_tokens=self.cached_tokens,
-            kept=np.concatenate([*self._kept.values()]) if self._kept else None,
-        )
+            self.finish = "stop"
+        elif len(self.tokens) >= self.request.max_length:
+            self.finish = "length"
 
     def _final_routes(self) -> np.ndarray | None:
         routing = self.request.chat.routing

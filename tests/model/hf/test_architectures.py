@@ -13,13 +13,14 @@ import pytest
 import tiny
 import torch
 import transformers
+from engines import inner_nodes
 
 import treadle
 from treadle import LearnerConfig, LoraConfig, SamplingParams, TreadleError
 from treadle.chat import Chat
 from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
-from treadle.engine.sequence import Request
+from treadle.engine.request import Request
 from treadle.learner.policy import read_weights
 from treadle.model.peft_files import write_peft
 from treadle.run.exporting import export
@@ -137,7 +138,7 @@ def test_a_prompt_is_read_once_and_ended_rows_cost_nothing(folders):
     engine.update_weights(treadle.LocalLearner(model).publish(7))
     while engine.busy:
         engine.step()
-    assert engine.computed_tokens == 30 + 4 * 1 + 4 * 5
+    assert engine.computed_tokens == 30 + sum(len(inner_nodes(each.future.result())) for each in (short, long))
     assert long.future.result()[0].versions == [0, 7, 7, 7, 7, 7]
 
 
