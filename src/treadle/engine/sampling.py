@@ -70,8 +70,15 @@ def draw(
             report.likeliest(row, pairs[: params[row].top_logprobs])
     if len(randomness) > len(params):
         rows = upload(np.repeat(np.arange(len(params)), repeats), device)
-        logits_TV, scale, how = logits_TV.index_select(0, rows), scale[rows], how[rows]
+        logits_TV, scale, how = _repeated(logits_TV, rows), scale[rows], how[rows]
     return ops.draw(logits_TV, scale, how, place_randomness(randomness, device))
+
+
+def _repeated(logits_TV: Tensor, rows: Tensor) -> Tensor:
+    """These rows of the logits, with the same padding between them, for which the kernels were compiled and tried."""
+    vocab = logits_TV.shape[1]
+    padded = logits_TV.new_empty(len(rows), max(logits_TV.stride(0), vocab))
+    return torch.index_select(logits_TV, 0, rows, out=padded[:, :vocab])
 
 
 def scales(logit_scale: float, params: Sequence[SamplingParams], device: torch.device) -> Tensor:
