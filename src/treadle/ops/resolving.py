@@ -73,9 +73,13 @@ class Resolved(Ops):
         )
 
 
-def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Sizes, *, exact: bool = False) -> Resolved:
-    """The fastest that work here. Exact ones have no slower stand-in, so without them it raises."""
+def choose_ops(
+    device: torch.device, dtype: torch.dtype, sizes: Sizes, *, exact: bool = False, only: str | None = None
+) -> Resolved:
+    """The fastest that work here, of all operators or of `only` one. Exact ones have no stand-in, so it may raise."""
     candidates, lack = candidates_for(device, card_of(device), dtype, sizes, exact)
+    if only:
+        candidates = {only: candidates[only]}
     if lack and exact:
         raise TreadleError(f"deterministic = true cannot be kept: {lack}.")
     resolved = resolve(candidates, sizes, device, dtype, exact, lack)

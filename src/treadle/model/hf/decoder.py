@@ -6,7 +6,7 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from treadle.errors import TreadleError
 from treadle.model.config import LoraConfig
 from treadle.model.head_rows import gathered_product
+from treadle.model.hf.attention import Chosen, PassAttention, attending_by_tree
 from treadle.model.hf.linears import Linear, adapted, find_linears
 from treadle.model.hf.tower import Placed, Tower
 from treadle.model.layers.parts import Adapters
@@ -49,6 +50,8 @@ class Traits:
     """Whether padding on the left changes nothing."""
     trees: bool = False
     """Whether a mask alone decides what a token sees, so that rows can share a prefix."""
+    tree_attention: bool = False
+    """Whether Treadle's attention takes the place of that mask, which is tried on a card."""
     cache_bytes: int = 0
     """For each token."""
 
@@ -68,18 +71,11 @@ class Grid:
     positions: Tensor | None = None
     mask: Tensor | None = None
     """[rows, tokens so far], 0 at padding; or [1, 1, tokens, tokens], true where one token sees another."""
+    attention: PassAttention | None = None
+    """In place of a mask."""
     adapter: Mapping[str, LowRank] = field(default_factory=dict)
     images: Sequence[Placed] = ()
     memory: Memory | None = None
-
-    @classmethod
-    def of_tree(cls, tokens: Tensor, tree: Tree, **fields: Any) -> Grid:
-        everything = slice(0, len(tokens))
-        positions, mask = (
-            torch.from_numpy(array).to(tokens.device)
-            for array in (tree.positions, tree.visible(everything, everything, None))
-        )
-        return cls(tokens=tokens[None], positions=positions[None], mask=mask[None, None], **fields)
 
 
 class HfModel(nn.Module):
@@ -101,6 +97,7 @@ class HfModel(nn.Module):
         own = {*language.parameters(), *head.parameters()}
         self._frozen = {name for name, parameter in model.named_parameters() if parameter not in own}
         self._arguments = set(inspect.signature(model.forward).parameters)
+        self._attention_ops: Chosen = {}
         self.arch = Traits(vocab=vocab, layers=len(self.layers), width=head.in_features)
 
     @property
@@ -145,9 +142,18 @@ class HfModel(nn.Module):
             if row.images and self.tower
             for image, at in zip(row.images, self.tower.chat.locate_images(row.tokens, row.images), strict=True)
         ]
-        make_grid = partial(Grid.of_tree, tree=batch.tree) if self.arch.trees else Grid
-        grid = make_grid(tokens=upload(tokens, self.device), adapter=batch.updates, images=images)
+        grid = Grid(tokens=upload(tokens, self.device), adapter=batch.updates, images=images)
+        if self.arch.trees:
+            grid = self.as_tree(grid, batch.tree, masked=not self.arch.tree_attention)
         return TreeOutput(Computed({}, self(grid, recompute=batch.recompute).flatten(0, 1)), paths)
+
+    def as_tree(self, flat: Grid, tree: Tree, *, masked: bool) -> Grid:
+        """One row that holds a tree's tokens. A mask takes the square of their number, and rules out flash kernels."""
+        grid = replace(flat, tokens=flat.tokens[None], positions=upload(tree.positions, self.device)[None])
+        if not masked:
+            return replace(grid, attention=PassAttention(tree, self._attention_ops))
+        everything = slice(0, len(tree.positions))
+        return replace(grid, mask=upload(tree.visible(everything, everything, None), self.device)[None, None])
 
     def forward(self, grid: Grid, *, recompute: bool = False) -> Tensor:
         """What the head would read at each token: [rows, tokens, width]."""
@@ -157,20 +163,22 @@ class HfModel(nn.Module):
             hidden.append(inputs[0])
             return inputs[0][:, :0]
 
-        arguments = {"attention_mask": grid.mask, "use_cache": grid.memory is not None}
+        arguments: dict[str, Any] = {"attention_mask": grid.mask, "use_cache": grid.memory is not None}
         if "position_ids" in self._arguments and grid.positions is not None:
             arguments["position_ids"] = grid.positions
+        if grid.attention:
+            arguments["tree_attention"] = grid.attention
         cache_name = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), "")
         if grid.memory and grid.memory.cache is not None:
             arguments[cache_name] = grid.memory.cache
         with ExitStack() as changes:
             changes.enter_context(self.head.module.register_forward_pre_hook(intercept))
-            changes.enter_context(adapted(self.linears, grid.adapter))
+            changes.enter_context(self._layers_set_for(grid))
             if grid.images:
                 assert self.tower is not None
                 changes.enter_context(self.tower.showing(self.model, grid.images))
             if recompute:
-                changes.enter_context(self._recomputing(grid.adapter))
+                changes.enter_context(self._recomputing(grid))
             output = self.model(input_ids=grid.tokens, **arguments)
         if grid.memory:
             grid.memory.cache = getattr(output, cache_name, None)
@@ -210,9 +218,14 @@ class HfModel(nn.Module):
         return twin
 
     @contextmanager
-    def _recomputing(self, adapter: Mapping[str, LowRank]) -> Iterator[None]:
-        def contexts() -> tuple[Any, Any]:  # The backward pass comes after the adapter has been taken off.
-            return nullcontext(), adapted(self.linears, adapter)
+    def _layers_set_for(self, grid: Grid) -> Iterator[None]:
+        with adapted(self.linears, grid.adapter), attending_by_tree(self.model) if grid.attention else nullcontext():
+            yield
+
+    @contextmanager
+    def _recomputing(self, grid: Grid) -> Iterator[None]:
+        def contexts() -> tuple[Any, Any]:  # The backward pass comes after the layers have been set back.
+            return nullcontext(), self._layers_set_for(grid)
 
         for layer in self.layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)

@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle.errors import TreadleError
 from treadle.model.hf.decoder import Grid, HfModel, Memory, Traits
 from treadle.ops import Tree
+from treadle.runtime.device import is_card
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +43,15 @@ def probe(decoder: HfModel) -> Traits:
     pads = caches and agrees(lambda: stepwise([2 * LENGTH - 1, 1], LENGTH, Memory()), plain[:, -1])
     padding = LENGTH * pads
     chunks = caches and agrees(lambda: stepwise([3, padding + LENGTH - 6, 3], padding, Memory()), plain[:, -1])
-    trees = _attends_by_mask(decoder) and agrees(lambda: _as_tree(decoder, ids), plain[1, LENGTH // 2 :])
+    branch, on_card = plain[1, LENGTH // 2 :], is_card(decoder.device)
+    trees = _attends_by_mask(decoder) and agrees(lambda: _as_tree(decoder, ids, masked=True), branch)
+    unmasked = trees and on_card and agrees(lambda: _as_tree(decoder, ids, masked=False), branch)
     stored = [
         getattr(layer, part, None) for layer in getattr(memory.cache, "layers", ()) for part in ("keys", "values")
     ]
     size = sum(tensor.nbytes for tensor in stored if isinstance(tensor, Tensor)) // ids.numel()
     scale, cap = _head(decoder, ids)
-    found = {"caches": caches, "pads": pads, "chunks": chunks, "trees": trees}
+    found = {"caches": caches, "pads": pads, "chunks": chunks, "trees": trees, "tree_attention": unmasked}
     return replace(decoder.arch, head_scale=scale, head_cap=cap, cache_bytes=size, **found)
 
 
@@ -76,10 +79,11 @@ def _attends_by_mask(decoder: HfModel) -> bool:
     )
 
 
-def _as_tree(decoder: HfModel, ids: Tensor) -> Tensor:
+def _as_tree(decoder: HfModel, ids: Tensor, *, masked: bool) -> Tensor:
     half = LENGTH // 2
     tree = Tree(np.r_[:LENGTH, half:LENGTH], np.repeat([LENGTH + half, LENGTH, LENGTH + half], half))
-    return decoder(Grid.of_tree(torch.cat([ids[0], ids[1, half:]]), tree))[0, LENGTH:]
+    flat = Grid(tokens=torch.cat([ids[0], ids[1, half:]]))
+    return decoder(decoder.as_tree(flat, tree, masked=masked))[0, LENGTH:]
 
 
 def _head(decoder: HfModel, ids: Tensor) -> tuple[float, float | None]:
