@@ -70,6 +70,8 @@ class SimulatedCard:
         """The bytes of the host's pinned blocks."""
         self.downloads = []
         """Copies to the host that were queued and not waited for, as pairs of destination and values."""
+        self.timed = []
+        """What Triton's autotuner has compiled and timed: a kernel's name, a configuration, and the tokens."""
         self._counts = []
 
     @contextmanager

@@ -11,7 +11,7 @@ import torch._dynamo  # It lists torch's functions when it is imported, and must
 import torch.nn.attention.bias
 from torch.utils._device import _device_constructors
 
-from simulated_card import driver, launcher, tensors
+from simulated_card import driver, launcher, tensors, tuning
 from simulated_card.card import SimulatedCard, thread, unchecked
 from simulated_card.rules import Rules
 from treadle.ops import resolving
@@ -36,6 +36,7 @@ def simulate(model="H100", *, triton=True, trial=False):
         patch.setattr(torch.nn.attention.bias, "causal_lower_right", _causal_lower_right)
         tensors.install(patch)
         launcher.install(patch)
+        tuning.install(patch)
         driver.install(patch, card)
         if not triton:
             patch.setitem(sys.modules, "treadle.ops.gpu.fused", None)

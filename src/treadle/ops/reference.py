@@ -153,6 +153,9 @@ class Ops:
         states.index_copy_(0, slots_N, last)
         return out
 
+    def tune_delta(self, sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> None:
+        """Comes before the trial, for kernels that choose their tiles by timing. `sizes` are `Sizes.delta`."""
+
     def unit_delta_inputs(self, inputs: DeltaInputs) -> DeltaInputs:
         """Keys of length 1, and queries of that over the root of their width, both in float32."""
         q, k, width = inputs.q.float(), inputs.k.float(), inputs.k.shape[-1]

@@ -86,6 +86,8 @@ def disagreement(fast: Ops, operator: str, sizes: Sizes, device: torch.device, d
     def random(shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
+    if operator == "delta":
+        fast.tune_delta(sizes.delta, device, dtype)
     for case in cases(operator, sizes, device):
         inputs, results, upstream = [random(shape) for shape in case.shapes], [], None
         for ops, precision in ((fast, dtype), (Ops(), torch.float32)):
@@ -255,7 +257,8 @@ def _convolution(sizes: Sizes, device: torch.device) -> Iterator[Case]:
 
 def _delta(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def scan(ops: Ops, states: Tensor, *inputs: Tensor) -> Tensor:
-        out, last = ops.gated_delta(_delta_inputs(*inputs), TokenRuns.of([1, 4], device), states.float() / 8)
+        runs = TokenRuns.of([1, len(inputs[0]) - 1], device)
+        out, last = ops.gated_delta(_delta_inputs(*inputs), runs, states.float() / 8)
         return torch.cat([out.flatten(), last.flatten() / 64])
 
     def in_cache(ops: Ops, states: Tensor, *inputs: Tensor) -> Tensor:
@@ -264,6 +267,8 @@ def _delta(sizes: Sizes, device: torch.device) -> Iterator[Case]:
         return torch.cat([out.flatten(), states.flatten() / 64])
 
     yield from (Case(scan, _delta_shapes(sizes, 5)), Case(in_cache, _delta_shapes(sizes, 5), trains=False))
+    if device.type == "cuda":  # A state must pass from one of fla's chunks of 64 tokens to the next.
+        yield Case(scan, _delta_shapes(sizes, 68))
 
 
 def _decode_states(sizes: Sizes, device: torch.device) -> Iterator[Case]:
