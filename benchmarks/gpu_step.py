@@ -37,10 +37,13 @@ def read_prompts(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def peak():
+def peak(steps=()):
+    """A run of Treadle's starts torch's count afresh at each of its `steps`."""
     import torch
 
-    return {"peak_gib": torch.cuda.max_memory_allocated() / 2**30} if torch.cuda.is_available() else {}
+    if not torch.cuda.is_available():
+        return {}
+    return {"peak_gib": max([torch.cuda.max_memory_allocated() / 2**30, *(step["memory/peak_gib"] for step in steps)])}
 
 
 def train(folder, reward, prompts, new_tokens, steps, lr, profile=False):
@@ -58,7 +61,7 @@ def train(folder, reward, prompts, new_tokens, steps, lr, profile=False):
         config["rollout"] = {"prompts": prompts, "group_size": GROUP, "max_tokens": new_tokens}
         config["data"] = {"train": write_prompts(folder, PROMPT_TOKENS)}
         lines = treadle.train(config, quiet=True).metrics
-        last_step_ended, memory = Path(out, "metrics.jsonl").stat().st_mtime, peak()
+        last_step_ended, memory = Path(out, "metrics.jsonl").stat().st_mtime, peak(lines)
         device = json.loads(Path(out, "device.json").read_text())
         if profile:  # In a run of its own, since the profiler slows a step.
             treadle.train(config, {"out": f"{out}/profiled", "steps": 3}, quiet=True, profile=True)

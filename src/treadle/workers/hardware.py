@@ -33,4 +33,5 @@ def usage(sampler: object, learner: PlannedLearner, device: torch.device, exact:
     metrics = learner.usage() | (sampler_usage(sampler) if isinstance(sampler, NativeSampler) else {})
     if device.type == "cuda":
         metrics["memory/peak_gib"] = torch.cuda.max_memory_allocated(device) / 2**30
+        torch.cuda.reset_peak_memory_stats(device)
     return metrics
