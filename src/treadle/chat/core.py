@@ -55,6 +55,7 @@ class Chat:
                 f"{model} comes with Python code of its own, which loading it would run. "
                 "If you trust that code, set remote_code = true."
             )
+        self.model_type: str = shape.get("model_type") or ""
         self.has_vision = "vision_config" in shape
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code)

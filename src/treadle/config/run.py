@@ -123,9 +123,9 @@ class Config(Settings):
     dtype: Annotated[Literal["auto", "fastest", "float32", "bfloat16", "float16"], Role.MAY_CHANGE, Role.WARMUP] = (
         "auto"
     )
-    """`auto` is bfloat16 on CUDA, float16 on a card that lacks bfloat16, and float32 elsewhere. `fastest` is also
-    bfloat16 on a CPU that is quick at it, unless the run is deterministic or uses vLLM or a cluster. Trained weights
-    always have float32 masters."""
+    """`auto` is bfloat16 on CUDA, and float32 elsewhere. On a card that lacks bfloat16 it is float16, or float32 for
+    families that overflow that. `fastest` is also bfloat16 on a CPU that is quick at it, unless the run is
+    deterministic or uses vLLM or a cluster. Trained weights always have float32 masters."""
     quantize: Annotated[Literal["int8", "int4"] | None, Role.WARMUP] = None
     """Round the frozen base as it loads. Sampler and learner share that one copy. It needs LoRA."""
     remote_code: Annotated[bool, Role.MAY_CHANGE, Role.WARMUP] = False

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import save_on_cpu
 
 from treadle.learner.kept import kept_logprobs
+from treadle.learner.offloading import offloading
 from treadle.learner.packing import Pack
 from treadle.learner.policy import Policy
 from treadle.model.layers.routes import RouteCounts
@@ -76,7 +76,7 @@ def run_pack(
         held=held,
         is_stem=is_stem,
     )
-    with save_on_cpu(pin_memory=True) if keep is Keep.INPUTS_ON_HOST else nullcontext():
+    with offloading() if keep is Keep.INPUTS_ON_HOST else nullcontext():
         return decoder.run_tree(batch)
 
 

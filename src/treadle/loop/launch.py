@@ -134,7 +134,10 @@ def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool) 
         try:
             _train_from(start, own, folder, inputs, _plan(own, inputs), None, display, value_head=value_head)
         except Diverged as error:
-            lower = {"--warmup.lr": way_back(folder, own, error).flags["--optimizer.lr"]}
+            remedy = way_back(folder, own, error)
+            if "--dtype" in remedy.flags:
+                raise remedy from error
+            lower = {"--warmup.lr": remedy.flags["--optimizer.lr"]}
             raise NeedsFlags(f"The warm-up has diverged. {error}", lower, "make it again with a lower rate") from error
 
 

@@ -53,7 +53,8 @@ def load_model(
     if quantize not in (None, *BITS):
         raise TreadleError(f"quantize is {quantize!r}. Choose int8 or int4.")
     place = choose_device(device, exact=deterministic)
-    precision = choose_dtype("auto" if deterministic and dtype == "fastest" else dtype, card_of(place), place)
+    asked = "auto" if deterministic and dtype == "fastest" else dtype
+    precision = choose_dtype(asked, card_of(place), place, chat.model_type)
     with explain_out_of_memory(f"loading {chat.model}", 'Choose a smaller model, or set dtype = "bfloat16".'):
         if reason := why_transformers(chat, backend):
             if quantize:

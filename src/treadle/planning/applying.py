@@ -39,8 +39,9 @@ def plan_cluster(config: Config, inputs: Inputs, hardware: dict[str, Any]) -> Me
 
 
 def _accepted(plan: MemoryPlan) -> MemoryPlan:
-    # What transformers keeps of a pass is only guessed, so only its weights can stop a run.
+    # What transformers keeps of a pass is only guessed, so only its weights and what is offloaded can stop a run.
     certain = plan.job.shape.native or sum(plan.processes[0].lasting.values()) > plan.place.most
+    certain = certain or plan.offloaded > plan.place.host
     if certain and not plan.fits:
         raise refusal(plan)
     if plan.job.cap:
@@ -52,9 +53,9 @@ def planned_setup(setup: Setup, plan: MemoryPlan) -> Setup:
     setup = replace(setup, in_place=trains_in_place(plan.job))
     if not plan.binds:
         return setup
-    (process,), engine, config = plan.processes, setup.engine, plan.job.config
+    (process,), engine = plan.processes, setup.engine
     if process.cache_tokens and not engine.cache_mb:
-        dtype = plan.place.dtype(config) if engine.dtype == "auto" else choose_dtype(engine.dtype, None)
+        dtype = plan.place.dtype(plan.job) if engine.dtype == "auto" else choose_dtype(engine.dtype, None)
         size = (process.cache_tokens + PAGE_TOKENS / 2) * plan.job.shape.keys_and_values * dtype.itemsize
         engine = engine.model_copy(update={"cache_mb": size / 2**20})
     if process.state_slots and not engine.state_mb:

@@ -15,6 +15,7 @@ from treadle.planning.shape import ModelShape, read_shape
 from treadle.run.inputs import Inputs
 from treadle.runtime.cards import GIB, Card
 from treadle.runtime.device import card_of, choose_device, choose_dtype, free_memory, total_memory
+from treadle.runtime.host_memory import free_host_memory, total_host_memory
 
 CONTEXT_BYTES = int(0.75 * GIB)
 """What the driver, the kernels' code and the libraries' workspaces take on a card."""
@@ -34,6 +35,8 @@ class Place:
     """A run that needs more cannot start. A host can take memory back from its caches, so this may exceed `room`."""
     steady: float | None = None
     """In an exact run, the room for all that decides its results, which must not go by what happens to be free."""
+    host: float = math.inf
+    """Beside a card, the bytes of the host's memory that can be pinned. It is not known for a card elsewhere."""
 
     @classmethod
     def here(cls, config: Config) -> Self:
@@ -42,7 +45,8 @@ class Place:
         if card is None:
             return cls(str(device), device, None, free * HOST_SHARE, total, total / 2 if config.deterministic else None)
         room = min(free, total - CONTEXT_BYTES) * CARD_SHARE
-        return replace(cls.on(card, exact=config.deterministic), device=device, room=room, most=room)
+        host = total_host_memory() / 2 if config.deterministic else free_host_memory() * HOST_SHARE
+        return replace(cls.on(card, exact=config.deterministic), device=device, room=room, most=room, host=host)
 
     @classmethod
     def on(cls, card: Card, *, exact: bool = False) -> Self:
@@ -50,11 +54,11 @@ class Place:
         room = max(card.memory - CONTEXT_BYTES, 0) * CARD_SHARE
         return cls(card.name, torch.device("meta"), card, room, room, room * STEADY_SHARE if exact else None)
 
-    def dtype(self, config: Config) -> torch.dtype:
-        return choose_dtype(asked_dtype(config), self.card, self.device)
+    def dtype(self, job: "Job") -> torch.dtype:
+        return choose_dtype(asked_dtype(job.config), self.card, self.device, job.chat.model_type)
 
     def unbounded(self) -> Self:
-        return replace(self, room=math.inf, most=math.inf, steady=None)
+        return replace(self, room=math.inf, most=math.inf, steady=None, host=math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
 from treadle.engine.cache.states import GROWTH
 from treadle.engine.config import prefill_chunk
 from treadle.learner.activations import FLOAT32, PassCost, PassLimits, largest, pass_cost
+from treadle.learner.offloading import pinned_bytes
 from treadle.learner.stems import room_after
 from treadle.model.families.architecture import Architecture
 from treadle.planning.job import Job, Place
@@ -20,6 +21,8 @@ from treadle.runtime.device import has_amx, is_card
 FLOAT16 = 2
 LOGIT_COPIES = 3
 """Drawing a token without the GPU kernels holds the logits, their softmax and one temporary."""
+LAST_NORM_STATES = 5
+"""The most that the last norm keeps, in hidden states: one, and without its kernel two float32 copies besides."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,8 @@ class Process:
     """A sampler's own activations and logits."""
     vllm: float = 0
     """What a vLLM on the same card takes while it is awake."""
+    offloaded: float = 0
+    """What a training pass pins of the host's memory. It is no part of the peak."""
     takes_turns: bool = False
     limits: PassLimits | None = None
     cache_tokens: int = 0
@@ -78,8 +83,16 @@ class MemoryPlan:
         return all(process.cache_tokens >= wanted for process in self.processes if process.sampling)
 
     @property
+    def offloaded(self) -> float:
+        return max(process.offloaded for process in self.processes)
+
+    @property
+    def has_room(self) -> bool:
+        return self.needed <= self.place.most and self.offloaded <= self.place.host
+
+    @property
     def fits(self) -> bool:
-        return self.needed <= self.place.most and self.cache_holds_a_row
+        return self.has_room and self.cache_holds_a_row
 
     @property
     def binds(self) -> bool:
@@ -94,7 +107,7 @@ def make_plan(job: Job, place: Place) -> MemoryPlan:
         return _plan(job, place)
     limit = place.steady if place.steady and place.card else place.most
     bounded = replace(place, room=limit, most=limit)
-    longest = largest(lambda tokens: _plan(replace(job, cap=tokens), bounded).needed <= limit, job.row)
+    longest = largest(lambda tokens: _plan(replace(job, cap=tokens), bounded).has_room, job.row)
     return _plan(job if longest == job.row else replace(job, cap=max(longest // 256 * 256, job.first_turn)), place)
 
 
@@ -126,7 +139,7 @@ class _Sizes:
     def __init__(self, job: Job, place: Place) -> None:
         self.job, self.config, self.shape, self.device = job, job.config, job.shape, place.device
         self.place = place
-        self.size = place.dtype(job.config).itemsize
+        self.size = place.dtype(job).itemsize
         engine = job.config.engine.dtype
         self.engine_size = self.size if engine == "auto" else getattr(torch, engine).itemsize
         # A CPU's sampler keeps frozen weights a second time, packed.
@@ -219,22 +232,36 @@ class _Sizes:
     def _with_passes(self, process: Process, room: float, ranks: int) -> Process:
         cost, config = self.cost(self.size), self.config.learner
         limits = cost.limits(config, room, 0 if self.job.supervised else self.job.prompt)
-        if not config.token_budget:  # After a long stem, a pack takes memory beyond its budget.
-            fitting = largest(
-                lambda n: self._activations(cost, replace(limits, tokens=n), ranks) <= room, limits.tokens
-            )
-            limits = replace(limits, tokens=fitting or limits.tokens)
-        return replace(process, activations=self._activations(cost, limits, ranks), limits=limits)
 
-    def _activations(self, cost: PassCost, limits: PassLimits, ranks: int) -> int:
+        def fits(tokens: int) -> bool:
+            own = replace(limits, tokens=tokens)
+            return self._activations(cost, own, ranks) <= room and self._offloaded(cost, own, ranks) <= self.place.host
+
+        if not config.token_budget:  # After a long stem, a pack takes memory beyond its budget.
+            limits = replace(limits, tokens=largest(fits, limits.tokens) or limits.tokens)
+        activations, offloaded = self._activations(cost, limits, ranks), self._offloaded(cost, limits, ranks)
+        return replace(process, activations=activations, offloaded=offloaded, limits=limits)
+
+    def _longest_pass(self, limits: PassLimits, ranks: int) -> tuple[int, int]:
+        """Its tokens in memory, and how many of those are a held prefix."""
         job, config = self.job, self.config
         prompt, group = (0, 1) if job.supervised else (job.prompt, config.group_size)
         answer = job.row - prompt
         if prompt + group * answer <= limits.tokens or group == 1 or not job.shape.native:
             step = config.rollout.prompts * (prompt + group * answer) // ranks
-            tokens, held = max(job.row, min(limits.tokens, step)), 0
-        else:
-            tokens, held = prompt + max(answer, min(room_after(prompt, limits.tokens), group * answer)), prompt
+            return max(job.row, min(limits.tokens, step)), 0
+        return prompt + max(answer, min(room_after(prompt, limits.tokens), group * answer)), prompt
+
+    def _offloaded(self, cost: PassCost, limits: PassLimits, ranks: int) -> int:
+        """Each layer's input and what the last norm keeps, for the pass and for its prefix."""
+        tokens, held = self._longest_pass(limits, ranks)
+        if not (self.config.learner.offload and is_card(self.device) and tokens > limits.kept):
+            return 0
+        hidden_state = sum(pinned_bytes(part * cost.stream) for part in (held, tokens - held))
+        return (self.shape.arch.layers + LAST_NORM_STATES) * hidden_state
+
+    def _activations(self, cost: PassCost, limits: PassLimits, ranks: int) -> int:
+        tokens, held = self._longest_pass(limits, ranks)
         # Where the longest pass is recomputed, a shorter one that is not may take more.
         kept = min(tokens, limits.kept)
         shorter = kept and cost.peak(kept, False, min(held, kept - 1))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median_low
 from typing import Any
 
@@ -27,11 +28,8 @@ def remedies(plan: MemoryPlan) -> list[str]:
     lines = [_flags(change) + _cost(job, change) for change in working or _together(job, place, changes)]
     if place.card:
         larger = sorted((card for card in CARDS.values() if card.memory > place.card.memory), key=lambda c: c.memory)
-        lines += [
-            f"a larger card, such as the {c.name}"
-            for c in larger
-            if make_plan(job, Place.on(c, exact=job.config.deterministic)).fits
-        ][:1]
+        places = [replace(Place.on(card, exact=job.config.deterministic), host=place.host) for card in larger]
+        lines += [f"a larger card, such as the {each.name}" for each in places if make_plan(job, each).fits][:1]
     return lines or ["a smaller model"]
 
 
@@ -44,6 +42,8 @@ def _changes(plan: MemoryPlan) -> Iterator[Change]:
         yield {"learner.recompute": "auto"}
     if place.card and config.learner.recompute and not config.learner.offload:
         yield {"learner.offload": True}
+    if plan.offloaded > place.host:
+        yield {"learner.offload": False}
     if config.learner.token_budget or config.engine.cache_mb:
         free = make_plan(plan.job.changed({"learner.token_budget": None, "engine.cache_mb": None}), place).processes
         if config.learner.token_budget and free[0].limits:
@@ -54,7 +54,7 @@ def _changes(plan: MemoryPlan) -> Iterator[Change]:
         yield {"engine.dtype": "auto"}
     if config.rollout.max_staleness:
         yield {"rollout.max_staleness": 0}
-    if place.dtype(config) == torch.float32 and (place.card or not config.deterministic):
+    if place.dtype(plan.job) == torch.float32 and (place.card or not config.deterministic):
         yield {"dtype": "auto" if place.card else "bfloat16"}
     if not config.lora.init and not 0 < config.lora.rank <= SMALL_RANK:
         yield {"lora.rank": SMALL_RANK}

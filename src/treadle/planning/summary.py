@@ -13,7 +13,7 @@ from treadle.runtime.device import dtype_name
 def sizes(plan: MemoryPlan) -> Iterator[str]:
     job, shape = plan.job, plan.job.shape
     yield (
-        f"Memory on {plan.place.name} in {dtype_name(plan.place.dtype(job.config))}, estimated for "
+        f"Memory on {plan.place.name} in {dtype_name(plan.place.dtype(job))}, estimated for "
         f"{shape.parameters:,} parameters, of which {shape.adapter or shape.parameters:,} train, and rows of "
         f"{job.row} tokens:"
     )
@@ -23,6 +23,8 @@ def sizes(plan: MemoryPlan) -> Iterator[str]:
         )
         yield f"  {process.name}: {gib(process.peak)} at the peak{turns}"
         yield from (f"    {gib(size):>11}  {name}" for name, size in process.parts.items())
+        if process.offloaded:
+            yield f"    Offloading pins {gib(process.offloaded)} of the host's memory besides."
 
 
 def decisions(plan: MemoryPlan) -> str:
@@ -31,7 +33,10 @@ def decisions(plan: MemoryPlan) -> str:
 
 
 def refusal(plan: MemoryPlan, *, with_sizes: bool = True) -> TreadleError:
-    if plan.cache_holds_a_row:
+    if plan.offloaded > plan.place.host:
+        needed, free = gib(plan.offloaded), gib(plan.place.host)
+        why = f"learner.offload needs {needed} of the host's memory, and {free} can be used."
+    elif plan.cache_holds_a_row:
         why = f"It needs {gib(plan.needed)} on one device, and {gib(plan.place.most)} can be used."
     else:
         held, row = max(process.cache_tokens for process in plan.processes), max(plan.job.first_turn, plan.job.eval_row)

@@ -114,6 +114,10 @@ class RunFolder:
         """What the latest start ran on. No later start needs it."""
         write_atomically(self._device_path, json.dumps({"format": DEVICE_FORMAT, **record}, indent=2) + "\n")
 
+    def latest_dtype(self) -> str | None:
+        """What the latest start computed in, if it got that far."""
+        return read_json(self._device_path).get("dtype") if self._device_path.exists() else None
+
     def planned_pass_tokens(self, device: str) -> int | None:
         """The budget that the latest start's plan chose, if that was on this device."""
         if not self._device_path.exists():

@@ -79,13 +79,18 @@ def mend_folder(folder: RunFolder, config: Config, start: int) -> None:
 def way_back(folder: RunFolder, config: Config, cause: Exception) -> NeedsFlags:
     """After divergence: to a checkpoint whose weights went on to make a healthy step, with a lower rate."""
     steps = [line for line in folder.metrics.read() if "time/step" in line]
+    in_float16 = folder.latest_dtype() == "float16"
+    if in_float16 and not any(line.get("train/grad_norm") for line in steps):
+        problem = "The model overflows float16: its results are not finite, and no update has been made yet."
+        return NeedsFlags(problem, {"--dtype": "float32"}, "compute in float32")
     usual = median([norm for line in steps if (norm := line.get("train/grad_norm"))] or [0.0])
     while steps and not _healthy(steps[-1], usual):
         steps.pop()
     good = max((step for step in folder.checkpoint_steps() if steps and step < steps[-1]["step"]), default=0)
     lr = float(f"{min(config.optimizer.lr / 4, CAUTIOUS_LR):.2g}")
+    other_cause = " Or the model has overflowed float16, which --dtype float32 would mend." if in_float16 else ""
     return NeedsFlags(
-        f"Training has diverged. {cause}",
+        f"Training has diverged. {cause}{other_cause}",
         {"--from-step": good, "--accept-changes": None, "--optimizer.lr": lr},
         f"go back to {'the last good checkpoint' if good else 'the start'} with a lower rate",
     )

@@ -24,6 +24,8 @@ R = TypeVar("R")
 _THREAD_NAME = "treadle-device"
 # The CPU's and Apple's allocators, Triton and cuBLAS raise a plain RuntimeError.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+# Their activations pass float16's 65,504. Each name stands for every model type that contains it.
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4")
 
 # Each thread that calls torch gets its own OpenMP team. Once the teams outnumber the cores they sleep between
 # operators instead of spinning, which costs a decode step about a fifth. So sampler and learner take turns on one.
@@ -82,15 +84,22 @@ def make_current(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
-def choose_dtype(name: str, card: Card | None, device: torch.device | None = None) -> torch.dtype:
-    """Without a card or a device, it chooses for the CPU."""
+def choose_dtype(name: str, card: Card | None, device: torch.device | None = None, model_type: str = "") -> torch.dtype:
+    """Without a card or a device, it chooses for the CPU. `model_type` is that of the model's config.json."""
     if name == "fastest" and card is None and (device is None or device.type == "cpu") and quick_at_bfloat16():
         return torch.bfloat16
     if name in ("auto", "fastest"):
-        return torch.float32 if card is None else torch.float16 if card.before_ampere else torch.bfloat16
+        return torch.float32 if card is None else _dtype_of_card(card, model_type)
     if name not in ("float32", "bfloat16", "float16"):
         raise TreadleError(f"dtype is {name!r}. Choose auto, fastest, float32, bfloat16 or float16.")
     return getattr(torch, name)
+
+
+def _dtype_of_card(card: Card, model_type: str) -> torch.dtype:
+    if not card.before_ampere:
+        return torch.bfloat16
+    overflows = any(family in model_type for family in _OVERFLOW_FLOAT16)
+    return torch.float32 if overflows else torch.float16
 
 
 def quick_at_bfloat16() -> bool:

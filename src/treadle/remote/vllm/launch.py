@@ -88,7 +88,7 @@ class Launched:
         self.url, self.key, self._log = f"http://127.0.0.1:{port}", secrets.token_hex(16), scratch / "vllm.log"
         cuda = torch.cuda.is_available() or bool(config.devices)
         if dtype == "auto" and torch.cuda.is_available():
-            dtype = dtype_name(choose_dtype(dtype, card_of(torch.device("cuda"))))
+            dtype = dtype_name(choose_dtype(dtype, card_of(torch.device("cuda")), model_type=chat.model_type))
         flags = server_flags(chat, config, lora_rank, dtype, cuda)
         self.untied = (
             None if cuda or lora_rank or not is_tied(chat.model) else untied_copy(chat.model, scratch / "model")

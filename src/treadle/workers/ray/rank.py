@@ -60,9 +60,10 @@ class Rank:
     @on_device_thread
     def create(self, key: str, setup: Setup, lora: LoraConfig, seed: int, value_head: bool) -> str:
         """Returns the precision."""
-        dtype = choose_dtype(asked_dtype(setup), card_of(self._device))
+        chat = setup.open_chat()
+        dtype = choose_dtype(asked_dtype(setup), card_of(self._device), model_type=chat.model_type)
         self._learners[key] = ShardedLearner(
-            setup.open_chat(),
+            chat,
             self._dims,
             self._device,
             dtype,
