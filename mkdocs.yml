@@ -43,7 +43,7 @@ nav:
       - moving-over.md
   - Your task: [data.md, rewards.md, mixes.md, templates.md, agents.md, sandbox.md, gateway.md, python.md]
   - Training: [runs.md, dashboard.md, diagnosis.md, recovery.md, algorithms.md, supervised.md, reproducibility.md]
-  - Models and machines: [models.md, moe.md, gpu.md, memory.md, cluster.md, parallelism.md, vllm.md]
+  - Models and machines: [models.md, moe.md, gpu.md, gpu-kernels.md, memory.md, cluster.md, parallelism.md, vllm.md]
   - Services: [server.md, tinker.md, sampler-api.md, queue.md, transfer-queue.md]
   - Reference: [commands.md, configuration.md, api.md, changelog.md]
   - Background: [performance.md, architecture.md, contributing.md]

@@ -39,7 +39,7 @@ MODELS = {
     ),
     "deepseek-v3": replace(QWEN3, width=7168, heads=128, kv_heads=128, head_width=192, experts=256),
 }
-TILED = ("prefill", "decode", "tree_attention", "experts", "delta", "decode_states", "quantized")
+TILED = ("prefill", "decode", "tree_attention", "experts", "delta", "decode_states", "quantized", "linear")
 compiled = {}
 
 

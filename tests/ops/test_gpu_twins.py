@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from treadle.learner.packing import pack_rows
-from treadle.ops import Ops, Sizes, trial
+from treadle.ops import Ops, Sizes, Span, Tree, trial
 from treadle.ops.drawing import GREEDY, SAMPLE
 from treadle.ops.gating import GELU, SIGMOID, Gating
 from treadle.ops.gpu import attention
@@ -76,6 +76,30 @@ def test_attention_over_a_deep_tree(window):
         out = each.tree_attention(pack.tree, window, 0.3, gpu.DEVICE)(*leaves)
         results.append([out, *torch.autograd.grad(out, leaves, upstream)])
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 62, 63, 64, 65])
+def test_attention_masks_every_block_that_is_not_wholly_visible(window):
+    """Blocks have 32 tokens here. The windows, and the starts and ends of the branches, lie around their edges."""
+    torch.manual_seed(0)
+    tree = Tree(np.r_[:127, 94:129, 33:64], np.repeat([193, 162, 127, 162, 193], [33, 61, 33, 35, 31]), held=2)
+    q, k, v, upstream = (torch.randn(tokens, 1, 16).to(gpu.DEVICE) for tokens in (191, 193, 193, 191))
+    spans = [Span(at, 1, np.arange(length)) for at, length in enumerate((63, 64, 65, 95, 96, 97))]
+    results = []
+    for each in (gpu.fused(), Ops()):
+        leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+        out = each.tree_attention(tree, window, 0.3, gpu.DEVICE)(*leaves)
+        decoded = each.paged_attention(spans, window, 0.3, gpu.DEVICE)(q[: len(spans)], k, v)
+        results.append([out, decoded, *torch.autograd.grad(out, leaves, upstream)])
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("answer", "shared", "flash"), [(4096, 0, True), (4096, 100, True), (2048, 0, False)])
+def test_answers_of_4096_tokens_go_to_flash_attention(answer, shared, flash, monkeypatch):
+    monkeypatch.setattr("treadle.ops.gpu.fused.span_attention", lambda *_, **__: "flash")
+    rows = [tiny.row([1, 2, 3], [4] * shared + [5 + index] * (answer - shared)) for index in range(8)]
+    (pack,) = pack_rows(rows, 10**6)
+    assert (gpu.fused(flash=True).tree_attention(pack.tree, None, 0.3, gpu.DEVICE) == "flash") == flash
 
 
 def test_the_kernel_draws_the_tokens_that_its_twin_draws_and_reports_logits_that_are_not_finite():

@@ -144,6 +144,23 @@ def _linear(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     shapes: list[tuple[int, ...]] = [(TOKENS, 64), (32, 64), (16, 16), (16, 16)]
     yield from (Case(adapted, shapes), Case(adapted, shapes, trains=False), Case(adapted, [*shapes, (48, 64), (48,)]))
 
+    def from_masters(ops: Ops, x: Tensor, *factors: Tensor) -> Tensor:
+        return adapted(ops, x, *(factor.float() for factor in factors))
+
+    def gated(ops: Ops, x: Tensor, a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
+        """A graph gives an adapter to the first rows by a gate, where a single step names them."""
+        lora, own = ops.for_sampling(LowRank(a, (b,), (slice(16, 32),), 0.5)), slice(0, FORK)
+        if ops.graphs:
+            gate = (torch.arange(len(x), device=device)[:, None] < FORK) * lora.scale
+            lora, own = replace(lora, gate=gate), slice(None)
+        return ops.linear(x, ops.matrix(weight), None, [(own, lora)])
+
+    yield from (Case(from_masters, shapes), Case(from_masters, shapes, trains=False))
+    high_rank: list[tuple[int, ...]] = [(TOKENS, 64), (96, 64), (16, 48), (16, 48)]  # On a card it takes two launches.
+    yield Case(adapted, high_rank, trains=False)
+    for rank in (16, 48):
+        yield Case(gated, [(TOKENS, 64), (rank, 64), (16, rank), (48, 64)], trains=False)
+
 
 def _experts(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     """Few rows and many, shared out unevenly, so that some experts have none."""
@@ -170,6 +187,9 @@ def _quantized(sizes: Sizes, device: torch.device) -> Iterator[Case]:
         looked_up = replace(counting, table=counting.table.cos(), counts=False, zeros=None, scales=weight[:, :3] / 3)
         for codes, rows, grouped in ((counting, 5, False), (counting, 300, False), (looked_up, TOKENS, True)):
             yield Case(partial(multiply, codes.to(device), grouped), [(rows, 96), (rows, 24)], trains=False)
+    deep = Codes.rounding(torch.arange(24 * 1088.0).sin().view(24, 1088), 4).to(device)
+    for rows in (5, 40, 130):  # A card splits so many inputs, and has a tile for each of these.
+        yield Case(lambda ops, x: ops.coded_product(x, deep, None), [(rows, 1088)], trains=False)
 
 
 def _cache_write(sizes: Sizes, device: torch.device) -> Iterator[Case]:

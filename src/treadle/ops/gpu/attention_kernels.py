@@ -2,6 +2,8 @@
 
 A tile is some consecutive tokens of one sequence, times the query heads that share a key-value head. Keys come in
 blocks that are aligned to their position in the sequence, and one that a token cannot see changes none of its bits.
+Only blocks at the diagonal or at a window's edge are masked. That is a branch inside one loop, not a second loop, so
+a block is computed by the same instructions in every tile.
 """
 
 import triton
@@ -25,6 +27,16 @@ def _read_tile(Tiles, HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.cons
 def _key_offsets(Table, n, end, page_bits, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr):
     page = tl.load(Table + (n >> page_bits), n < end, 0).to(tl.int64)
     return (((page << page_bits) + (n & ((1 << page_bits) - 1))) * KV_HEADS + tl.program_id(1)) * WIDTH
+
+
+@triton.jit
+def _hide_unseen(scores, block, at, position, end, window, BLOCK_N: tl.constexpr):
+    """Masks a block's scores, unless every token of the tile, from `position` to `end`, sees all of its keys."""
+    first_key = block * BLOCK_N
+    if (first_key + BLOCK_N - 1 > position) | (end - 1 - first_key >= window):
+        keys, newest = tl.arange(0, BLOCK_N)[None, :], (at - first_key)[:, None]
+        scores = tl.where((keys <= newest) & (keys > newest - window), scores, float("-inf"))
+    return scores
 
 
 @triton.jit(do_not_specialize=["window", "page_bits", "split_rows", "least_share"])
@@ -55,11 +67,10 @@ def attend(
         n = block * BLOCK_N + tl.arange(0, BLOCK_N)
         offsets = _key_offsets(Table + table_start, n, end, page_bits, KV_HEADS, WIDTH)[:, None] + w
         there = (n < end)[:, None] & (w < WIDTH)
-        scores = tl.dot(q, tl.trans(tl.load(Keys + offsets, there, 0.0)), input_precision="ieee") * (scale * LOG2_E)
-        age = at[:, None] - n[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        scores = tl.dot(q, tl.trans(tl.load(Keys + offsets, there, 0.0)), input_precision="ieee")
+        scores = _hide_unseen(scores, block, at, position, end, window, BLOCK_N)
+        higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
+        weights, decay = tl.exp2(scores * (scale * LOG2_E) - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * decay + tl.sum(weights, 1)
         v = tl.load(Values + offsets, there, 0.0)
         out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
@@ -103,9 +114,9 @@ def query_gradients(
         offsets = _key_offsets(Table + table_start, n, end, 0, KV_HEADS, WIDTH)[:, None] + w
         there = (n < end)[:, None] & (w < WIDTH)
         k, v = tl.load(K + offsets, there, 0.0), tl.load(V + offsets, there, 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
-        age = at[:, None] - n[None, :]
-        weights = tl.exp2(tl.where((age >= 0) & (age < window), scores - log_sums[:, None], float("-inf")))
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        scores = _hide_unseen(scores, block, at, position, end, window, BLOCK_N)
+        weights = tl.exp2(scores * (scale * LOG2_E) - log_sums[:, None])
         d_scores = weights * (tl.dot(d_out, tl.trans(v), input_precision="ieee") - deltas[:, None])
         dq = tl.dot(d_scores.to(k.dtype), k, dq, input_precision="ieee")
     tl.store(DQ + own, dq * scale, mine)
@@ -127,17 +138,24 @@ def key_gradients(
     own = (j.to(tl.int64) * KV_HEADS + head // (HEADS // KV_HEADS))[:, None] * WIDTH + w
     mine = (j < tokens)[:, None] & (w < WIDTH)
     k, v = tl.load(K + own, mine, 0.0), tl.load(V + own, mine, 0.0)
-    ends, positions = tl.load(Ends + j, j < tokens, 0), tl.load(Positions + j, j < tokens, 0)
+    ends = tl.load(Ends + j, j < tokens, 0)
     dk, dv = tl.zeros([BLOCK_N, BLOCK_W], tl.float32), tl.zeros([BLOCK_N, BLOCK_W], tl.float32)
-    for first in range(tl.maximum(tl.program_id(0) * BLOCK_N, held), tl.max(ends, 0), BLOCK_M):
+    first_key = tl.program_id(0) * BLOCK_N
+    # Tokens after the block and before this one see all of it. A key is never older than its distance in the pack.
+    all_seen_until = tl.minimum(tl.min(ends, 0), first_key + window)
+    for first in range(tl.maximum(first_key, held), tl.max(ends, 0), BLOCK_M):
         i = first + tl.arange(0, BLOCK_M)
         rows, live = (i - held).to(tl.int64) * HEADS + head, i < tokens
         offsets, there = rows[:, None] * WIDTH + w, live[:, None] & (w < WIDTH)
         q, d_out = tl.load(Q + offsets, there, 0.0), tl.load(DOut + offsets, there, 0.0)
-        age = tl.load(Positions + i, live, 0)[None, :] - positions[:, None]
-        seen = (j[:, None] <= i[None, :]) & (i[None, :] < ends[:, None]) & (age < window)
-        scores = tl.dot(k, tl.trans(q), input_precision="ieee") * (scale * LOG2_E)
-        weights = tl.exp2(tl.where(seen, scores - tl.load(LogSums + rows, live, 0.0)[None, :], float("-inf")))
+        scores = tl.dot(k, tl.trans(q), input_precision="ieee")
+        if (first < first_key + BLOCK_N - 1) | (first + BLOCK_M > all_seen_until):
+            # Read again here, so that they hold no registers through the other turns.
+            until, positions = tl.load(Ends + j, j < tokens, 0), tl.load(Positions + j, j < tokens, 0)
+            near = tl.load(Positions + i, live, 0)[None, :] < (positions + window)[:, None]
+            seen = (j[:, None] <= i[None, :]) & (i[None, :] < until[:, None]) & near
+            scores = tl.where(seen, scores, float("-inf"))
+        weights = tl.exp2(scores * (scale * LOG2_E) - tl.load(LogSums + rows, live, 0.0)[None, :])
         dv = tl.dot(weights.to(q.dtype), d_out, dv, input_precision="ieee")
         d_weights = tl.dot(v, tl.trans(d_out), input_precision="ieee") - tl.load(Deltas + rows, live, 0.0)[None, :]
         dk = tl.dot((weights * d_weights).to(q.dtype), q, dk, input_precision="ieee")

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops.codes import Codes
-from treadle.ops.frozen_lora import frozen_lora_linear, trains_one_update
+from treadle.ops.frozen_lora import FrozenLayer, frozen_lora_linear, trains_one_update
 from treadle.ops.gpu.attention import AttentionPlan, SpanPlans, tree_attention
-from treadle.ops.gpu.coded import FEW_CODED_ROWS, coded_product, widen
+from treadle.ops.gpu.coded import FEW_CODED_ROWS, coded_input_gradient, coded_product, widen
 from treadle.ops.gpu.delta import FusedDelta
 from treadle.ops.gpu.elementwise import FusedElementwise, rope_into_cache
 from treadle.ops.gpu.gates import FusedGates
+from treadle.ops.gpu.lora import LoraProducts
 from treadle.ops.gpu.products import Products
 from treadle.ops.gpu.softmax import FusedScore, pick
 from treadle.ops.layouts import Attend, AttendInLayer, Decoding, LowRank, Rotation, Span, Tree
@@ -33,20 +34,24 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
         `flash` and `grouped_mm` hand long rows and large batches of experts to those operators of torch.
         """
         self.exact, self._card, self._flash = exact, card, flash
-        self._products = Products(card, exact, grouped_mm)
+        self._products, self._lora = Products(card, exact, grouped_mm), LoraProducts(card)
         self.name = "exact " * exact + self.name + "+flash" * flash + "+grouped_mm" * grouped_mm
 
     def for_sampling(self, lora: LowRank) -> LowRank:
-        return _joined(lora, lora.a.dtype)
+        return lora if self._has_kernels_for(lora) else _joined(lora, lora.a.dtype)
 
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, updates: Updates, before: Prelude = None
     ) -> Tensor:
         if trains_one_update(matrix, updates) and not self.exact:
-            return frozen_lora_linear(x, matrix, bias, updates[0][1], before)
+            layer = FrozenLayer(matrix, bias, updates[0][1], before)
+            return self._lora.train(x, layer) if self._has_kernels_for(layer.lora) else frozen_lora_linear(x, *layer)
         x, weight = before(x) if before else x, matrix.weight
         y = self._product(x, weight, bias) if matrix.is_dense else matrix.linear(x, bias)
         for rows, parts in updates:
+            if self._has_kernels_for(parts) and not torch.is_grad_enabled():
+                self._lora.add_update(y[rows], x[rows], parts)
+                continue
             lora = _joined(parts, x.dtype)
             (b,), (columns,) = lora.b, lora.columns
             low = self._product(x[rows], lora.a)
@@ -66,12 +71,12 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
     def coded_product(self, x: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
         if ends_E is None and len(x) > FEW_CODED_ROWS and not self.exact:
             return super().coded_product(x, codes, None)
-        return coded_product(self._card, x, codes, ends_E, backward=False)
+        return coded_product(self._card, x, codes, ends_E, exact=self.exact)
 
     def coded_input_gradient(self, dy: Tensor, codes: Codes, ends_E: Tensor | None) -> Tensor:
         if ends_E is None:
             return super().coded_input_gradient(dy, codes, None)
-        return coded_product(self._card, dy, codes, ends_E, backward=True)
+        return coded_input_gradient(self._card, dy, codes, ends_E)
 
     def widen(self, codes: Codes, dtype: torch.dtype) -> Tensor:
         return widen(codes, dtype)
@@ -83,7 +88,7 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
         return rope_into_cache(q_THK, k_TGK, v_TGK, rotation, keys, values, _no_shifts(q_THK.device), slots_T)
 
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
-        if self._flash and window is None and len(tree.ends) - tree.held >= LONG_BRANCH * len(tree.branches()):
+        if self._flash and window is None and _has_long_branches(tree):
             return span_attention(tree.branches(), None, scale, device, flash=True)
         return tree_attention(self._card, tree, window, scale, device)
 
@@ -117,10 +122,19 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
     def score(self, logits_TV: Tensor, targets_T: Tensor, scale_T: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
         return FusedScore.apply(logits_TV, targets_T, scale_T, vocab)
 
+    def _has_kernels_for(self, lora: LowRank) -> bool:
+        return not self.exact and self._lora.takes(lora)
+
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.exact:
             return F.linear(x, weight, bias)
         return self._products(x, weight) if bias is None else self._products(x, weight) + bias
+
+
+def _has_long_branches(tree: Tree) -> bool:
+    """An answer's branch lacks its last token and any start that it shares, so a sixteenth may be missing."""
+    mean = (len(tree.ends) - tree.held) / len(tree.branches())
+    return mean >= LONG_BRANCH * 15 / 16
 
 
 def _joined(lora: LowRank, dtype: torch.dtype) -> LowRank:

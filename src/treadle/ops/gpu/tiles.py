@@ -51,6 +51,25 @@ def product_tiles(card: Card, itemsize: int, rows_each: int | None) -> Tiles:
     return Tiles(128, 128, stages=3, warps=8, depth=64)
 
 
+def coded_tiles(card: Card, itemsize: int, rows_each: int | None) -> Tiles:
+    """As `product_tiles`. A weight is widened once for each tile of rows, so many rows get a tall one."""
+    if _held_size(card, itemsize) == 4:
+        return Tiles(32, 64, stages=2, warps=8, depth=32)
+    stages, depth = (3, 128) if card.shared_memory > 64 * KIB else (2, 64)
+    if rows_each is not None and rows_each <= FEWEST_ROWS:
+        return Tiles(FEWEST_ROWS, 64, stages, depth=depth)
+    if rows_each is None or rows_each <= 64:
+        return Tiles(64, 64, stages, depth=depth)
+    return Tiles(128, 128, stages, warps=8, depth=64)
+
+
+def lora_tiles(card: Card, itemsize: int) -> Tiles:
+    """LoRA's products are narrow, so their tiles are deep."""
+    if itemsize == 4:
+        return Tiles(32, 64, stages=2, warps=8, depth=16)
+    return Tiles(64, 128, stages=3, depth=128 if card.shared_memory > 99 * KIB else 64)
+
+
 def _held_size(card: Card, itemsize: int) -> int:
     """Without tensor cores, Triton widens a product's operands before it stages them."""
     return 4 if card.before_ampere else itemsize
