@@ -150,7 +150,8 @@ def test_no_shortage_of_seats_or_pages_and_no_order_of_arrival_changes_a_sample(
 
 
 def test_guesses_are_checked_for_a_whole_tree_at_once(tiny_model):
-    engine, params = new_engine(tiny_model, speculate=True), replace(PARAMS, n=4, max_tokens=40, temperature=0.05)
+    engine = new_engine(tiny_model, speculate=True)
+    params = replace(PARAMS, n=4, max_tokens=40, temperature=0.05, top_k=3, report_kept=True)
     expected = alone(tiny_model, PROMPT, [params])
     for _ in range(2):
         assert_same(finish(engine, submit(engine, tiny_model, PROMPT, params)), expected)

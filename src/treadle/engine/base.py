@@ -119,7 +119,7 @@ class BaseEngine(ABC, Generic[D]):
         """A new sequence, or none if the request's answers could join one of their group that has yet to draw."""
         key = request.group_key()
         newest = self._newest.get(key)
-        if newest and newest.answers and not newest.begun and self._has_seats(newest, request):
+        if newest and newest.joinable and self._has_seats(newest, request):
             newest.join(request)
             return []
         sequence = self._newest[key] = Sequence(request)

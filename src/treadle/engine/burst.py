@@ -80,7 +80,7 @@ class Plan:
         for row, each in enumerate(sequences):
             if steps[row]:
                 start = each.computed + ahead[row]
-                pages[row, : len(each.pages)] = each.slots[::PAGE_TOKENS] // PAGE_TOKENS
+                pages[row, : len(each.pages)] = [page.index for page in each.pages]
                 state[:, row] = start, start + steps[row], each.state or 0, shift(each.params.images)
                 streams[row] = each.answers[0].stream
         self.length = max(steps)
@@ -196,8 +196,9 @@ class Burst:
             self._store.routes[sequence.slots[sequence.computed :][:steps]] = drawn.routes[:steps, row]
             sequence.routes += list(drawn.routes[:steps, row])
         if drawn.kept is not None and reports_kept(sequence.params):
-            for ahead, tokens in enumerate(drawn.kept[:steps, row]):
-                sequence.keep(tokens[tokens < self.decoder.arch.vocab], ahead)
+            own = drawn.kept[:steps, row]
+            ahead, places = np.nonzero(own < self.decoder.arch.vocab)
+            sequence.keep(own[ahead, places], ahead)
 
     def last_hidden(self, rows: list[int]) -> Tensor:
         return self._hidden[upload(rows, self.decoder.device)]

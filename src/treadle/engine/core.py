@@ -159,13 +159,15 @@ class Engine(BaseEngine[Decoder]):
         burst, waiting, until = self.burst, len(self.scheduler.waiting), time.monotonic() + CHAIN_SECONDS
         # A sequence that ends keeps its place until the burst does, so bursts are short while others wait.
         length = max(min(MOST_STEPS // 4 if waiting or special else MOST_STEPS, self._reach), 1)
-        plan: Plan | None = self._plan(sequences, [0] * len(sequences), self.scheduler.make_room(sequences, length))
-        assert plan is not None
-        if not burst.start(plan, self.adapters):
+        first = self._plan(sequences, [0] * len(sequences), self.scheduler.make_room(sequences, length))
+        if not burst.start(first, self.adapters):
             self._run_once([*((sequence, 1) for sequence in sequences), *special])
             return
+        for sequence in sequences:
+            sequence.closed = True
         if special:  # The host launches its kernels while the card is busy with the burst.
             self._run_once(special)
+        plan: Plan | None = first
         while plan is not None:
             self.receive()
             chains = not special and len(self.scheduler.waiting) == waiting and time.monotonic() < until

@@ -33,8 +33,10 @@ class Sequence:
         """Forced tokens at its start get theirs with its first draw, since new weights may come before that."""
         self.top_logprobs: list[TopLogprobs] = []
         self.matcher = request.matcher and request.matcher.copy()
-        self._kept: dict[int, np.ndarray] = {}
+        self._kept: list[np.ndarray] = []
         self.finish: Literal["stop", "length"] | None = None
+        self.closed = False
+        """Whether its first token is being drawn, so that it is too late to join it."""
         self.computed = 0
         """How many tokens have their keys and values in the cache."""
         self.cached_tokens = 0
@@ -65,8 +67,12 @@ class Sequence:
 
     @property
     def begun(self) -> bool:
-        """Whether it has drawn a token. Until then other answers can join it."""
+        """Whether it has drawn a token."""
         return bool(self.versions)
+
+    @property
+    def joinable(self) -> bool:
+        return bool(self.answers) and not (self.begun or self.closed)
 
     @property
     def width(self) -> int:
@@ -155,10 +161,17 @@ class Sequence:
         self.append(draws.tokens[0], draws.logprobs[0], version)
         return branches
 
-    def keep(self, tokens: np.ndarray, ahead: int = 0) -> None:
-        """Records which tokens its next one is drawn from, or the one that is `ahead` of that."""
-        at = len(self.tokens) + ahead
-        self._kept[at] = np.stack([np.full_like(tokens, at), tokens], 1).astype(np.int32)
+    def keep(self, tokens: np.ndarray, ahead: int | np.ndarray = 0) -> None:
+        """Records which tokens its next one is drawn from, or for each token how far `ahead` of that it was kept."""
+        if not len(tokens):  # Its logits are not finite.
+            return
+        pairs = np.empty((len(tokens), 2), np.int32)
+        pairs[:, 0] = len(self.tokens) + ahead
+        pairs[:, 1] = tokens
+        # A wrong guess, or a step that ran out of memory, may have left some for these positions.
+        while self._kept and self._kept[-1][0, 0] >= pairs[0, 0]:
+            self._kept.pop()
+        self._kept.append(pairs)
 
     def append(self, token: int, logprob: float, version: int) -> None:
         """Appends a token that was drawn, and those that its constraint then forces."""
@@ -188,7 +201,7 @@ class Sequence:
         self._announce(version)
         request, params = self.request, self.params
         allowed = self.matcher.report(len(request.prompt), len(self.logprobs)) if self.matcher else None
-        kept = [pairs for at, pairs in self._kept.items() if at < len(self.tokens)]
+        kept = np.concatenate(self._kept) if self._kept else None
         for answer in self.answers:
             sample = Sample(
                 tokens=self.tokens[len(request.prompt) :],
@@ -200,7 +213,7 @@ class Sequence:
                 prompt_top_logprobs=request.prompt_top_logprobs if params.prompt_top_logprobs else None,
                 routes=self._final_routes(),
                 cached_tokens=len(request.prompt) - 1 if answer.shares_prompt else self.cached_tokens,
-                kept=np.concatenate(kept) if kept else None,
+                kept=None if kept is None else kept[kept[:, 0] < len(self.tokens)],
                 allowed=allowed,
             )
             answer.request.deliver(answer.index, sample)

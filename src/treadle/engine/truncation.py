@@ -62,14 +62,14 @@ def kept_among(logits_TV: Tensor, scale_T: Tensor, limits: Limits, candidates: i
     It never waits for the device. With the whole vocabulary as candidates it is the plain twin.
     """
     vocab, top_k, top_p = logits_TV.shape[1], limits.top_k_T[:, None], limits.top_p_T[:, None]
-    best = logits_TV.topk(min(candidates, vocab), -1).values
+    best, order = logits_TV.topk(min(candidates, vocab), -1)
     ranks = torch.arange(best.shape[1], device=best.device)
     within_k = ((ranks < top_k) | (top_k == 0)) & (best > -torch.inf)
 
-    peak, scale = best[:, :1].float(), scale_T[:, None]
-    running = ((best - peak) * scale).exp_().mul_(within_k).cumsum(-1)
-    whole = (logits_TV - peak).mul_(scale).exp_().sum(-1, keepdim=True)
-    enough = top_p * torch.where(top_k == 0, whole, running[:, -1:])
+    # A softmax of whole rows, whose bits depend neither on the batch nor on the number of candidates.
+    probabilities = (logits_TV * scale_T[:, None]).softmax(-1).gather(-1, order)
+    running = probabilities.mul_(within_k).cumsum(-1)
+    enough = torch.where(top_k == 0, top_p, top_p * running[:, -1:])
     count = (running < enough).sum(-1, keepdim=True) + 1
     count = count.minimum(within_k.sum(-1, keepdim=True)).clamp_(min=1)
 
