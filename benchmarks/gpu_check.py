@@ -138,7 +138,8 @@ def steps_of(result):
 
 
 def large_step(check, job):
-    result, _ = check.measure(120, "gpu_large.py", "step", *job)
+    seconds = 240 if job[0].startswith("qwen3.5") else 120  # fla compiles and times its kernels first.
+    result, _ = check.measure(seconds, "gpu_large.py", "step", *job)
     figures = {
         "Layers": result["layers"],
         "Rollout": f"{result['rollout']:.2f} s for {result['sampled']} tokens",

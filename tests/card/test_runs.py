@@ -43,7 +43,9 @@ def assert_healthy(run, dtype):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"lora.rank": 0, "device": "cuda:1"}], ids=["LoRA", "all weights, on the second card"]
+    "settings",
+    [{}, {"lora.rank": 0, "device": "cuda:1", "rollout.top_p": 0.9}],
+    ids=["LoRA", "all weights with top-p, on the second card"],
 )
 def test_a_run_in_graphs_is_the_cpus_run(card_config, settings):
     run = assert_as_on_the_cpu(card_config, settings)
