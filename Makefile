@@ -42,7 +42,7 @@ wheels: .venv/installed-dev
 	mkdir -p '$(WHEELS)'
 	$(BIN)/python -m pip freeze --exclude-editable | grep -iv ^antlr > .venv/versions.txt
 	$(BIN)/python -m pip download --quiet --no-deps --only-binary=:all: --python-version $(WHEEL_PYTHON) \
-		$(foreach glibc,2_28 2_17,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
+		$(foreach glibc,2_31 2_28 2_17,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
 		--constraint .venv/versions.txt --requirement benchmarks/gpu-wheels.txt --dest '$(WHEELS)'
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir '$(WHEELS)' .
 
