@@ -20,7 +20,12 @@ from harness import QUIET, print_table
 
 ROOT = Path(__file__).resolve().parents[1]
 DEADLINE = time.monotonic() + 570
-TESTS = "tests/ops/test_gpu_twins.py", "tests/ops/test_resolving.py", "tests/engine/test_bursts.py"
+TESTS = (
+    "tests/ops/test_gpu_twins.py",
+    "tests/ops/test_gpu_products.py",
+    "tests/ops/test_resolving.py",
+    "tests/engine/test_bursts.py",
+)
 MOST_GAP, SHOWN_LINES = 0.05, 60
 LARGE = {
     "8B with LoRA and rows of 16,384 tokens": ("qwen3-8b", 1, 15872, 512),
