@@ -22,7 +22,7 @@ def quick(request, monkeypatch):
 
 def test_it_has_the_kernels_and_packed_products(tiny_folder, quick, caplog):
     decoder = treadle.load_model(tiny_folder, device="cpu", dtype="bfloat16").decoder
-    assert set(describe(decoder.ops).values()) <= {"C", "C on one thread"} and not caplog.messages
+    assert set(describe(decoder.ops).values()) == {"C"} and not caplog.messages
     weight = next(layer for layer in decoder.modules() if isinstance(layer, Projection)).weight
     matrix = decoder.ops.matrix(weight, constant=True)
     assert type(matrix) is (OneDnnMatrix if quick else PackedMatrix)

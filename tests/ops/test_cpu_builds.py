@@ -13,18 +13,22 @@ import torch
 
 import treadle
 from treadle.learner.packing import pack_rows
-from treadle.ops import LowRank, Ops
+from treadle.ops import LowRank, Matrix, Ops, Span
 from treadle.ops.codes import Codes
 from treadle.ops.cpu.compiled import CompiledOps
 from treadle.ops.cpu.compiler import build_kernels
 from treadle.ops.cpu.matrices import KernelMatrix, PackedMatrix
+from treadle.ops.drawing import GREEDY, SAMPLE
+from treadle.ops.quantized import QuantizedMatrix
 
+SHARED_AND_OWN = [(300, 1), (300, 9), (290, 19), (140, 60), (128, 1), (33, 5), (0, 3), (33, 99), (300, 40)] * 2
 CPU = torch.device("cpu")
 EMULATED = f"-I{shlex.quote(str(Path(__file__).with_name('emulated')))} -mno-avx512f -D__AVX512F__ -D__AVX512BF16__"
+WITHOUT_OPENMP = "-U_OPENMP"
 BUILDS = {
     "this processor, float32": ("", torch.float32),
     "this processor, bfloat16": ("", torch.bfloat16),
-    "no AVX, bfloat16": ("-mno-avx", torch.bfloat16),
+    "no AVX or OpenMP, bfloat16": (f"-mno-avx {WITHOUT_OPENMP}", torch.bfloat16),
     "AVX-512, float32": (EMULATED, torch.float32),
     "AVX-512, bfloat16": (EMULATED, torch.bfloat16),
 }
@@ -92,8 +96,76 @@ def test_quantised_weights_multiply_as_their_widened_selves(ops, dtype, bits, ou
         assert torch.equal(ops.widen(codes, dtype), weight)
         for rows in (1, 19, 390):
             x, dy = numbers(rows, inputs).to(dtype), numbers(rows, outputs).to(dtype)
-            assert torch.equal(ops.coded_product(x, codes, None), ops._products.times(x, weight.T, dtype))
+            assert torch.equal(ops.coded_product(x, codes, None), ops.matrix(weight).product(x, None))
             assert torch.equal(ops.coded_input_gradient(dy, codes, None), ops.matrix(weight).input_gradient(dy))
+
+
+@pytest.mark.parametrize("rows", [3, 90])
+def test_a_layer_of_quantised_and_dense_parts_with_lora(ops, dtype, rows):
+    parts = [Codes.rounding(numbers(27, 64), 4), numbers(9, 64).to(dtype), Codes.rounding(numbers(120, 64), 8)]
+    weight = torch.cat([part.widened(dtype) if isinstance(part, Codes) else part for part in parts])
+    quantised, bias = QuantizedMatrix(weight.to("meta"), parts, ops), numbers(156)
+
+    def call(each, x, a, b):
+        matrix = quantised if each is ops else Matrix(weight.float())
+        lora = LowRank(a.float(), (b.float(),), (slice(27, 156),), 0.5)
+        return each.linear(x, matrix, bias.to(x.dtype), [(slice(None), lora)])
+
+    assert_twins(ops, dtype, call, numbers(rows, 64), numbers(4, 64), numbers(129, 4))
+
+
+@torch.no_grad()
+def test_an_update_that_is_packed_for_sampling_gives_the_same_bits(ops, dtype):
+    x, matrix = numbers(9, 701).to(dtype), ops.matrix(numbers(300, 701).to(dtype), constant=True)
+    lora = LowRank(numbers(6, 701), (numbers(7, 3), numbers(250, 3)), (slice(0, 7), slice(41, 291)), 0.3)
+    unpacked = ops.linear(x, matrix, None, [(slice(2, 8), lora)])
+    assert torch.equal(ops.linear(x, matrix, None, [(slice(2, 8), ops.for_sampling(lora))]), unpacked)
+
+
+def test_a_product_of_many_patches_and_stages_is_the_same_on_any_number_of_threads(ops, dtype):
+    x, weight, before = numbers(1400, 1500), numbers(110, 1500), torch.get_num_threads()
+    results = []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(ops.matrix(weight.to(dtype), constant=True).product(x.to(dtype), None))
+    finally:
+        torch.set_num_threads(before)
+    assert_near(results[:1], [x @ weight.T], dtype)
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
+def test_draws_are_the_plain_ones_and_score_to_the_same_bits(ops):
+    logits, scale = 3 * torch.randn(200, 2700), torch.rand(200) + 0.5
+    logits[::2, torch.rand(2700) < 0.99] = -torch.inf
+    logits[::4, :1100] = -torch.inf
+    how, randomness = torch.tensor([SAMPLE, SAMPLE, GREEDY, SAMPLE, SAMPLE] * 40), torch.rand(200, 2).double()
+    randomness[:8] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64).repeat_interleave(4)[:, None]
+    tokens, logprobs = ops.draw(logits[:, :2650], scale, how, randomness)
+    plain_tokens, plain_logprobs = Ops().draw(logits[:, :2650].clone(), scale, how, randomness)
+    assert torch.equal(tokens, plain_tokens)
+    torch.testing.assert_close(logprobs, plain_logprobs)
+    assert torch.equal(ops.score(logits.clamp(min=-1e30), tokens, scale, 2650)[0], logprobs)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_logit_that_is_not_finite_shows_in_the_log_prob(ops, fault):
+    logits = torch.randn(2, 1500)
+    logits[:, 1300] = fault
+    tokens, logprobs = ops.draw(logits, torch.ones(2), torch.tensor([SAMPLE, GREEDY]), torch.rand(2, 2).double())
+    assert not logprobs.isfinite().any() and ((tokens >= 0) & (tokens < 1500)).all()
+
+
+@pytest.mark.parametrize("window", [None, 150])
+@torch.no_grad()
+def test_sequences_that_share_pages_attend_as_each_would_alone(ops, dtype, window):
+    generator = np.random.default_rng(0)
+    stem = generator.permutation(300)
+    slots = [np.r_[stem[:shared], 300 + generator.permutation(99)[:own]] for shared, own in SHARED_AND_OWN]
+    q, cache = numbers(len(slots), 6, 24).to(dtype), numbers(2, 400, 3, 24).to(dtype)
+    together = ops.paged_attention([Span(at, 1, own) for at, own in enumerate(slots)], window, 0.2, CPU)(q, *cache)
+    alone = [ops.paged_attention([Span(0, 1, own)], window, 0.2, CPU)(q[[at]], *cache) for at, own in enumerate(slots)]
+    assert torch.equal(together, torch.cat(alone))
 
 
 def test_weights_that_train(ops, dtype):

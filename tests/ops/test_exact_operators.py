@@ -80,10 +80,10 @@ def test_the_exact_operators_are_the_plain_ones_twins(exact, monkeypatch):
         assert trial.disagreement(choice.ops, operator, sizes, torch.device("cpu"), torch.float32) is None
 
 
-def test_a_real_model_is_exact_and_its_default_operators_are_not():
+def test_a_real_model_is_exact_and_the_plain_operators_are_not():
     prompt, differences = tiny.random_tokens(20), []
     for deterministic in (True, False):
-        model = treadle.load_model(tiny.REAL_MODEL, device="cpu", deterministic=deterministic)
+        model = treadle.load_model(tiny.REAL_MODEL, device="cpu", deterministic=deterministic, plain=not deterministic)
         samples = treadle.NativeSampler(model).submit(prompt, replace(PARAMS, n=2, max_tokens=6)).result()
         scored = treadle.LocalLearner(model).forward([tiny.row(prompt, s.tokens, temperature=0.7) for s in samples])
         differences.append(abs(np.array(scored.logprobs)[:, 20:] - [s.logprobs for s in samples]).max())

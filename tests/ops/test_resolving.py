@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import gpu
 import numpy as np
+import psutil
 import pytest
 import tiny
 import torch
@@ -13,6 +14,7 @@ import treadle
 from treadle import TreadleError
 from treadle.ops import Sizes, resolving
 from treadle.ops.cpu.compiled import CompiledOps
+from treadle.ops.cpu.compiler import build_kernels
 from treadle.ops.resolving import candidates_for, choose_ops, describe
 from treadle.runtime.cards import CARDS
 from treadle.runtime.device import choose_device, choose_dtype
@@ -102,9 +104,14 @@ def test_the_c_kernels_build_without_openmp(monkeypatch, tmp_path, exact):
     monkeypatch.setenv("CC", str(compiler))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     chosen = describe(choose_ops(CPU, torch.float32, replace(SIZES, vocab=261), exact=exact))
-    assert set(chosen.values()) == {"exact " * exact + "C on one thread"}
+    assert set(chosen.values()) == {"exact " * exact + "C"}
     (library,) = tmp_path.glob("treadle/*.so")
     assert b"GOMP" not in library.read_bytes()
+    ops, x, weight = CompiledOps(build_kernels()), torch.ones(500, 500), torch.ones(500, 500)
+    threads_before, wanted = psutil.Process().num_threads(), torch.get_num_threads() + 7
+    monkeypatch.setattr(torch, "get_num_threads", lambda: wanted)
+    assert torch.equal(ops.matrix(weight).product(x, None), torch.full((500, 500), 500.0))
+    assert psutil.Process().num_threads() >= threads_before + 7
 
 
 def test_apples_gpu_is_taken_when_it_is_there(monkeypatch):

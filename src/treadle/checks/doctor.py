@@ -102,12 +102,10 @@ def _device(device: torch.device, card: Card | None, chosen: bool) -> Check:
 
 def _compiler() -> Check:
     try:
-        if build_kernels().threaded:
-            return Check("compiler", "ok", "the C kernels build, with OpenMP")
+        threads = "OpenMP" if build_kernels().openmp else "threads of their own"
     except BuildError as error:
         return Check("compiler", "slow", f"the C kernels do not build: {error}", COMPILER)
-    remedy = "Name a compiler that has OpenMP, such as gcc, in the variable CC."
-    return Check("compiler", "slow", "the C kernels build, but without OpenMP they use one thread", remedy)
+    return Check("compiler", "ok", f"the C kernels build, with {threads}")
 
 
 @on_device_thread

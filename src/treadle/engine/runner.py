@@ -15,10 +15,11 @@ from treadle.engine.sequence import Draws, Sequence
 from treadle.model.allowed import allowed_logits, allowed_logprobs
 from treadle.model.decoder import Decoder
 from treadle.model.images import ImagesInBatch
+from treadle.model.layers.paged import PagedAttention
 from treadle.model.layers.parts import Adapters, Batch
 from treadle.model.layers.routes import Router
 from treadle.model.protocol import LanguageModel
-from treadle.ops import LowRank, Rotation, Span
+from treadle.ops import LowRank, Span
 from treadle.ops.recurrence import CachedRecurrence
 from treadle.runtime.device import upload
 from treadle.types import TokenSet
@@ -167,17 +168,12 @@ def _batch(
         images.seeing_whole(ops.paged_attention(spans, kind.window, arch.attention_scale, device), kind, device)
         for kind in arch.kinds
     ]
-
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, sinks: Tensor | None = None) -> Tensor:
-        cache = store.layers[store.place_of[layer]]
-        q = ops.rope_into_cache(q, k, v, rotation, cache, new_slots)
-        return plans[arch.kind_of[layer]](q, cache[0], cache[1], sinks)
-
+    caches = [store.layers[place] for place in store.place_of]
     return Batch(
         tokens=upload(tokens, device),
         positions=upload(images.positions, device),
         long=upload(np.repeat([sequence.long for sequence, _ in work], counts), device) if arch.short_until else None,
-        attend=attend,
+        attend=PagedAttention(ops, caches, {layer: plans[kind] for layer, kind in arch.kind_of.items()}, new_slots),
         recurrence=recurrence,
         images=images.features(device, decoder.dtype),
         route=router,

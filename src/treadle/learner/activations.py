@@ -116,7 +116,7 @@ def pass_cost(
         fewest = max(useful[0], ROWS_FOR_AN_EXPERT * arch.experts // arch.top_k)
         useful = fewest, max(useful[1], 4 * fewest)
     # The fast LoRA layer computes its input again, where autograd's keeps it.
-    inputs = not lora.rank or exact or device.type == "mps"
+    inputs = not lora.rank or (exact and is_card(device)) or device.type == "mps"
     copies_heads = device.type == "mps" or bool(card and card.before_ampere and not exact)
     mixers = [_mixer(arch, spec, lora, inputs, copies_heads, itemsize) for spec in arch.specs]
     mlps = [_feed_forward(arch, spec, lora, inputs, itemsize) for spec in arch.specs]

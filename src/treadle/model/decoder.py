@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.model.config import LoraConfig, target_of
 from treadle.model.families.architecture import Architecture
+from treadle.model.fused_layers import FusedLayers
 from treadle.model.head_rows import gathered_product
 from treadle.model.hf.tower import LoneTower
 from treadle.model.layers.experts import ExpertStack
@@ -37,6 +38,7 @@ from treadle.model.protocol import Substitute, TreeBatch, TreeOutput
 from treadle.model.targets import choose_targets, roles_of
 from treadle.model.tree_pass import TreePass
 from treadle.ops import LowRank, Ops, choose_ops
+from treadle.ops.matrix import HeadRows
 from treadle.ops.quantized import QuantizedMatrix
 from treadle.runtime.device import make_current
 
@@ -72,6 +74,7 @@ class Decoder(nn.Module):
             if isinstance(module, Constant):
                 module.value = torch.empty_like(module.value, device=device)
         self.device, self._rotaries = device, [Rotary(kind, device) for kind in self.arch.kinds]
+        self._fused_layers = FusedLayers(self.arch, self.ops, self.layers)
         return self
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Tensor:
@@ -86,6 +89,8 @@ class Decoder(nn.Module):
         side_inputs = self.side_inputs(tokens, x_TD, batch.adapters) if self.side_inputs else [None] * arch.layers
         rotations = [rotary(self.ops, batch, self.dtype) for rotary in self._rotaries]
         x_TD = x_TD.float() if self._keeps_float32 else x_TD
+        if (fused := self._fused_layers(x_TD, batch, rotations)) is not None:
+            return self.norm(fused.to(self.dtype))
         shared: dict[int, tuple[Tensor, Tensor] | None] = {}
         for index, (layer, spec) in enumerate(zip(self.layers, arch.specs, strict=True)):
             rotation = rotations[arch.kind_of[index]] if spec.heads else None
@@ -207,12 +212,16 @@ class Decoder(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         inputs = hidden_TD, targets_T, self.arch.logit_scale / temperature_T
         adapters = [(slice(None), adapter)] if adapter and self.head.name in adapter else []
-        linear = not (adapters or self.head.weight.requires_grad or self.head.weight.is_meta or self.arch.logit_cap)
-        frozen = self.head.weight[: self.arch.vocab] if linear else None
+        frozen = None if adapters or self.head.weight.requires_grad or self.arch.logit_cap else self._head_rows()
         return self.ops.head_logprobs(partial(self._padded_logits, adapters=adapters), self.arch.vocab, *inputs, frozen)
+
+    def _head_rows(self) -> HeadRows | None:
+        if isinstance(self.head.matrix, QuantizedMatrix):
+            return self.head.matrix.head_rows(self.arch.vocab)
+        return None if self.head.weight.is_meta else self.head.weight[: self.arch.vocab]
 
     def _padded_logits(self, hidden_TD: Tensor, adapters: Adapters) -> Tensor:
         bare = not (torch.is_grad_enabled() or any(self.head.name in adapter for _, adapter in adapters))
-        unrounded = bare and self._keeps_float32 and self.head.matrix.is_dense
+        unrounded = bare and self._keeps_float32
         logits = self.head.matrix.unrounded_product(hidden_TD) if unrounded else self.head(hidden_TD, adapters)
         return self.ops.soft_cap(logits, self.arch.logit_cap) if self.arch.logit_cap else logits

@@ -1,7 +1,17 @@
 """A layer's weights, in whatever form they are stored. Another form, such as a quantised one, is a subclass."""
 
+from typing import Protocol
+
 import torch.nn.functional as F
 from torch import Tensor
+
+
+class HeadRows(Protocol):
+    """A frozen output head, from which dense rows are taken a few at a time. A tensor is one."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice | Tensor, /) -> Tensor: ...
 
 
 class Matrix:

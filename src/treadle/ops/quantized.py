@@ -18,6 +18,7 @@ class QuantizedMatrix(Matrix):
         """The rows, in `parts`. A fused layer has several if its checkpoint stores its layers in different ways."""
         super().__init__(weight)
         self.parts, self._ops = parts, ops
+        self.fused = ops.coded_matrix(weight, parts)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y = _Product.apply(self, x, None)
@@ -35,6 +36,9 @@ class QuantizedMatrix(Matrix):
         y = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
         return y if bias is None else y.add_(bias)
 
+    def unrounded_product(self, x: Tensor) -> Tensor:
+        return self.fused.unrounded_product(x) if self.fused else self.product(x, None)
+
     def input_gradient(self, dy: Tensor, ends_E: Tensor | None = None) -> Tensor:
         shares = dy.split([len(part) for part in self.parts], 1) if ends_E is None else [dy]
         first, *rest = (
@@ -48,11 +52,29 @@ class QuantizedMatrix(Matrix):
         assert isinstance(codes, Codes)
         return codes[index].widened(self.weight.dtype)
 
+    def head_rows(self, vocab: int) -> "WidenedRows":
+        (codes,) = self.parts
+        assert isinstance(codes, Codes)
+        return WidenedRows(codes[:vocab], self._ops, self.weight.dtype)
+
     def widen_into(self, dense: Tensor) -> None:
         for part, own in zip(self.parts, dense.flatten(0, -2).split([len(part) for part in self.parts]), strict=True):
             for rows in part.chunks() if isinstance(part, Codes) else [slice(None)]:
                 piece = part[rows]
                 own[rows] = piece.widened(dense.dtype) if isinstance(piece, Codes) else piece
+
+
+class WidenedRows:
+    """A quantised head as `HeadRows`."""
+
+    def __init__(self, codes: Codes, ops: Ops, dtype: torch.dtype) -> None:
+        self._codes, self._ops, self._dtype = codes, ops, dtype
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def __getitem__(self, rows: slice | Tensor) -> Tensor:
+        return self._ops.widen(self._codes[rows], self._dtype)
 
 
 class _Product(torch.autograd.Function):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from treadle.ops.codes import Codes
+from treadle.ops.dense import DenseLayer, LayerStack
 from treadle.ops.drawing import choose_tokens
 from treadle.ops.gating import SIGMOID, Gating
 from treadle.ops.layouts import (
@@ -26,7 +27,7 @@ from treadle.ops.layouts import (
     TokenRuns,
     Tree,
 )
-from treadle.ops.matrix import Matrix
+from treadle.ops.matrix import HeadRows, Matrix
 from treadle.runtime.device import is_card, upload
 
 Updates = Sequence[tuple[slice, LowRank]]
@@ -79,6 +80,10 @@ class Ops:
         if ends_E is not None:
             return torch.cat([self.coded_input_gradient(*run, None) for run in _expert_runs(dy, codes, ends_E)])
         return functools.reduce(torch.add, (dy[:, rows] @ self.widen(codes[rows], dy.dtype) for rows in codes.chunks()))
+
+    def coded_matrix(self, weight: Tensor, parts: Sequence[Codes | Tensor]) -> Matrix | None:
+        """A quantised layer in a form that `linear` sums with its updates in one product, if it has one."""
+        return None
 
     def widen(self, codes: Codes, dtype: torch.dtype) -> Tensor:
         return codes.widened(dtype)
@@ -191,6 +196,10 @@ class Ops:
         """The same for recurrent layers, whose plain twin is `CachedRecurrence`."""
         raise NotImplementedError
 
+    def dense_layers(self, layers: Sequence[DenseLayer], residual_scale: float) -> LayerStack | None:
+        """A sampler's pass over these layers as one call, if there is one. The layers themselves are its plain twin."""
+        return None
+
     def draw(self, logits_TV: Tensor, scale_T: Tensor, how_T: Tensor, randomness_T2: Tensor) -> tuple[Tensor, Tensor]:
         """A token for each row, sampled or greedy as `how` says, and its log-prob. It spends the logits."""
         scaled = logits_TV.float().mul_(scale_T[:, None])
@@ -210,7 +219,7 @@ class Ops:
         hidden_TD: Tensor,
         targets_T: Tensor,
         scale_T: Tensor,
-        frozen_VD: Tensor | None = None,
+        frozen_VD: HeadRows | None = None,
     ) -> tuple[Tensor, Tensor]:
         """`score`, with logits for one tile at a time in both passes. `frozen` is the head, if it takes no gradient."""
 

@@ -13,6 +13,7 @@ from treadle.ops.cpu import CpuOps
 from treadle.ops.cpu.compiled import CompiledOps
 from treadle.ops.cpu.compiler import BuildError, build_kernels
 from treadle.ops.cpu.exact import ExactCpuOps
+from treadle.ops.dense import DenseLayer, LayerStack
 from treadle.ops.reference import Ops
 from treadle.ops.sdpa import SdpaOps
 from treadle.ops.trial import Sizes, disagreement
@@ -28,7 +29,7 @@ OPERATORS = {
     "rope": ("rope", "waves"),
     "linear": ("linear", "matrix", "for_sampling"),
     "experts": ("grouped_linear",),
-    "quantized": ("coded_product", "coded_input_gradient", "widen"),
+    "quantized": ("coded_product", "coded_input_gradient", "coded_matrix", "widen"),
     "cache_write": ("rope_into_cache",),
     "prefill": ("paged_attention",),
     "decode": ("decoding_attention",),
@@ -48,6 +49,7 @@ Candidates = dict[str, list[Ops]]
 """For each operator, its implementations from the quickest on. The plain one follows them."""
 
 _IN_TORCH = ("prefill", "tree_attention", "delta")
+_IN_DENSE_LAYERS = ("norm", "activation", "rope", "linear", "cache_write", "prefill")
 _FLOAT32_KERNELS = ("convolution", "delta")
 _verdicts: dict[tuple[object, ...], str | None] = {}
 
@@ -71,6 +73,11 @@ class Resolved(Ops):
         self.graphs = "decode" in choices and all(
             choices[o].ops.graphs for o in {*IN_GRAPHS, "experts", "quantized"} & {*choices}
         )
+
+    def dense_layers(self, layers: Sequence[DenseLayer], residual_scale: float) -> LayerStack | None:
+        """It has the kernels of several operators inside, so each of them must have passed its trial."""
+        ops, *others = {self.choices[operator].ops for operator in _IN_DENSE_LAYERS}
+        return None if others else ops.dense_layers(layers, residual_scale)
 
 
 def choose_ops(

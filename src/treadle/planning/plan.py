@@ -143,7 +143,7 @@ class _Sizes:
         engine = job.config.engine.dtype
         self.engine_size = self.size if engine == "auto" else getattr(torch, engine).itemsize
         # A CPU's sampler keeps frozen weights a second time, packed.
-        self.packed = FLOAT16 * (self.device.type == "cpu" and job.shape.native and not job.config.deterministic)
+        self.packed = FLOAT16 * (self.device.type == "cpu" and job.shape.native)
         if self.size == 2 and has_amx():  # There, the backward pass has a packed copy of its own.
             self.packed *= 2
         self.teacher = job.teacher * (self.size + self.packed)

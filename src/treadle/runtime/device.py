@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import platform
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -104,7 +105,11 @@ def _dtype_of_card(card: Card, model_type: str) -> torch.dtype:
 
 def quick_at_bfloat16() -> bool:
     """Whether the processor multiplies bfloat16 itself. Elsewhere torch emulates it, far more slowly than float32."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if platform.machine() == "aarch64":  # Linux's name. Apple's processors are quicker in float32, through their BLAS.
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def has_amx() -> bool:

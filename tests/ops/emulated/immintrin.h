@@ -6,7 +6,6 @@ typedef float __m512 __attribute__((vector_size(64)));
 typedef uint32_t __m512i __attribute__((vector_size(64))), __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256i __attribute__((vector_size(32), aligned(1), may_alias));
 
-#define _mm256_loadu_si256(from) (*(const __m256i *)(from))
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector(x, __m512i)
 #define _mm512_set1_epi32(x) ((__m512i){0} + (x))
 

@@ -31,6 +31,13 @@ class Attention(nn.Module):
         )
         self.sinks = Named(f"{name}.sinks", arch.heads) if family.sinks else None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is Llama's attention, with perhaps a norm of its queries and keys."""
+        family = self.arch.family
+        has_more = family.gated_attention or family.v_norm or family.sinks or self.arch.qkv_limit is not None
+        return len(self.counts) == 3 and self.turning == self.width // 2 and not (has_more or self.is_shared)
+
     def forward(self, x_TD: Tensor, norm: Prelude, context: Context) -> Mixed:
         batch, gate = context.batch, None
         q, *own = self.qkv(x_TD, batch.adapters, norm).view(len(x_TD), -1, self.width).split(self.counts, 1)

@@ -77,6 +77,10 @@ class Weighted(nn.Module):
     def matrix(self) -> Matrix:
         return self._frozen or self.ops.matrix(self.weight)
 
+    @property
+    def is_frozen(self) -> bool:
+        return self._frozen is not None
+
     def hold(self, matrix: Matrix) -> None:
         """From now on `weight` has only a shape."""
         self._frozen = matrix
@@ -136,8 +140,12 @@ class Norm(Named):
     def of(cls, arch: Architecture, ops: Ops, name: str, width: int | None = None) -> "Norm":
         return cls(ops, name, width or arch.width, arch.norm_eps, arch.family.norms_from_one)
 
+    @property
+    def gain(self) -> Tensor:
+        return self.weight.float() + 1 if self.from_one else self.weight
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.weight.float() + 1 if self.from_one else self.weight, self.eps)
+        return self.ops.rms_norm(x, self.gain, self.eps)
 
 
 def fused(prefix: str, names: Sequence[str], widths: Sequence[int]) -> dict[str, int]:

@@ -17,7 +17,7 @@ from treadle.ops.delta import ChunkedDelta
 from treadle.ops.elementwise import Elementwise
 from treadle.ops.frozen_lora import add_low_rank, frozen_lora_linear, trains_one_update
 from treadle.ops.layouts import Attend, LowRank, Span, Tree
-from treadle.ops.matrix import Matrix
+from treadle.ops.matrix import HeadRows, Matrix
 from treadle.ops.reference import Ops, Prelude, Updates
 from treadle.ops.sdpa import decode_and_fill
 
@@ -82,7 +82,7 @@ class CpuOps(Elementwise, ChunkedDelta):
         hidden_TD: Tensor,
         targets_T: Tensor,
         scale_T: Tensor,
-        frozen_VD: Tensor | None = None,
+        frozen_VD: HeadRows | None = None,
     ) -> tuple[Tensor, Tensor]:
         if frozen_VD is None:
             return super().head_logprobs(logits_of, vocab, hidden_TD, targets_T, scale_T)
@@ -90,5 +90,5 @@ class CpuOps(Elementwise, ChunkedDelta):
         logprobs, entropy = zip(*(self.frozen_head(frozen_VD, *tile) for tile in tiles), strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
 
-    def frozen_head(self, weight_VD: Tensor, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor) -> Any:
+    def frozen_head(self, weight_VD: HeadRows, hidden_TD: Tensor, targets_T: Tensor, scale_T: Tensor) -> Any:
         return FrozenHead.apply(weight_VD, hidden_TD, targets_T, scale_T)

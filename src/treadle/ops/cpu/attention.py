@@ -9,25 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.ops.cpu.addresses import address
+from treadle.ops.cpu.kernels import Kernels, Record, address
 from treadle.ops.layouts import Span
 from treadle.ops.reference import sink_gradient
 
 PIECE_ROWS = 96
 MOST_SHARES = 8
-_ATTENTION = Struct("9qd").pack
+MOST_BUNDLED = 8
+_PLAN = Struct("7qd")
 
 
 class SpanAttention:
     """The spans' tokens stand in their order, with none between them."""
 
-    def __init__(
-        self, library: Any, dtype: torch.dtype, spans: Sequence[Span], window: int | None, scale: float
-    ) -> None:
-        self._c, self._dtype, self._scale = library, dtype, scale
+    def __init__(self, kernels: Kernels, spans: Sequence[Span], window: int | None, scale: float) -> None:
+        self._c, self._scale = kernels, scale
         self._sizes = [(len(span.slots), span.length) for span in spans]
         self._slots = np.concatenate([span.slots for span in spans], dtype=np.int64)
-        self._window, self._pieces = min(window or math.inf, len(self._slots)), dict[int, np.ndarray]()
+        self._window = min(window or math.inf, len(self._slots))
+        self._plans: dict[tuple[int, int, int], Record] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         # As a view, the values would keep the whole fused projection alive until the backward pass.
@@ -35,31 +35,45 @@ class SpanAttention:
         return _Attention.apply(self, *inputs) if torch.is_grad_enabled() else self.forward(*inputs)[0]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-        y, log_sums = torch.empty_like(q), torch.empty(q.shape[:2])
-        self._c.attention(y.data_ptr(), log_sums.data_ptr(), address(sinks), self._described(q, k, v))
+        y = torch.empty_like(q)
+        log_sums = torch.empty(q.shape[:2])
+        self._c.call("attention", *self._fields(q, k, v, y, log_sums, sinks))
         return y, log_sums
 
     def backward(self, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor) -> tuple[Tensor, ...]:
         """The three gradients, and each row's `y . dy`."""
-        threads, dy = torch.get_num_threads(), dy.contiguous()
+        threads = torch.get_num_threads()
         shares = min(threads // math.gcd(threads, k.shape[1]), MOST_SHARES)
-        d_q, copies, deltas = torch.empty_like(q), torch.zeros(2, shares, *k.shape), torch.empty_like(log_sums)
-        pointers = (each.data_ptr() for each in (d_q, *copies, deltas, dy, y, log_sums))
-        self._c.attention_backward(*pointers, self._described(q, k, v), shares, k.numel())
+        dy = dy.contiguous()
+        d_q = torch.empty_like(q)
+        copies = torch.zeros(2, shares, *k.shape)
+        deltas = torch.empty_like(log_sums)
+        pointers = (each.data_ptr() for each in (d_q, *copies, deltas, dy))
+        self._c.call("attention_backward", *pointers, shares, k.numel(), *self._fields(q, k, v, y, log_sums, None))
         return d_q, *copies.sum(1).to(k.dtype), deltas
 
-    def _described(self, q: Tensor, k: Tensor, v: Tensor) -> bytes:
-        (_, heads, width), kv_heads, dtype = q.shape, k.shape[1], self._dtype
-        if (pieces := self._pieces.get(group := heads // kv_heads)) is None:
-            pieces = self._pieces[group] = self._cut(max(1, PIECE_ROWS // group))
-        pointers = address(q, dtype), address(k, dtype), address(v, dtype), pieces.ctypes.data
-        return _ATTENTION(*pointers, len(pieces), heads, kv_heads, width, self._window, self._scale)
+    def plan(self, heads: int, kv_heads: int, width: int) -> int:
+        """The address of a `Plan`, which lasts as long as this does."""
+        shape = heads, kv_heads, width
+        if shape not in self._plans:
+            most = max(1, PIECE_ROWS // (heads // kv_heads))
+            pieces = self._cut(most)
+            for_each_thread = len(pieces) * kv_heads // torch.get_num_threads()
+            bundle = max(1, min(MOST_BUNDLED, most // int(pieces[:, 1].max()), for_each_thread // 2))
+            fields = _PLAN.pack(pieces.ctypes.data, len(pieces), bundle, *shape, self._window, self._scale)
+            self._plans[shape] = Record(fields, pieces)
+        return self._plans[shape].address
+
+    def _fields(self, q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, sinks: Tensor | None) -> list[int]:
+        plan = self.plan(q.shape[1], *k.shape[1:])
+        return [y.data_ptr(), address(log_sums), address(sinks), *self._c.stored(q, k, v), plan]
 
     def _cut(self, most: int) -> np.ndarray:
         pieces, token, slots = [], 0, self._slots.ctypes.data
         for keys, length in self._sizes:
             pieces += [(token + at, min(most, length - at), keys - length + at, slots) for at in range(0, length, most)]
-            token, slots = token + length, slots + keys * self._slots.itemsize
+            token += length
+            slots += keys * self._slots.itemsize
         return np.array(pieces, np.int64)
 
 

@@ -11,8 +11,10 @@ from pathlib import Path
 
 SOURCES, HEADERS = (sorted(Path(__file__).parent.glob(pattern)) for pattern in ("*.c", "*.h"))
 FLAGS = ["-O3", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast", "-fPIC", "-shared"]
-# The best that the compiler takes is used. Apple's clang has no OpenMP runtime, and on arm64 may lack -march=native.
-THREADS, PROCESSOR = ["-fopenmp", "-fopenmp-simd"], ["-march=native", "-mcpu=native"]
+FLAGS += ["-fno-schedule-insns"]  # On Arm, gcc would move loads so early that a tile's sums leave the registers.
+# The first of each that the compiler takes is used. Apple's clang has no OpenMP, so there threads.c keeps a pool.
+THREADS = [["-fopenmp"], ["-fopenmp-simd", "-pthread"]]
+PROCESSOR = ["-march=native", "-mcpu=native"]
 
 
 class BuildError(Exception):
@@ -22,7 +24,7 @@ class BuildError(Exception):
 @dataclass(frozen=True)
 class Build:
     library: ctypes.CDLL
-    threaded: bool
+    openmp: bool
     bfloat16: bool
 
 
@@ -30,7 +32,7 @@ def build_kernels(*, bfloat16: bool = False) -> Build:
     compiler, failures = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *["-DBFLOAT16"] * bfloat16], []
     for threads, processor in product(THREADS, PROCESSOR):
         try:
-            return Build(_load([*compiler, threads, processor]), threads == THREADS[0], bfloat16)
+            return Build(_load([*compiler, *threads, processor]), threads == THREADS[0], bfloat16)
         except BuildError as error:
             failures.append(error)
     raise failures[0]

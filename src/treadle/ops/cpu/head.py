@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.ops.cpu.addresses import address
-from treadle.ops.cpu.products import term
+from treadle.ops.matrix import HeadRows
 
 # Rows x vocabulary of one tile. It fits in cache, and the head's weights are read once for many rows.
 TILE_ROWS, TILE_TOKENS = 2048, 1024
@@ -19,8 +18,11 @@ TILE_ROWS, TILE_TOKENS = 2048, 1024
 
 class FrozenHead(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        expected, chosen, peak, total, moment = _empty_sums(ctx, hidden, scale)
+    def forward(ctx: Any, weight: HeadRows, hidden: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        # A running softmax: `expected`, `total` and `moment` are sums of exp(logit - peak), rescaled as the peak rises.
+        expected = torch.zeros(hidden.shape) if ctx.needs_input_grad[1] else None
+        chosen, total, moment = (torch.zeros_like(scale) for _ in range(3))
+        peak = torch.full_like(scale, torch.finfo(scale.dtype).min / 2)
         spare = scale.new_empty(len(hidden) * min(len(weight), TILE_TOKENS))
         for start, rows, logits in _logit_tiles(weight, hidden, scale):
             chosen = _chosen(chosen, logits, targets - start)
@@ -31,11 +33,22 @@ class FrozenHead(torch.autograd.Function):
             total = decay * total + weights.sum(-1)
             if expected is not None:
                 expected.mul_(decay[:, None]).add_(weights.to(rows.dtype) @ rows)
-        return _scores(ctx, (weight, hidden, targets, scale), expected, chosen, peak, total, moment)
+        log_total = total.log()
+        entropy = log_total - moment / total
+        mean_row = None if expected is None else expected.div_(total[:, None])
+        FrozenHead.keep(ctx, weight, hidden, targets, scale, mean_row, peak + log_total, entropy)
+        return chosen - peak - log_total, entropy
+
+    @staticmethod
+    def keep(ctx: Any, weight: HeadRows, *tensors: Tensor | None) -> None:
+        ctx.weight = weight
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        weight, hidden, targets, scale, mean_row, log_sum, entropy = ctx.saved_tensors
+        weight = ctx.weight
+        hidden, targets, scale, mean_row, log_sum, entropy = ctx.saved_tensors
         d_hidden = torch.zeros_like(mean_row)
         if d_logprobs is not None:
             d_hidden += (weight[targets] - mean_row) * (d_logprobs * scale)[:, None]
@@ -47,50 +60,12 @@ class FrozenHead(torch.autograd.Function):
         return None, d_hidden.to(hidden.dtype), None, None
 
 
-class KernelHead(FrozenHead):
-    """The same forward pass in C."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, scale: Tensor, *kernels: Any) -> Any:
-        ((products, fold),), scale = kernels, scale.contiguous()
-        (expected, chosen, *running), x = _empty_sums(ctx, hidden, scale), products.operand(hidden)
-        for start in range(0, len(weight), TILE_TOKENS):
-            rows = weight[start : start + TILE_TOKENS]
-            logits = products.times(x, rows.T, torch.float32)
-            chosen, weights = _chosen(chosen, logits, targets - start), x.new_empty(logits.shape)
-            fold(weights.data_ptr(), *map(address, (*running, expected, logits, scale)), *logits.shape, x.shape[1])
-            if expected is not None:
-                products.sum(expected, [term(weights, products.factor(rows))], adds=True)
-        return _scores(ctx, (weight, hidden, targets, scale), expected, chosen * scale, *running)
-
-    @staticmethod
-    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *FrozenHead.backward(ctx, d_logprobs, d_entropy), None
-
-
-def _empty_sums(ctx: Any, hidden: Tensor, scale: Tensor) -> tuple[Tensor | None, Tensor, Tensor, Tensor, Tensor]:
-    """A running softmax: `expected`, `total` and `moment` are sums of exp(logit - peak), rescaled as the peak rises."""
-    expected = torch.zeros(hidden.shape) if ctx.needs_input_grad[1] else None
-    chosen, total, moment = (torch.zeros_like(scale) for _ in range(3))
-    return expected, chosen, torch.full_like(scale, torch.finfo(scale.dtype).min / 2), total, moment
-
-
 def _chosen(earlier: Tensor, logits: Tensor, places: Tensor) -> Tensor:
     """Taken from the same product as the sum, so that their rounding cancels however low the temperature."""
     return torch.where(places >= 0, logits.gather(-1, places.clamp(0, logits.shape[1] - 1)[:, None])[:, 0], earlier)
 
 
-def _scores(ctx: Any, inputs: tuple[Tensor, ...], expected: Tensor | None, *sums: Tensor) -> tuple[Tensor, Tensor]:
-    chosen, peak, total, moment = sums
-    log_total = total.log()
-    entropy = log_total - moment / total
-    mean_row = None if expected is None else expected.div_(total[:, None])
-    ctx.save_for_backward(*inputs, mean_row, peak + log_total, entropy)
-    ctx.set_materialize_grads(False)
-    return chosen - peak - log_total, entropy
-
-
-def _logit_tiles(weight: Tensor, hidden: Tensor, scale: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+def _logit_tiles(weight: HeadRows, hidden: Tensor, scale: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
     buffer = hidden.new_empty(len(hidden) * min(len(weight), TILE_TOKENS))
     for start in range(0, len(weight), TILE_TOKENS):
         rows = weight[start : start + TILE_TOKENS]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treadle.ops.cpu.matrices import KernelMatrix
-from treadle.ops.cpu.products import UpdateFactors, term
+from treadle.ops.cpu.products import Factors, Term, UpdateFactors
 from treadle.ops.frozen_lora import FrozenLayer
 
 
@@ -17,26 +17,38 @@ class FusedLoraLinear(torch.autograd.Function):
     def forward(ctx: Any, layer: FrozenLayer, x: Tensor, source: Tensor, *factors: Tensor) -> Tensor:
         matrix, bias, lora, _ = layer
         assert isinstance(matrix, KernelMatrix)
-        products, update, operand = matrix.products, UpdateFactors(matrix.products, lora), matrix.products.operand(x)
-        low, terms = products.low_rank_terms(operand, [(slice(None), update)])
-        ctx.save_for_backward(source, low, *factors)
-        ctx.layer, base = layer, matrix.factor(len(x))
-        assert base is not None
-        return products.sum(x.new_empty(len(x), len(matrix.weight)), [term(operand, base), *terms], bias)
+        products = matrix.products
+        operand = products.operand(x)
+        (update,) = products.low_rank_terms(operand, [(slice(None), UpdateFactors(products, lora))])
+        ctx.save_for_backward(source, update.x, *factors)
+        ctx.layer = layer
+        return products.sum(x.new_empty(len(x), len(matrix.weight)), [Term(operand, matrix.forward), update], bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (source, low, *factors), (matrix, _, lora, before) = ctx.saved_tensors, ctx.layer
-        products, rank, dy = matrix.products, lora.rank, dy.contiguous()
-        (a, *b), pull = (factor.to(dy.dtype).contiguous() for factor in factors), products.operand(dy)
-        ups = [products.factor(own, part * rank) for part, own in enumerate(b)]
-        terms = [term(pull, up, first=columns.start) for up, columns in zip(ups, lora.columns, strict=True)]
-        d_low = products.operand(products.sum(torch.empty(low.shape), terms).mul_(lora.scale))
-        by_part = low.T.contiguous().split(rank)
-        terms = [term(own, products.factor(dy[:, c], c.start)) for own, c in zip(by_part, lora.columns, strict=True)]
-        d_b = products.sum(torch.empty(rank, dy.shape[1]), terms).mul_(lora.scale)
-        d_a, dx = products.times(d_low.T, (before(source) if before else source).contiguous(), torch.float32), None
+        source, low, *factors = ctx.saved_tensors
+        matrix, _, lora, before = ctx.layer
+        products = matrix.products
+        a, *b = (factor.to(dy.dtype).contiguous() for factor in factors)
+        dy = dy.contiguous()
+        dy_operand = products.operand(dy)
+
+        parts = enumerate(zip(b, lora.columns, strict=True))
+        ups = [products.factor(own, first=columns.start, left=part * lora.rank) for part, (own, columns) in parts]
+        d_low = products.sum(torch.empty(low.shape), [Term(dy_operand, Factors(*ups))])
+        d_low = products.operand(d_low.mul_(lora.scale))
+
+        terms = [
+            Term(own, Factors(products.factor(dy[:, columns], left=columns.start)))
+            for own, columns in zip(low.T.contiguous().split(lora.rank), lora.columns, strict=True)
+        ]
+        d_b = products.sum(torch.empty(lora.rank, dy.shape[1]), terms).mul_(lora.scale)
+
+        x = before(source) if before else source
+        d_a = products.times(d_low.T, products.factor(x.contiguous()), torch.float32)
+
+        dx = None
         if ctx.needs_input_grad[1]:
-            terms = [term(pull, products.factor(matrix.weight)), term(d_low, products.factor(a))]
+            terms = [Term(dy_operand, matrix.backward), Term(d_low, Factors(products.factor(a)))]
             dx = products.sum(dy.new_empty(len(dy), a.shape[1]), terms)
         return None, dx, None, d_a, *(d_b[:, columns].T for columns in lora.columns)

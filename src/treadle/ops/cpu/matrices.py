@@ -1,18 +1,22 @@
 """The forms of weights that a CPU multiplies quickest."""
 
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.ops.cpu.products import ProductKernel, in_pairs, term
+from treadle.ops.codes import Codes
+from treadle.ops.cpu.products import PAIRS, Factor, Factors, ProductKernel, Term
 from treadle.ops.matrix import Matrix
+from treadle.ops.quantized import QuantizedMatrix
 from treadle.ops.reference import group_sizes
 
 FEW_ROWS = range(3, 129)
-ROWS_TO_PACK_FOR, MANY_ROWS = 4, 256
+MANY_ROWS = 256
 ROW_MULTIPLE = 8
 CHECKED_ROWS = 1024
 
@@ -63,24 +67,38 @@ class KernelMatrix(Matrix):
         super().__init__(weight)
         self.products = products
 
-    def factor(self, rows: int) -> bytes | None:
-        """For a product with so many rows, unless torch's is quicker."""
-        return self.products.factor(self.weight.T) if rows >= ROWS_TO_PACK_FOR else None
+    @property
+    def forward(self) -> Factors:
+        """What inputs are multiplied by."""
+        return Factors(self.products.transposed(self.weight))
+
+    @property
+    def backward(self) -> Factors:
+        """What the outputs' gradient is multiplied by."""
+        return Factors(self.products.factor(self.weight))
+
+    def takes(self, rows: int) -> bool:
+        """Whether the kernel is quicker than torch for so many rows."""
+        return self.products.takes_many or rows < MANY_ROWS
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return _Linear.apply(self, x, self.weight, bias)
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if (factor := self.factor(len(x))) is None:
+        if not self.takes(len(x)):
             return super().product(x, bias)
-        operand = self.products.operand(x)
-        return self.products.sum(x.new_empty(len(x), len(self.weight)), [term(operand, factor)], bias)
+        return self._times(x, self.forward, x.new_empty(len(x), len(self.weight)), bias)
 
     def unrounded_product(self, x: Tensor) -> Tensor:
-        return self.product(x.float(), None) if self.factor(len(x)) else super().unrounded_product(x)
+        return self._times(x, self.forward, torch.empty(len(x), len(self.weight)))
 
     def input_gradient(self, dy: Tensor) -> Tensor:
-        return self.products.times(dy, self.weight, dy.dtype) if self.products.takes_many else dy @ self.weight
+        if not self.products.takes_many:
+            return super().input_gradient(dy)
+        return self._times(dy, self.backward, dy.new_empty(len(dy), self.weight.shape[1]))
+
+    def _times(self, x: Tensor, factors: Factors, y: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.products.sum(y, [Term(self.products.operand(x), factors)], bias)
 
 
 class PackedMatrix(KernelMatrix):
@@ -92,27 +110,29 @@ class PackedMatrix(KernelMatrix):
 
     def __init__(self, weight: Tensor, products: ProductKernel) -> None:
         super().__init__(weight, products)
-        (outputs, inputs), panel = weight.shape[-2:], products.panel
+        outputs, inputs = weight.shape[-2:]
+        panel = products.kernels.panel
         stack = F.pad(weight.bfloat16(), (0, inputs % 2, 0, -outputs % panel))
         pairs = stack.view(-1, stack.shape[-2] // panel, panel, stack.shape[-1] // 2, 2)
-        self._packed = pairs.transpose(2, 3).contiguous()
-        self._factors = [in_pairs(matrix.data_ptr(), inputs, outputs) for matrix in self._packed]
+        packed = pairs.transpose(2, 3).contiguous()
+        self._stack = [Factors(Factor(each.data_ptr(), PAIRS, 0, 0, inputs, 0, outputs, each)) for each in packed]
 
     @staticmethod
     def loses_nothing(weight: Tensor) -> bool:
         chunks = weight.flatten(0, -2).split(CHECKED_ROWS)
         return all(torch.equal(rows.bfloat16().to(rows.dtype), rows) for rows in chunks)
 
-    def factor(self, rows: int) -> bytes | None:
-        quicker = rows < MANY_ROWS or self.products.takes_many or self.products.dtype == torch.bfloat16
-        return self._factors[0] if quicker else None
+    @property
+    def forward(self) -> Factors:
+        return self._stack[0]
 
     def grouped_product(self, x: Tensor, counts: list[int]) -> Tensor:
         """Each run of rows times its own matrix of the stack."""
-        operand, y = self.products.operand(x), x.new_empty(len(x), self.weight.shape[-2])
-        for rows, out, factor in zip(operand.split(counts), y.split(counts), self._factors, strict=True):
+        operand = self.products.operand(x)
+        y = x.new_empty(len(x), self.weight.shape[-2])
+        for rows, out, factors in zip(operand.split(counts), y.split(counts), self._stack, strict=True):
             if rows.shape[0]:
-                self.products.sum(out, [term(rows, factor)])
+                self.products.sum(out, [Term(rows, factors)])
         return y
 
     def grouped_input_gradient(self, dy: Tensor, counts: list[int]) -> Tensor:
@@ -120,18 +140,46 @@ class PackedMatrix(KernelMatrix):
         return torch.cat([KernelMatrix(matrix, self.products).input_gradient(rows) for rows, matrix in runs])
 
 
+class CodedMatrix(KernelMatrix):
+    """A `QuantizedMatrix` as `products.c` reads it: codes become numbers only as they are packed."""
+
+    is_dense = False
+
+    def __init__(self, weight: Tensor, parts: Sequence[Codes | Tensor], products: ProductKernel) -> None:
+        super().__init__(weight, products)
+        starts = list(zip(parts, accumulate(map(len, parts), initial=0), strict=False))
+        self._forward = Factors(*(products.transposed(part, left=start) for part, start in starts))
+        self._backward = Factors(*(products.factor(part, first=start) for part, start in starts))
+
+    @property
+    def forward(self) -> Factors:
+        return self._forward
+
+    @property
+    def backward(self) -> Factors:
+        return self._backward
+
+
+def kernel_form(matrix: Matrix) -> KernelMatrix | None:
+    own = matrix.fused if isinstance(matrix, QuantizedMatrix) else matrix
+    return own if isinstance(own, KernelMatrix) else None
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: KernelMatrix, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
-        ctx.products = matrix.products
+        ctx.matrix = matrix
         return matrix.product(x, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (_, needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        dx = KernelMatrix(weight, ctx.products).input_gradient(dy) if needs_x else None
-        d_weight = ctx.products.times(dy.T, x.contiguous(), weight.dtype) if needs_weight else None
+        x, weight = ctx.saved_tensors
+        _, needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        products = ctx.matrix.products
+        matrix = KernelMatrix(weight, products) if ctx.matrix.is_dense else ctx.matrix
+        dx = matrix.input_gradient(dy) if needs_x else None
+        d_weight = products.times(dy.T, products.factor(x.contiguous()), weight.dtype) if needs_weight else None
         return None, dx, d_weight, dy.sum(0) if needs_bias else None
 
 

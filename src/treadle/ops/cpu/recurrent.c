@@ -1,123 +1,181 @@
 // The float32 operators of recurrent layers. No token's result depends on how its sequence is cut into runs.
-#include "vectors.h"
+#include "threads.h"
 
-// The weights are [taps, channels].
-void convolve(float *y, const float *x, const i64 *taps, const float *weights, const float *bias, i64 tokens,
-              i64 channels, i64 count, i64 silu) {
-#pragma omp parallel for if (tokens * channels > WORTH_THREADS)
-    for (i64 token = 0; token < tokens; token++) {
-        float *out = y + token * channels;
-        if (bias)
-            memcpy(out, bias, channels * sizeof(float));
-        else
-            memset(out, 0, channels * sizeof(float));
-        for (i64 tap = 0; tap < count; tap++) {
-            const float *in = x + taps[token * count + tap] * channels, *weight = weights + tap * channels;
+// The weights are [count, channels], for the `count` rows of x that a token's taps name.
+typedef struct {
+    float *y;
+    const float *x;
+    const i64 *taps;
+    const float *weights, *bias;
+    i64 tokens, channels, count, silu;
+} Convolution;
+
+static void convolve_token(const void *arguments, i64 token) {
+    const Convolution a = *(const Convolution *)arguments;
+    float *out = a.y + token * a.channels;
+    if (a.bias)
+        memcpy(out, a.bias, a.channels * sizeof(float));
+    else
+        memset(out, 0, a.channels * sizeof(float));
+    for (i64 tap = 0; tap < a.count; tap++) {
+        const float *in = a.x + a.taps[token * a.count + tap] * a.channels;
+        const float *weight = a.weights + tap * a.channels;
 #pragma omp simd
-            for (i64 i = 0; i < channels; i++) out[i] += in[i] * weight[i];
-        }
-        if (silu) {
-#pragma omp simd
-            for (i64 i = 0; i < channels; i++) out[i] /= 1 + exponential(-out[i]);
-        }
+        for (i64 i = 0; i < a.channels; i++) out[i] += in[i] * weight[i];
     }
+    if (!a.silu) return;
+#pragma omp simd
+    for (i64 i = 0; i < a.channels; i++) out[i] /= 1 + exponential(-out[i]);
 }
 
-// One token of the delta rule, for `vectors * LANES` columns of a state. It fetches `ahead` on its way.
-INLINE void delta_columns(float *out, float *miss, float *state, const float *q, const float *k, const float *v,
-                          float decay, float beta, i64 depth, i64 width, const float *ahead, const int vectors) {
+void convolve(const Convolution *a) { parallel_for(convolve_token, a, a->tokens, a->channels); }
+
+// A state is [heads, depth, width], where width is a multiple of LANES. `bounds` say where each run of tokens starts.
+typedef struct {
+    const float *q, *k, *v, *log_decay, *beta;
+    const i64 *bounds;
+    i64 runs, heads, key_heads, depth, width;
+} DeltaInputs;
+
+// One token's inputs at one head.
+typedef struct {
+    i64 row;
+    const float *q, *k, *v;
+    float decay, beta;
+} Token;
+
+INLINE Token token_at(const DeltaInputs *in, i64 token, i64 head) {
+    i64 row = token * in->heads + head;
+    i64 key = (token * in->key_heads + head / (in->heads / in->key_heads)) * in->depth;
+    return (Token){row, in->q + key, in->k + key, in->v + row * in->width, expf(in->log_decay[row]), in->beta[row]};
+}
+
+// `misses`, if they are wanted, are how far each value was from what the state predicted.
+typedef struct {
+    float *y, *misses, *states;
+    const i64 *slots;
+    DeltaInputs in;
+} Delta;
+
+// One token of the delta rule, for `vectors * LANES` columns of a state from `at`. It fetches `ahead` on its way.
+INLINE void delta_columns(const Delta *a, Token t, float *state, i64 at, const float *ahead, const int vectors) {
+    i64 depth = a->in.depth, width = a->in.width;
     vec write[4] = {0}, read[4] = {0};
     for (i64 i = 0; i < depth; i++)
-        for (int j = 0; j < vectors; j++) write[j] += k[i] * AT(state + i * width + j * LANES);
+        for (int j = 0; j < vectors; j++) write[j] += t.k[i] * AT(state + i * width + at + j * LANES);
     for (int j = 0; j < vectors; j++) {
-        write[j] = AT(v + j * LANES) - decay * write[j];
-        if (miss) AT(miss + j * LANES) = write[j];
-        write[j] *= beta;
+        write[j] = AT(t.v + at + j * LANES) - t.decay * write[j];
+        if (a->misses) AT(a->misses + t.row * width + at + j * LANES) = write[j];
+        write[j] *= t.beta;
     }
     for (i64 i = 0; i < depth; i++)
         for (int j = 0; j < vectors; j++) {
-            if (j % 2 == 0) __builtin_prefetch(ahead + (i * vectors + j) * LANES, 1, 2);
-            vec moved = decay * AT(state + i * width + j * LANES) + k[i] * write[j];
-            AT(state + i * width + j * LANES) = moved;
-            read[j] += q[i] * moved;
+            float *cell = state + i * width + at + j * LANES;
+            if (j % 2 == 0) __builtin_prefetch(ahead + at * depth + (i * vectors + j) * LANES, 1, 2);
+            vec moved = t.decay * AT(cell) + t.k[i] * write[j];
+            AT(cell) = moved;
+            read[j] += t.q[i] * moved;
         }
-    for (int j = 0; j < vectors; j++) AT(out + j * LANES) = read[j];
+    for (int j = 0; j < vectors; j++) AT(a->y + t.row * width + at + j * LANES) = read[j];
 }
 
-// States are [slots, heads, depth, width], where width is a multiple of LANES.
-void delta(float *y, float *misses, float *states, const float *q, const float *k, const float *v,
-           const float *log_decay, const float *beta, const i64 *bounds, const i64 *slots, i64 runs, i64 heads,
-           i64 key_heads, i64 depth, i64 width) {
-#pragma omp parallel for schedule(dynamic, bounds[runs] == runs ? heads : 1)
-    for (i64 job = 0; job < runs * heads; job++) {
-        i64 run = job / heads, head = job % heads;
-        float *state = states + (slots[run] * heads + head) * depth * width;
-        for (i64 token = bounds[run]; token < bounds[run + 1]; token++) {
-            i64 row = token * heads + head, key = (token * key_heads + head / (heads / key_heads)) * depth, at = 0;
-            float decay = expf(log_decay[row]);
-            // Decoding reads each state once, from memory, so it fetches the next head's meanwhile.
-            const float *ahead = bounds[runs] == runs ? state + depth * width : state;
-#define COLUMNS(vectors)                                                                                          \
-    delta_columns(y + row * width + at, misses ? misses + row * width + at : 0, state + at, q + key, k + key,     \
-                  v + row * width + at, decay, beta[row], depth, width, ahead + at * depth, vectors)
-            for (; at + 4 * LANES <= width; at += 4 * LANES) COLUMNS(4);
-            for (; at < width; at += LANES) COLUMNS(1);
-        }
+static void delta_head(const void *arguments, i64 index) {
+    const Delta a = *(const Delta *)arguments;
+    const DeltaInputs *in = &a.in;
+    i64 run = index / in->heads;
+    i64 head = index % in->heads;
+    float *state = a.states + (a.slots[run] * in->heads + head) * in->depth * in->width;
+    // Decoding reads each state once, from memory, so it fetches the next head's meanwhile.
+    const float *ahead = in->bounds[in->runs] == in->runs ? state + in->depth * in->width : state;
+    for (i64 token = in->bounds[run]; token < in->bounds[run + 1]; token++) {
+        Token t = token_at(in, token, head);
+        i64 at = 0;
+        for (; at + 4 * LANES <= in->width; at += 4 * LANES) delta_columns(&a, t, state, at, ahead, 4);
+        for (; at < in->width; at += LANES) delta_columns(&a, t, state, at, ahead, 1);
     }
 }
+
+void delta(const Delta *a) { parallel_for(delta_head, a, a->in.runs * a->in.heads, WORTH_A_THREAD); }
 
 // The two passes of `ScannedDelta`. `spare` starts as the first states, and `d_states` as the last ones' gradient.
-void delta_backward(float *dq, float *dk, float *dv, float *d_log_decay, float *d_beta, float *d_states, float *spare,
-                    const float *dy, const float *misses, const float *q, const float *k, const float *v,
-                    const float *log_decay, const float *beta, const i64 *bounds, i64 runs, i64 heads, i64 key_heads,
-                    i64 depth, i64 width) {
-#pragma omp parallel for schedule(dynamic)
-    for (i64 job = 0; job < runs * heads; job++) {
-        i64 run = job / heads, head = job % heads;
-        float *restrict state = spare + job * depth * width, *restrict gradient = d_states + job * depth * width;
-#define TOKEN                                                                                        \
-    i64 row = token * heads + head, key = (token * key_heads + head / (heads / key_heads)) * depth; \
-    const float *restrict d_out = dy + row * width, *restrict miss = misses + row * width;           \
-    float decay = expf(log_decay[row]), strength = beta[row], *restrict d_value = dv + row * width
-        for (i64 token = bounds[run + 1] - 1; token >= bounds[run]; token--) {
-            TOKEN;
-            memset(d_value, 0, width * sizeof(float));
-            for (i64 i = 0; i < depth; i++) {
-                vec sum = {0};
-                float query = q[key + i], own = k[key + i];
-                for (i64 j = 0; j < width; j += LANES) {
-                    vec whole = AT(gradient + i * width + j) += query * AT(d_out + j);
-                    AT(d_value + j) += own * whole;
-                    sum += whole * AT(miss + j);
-                }
-                dk[row * depth + i] = lane_sum(sum) * strength;
-            }
-            d_beta[row] = 0;
-            for (i64 j = 0; j < width; j++) d_beta[row] += d_value[j] * miss[j], d_value[j] *= strength;
-            for (i64 i = 0; i < depth; i++) {
-                float own = k[key + i];
-                for (i64 j = 0; j < width; j += LANES)
-                    AT(gradient + i * width + j) = decay * (AT(gradient + i * width + j) - own * AT(d_value + j));
-            }
+typedef struct {
+    float *dq, *dk, *dv, *d_log_decay, *d_beta, *d_states, *spare;
+    const float *dy, *misses;
+    DeltaInputs in;
+} DeltaBackward;
+
+// Carries the state's gradient back over one token.
+INLINE void carry_back(const DeltaBackward *a, Token t, float *restrict gradient) {
+    i64 depth = a->in.depth, width = a->in.width;
+    const float *restrict d_out = a->dy + t.row * width;
+    const float *restrict miss = a->misses + t.row * width;
+    float *restrict d_value = a->dv + t.row * width;
+    memset(d_value, 0, width * sizeof(float));
+    for (i64 i = 0; i < depth; i++) {
+        float query = t.q[i], key = t.k[i];
+        vec sum = {0};
+        for (i64 j = 0; j < width; j += LANES) {
+            vec whole = AT(gradient + i * width + j) + query * AT(d_out + j);
+            AT(gradient + i * width + j) = whole;
+            AT(d_value + j) += key * whole;
+            sum += whole * AT(miss + j);
         }
-        double product = 0;
-#pragma omp simd reduction(+ : product)
-        for (i64 i = 0; i < depth * width; i++) product += gradient[i] * state[i];
-        for (i64 token = bounds[run]; token < bounds[run + 1]; token++) {
-            TOKEN;
-            d_log_decay[row] = product;
-            for (i64 i = 0; i < depth; i++) {
-                vec by_key = {0}, by_query = {0};
-                float own = k[key + i] * strength;
-                for (i64 j = 0; j < width; j += LANES) {
-                    vec decayed = decay * AT(state + i * width + j), moved = decayed + own * AT(miss + j);
-                    AT(state + i * width + j) = moved;
-                    by_key += decayed * AT(d_value + j), by_query += moved * AT(d_out + j);
-                }
-                dk[row * depth + i] -= lane_sum(by_key);
-                product -= q[key + i] * (dq[row * depth + i] = lane_sum(by_query));
-            }
-            for (i64 j = 0; j < width; j++) product += d_value[j] * v[row * width + j];
-        }
+        a->dk[t.row * depth + i] = lane_sum(sum) * t.beta;
     }
+    float d_beta = 0;
+    for (i64 j = 0; j < width; j++) {
+        d_beta += d_value[j] * miss[j];
+        d_value[j] *= t.beta;
+    }
+    a->d_beta[t.row] = d_beta;
+    for (i64 i = 0; i < depth; i++) {
+        float key = t.k[i];
+        for (i64 j = 0; j < width; j += LANES)
+            AT(gradient + i * width + j) = t.decay * (AT(gradient + i * width + j) - key * AT(d_value + j));
+    }
+}
+
+// Moves the state on by one token. It takes and returns the inner product of the state with its gradient.
+INLINE double replay(const DeltaBackward *a, Token t, float *restrict state, double inner) {
+    i64 depth = a->in.depth, width = a->in.width;
+    const float *restrict d_out = a->dy + t.row * width;
+    const float *restrict miss = a->misses + t.row * width;
+    const float *restrict d_value = a->dv + t.row * width;
+    a->d_log_decay[t.row] = inner;
+    for (i64 i = 0; i < depth; i++) {
+        float written = t.k[i] * t.beta;
+        vec by_key = {0}, by_query = {0};
+        for (i64 j = 0; j < width; j += LANES) {
+            vec decayed = t.decay * AT(state + i * width + j);
+            vec moved = decayed + written * AT(miss + j);
+            AT(state + i * width + j) = moved;
+            by_key += decayed * AT(d_value + j);
+            by_query += moved * AT(d_out + j);
+        }
+        a->dk[t.row * depth + i] -= lane_sum(by_key);
+        a->dq[t.row * depth + i] = lane_sum(by_query);
+        inner -= t.q[i] * a->dq[t.row * depth + i];
+    }
+    for (i64 j = 0; j < width; j++) inner += d_value[j] * t.v[j];
+    return inner;
+}
+
+static void delta_head_backward(const void *arguments, i64 index) {
+    const DeltaBackward a = *(const DeltaBackward *)arguments;
+    const DeltaInputs *in = &a.in;
+    i64 head = index % in->heads;
+    i64 start = in->bounds[index / in->heads];
+    i64 end = in->bounds[index / in->heads + 1];
+    i64 size = in->depth * in->width;
+    float *state = a.spare + index * size;
+    float *gradient = a.d_states + index * size;
+    for (i64 token = end - 1; token >= start; token--) carry_back(&a, token_at(in, token, head), gradient);
+    double inner = 0;
+#pragma omp simd reduction(+ : inner)
+    for (i64 i = 0; i < size; i++) inner += gradient[i] * state[i];
+    for (i64 token = start; token < end; token++) inner = replay(&a, token_at(in, token, head), state, inner);
+}
+
+void delta_backward(const DeltaBackward *a) {
+    parallel_for(delta_head_backward, a, a->in.runs * a->in.heads, WORTH_A_THREAD);
 }

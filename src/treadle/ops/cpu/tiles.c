@@ -1,150 +1,203 @@
+// Packs matrices into panels, and multiplies by them.
 #include "tiles.h"
 
 #define LINES_AHEAD 8
+#define CACHE_LINE 64
 
 INLINE const char *line(Lines lines, i64 which, i64 at, i64 size) {
     return (const char *)lines.data + ((lines.index ? lines.index[which] : which) * lines.stride + at) * size;
 }
 
-INLINE void pack_rows_of(word *panels, Lines rows, i64 depth, i64 columns, const i64 size) {
-    i64 steps = steps_of(depth);
-    for (i64 step = 0, k = 0; step < steps; step++, k += PER_WORD) {
-        for (i64 ahead = k + LINES_AHEAD; ahead < least(k + LINES_AHEAD + PER_WORD, depth); ahead++)
-            for (i64 at = 0; at < columns; at += 64 / size) __builtin_prefetch(line(rows, ahead, at, size));
-        const char *first = line(rows, k, 0, size), *second = line(rows, least(k + 1, depth - 1), 0, size);
-        for (i64 at = 0; at < rounded_up(columns, PANEL); at += WIDE) {
-            words own = (words)read_wide(first + at * size, size, columns - at);
-            if (PER_WORD == 2) own = own >> 16 | (words)read_wide(second + at * size, size, k + 1 < depth ? columns - at : 0);
-            *(words *)(panels + (at / PANEL * steps + step) * PANEL + at % PANEL) = own;
+// The words for `count` columns of one step, from column `at`. A pair's second line may be missing.
+INLINE words step_words(const char *first, const char *second, i64 at, i64 count, const i64 size) {
+    words own = (words)read_wide(first + at * size, size, count);
+    if (PER_WORD == 1) return own;
+    own >>= 16;
+    if (second) own |= (words)read_wide(second + at * size, size, count);
+    return own;
+}
+
+INLINE void pack_rows_of(word *panels, i64 steps, Lines rows, i64 depth, i64 columns, const i64 size) {
+    for (i64 step = 0; step < steps_of(depth); step++) {
+        i64 k = step * PER_WORD;
+        for (i64 ahead = k + LINES_AHEAD; ahead < least(k + LINES_AHEAD + PER_WORD, depth); ahead++) {
+            const char *later = line(rows, ahead, 0, size);
+            for (i64 at = 0; at < columns * size; at += CACHE_LINE) __builtin_prefetch(later + at);
         }
+        const char *first = line(rows, k, 0, size);
+        const char *second = PER_WORD == 2 && k + 1 < depth ? line(rows, k + 1, 0, size) : NULL;
+        words *out = (words *)(panels + step * PANEL);
+        i64 at = 0;
+        for (; at + PANEL <= columns; at += PANEL, out += steps * ACROSS)
+            for (int i = 0; i < ACROSS; i++) out[i] = step_words(first, second, at + i * WIDE, WIDE, size);
+        for (int i = 0; at < columns && i < ACROSS; i++)
+            out[i] = step_words(first, second, at + i * WIDE, columns - at - i * WIDE, size);
     }
 }
 
-INLINE void transpose(words *square) {
-#pragma GCC unroll 4
-    for (int round = 1; round < WIDE; round *= 2) {
-        words zipped[WIDE];
-#pragma GCC unroll 8
-        for (int i = 0; i < WIDE / 2; i++) {
-            zipped[2 * i] = ZIP(square[i], square[i + WIDE / 2], 0);
-            zipped[2 * i + 1] = ZIP(square[i], square[i + WIDE / 2], WIDE / 2);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < WIDE; i++) square[i] = zipped[i];
-    }
-}
-
-INLINE void pack_columns_of(word *panels, Lines from, i64 depth, i64 columns, const i64 size) {
-    static const float zeros[WIDE];
-    i64 steps = steps_of(depth), whole = WIDE * PER_WORD;
-    for (i64 at = 0; at < rounded_up(columns, PANEL); at += WIDE)
-        for (i64 step = 0, k = 0; step < steps; step += WIDE, k += whole) {
-            words square[WIDE], edge[WIDE];
-            const void *lines[WIDE];
-            for (int i = 0; i < WIDE; i++) {
-                lines[i] = at + i < columns ? line(from, at + i, k, size) : (const char *)zeros;
-                if (at + i + WIDE < columns) __builtin_prefetch(line(from, at + i + WIDE, k, size), 0, 2);
-            }
-            for (int i = 0; i < WIDE && depth - k < whole; i++)
-                edge[i] = (words){0}, lines[i] = memcpy(edge + i, lines[i], (depth - k) * size);
-#pragma GCC unroll 16
-            for (int i = 0; i < WIDE; i++) square[i] = (words)read_wide(lines[i], size * PER_WORD, WIDE);
-            transpose(square);
-            word *out = panels + (at / PANEL * steps + step) * PANEL + at % PANEL;
-#pragma GCC unroll 16
-            for (int i = 0; i < WIDE; i++)
-                if (step + i < steps) *(words *)(out + i * PANEL) = square[i];
-        }
-}
-
-void pack_rows(word *panels, Lines rows, i64 depth, i64 columns) {
+void pack_rows(word *panels, i64 steps, Lines rows, i64 depth, i64 columns) {
     if (rows.size == sizeof(real))
-        pack_rows_of(panels, rows, depth, columns, sizeof(real));
+        pack_rows_of(panels, steps, rows, depth, columns, sizeof(real));
     else
-        pack_rows_of(panels, rows, depth, columns, sizeof(operand));
+        pack_rows_of(panels, steps, rows, depth, columns, sizeof(operand));
+}
+
+// Turns WIDE words of each of WIDE lines, and writes the first `steps` of them into a panel.
+INLINE void pack_square(word *out, const char *const *lines, i64 offset, i64 steps) {
+    words square[WIDE];
+    UNROLLED
+    for (int i = 0; i < WIDE; i++) square[i] = (words)read_wide(lines[i] + offset, sizeof(real) * PER_WORD, WIDE);
+    transpose(square);
+    UNROLLED
+    for (int i = 0; i < WIDE; i++)
+        if (i < steps) *(words *)(out + i * PANEL) = square[i];
+}
+
+// The same where the matrix ends inside the square.
+static void pack_edge(word *out, const char *const *lines, i64 offset, i64 depth, i64 columns) {
+    words copies[WIDE] = {0};
+    const char *copied[WIDE];
+    for (int i = 0; i < WIDE; i++) {
+        copied[i] = (const char *)&copies[i];
+        if (i < columns) memcpy(&copies[i], lines[i] + offset, depth * sizeof(real));
+    }
+    pack_square(out, copied, 0, steps_of(depth));
 }
 
 void pack_columns(word *panels, Lines from, i64 depth, i64 columns) {
-    pack_columns_of(panels, from, depth, columns, sizeof(real));
+    const i64 whole = WIDE * PER_WORD;
+    i64 steps = steps_of(depth);
+    for (i64 left = 0; left < rounded_up(columns, PANEL); left += WIDE) {
+        const char *lines[WIDE], *later[WIDE];
+        for (int i = 0; i < WIDE; i++) {
+            lines[i] = line(from, least(left + i, columns - 1), 0, sizeof(real));
+            later[i] = line(from, least(left + i + WIDE, columns - 1), 0, sizeof(real));
+        }
+        word *out = panels + left / PANEL * steps * PANEL + left % PANEL;
+        for (i64 k = 0; k < depth; k += whole, out += WIDE * PANEL) {
+            i64 offset = k * sizeof(real);
+            if (offset % CACHE_LINE == 0)
+                for (int i = 0; i < WIDE; i++) __builtin_prefetch(later[i] + offset);
+            if (k + whole <= depth && left + WIDE <= columns)
+                pack_square(out, lines, offset, WIDE);
+            else
+                pack_edge(out, lines, offset, least(depth - k, whole), columns - left);
+        }
+    }
 }
 
 INLINE wide multiply_add(wide sums, const operand *x, words weights) {
-#if PER_WORD == 2
-    return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_epi32(*(const word *)x), (__m512bh)weights);
-#else
+#if PER_WORD == 1
     return sums + *x * (wide)weights;
+#elif defined(__aarch64__)
+    bfloat16x8_t pair = vreinterpretq_bf16_u32(vdupq_n_u32(*(const word *)x));
+    return vbfdotq_f32(sums, pair, vreinterpretq_bf16_u32((uint32x4_t)weights));
+#else
+    return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_epi32(*(const word *)x), (__m512bh)weights);
 #endif
 }
 
-// `height` rows times one panel, with the sums in registers. It fetches `ahead_step` bytes of `next` for each step.
-INLINE void multiply_tile(const Block *b, i64 steps, i64 ahead_step, const int pairs, const int height) {
-    wide sums[HEIGHT][2];
-    const operand *x = b->x;
-    const words *weights = (const words *)b->panels;
-    const char *ahead = (const char *)b->next;
-    i64 x_stride = b->x_stride, x_step = b->x_step;
-#pragma GCC unroll 8
-    for (int row = 0; row < height; row++) {
-        const wide *own = (const wide *)(b->sums + row * b->sums_stride);
-        sums[row][0] = b->adds ? own[0] : (wide){0}, sums[row][1] = b->adds ? own[1] : (wide){0};
+enum { WHOLE_WORDS, LOW_HALVES, HIGH_HALVES };
+
+// One step along the depth, for all of a tile.
+INLINE void add_step(wide sums[HEIGHT][ACROSS], const operand *x, i64 x_stride, const words *weights, const int part,
+                     const int height) {
+    words own[ACROSS];
+    // Kept for their high halves, the words would push sums out of the registers. This has them loaded again.
+    if (part == HIGH_HALVES) __asm__("" : "+r"(weights));
+    UNROLLED
+    for (int i = 0; i < ACROSS; i++) {
+        own[i] = weights[i];
+        if (part == LOW_HALVES) own[i] <<= 16;
+        if (part == HIGH_HALVES) own[i] &= 0xFFFF0000;
     }
-#pragma GCC unroll 2
-    for (const words *end = weights + 2 * steps; weights < end; weights += 2, ahead += ahead_step) {
+    UNROLLED
+    for (int row = 0; row < height; row++) {
+        UNROLLED
+        for (int i = 0; i < ACROSS; i++) sums[row][i] = multiply_add(sums[row][i], x + row * x_stride, own[i]);
+    }
+}
+
+// `height` rows times one panel.
+INLINE void multiply_tile(const Block *b, i64 panel, i64 steps, const int pairs, const int height) {
+    wide sums[HEIGHT][ACROSS];
+    const operand *x = b->x;
+    const words *weights = (const words *)(b->panels + panel * b->panel_stride);
+    const i64 x_stride = b->x_stride, x_step = b->x_step, ahead_step = b->ahead_step;
+    const char *ahead = b->ahead ? b->ahead + panel * b->ahead_stride : (const char *)weights;
+    float *corner = b->sums + panel * PANEL;
+    UNROLLED
+    for (int row = 0; row < height; row++) {
+        UNROLLED
+        for (int i = 0; i < ACROSS; i++)
+            sums[row][i] = b->adds ? ((wide *)(corner + row * b->sums_stride))[i] : (wide){0};
+    }
+#pragma GCC unroll 1  // Unrolled, the loop has too few registers with AVX2.
+    for (const words *end = weights + ACROSS * steps; weights != end; weights += ACROSS) {
         __builtin_prefetch(ahead, 0, 2);
-        if (WIDE == 16 && height < HEIGHT) __builtin_prefetch(ahead + ahead_step / 2, 0, 2);
-#pragma GCC unroll 2
-        for (int half = 0; half <= pairs; half++, x += x_step) {
-            words left = weights[0], right = weights[1];
-            if (pairs && half) left &= 0xFFFF0000, right &= 0xFFFF0000;
-            if (pairs && !half) left <<= 16, right <<= 16;
-#pragma GCC unroll 8
-            for (int row = 0; row < height; row++) {
-                sums[row][0] = multiply_add(sums[row][0], x + row * x_stride, left);
-                sums[row][1] = multiply_add(sums[row][1], x + row * x_stride, right);
-            }
+        if (4 * PANEL > CACHE_LINE && height < HEIGHT) __builtin_prefetch(ahead + ahead_step / 2, 0, 2);
+        ahead += ahead_step;
+        add_step(sums, x, x_stride, weights, pairs ? LOW_HALVES : WHOLE_WORDS, height);
+        x += x_step;
+        if (pairs) {
+            add_step(sums, x, x_stride, weights, HIGH_HALVES, height);
+            x += x_step;
         }
     }
-#pragma GCC unroll 8
+    UNROLLED
     for (int row = 0; row < height; row++) {
-        wide *own = (wide *)(b->sums + row * b->sums_stride);
-        own[0] = sums[row][0], own[1] = sums[row][1];
+        UNROLLED
+        for (int i = 0; i < ACROSS; i++) ((wide *)(corner + row * b->sums_stride))[i] = sums[row][i];
     }
 }
 
-static __attribute__((noinline)) void multiply_rows(const Block *b, i64 steps, i64 ahead_step, i64 height) {
-    switch (height) {
-#define CASE(rows)                                          \
-    case rows:                                              \
-        if (PER_WORD == 1 && b->pairs)                      \
-            multiply_tile(b, steps, ahead_step, 1, rows);   \
-        else                                                \
-            multiply_tile(b, steps, ahead_step, 0, rows);   \
-        break
-        CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6);
-#if HEIGHT > 6
-        CASE(7); CASE(8);
+INLINE void multiply_tiles(const Block *b, i64 columns, i64 steps, const int height) {
+    for (i64 panel = 0; panel * PANEL < columns; panel++)
+        if (PER_WORD == 1 && b->pairs)
+            multiply_tile(b, panel, steps, 1, height);
+        else
+            multiply_tile(b, panel, steps, 0, height);
+}
+
+// Each height has code of its own.
+static ONE_COPY void multiply_steps(const Block *b, i64 rows, i64 columns, i64 steps) {
+    if (rows == 1) multiply_tiles(b, columns, steps, 1);
+    if (rows == 2) multiply_tiles(b, columns, steps, 2);
+    if (rows == 3) multiply_tiles(b, columns, steps, 3);
+    if (rows == 4) multiply_tiles(b, columns, steps, 4);
+    if (rows == 5) multiply_tiles(b, columns, steps, 5);
+#if HEIGHT >= 6
+    if (rows == 6) multiply_tiles(b, columns, steps, 6);
 #endif
-    }
+#if HEIGHT == 8
+    if (rows == 7) multiply_tiles(b, columns, steps, 7);
+    if (rows == 8) multiply_tiles(b, columns, steps, 8);
+#endif
+}
+
+// What follows the last number in x may be NaN, or no memory at all, so it is copied beside a zero.
+static void multiply_half_step(Block block, i64 rows, i64 columns, i64 depth) {
+    operand last[HEIGHT][2] = {0};
+    for (i64 row = 0; row < rows; row++) last[row][0] = block.x[row * block.x_stride + depth - 1];
+    block.x = last[0];
+    block.x_stride = 2;
+    block.panels += depth / 2 * PANEL;
+    block.adds = 1;
+    multiply_steps(&block, rows, columns, 1);
+}
+
+void multiply_strip(const Block *block, i64 rows, i64 columns, i64 depth) {
+    int in_pairs = PER_WORD == 2 || block->pairs;
+    multiply_steps(block, rows, columns, in_pairs ? depth / 2 : depth);
+    if (in_pairs && depth % 2) multiply_half_step(*block, rows, columns, depth);
 }
 
 void multiply_block(Block block, i64 rows, i64 columns, i64 depth) {
-    i64 per_word = block.pairs ? 2 : PER_WORD, steps = depth / per_word, tiles = (rows + HEIGHT - 1) / HEIGHT;
-    // The tiles are of even heights, and share the fetching.
-    i64 ahead_step = block.next && tiles ? 4 * PANEL / tiles : 0;
-    for (i64 turn = 0, row = 0, height; turn < tiles; turn++, row += height) {
-        height = (rows - row + tiles - turn - 1) / (tiles - turn);
-        for (i64 panel = 0; panel * PANEL < columns; panel++) {
-            Block tile = block;
-            tile.sums += row * block.sums_stride + panel * PANEL;
-            tile.x += row * block.x_stride, tile.panels += panel * block.panel_stride;
-            tile.next = block.next ? block.next + panel * block.panel_stride + turn * steps * PANEL / tiles : tile.panels;
-            multiply_rows(&tile, steps, ahead_step, height);
-            if (depth % per_word) {  // What follows the last number in x may be NaN, or no memory at all.
-                operand last[HEIGHT][2] = {0};
-                for (i64 i = 0; i < height; i++) last[i][0] = tile.x[i * block.x_stride + depth - 1];
-                tile.x = last[0], tile.x_stride = 2, tile.panels += steps * PANEL, tile.adds = 1;
-                multiply_rows(&tile, 1, 0, height);
-            }
-        }
+    while (rows) {
+        i64 height = next_height(rows);
+        multiply_strip(&block, height, columns, depth);
+        block.sums += height * block.sums_stride;
+        block.x += height * block.x_stride;
+        rows -= height;
     }
 }

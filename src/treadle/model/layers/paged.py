@@ -1,0 +1,26 @@
+"""A sampler's attention: each layer writes its new keys and values to the cache, and reads all of them there."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from treadle.ops import Ops, Rotation
+from treadle.ops.layouts import Attend
+
+
+@dataclass(frozen=True, eq=False)
+class PagedAttention:
+    """An `AttendInLayer`. `caches` and `plans` go by layer, and `slots` has an entry for each new token."""
+
+    ops: Ops
+    caches: Sequence[Tensor]
+    plans: Mapping[int, Attend]
+    slots: Tensor
+
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, sinks: Tensor | None = None
+    ) -> Tensor:
+        cache = self.caches[layer]
+        q = self.ops.rope_into_cache(q, k, v, rotation, cache, self.slots)
+        return self.plans[layer](q, cache[0], cache[1], sinks)

@@ -1,0 +1,26 @@
+// Attention over keys that are picked by their slots, for decoding, prefill and training alike.
+#pragma once
+#include "vectors.h"
+
+// Some tokens that follow each other. `slots` are those of their sequence, where the first stands at `position`.
+typedef struct {
+    i64 token, tokens, position;
+    const i64 *slots;
+} Piece;
+
+// Which tokens see which. A thread takes a `bundle` of neighbouring pieces at a time.
+typedef struct {
+    const Piece *pieces;
+    i64 count, bundle, heads, kv_heads, width, window;
+    double scale;
+} Plan;
+
+typedef struct {
+    real *y;
+    float *log_sums;
+    const float *sinks;
+    const real *q, *keys, *values;
+    const Plan *plan;
+} Attention;
+
+void attention(const Attention *arguments);
