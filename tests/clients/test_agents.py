@@ -6,7 +6,7 @@ import pytest
 from scripted import Scripted
 
 import treadle
-from treadle.chat.grammars import Constraint
+from treadle.chat.matchers import matcher_for
 from treadle.rollout.episode import Player
 
 
@@ -30,9 +30,10 @@ SCRIPTS = {
 class Obedient(Scripted):
     async def sample(self, prompt, params):
         (sample,) = await super().sample(prompt, params)
-        if params.grammar:
-            constraint = Constraint.of(self.chat, params.grammar, frozenset(self.chat.stop_ids))
-            assert all(constraint.allowed(sample.tokens[:at])[token] for at, token in enumerate(sample.tokens))
+        if matcher := matcher_for(self.chat, params):
+            for token in sample.tokens:
+                assert token in matcher.allowed()
+                matcher.advance(token)
         return [sample]
 
 

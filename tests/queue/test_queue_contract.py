@@ -16,6 +16,7 @@ from treadle.queue import transfer
 from treadle.queue.config import QueueConfig
 from treadle.queue.opening import producer_transport, trainer_transport
 from treadle.queue.transport import Bulletin, Order
+from treadle.types import Allowed, TokenSet
 
 CAPACITY = 3
 PRODUCER = """
@@ -68,6 +69,8 @@ def test_a_trajectory_comes_back_whole(queue):
         "status": "truncated",
         "temperature": 0.7,
         "row": 41,
+        "kept": np.array([[2, 7], [2, 9]], np.int32),
+        "allowed": Allowed.of([(2, TokenSet.of([7, 9, 200])), (3, None)]),
     }
     sent = replace(tiny.trajectory("it's a/group"), **details)
     queue.open_group(sent.group, 1)

@@ -164,6 +164,21 @@ def test_the_loss_is_the_clipped_mean_over_the_answers_tokens(client):
     assert metrics == pytest.approx({"loss": loss.item(), "clip_fraction": share[:2].sum().item()}, abs=1e-4)
 
 
+def test_constrained_rows_train_their_free_tokens_over_the_same_sets(client):
+    assert re.fullmatch(r"x\d", client.sample(prompt="hi", pattern=r"x\d")[0]["text"])
+    assert client.sample(prompt="hi", json_schema={"const": [1]})[0]["text"] == "[1]"
+    assert "cannot be enforced" in client.refusal(client.sampler, prompt="hi", pattern="(")
+    assert "at most one" in client.refusal(client.sampler, prompt="hi", pattern="a", choices=["a"])
+    assert "empty" in client.refusal(client.sampler, prompt="hi", choices=[])
+    by_text = {
+        each["text"]: each["row"] for each in client.sample(prompt="hi", choices=["no", "maybe"], num_samples=16)
+    }
+    rows, train = [by_text["no"], by_text["maybe"]], f"{client.adapter()}/forward_backward"
+    # One free token each, at a ratio of 1.
+    assert client.post(train, rows=rows, advantages=[1.0, -3.0])["loss"] == pytest.approx(1.0, abs=1e-4)
+    assert "allowed" in client.refusal(train, rows=[rows[0] | {"allowed": "AAAA"}], advantages=[1.0])
+
+
 def test_bad_rows_are_refused_and_flat_ones_change_nothing(client):
     adapter, row = client.adapter(), client.sample(prompt="hi")[0]["row"]
     assert client.train(adapter, [row], [0]) == {"loss": 0, "clip_fraction": 0, "grad_norm": 0}

@@ -55,6 +55,7 @@ def test_two_ranks_and_two_samplers_match_one_process_and_resume_on_it(run_confi
 
 def test_a_mix_with_rewards_from_python_and_adaptive_groups_resumes_on_a_cluster(run_config, address, tmp_path):
     other = {"train": [{"prompt": "other"}], "reward": lambda completion: len(completion) % 2}
+    other["choices"] = ["a", "bb", "bbb"]  # Its sets of allowed tokens must reach the learner.
     config = run_config | {"mix": {"usual": {}, "other": other}, "optimizer": {"lr": 1e-2, "eps": 1e-4}}
     config["rollout"]["adaptive"] = True
     treadle.train(config, {"steps": 1})

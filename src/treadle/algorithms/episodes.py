@@ -40,8 +40,9 @@ class Episode:
         for trajectory, row in self.parts:
             rewards = np.zeros(len(row.mask))
             for turn in trajectory.turns:
-                if turn.reward and len(trained := np.flatnonzero(row.mask[turn.start : turn.end])):
-                    rewards[turn.start + trained[-1]] += turn.reward
+                # A turn whose every token was forced earns its reward by the choices before it.
+                if turn.reward and len(trained := np.flatnonzero(row.mask[: turn.end])):
+                    rewards[trained[-1]] += turn.reward
             pieces.append(rewards[row.mask])
         rewards = np.concatenate(pieces)
         rewards[-1] += self.reward - rewards.sum()

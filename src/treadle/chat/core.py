@@ -18,7 +18,7 @@ from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
 from treadle.chat.template import ASKED, Template, mark
 from treadle.chat.turns import after_turn, reply_text
 from treadle.chat.vision import Vision, copy_processor_files
-from treadle.errors import TreadleError
+from treadle.errors import BadGrammar, TreadleError
 from treadle.runtime.hub import model_folder, read_json
 from treadle.types import Message, read_routing
 from treadle.types.settings import PathTo, Settings
@@ -310,6 +310,15 @@ def holds_markup(chat: Chat, text: str) -> bool:
 def call_example(chat: Chat) -> str:
     """A call to `tool_name` as the template writes it, if it writes any."""
     return chat._dialect.calls.example if chat.templated and chat._dialect.calls else ""
+
+
+def end_of_turn(chat: Chat) -> int:
+    """The one stop token that the template ends an answer with, or else the model's end of text."""
+    written = chat._dialect.endings.stops if chat.templated else ()
+    for token in (*written, chat.tokenizer.eos_token_id, *chat.stop_ids):
+        if token in chat.stop_ids:
+            return token
+    raise BadGrammar(f"{chat.model} has no stop token, which a constrained answer must end with.")
 
 
 def unused_options(chat: Chat) -> list[str]:

@@ -22,6 +22,7 @@ Any method may raise `BadGrammar`, which should fail that request alone.
 from __future__ import annotations
 
 import copy
+import re
 import threading
 from functools import cached_property, lru_cache
 from typing import Any, Self
@@ -35,6 +36,7 @@ from treadle.types import Allowed, SamplingParams, TokenSet
 
 REMEMBERED_CONSTRAINTS = 256
 
+_PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)  # Users did not write the grammar.
 _BUILDING_TOKENIZER = threading.Lock()  # It takes a second, and a group's requests all come at once.
 
 
@@ -160,7 +162,8 @@ class _GrammarMatcher(Matcher):
     def _compute_allowed(self) -> TokenSet:
         bits = np.frombuffer(self._parser.compute_bitmask(), np.uint8)
         if self._parser.is_error():
-            raise BadGrammar(f"The constraint cannot be enforced: {self._parser.get_error().strip()[:300]}")
+            cause = _PLACE_IN_GRAMMAR.sub("", self._parser.get_error()).strip()
+            raise BadGrammar(f"The constraint cannot be enforced: {cause:.300}")
         bits = bits[: len(self._in_vocabulary)] & self._in_vocabulary
         if not bits.any():
             raise BadGrammar("The constraint cannot be enforced: none of the model's tokens fits it.")
@@ -172,13 +175,19 @@ class _GrammarMatcher(Matcher):
 
 @lru_cache(REMEMBERED_CONSTRAINTS)
 def _compiled_grammar(chat: Chat, grammar: str, stop_ids: frozenset[int]) -> _GrammarMatcher:
-    parser = LLMatcher(grammar_tokenizer(chat, stop_ids), grammar, log_level=0)
+    parser = LLMatcher(_grammar_tokenizer(chat, stop_ids), grammar, log_level=0)
     matcher = _GrammarMatcher(parser, stop_ids, chat.vocab_size)
     matcher.allowed()
     return matcher
 
 
-def grammar_tokenizer(chat: Chat, stop_ids: frozenset[int]) -> LLTokenizer:
+def grammar_accepts(chat: Chat, grammar: str, stop_ids: frozenset[int], text: str) -> bool:
+    """Whether the text is a whole answer of the grammar, however it is split into tokens."""
+    parser = _compiled_grammar(chat, grammar, stop_ids).copy()._parser
+    return parser.consume_tokens(_grammar_tokenizer(chat, stop_ids).tokenize_str(text)) and parser.is_accepting()
+
+
+def _grammar_tokenizer(chat: Chat, stop_ids: frozenset[int]) -> LLTokenizer:
     """The model's tokenizer as llguidance needs it."""
     if not chat.tokenizer.is_fast:
         raise BadGrammar("A schema or a pattern needs a fast tokenizer, which is one with a tokenizer.json.")

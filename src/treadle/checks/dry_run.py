@@ -23,7 +23,7 @@ from treadle.queue.transfer_service import check_installed
 from treadle.run.assembly import check_workers, make_algorithm
 from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs, load_inputs, with_steps
+from treadle.run.inputs import Inputs, load_inputs, resolved
 from treadle.run.preflight import framed
 from treadle.run.resume import has_trained, starting_step, with_known_digest
 from treadle.run.targets import find_target
@@ -47,7 +47,7 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool, card:
         check_installed("[cluster]" if config.cluster else "TransferQueue")
     _check_adapter(config.lora)
     with load_inputs(config) as inputs:
-        config = with_steps(config, inputs)
+        config = resolved(config, inputs)
         warn_of_broken_promises(config, inputs.chat)
         make_algorithm(config)
         check_workers(config, inputs)
@@ -56,6 +56,7 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool, card:
         teacher = checked_chat(find_target(name), config, inputs) if name else None
         yield _start(config, inputs, from_step, accept_changes)
         yield from _data(config, inputs)
+        yield from _constraints(inputs)
         yield from _rewards(inputs)
         opening, failure = 0, None
         if config.algorithm.supervised:
@@ -119,6 +120,12 @@ def _data(config: Config, inputs: Inputs) -> Iterator[str]:
     if config.warmup.data:
         with load_inputs(warmup_config(config), evaluation=False) as warmup:
             yield f"  {len(warmup.tasks)} rows for the {config.warmup.steps} steps of the warm-up."
+
+
+def _constraints(inputs: Inputs) -> Iterator[str]:
+    for title, source in inputs.titled("Constraint"):
+        if source.constraints:
+            yield f"{title}: the answer is {source.constraints.describe()}."
 
 
 def _rewards(inputs: Inputs) -> Iterator[str]:

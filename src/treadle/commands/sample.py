@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from treadle.commands import Checkpoint
 from treadle.config.flags import SAMPLING, Overrides, parse_overrides
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, suggest
 from treadle.monitor.terminal import print_lines
 
 
@@ -25,6 +25,7 @@ def sample(
     stop: list[str] | None = None,
     seed: int | None = None,
     step: Checkpoint = None,
+    source: str | None = None,
 ) -> None:
     """Sample a model, a run or an export, and print each answer as a JSON line.
 
@@ -33,7 +34,7 @@ def sample(
     target
         A hub id, a model folder, a run folder or an export.
     prompt
-        The user's message. A run adds its system prompt, suffix and stop strings.
+        The user's message. A run adds its system prompt, suffix, stop strings and constraint.
     overrides
         Any config key as a flag, such as `--device cpu`.
     n
@@ -52,10 +53,13 @@ def sample(
         Makes the answers repeatable.
     step
         Which of a run's checkpoints to sample. 0 is the untrained model.
+    source
+        The source of a run's mix whose system prompt, suffix and constraint to use.
     """
     from treadle.chat import Chat
     from treadle.config.loading import load_config
     from treadle.data.prompts import with_system
+    from treadle.run.constraints import constraint_for_prompt
     from treadle.run.targets import find_target
     from treadle.types import SamplingParams
 
@@ -63,16 +67,24 @@ def sample(
         n=n, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, stop=(*(stop or ()),), seed=seed
     )
     found = find_target(target, step)
-    config = load_config(
-        {"data": {"train": ""}, "reward": "exact", **found.settings}, parse_overrides(overrides, SAMPLING)
-    )
+    given = parse_overrides(overrides, SAMPLING)
+    config = load_config({"data": {"train": ""}, "reward": "exact", **found.settings}, given)
+    if source is not None and source not in config.mix:
+        hint = suggest(source, config.mix) if config.mix else "There is no mix."
+        raise TreadleError(f"--source is {source!r}, which is no source of a mix. {hint}")
+    constraint = constraint_for_prompt(config, source, is_given=any(key.startswith("rollout.") for key in given))
+    data = config.of_source(source).data
     if stop is None:
         params = replace(params, stop=config.rollout.stop)
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise TreadleError("The prompt is not valid UTF-8.")
     chat = Chat(config.model, config.chat, config.remote_code)
-    text, system = prompt + config.data.prompt_suffix, config.data.system_prompt
+    text = prompt + given.get("data.prompt_suffix", data.prompt_suffix)
+    system = given.get("data.system_prompt", data.system_prompt)
     tokens = chat.encode(with_system(text, system) if system else text)
+    if constraint:
+        constraint.check(chat, tokens, params, "--max-tokens")
+        params = constraint.sampling(chat, tokens, params)
     with closing(found.sampler(config, chat)) as sampler:
         samples = asyncio.run(sampler.sample(tokens, params))
     print_lines(

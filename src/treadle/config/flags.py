@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from cyclopts import Parameter
 
@@ -11,7 +11,17 @@ from treadle.errors import TreadleError
 
 Overrides = Annotated[str, Parameter(allow_leading_hyphen=True)]
 
-SAMPLING = ("model", "device", "dtype", "chat.", "deterministic", "engine.", "data.system_prompt", "data.prompt_suffix")
+SAMPLING: tuple[str, ...] = (
+    "model",
+    "device",
+    "dtype",
+    "chat.",
+    "deterministic",
+    "engine.",
+    "data.system_prompt",
+    "data.prompt_suffix",
+)
+SAMPLING += ("rollout.choices", "rollout.json_schema", "rollout.pattern")
 EVALUATING = (*SAMPLING, "seed", "reward", "eval.", "data.", "rollout.", "environment.", "sandbox.", "mix.")
 _FLAG = re.compile(r"--(?P<key>[A-Za-z][^=]*)(=(?P<value>.*))?", re.DOTALL)
 
@@ -65,7 +75,7 @@ def _convert(text: str, kind: Any) -> Any:
     from treadle.data.given import DataSource
     from treadle.runtime.plugins import Code
 
-    if kind in (str, str | None, Code | None, DataSource | None):
+    if kind in (str, str | None, str | Literal[False] | None, Code | None, DataSource | None):
         return text
     if text.startswith(("[", "{")) and not isinstance(value := toml_or_text(text), str):
         return value

@@ -113,6 +113,15 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
     def code(reference: Any) -> Any:
         return resolve_reward(reference, base)
 
+    def schema(value: Any) -> Any:
+        return file("")(value) if isinstance(value, str) and value.lower().endswith(".json") else value
+
+    def schema_tables(tables: Any) -> Any:
+        for name, table in tables.items() if isinstance(tables, Mapping) else ():
+            if isinstance(table, Mapping) and "json_schema" in table:
+                tables = with_value(tables, [name, "json_schema"], schema(table["json_schema"]))
+        return tables
+
     def script(word: Any) -> Any:
         return file("")(word) if isinstance(word, str) and word.endswith(SCRIPTS) else word
 
@@ -137,6 +146,8 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
         PathTo.CODE_TABLE: lambda table: (
             {k: code(v) for k, v in table.items()} if isinstance(table, Mapping) else table
         ),
+        PathTo.SCHEMA: schema,
+        PathTo.SCHEMA_TABLES: schema_tables,
         PathTo.COMMAND: each(script),
         PathTo.COMMAND_LINES: each(line),
     }

@@ -1,13 +1,14 @@
 """The `[mix.NAME]` tables of a config."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from treadle.data.given import DataSource
 from treadle.rewards import RewardConfig
 from treadle.rollout.config import EnvironmentConfig
+from treadle.rollout.constraint_keys import Choices, JsonSchema, Pattern, check_one_constraint
 from treadle.rollout.schedule import PERIOD
 from treadle.types.settings import PathTo, Role, Settings
 
@@ -31,7 +32,19 @@ class SourceConfig(Settings):
     """This source's `data.system_prompt`."""
     prompt_suffix: str | None = None
     """This source's `data.prompt_suffix`."""
+    choices: Choices = None
+    """This source's `rollout.choices`. It, `json_schema` or `pattern` takes the place of the run's constraint, and
+    `false` leaves the source without one."""
+    json_schema: Annotated[JsonSchema, PathTo.SCHEMA] = None
+    """This source's `rollout.json_schema`."""
+    pattern: Pattern = None
+    """This source's `rollout.pattern`."""
     environment: EnvironmentConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_constraint(self) -> Self:
+        check_one_constraint(dict(self))
+        return self
 
 
 def _checked(mix: dict[str, SourceConfig]) -> dict[str, SourceConfig]:

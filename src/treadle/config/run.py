@@ -1,6 +1,6 @@
 """The config of a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -21,6 +21,7 @@ from treadle.queue.config import QueueConfig
 from treadle.remote.vllm.config import VllmConfig
 from treadle.rewards import RewardConfig
 from treadle.rollout.config import EnvironmentConfig, RolloutConfig
+from treadle.rollout.constraint_keys import CONSTRAINT_KEYS, ConstraintSetting, ConstraintTable, constraint_in
 from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.types.settings import PathTo, Role, Settings
 
@@ -34,6 +35,9 @@ class EvalConfig(Settings):
     """The default is the training reward."""
     rewards: Annotated[dict[str, RewardConfig], PathTo.CODE_TABLE] = Field(default_factory=dict)
     """The rewards of single sets, by the set's name."""
+    constraints: Annotated[dict[str, ConstraintTable], PathTo.SCHEMA_TABLES] = Field(default_factory=dict)
+    """The constraints of single sets, by the set's name: each a table with `choices`, `json_schema` or `pattern`. Any
+    other set has that of the mix's source with its name, or else the run's."""
     stop_at: float | None = None
     """End the run once the score reaches this, or a held-out loss falls to it. The score is that of the set in
     `checkpoint.best`, or else the mean of all sets."""
@@ -172,6 +176,38 @@ class Config(Settings):
     def eval_reward(self, name: str) -> RewardConfig | None:
         return self.eval.rewards.get(name) or self.eval.reward or self.of_source(name).reward
 
+    def constraint(self, source: str | None) -> ConstraintSetting | None:
+        """What the answers of a source of training rows must keep to."""
+        own = {f"mix.{source}": dict(self.mix[source])} if source in self.mix else {}
+        return constraint_in(own | {"rollout": dict(self.rollout)})
+
+    def eval_constraint(self, name: str) -> ConstraintSetting | None:
+        if own := self.eval.constraints.get(name):
+            return constraint_in({f"eval.constraints.{name}": own})
+        return self.constraint(name)
+
+    def constraint_settings(self) -> list[ConstraintSetting]:
+        """Every constraint that is set anywhere."""
+        found = [*map(self.constraint, (None, *self.mix)), *map(self.eval_constraint, self.eval.constraints)]
+        return list({setting.table: setting for setting in found if setting}.values())
+
+    def with_constraints(self, settings: Iterable[ConstraintSetting]) -> "Config":
+        """A copy in which these take the place of the settings of the same keys."""
+        config = self
+        for setting in settings:
+            section, _, name = setting.table.partition(".")
+            change = {setting.kind: setting.value}
+            changed: Any
+            if section == "rollout":
+                changed = config.rollout.model_copy(update=change)
+            elif section == "mix":
+                changed = config.mix | {name: config.mix[name].model_copy(update=change)}
+            else:
+                tables = config.eval.constraints | {name.removeprefix("constraints."): change}
+                changed = config.eval.model_copy(update={"constraints": tables})
+            config = config.model_copy(update={section: changed})
+        return config
+
     @property
     def has_environment(self) -> bool:
         return any(each.environment.kind for each in (self, *self.sources.values()))
@@ -204,7 +240,8 @@ class Config(Settings):
     @model_validator(mode="after")
     def _check_sets(self) -> Self:
         sets = self.data.eval
-        for key, name in [("checkpoint.best", self.checkpoint.best), *(("eval.rewards", n) for n in self.eval.rewards)]:
+        named = [("checkpoint.best", self.checkpoint.best), *(("eval.rewards", name) for name in self.eval.rewards)]
+        for key, name in [*named, *(("eval.constraints", name) for name in self.eval.constraints)]:
             if name is not None and name not in sets:
                 hint = suggest(name, sets) if sets else "Add one to data.eval"
                 raise ValueError(f"{key} names {name[:80]!r}, which is no evaluation set. {hint.removesuffix('.')}")
@@ -240,6 +277,24 @@ class Config(Settings):
         return self
 
     @model_validator(mode="after")
+    def _check_constraints(self) -> Self:
+        sampled = [] if self.algorithm.supervised else [(name, self.constraint(name)) for name in self.sources]
+        for name, setting in [*sampled, *((name, self.eval_constraint(name)) for name in self.data.eval)]:
+            if setting is None:
+                continue
+            if self.vllm.enabled:
+                raise ValueError(f"vLLM does not say which tokens it allowed, so {setting.key} cannot be used with it")
+            kind = self.of_source(name).environment.kind
+            if kind == "tools":
+                raise ValueError(f"{setting.key} would forbid every call, so it cannot be used with environment.tools")
+            if kind in ("agent", "command", "verifiers"):
+                raise ValueError(
+                    f"{setting.key} cannot be used with environment.{kind}, which makes its own requests. "
+                    "Give those a response_format"
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_server(self) -> Self:
         fields = type(self).model_fields
         check_placement(self)
@@ -272,6 +327,8 @@ class Config(Settings):
         for key in keys_with(type(self), Role.RL_ONLY, *([] if self.grades_evaluations else [Role.GRADING])):
             section, name = key.split(".")
             settings = getattr(self, section)
+            if name in CONSTRAINT_KEYS:
+                continue
             if getattr(settings, name) != type(settings).model_fields[name].get_default(call_default_factory=True):
                 yield key
         for source in () if self.data.eval else self.sources.values():
@@ -279,5 +336,7 @@ class Config(Settings):
                 yield "reward without data.eval"
             if source.environment.makes_prompts:
                 yield f"environment.{source.environment.kind} without data.eval"
+        if not (self.data.eval and self.grades_evaluations):
+            yield from (f"{setting.key} without a graded data.eval" for setting in self.constraint_settings())
         if self.warmup.data:
             yield "warmup.data"

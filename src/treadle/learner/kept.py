@@ -1,4 +1,4 @@
-"""Scores tokens over the sets that top-k and top-p kept, as they were drawn.
+"""Scores tokens over the sets that they were drawn from: what a constraint allowed, and what top-k and top-p kept.
 
 The sets are the sampler's own, so a token stays in its set however far the policy has moved since.
 """
@@ -8,16 +8,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from treadle.model.allowed import allowed_logprobs, is_small
 from treadle.model.protocol import LanguageModel
 from treadle.ops import LowRank
-from treadle.ops.reference import head_tile_rows
 from treadle.runtime.device import upload
-from treadle.types import Row
+from treadle.types import Row, TokenSet
 
 
 def kept_fault(row: Row, vocab: int) -> str | None:
+    """Why the row's sets cannot be those that its tokens were drawn from, if they cannot."""
+    if row.allowed is not None and (fault := row.allowed.fault(_targets(row), vocab)):
+        return fault
     if (kept := row.kept) is None:
         return None
     if (
@@ -26,7 +28,7 @@ def kept_fault(row: Row, vocab: int) -> str | None:
         or not ((kept >= 0) & (kept < [len(row.tokens), vocab])).all()
     ):
         return "its kept tokens must be pairs of one of its positions and a token id"
-    positions, own = kept[:, 0], kept[:, 1] == (row.tokens if row.targets is None else row.targets)[kept[:, 0]]
+    positions, own = kept[:, 0], kept[:, 1] == _targets(row)[kept[:, 0]]
     outside = np.setdiff1d(positions[row.mask[positions]], positions[own])
     return f"its token at {outside[0]} is not among those kept there" if len(outside) else None
 
@@ -40,28 +42,41 @@ def kept_logprobs(
     adapter: Mapping[str, LowRank],
 ) -> tuple[Tensor, Tensor]:
     """`LanguageModel.logprobs` for the rows' scored tokens, end to end."""
-    pairs, size, adapters = _pairs(rows), head_tile_rows(model.arch.vocab, model.device), [(slice(None), adapter)]
+    sets, pairs = [tokens for row in rows for tokens in _allowed_sets(row)], _pairs(rows)
+    free = np.array([tokens is None for tokens in sets])
+    free[pairs[:, 0]] = False
+    small = np.array([is_small(tokens) for tokens in sets])
 
-    def tile(hidden: Tensor, targets: Tensor, scale: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-        logits = model.logits(hidden, adapters)
-        left_out = torch.zeros_like(logits, dtype=torch.bool).index_fill_(0, kept[:, 0], True)
-        left_out.index_put_((kept[:, 0], kept[:, 1]), left_out.new_zeros(()))
-        # Finite, so that a token with no chance adds 0 to the entropy, and not NaN.
-        lowest = max(torch.finfo(logits.dtype).min / 2, -1e30)
-        return model.ops.score(logits.masked_fill(left_out, lowest), targets, scale, model.arch.vocab)
+    # Each kind of token has a quickest way through the head, which a token of another kind would spoil.
+    kinds, scores = [np.flatnonzero(kind) for kind in (free, small, ~free & ~small) if kind.any()], []
+    for chosen in kinds:
+        index = upload(chosen, model.device)
+        inputs = hidden_TD.index_select(0, index), targets_T[index], temperature_T[index], adapter
+        if free[chosen[0]]:
+            scores.append(model.logprobs(*inputs))
+        else:
+            own = pairs[np.isin(pairs[:, 0], chosen)]
+            own[:, 0] = chosen.searchsorted(own[:, 0])
+            scores.append(allowed_logprobs(model, *inputs, [sets[at] for at in chosen], own))
+    in_order = upload(np.concatenate(kinds).argsort(), model.device)
+    logprobs, entropy = (torch.cat(parts).index_select(0, in_order) for parts in zip(*scores, strict=True))
+    return logprobs, entropy
 
-    scores, inputs = [], (hidden_TD, targets_T, model.arch.logit_scale / temperature_T)
-    for index, own in enumerate(zip(*(each.split(size) for each in inputs), strict=True)):
-        start, stop = pairs[:, 0].searchsorted([index * size, (index + 1) * size])
-        kept = upload(pairs[start:stop] - [index * size, 0], model.device)
-        scores.append(checkpoint(tile, *own, kept, use_reentrant=False, preserve_rng_state=False))
-    logprobs, entropy = zip(*scores, strict=True)
-    return torch.cat(logprobs), torch.cat(entropy)
+
+def _targets(row: Row) -> np.ndarray:
+    return row.tokens if row.targets is None else row.targets
+
+
+def _allowed_sets(row: Row) -> list[TokenSet | None]:
+    scored = np.flatnonzero(row.mask)
+    if row.allowed is None:
+        return [None] * len(scored)
+    return row.allowed.sets_for(scored.tolist(), _targets(row)[scored].tolist())
 
 
 def _pairs(rows: Sequence[Row]) -> np.ndarray:
     """With each position counted among the scored tokens, in order."""
-    parts, before = [], 0
+    parts, before = [np.empty((0, 2), np.int64)], 0
     for row in rows:
         if row.kept is not None:
             positions, tokens = row.kept[row.mask[row.kept[:, 0]]].T

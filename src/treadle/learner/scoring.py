@@ -43,8 +43,8 @@ def score_pack(
     states = torch.cat([*(each.states for each in held), states]) if held else states
     hidden = states.index_select(0, joined([path[at - 1] for path, at in zip(paths, scored, strict=True)], torch.long))
     row_of_token = joined([np.full(len(at), index) for index, at in enumerate(scored)], torch.long)
-    truncated = any(row.kept is not None for row in own)
-    logprobs, entropy = (partial(kept_logprobs, decoder, own) if truncated else decoder.logprobs)(
+    has_sets = any(row.kept is not None or row.allowed is not None for row in own)
+    logprobs, entropy = (partial(kept_logprobs, decoder, own) if has_sets else decoder.logprobs)(
         hidden,
         joined([(row.tokens if row.targets is None else row.targets)[row.mask] for row in own], torch.long),
         upload([row.temperature for row in own], device, torch.float32)[row_of_token],

@@ -25,7 +25,7 @@ from treadle.queue.store import RunStore
 from treadle.run.assembly import check_workers, closed_with, make_algorithm, restore_policy, teaching
 from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder, refuse_runs_files
-from treadle.run.inputs import Inputs, load_inputs, with_steps
+from treadle.run.inputs import Inputs, load_inputs, resolved
 from treadle.run.preflight import check_golds, show_prompt
 from treadle.run.recovery import way_back
 from treadle.run.resume import prepare_folder, starting_step, with_known_digest
@@ -77,7 +77,7 @@ def train(
     refuse_runs_files(config.out, "--out")
     folder = RunFolder(config.out)
     with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
-        config = with_steps(config, inputs)
+        config = resolved(config, inputs)
         warn_of_broken_promises(config, inputs.chat)
         inputs = with_known_digest(folder, config, inputs)
         start = starting_step(folder, config, inputs.digest, from_step, accept_changes)

@@ -22,20 +22,24 @@ Sets = Sequence[TokenSet | None]
 """What each row of a batch may choose from. None is the whole vocabulary."""
 
 
+def is_small(tokens: TokenSet | None) -> bool:
+    return tokens is not None and len(tokens) <= MOST_GATHERED
+
+
 def allowed_logits(model: LanguageModel, hidden_TD: Tensor, adapters: Adapters, sets: Sets) -> Tensor:
     """`model.logits`, as [rows, vocabulary], with -inf at each token that is outside its row's set.
 
     A row with a small set costs only those rows of the head, and never waits for the device. The result is the
     caller's to overwrite. No adapter may have a `gate`.
     """
-    is_small = np.array([tokens is not None and len(tokens) <= MOST_GATHERED for tokens in sets])
-    if not is_small.any():
+    small = np.array([is_small(tokens) for tokens in sets])
+    if not small.any():
         return _whole_head(model, hidden_TD, adapters, sets)
     logits = hidden_TD.new_full((len(sets), model.arch.vocab), -torch.inf, dtype=torch.float32)
-    rows = np.flatnonzero(is_small)
+    rows = np.flatnonzero(small)
     gathered, ids = _gathered_head(model, *_rows_of(rows, hidden_TD, adapters, sets))
     logits.index_put_((upload(rows[:, None], model.device), upload(ids, model.device)), gathered)
-    if len(rows := np.flatnonzero(~is_small)):
+    if len(rows := np.flatnonzero(~small)):
         whole = _whole_head(model, *_rows_of(rows, hidden_TD, adapters, sets))
         logits.index_copy_(0, upload(rows, model.device), whole.float())
     return logits
@@ -58,9 +62,8 @@ def allowed_logprobs(
     pairs = np.empty((0, 2), np.int64) if kept is None else kept
 
     def tile(hidden: Tensor, targets: Tensor, scale: Tensor, own: Sets, own_pairs: np.ndarray) -> tuple[Tensor, Tensor]:
-        all_small = all(tokens is not None and len(tokens) <= MOST_GATHERED for tokens in own)
         # A sum over fewer columns is made in another order than the sampler's, which bit-exact mode would show.
-        if all_small and not len(own_pairs) and not model.ops.exact:
+        if all(map(is_small, own)) and not len(own_pairs) and not model.ops.exact:
             logits, ids = _gathered_head(model, hidden, adapters, own)
             targets = torch.searchsorted(upload(ids, model.device), targets)
         else:

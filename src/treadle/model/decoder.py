@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from treadle.model.config import LoraConfig, target_of
 from treadle.model.families.architecture import Architecture
 from treadle.model.fused_layers import FusedLayers
-from treadle.model.head_rows import gathered_product
+from treadle.model.head_products import UnroundedHead, gathered_product
 from treadle.model.hf.tower import LoneTower
 from treadle.model.layers.experts import ExpertStack
 from treadle.model.layers.layer import Layer
@@ -221,7 +221,8 @@ class Decoder(nn.Module):
         return None if self.head.weight.is_meta else self.head.weight[: self.arch.vocab]
 
     def _padded_logits(self, hidden_TD: Tensor, adapters: Adapters) -> Tensor:
-        bare = not (torch.is_grad_enabled() or any(self.head.name in adapter for _, adapter in adapters))
+        trains = torch.is_grad_enabled() and self.head.weight.requires_grad
+        bare = not (trains or any(self.head.name in adapter for _, adapter in adapters))
         unrounded = bare and self._keeps_float32
-        logits = self.head.matrix.unrounded_product(hidden_TD) if unrounded else self.head(hidden_TD, adapters)
+        logits = UnroundedHead.apply(self.head.matrix, hidden_TD) if unrounded else self.head(hidden_TD, adapters)
         return self.ops.soft_cap(logits, self.arch.logit_cap) if self.arch.logit_cap else logits

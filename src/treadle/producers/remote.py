@@ -13,6 +13,7 @@ from treadle.model.weights import write_tensors
 from treadle.producers.base import Producer
 from treadle.producers.weight_follower import WHOLE_MODEL
 from treadle.queue.transport import Bulletin, Order, Transport
+from treadle.rollout.constraint_keys import CONSTRAINT_KEYS
 from treadle.run.inputs import Inputs
 from treadle.runtime.files import UNFINISHED, new_folder, remove_folder
 from treadle.types import Weights, derive_seed
@@ -26,6 +27,8 @@ POLL_SECONDS = 0.02
 def orders_digest(config: Config, inputs: Inputs) -> str:
     """Covers all that turns a ticket into a graded episode. Of a path only the last part counts, as machines differ."""
     rollout = {"temperature", "max_tokens", "stop", "max_turns", "max_episode_tokens", "top_k", "top_p", "keep_stop"}
+    rollout |= set(CONSTRAINT_KEYS)
+    config = config.with_constraints(inputs.resolved_constraints)
     keys: Any = {"data": {"shuffle"}, "rollout": rollout} | dict.fromkeys(
         ("model", "quantize", "seed", "deterministic", "reward", "environment", "chat", *["mix"] * bool(config.mix)),
         True,

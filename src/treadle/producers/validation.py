@@ -91,6 +91,9 @@ class Validator:
             return f"It cannot be replayed: {fault}."
         if fault := kept_fault(row_of(t), self._chat.vocab_size):
             return f"It cannot be scored: {fault}."
+        source = self._inputs.sources.get(t.source)
+        if source and source.constraints and t.allowed is None and t.mask.any():
+            return f"It was not sampled under {source.constraints.setting.key}: it has no sets of allowed tokens."
         if not 0 < t.temperature < math.inf:
             return f"Its temperature is {t.temperature}."
         if (t.versions[t.mask] < 0).any() or t.versions.max() > version:

@@ -11,11 +11,12 @@ import msgspec
 import numpy as np
 
 from treadle.errors import TreadleError
-from treadle.types import UNSAMPLED, Status, Trajectory, Turn
+from treadle.types import UNSAMPLED, Allowed, Status, Trajectory, Turn
 
 SCHEMA = {"schema_name": "vllm.trajectory", "schema_version": "v1alpha1"}
 REQUIRED_FIELDS = ("prompt_token_ids", "response_token_ids", "response_logprobs")
-FIELDS = (*REQUIRED_FIELDS, "loss_mask", "rewards", "routed_experts", "treadle_versions", "treadle_details")
+OWN_FIELDS = ("treadle_versions", "treadle_details", "treadle_kept", "treadle_allowed")
+FIELDS = (*REQUIRED_FIELDS, "loss_mask", "rewards", "routed_experts", *OWN_FIELDS)
 INT32_MAX = 2**31 - 1
 LOGPROB_ROUNDING = 1e-3
 ENDINGS: dict[str | None, tuple[Status, str]] = {
@@ -56,7 +57,7 @@ class _SlotTag(msgspec.Struct, kw_only=True):
     request_id: Text
     group_id: Text | None = None
     sample_index: Index = 0
-    treadle_format: Literal[1] | None = None
+    treadle_format: Literal[1, 2] | None = None
     treadle_group_size: Count | None = None
 
 
@@ -125,6 +126,8 @@ def write_artifact(t: Trajectory, run_id: str, model: str, group_size: int | Non
         fields["routed_experts"] = t.routes
     if t.kept is not None:
         fields["treadle_kept"] = t.kept
+    if t.allowed is not None:
+        fields["treadle_allowed"] = np.frombuffer(t.allowed.to_bytes(), np.uint8)
     version, request = policy_version(t.restart, (t.version_range or (0,))[0]), f"{t.group}/{t.part}"
     tag = SCHEMA | {
         "status": "complete",
@@ -138,7 +141,7 @@ def write_artifact(t: Trajectory, run_id: str, model: str, group_size: int | Non
         "group_id": t.group,
         "finish_reason": FINISH_REASONS[t.status],
         "row": None if t.row is None else int(t.row),
-        "treadle_format": 1,
+        "treadle_format": 1 if t.allowed is None else 2,  # A reader that knows no sets must not train on it.
         "treadle_group_size": group_size,
     }
     key = ":".join(map(escaped, (run_id, version, request, t.episode)))
@@ -186,6 +189,7 @@ def read_artifact(record: Artifact, model: str, temperature: float, restart_at: 
         reward=float(_numbers(fields, "rewards", "fiub", 1)[0]) if "rewards" in fields else None,
         routes=_routes(fields, len(tokens)) if "routed_experts" in fields else None,
         kept=_ids(fields, "treadle_kept", axes=2) if "treadle_kept" in fields else None,
+        allowed=_allowed(fields) if "treadle_allowed" in fields or tag.treadle_format == 2 else None,
     )
     if tag.treadle_format:
         return _with_details(t, fields)
@@ -212,6 +216,13 @@ def _with_details(t: Trajectory, fields: dict[str, np.ndarray]) -> Trajectory:
         raise BadRecord(f"it is part {details.part} of {details.parts}")
     arrays = {name: getattr(t, name)[: len(versions)] for name in ("tokens", "mask", "logprobs")}
     return replace(t, versions=versions, **arrays, **msgspec.structs.asdict(details))
+
+
+def _allowed(fields: dict[str, np.ndarray]) -> Allowed:
+    try:
+        return Allowed.from_bytes(_array(fields, "treadle_allowed", "u").tobytes())
+    except msgspec.DecodeError as error:
+        raise BadRecord(f"treadle_allowed cannot be read: {error}") from error
 
 
 def _parse_tag(tag: dict[str, Any], kind: type[T]) -> T:

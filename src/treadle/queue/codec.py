@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from treadle.errors import TreadleError
-from treadle.types import Trajectory, Turn
+from treadle.types import Allowed, Trajectory, Turn
 
 _ARRAYS = {"tokens": "<i4", "logprobs": "<f4"}
 
@@ -21,7 +21,7 @@ def encode(trajectory: Trajectory) -> bytes:
         fields[name] = np.ascontiguousarray(fields[name], dtype).data
     if (routes := trajectory.routes) is not None:
         fields["routes"] = [routes.dtype.str, routes.shape, routes.tobytes()]
-    for name in ("images", "notes", "source"):
+    for name in ("images", "notes", "source", "allowed"):
         if not fields[name]:
             del fields[name]
     if fields.pop("kept") is not None:
@@ -52,6 +52,8 @@ def _decoded(payload: bytes) -> Trajectory:
     fields["images"] = tuple(fields.get("images", ()))
     if "kept" in fields:
         fields["kept"] = np.frombuffer(bytearray(fields["kept"]), "<i4").reshape(-1, 2)
+    if "allowed" in fields:
+        fields["allowed"] = msgspec.convert(fields["allowed"], Allowed)
     return Trajectory(**fields)
 
 

@@ -12,7 +12,8 @@ from treadle.errors import TreadleError, check_format
 from treadle.runtime.claims import refuse_other_machines
 from treadle.runtime.mounts import mount_of
 
-FORMAT = 1
+FORMAT, UNCONSTRAINED_FORMAT = 2, 1
+"""A queue has format 1 until it holds a trajectory with sets of allowed tokens."""
 BUSY_SECONDS = 60
 
 SCHEMA = [
@@ -108,7 +109,7 @@ class Database:
             if not self._format():  # Another process may have been quicker.
                 for statement in SCHEMA:
                     db.execute(statement)
-                db.execute(f"PRAGMA user_version = {FORMAT}")
+                db.execute(f"PRAGMA user_version = {UNCONSTRAINED_FORMAT}")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

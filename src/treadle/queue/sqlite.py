@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle.errors import TreadleError
 from treadle.queue.codec import decode, encode
-from treadle.queue.database import Database
+from treadle.queue.database import FORMAT, Database
 from treadle.queue.transport import Bulletin
 from treadle.types import UNSAMPLED, Trajectory
 
@@ -137,6 +137,8 @@ class SqliteQueue:
         ranges = _version_ranges(list(new.values()))
         if new:
             db.executemany("INSERT INTO payloads VALUES (?, ?)", [(row, encode(member)) for row, member in new.items()])
+            if any(member.allowed for member in new.values()):
+                db.execute(f"PRAGMA user_version = {FORMAT}")
             versions = [version for pair in (known, *ranges.values()) for version in pair if version is not None]
             arrived = len(arrived_episodes(db, number))
             db.execute(

@@ -24,7 +24,10 @@ class RemoteSampler:
             hint = suggest(str(adapter), filter(None, self._snapshots))
             raise TreadleError(f"No weights were published as {adapter!r}. {hint}")
         request = Draw(snapshot=self._snapshots[adapter], prompt=list(prompt), params=params)
-        return await self._connection.call_async("sample", request, list[Sample])
+        samples = await self._connection.call_async("sample", request, list[Sample])
+        if params.constrained and any(sample.tokens and sample.allowed is None for sample in samples):
+            raise TreadleError("The server did not say which tokens the constraint allowed. Upgrade its Treadle.")
+        return samples
 
     def update_weights(self, weights: Weights) -> None:
         if weights.lora_alpha is None:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from treadle.rollout.constraint_keys import Choices, JsonSchema, Pattern, check_one_constraint
 from treadle.runtime.plugins import Code
 from treadle.types import SamplingParams
 from treadle.types.sampling import MOST_KEPT
@@ -106,6 +107,17 @@ class RolloutConfig(Settings):
     """Strings that end a turn, besides the model's stop tokens."""
     keep_stop: Annotated[bool, Role.GRADING] = False
     """Whether rewards and environments see the stop string that ended a turn."""
+    choices: Annotated[Choices, Role.GRADING] = None
+    """The answer is one of these texts: a list, the name of a column that holds each row's own list, or `true` for the
+    training rows' distinct gold answers."""
+    json_schema: Annotated[JsonSchema, Role.GRADING, PathTo.SCHEMA] = None
+    """The answer is JSON that fits a schema: a `.json` file, a table, or the name of a column that holds each row's
+    own."""
+    pattern: Annotated[Pattern, Role.GRADING] = None
+    """The whole answer matches this regular expression."""
+    check_golds: Annotated[bool, Role.MAY_CHANGE, Role.GRADING] = True
+    """Refuse a row whose gold answer `choices`, `json_schema` or `pattern` cannot produce. Turn it off where the gold
+    answer is only a part of the answer, such as one field of its JSON."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """The longest prompt, counted after the chat template. The default is what the context leaves for it."""
     skip_long_prompts: bool = False
@@ -124,6 +136,11 @@ class RolloutConfig(Settings):
     def _check_stop(self) -> Self:
         if self.keep_stop and not self.stop:
             raise ValueError("keep_stop needs rollout.stop")
+        return self
+
+    @model_validator(mode="after")
+    def _check_constraint(self) -> Self:
+        check_one_constraint(dict(self))
         return self
 
     def sampling(self) -> SamplingParams:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Protocol, runtime_checkable
 
 from treadle.chat import Tools, as_messages
+from treadle.chat.constraints import Constraint
 from treadle.chat.images import images_in, read_images, without_images
 from treadle.chat.oversize import overlong
 from treadle.errors import ExceedsCache, TreadleError
@@ -58,6 +59,8 @@ class Player:
     max_episode_tokens: int | None = None
     episode_timeout: float | None = None
     keep_stop: bool = False
+    constraint: Constraint | None = None
+    """It holds for each turn."""
     _cache_sizes: set[int] = field(default_factory=set, repr=False, compare=False)
 
     @classmethod
@@ -174,9 +177,12 @@ class _Episode:
     async def _take_turns(self, environment: Guarded) -> tuple[Status, str]:
         while True:
             room = self.player.most_tokens - len(self.transcript.tokens)
+            params = self.params
+            if constraint := self.player.constraint:
+                params = constraint.sampling(self.chat, self.transcript.tokens, params)
             params = replace(
-                self.params,
-                max_tokens=min(self.params.max_tokens, room),
+                params,
+                max_tokens=min(params.max_tokens, room),
                 prompt_routes=self.transcript.routes,
                 images=self.transcript.images,
             )

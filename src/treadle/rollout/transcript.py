@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.types import UNSAMPLED, Routing, Sample, Trajectory, Turn
+from treadle.types import UNSAMPLED, Allowed, Routing, Sample, Trajectory, Turn
 
 
 class Transcript:
@@ -19,6 +19,7 @@ class Transcript:
         self.images: tuple[bytes, ...] = ()
         self._seen: tuple[bytes, ...] = ()
         self._kept: list[np.ndarray] = []
+        self._allowed: list[Allowed] = []
 
     def observe(self, tokens: Sequence[int], images: Sequence[bytes] = ()) -> None:
         self.images += tuple(images)
@@ -32,6 +33,7 @@ class Transcript:
         self._logprobs += sample.logprobs
         self._versions += sample.versions
         self._kept += [] if sample.kept is None else [sample.kept]
+        self._allowed += [] if sample.allowed is None else [sample.allowed]
         self.routes, self._seen = sample.routes, self.images
 
     def reward_last_turn(self, reward: float | None) -> None:
@@ -46,14 +48,19 @@ class Transcript:
         versions = np.array(self._versions[:end], np.int32)
         # An episode that never sampled gets filler, so that every trajectory of a model has routes of one shape.
         routes = self._routing.filler(end) if self._routing and not self.turns else self.routes
+        mask = (versions != UNSAMPLED) & (fields["status"] != "failed")
+        allowed = Allowed.joined(self._allowed) if self._allowed else None
+        if allowed:
+            mask[allowed.forced()] = False
         return Trajectory(
             tokens=np.array(self.tokens[:end]),
-            mask=(versions != UNSAMPLED) & (fields["status"] != "failed"),
+            mask=mask,
             logprobs=np.array(self._logprobs[:end]),
             versions=versions,
             turns=tuple(self.turns),
             routes=routes,
             kept=np.concatenate(self._kept) if self._kept else None,
+            allowed=allowed,
             images=self._seen if self.turns else self.images,
             **fields,
         )

@@ -104,6 +104,7 @@ async def score_sets(config: Config, sets: Mapping[str, Source], sampler: Sample
 
     async def play_group(name: str, task: Task) -> list[Trajectory]:
         player = replace(Player.from_config(rollout, sets[name].environment, sampler), params=params)
+        player = sets[name].player_for(task, player)
         peers, seed = Peers(settings.samples), derive_seed(config.seed, name, task.row)
         plays = (partial(player.play, task, f"{name}/{task.row}", at, seed) for at in range(settings.samples))
         episodes = await asyncio.gather(*(peers.play(*each, slots) for each in enumerate(plays)))

@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -20,15 +20,23 @@ from treadle.rewards import Grader, RewardConfig
 from treadle.rewards.grader import group_rewards, tell_facts
 from treadle.rewards.reward import RunFacts
 from treadle.rollout.config import RolloutConfig
+from treadle.rollout.constraint_keys import ConstraintSetting
 from treadle.rollout.episode import Player
 from treadle.rollout.schedule import Schedule
+from treadle.run.constraints import (
+    RowConstraints,
+    check_constraints,
+    check_golds_fit,
+    resolve_constraints,
+    training_rows,
+)
 from treadle.run.environments import Environments, SharedSandboxes
 from treadle.run.lengths import fitting, room_for_prompt
 from treadle.run.preflight import check_template, warn_of_unused_options
 from treadle.run.sources import BySource, Source
 from treadle.run.supervised import usable_rows
 from treadle.runtime.environ import DETERMINISTIC, with_variables
-from treadle.types import Sampler, Task
+from treadle.types import Sampler, SamplingParams, Task
 
 log = logging.getLogger(__name__)
 
@@ -45,15 +53,17 @@ class Inputs:
     eval_lengths: list[int]
     digest: str
     """Identifies the training rows, wherever their file lies."""
+    resolved_constraints: Sequence[ConstraintSetting] = ()
+    """What each `choices = true` and each schema's file stands for."""
 
     @cached_property
     def tasks(self) -> list[Task]:
         return [task for source in self.sources.values() for task in source.tasks]
 
-    def titled(self) -> Iterator[tuple[str, Source]]:
-        """Each source and evaluation set, with what to call its reward in a message."""
-        yield from ((f"Reward of mix.{name}" if name else "Reward", each) for name, each in self.sources.items())
-        yield from ((f"Reward of {name!r}", each) for name, each in self.evaluations.items())
+    def titled(self, what: str = "Reward") -> Iterator[tuple[str, Source]]:
+        """Each source and evaluation set, with what to call its reward or its constraint in a message."""
+        yield from ((f"{what} of mix.{name}" if name else what, each) for name, each in self.sources.items())
+        yield from ((f"{what} of {name!r}", each) for name, each in self.evaluations.items())
 
     def source_of(self, task: Task) -> Source:
         return self.sources[task.source]
@@ -66,8 +76,9 @@ class Inputs:
         return Schedule(self.tasks, config.seed, config.data.shuffle, sources)
 
 
-def with_steps(config: Config, inputs: Inputs) -> Config:
-    """The config with its length in steps, if that was given in passes."""
+def resolved(config: Config, inputs: Inputs) -> Config:
+    """The config as a run stores it: its length in steps, and its constraints written out."""
+    config = config.with_constraints(inputs.resolved_constraints)
     return (
         config.model_copy(update={"steps": _steps(config, len(inputs.tasks)), "passes": None})
         if config.passes
@@ -99,6 +110,10 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         sources = {name: opener.training(name) for name in config.sources if training}
         evaluations = {name: opener.evaluation(name, held_out) for name in config.data.eval if evaluation}
         opener.check_use()
+        written_out = resolve_constraints(
+            config, lambda name: sources[name].tasks if training else training_rows(config, name)
+        )
+        config = config.with_constraints(written_out)
 
         chat = Chat(config.model, config.chat, config.remote_code)
         for name, source in (*sources.items(), *evaluations.items()):
@@ -110,11 +125,18 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         for name, source in sources.items():
             tasks, own = _usable(config, source.tasks, demonstrator)
             sources[name], lengths = replace(source, tasks=tasks), lengths + own
+        for name, source in () if config.algorithm.supervised else sources.items():
+            sources[name] = _constrained(config, name, source, chat, evaluating=False)
+        for name, source in evaluations.items():
+            evaluations[name] = _constrained(config, name, source, chat, evaluating=True)
         tasks = [task for source in sources.values() for task in source.tasks]
         facts = RunFacts(_steps(config, len(tasks)), len(tasks) / config.rollout.prompts or 1.0, _stripper(chat))
         for grader in opener.graders.values():
             tell_facts(grader, facts)
-        yield Inputs(chat, sources, config.rollout, evaluations, demonstrator, lengths, eval_lengths, digest_of(tasks))
+        digest = digest_of(tasks)
+        yield Inputs(
+            chat, sources, config.rollout, evaluations, demonstrator, lengths, eval_lengths, digest, written_out
+        )
 
 
 class _Opener(contextlib.ExitStack):
@@ -164,6 +186,21 @@ class _Opener(contextlib.ExitStack):
         if grader := self.graders.get(id(reward)):
             grader.check(tasks)
         return Source(tasks, grader, self._environments[id(config.environment)].graded_by(grader), reward)
+
+
+def _constrained(config: Config, name: str | None, source: Source, chat: Chat, *, evaluating: bool) -> Source:
+    """The source with its rows' constraints, once they are known to be sound."""
+    setting = config.eval_constraint(name or "") if evaluating else config.constraint(name)
+    if setting is None:
+        return source
+    constraints, rollout = RowConstraints(setting), config.rollout
+    own_limit = config.eval.max_tokens if evaluating else None
+    params = SamplingParams(max_tokens=own_limit or rollout.max_tokens, stop=rollout.stop)
+    check_constraints(constraints, source.tasks, chat, params, f"{'eval' if own_limit else 'rollout'}.max_tokens")
+    # In an environment of the user's, a turn is a move, and the row's answer need not be one.
+    if rollout.check_golds and not config.of_source(name).environment.makes_prompts:
+        check_golds_fit(constraints, source.tasks, chat, source.reward)
+    return replace(source, constraints=constraints)
 
 
 def _usable(config: Config, tasks: list[Task], demonstrator: Demonstrator) -> tuple[list[Task], list[int]]:

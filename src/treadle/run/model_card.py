@@ -11,6 +11,8 @@ from treadle.config.loading import flatten
 from treadle.config.run import Config
 from treadle.config.sharing import without_places
 from treadle.monitor.metrics import Metrics
+from treadle.rollout.constraint_keys import CONSTRAINT_KEYS
+from treadle.run.answer_schemas import write_answer_schemas
 from treadle.run.folder import RunFolder
 
 CURVE = "curve.svg"
@@ -32,6 +34,7 @@ def write_card(run: RunFolder, step: int, to: Path, *, is_adapter: bool) -> None
         f"# {_code(Path(config.out).name)}",
         f"{what} {base}, after {step} steps of {how} with Treadle {version}.",
         *_use(config, is_adapter),
+        *write_answer_schemas(config, to),
         *_scores(lines, step),
     ]
     name, key = ("loss", "train/loss") if config.algorithm.supervised else ("mean reward", "reward/mean")
@@ -83,6 +86,7 @@ def _settings(config: Config) -> list[str]:
         f"{key} = {json.dumps(without_places(value), ensure_ascii=False)}"
         for key, value in flatten(config.model_dump(mode="json")).items()
         if not (general(key).removeprefix("mix.NAME.").startswith(PRIVATE) or value in (None, {}, []))
+        and not key.endswith((*CONSTRAINT_KEYS, "eval.constraints"))  # They have a section of their own.
         and value != json.loads(json.dumps(defaults.get(general(key)), default=str))
     ]
 

@@ -60,7 +60,10 @@ def score_target(
     for_training = dict.fromkeys(("checkpoint.best", "eval.stop_at", "eval.patience"))
     own = found.settings.get("eval", {}).get("rewards", {}) if "eval.reward" not in given else {}
     rewards = {name: reward for name, reward in own.items() if name in given.get("data.eval", own)}
-    config = load_config({"data": {"train": ""}, **found.settings}, for_training | {"eval.rewards": rewards} | given)
+    tables = found.settings.get("eval", {}).get("constraints", {})
+    constraints = {name: table for name, table in tables.items() if name in given.get("data.eval", tables)}
+    of_these_sets = {"eval.rewards": rewards, "eval.constraints": constraints}
+    config = load_config({"data": {"train": ""}, **found.settings}, for_training | of_these_sets | given)
     if not config.data.eval:
         raise TreadleError("There is nothing to score. Name a set with --data FILE.")
     if answers:

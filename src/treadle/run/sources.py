@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from treadle.rewards import Grader, RewardConfig
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, Player
+from treadle.run.constraints import RowConstraints
 from treadle.types import Task, Trajectory
 
 
@@ -16,13 +17,18 @@ class Source:
     environment: EnvironmentFactory | Driver
     reward: RewardConfig | None = None
     weight: float = 1.0
+    constraints: RowConstraints | None = None
+
+    def player_for(self, task: Task, player: Player) -> Player:
+        constraint = self.constraints.of(task) if self.constraints else None
+        return replace(player, environment=self.environment, constraint=constraint)
 
 
 @dataclass(frozen=True)
 class BySource:
-    """A `Driver` that plays each task in its own source's environment."""
+    """A `Driver` that plays each task in its own source's environment, and under its constraint."""
 
     source_of: Callable[[Task], Source]
 
     async def play(self, player: Player, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
-        return await replace(player, environment=self.source_of(task).environment).play(task, group, episode, seed)
+        return await self.source_of(task).player_for(task, player).play(task, group, episode, seed)

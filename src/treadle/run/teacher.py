@@ -40,11 +40,14 @@ class Teacher:
             return np.zeros_like(t.logprobs)
         if t.temperature != 1:
             raise TreadleError(f"{t.key} was sampled at temperature {t.temperature}, but a teacher scores at 1.")
+        params = replace(SCORING, images=t.images, prompt_allowed=t.allowed)
         async with slots:
-            sample = await self.player.sample(t.tokens.tolist(), replace(SCORING, images=t.images))
+            sample = await self.player.sample(t.tokens.tolist(), params)
         scores = np.array(sample.prompt_logprobs or [], np.float32)
         if scores.shape != t.tokens.shape or not np.isfinite(scores[t.mask]).all():
             raise TreadleError(f"The teacher did not give a finite prompt log-prob for each token of {t.key}.")
+        if t.allowed and scores[t.allowed.forced()].any():
+            raise TreadleError("The teacher ignores `prompt_allowed`, so it cannot score constrained answers.")
         return np.where(t.mask, scores, 0)
 
 

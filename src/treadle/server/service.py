@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 SAMPLING_SLICE_SECONDS = 1.0
 TIDY_SECONDS = 0.25
 MOST_STOPS, LONGEST_STOP = 16, 256
+MOST_CHOICE_TOKENS = 65_536
 
 
 class Service:
@@ -108,6 +109,8 @@ class Service:
         # The engine looks for these after every token, on everybody's time.
         if len(params.stop) > MOST_STOPS or any(len(stop) > LONGEST_STOP for stop in params.stop):
             raise Refusal(f"A request can have {MOST_STOPS} stop strings of up to {LONGEST_STOP} characters.")
+        if sum(map(len, params.choices)) > MOST_CHOICE_TOKENS:  # Their tries are remembered, in everybody's memory.
+            raise Refusal(f"A request's choices can have {MOST_CHOICE_TOKENS} tokens in all.")
 
     async def sample(
         self,

@@ -10,8 +10,6 @@ from functools import lru_cache
 import msgspec
 import numpy as np
 
-from treadle.errors import TreadleError
-
 LARGEST_VOCABULARY = 2**22
 REMEMBERED_SETS = 512
 
@@ -102,8 +100,11 @@ class Allowed:
             return "its allowed sets must have one index for each position"
         if not all(0 < position < len(tokens) for position in self.positions):
             return "its allowed sets are for positions that it lacks"
-        if any(each.largest >= vocab for each in self.sets):
-            return f"its allowed sets have token ids outside the vocabulary of {vocab}"
+        try:
+            if any(each.largest >= vocab for each in self.sets):
+                return f"its allowed sets have token ids outside the vocabulary of {vocab}"
+        except ValueError as error:
+            return str(error)
         outside = [at for at, own in self.entries() if own is not None and int(tokens[at]) not in own]
         return f"its token at {outside[0]} is not among those allowed there" if outside else None
 
@@ -127,7 +128,7 @@ def _expanded(packed: bytes) -> tuple[bytes, int]:
     try:
         bits = stream.decompress(packed, LARGEST_VOCABULARY // 8).rstrip(b"\0")
     except zlib.error as error:
-        raise TreadleError(f"A set of allowed tokens is damaged: {error}") from error
+        raise ValueError(f"a set of allowed tokens is damaged: {error}") from error
     if not (bits and stream.eof):
-        raise TreadleError("A set of allowed tokens is empty, cut short or larger than any vocabulary.")
+        raise ValueError("a set of allowed tokens is empty, cut short or larger than any vocabulary")
     return bits, int.from_bytes(bits).bit_count()

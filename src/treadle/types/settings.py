@@ -39,5 +39,7 @@ class PathTo(Enum):
     CODE = auto()
     CODE_LIST = auto()
     CODE_TABLE = auto()
+    SCHEMA = auto()
+    SCHEMA_TABLES = auto()
     COMMAND = auto()
     COMMAND_LINES = auto()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from treadle.errors import TreadleError
+from treadle.types.allowed import Allowed
 from treadle.types.sampling import DEFAULT_ADAPTER
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Row:
     """The file of each image whose placeholders are among the tokens, in order."""
     kept: np.ndarray | None = field(default=None, repr=False)
     """Pairs of a position and a token. A position that has any is scored over those tokens alone."""
+    allowed: Allowed | None = field(default=None, repr=False)
+    """What a constraint allowed. A position that has a set is scored over that set alone."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from treadle.types.allowed import Allowed
 from treadle.types.tasks import Message
 from treadle.types.training import Row
 
@@ -64,6 +65,8 @@ class Trajectory:
     """The file of each image whose placeholders are among the tokens, in order."""
     kept: np.ndarray | None = field(default=None, repr=False)
     """Under top-k or top-p, pairs of a position and a token that could have been drawn there."""
+    allowed: Allowed | None = field(default=None, repr=False)
+    """Under a constraint, the set that each token was drawn from. A forced token has a version, and no `mask`."""
     row: int | None = None
     """The task's index in its data file."""
     source: str | None = None
@@ -107,4 +110,12 @@ class Trajectory:
 
 def row_of(t: Trajectory) -> Row:
     """For a learner to score just as it was sampled."""
-    return Row(tokens=t.tokens, mask=t.mask, temperature=t.temperature, routes=t.routes, images=t.images, kept=t.kept)
+    return Row(
+        tokens=t.tokens,
+        mask=t.mask,
+        temperature=t.temperature,
+        routes=t.routes,
+        images=t.images,
+        kept=t.kept,
+        allowed=t.allowed,
+    )

@@ -14,7 +14,8 @@ from gateway_agents import user
 from scripted import Scripted
 
 import treadle
-from treadle.chat.grammars import Constraint, call_grammar, json_grammar
+from treadle.chat.grammars import call_grammar, json_grammar
+from treadle.chat.matchers import matcher_for
 from treadle.chat.response_format import KNOWN_MARKS
 from treadle.chat_api.calls import CallStream
 from treadle.types import SamplingParams
@@ -59,7 +60,8 @@ def test_a_random_model_keeps_to_the_schema_with_log_probs_that_the_learner_repr
     assert (t.error, t.reward, t.status) == (None, 1, "completed")
     (scored,) = treadle.LocalLearner(tiny_model).forward([row_of(t)], adapter=None).logprobs
     np.testing.assert_allclose(scored[t.mask], t.logprobs[t.mask], atol=1e-4)
-    assert t.logprobs.min() < -0.5 and (t.logprobs[t.mask] == 0).sum() > 10
+    forced = (t.versions >= 0) & ~t.mask
+    assert t.logprobs.min() < -0.5 and forced.sum() > 10 and not t.logprobs[forced].any()
 
 
 def test_a_schema_that_cannot_be_enforced_and_a_long_prompt_are_refused_by_name(play):
@@ -83,10 +85,11 @@ def test_a_real_tokenizer_is_allowed_the_call_that_its_template_writes(model):
     cases = [(call_grammar(chat, "", TOOLS), text), (json_grammar(chat, "", SCHEMA, TOOLS), text)]
     cases += [(json_grammar(chat, "<think>", SCHEMA), f"Hm.</think>\n{json.dumps(arguments, ensure_ascii=False)}")]
     for grammar, reply in cases:
-        constraint = Constraint.of(chat, grammar, frozenset(chat.stop_ids))
-        tokens = [*chat.encode_text(reply), chat.stop_ids[0]]
-        assert not constraint.allowed([])[list(chat.stop_ids)].any()
-        assert all(constraint.allowed(tokens[:at])[token] for at, token in enumerate(tokens))
+        matcher = matcher_for(chat, SamplingParams(grammar=grammar))
+        assert not any(stop in matcher.allowed() for stop in chat.stop_ids)
+        for token in [*chat.encode_text(reply), chat.stop_ids[0]]:
+            assert token in matcher.allowed()
+            matcher.advance(token)
 
 
 @pytest.mark.parametrize(("marks", "tools"), [*itertools.product(KNOWN_MARKS, [None, TOOLS])])

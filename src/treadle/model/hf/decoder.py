@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.errors import TreadleError
 from treadle.model.config import LoraConfig
-from treadle.model.head_rows import gathered_product
+from treadle.model.head_products import gathered_product
 from treadle.model.hf.attention import Chosen, PassAttention, attending_by_tree
 from treadle.model.hf.linears import Linear, adapted, find_linears
 from treadle.model.hf.tower import Placed, Tower

@@ -23,8 +23,10 @@ LEAST_TEMPERATURE = 0.01
 def check_request(chat: Chat, prompt: list[int], params: SamplingParams) -> None:
     if params.images:
         raise TreadleError("Treadle does not send images to vLLM. Remove [vllm] to train on images.")
-    if params.grammar:
-        raise BadGrammar("A JSON schema or a required tool needs Treadle's own sampler, and this is vLLM.")
+    if params.constrained or params.prompt_allowed:
+        raise BadGrammar(
+            "A schema, a pattern, choices or a required tool needs Treadle's own sampler, and this is vLLM."
+        )
     if params.report_kept:
         raise TreadleError("vLLM does not say which tokens top_k and top_p kept.")
     chat.check_prompt(prompt)

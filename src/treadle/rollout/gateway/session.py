@@ -21,7 +21,6 @@ from treadle.rollout.gateway.rows import EpisodeRow, EpisodeRows, History
 from treadle.rollout.transcript import Transcript
 from treadle.runtime.blame import raised_at
 from treadle.types import Grade, Message, Sample, SamplingParams, Status, Task, Trajectory, derive_seed
-from treadle.types.sampling import MOST_KEPT
 
 if TYPE_CHECKING:
     from treadle.rollout.episode import Player
@@ -163,13 +162,9 @@ class AgentSession:
             self._reach(self._full, f"The prompt has {len(prompt)} tokens, and a row may have {self._most_tokens}.")
         asked = body.params(room)
         self._asked[history.key] += 1
-        grammar = body.grammar(self.chat, prompt)
-        # The learner scores each token over the set that it was drawn from, which is stored and so must be bounded.
-        kept: dict[str, Any] = {"top_k": player.params.top_k or MOST_KEPT, "report_kept": True} if grammar else {}
         return replace(
             player.params,
-            grammar=grammar,
-            **kept,
+            grammar=body.grammar(self.chat, prompt),
             n=1,
             max_tokens=min(player.params.max_tokens, body.token_limit or room, room),
             stop=asked.stop,

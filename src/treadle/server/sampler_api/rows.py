@@ -1,5 +1,7 @@
 """The row that a sample hands out, and that training takes back."""
 
+import base64
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +11,8 @@ from treadle.chat.images import image_bytes
 from treadle.chat_api.prompts import TokenIds
 from treadle.chat_api.refusals import Refusal
 from treadle.chat_api.shapes import StrictShape
-from treadle.types import Row, Sample
+from treadle.types import Allowed, Row, Sample
+from treadle.types.allowed import LARGEST_VOCABULARY
 
 
 class SampledRow(StrictShape):
@@ -22,6 +25,8 @@ class SampledRow(StrictShape):
     """The experts to replay, if the model has any."""
     images: tuple[str, ...] = ()
     """The prompt's images, as data URLs."""
+    allowed: str | None = None
+    """Under a constraint, the set that each token was drawn from, encoded. Forced tokens are not trained on."""
 
     @model_validator(mode="after")
     def _has_prompt(self) -> Self:
@@ -29,10 +34,26 @@ class SampledRow(StrictShape):
             raise ValueError("tokens must hold a prompt, and then one token for each of logprobs")
         return self
 
+    @cached_property
+    def sets(self) -> Allowed | None:
+        try:
+            sets = None if self.allowed is None else Allowed.from_bytes(base64.b64decode(self.allowed, validate=True))
+        except ValueError as error:
+            raise Refusal(f"A row's `allowed` must be as a sample gave it: {error}.") from error
+        if sets and (fault := sets.fault(self.tokens, LARGEST_VOCABULARY)):
+            raise Refusal(f"A row cannot be scored: {fault}.")
+        return sets
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        """True at the tokens to train on."""
+        mask = np.arange(len(self.tokens)) >= len(self.tokens) - len(self.logprobs)
+        if self.sets:
+            mask[self.sets.forced()] = False
+        return mask
+
     def for_learner(self, advantage: float, weight: float) -> Row:
-        start = len(self.tokens) - len(self.logprobs)
-        mask = np.arange(len(self.tokens)) >= start
-        logprobs = np.pad(self.logprobs, (start, 0))
+        mask, logprobs = self.mask, np.pad(self.logprobs, (len(self.tokens) - len(self.logprobs), 0))
         inputs = {"sampler_logprobs": logprobs, "advantages": mask * advantage, "weights": mask * weight}
         try:
             routes = None if self.routes is None else np.array(self.routes)
@@ -45,10 +66,13 @@ class SampledRow(StrictShape):
             inputs=inputs,
             routes=routes,
             images=tuple(map(image_bytes, self.images)),
+            allowed=self.sets,
         )
 
 
 def sampled_row(prompt: list[int], sample: Sample, temperature: float) -> dict[str, Any]:
     """The fields of a SampledRow. A greedy sample's log-probs are at temperature 1."""
     row = {"tokens": prompt + sample.tokens, "logprobs": sample.logprobs, "temperature": temperature or 1.0}
+    if sample.allowed is not None:
+        row["allowed"] = base64.b64encode(sample.allowed.to_bytes()).decode()
     return row if sample.routes is None else row | {"routes": sample.routes.tolist()}

@@ -7,17 +7,20 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
 from treadle.chat import Chat
+from treadle.chat.constraints import Constraint
 from treadle.chat.images import data_url, images_in
 from treadle.chat_api.prompts import MessagesWithImages, StopStrings, TokenIds, chat_tokens
 from treadle.chat_api.refusals import Refusal
 from treadle.chat_api.replies import json_reply, while_connected
 from treadle.chat_api.shapes import StrictShape
+from treadle.data.constraints import choices_in, schema_in
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import snapshot_at
 from treadle.server.sampler_api.rows import sampled_row
 from treadle.types import Sample, SamplingParams
 
 INLINE_TOKENS = 8192
+MOST_CHOICES = 4096
 
 router = APIRouter()
 
@@ -38,6 +41,9 @@ class SampleRequest(StrictShape):
     stop: StopStrings = ()
     stop_ids: TokenIds | None = None
     seed: int | None = None
+    choices: list[str] | None = Field(None, max_length=MOST_CHOICES)
+    json_schema: dict[str, Any] | None = None
+    pattern: str | None = Field(None, min_length=1)
 
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:
@@ -45,7 +51,17 @@ class SampleRequest(StrictShape):
             raise ValueError("give exactly one of messages, prompt and token_ids")
         if self.tools and self.token_ids is not None:
             raise ValueError("tools are for the chat template, which token_ids do not go through")
+        if sum(kind is not None for kind in (self.choices, self.json_schema, self.pattern)) > 1:
+            raise ValueError("give at most one of choices, json_schema and pattern")
+        self.constraint()
         return self
+
+    def constraint(self) -> Constraint | None:
+        if self.choices is not None:
+            return Constraint(choices=choices_in(self.choices))
+        if self.json_schema is not None:
+            return Constraint.of_schema(schema_in(self.json_schema))
+        return None if self.pattern is None else Constraint(pattern=self.pattern)
 
     def params(self) -> SamplingParams:
         return SamplingParams(
@@ -68,6 +84,11 @@ async def sample(model: str, body: SampleRequest, request: Request, tenant: Tena
     snapshot = None if body.adapter_uri is None else snapshot_at(service, tenant, body.adapter_uri)
     if prompt is None:
         prompt = await chat_tokens(chat, body.messages or body.prompt or "", body.tools, service.max_tokens)
+    if constraint := body.constraint():
+        service.check_sampling(prompt, params)
+        chat.check_prompt(prompt)
+        await asyncio.to_thread(constraint.check, chat, prompt, params, "max_tokens")
+        params = constraint.sampling(chat, prompt, params)
     if params.n * sum(map(len, params.images)) > service.limits.body_mb * 2**20:
         raise Refusal("Each sample's row repeats the images, and together they are over limits.body_mb. Ask for fewer.")
     samples = await while_connected(request.receive, service.sample(tenant, snapshot, prompt, params))

@@ -122,12 +122,12 @@ class FailedPasses:
 async def forward_backward(id: str, body: TrainRequest, tenant: Tenant, service: TheService) -> dict[str, float]:
     policy = service.policies.get(tenant, id)
     service.check_length(max(len(row.tokens) for row in body.rows))
-    tokens = sum(len(row.logprobs) for row in body.rows)
     # The rows may be from any earlier publish, so the ratio is to the sampler's log-probs.
     algorithm = Algorithm(AlgorithmConfig(clip_low=body.clip_low, clip_high=body.clip_high), stale=True)
     # A row with no advantage has no gradient, so it counts only in the divisor.
     pairs = zip(body.rows, body.advantages, strict=True)
     with service.queued(tenant):
+        tokens = await asyncio.to_thread(sum, (int(row.mask.sum()) for row in body.rows)) or 1
         rows = await asyncio.to_thread(list, (row.for_learner(value, 1 / tokens) for row, value in pairs if value))
         metrics = (await service.policies.run(policy, rows, algorithm.loss)).metrics
     return {"loss": metrics.get("loss", 0.0), "clip_fraction": metrics.get("clip_fraction", 0.0) / tokens}
