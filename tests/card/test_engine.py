@@ -36,7 +36,7 @@ def on_the_card(folder, group, then=None):
         model = treadle.load_model(folder, device="cuda", dtype="float32")
         engine = new_engine(model, cache_mb=1)
         futures = [submit(engine, model, PROMPT, params) for params in group]
-        while not any(sequence.begun for sequence in engine._sequences()):
+        while engine.busy and not any(sequence.begun for sequence in engine._sequences()):
             engine.step()
         with card.counting() as counts:
             engine.card_counts = counts
@@ -116,12 +116,13 @@ def test_answers_that_end_under_a_queued_burst_leave_no_wrong_state_or_route(tmp
     group = [replace(PARAMS, first_index=index, max_tokens=2 + STEPS) for index in range(4)]
     free = alone(plain, PROMPT, group)
     # One ends on the first burst's last token. Another writes a stop string there, which only the host can see.
-    stops = {"stop_ids": (free[0].tokens[STEPS],), "stop": (plain.chat.decode(free[1].tokens[: 1 + STEPS]),)}
+    end = STEPS if kind == "recurrent" else 1 + STEPS  # A recurrent model's very first token is drawn in a burst.
+    stops = {"stop_ids": (free[0].tokens[end - 1],), "stop": (plain.chat.decode(free[1].tokens[:end]),)}
     group = [replace(params, **stops) for params in group]
 
     def next_turns(samples):
-        assert [len(sample.tokens) for sample in samples[:2]] == [1 + STEPS] * 2
+        assert [len(sample.tokens) for sample in samples[:2]] == [end] * 2
         return [([*PROMPT, *sample.tokens, 7], replace(PARAMS, max_tokens=1)) for sample in samples[:2]]
 
     engine, _ = on_the_card(folder, group, next_turns)
-    assert engine.counts["bursts"] == 2
+    assert engine.counts["in_graphs"] >= 2 * STEPS + 2 * (1 + STEPS)
