@@ -9,6 +9,7 @@ import treadle
 from treadle import LoraConfig
 from treadle.model import allowed
 from treadle.model.decoder import Decoder
+from treadle.model.head_products import gathered_product
 from treadle.model.lora import Adapter
 from treadle.types import TokenSet
 
@@ -75,3 +76,10 @@ def test_small_sets_never_reach_the_whole_head(tiny_model, monkeypatch):
     monkeypatch.setattr(tiny_model.decoder, "logits", None)
     logits = allowed.allowed_logits(tiny_model.decoder, torch.randn(3, 32), (), SMALL)
     assert torch.equal(logits.isneginf(), outside(SMALL))
+
+
+def test_a_rows_gathered_logits_do_not_depend_on_its_batch():
+    generator = torch.Generator().manual_seed(0)
+    hidden, rows = torch.randn(40, 576, generator=generator), torch.randn(128, 576, generator=generator)
+    together = gathered_product(hidden, torch.arange(128), rows, None, ())
+    assert torch.equal(gathered_product(hidden[:1], torch.arange(64), rows[:64], None, ()), together[:1, :64])

@@ -13,11 +13,13 @@ from treadle.ops.reference import Updates
 def gathered_product(
     hidden_TD: Tensor, ids_N: Tensor, rows_ND: Tensor, bias_V: Tensor | None, updates: Updates
 ) -> Tensor:
-    """The head's outputs for `ids`, whose weights are `rows`. They are few, so float32 costs little."""
-    bias = None if bias_V is None else bias_V[ids_N].float()
+    """The head's outputs for `ids`, whose weights are `rows`. They are few, so a wide type costs little."""
+    # BLAS orders a sum by the batch's shape. In float32, sampler and learner would differ by 1e-5 for that alone.
+    wide = torch.float64 if hidden_TD.is_cpu else torch.float32
+    bias = None if bias_V is None else bias_V[ids_N].to(wide)
     columns = (slice(0, len(ids_N)),)
     narrowed = [(run, replace(update, b=(update.b[0][ids_N],), columns=columns)) for run, update in updates]
-    return Ops().linear(hidden_TD.float(), Matrix(rows_ND.float()), bias, narrowed)
+    return Ops().linear(hidden_TD.to(wide), Matrix(rows_ND.to(wide)), bias, narrowed).float()
 
 
 class UnroundedHead(torch.autograd.Function):
