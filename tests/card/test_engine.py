@@ -113,7 +113,7 @@ def test_answers_that_end_under_a_queued_burst_leave_no_wrong_state_or_route(tmp
         experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
         folder = tiny.make_model(tmp_path, "qwen3_moe", **experts, **SMALL)
     plain = treadle.load_model(folder, device="cpu", plain=True)
-    group = [replace(PARAMS, first_index=index, max_tokens=2 + STEPS) for index in range(4)]
+    group = [replace(PARAMS, first_index=index, max_tokens=2 + STEPS) for index in range(1, 5)]
     free = alone(plain, PROMPT, group)
     # One ends on the first burst's last token. Another writes a stop string there, which only the host can see.
     end = STEPS if kind == "recurrent" else 1 + STEPS  # A recurrent model's very first token is drawn in a burst.

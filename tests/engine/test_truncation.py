@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from treadle import SamplingParams
-from treadle.engine.truncation import CANDIDATES, Limits, kept_among, kept_tokens, listed
+from treadle.engine.truncation import CANDIDATES, Cutoffs, kept_among, kept_tokens, listed
 
 VOCAB = 5000
 LIMITS = [(0, 0.5), (0, 0.95), (1, 1), (40, 1), (40, 0.6), (CANDIDATES, 1), (2000, 1), (2000, 0.3), (2 * VOCAB, 0.9)]
@@ -31,7 +31,7 @@ def test_the_kept_tokens_are_those_of_a_sort_with_ties_to_the_lowest_id(dtype, s
     for row, params in enumerate(PARAMS):
         assert kept[row].nonzero()[:, 0].tolist() == by_sorting(logits[row], 1.25, params)
         assert kept_tokens(logits[[row]], scale[[row]], [params]).equal(kept[[row]])
-    _, overflows = kept_among(logits, scale, Limits.of(PARAMS, VOCAB, logits.device), CANDIDATES)
+    _, overflows = kept_among(logits, scale, Cutoffs.of(PARAMS, VOCAB, logits.device), CANDIDATES)
     assert overflows.sum() == overflowing
 
 

@@ -17,10 +17,10 @@ from treadle.engine.adapter_slots import MOST_ADAPTERS, AdapterSlots
 from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
 from treadle.engine.cache.store import KvStore
 from treadle.engine.graphs import Graphs, Step
-from treadle.engine.runner import Run
+from treadle.engine.runner import CommonTokens
 from treadle.engine.sampling import choices, scales, uniforms
 from treadle.engine.sequence import Sequence
-from treadle.engine.truncation import CANDIDATES, Limits, kept_among, listed, reports_kept, truncates
+from treadle.engine.truncation import CANDIDATES, Cutoffs, kept_among, listed, reports_kept, truncates
 from treadle.model.decoder import Decoder
 from treadle.model.images import position_shift
 from treadle.model.layers.parts import Adapters, Batch
@@ -100,11 +100,11 @@ class Drawn:
     routes: np.ndarray | None
     kept: np.ndarray | None
 
-    def runs(self, steps: list[int]) -> Iterator[tuple[Run, bool]]:
+    def runs(self, steps: list[int]) -> Iterator[tuple[CommonTokens, bool]]:
         """Each row's tokens, and whether they end because its nucleus overflowed."""
         for tokens, logprobs, count in zip(self.tokens.T.tolist(), self.logprobs.T.tolist(), steps, strict=True):
             end = tokens.index(OVERFLOW) if OVERFLOW in tokens else count
-            yield Run(tokens[:end], logprobs[:end]), end < count
+            yield CommonTokens(tokens[:end], logprobs[:end]), end < count
 
 
 class Burst:
@@ -117,7 +117,7 @@ class Burst:
         self._in_earnest = zeros(1, dtype=torch.bool)
         """A graph is tried out by running its step. Keys can be written twice, but a state must move on only once."""
         self._scales = zeros(rows, dtype=torch.float32)
-        self._truncation = Limits(zeros(rows), zeros(rows, dtype=torch.float32))
+        self._truncation = Cutoffs(zeros(rows), zeros(rows, dtype=torch.float32))
         self._randomness = zeros(MOST_STEPS, rows, 2, dtype=torch.float64)
         self._drawn, self._logprobs = zeros(MOST_STEPS, rows), zeros(MOST_STEPS, rows, dtype=torch.float32)
         self._routes = zeros(MOST_STEPS, rows, arch.layers, arch.top_k)
@@ -208,7 +208,7 @@ class Burst:
         self._scales[:live] = scales(arch.logit_scale, params, device)
         self._how[:live] = choices(params, device)
         if any(map(truncates, params)):
-            for own, given in zip(self._truncation, Limits.of(params, arch.vocab, device), strict=True):
+            for own, given in zip(self._truncation, Cutoffs.of(params, arch.vocab, device), strict=True):
                 own[:live] = given
         most = max(each.top_k * reports_kept(each) for each in params)
         self._most_kept = most and 1 << (most - 1).bit_length()
@@ -262,7 +262,7 @@ class Burst:
     def _truncate(self, logits_TV: Tensor, hidden_TD: Tensor, active_T: Tensor, most_kept: int) -> Tensor:
         """Applies top-k and top-p in place. Returns the rows whose nucleus overflows, which take no more steps."""
         rows = len(active_T)
-        limits = Limits(self._truncation.top_k_T[:rows], self._truncation.top_p_T[:rows])
+        limits = Cutoffs(self._truncation.top_k_T[:rows], self._truncation.top_p_T[:rows])
         kept, overflows = kept_among(logits_TV, self._scales[:rows], limits, CANDIDATES)
         logits_TV.masked_fill_(~kept, -torch.inf)
         if most_kept:

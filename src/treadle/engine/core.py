@@ -14,7 +14,7 @@ from treadle.engine.config import EngineConfig, prefill_chunk
 from treadle.engine.drafts import Drafter
 from treadle.engine.prefix_cache import PrefixCache
 from treadle.engine.request import Request
-from treadle.engine.runner import Run, check_drafts, draw_next, run_step
+from treadle.engine.runner import CommonTokens, check_drafts, draw_next, run_step
 from treadle.engine.scheduler import Scheduler, Work
 from treadle.engine.sequence import Draws, Sequence
 from treadle.errors import ExceedsCache, TreadleError
@@ -208,7 +208,7 @@ class Engine(BaseEngine[Decoder]):
                 self._branch(sequence, own)
         self._deliver(plan.sequences)
 
-    def _take(self, sequence: Sequence, run: Run, one_more: bool) -> bool:
+    def _take(self, sequence: Sequence, run: CommonTokens, one_more: bool) -> bool:
         """Appends a run of tokens up to the sequence's end.
 
         With `one_more` the model has also read the last of them. Returns whether a token must be drawn from that.

@@ -30,7 +30,7 @@ Adapter = Mapping[str, LowRank]
 TOP_TILE = 128
 
 
-class Run(NamedTuple):
+class CommonTokens(NamedTuple):
     """Tokens that all of a sequence's answers drew, one after another, and their log-probs."""
 
     tokens: list[int]
@@ -57,7 +57,7 @@ def run_step(
 
 def check_drafts(
     decoder: Decoder, store: KvStore, adapters: Mapping[str | None, Adapter], sequences: list[Sequence]
-) -> dict[Sequence, tuple[Run, Draws]]:
+) -> dict[Sequence, tuple[CommonTokens, Draws]]:
     """For each sequence, as much of its draft as all its answers' draws agree with, and their draws after that."""
     work, spans, router, hidden = _forward(
         decoder, store, adapters, [(each, 1 + len(each.draft)) for each in sequences]
@@ -70,7 +70,7 @@ def check_drafts(
         own = draws[span.start : span.start + count]
         wrong = (at for at, guess in enumerate(sequence.draft) if set(own[at].tokens) != {guess})
         right = next(wrong, count - 1)
-        drawn[sequence] = Run(sequence.draft[:right], [each.logprobs[0] for each in own[:right]]), own[right]
+        drawn[sequence] = CommonTokens(sequence.draft[:right], [each.logprobs[0] for each in own[:right]]), own[right]
         del sequence.routes[sequence.computed + right + 1 :]
     return drawn
 

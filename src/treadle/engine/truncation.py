@@ -19,14 +19,14 @@ NO_TOP_P = 2.0
 """Rounding can take a sum of probabilities past 1."""
 
 
-class Limits(NamedTuple):
+class Cutoffs(NamedTuple):
     """Each row's `top_k`, where 0 means none, and its `top_p`."""
 
     top_k_T: Tensor
     top_p_T: Tensor
 
     @classmethod
-    def of(cls, params: Sequence[SamplingParams], vocab: int, device: torch.device) -> "Limits":
+    def of(cls, params: Sequence[SamplingParams], vocab: int, device: torch.device) -> "Cutoffs":
         top_k = [row.top_k if row.temperature and row.top_k < vocab else 0 for row in params]
         top_p = [row.top_p if row.temperature and row.top_p < 1 else NO_TOP_P for row in params]
         return cls(upload(top_k, device), upload(top_p, device, torch.float32))
@@ -43,7 +43,7 @@ def reports_kept(params: SamplingParams) -> bool:
 def kept_tokens(logits_TV: Tensor, scale_T: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     """Which tokens each row keeps: [rows, vocabulary]."""
     vocab = logits_TV.shape[1]
-    limits = Limits.of(params, vocab, logits_TV.device)
+    limits = Cutoffs.of(params, vocab, logits_TV.device)
     sure = all(0 < row.top_k <= CANDIDATES for row in params)
     candidates = max(row.top_k for row in params) if sure else CANDIDATES
     kept, overflows = kept_among(logits_TV, scale_T, limits, candidates)
@@ -51,12 +51,12 @@ def kept_tokens(logits_TV: Tensor, scale_T: Tensor, params: Sequence[SamplingPar
         return kept
     if wide := [row for row, overflow in enumerate(overflows.tolist()) if overflow]:
         rows = upload(wide, logits_TV.device)
-        own = Limits(limits.top_k_T[rows], limits.top_p_T[rows])
+        own = Cutoffs(limits.top_k_T[rows], limits.top_p_T[rows])
         kept.index_copy_(0, rows, kept_among(logits_TV[rows], scale_T[rows], own, vocab)[0])
     return kept
 
 
-def kept_among(logits_TV: Tensor, scale_T: Tensor, limits: Limits, candidates: int) -> tuple[Tensor, Tensor]:
+def kept_among(logits_TV: Tensor, scale_T: Tensor, limits: Cutoffs, candidates: int) -> tuple[Tensor, Tensor]:
     """Which tokens each row keeps, and the rows at which that is wrong because they keep more than `candidates`.
 
     It never waits for the device. With the whole vocabulary as candidates it is the plain twin.
