@@ -49,6 +49,8 @@ class Check:
         paths = [str(ROOT / "src"), str(site), *filter(None, [os.environ.get("PYTHONPATH")])]
         self._variables = os.environ | QUIET | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
         self._variables |= {"PYTHONUNBUFFERED": "1", "COLUMNS": "160"}
+        # Other packages' plug-ins may not load beside the wheels: Hydra's needs an older ANTLR.
+        self._variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         (out / "log.txt").write_text("")
 
     def run(self, seconds, *arguments):
@@ -120,7 +122,8 @@ def machine(check):
 
 def tests(check, rehearse):
     workers = min(os.cpu_count(), 8)  # Compiling is most of their time.
-    print(block(check.run(240 if rehearse else 150, "-m", "pytest", "-q", "--tb=short", "-n", workers, *TESTS)[0]))
+    options = "-q", "--tb=short", "-p", "xdist.plugin", "-p", "pytest_timeout", "-n", workers
+    print(block(check.run(240 if rehearse else 150, "-m", "pytest", *options, *TESTS)[0]))
 
 
 def workload(check, folder, rehearse):
