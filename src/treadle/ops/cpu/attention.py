@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.ops.cpu.kernels import Kernels, Record, address
+from treadle.ops.cpu.kernels import Kernels, Structs, address
 from treadle.ops.layouts import Span
 from treadle.ops.reference import sink_gradient
 
@@ -27,7 +27,7 @@ class SpanAttention:
         self._sizes = [(len(span.slots), span.length) for span in spans]
         self._slots = np.concatenate([span.slots for span in spans], dtype=np.int64)
         self._window = min(window or math.inf, len(self._slots))
-        self._plans: dict[tuple[int, int, int], Record] = {}
+        self._plans: dict[tuple[int, int, int], Structs] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         # As a view, the values would keep the whole fused projection alive until the backward pass.
@@ -61,7 +61,7 @@ class SpanAttention:
             for_each_thread = len(pieces) * kv_heads // torch.get_num_threads()
             bundle = max(1, min(MOST_BUNDLED, most // int(pieces[:, 1].max()), for_each_thread // 2))
             fields = _PLAN.pack(pieces.ctypes.data, len(pieces), bundle, *shape, self._window, self._scale)
-            self._plans[shape] = Record(fields, pieces)
+            self._plans[shape] = Structs(fields, pieces)
         return self._plans[shape].address
 
     def _fields(self, q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, sinks: Tensor | None) -> list[int]:

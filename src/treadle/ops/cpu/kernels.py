@@ -57,7 +57,7 @@ class Kernels:
         return [address(tensor, self.dtype) for tensor in tensors]
 
 
-class Record:
+class Structs:
     """Structs that a kernel is given the address of, and the objects that they point into."""
 
     def __init__(self, fields: Iterable[int] | bytes, *kept: object) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.ops.cpu.attention import SpanAttention
-from treadle.ops.cpu.kernels import Record, address
+from treadle.ops.cpu.kernels import Structs, address
 from treadle.ops.cpu.matrices import MANY_ROWS, kernel_form
 from treadle.ops.cpu.products import Factors, ProductKernel, UpdateFactors
 from treadle.ops.dense import DenseLayer, DenseLinear, DenseNorm, LayerCache
@@ -33,7 +33,7 @@ class KernelLayers:
         parts = (
             part for layer in layers for part in (*map(self._norm, layer.norms), *map(self._linear, layer.linears))
         )
-        self._layers = Record(b"".join(parts))
+        self._layers = Structs(b"".join(parts))
 
     def __call__(self, stream_TD: Tensor, caches: Sequence[LayerCache], slots_T: Tensor) -> Tensor | None:
         kernels = self._products.kernels
@@ -46,7 +46,7 @@ class KernelLayers:
                 return None
             keys = address(cache, kernels.dtype)
             fields += keys, keys + cache.stride(0) * cache.itemsize, *kernels.stored(*rotation), plan.plan(*heads)
-        described = Record(fields)
+        described = Structs(fields)
         stream = stream_TD.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         room = [torch.empty(tokens * self._widest, dtype=kernels.dtype) for _ in range(4)]
         arrays = address(stream), *kernels.stored(*room), address(slots_T, torch.int64)

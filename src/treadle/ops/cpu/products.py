@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.ops.codes import Codes
-from treadle.ops.cpu.kernels import Kernels, Record, address
+from treadle.ops.cpu.kernels import Kernels, Structs, address
 from treadle.ops.layouts import LowRank
 from treadle.runtime.device import has_amx
 
@@ -29,7 +29,7 @@ class Factor(NamedTuple):
     """What keeps the memory at `weights` alive."""
 
 
-class Factors(Record):
+class Factors(Structs):
     """Factors that the same x is multiplied by."""
 
     def __init__(self, *factors: Factor) -> None:
@@ -44,10 +44,10 @@ class Term(NamedTuple):
     rows: slice = slice(None)
 
 
-def described(codes: Codes) -> Record:
+def described(codes: Codes) -> Structs:
     arrays = codes.codes, codes.zeros, codes.scales, codes.table
     sizes = codes.bits, codes.group, codes.scales.itemsize == 2, codes.counts, codes.inputs
-    return Record([*(0 if each is None else each.data_ptr() for each in arrays), *sizes], codes)
+    return Structs([*(0 if each is None else each.data_ptr() for each in arrays), *sizes], codes)
 
 
 class ProductKernel:
@@ -92,10 +92,10 @@ class ProductKernel:
         fields: list[int] = []
         for x, factors, run in terms:
             fields += x.data_ptr(), x.stride(0), *run.indices(rows)[:2], *factors.fields
-        record = Record(fields)
+        structs = Structs(fields)
         bias = None if bias is None else bias.float()
         result = y.data_ptr(), y.itemsize, adds, rows, columns, address(bias)
-        self.kernels.call("product", *result, record.address, len(terms))
+        self.kernels.call("product", *result, structs.address, len(terms))
         return y
 
     def times(self, x: Tensor, factor: Factor, dtype: torch.dtype) -> Tensor:
