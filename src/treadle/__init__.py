@@ -10,8 +10,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle.api import *  # noqa: F403
 
+# What users' rewards, tools and environments import. Their worker processes must not have to wait for torch.
+_WITHOUT_TORCH = {
+    "errors": ("TreadleError",),
+    "rewards": ("Grader",),
+    "rollout.config": ("ToolLimits",),
+    "rollout.environment": ("Action", "Environment", "Opening", "Step"),
+    "rollout.graded": ("SingleTurn",),
+    "rollout.sandbox": ("CommandResult", "Sandbox", "SandboxConfig", "Sandboxes", "Workspace"),
+    "rollout.tool_environment": ("ToolEnvironment",),
+    "rollout.tools": ("EnvironmentBroken", "Submission", "ToolError", "submit"),
+    "types": ("Task",),
+}
+
 
 def __getattr__(name: str) -> Any:
+    for module, names in _WITHOUT_TORCH.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
     # The import system asks here for submodules too, and they must not pull in the whole API.
     if name == "__all__" or not (name.startswith("_") or find_spec(f"{__name__}.{name}")):
         api = import_module(f"{__name__}.api")

@@ -21,14 +21,15 @@ from treadle import SamplingParams, Step, Task
 from treadle.chat import Chat
 from treadle.rollout.episode import Player
 from treadle.rollout.gateway import Agent
-from treadle.runtime import stalls, watched_loop
+from treadle.runtime import stalls
+from treadle.usercode import children, deadline
 
 HERE = re.compile(r"\(test_unruly_code\.py, line \d+\)")
 
 
 @pytest.fixture
 def play(tiny_folder, monkeypatch):
-    monkeypatch.setattr(watched_loop, "GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(deadline, "GRACE_SECONDS", 0.3)
 
     def play(environment, episodes=1, reply="ok", **limits):
         sampler = Scripted(Chat(tiny_folder), lambda _: reply)
@@ -153,7 +154,13 @@ def starters(marker):
     async def awaited():
         await (await asyncio.create_subprocess_shell(shell)).wait()
 
-    return {"run": lambda: subprocess.run(shell, shell=True), "system": lambda: os.system(shell), "asyncio": awaited}
+    def run():
+        subprocess.run(shell, shell=True)
+
+    async def on_a_thread():
+        await asyncio.to_thread(run)
+
+    return {"run": run, "system": lambda: os.system(shell), "asyncio": awaited, "to_thread": on_a_thread}
 
 
 def sleepers(marker):
@@ -168,13 +175,17 @@ def sleepers(marker):
         (Async, "run"),
         (Async, "system"),
         (Async, "asyncio"),
+        (Async, "to_thread"),
         ("reward", "run"),
+        ("reward off Linux", "run"),
         ("agent", "run"),
     ],
 )
-def test_a_call_that_is_cut_off_leaves_no_process(play, who, how):
+def test_a_call_that_is_cut_off_leaves_no_process(play, who, how, monkeypatch):
     start = starters(marker := f"40.{time.monotonic_ns()}")[how]
-    if who == "reward":
+    if who == "reward off Linux":
+        monkeypatch.setattr(children, "of_thread", children._waited_for)
+    if who in ("reward", "reward off Linux"):
         with treadle.Grader({"slow": {"use": lambda completion: start(), "timeout": 0.5}}) as grader:
             error = asyncio.run(grader.grade("", Task("?"))).error
     elif who == "agent":
@@ -202,10 +213,13 @@ def test_a_rewards_long_message_is_cut():
     assert len(error) < 2000 and "4999000 more" in error and HERE.search(error)
 
 
-def test_a_reward_that_crashes_the_interpreter_is_named(run_config, tmp_path):
-    (tmp_path / "reward.py").write_text("import ctypes\ndef letters(completion):\n    return ctypes.string_at(0)\n")
-    process = runs.start("train", runs.write_toml(tmp_path / "c.toml", run_config))
-    assert re.search(r'(?s)Segmentation fault.*reward.py", line 3', process.communicate(timeout=120)[0])
+def test_a_reward_from_python_that_crashes_the_interpreter_is_named(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import asyncio, ctypes, treadle\ndef letters(completion):\n    return ctypes.string_at(0)\n"
+        "asyncio.run(treadle.Grader(letters).grade('', treadle.Task('?')))\n"
+    )
+    said = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path).stderr
+    assert re.search(r'(?s)Segmentation fault.*script.py", line 3', said)
 
 
 @pytest.mark.parametrize("limits", [{"max_turns": 1}, {"max_episode_tokens": 400}], ids=str)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from treadle.errors import TreadleError, suggest
-from treadle.runtime.plugins import choose
+from treadle.usercode.plugins import choose
 
 
 class Method:

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from starlette.types import Receive
 
 from treadle.chat_api.refusals import Busy, Disconnected
-from treadle.runtime.blame import shortened
+from treadle.usercode.blame import shortened
 
 T = TypeVar("T")
 

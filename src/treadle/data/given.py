@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeAlias
 
 from treadle.data.rows import ClassIndex, Records
-from treadle.runtime.plugins import KEEPS_OBJECTS, Given, text_or_object
+from treadle.usercode.plugins import KEEPS_OBJECTS, Given, text_or_object
 
 
 def given_rows(value: Any) -> Given:

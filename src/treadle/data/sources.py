@@ -20,9 +20,10 @@ from treadle.data.gym import read_gym
 from treadle.data.json_rows import read_json
 from treadle.data.rows import DataRow, Records, checked_row, plain
 from treadle.errors import TreadleError
-from treadle.runtime.blame import describe
 from treadle.runtime.host_memory import free_host_memory
-from treadle.runtime.plugins import FROM_PYTHON, given_object, is_reference, load_callable
+from treadle.usercode.blame import describe
+from treadle.usercode.plugins import FROM_PYTHON, given_object, is_reference
+from treadle.usercode.rows import load_rows_function
 
 _SLICED = re.compile(r"(?P<location>.*?)(?P<slice>@\[[^/\]]*\]?)?", re.DOTALL)
 _BOUNDS = re.compile(r"@\[(-?\d+)?:(-?\d+)?(?::(-?[1-9]\d*)?)?\]")
@@ -117,7 +118,7 @@ def _read(location: str, expected: Set[str]) -> Records:
 
 
 def _call(reference: str) -> Records:
-    function, count = load_callable(reference), 0
+    function, count = load_rows_function(reference), 0
     try:
         rows = function()
         if not isinstance(rows, Iterable) or isinstance(rows, (str, Mapping)):

@@ -31,6 +31,7 @@ from treadle.run.recovery import way_back
 from treadle.run.resume import prepare_folder, starting_step, with_known_digest
 from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
 from treadle.run.warmup import discard_outdated, needs_warming, warmup_config
+from treadle.runtime.restoring import leaving_no_trace
 from treadle.runtime.threads import LoopThread
 from treadle.types import Sampler
 
@@ -51,6 +52,7 @@ class Run:
     """The lines of its `metrics.jsonl`."""
 
 
+@leaving_no_trace()
 def train(
     config: ConfigSource,
     overrides: Mapping[str, Any] | None = None,

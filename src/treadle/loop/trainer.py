@@ -19,6 +19,7 @@ from treadle.producers.flat_groups import OnlyFlatGroups
 from treadle.queue.store import RunStore
 from treadle.run.teacher import Teacher, teacher_metrics
 from treadle.types import Learner, Sampler, Trajectory
+from treadle.usercode.blame import users_places
 from treadle.workers.starting import Workers
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Trainer:
     def run(self) -> None:
         start, callbacks = self.state.finished or 0, self.state.callbacks
         self._trained, self._skipped = self.store.ledger()["trained"], 0
-        with self.state.interrupts.deferred(), self.state.stalls.watching():
+        with self.state.interrupts.deferred(), self.state.stalls.watching(users_places):
             try:
                 self._publish(start)
                 for callback in callbacks:

@@ -15,6 +15,7 @@ from treadle.rollout.collector import Collector
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs
 from treadle.run.targets import Target
+from treadle.runtime.restoring import leaving_no_trace
 from treadle.types import Sampler
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.05
 
 
+@leaving_no_trace()
 def dispatch(
     config: Config, sampler: Sampler | None = None, *, shard: tuple[int, int] = (0, 1), groups: int | None = None
 ) -> None:

@@ -14,7 +14,7 @@ from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.transfer import TransferQueue
 from treadle.queue.transfer_service import Endpoints
 from treadle.run.inputs import load_inputs
-from treadle.runtime.plugins import Given
+from treadle.usercode.plugins import Given
 from treadle.workers.ray.calls import cause, send_code_along
 from treadle.workers.ray.replica import ReplicaClient
 from treadle.workers.ray.session import Cluster

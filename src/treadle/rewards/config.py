@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import PlainSerializer, PlainValidator
 
-from treadle.runtime.plugins import FROM_PYTHON, is_reference, name_of_object
+from treadle.usercode.plugins import FROM_PYTHON, is_reference, name_of_object
 
 PART_KEYS = ("use", "weight", "timeout")
 

@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.rewards.alarms import own_alarms
 from treadle.rewards.reward import Attempt, Reward, Ungraded, Verdict, place
 from treadle.rewards.signatures import make_caller
-from treadle.runtime.blame import FAULTS, describe, note_place
-from treadle.runtime.stalls import name_crashes
-from treadle.runtime.threads import in_thread
-from treadle.runtime.watched_loop import REPLAYS, Displaced, Stuck, WatchedLoop, calling_users_code
 from treadle.types import Task
+from treadle.usercode.alarms import own_alarms
+from treadle.usercode.blame import FAULTS, Displaced, Stuck, describe, name_crashes, timeout_at
+from treadle.usercode.deadline import calling_users_code
+from treadle.usercode.threads import call_plain
+from treadle.usercode.watched_loop import REPLAYS, WatchedLoop
 
 _MAX_THREADS = 16
 FIRST_RETRY_SECONDS = 0.5
@@ -34,7 +34,6 @@ class FunctionReward(Reward):
         self._calls = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()
         # Coroutines get a loop apart from the grader's, so that one that blocks cannot stop the clock.
         self._loop = WatchedLoop("reward")
-        name_crashes()
 
     async def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         async with self._calls:
@@ -44,24 +43,37 @@ class FunctionReward(Reward):
                 await asyncio.sleep(FIRST_RETRY_SECONDS * 2**retry)
             return await self._try(attempts)
 
-    async def _try(self, attempts: Sequence[Attempt], replays: int = REPLAYS) -> list[Verdict]:
+    async def _try(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         logged = [Verdict(None) for _ in attempts]
-        # The clock starts when the call does, and a call that runs out of time gives up its place.
-        async with self._threads, asyncio.timeout(self.timeout * len(attempts)) as clock:
-            result = await in_thread(lambda: self._call(attempts, logged))
-        if inspect.isawaitable(result):
-            left = (clock.when() or 0.0) - asyncio.get_running_loop().time()
-            try:
-                result = await self._loop.run(partial(_finish, result, left), left)
-            except Stuck as stuck:
-                if isinstance(stuck, Displaced) and replays:
-                    return await self._try(attempts, replays - 1)
-                note_place(late := TimeoutError(), str(stuck))
-                raise late from None
+        result = await self._result(attempts, logged)
         return [
             replace(verdict, details=own.details | verdict.details, notes=own.notes | verdict.notes)
             for verdict, own in zip(self._caller.unpack(result, len(attempts)), logged, strict=True)
         ]
+
+    async def _result(self, attempts: Sequence[Attempt], logged: list[Verdict]) -> Any:
+        name_crashes()
+        for _ in range(REPLAYS):
+            with contextlib.suppress(Displaced):
+                return await self._call_once(attempts, logged)
+        try:
+            return await self._call_once(attempts, logged)
+        except Displaced as stuck:
+            raise timeout_at(str(stuck)) from None
+
+    async def _call_once(self, attempts: Sequence[Attempt], logged: list[Verdict]) -> Any:
+        # The clock starts when the call does, and a call that runs out of time gives up its place.
+        async with self._threads, asyncio.timeout(self.timeout * len(attempts)) as clock:
+            result = await call_plain(lambda: self._call(attempts, logged))
+        if not inspect.isawaitable(result):
+            return result
+        left = (clock.when() or 0.0) - asyncio.get_running_loop().time()
+        try:
+            return await self._loop.run(partial(_finish, result, left), left)
+        except Displaced:
+            raise
+        except Stuck as stuck:
+            raise timeout_at(str(stuck)) from None
 
     def check(self, tasks: Sequence[Task]) -> None:
         shapes = {(*task.columns, "", *(task.written or ()), bool(task.answer)): task for task in reversed(tasks)}
@@ -77,7 +89,7 @@ class FunctionReward(Reward):
         self._loop.close()
 
     def _call(self, attempts: Sequence[Attempt], logged: list[Verdict]) -> Any:
-        with _blame_user_code(), own_alarms():
+        with _blame_user_code():
             return self._caller.call(attempts, self.facts, logged)
 
 

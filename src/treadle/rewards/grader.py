@@ -15,14 +15,16 @@ from treadle.rewards.choice import Choice
 from treadle.rewards.config import Part, RewardConfig, read_parts
 from treadle.rewards.function import FunctionReward
 from treadle.rewards.gym import Gym
+from treadle.rewards.hosted import HostedReward
 from treadle.rewards.judge import Judge
 from treadle.rewards.math_reward import Math
 from treadle.rewards.reward import Attempt, Reward, RunFacts, Ungraded, Verdict, refuse_unknown_options
-from treadle.runtime import children
-from treadle.runtime.blame import LONGEST_MESSAGE, describe, raised_at
-from treadle.runtime.plugins import choose
 from treadle.runtime.threads import LoopThread
 from treadle.types import Grade, Task
+from treadle.usercode import children
+from treadle.usercode.blame import LONGEST_MESSAGE, describe, raised_at
+from treadle.usercode.plugins import choose, names_file
+from treadle.usercode.pool import sharing_workers
 
 _BUILT_IN: dict[str, type[Reward]] = {
     "math": Math,
@@ -48,10 +50,13 @@ class Grader:
             raise TreadleError(f"reward: {error}") from error
         self._weights = {part.name: part.weight for part in parts}
         self._rewards: dict[str, Reward] = {}
-        for part in parts:
-            with _naming(part.name):
-                self._rewards[part.name] = _load(part)
         self._loop = LoopThread("grader")
+        with sharing_workers(), contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for part in parts:
+                with _naming(part.name):
+                    self._rewards[part.name] = _load(part)
+            on_failure.pop_all()
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Raises TreadleError if a reward cannot work with this data."""
@@ -148,6 +153,8 @@ def _load(part: Part) -> Reward:
     timeout = {} if part.timeout is None else {"timeout": part.timeout}
     if callable(part.use):
         return FunctionReward(part.use, part.options, **timeout)
+    if names_file(part.use):
+        return HostedReward(part.use, part.options, **timeout)
     chosen = choose("reward", part.use, _BUILT_IN)
     if part.use not in _BUILT_IN:
         return FunctionReward(chosen, part.options, **timeout)

@@ -140,6 +140,11 @@ class TrlCaller(Caller):
 
     sees_group = True
 
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        super().__init__(function, options)
+        if self._accepts("trainer_state"):  # Now, since calls on several threads would race to import it.
+            from transformers import TrainerState  # noqa: F401
+
     def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Verdict]) -> Any:
         if self._requires("completion_ids") and any(each.completion and not each.tokens for each in attempts):
             raise Ungraded("it needs completion_ids, and this answer came without its tokens")

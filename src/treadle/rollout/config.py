@@ -5,10 +5,10 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from treadle.rollout.constraint_keys import Choices, JsonSchema, Pattern, check_one_constraint
-from treadle.runtime.plugins import Code
 from treadle.types import SamplingParams
 from treadle.types.sampling import MOST_KEPT
 from treadle.types.settings import PathTo, Role, Settings
+from treadle.usercode.plugins import Code
 
 KINDS = ("use", "tools", "agent", "command", "openenv", "verifiers")
 

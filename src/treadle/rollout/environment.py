@@ -1,15 +1,12 @@
 """The protocol of environments, and the simplest one."""
 
-import asyncio
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
 from treadle.types import Message, Task
-
-CALL_DEADLINE: ContextVar[asyncio.Timeout | None] = ContextVar("deadline", default=None)
+from treadle.usercode.deadline import CALL_DEADLINE as CALL_DEADLINE
 
 
 @dataclass(frozen=True)

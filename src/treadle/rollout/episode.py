@@ -17,10 +17,12 @@ from treadle.rollout.config import RolloutConfig
 from treadle.rollout.environment import CALL_DEADLINE, Action, EnvironmentFactory, Opening, PromptEnvironment, Step
 from treadle.rollout.guarded import Guarded
 from treadle.rollout.transcript import Transcript
-from treadle.runtime.blame import FAULTS, describe, raised_at, shortened
 from treadle.runtime.stalls import advanced
-from treadle.runtime.watched_loop import REPLAYS, Displaced, Stuck, WatchedLoop, calling_users_code
 from treadle.types import Message, Sample, Sampler, SamplingParams, Status, Task, Trajectory
+from treadle.usercode.blame import FAULTS, Displaced, Stuck, describe, raised_at, shortened
+from treadle.usercode.deadline import calling_users_code
+from treadle.usercode.pool import replaying
+from treadle.usercode.watched_loop import REPLAYS, WatchedLoop
 
 log = logging.getLogger(__name__)
 
@@ -99,10 +101,11 @@ class Player:
             played = _Episode(self, task, group, episode, seed, report)
             patience = min(self.timeout, self.episode_timeout or self.timeout)
             try:
-                return [await _ENVIRONMENTS.run(partial(played.run, self.environment), patience)]
+                with replaying(replays < REPLAYS):
+                    return [await _ENVIRONMENTS.run(partial(played.run, self.environment), patience)]
             except Displaced as error:
                 if (replays := replays - 1) < 0 or (on_turn and played.steps):  # Its turns have been handed out.
-                    return [played.given_up(f"Another episode's environment blocked the event loop{error}.")]
+                    return [played.given_up(f"Another episode's environment blocked the event loop or crashed{error}.")]
             except Stuck as error:
                 return [played.given_up(f"The environment did not let go after {patience:g} s{error}.")]
 
@@ -243,6 +246,8 @@ class _Episode:
             async with deadline:
                 with calling_users_code(deadline, *outer):
                     yield
+        except Displaced:
+            raise
         except (*FAULTS, asyncio.CancelledError) as error:
             if (task := asyncio.current_task()) and task.cancelling():  # Not the environment's own, but meant for us.
                 raise

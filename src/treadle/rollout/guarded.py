@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 from treadle.rollout.environment import Action, EnvironmentFactory, Opening, Step
-from treadle.runtime import children
-from treadle.runtime.blame import defined_at, note_place
-from treadle.runtime.threads import CallThread
 from treadle.types import Message, Task
+from treadle.usercode import children
+from treadle.usercode.alarms import own_alarms
+from treadle.usercode.blame import defined_at, note_place
+from treadle.usercode.threads import CallThread
 
 
 class Guarded:
@@ -23,6 +24,10 @@ class Guarded:
         self._started: children.Started = []
         self._sound = False
         """Whether its last call went well."""
+
+    @property
+    def can_be_cut_short(self) -> bool:
+        return hasattr(self._inner, "cut_short")
 
     async def reset(self) -> str | list[Message] | Opening:
         step = getattr(getattr(self._factory, "func", self._factory), "step", None)
@@ -36,7 +41,7 @@ class Guarded:
         return await self._call("step", _step_fault, action)
 
     async def cut_short(self) -> Step | None:
-        return await self._call("cut_short", _step_fault) if hasattr(self._inner, "cut_short") else None
+        return await self._call("cut_short", _step_fault) if self.can_be_cut_short else None
 
     async def close(self) -> None:
         closed = False
@@ -47,14 +52,15 @@ class Guarded:
         finally:
             self._thread.close()
             if not closed:  # Nobody else is left to end them.
-                children.end(self._started)
+                children.end(children.still_running(self._started))
 
     async def _call(self, name: str, fault_of: Callable[[Any], str | None], *arguments: Any) -> Any:
         method, self._sound = getattr(self._inner, name), False
         with children.noting(self._started):
             call = partial(method, *arguments)
             result = call() if inspect.iscoroutinefunction(method) else await self._thread.call(call)
-            result = await result if inspect.isawaitable(result) else result
+            with own_alarms():
+                result = await result if inspect.isawaitable(result) else result
         if fault := fault_of(result):
             note_place(error := TypeError(f"{name}() {fault}"), defined_at(method))
             raise error

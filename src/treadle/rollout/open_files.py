@@ -1,5 +1,7 @@
 """Room for the sockets and pipes of many episodes or clients."""
 
+from treadle.runtime.restoring import afterwards
+
 OPEN_FILES = 10240
 
 
@@ -9,5 +11,6 @@ def allow_more_files(wanted: int = OPEN_FILES) -> int:
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:
+        afterwards(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft := min(hard, wanted) if hard > 0 else wanted, hard))
     return wanted if soft < 0 else min(soft, wanted)

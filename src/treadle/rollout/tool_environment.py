@@ -12,10 +12,10 @@ from treadle.chat.tool_calls import parse_calls
 from treadle.errors import TreadleError
 from treadle.rollout.config import ToolLimits
 from treadle.rollout.environment import CALL_DEADLINE, Action, Opening, Step
-from treadle.rollout.tools import BadArguments, EnvironmentBroken, Submission, Tool, ToolError, as_text
-from treadle.runtime.threads import in_thread
-from treadle.runtime.watched_loop import calling_users_code
+from treadle.rollout.tools import BadArguments, EnvironmentBroken, Submission, Tool, ToolError, as_text, too_slow
 from treadle.types import Message, Task
+from treadle.usercode.deadline import calling_users_code
+from treadle.usercode.threads import call_plain
 
 
 class ToolEnvironment:
@@ -80,7 +80,7 @@ class ToolEnvironment:
 
     async def _end(self, answer: str, reason: str, counts: dict[str, int]) -> Step:
         grade: Callable[[], Any] = partial(self.grade, answer)
-        reward = grade() if inspect.iscoroutinefunction(self.grade) else await in_thread(grade)
+        reward = grade() if inspect.iscoroutinefunction(self.grade) else await call_plain(grade)
         reward = await reward if inspect.isawaitable(reward) else reward
         error = "The environment gave no grade." if reward is None else None
         return Step(reward=reward, answer=answer, reason=reason, counts=counts, error=error)
@@ -102,8 +102,9 @@ class ToolEnvironment:
         except ToolError as error:
             return error
         except Exception as error:
-            late = f"{call.name} took over {self._limits.seconds:g} s, and was stopped."
-            return ToolError(late if deadline.expired() else f"{type(error).__name__}: {error}")
+            if deadline.expired():
+                return too_slow(call.name, self._limits.seconds)
+            return ToolError(f"{type(error).__name__}: {error}")
         finally:
             CALL_DEADLINE.set(outer)
             if outer and when:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.json_schema import GenerateJsonSchema
 
 from treadle.errors import TreadleError
-from treadle.runtime.threads import in_thread
+from treadle.usercode.threads import call_plain
 
 _ARGUMENTS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:(?:[ \t]+.*)?(?:\n|\Z))*)", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?: *(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
@@ -62,9 +62,13 @@ class Tool:
             raise BadArguments(f"Bad arguments for {self.name}. {'; '.join(faults)}.") from error
         fields = self._arguments.model_fields
         call = partial(self._function, **{str(fields[key].alias): getattr(checked, key) for key in fields})
-        result = call() if inspect.iscoroutinefunction(self._function) else await in_thread(_as_tool_errors()(call))
+        result = call() if inspect.iscoroutinefunction(self._function) else await call_plain(_as_tool_errors()(call))
         with _as_tool_errors():
             return await result if inspect.isawaitable(result) else result
+
+
+def too_slow(name: str, seconds: float) -> ToolError:
+    return ToolError(f"{name} took over {seconds:g} s, and was stopped.")
 
 
 def as_text(result: Any) -> str:

@@ -1,6 +1,7 @@
 """Builds what `[environment]` asks for."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,7 +13,9 @@ from treadle.rollout.config import EnvironmentConfig, ToolLimits
 from treadle.rollout.environment import EnvironmentFactory, PromptEnvironment
 from treadle.rollout.episode import Driver
 from treadle.rollout.gateway import Agent
+from treadle.rollout.gateway.hosted import HostedAgent
 from treadle.rollout.graded import Graded
+from treadle.rollout.hosted import HostedEnvironments, HostedTool
 from treadle.rollout.outside.mcp_tools import McpServer
 from treadle.rollout.outside.openenv import OpenEnvServer
 from treadle.rollout.outside.verifiers import check_bridge, play_over_bridge
@@ -20,8 +23,10 @@ from treadle.rollout.sandbox import Sandboxes, Workspace
 from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.rollout.tool_environment import ToolEnvironment
 from treadle.rollout.tools import Tool, submit
-from treadle.runtime.plugins import is_reference, load_callable
 from treadle.types import Task
+from treadle.usercode.functions import outline
+from treadle.usercode.plugins import is_reference, load_callable, names_file
+from treadle.usercode.pool import Hosted, sharing_workers
 
 SANDBOXED = ("python", "shell", "editor")
 
@@ -52,12 +57,13 @@ class Environments(ExitStack):
         self._config, self._sandboxes, self._wanted_limits = config, sandboxes, False
         self._schemas: list[dict[str, Any]] = []
         try:
-            self._factory = self._open()
+            with sharing_workers():
+                self._factory = self._open()
+            if self._config.limits != ToolLimits() and not self._wanted_limits:
+                raise TreadleError("environment.limits needs environment.tools, or an environment that takes `limits`.")
         except BaseException:
             self.close()
             raise
-        if self._config.limits != ToolLimits() and not self._wanted_limits:
-            raise TreadleError("environment.limits needs environment.tools, or an environment that takes `limits`.")
 
     def offer_tools(self, tasks: list[Task]) -> list[Task]:
         """Rows as the model will meet them, so that lengths are checked and replies learnt with the tools in view."""
@@ -71,7 +77,7 @@ class Environments(ExitStack):
             check_bridge(config.verifiers)
             return self.enter_context(Agent(play_over_bridge, options={"bridge": config.verifiers}))
         if config.kind in ("agent", "command"):
-            agent = load_callable(config.agent) if config.agent else list(config.command)
+            agent = self._agent(config.agent) if config.agent else list(config.command)
             return self.enter_context(Agent(agent, grader=grader, options=config.options))
         return partial(Graded, grader=grader, environment=self._factory) if grader else self._factory
 
@@ -82,7 +88,9 @@ class Environments(ExitStack):
         return self._own() if config.use else self._tools() if config.kind == "tools" else PromptEnvironment
 
     def _own(self) -> EnvironmentFactory:
-        own, options = load_callable(self._config.use or ""), dict(self._config.options)
+        use, options = self._config.use or "", dict(self._config.options)
+        code = self._hosted(use) if names_file(use) else None
+        own = code.examine(outline).stand_in() if code else load_callable(use)
         signature = inspect.signature(own)
         if "sandboxes" in signature.parameters:
             options["sandboxes"] = self._sandboxes.pool
@@ -92,7 +100,21 @@ class Environments(ExitStack):
             signature.bind("task", **options)
         except TypeError as error:
             raise TreadleError(f"{self._config.use} must take a task and environment.options: {error}.") from error
-        return partial(own, **options)
+        if code is None:
+            return partial(own, **options)
+        sandboxes = options.pop("sandboxes") if "sandboxes" in signature.parameters else None
+        return HostedEnvironments(code, options, sandboxes.config if sandboxes else None)
+
+    def _hosted(self, reference: str) -> Hosted:
+        return self.enter_context(closing(Hosted(reference)))
+
+    def _agent(self, name: str) -> HostedAgent | Callable[..., Any]:
+        return HostedAgent(self._hosted(name), self._config.options) if names_file(name) else load_callable(name)
+
+    def _tool(self, name: str) -> Tool:
+        if names_file(name):
+            return HostedTool(self._hosted(name), self._config.limits.seconds)
+        return Tool(submit if name == "submit" else load_callable(name))
 
     def _tools(self) -> EnvironmentFactory:
         tools: list[Tool | str] = []
@@ -100,7 +122,7 @@ class Environments(ExitStack):
             if not (name in (*SANDBOXED, "submit") or is_reference(name)):
                 hint = suggest(name, (*SANDBOXED, "submit"))
                 raise TreadleError(f"Unknown tool {name!r}. {hint} Your own is written as file.py:function.")
-            tools.append(name if name in SANDBOXED else Tool(submit if name == "submit" else load_callable(name)))
+            tools.append(name if name in SANDBOXED else self._tool(name))
         for address in self._config.mcp:
             tools += self.enter_context(closing(McpServer(address))).tools
         sandboxes = self._sandboxes.pool if set(SANDBOXED) & set(self._config.tools) else None

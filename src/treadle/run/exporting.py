@@ -30,6 +30,7 @@ from treadle.run.pushing import open_repository, upload
 from treadle.runtime.device import dtype_name
 from treadle.runtime.files import new_folder
 from treadle.runtime.hub import model_folder, read_json
+from treadle.runtime.restoring import leaving_no_trace
 from treadle.types import Weights
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ NOTABLE_ROUNDING = 0.25
 DTYPES = ("float32", "bfloat16", "float16")
 
 
+@leaving_no_trace()
 def export(
     run: str | Path,
     to: str | Path,

@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.config.run import Config
 from treadle.rewards.config import read_parts
-from treadle.runtime.plugins import is_reference
+from treadle.usercode.plugins import is_reference
 
 
 def reward_fingerprints(config: Config) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import hashlib
+import importlib
 import json
 import logging
 import math
@@ -37,6 +38,7 @@ from treadle.run.sources import BySource, Source
 from treadle.run.supervised import usable_rows
 from treadle.runtime.environ import DETERMINISTIC, with_variables
 from treadle.types import Sampler, SamplingParams, Task
+from treadle.usercode.pool import sharing_workers
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +108,7 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         raise TreadleError("The run has no reward to score answers with. Name one with --reward.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(with_variables(DETERMINISTIC if config.deterministic else {}))
+        stack.enter_context(sharing_workers(while_waiting=_import_tokenizers))
         opener = stack.enter_context(_Opener(config))
         sources = {name: opener.training(name) for name in config.sources if training}
         evaluations = {name: opener.evaluation(name, held_out) for name in config.data.eval if evaluation}
@@ -139,6 +142,10 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         )
 
 
+def _import_tokenizers() -> None:
+    importlib.import_module("transformers.models.auto.tokenization_auto")
+
+
 class _Opener(contextlib.ExitStack):
     """Sources with one reward share its grader, and so its limits. The same goes for environments."""
 
@@ -152,6 +159,7 @@ class _Opener(contextlib.ExitStack):
     def training(self, name: str | None) -> Source:
         config = self._config.of_source(name)
         data, supervised = config.data, config.algorithm.supervised
+        self._open_grader(None if supervised else config.reward)
         tasks = without_repeats(self._load(config, data.train, supervised), data.train, drop=data.drop_repeats)
         tasks = [replace(task, source=name) for task in tasks] if name else tasks
         source = self._source(config, tasks, None if supervised else config.reward)
@@ -165,6 +173,7 @@ class _Opener(contextlib.ExitStack):
             raise TreadleError(
                 f"The evaluation set {name!r} has no reward. Give it one in eval.rewards, or the name of a source."
             )
+        self._open_grader(reward)
         return self._source(config, self._load(config, config.data.eval[name], held_out), reward)
 
     def check_use(self) -> None:
@@ -180,9 +189,12 @@ class _Opener(contextlib.ExitStack):
         with _no_collection():
             return self._environments[key].offer_tools(config.data.load(source, supervised=supervised))
 
-    def _source(self, config: Config, tasks: list[Task], reward: RewardConfig | None) -> Source:
+    def _open_grader(self, reward: RewardConfig | None) -> None:
+        """Before the data is read, so that a function that gives it can join the reward's worker."""
         if reward is not None and id(reward) not in self.graders:
             self.graders[id(reward)] = self.enter_context(Grader(reward))
+
+    def _source(self, config: Config, tasks: list[Task], reward: RewardConfig | None) -> Source:
         if grader := self.graders.get(id(reward)):
             grader.check(tasks)
         return Source(tasks, grader, self._environments[id(config.environment)].graded_by(grader), reward)

@@ -13,9 +13,11 @@ from treadle.run.evaluation import Evaluation, score_sets
 from treadle.run.folder import StepChoice, refuse_runs_files
 from treadle.run.inputs import load_inputs
 from treadle.run.targets import find_target
+from treadle.runtime.restoring import leaving_no_trace
 from treadle.runtime.threads import LoopThread
 
 
+@leaving_no_trace()
 def evaluate(
     target: str | Path,
     data: Any = None,

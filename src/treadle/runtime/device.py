@@ -18,6 +18,7 @@ from treadle.errors import TreadleError
 from treadle.runtime.cards import Card
 from treadle.runtime.environ import DETERMINISTIC, with_variables
 from treadle.runtime.host_memory import total_host_memory
+from treadle.runtime.restoring import afterwards
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -60,7 +61,9 @@ def choose_device(name: str = "auto", *, exact: bool = False) -> torch.device:
     if kind != "cuda":
         return torch.device(kind)
     # torch may prefer cuDNN's attention, which builds a plan for each new length. Here no two passes have one length.
+    afterwards(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
     torch.backends.cuda.enable_cudnn_sdp(False)
+    afterwards(torch.cuda.empty_cache)
     on_device_thread(make_current)(device := torch.device("cuda", int(index or 0)))
     return device
 

@@ -1,4 +1,4 @@
-"""Interrupting the training loop: by Ctrl-C, which waits until it is safe to save, or at a time limit."""
+"""Ctrl-C in the training loop, which waits until it is safe to save."""
 
 import contextlib
 import logging
@@ -7,8 +7,6 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import TypeVar
-
-from treadle.runtime.threads import raise_in_thread
 
 T = TypeVar("T")
 
@@ -49,33 +47,3 @@ class Interrupts:
         self.check()
         self._requested = True
         log.warning("Stopping once the last whole step is saved. Press Ctrl-C again to drop the step under way.")
-
-
-class OutOfTime(BaseException):
-    """Not an Exception, so that a handler of errors lets it through."""
-
-
-@contextlib.contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """For code that must stay on this thread. On the main thread it ends a sleep or a blocking read too."""
-    thread, ended = threading.current_thread(), threading.Event()
-    by_signal = thread is threading.main_thread() and hasattr(signal, "SIGURG")  # Which by default does nothing.
-
-    def stop(*_: object) -> None:
-        if not ended.is_set():
-            raise OutOfTime
-
-    def ring() -> None:
-        wait = min(seconds, threading.TIMEOUT_MAX)
-        while not ended.wait(wait):  # Again and again, since a bare `except` may swallow it.
-            signal.pthread_kill(thread.ident or 0, signal.SIGURG) if by_signal else raise_in_thread(thread, OutOfTime)
-            wait = 1.0
-
-    previous = signal.signal(signal.SIGURG, stop) if by_signal else None
-    threading.Thread(target=ring, name="treadle-limit", daemon=True).start()
-    try:
-        yield
-    finally:
-        ended.set()
-        if by_signal:
-            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)

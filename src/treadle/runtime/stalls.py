@@ -7,9 +7,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
-
-from treadle.runtime.threads import users_places
+from collections.abc import Callable, Iterator
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +38,11 @@ class StallWatch:
             advanced()
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, users_places: Callable[[], list[str]]) -> Iterator[None]:
+        """`users_places` gives the lines that users' code is at."""
         advanced()
         ended = threading.Event()
-        thread = threading.Thread(target=self._watch, args=(ended,), name="treadle-stalls", daemon=True)
+        thread = threading.Thread(target=self._watch, args=(ended, users_places), name="treadle-stalls", daemon=True)
         thread.start()
         try:
             yield
@@ -51,7 +50,7 @@ class StallWatch:
             ended.set()
             thread.join()
 
-    def _watch(self, ended: threading.Event) -> None:
+    def _watch(self, ended: threading.Event, users_places: Callable[[], list[str]]) -> None:
         since, patience = _last, QUIET_SECONDS
         while not ended.wait(QUIET_SECONDS / 20):
             if sys.__stderr__:  # If C code keeps the interpreter from this thread too, Python prints every stack.
@@ -65,9 +64,3 @@ class StallWatch:
                 calls = f" Calls to your code that have not returned: {where}." if places else ""
                 log.warning("Nothing has advanced for %.0f s. The run is waiting for %s.%s", quiet, self._what, calls)
         faulthandler.cancel_dump_traceback_later()
-
-
-def name_crashes() -> None:
-    """A segfault in an extension then prints the line that called it."""
-    if sys.__stderr__ and not faulthandler.is_enabled():
-        faulthandler.enable(sys.__stderr__, all_threads=False)

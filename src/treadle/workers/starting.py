@@ -12,6 +12,7 @@ from treadle.chat import Chat
 from treadle.model.config import LoraConfig
 from treadle.monitor.findings import GAP_LIMITS
 from treadle.monitor.metrics import Metrics
+from treadle.runtime.restoring import freeze_collector
 from treadle.types.protocols import Learner, Sampler, SharedLearner, SharedSampler
 from treadle.workers.ray.session import Cluster
 from treadle.workers.setup import Setup
@@ -91,8 +92,8 @@ def start_workers(
             learners, samplers = [kernel_report(model.decoder.ops)], [sampler_kernels(sampler)]
             usage = partial(hardware.usage, sampler, local, model.decoder.device, setup.deterministic)
         # A full collection would walk all of torch and transformers, which takes as long as a GPU's whole rollout.
-        gc.freeze()
-        stack.callback(gc.unfreeze)
+        if freeze_collector():
+            stack.callback(gc.unfreeze)
         log.info("%s on %s in %s.", setup.model, place, dtype)
         kernels = {"learners": learners, "samplers": [each for each in samplers if each]}
         hardware.announce(kernels, on_card=place.startswith("cuda"))

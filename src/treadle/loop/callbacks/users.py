@@ -3,7 +3,6 @@
 import enum
 import inspect
 import logging
-import threading
 from asyncio import CancelledError
 from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
@@ -13,10 +12,10 @@ from typing import Any
 from treadle.errors import TreadleError
 from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
-from treadle.runtime import children
-from treadle.runtime.blame import describe, raised_at
-from treadle.runtime.interrupts import OutOfTime, time_limit
 from treadle.runtime.threads import LoopThread
+from treadle.usercode import children
+from treadle.usercode.blame import describe, raised_at
+from treadle.usercode.deadline import OutOfTime, time_limit
 
 log = logging.getLogger(__name__)
 
@@ -79,14 +78,15 @@ class UsersCallbacks(Callback):
 
 def _call(method: Callable[..., Any], arguments: tuple[Any, ...], seconds: float) -> Any:
     started: children.Started = []
-    earlier = children.of_thread(threading.get_native_id())
-    try:
-        with closing(LoopThread("callback")) as loop, children.noting(started), time_limit(seconds):
-            result = method(*arguments)
-            return loop.submit(result).result() if inspect.iscoroutine(result) else result
-    except OutOfTime:
-        children.end(started, children.of_thread(threading.get_native_id()) - earlier)
-        raise
+    loop = LoopThread("callback", new_loop=children.NotingLoop)
+    with closing(loop), children.noting(started), children.on_this_thread():
+        try:
+            with time_limit(seconds):
+                result = method(*arguments)
+                return loop.submit(result).result() if inspect.iscoroutine(result) else result
+        except OutOfTime:
+            children.end(children.still_running(started))
+            raise
 
 
 def _checked(callback: Any) -> Any:

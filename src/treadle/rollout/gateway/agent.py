@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from treadle.errors import TreadleError, missing_extra
 from treadle.rewards import Grader
-from treadle.rollout.gateway.programs import AgentCommand, AgentFailure, AgentFunction
+from treadle.rollout.gateway.hosted import HostedAgent
+from treadle.rollout.gateway.programs import AgentCommand, AgentFailure, AgentFunction, Program
 from treadle.rollout.peers import grade_or_hold
 from treadle.types import Grade, Task, Trajectory
 
@@ -26,7 +28,7 @@ class Agent:
 
     def __init__(
         self,
-        program: Callable[..., Any] | Sequence[str],
+        program: Callable[..., Any] | Sequence[str] | HostedAgent,
         *,
         grader: Grader | None = None,
         options: Mapping[str, Any] | None = None,
@@ -37,19 +39,31 @@ class Agent:
             if (error.name or "").partition(".")[0] not in ("fastapi", "starlette", "uvicorn"):
                 raise
             raise missing_extra("Training an agent through the gateway", "server") from error
-        if options and not callable(program):
+        if options and isinstance(program, Sequence):
             raise TreadleError("environment.options is for a function. Give a command its options as arguments.")
-        self._program = AgentFunction(program, options or {}) if callable(program) else AgentCommand(program)
+        self._program: AgentFunction | AgentCommand | HostedAgent
+        if isinstance(program, HostedAgent):
+            self._program = program
+        else:
+            self._program = AgentFunction(program, options or {}) if callable(program) else AgentCommand(program)
         self._grader, self._listener = grader, Listener()
 
     async def play(self, player: Player, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
         """An agent that fails gives failed trajectories. A sampler that fails raises, since all would."""
+        play = partial(self._play, player, task, group, episode, seed)
+        if isinstance(self._program, HostedAgent):
+            return await self._program.play(play, player.timeout)
+        return await play(self._program)
+
+    async def _play(
+        self, player: Player, task: Task, group: str, episode: int, seed: int, program: Program
+    ) -> list[Trajectory]:
         from treadle.rollout.gateway.session import AgentSession
 
         session = AgentSession(player, task, group, episode, seed)
         try:
             with self._listener.address_of(session) as url:
-                result = await session.watch(self._program.run(url, task))
+                result = await session.watch(program.run(url, task))
             return session.graded(await self._grade(result, session))
         except AgentFailure as failure:
             # Most agents just raise when a limit refuses them. Dropping those would leave endless loops unpunished.

@@ -10,12 +10,13 @@ import shutil
 import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 from treadle.errors import TreadleError
-from treadle.runtime.blame import describe, note_place, raised_at, task_at
-from treadle.runtime.threads import in_thread
 from treadle.types import Task
+from treadle.usercode.blame import describe, note_place, raised_at, task_at
+from treadle.usercode.children import NotingLoop
+from treadle.usercode.threads import call_plain
 
 KEPT_BYTES = 2**20
 SHOWN_CHARACTERS = 500
@@ -27,6 +28,10 @@ class AgentFailure(Exception):
     def __init__(self, message: str, reason: str = "error") -> None:
         super().__init__(message.encode(errors="backslashreplace").decode())
         self.reason = reason
+
+
+class Program(Protocol):
+    async def run(self, url: str, task: Task) -> object: ...
 
 
 class AgentFunction:
@@ -50,12 +55,15 @@ class AgentFunction:
             try:
                 # A copy, because agents append to the prompt's messages, and a group shares its task.
                 result = self._function(url, copy.deepcopy(task), **self._options)
-                return asyncio.run(finish(result)) if inspect.isawaitable(result) else result
+                if not inspect.isawaitable(result):
+                    return result
+                with asyncio.Runner(loop_factory=NotingLoop) as runner:
+                    return runner.run(finish(result))
             except BaseException as error:  # Even sys.exit() ends this episode alone.
                 raise AgentFailure(f"The agent raised {describe(error)}") from error
 
         try:
-            return await in_thread(call)
+            return await call_plain(call)
         except asyncio.CancelledError as cancelled:
             if running and not raised_at(cancelled):
                 note_place(cancelled, task_at(running[0]))

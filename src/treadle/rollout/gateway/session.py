@@ -19,8 +19,8 @@ from treadle.rewards.reward import Attempt
 from treadle.rollout.gateway.programs import AgentFailure
 from treadle.rollout.gateway.rows import EpisodeRow, EpisodeRows, History
 from treadle.rollout.transcript import Transcript
-from treadle.runtime.blame import raised_at
 from treadle.types import Grade, Message, Sample, SamplingParams, Status, Task, Trajectory, derive_seed
+from treadle.usercode.blame import raised_at
 
 if TYPE_CHECKING:
     from treadle.rollout.episode import Player

@@ -14,8 +14,8 @@ from treadle.rollout.sandbox.config import SandboxConfig
 from treadle.rollout.sandbox.protocol import CommandResult, Sandbox
 from treadle.rollout.sandbox.supervised import Unsafe
 from treadle.rollout.tools import EnvironmentBroken
-from treadle.runtime import plugins
 from treadle.runtime.threads import run_to_end
+from treadle.usercode import plugins
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from treadle.chat_api.refusals import Refusal
 from treadle.errors import TreadleError
-from treadle.runtime.blame import shortened
+from treadle.usercode.blame import shortened
 
 log = logging.getLogger(__name__)
 

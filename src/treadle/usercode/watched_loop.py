@@ -1,19 +1,24 @@
-"""An event loop for users' coroutines, which outlives one that blocks it or will not be cancelled."""
+"""An event loop for coroutines that are given from Python. It outlives one that blocks it or will not be cancelled.
+
+They share state with their caller, so there is no process to replace, as there is for code that is named by a file.
+"""
 
 import asyncio
 import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from treadle.runtime import children
-from treadle.runtime.blame import task_at, thread_at
-from treadle.runtime.threads import LoopThread, raise_in_thread
+from treadle.runtime.threads import LoopThread
+from treadle.usercode import children
+from treadle.usercode.alarms import alarms_diverted
+from treadle.usercode.blame import Displaced, Stuck, task_at, thread_at
+from treadle.usercode.deadline import WATCH, Watch, raise_in_thread
 
 T = TypeVar("T")
 
@@ -22,16 +27,6 @@ LEAST_PATIENCE = 1.0
 """A thread can lose the interpreter for a while through no fault of its own."""
 REPLAYS = 2
 """Of a displaced job. If all jobs block, each replay costs one more wait."""
-GRACE_SECONDS = 3.0
-"""For cleaning up, once a deadline has passed."""
-
-
-class Stuck(Exception):
-    """The job blocked its loop or ignored its deadline. The message is the place."""
-
-
-class Displaced(Stuck):
-    """Another job blocked the loop. This one may be run again."""
 
 
 @dataclass(eq=False)
@@ -40,10 +35,7 @@ class _Job:
     outcome: Future[tuple[Any, BaseException | None]] = field(default_factory=Future)
     task: "asyncio.Task[Any] | None" = None
     wanted: bool = True
-    deadlines: list[asyncio.Timeout] = field(default_factory=list)
-    started: children.Started = field(default_factory=list)
-    """By its current call."""
-    overdue_since: float | None = None
+    watch: Watch = field(default_factory=Watch)
 
     def settle(self, value: Any, error: BaseException | None) -> None:
         with contextlib.suppress(InvalidStateError):  # It has been given up.
@@ -58,33 +50,21 @@ class _Job:
 _JOB: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 
-@contextlib.contextmanager
-def calling_users_code(*deadlines: asyncio.Timeout) -> Iterator[None]:
-    """Holds the code to these deadlines. If it is cut off, the processes that it has started are killed."""
-    job = _JOB.get() or _Job(0)
-    before = job.deadlines, job.started
-    job.deadlines, job.started = [*job.deadlines, *deadlines], []
-    try:
-        with children.noting(job.started):
-            yield
-    except asyncio.CancelledError:
-        children.end(job.started)
-        raise
-    finally:
-        job.deadlines, job.started = before
-
-
 class WatchedLoop:
     """A blocked loop is left behind with its thread, and a new one takes its place."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._lock, self._loop = name, threading.Lock(), LoopThread(name)
+        self._name, self._lock, self._loop = name, threading.Lock(), _new_loop(name)
         self._jobs: set[_Job] = set()
         self._owners: weakref.WeakKeyDictionary[asyncio.Task[Any], _Job | None] = weakref.WeakKeyDictionary()
         self._watching = False
 
     async def run(self, begin: Callable[[], Coroutine[Any, Any, T]], patience: float) -> T:
         """`patience` is how many seconds it may block. When cancelled, it waits for the job to clean up."""
+        with alarms_diverted():
+            return await self._run(begin, patience)
+
+    async def _run(self, begin: Callable[[], Coroutine[Any, Any, T]], patience: float) -> T:
         job = _Job(max(patience, LEAST_PATIENCE))
         job.outcome.set_running_or_notify_cancel()
         with self._lock:
@@ -117,6 +97,7 @@ class WatchedLoop:
         self._owners[task] = job
         task.get_loop().set_task_factory(self._owned_task)
         _JOB.set(job)
+        WATCH.set(job.watch)
         try:
             job.settle(await begin() if job.wanted and not job.outcome.done() else None, None)
         except BaseException as error:
@@ -145,31 +126,31 @@ class WatchedLoop:
 
     def _give_up_overdue(self, beat: threading.Event) -> None:
         beat.set()
-        now = time.monotonic()
         with self._lock:
             jobs = list(self._jobs)
         for job in jobs:
-            job.overdue_since = (job.overdue_since or now) if any(each.expired() for each in job.deadlines) else None
-            if job.task and job.overdue_since and now - job.overdue_since > GRACE_SECONDS:
+            if job.task and job.watch.is_overdue():
                 job.settle(None, Stuck(task_at(job.task)))
-                children.end(job.started)
+                children.end(children.still_running(job.watch.started))
 
     def _replace_if_blocked(self, running: "asyncio.Task[Any] | None", seconds: float) -> bool:
         culprit = self._owners.get(running) if running else None
-        if culprit and culprit.task is running and not culprit.deadlines:  # It is in a sampler, which has no limit.
-            return False
+        if culprit and culprit.task is running and not culprit.watch.deadlines:
+            return False  # It is in a sampler, which has no limit.
         with self._lock:
             if seconds < max((job.patience for job in ([culprit] if culprit else self._jobs)), default=seconds + 1):
                 return False
             old, jobs = self._loop, self._jobs
-            self._loop, self._jobs = LoopThread(self._name), set()
-        place, forked = (
-            thread_at(old.thread),
-            children.of_thread(old.thread.native_id, younger=seconds + 3 * BEAT_SECONDS),
-        )
+            self._loop, self._jobs = _new_loop(self._name), set()
+        place = thread_at(old.thread)
+        forked = children.of_thread(old.thread, younger=seconds + 3 * BEAT_SECONDS)
         for job in jobs:
             job.settle(None, Stuck(place) if culprit in (job, None) else Displaced(place))
         old.close(wait=False)
         raise_in_thread(old.thread, SystemExit)
-        children.end(culprit.started if culprit else [], forked)
+        children.end(forked | children.still_running(culprit.watch.started if culprit else []))
         return True
+
+
+def _new_loop(name: str) -> LoopThread:
+    return LoopThread(name, new_loop=children.NotingLoop)
