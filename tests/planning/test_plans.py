@@ -169,7 +169,7 @@ def test_a_run_says_and_records_its_kernels_and_its_plan(run_config, caplog):
         run = treadle.train(run_config, {"steps": 1})
     record, (line,) = device_record(run_config), runs.steps(run)
     assert "Kernels: C." in caplog.text and "none are recomputed" in caplog.text
-    assert (record["format"], record["device"], record["plan"]["pass_tokens"]) == (1, "cpu", 1280)
+    assert (record["format"], record["device"], record["plan"]["pass_tokens"]) == (1, "cpu", 1024)
     assert set(record["learners"][0]["operators"].values()) == {"C"} and not record["samplers"][0]["graphs"]
     assert line["engine/in_graphs"] == line["engine/preemptions"] == line["memory/recomputed"] == 0
 

@@ -21,7 +21,7 @@ FLOAT32, INDEX = 4, 8
 NEVER = sys.maxsize
 
 # The fewest tokens that keep a device busy, and the most that are any quicker. More would only take memory.
-USEFUL_TOKENS = {"cpu": (256, 1280), "mps": (256, 2048), "card": (1024, 8192)}
+USEFUL_TOKENS = {"cpu": (256, 1024), "mps": (256, 2048), "card": (1024, 8192)}
 ROWS_FOR_AN_EXPERT = 256
 
 
