@@ -13,6 +13,9 @@ from treadle.rewards.reward import Attempt, Reward, place
 from treadle.rewards.worker import Worker
 from treadle.types import Task
 
+_UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
+"""Chinese and Japanese have no spaces, so each character counts as a word."""
+
 
 class Exact(Reward):
     """1 if the reply is the gold answer, apart from case, spacing and a final full stop."""
@@ -31,7 +34,9 @@ class F1(Reward):
     @staticmethod
     def _words(text: str) -> Counter[str]:
         text = _normalised(text)
-        return Counter(re.findall(r"\w+", text) or [text])
+        # `\w` would break a word at each vowel sign of an Indian script.
+        spaced = "".join(each if unicodedata.category(each)[0] in "LMN" or each == "_" else " " for each in text)
+        return Counter(_UNSPACED.sub(r" \g<0> ", spaced).split() or [text])
 
 
 class Regex(Reward):
@@ -73,4 +78,4 @@ def _accepted(gold: str) -> list[str]:
 
 def _normalised(text: str) -> str:
     text = " ".join(unicodedata.normalize("NFC", text).casefold().split())
-    return text.removesuffix(".").rstrip() or text
+    return re.sub(r"[.\u3002\u0964]$", "", text).rstrip() or text

@@ -1,6 +1,7 @@
 """The `choice` reward, for multiple-choice questions."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from treadle.errors import TreadleError
@@ -11,7 +12,6 @@ from treadle.types import Task
 _MARKUP = re.compile(r"\\(?:text|math)[a-z]*|\\[()\[\]]|[*_`${}\"\u201c\u201d\r]")
 _SPACE = re.compile(r"(?:\\[ ,;]|\\q?quad\b|[~ \t\u00a0])+")
 _ALONE = re.compile(r"(?i:(?:option|choice) )?[(\[]{0,2}([A-Za-z])[)\]]{0,2}\.?")
-_LABEL = re.compile(r"^\(?([A-Z])(?:[).:](?!\S)|\)(?=[\\\d-]))", re.MULTILINE)
 _NOT_A_WORD = r"(?![AI]\ (?!(?:because|since|or|and|is|as|which)\b)[a-z]|I['\u2019])"  # The words "A" and "I".
 _MAYBE = r"(?:maybe|perhaps|possibly)"
 _HEDGE = rf"""(?:[)\]]?(?:[,.]?\ \(?(?i:or|(?<!\.\ )and|{_MAYBE})\ (?:(?:{_MAYBE}|also|option)\ )*
@@ -24,8 +24,8 @@ _STATEMENTS = [
         rf"""(?i:(?:\b(?:answer|option|choice)(?:\ to\ th(?:e|is)\ \w+)?
                     (?:\ (?:is|(?:would|should|must)\ be)(?:\ (?:clearly|therefore|thus|likely))?:?
                       |'?\ ?[:=]|\ [-\u2013\u2014]|(?<=final\ answer)\ ?$)
-                 |\b(?:I|we)(?:\ would|\ will|'ll|'d)?\ (?:choose|pick|select|go\ with)|答案[是为:\uff1a]+|故选)
-             \s*+(?:(?:option|choice|letter)\ )?) [(\['<\uff08]{{0,2}}
+                 |\b(?:I|we)(?:\ would|\ will|'ll|'d)?\ (?:choose|pick|select|go\ with)|答案[是为:]+|故选)
+             \s*+(?:(?:option|choice|letter)\ )?) [(\['<]{{0,2}}
         {_NOT_A_WORD} (?P<letter>[A-Z](?![A-Za-z\d]|-[a-z]{{2}}|\+\+)|[a-z](?=[)\]]|\.?$)) (?P<hedge>{_HEDGE})?""",
         r"""(?P<hedge>\b[A-Z]\)?,?\ (?:or|and|nor)\ (?i:option\ )?)? \(?\b(?P<letter>[A-Z])\)?
         \ is\ (?:the\ )?(?:(?:correct|right|best)(?:\ (?:answer|option|choice|one))?|answer)
@@ -35,6 +35,22 @@ _STATEMENTS = [
 _OTHER_OPTION = re.compile(r"\b(?:or|and) \(?[A-Z][).](?!\S)|, \(?[A-Z]\) (?!is|are)|^\(?[A-Z][).] \(?[A-Z][).] ?")
 _OPTION_OF_LETTERS = re.compile(r"(?<=[A-Z][).]) (?:[Bb]oth )?\(?[A-Z]\)?(?:, \(?[A-Z]\)?)*,? and \(?[A-Z]\b\)?")
 """The text of an option such as "D) Both A and B", which is no hedge."""
+# What follows holds in any language. A letter stands alone if no Latin letter touches it, and it is not a unit.
+_LONE = (
+    r"(?<![A-Za-z\u00b0-\u024f\d\\^/.'\u2019-])(?<!\d )(?P<letter>[A-J])(?![A-Za-z\u00c0-\u024f\d'\u2019+]|-\w\w|\.\w)"
+)
+_ANY_LETTER = re.compile(rf"(?![AI] [a-z]){_LONE}")
+_CLAUSE_END = r"(?= ?(?:[^\w =]|[^\x00-\u052f]|$))"
+_OFFERED = re.compile(_LONE + _CLAUSE_END, re.MULTILINE)
+_AFTER_COLON = re.compile(rf":\s*[(\[]?{_LONE}{_CLAUSE_END}", re.MULTILINE)
+_AT_THE_END = re.compile(rf"(?:(?<=\()|\b|(?<=[^\x00-\u052f])){_LONE}(?:\)[^.\n]*|[^\x00-\u052f]{{0,4}})[.!\u3002]?\Z")
+_AT_THE_START = re.compile(r"^\(?(?P<letter>[A-Z])(?:[).:](?!\S)|\)(?=[\\\d-])|$)", re.MULTILINE)
+_SENTENCE_END = re.compile(r"[.!?](?!\S)|[\n\u3002]")
+_OPTION_TEXT = re.compile(r"[).:] ?(?:(?![A-Z][).] |[A-Z]\))[^,.;:\n])*")
+_DENIAL = re.compile(
+    r"n['\u2019]t\b|\b(?:not|no|non|n\u00e3o|nicht|niet|nie|pas|\u043d\u0435)\b|\u4e0d|\u306a\u3044|\uc544\ub2d9|\uc544\ub2c8",
+    re.I,
+)
 _NEXT_OPTION = re.compile(r"[).] .*\n\(?([A-Z])[).] ")
 
 
@@ -77,6 +93,7 @@ def _chosen_letter(text: str, finished: bool = True) -> str | None:
 
 
 def _plain(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text)
     return _OPTION_OF_LETTERS.sub(" these", _SPACE.sub(" ", _MARKUP.sub("", text))).strip()
 
 
@@ -86,15 +103,43 @@ def _letter_in(text: str, finished: bool) -> str | None:
         return alone[1].upper()
     if stated := _last_stated(text):
         return _settled(stated)
-    # "B) Paris" is a choice. A list of the options is not, and a cut-off text may be the start of one.
-    labels, lines = _LABEL.findall(text), text.split("\n")
-    if not finished or _OTHER_OPTION.search(text):
+    # A cut-off text may be the start of a list of the options.
+    return (_set_apart(text) or _opening_label(text)) if finished else None
+
+
+def _set_apart(text: str) -> str | None:
+    """The letter that the text ends on, or else the last that follows a colon, as in "Antwort: C"."""
+    if last := _AT_THE_END.search(text):
+        sentence = _SENTENCE_END.split(text[: last.start()])[-1]
+        clause = sentence.rpartition(":")[2]
+        is_label = not sentence.strip("( ")
+        if not (is_label or re.search(_LONE, clause) or _DENIAL.search(clause + last[0])):
+            return last["letter"]
+    if not (labelled := [*_AFTER_COLON.finditer(text)]):
         return None
-    if sum(bool(re.fullmatch(r"\W*[A-Z]\W*", line)) for line in lines) == 1:
-        for line in (lines[-1], *(() if labels else lines[:1])):
-            if (alone := _ALONE.fullmatch(line.strip())) and alone[1].isupper():
-                return alone[1]
-    return labels[0] if len(labels) == 1 else None
+    letter, rest = labelled[-1]["letter"], text[labelled[-1].end() :]
+    if _NEXT_OPTION.match(rest) or re.match(r"\W*\n\W*[A-J]\W*$", rest, re.MULTILINE):
+        return None
+    return None if _others(letter, _OFFERED, _SENTENCE_END.split(_after_option(rest))[0]) else letter
+
+
+def _opening_label(text: str) -> str | None:
+    """The B of "B) Paris", if no other line has a label and no other option is spoken of after it."""
+    labels = [*_AT_THE_START.finditer(text)]
+    if len(labels) != 1 or _OTHER_OPTION.search(text):
+        return None
+    letter, rest = labels[0]["letter"], text[labels[0].end("letter") :]
+    return None if _others(letter, _ANY_LETTER, _after_option(rest)) else letter
+
+
+def _after_option(rest: str) -> str:
+    """What follows a label, less the option's own text, which may be "Vitamin C"."""
+    option = _OPTION_TEXT.match(rest)
+    return rest[option.end() :] if option else rest
+
+
+def _others(letter: str, pattern: re.Pattern[str], text: str) -> bool:
+    return any(each["letter"] != letter for each in pattern.finditer(text))
 
 
 def _last_stated(text: str) -> re.Match[str] | None:
