@@ -82,7 +82,7 @@ SAVED = {
     **{f"{kind}'s experts fused": (kind, EXPERTS, as_in_memory, "") for kind in WITH_EXPERTS},
     "another family's clipping": ("llama", {}, config(clip_qkv=0.1), "clip_qkv"),
     "another family's bias": ("mistral", {}, config(attention_bias=True), "attention_bias"),
-    "another family's gates": ("mixtral", EXPERTS, config(norm_topk_prob=False), ""),
+    "another family's gates": ("mixtral", EXPERTS, config(norm_topk_prob=False), "norm_topk_prob"),
     "another family's layer types": (
         "mixtral", EXPERTS, config(sliding_window=5, layer_types=["full_attention", "sliding_attention"]), "layer_types"
     ),
@@ -98,6 +98,19 @@ def test_a_checkpoint_loads_as_in_transformers_and_what_is_left_out_is_named(nam
     change(Path(tiny.make_model(tmp_path, family, **shape)))
     assert_same(tmp_path, tiny.oracle(tmp_path))
     assert mentioned in "".join(record.getMessage() for record in caplog.records if record.name.startswith("treadle"))
+
+
+def test_an_option_that_only_the_models_own_code_may_read_is_refused(tmp_path):
+    edit_config(Path(tiny.make_model(tmp_path)), clip_qkv=0.1, auto_map={"AutoModelForCausalLM": "own.Model"})
+    with pytest.raises(TreadleError, match=r"sets clip_qkv, which neither.*remote_code = true"):
+        treadle.load_model(str(tmp_path), device="cpu")
+
+
+def test_what_published_configs_repeat_of_the_computation_passes_in_silence(tmp_path, caplog):
+    stock = {"full_attn_mod": 1, "output_gate_type": "swish", "norm_topk_prob": True, "attention_bias": True}
+    edit_config(Path(tiny.make_model(tmp_path, "qwen2")), **stock)
+    assert_same(tmp_path, tiny.oracle(tmp_path))
+    assert [record for record in caplog.records if record.name.startswith("treadle")] == []
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from treadle.errors import TreadleError
 from treadle.model.checkpoint import ModelFiles
 from treadle.model.decoder import Decoder
 from treadle.model.families.architecture import Architecture, Unsupported
+from treadle.model.families.options import report_unread
 from treadle.model.families.reading import read_architecture
 from treadle.model.hf.loading import load_wrapped
 from treadle.model.hf.tower import LoneTower
@@ -117,10 +118,7 @@ def decoder_to_fill(
     arch = replace(read_architecture(model_folder(chat.model), chat.vocab_size), bits=bits)
     if arch.scheme and arch.scheme.rounds_activations:
         log.warning("%s is made to round its activations too. Here only its weights are quantized.", chat.model)
-    if arch.unread:
-        log.warning(
-            "%s: config.json sets %s, which neither transformers nor Treadle reads.", chat.model, ", ".join(arch.unread)
-        )
+    report_unread(chat.model, arch.unread)
     if arch.tied and ModelFiles(chat.model).has_own_head(arch.names):
         log.warning("%s stores a head that is not its embedding, so tie_word_embeddings does not hold.", chat.model)
         arch = replace(arch, tied=False)

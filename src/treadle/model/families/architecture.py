@@ -121,7 +121,7 @@ class Architecture:
     bits: int | None = None
     """What the matrices that they hold at full precision are rounded to."""
     unread: tuple[str, ...] = ()
-    """Options in the config that mean nothing for this family."""
+    """Options in the config that nothing reads in this family, and that might matter."""
 
     @property
     def layers(self) -> int:

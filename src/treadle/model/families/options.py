@@ -1,17 +1,23 @@
 """A config.json as transformers reads it, and the options in it that nothing reads."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
+from treadle.model.families.table import Family
+from treadle.runtime.hub import model_folder, read_json
+
+log = logging.getLogger(__name__)
 
 _NO_ARITHMETIC = re.compile(
     r"^_|^(is|transformers|unsloth)|version|token_id|dtype|auto_map|dropout|pdrop|cache|name|attn_implementation"
     r"|pretraining_tp|max_window_layers|checkpointing|max_length|^init|_loss|^do_sample|^temperature|^top_[kp]$"
+    r"|tokenizer|^padding_side$|^use_flash|^max_seq(uence)?_len"
     # Published configs repeat, in other words, what the options that are read say.
     r"|^(mtp|block|conv|mamba)_|^(ep_size|experts_per_token|num_heads|full_attention_interval|sliding_window_pattern)$"
-    r"|^(global_head_dim|num_global_key_value_heads|interpolate_factor|aux_loss_alpha|seq_aux|tie_\w+)$"
+    r"|^(global_head_dim|num_global_key_value_heads|aux_loss_alpha|seq_aux|tie_\w+)$"
     r"|^intermediate_size$"
 )
 _AS_COMPUTED = {
@@ -21,7 +27,13 @@ _AS_COMPUTED = {
     "moe_layer_freq": 1,
     "normalization_function": "rmsnorm",
     "use_pos_enc": True,
+    "block_use_swiglu": True,
+    "norm_topk_prob": True,
+    "output_gate_type": "swish",
+    "full_attn_mod": 1,
+    "interpolate_factor": 1,
 }
+"""Options that are harmless at one value, since that is what the decoder computes."""
 _READ_THOUGH_UNDECLARED = {"head_dim", "partial_rotary_factor", "per_layer_config", "quantization_config"}
 
 
@@ -34,17 +46,32 @@ def load_config(folder: Path) -> Any:
         raise TreadleError(f"{folder / 'config.json'} is not a valid config: {error}") from error
 
 
-def drop_foreign_options(config: Any) -> tuple[str, ...]:
+def drop_foreign_options(config: Any, family: Family) -> tuple[str, ...]:
     """transformers keeps the options of other families, but does not act on them. Returns those that might matter."""
     known = {*type(config)().to_dict(), *config.attribute_map, *_READ_THOUGH_UNDECLARED}
     foreign = {key: value for key, value in config.to_dict().items() if key not in known}
     for key in foreign.keys() & vars(config).keys():
         delattr(config, key)
+    as_computed = _AS_COMPUTED | ({"attention_bias": True} if family.qkv_bias else {})
+    as_computed |= {"hidden_act": config.hidden_activation} if family.scales == "gemma" else {}
     return tuple(
         key
         for key, value in foreign.items()
-        if (value != _AS_COMPUTED[key] if key in _AS_COMPUTED else value) and not _NO_ARITHMETIC.search(key)
+        if (value not in (None, as_computed[key]) if key in as_computed else value and not _NO_ARITHMETIC.search(key))
     )
+
+
+def report_unread(model: str, options: tuple[str, ...]) -> None:
+    """transformers defines a model, unless the model comes with code of its own, which may read more."""
+    if not options:
+        return
+    message = f"{model}: config.json sets {', '.join(options)}, which neither transformers nor Treadle reads"
+    if "AutoModelForCausalLM" in read_json(model_folder(model) / "config.json").get("auto_map", ()):
+        raise TreadleError(
+            f"{message}, but the model's own code may. If you trust that code, set remote_code = true. "
+            "If the model runs rightly without it, take those options out of config.json."
+        )
+    log.warning("%s.", message)
 
 
 def first_of(config: Any, *names: str, default: Any = None) -> Any:

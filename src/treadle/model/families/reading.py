@@ -32,7 +32,8 @@ def read_architecture(folder: Path, vocab: int) -> Architecture:
         raise TreadleError("The model's config has is_causal = false. Only a causal model can be sampled from.")
     if config.model_type not in FAMILIES:
         raise Unsupported(f"The model's text_config is of type {config.model_type!r}, which the decoder does not know.")
-    family, unread = FAMILIES[config.model_type], drop_foreign_options(config)
+    family = FAMILIES[config.model_type]
+    unread = drop_foreign_options(config, family)
     _check_options(whole, config, family)
     specs = tuple(_layer_spec(whole, config, family, index) for index in range(config.num_hidden_layers))
     bias = getattr(config, "attention_bias", False)
@@ -87,7 +88,7 @@ def _check_options(whole: Any, config: Any, family: Family) -> None:
 
 
 def _gating(config: Any, family: Family) -> Gating:
-    if hasattr(config, "swiglu_limit"):
+    if family.clamped_gating:
         return Gating(config.swiglu_alpha, limit=config.swiglu_limit, shift=1.0)
     name = first_of(config, "hidden_activation", "hidden_act", default="silu")
     if name not in GATINGS or (GATINGS[name] != SILU and family.scales != "gemma"):

@@ -36,6 +36,8 @@ class Family:
     recurrent: Literal["delta", "grouped delta", "convolution"] | None = None
     """The mixer of layers that do not attend."""
     gated_attention: bool = False
+    clamped_gating: bool = False
+    """Whether its experts clamp their inputs at `swiglu_limit`."""
     sinks: bool = False
     expert_bias: bool = False
     layer_scales: bool = False
@@ -112,6 +114,7 @@ FAMILIES = {
     ),
     "gpt_oss": Family(
         sliding=True,
+        clamped_gating=True,
         sinks=True,
         expert_bias=True,
         weights=WeightMap(experts=ExpertNames(router="router", transposed=True)),
