@@ -170,14 +170,27 @@ def test_parameters_are_bound_by_their_names(grade, function, wanted):
     assert grade(function, "c", "a", prompt="p", columns={"city": "Oslo"}).notes == {"lambda/got": wanted}
 
 
-def test_a_dict_gives_parts_and_its_score_or_their_sum(grade):
-    assert grade(lambda text: {"form": 0.25, "right": 1}).parts == {
-        "lambda": 1.25,
-        "lambda/form": 0.25,
-        "lambda/right": 1,
-    }
+def test_a_dict_gives_parts_and_the_one_that_is_named_as_the_score(grade):
     assert grade(lambda text: {"score": -1, "acc": False}).parts == {"lambda": -1, "lambda/acc": 0}
-    assert grade(lambda text: {"form": 1, "right": None}).reward is None
+    assert grade(lambda text: {"overall": 1.0, "format": 1, "accuracy": 1}).reward == 1
+    assert grade(lambda text: {"reward": 0.5, "score": 0.5, "length": 9}).reward == 0.5
+    assert grade(lambda text: {"form": 1, "score": None}).reward is None
+    assert grade(lambda solution_str, ground_truth: {"score": 0.5, "reward": 1}).reward == 0.5
+
+
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        ({"correct": 0, "length": 212}, "under 'score'"),
+        ({"length": 212, "error": "late"}, "under 'score'"),
+        ({}, "under 'score'"),
+        ({"score": 0.5, "reward": 1}, "both 'score' and 'reward'"),
+    ],
+)
+def test_a_dict_that_does_not_name_one_score_is_never_added_up(grade, result, cause):
+    for function in (lambda text: result, lambda completions: [result]):
+        graded = grade({"exact": 1, "own": {"use": function}}, "a", "a")
+        assert graded.reward is None and cause in graded.error
 
 
 def test_verls_functions_get_the_ground_truth_as_it_is_stored():
@@ -216,16 +229,69 @@ def test_a_slow_function_is_limited_and_tried_again(is_async, monkeypatch):
     assert len(most) == 24 and max(most) <= 3
 
 
+def bound(parameters, **columns):
+    """What a function with these parameters is given, in their order."""
+    task = Task("asked", "gold", columns, written={"category": "gold", "query": "gold"})
+    with Grader(
+        {"f": {"use": eval(f"lambda {parameters}: {{'score': 1, 'got': str([*locals().values()])}}")}}
+    ) as grader:
+        grader.check([task])
+        return eval(asyncio.run(grader.grade("said", task)).notes["f/got"])
+
+
 @pytest.mark.parametrize(
-    "names", ["ground_truth, response", "solution, prediction", "completion, gold", "response, key"]
+    "said", ["completion", "response", "pred", "candidate", "actual", "model_answer", "y_pred", "predictedText"]
 )
-def test_the_completion_and_the_gold_answer_are_never_swapped(names):
-    function = eval(f"lambda {names}: {{'score': 1, **locals()}}")
-    with Grader({"f": {"use": function}}) as grader:
-        notes = asyncio.run(grader.grade("said", Task("?", "gold"))).notes
-    assert notes == {
-        f"f/{name}": "said" if name in "completion response prediction" else "gold" for name in names.split(", ")
-    }
+def test_the_completion_and_the_gold_answer_are_never_swapped(said):
+    for gold in ("answer", "gold", "ground_truth", "reference", "expected_output", "y_true", "solution", "key"):
+        assert bound(f"{said}, {gold}") == ["said", "gold"]
+        assert bound(f"{gold}, {said}") == ["gold", "said"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "wanted"),
+    [
+        ("c, a", ["said", "gold"]),
+        ("*args", [("said", "gold")]),
+        ("text, *rest", ["said", ("gold",)]),
+        ("gold, pred, /", ["gold", "said"]),
+        ("*, reference, candidate", ["gold", "said"]),
+        ("question, gold, pred", ["asked", "gold", "said"]),
+        ("essay, answer", ["said", "gold"]),
+        ("completion, gold=None", ["said", "gold"]),
+        ("completion, category", ["said", "gold"]),
+        ("completion, query", ["said", "gold"]),
+        ("response, strict=False, target=100, model=None", ["said", False, 100, None]),
+        ("output, response", ["column", "said"]),
+    ],
+)
+def test_a_name_decides_wherever_it_stands(parameters, wanted):
+    assert bound(parameters, output="column") == wanted
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        "want, got",
+        "actual, predicted",
+        "solution, answer",
+        "gold, essay",
+        "gold_letter, answer",
+        "ideal, answer",
+        "answer, actual",
+        "tests, code",
+        "response, prediction",
+        "response, test_cases",
+        "completion, target_language",
+        "predictions, references",
+        "args, sample, **kwargs",
+        "reward_inputs, format_weight=0.1",
+        "queries, prompts, labels",
+    ],
+)
+def test_names_that_leave_a_doubt_are_refused_with_those_that_would_work(parameters):
+    with pytest.raises(TreadleError, match=r"completion.*answer"):
+        bound(parameters, tests="column", code="column")
 
 
 @pytest.mark.parametrize("prompt", ["Q?", [{"role": "user", "content": "Q?"}]], ids=["text", "messages"])

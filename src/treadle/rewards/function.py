@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.rewards.reward import Attempt, Reward, Ungraded, Verdict, place
+from treadle.rewards.reward import Attempt, Reward, Ungraded, Verdict
 from treadle.rewards.signatures import make_caller
 from treadle.types import Task
 from treadle.usercode.alarms import own_alarms
@@ -78,12 +78,7 @@ class FunctionReward(Reward):
     def check(self, tasks: Sequence[Task]) -> None:
         shapes = {(*task.columns, "", *(task.written or ()), bool(task.answer)): task for task in reversed(tasks)}
         for task in sorted(shapes.values(), key=lambda task: task.row):
-            if missing := self._caller.missing_columns(task):
-                raise TreadleError(
-                    f"{place(task)} has no column {missing[0]!r}, which the function requires. "
-                    "Add the column, or give the parameter a default. "
-                    f"The row offers: {', '.join(['prompt', 'answer', *task.columns])}."
-                )
+            self._caller.check(task)
 
     def close(self) -> None:
         self._loop.close()

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from treadle.chat import as_messages
+from treadle.chat import Tools, as_messages
 from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
 from treadle.errors import TreadleError, suggest
 from treadle.rewards.config import PART_KEYS
@@ -12,6 +13,20 @@ from treadle.types import Message, Task
 
 class Ungraded(Exception):
     """Why an answer has no score. That is not the same as a wrong answer."""
+
+
+@dataclass(frozen=True)
+class EpisodeTokens:
+    """An episode's ids, from which functions that were written for other trainers get their text."""
+
+    tokens: Sequence[int]
+    turns: Sequence[slice]
+    """Where each of the model's turns lies among the tokens."""
+    places: Sequence[int]
+    """The index of each among the messages."""
+    tools: Tools = None
+    has_other_answer: bool = False
+    """Whether the environment named an answer to grade in place of what the model wrote."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class Attempt:
     """Of the policy that wrote it."""
     opened: int | None = None
     """How many of the messages came before the model's first turn, if that is known."""
+    episode: EpisodeTokens | None = None
 
     @property
     def transcript(self) -> list[Message]:
@@ -80,6 +96,7 @@ class RunFacts:
     steps: int = 0
     steps_in_pass: float = 1.0
     without_special_tokens: Callable[[str], str] = str
+    tokenizer: Any = None
 
 
 class Reward:

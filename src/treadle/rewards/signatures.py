@@ -2,21 +2,20 @@
 
 import copy
 import inspect
-import math
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, SupportsFloat
+from itertools import groupby, takewhile
+from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.rewards.reward import Attempt, RunFacts, Ungraded, Verdict, refuse_unknown_options
+from treadle.rewards.decoding import response_ids, response_messages, response_text
+from treadle.rewards.parameters import Meaning, meanings, placed_by_position, takes_more_by_position
+from treadle.rewards.results import NOTE_CHARACTERS, SCORE_KEYS, one_for_each, read_result
+from treadle.rewards.reward import Attempt, RunFacts, Ungraded, Verdict, place, refuse_unknown_options
 from treadle.types import Task
 
-NOTE_CHARACTERS = 2000
 # Loading data turns a column with any of these names into the answer, but a TRL function still asks for it by name.
 _ANSWER_COLUMNS = ("answer", "solution", "label", "ground_truth", "output")
-_GOLD_NAMES = ("ground_truth", "solution", "gold", "reference", "expected", "target", "label", "truth")
-_COMPLETION_NAMES = ("response", "prediction", "reply", "generation", "output")
-_PROMPT_NAMES = ("prompt", "question", "problem", "query", "instruction")
 
 
 class Caller:
@@ -30,20 +29,43 @@ class Caller:
         parameters = self._signature.parameters.values()
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._keywords = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-        self._positional = self._bind_positional()
+        self._meanings = self._read_names()
         # An option must be named in the signature: `**row` would swallow a misspelt one.
         refuse_unknown_options(options, self._keywords.keys() - self._supplied(Task("")))
 
-    def missing_columns(self, task: Task) -> list[str]:
+    def check(self, task: Task) -> None:
+        """Raises TreadleError unless the row gives each parameter exactly one thing to take."""
         supplied = {*self._supplied(task), *self._options}
-        return [name for name in self._keywords if self._requires(name) and name not in supplied]
+        named = (p for p in self._signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        if missing := [p.name for p in named if p.default is p.empty and p.name not in supplied]:
+            raise TreadleError(
+                f"{place(task)} has no column {missing[0]!r}, which the function requires. "
+                "Add the column, give the parameter a default, or name it `completion` or `answer` if it is one. "
+                f"The row offers: {', '.join(['prompt', 'answer', *task.columns])}."
+            )
+        for name in placed_by_position(self._meanings):
+            if self._meanings[name] == "completion" and name in task.columns:
+                raise TreadleError(
+                    f"{place(task)} has a column {name!r}, so the parameter of that name could take it or the "
+                    "completion. Name the parameters as in def score(completion, answer, **row)."
+                )
 
     def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Verdict]) -> Any:
         """`logged` has a blank verdict for each attempt, to take what the function logs."""
         offer = self._offer(attempts[0])
-        arguments = [offer[name if name in offer and role != "completion" else role] for name, role in self._positional]
-        taken = {name for name, _ in self._positional} | {role for _, role in self._positional if role != "prompt"}
-        return self._function(*arguments, **self._accepted({k: v for k, v in offer.items() if k not in taken}))
+        spare = [offer[name] for name in ("completion", "answer") if name not in self._meanings.values()]
+        for name, meaning in self._meanings.items():
+            if meaning == "completion" or name not in offer:  # A column of that name comes before the gold answer.
+                offer[name] = offer[meaning] if meaning == "prompt" else offer.pop(meaning)
+        if "completion" in self._keywords:
+            return self._function(**self._accepted(offer))
+        offer |= self._options
+        by_position = [p.name for p in self._signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        arguments = [offer.pop(name) for name in takewhile(offer.__contains__, by_position)]
+        if takes_more_by_position(self._signature) and len(arguments) == len(by_position) < 2:
+            arguments += spare
+            offer = {name: value for name, value in offer.items() if name not in ("completion", "answer")}
+        return self._function(*arguments, **{name: value for name, value in offer.items() if self._accepts(name)})
 
     def unpack(self, result: Any, count: int) -> list[Verdict]:
         return [read_result(result)]
@@ -58,44 +80,28 @@ class Caller:
         return name in self._keywords and self._keywords[name].default is inspect.Parameter.empty
 
     def _supplied(self, task: Task) -> set[str]:
-        return {*self._offer(Attempt("", task, True, ())), *(name for name, _ in self._positional)}
+        return {*self._offer(Attempt("", task, True, ())), *self._meanings}
 
     def _offer(self, attempt: Attempt) -> dict[str, Any]:
         task = attempt.task
         asked = {"transcript": copy.deepcopy(attempt.transcript)} if "transcript" in self._keywords else {}
-        return {**asked, **task.columns, "prompt": task.prompt, "completion": attempt.completion, "answer": task.answer}
+        # The column that loading took for the gold answer or the prompt, if the function names it.
+        named = self._keywords.keys() - self._meanings.keys()
+        taken = {name: value for name, value in (task.written or {}).items() if name in named}
+        for name, value in (task.written or {}).items():
+            if self._meanings.get(name) == "prompt" and value == task.answer:  # As with `query`, for text to SQL.
+                taken[name] = value
+        return {
+            **taken,
+            **asked,
+            **task.columns,
+            "prompt": task.prompt,
+            "completion": attempt.completion,
+            "answer": task.answer,
+        }
 
-    def _bind_positional(self) -> list[tuple[str, str]]:
-        """Each parameter that is passed by position, and what it gets unless it is named for something else."""
-        parameters = self._signature.parameters.values()
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:2]
-        if any(p.kind is p.VAR_POSITIONAL for p in parameters):
-            names += ["completion", "answer"][len(names) :]
-        free = [name for name in names if name not in self._options]
-        if (
-            len(free) == 2
-            and free[0] == "completion"
-            and self._requires(free[1])
-            and free[1] in (*_GOLD_NAMES, *_PROMPT_NAMES[1:])
-        ):
-            return [("completion", "completion"), (free[1], "answer" if free[1] in _GOLD_NAMES else "prompt")]
-        if len(names) == 2 and names[0] in _GOLD_NAMES and names[1] in ("completion", *_COMPLETION_NAMES):
-            return [(names[0], "answer"), (names[1], "completion")]
-        if "completion" in self._keywords or names[:1] == ["transcript"]:
-            return [(name, "prompt") for name in names[:1] if name in _PROMPT_NAMES[1:]]
-        if (
-            len(names) == 2
-            and names[0] in _PROMPT_NAMES
-            and names[1] not in ("answer", "transcript", "ground_truth", "gold", "reference", "expected", "label")
-        ):
-            return [(names[0], "prompt"), (names[1], "completion")]
-        if not names or names[0] in ("answer", "prompts", "queries", *_PROMPT_NAMES):
-            raise TreadleError(
-                f"A function of ({', '.join(self._signature.parameters)}) cannot take a completion and an answer. "
-                "Write it as def score(completion, answer, **row)."
-            )
-        second = [(name, "prompt" if name in _PROMPT_NAMES else "answer") for name in names[1:]]
-        return [(names[0], "completion"), *(pair for pair in second if pair[0] not in self._options)]
+    def _read_names(self) -> dict[str, Meaning]:
+        return meanings(self._signature, self._options)
 
 
 class VerlCaller(Caller):
@@ -104,19 +110,23 @@ class VerlCaller(Caller):
     def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Verdict]) -> Any:
         return self._function(**self._accepted(self._offer(attempts[0], facts)))
 
+    def unpack(self, result: Any, count: int) -> list[Verdict]:
+        return [_read_as_verl(result)]
+
     def _offer(self, attempt: Attempt, facts: RunFacts = RunFacts()) -> dict[str, Any]:  # noqa: B008 (immutable)
-        task, turns = attempt.task, len(attempt.turns) + 1
+        # verl counts the prompt as a turn, and the results of one turn's calls as one.
+        task, turns = attempt.task, 1 + len([*groupby(message["role"] for message in attempt.turns)])
         row = _as_written(task)
         rule = row.get("reward_model")
         source = {"data_source": row.get("data_source", task.source)} if task.source or "data_source" in row else {}
         return source | {
-            "solution_str": facts.without_special_tokens(attempt.completion),
+            "solution_str": response_text(attempt, facts),
             "ground_truth": (rule if isinstance(rule, dict) else row).get("ground_truth", task.answer),
             "extra_info": (row.get("extra_info") or {}) | {"num_turns": turns, "rollout_reward_scores": {}},
         }
 
-    def _bind_positional(self) -> list[tuple[str, str]]:
-        return []
+    def _read_names(self) -> dict[str, Meaning]:
+        return {}
 
 
 class VerlBatchCaller(VerlCaller):
@@ -129,7 +139,7 @@ class VerlBatchCaller(VerlCaller):
         return self._function(**self._accepted({f"{name}s": [each[name] for each in offers] for name in offers[0]}))
 
     def unpack(self, result: Any, count: int) -> list[Verdict]:
-        return [read_result(each) for each in _one_for_each(result, count)]
+        return [_read_as_verl(each) for each in one_for_each(result, count)]
 
     def _supplied(self, task: Task) -> set[str]:
         return {f"{name}s" for name in super()._supplied(task)}
@@ -171,28 +181,27 @@ class TrlCaller(Caller):
 
     def unpack(self, result: Any, count: int) -> list[Verdict]:
         """As in TRL, None and NaN say that the reward does not apply to an answer."""
-        scores = _one_for_each(result, count)
+        scores = one_for_each(result, count)
         return [replace(read_result(each), optional=each is None or bool(each != each)) for each in scores]
 
     def _supplied(self, task: Task) -> set[str]:
         return {*super()._supplied(task), "log_metric", "log_extra", "trainer_state"}
 
     def _offer(self, attempt: Attempt, facts: RunFacts = RunFacts()) -> dict[str, Any]:  # noqa: B008 (immutable)
-        task, text = attempt.task, facts.without_special_tokens(attempt.completion)
-        transcript = copy.deepcopy(attempt.transcript)
-        turns = transcript[len(attempt.opening) :]
-        as_chat = turns if len(turns) > 1 else [{"role": "assistant", "content": text}]
+        task = attempt.task
+        prompt = (task.written or {}).get("prompt", task.prompt)
         asked = {name: task.answer for name in _ANSWER_COLUMNS if task.answer or name == "answer"}
         return {
-            **{name: value for name, value in {**asked, "transcripts": transcript}.items() if name in self._keywords},
+            **{name: value for name, value in asked.items() if name in self._keywords},
+            **({"transcripts": copy.deepcopy(attempt.transcript)} if "transcripts" in self._keywords else {}),
             **_as_written(task),
-            "prompts": copy.deepcopy(prompt := (task.written or {}).get("prompt", task.prompt)),
-            "completions": text if isinstance(prompt, str) else as_chat,
-            "completion_ids": list(attempt.tokens),
+            "prompts": copy.deepcopy(prompt),
+            "completions": (response_text if isinstance(prompt, str) else response_messages)(attempt, facts),
+            "completion_ids": response_ids(attempt),
         }
 
-    def _bind_positional(self) -> list[tuple[str, str]]:
-        return []
+    def _read_names(self) -> dict[str, Meaning]:
+        return {}
 
 
 def make_caller(function: Callable[..., Any], options: Mapping[str, Any]) -> Caller:
@@ -206,36 +215,13 @@ def make_caller(function: Callable[..., Any], options: Mapping[str, Any]) -> Cal
         return TrlCaller(function, options)
     if "solution_strs" in names:
         return VerlBatchCaller(function, options)
-    is_verl = {"solution_str", "ground_truth"} <= names and names & {"data_source", "extra_info"}
+    is_verl = "solution_str" in names and names & {"ground_truth", "data_source", "extra_info"}
     return (VerlCaller if is_verl else Caller)(function, options)
 
 
-def read_result(result: object) -> Verdict:
-    """A number, or a dict of parts. Its `score` or `reward` counts if it has one, and otherwise their sum."""
-    if not isinstance(result, Mapping):
-        fault = _fault(result)
-        return Verdict(None, fault) if fault else Verdict(float(result))  # type: ignore[arg-type]
-    main = next((key for key in ("score", "reward") if key in result), None)
-    others = {str(key): value for key, value in result.items() if key != main}
-    details = {key: float(value) for key, value in others.items() if not _fault(value)}
-    notes = {key: str(value)[:NOTE_CHARACTERS] for key, value in others.items() if key not in details}
-    broken = [value for key, value in others.items() if key in notes and not isinstance(value, str)]
-    total = result[main] if main else broken[0] if broken else sum(details.values()) if details else None
-    return replace(read_result(total), details=details, notes=notes)
-
-
-def _fault(result: object) -> str | None:
-    if result is None:
-        return "returned None"
-    if isinstance(result, str | bytes) or not isinstance(result, SupportsFloat):
-        return f"returned {result!r:.80}, which is not a number"
-    return None if math.isfinite(result) else f"returned {float(result)}, which is not finite"
-
-
-def _one_for_each(result: Any, count: int) -> list[Any]:
-    if not isinstance(result, Sized) or isinstance(result, str | Mapping) or len(result) != count:
-        raise Ungraded(f"returned {result!r:.80}, not a list of one score for each of {count} answers")
-    return list(result)  # type: ignore[call-overload]
+def _read_as_verl(result: object) -> Verdict:
+    """verl takes `score`, whatever else a dict holds."""
+    return read_result(result, ["score"] if isinstance(result, Mapping) and "score" in result else SCORE_KEYS)
 
 
 def _as_written(task: Task) -> dict[str, Any]:

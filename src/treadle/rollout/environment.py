@@ -1,6 +1,6 @@
 """The protocol of environments, and the simplest one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -28,6 +28,8 @@ class Action:
     format: ResponseFormat = field(default=ANY_FORMAT, repr=False, compare=False)
     version: int = field(default=0, repr=False, compare=False)
     """Of the policy that wrote its last token."""
+    context: Sequence[int] = field(default=(), repr=False, compare=False)
+    """The ids that the model read before it wrote this turn."""
 
     @property
     def reply(self) -> str:

@@ -197,9 +197,11 @@ class _Episode:
                 await self._grade_unfinished(environment)
                 return "truncated", "token_limit"
             self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, params.stop, self.player.keep_stop)
+            context = tuple(self.transcript.tokens)
             self.transcript.act(sample)
             version = max(sample.versions, default=0)
-            action = Action(self.text, sample.tokens, sample.finish == "stop", self.chat.response_format, version)
+            finished = sample.finish == "stop"
+            action = Action(self.text, sample.tokens, finished, self.chat.response_format, version, context)
             async with self._environment_call("The environment's step", self.deadline):
                 step = await environment.step(action)
                 self.steps.append(step)

@@ -133,7 +133,8 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         for name, source in evaluations.items():
             evaluations[name] = _constrained(config, name, source, chat, evaluating=True)
         tasks = [task for source in sources.values() for task in source.tasks]
-        facts = RunFacts(_steps(config, len(tasks)), len(tasks) / config.rollout.prompts or 1.0, _stripper(chat))
+        steps_in_pass = len(tasks) / config.rollout.prompts or 1.0
+        facts = RunFacts(_steps(config, len(tasks)), steps_in_pass, _stripper(chat), chat.tokenizer)
         for grader in opener.graders.values():
             tell_facts(grader, facts)
         digest = digest_of(tasks)
