@@ -8,7 +8,7 @@ WHEELS ?= wheels
 WHEEL_PYTHON ?= 3.12
 REPORT ?= gpu-check
 
-.PHONY: demo test test-quick test-card test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients test-gguf soak lint docs site install
+.PHONY: demo test test-quick test-lowest test-newest test-card test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients test-gguf soak lint docs site install
 
 demo: .venv/installed
 	$(BIN)/treadle train demo
@@ -25,6 +25,26 @@ QUICK = tests/algorithms/test_advantages.py tests/algorithms/test_gradients.py t
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --quiet -k 'not real_model' $(QUICK)
+
+# Where Treadle meets each dependency.
+BOUNDARY = tests/model/test_families.py tests/model/test_current_families.py::test_samples_and_packed_rows_have_the_log_probs_of_transformers \
+	tests/ops/test_cpu_twins.py tests/ops/test_cpu_bfloat16.py tests/engine/test_constraints.py tests/config \
+	tests/data/test_sources.py tests/data/test_hub.py tests/rewards/test_decoding.py tests/rewards/test_math.py \
+	tests/rewards/test_judge.py tests/rollout/test_mcp.py tests/queue/test_queue_contract.py \
+	tests/server/test_openai.py tests/server/test_tinker_sampling.py tests/loop/test_tracking.py \
+	tests/commands/test_commands.py::test_train_with_flags_then_rollouts
+
+# Those tests with every dependency at one end of its range in pyproject.toml, in an environment of its own.
+# The tests' own tools come second, so that they are current. trl is only read from, so its requirements do not apply.
+test-lowest: RESOLUTION = lowest-direct
+test-newest: RESOLUTION = highest
+test-lowest test-newest: test-%:
+	$(PYTHON) -m venv --clear .venv-$*
+	.venv-$*/bin/python -m pip install --quiet uv
+	.venv-$*/bin/uv pip install --quiet --python .venv-$* --resolution $(RESOLUTION) --editable . --requirements pyproject.toml --extra all
+	.venv-$*/bin/uv pip install --quiet --python .venv-$* --editable '.[all]' anthropic hypothesis openai peft pytest pytest-timeout
+	.venv-$*/bin/uv pip install --quiet --python .venv-$* --no-deps trl
+	.venv-$*/bin/python -m pytest --quiet -k 'not real_model' $(BOUNDARY)
 
 # The CUDA branches, on a simulated card.
 test-card: .venv/installed-dev
