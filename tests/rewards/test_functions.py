@@ -240,7 +240,7 @@ def bound(parameters, **columns):
 
 
 @pytest.mark.parametrize(
-    "said", ["completion", "response", "pred", "candidate", "actual", "model_answer", "y_pred", "predictedText"]
+    "said", ["completion", "response", "pred", "candidate", "model_answer", "y_pred", "predictedText"]
 )
 def test_the_completion_and_the_gold_answer_are_never_swapped(said):
     for gold in ("answer", "gold", "ground_truth", "reference", "expected_output", "y_true", "solution", "key"):
@@ -252,6 +252,8 @@ def test_the_completion_and_the_gold_answer_are_never_swapped(said):
     ("parameters", "wanted"),
     [
         ("c, a", ["said", "gold"]),
+        ("expected, actual", ["gold", "said"]),
+        ("actual, answer", ["said", "gold"]),
         ("*args", [("said", "gold")]),
         ("text, *rest", ["said", ("gold",)]),
         ("gold, pred, /", ["gold", "said"]),

@@ -40,9 +40,12 @@ _LONE = (
     r"(?<![A-Za-z\u00b0-\u024f\d\\^/.'\u2019-])(?<!\d )(?P<letter>[A-J])(?![A-Za-z\u00c0-\u024f\d'\u2019+]|-\w\w|\.\w)"
 )
 _ANY_LETTER = re.compile(rf"(?![AI] [a-z]){_LONE}")
-_CLAUSE_END = r"(?= ?(?:[^\w =]|[^\x00-\u052f]|$))"
+_CLAUSE_END = r"(?= ?(?:[^\w =^]|[^\x00-\u052f]|$))"
 _OFFERED = re.compile(_LONE + _CLAUSE_END, re.MULTILINE)
 _AFTER_COLON = re.compile(rf":\s*[(\[]?{_LONE}{_CLAUSE_END}", re.MULTILINE)
+_SMALL_AFTER_COLON = re.compile(r": \(?([a-j])\)?\.?\Z")
+_OPTION_B = re.compile(r"[).] .*\n+\(?B[).] ")
+_LETTER_BELOW = re.compile(r"\W*\n\W*[A-J]\W*$", re.MULTILINE)
 _AT_THE_END = re.compile(rf"(?:(?<=\()|\b|(?<=[^\x00-\u052f])){_LONE}(?:\)[^.\n]*|[^\x00-\u052f]{{0,4}})[.!\u3002]?\Z")
 _AT_THE_START = re.compile(r"^\(?(?P<letter>[A-Z])(?:[).:](?!\S)|\)(?=[\\\d-])|$)", re.MULTILINE)
 _SENTENCE_END = re.compile(r"[.!?](?!\S)|[\n\u3002]")
@@ -104,23 +107,30 @@ def _letter_in(text: str, finished: bool) -> str | None:
     if stated := _last_stated(text):
         return _settled(stated)
     # A cut-off text may be the start of a list of the options.
-    return (_set_apart(text) or _opening_label(text)) if finished else None
+    return (_after_colon(text) or _at_the_end(text) or _opening_label(text)) if finished else None
 
 
-def _set_apart(text: str) -> str | None:
-    """The letter that the text ends on, or else the last that follows a colon, as in "Antwort: C"."""
-    if last := _AT_THE_END.search(text):
-        sentence = _SENTENCE_END.split(text[: last.start()])[-1]
-        clause = sentence.rpartition(":")[2]
-        is_label = not sentence.strip("( ")
-        if not (is_label or re.search(_LONE, clause) or _DENIAL.search(clause + last[0])):
-            return last["letter"]
+def _after_colon(text: str) -> str | None:
+    """The last letter that follows a colon, as in "Antwort: C", unless it begins a list or a hedge."""
+    if small := _SMALL_AFTER_COLON.search(text):
+        return small[1].upper()
     if not (labelled := [*_AFTER_COLON.finditer(text)]):
         return None
     letter, rest = labelled[-1]["letter"], text[labelled[-1].end() :]
-    if _NEXT_OPTION.match(rest) or re.match(r"\W*\n\W*[A-J]\W*$", rest, re.MULTILINE):
+    if (letter == "A" and _OPTION_B.match(rest)) or _LETTER_BELOW.match(rest):
         return None
     return None if _others(letter, _OFFERED, _SENTENCE_END.split(_after_option(rest))[0]) else letter
+
+
+def _at_the_end(text: str) -> str | None:
+    """The letter that the text ends on, if its clause has no other and does not deny it."""
+    if not (last := _AT_THE_END.search(text)):
+        return None
+    sentence = _SENTENCE_END.split(text[: last.start()])[-1]
+    clause = sentence.rpartition(":")[2]
+    is_label = not sentence.strip("( ")
+    is_hedge = re.search(_LONE, clause) or _others(last["letter"], _OFFERED, _after_option(last[0][1:]))
+    return None if is_label or is_hedge or _DENIAL.search(clause + last[0]) else last["letter"]
 
 
 def _opening_label(text: str) -> str | None:
