@@ -3,6 +3,7 @@
 The queue's speed is bound by the bytes it writes, so the mask is stored as bits, and the versions as runs.
 """
 
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -15,7 +16,8 @@ from treadle.types import Allowed, Trajectory, Turn
 _ARRAYS = {"tokens": "<i4", "logprobs": "<f4"}
 
 
-def encode(trajectory: Trajectory) -> bytes:
+def encode(trajectory: Trajectory, digests: Mapping[bytes, bytes] | None = None) -> bytes:
+    """With the `digests` of its images, it holds those in their place."""
     fields = dict(vars(trajectory), mask=np.packbits(trajectory.mask).data, versions=_runs(trajectory.versions))
     for name, dtype in _ARRAYS.items():
         fields[name] = np.ascontiguousarray(fields[name], dtype).data
@@ -24,19 +26,22 @@ def encode(trajectory: Trajectory) -> bytes:
     for name in ("images", "notes", "source", "allowed"):
         if not fields[name]:
             del fields[name]
+    if digests and trajectory.images:
+        fields["image_digests"] = [digests[image] for image in fields.pop("images")]
     if fields.pop("kept") is not None:
         fields["kept"] = np.ascontiguousarray(trajectory.kept, "<i4").tobytes()
     return msgspec.msgpack.encode(fields, enc_hook=_plain_number)
 
 
-def decode(payload: bytes) -> Trajectory:
+def decode(payload: bytes, image_of: Callable[[bytes], bytes] | None = None) -> Trajectory:
+    """`image_of` gives the image that has a digest."""
     try:
-        return _decoded(payload)
+        return _decoded(payload, image_of)
     except (ValueError, TypeError, LookupError, OverflowError, SyntaxError) as error:
         raise TreadleError(f"A stored trajectory is damaged: {error!r:.200}") from error
 
 
-def _decoded(payload: bytes) -> Trajectory:
+def _decoded(payload: bytes, image_of: Callable[[bytes], bytes] | None) -> Trajectory:
     fields = msgspec.msgpack.decode(payload)
     for name, dtype in _ARRAYS.items():
         fields[name] = np.frombuffer(bytearray(fields[name]), dtype)
@@ -49,6 +54,8 @@ def _decoded(payload: bytes) -> Trajectory:
         dtype, shape, data = fields["routes"]
         fields["routes"] = np.frombuffer(bytearray(data), dtype).reshape(shape)
     fields["turns"] = tuple(Turn(**turn) for turn in fields["turns"])
+    if image_of and "image_digests" in fields:
+        fields["images"] = map(image_of, fields.pop("image_digests"))
     fields["images"] = tuple(fields.get("images", ()))
     if "kept" in fields:
         fields["kept"] = np.frombuffer(bytearray(fields["kept"]), "<i4").reshape(-1, 2)

@@ -12,8 +12,9 @@ from treadle.errors import TreadleError, check_format
 from treadle.runtime.claims import refuse_other_machines
 from treadle.runtime.mounts import mount_of
 
-FORMAT, UNCONSTRAINED_FORMAT = 2, 1
-"""A queue has format 1 until it holds a trajectory with sets of allowed tokens."""
+PLAIN_FORMAT, SETS_FORMAT, IMAGES_FORMAT = 1, 2, 3
+"""A queue has the lowest format that holds its trajectories: with sets of allowed tokens, or with a table of images."""
+FORMAT = IMAGES_FORMAT
 BUSY_SECONDS = 60
 
 SCHEMA = [
@@ -109,7 +110,7 @@ class Database:
             if not self._format():  # Another process may have been quicker.
                 for statement in SCHEMA:
                     db.execute(statement)
-                db.execute(f"PRAGMA user_version = {UNCONSTRAINED_FORMAT}")
+                db.execute(f"PRAGMA user_version = {PLAIN_FORMAT}")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -129,6 +130,14 @@ class Database:
             if code.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_BUSY")):
                 raise TreadleError(f"The queue {self.path} cannot be used: {error}.") from error
             raise
+
+
+def raise_format(db: sqlite3.Connection, needed: int) -> bool:
+    """Returns whether the format was lower."""
+    was_lower = db.execute("PRAGMA user_version").fetchone()[0] < needed
+    if was_lower:
+        db.execute(f"PRAGMA user_version = {needed}")
+    return was_lower
 
 
 def _address(path: Path, read_only: bool, network: bool) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from treadle.queue.codec import decode
 from treadle.queue.database import Database
+from treadle.queue.payloads import payload_reader
 from treadle.queue.sqlite import SqliteQueue
 from treadle.types import Trajectory
 
@@ -44,15 +44,23 @@ class Record:
 def read_records(queue: SqliteQueue, step: int | None = None) -> Iterator[Record]:
     """All of them, or those of one step, group by group. It holds no transaction open, so a run can go on."""
     last = (0, 0, 0)
-    while rows := queue.db.query(
-        f"""SELECT grp, episode, part, data, {FATE} FROM {STORED}
-        WHERE (grp, episode, part) > (?, ?, ?) AND (? IS NULL OR step = ?) ORDER BY 1, 2, 3 LIMIT ?""",
-        *(*last, step, step, READ_BATCH),
-    ):
-        yield from (Record(decode(data), *fate) for _, _, _, data, *fate in rows)
+    while True:
+        with queue.db.transaction(write=False) as db:
+            rows = db.execute(
+                f"""SELECT grp, episode, part, data, {FATE} FROM {STORED}
+                WHERE (grp, episode, part) > (?, ?, ?) AND (? IS NULL OR step = ?) ORDER BY 1, 2, 3 LIMIT ?""",
+                (*last, step, step, READ_BATCH),
+            ).fetchall()
+            decode = payload_reader(db)
+            records = [Record(decode(data), *fate) for _, _, _, data, *fate in rows]
+        if not rows:
+            return
+        yield from records
         last = rows[-1][:3]
 
 
-def read_group(db: Database, number: int) -> list[Record]:
-    rows = db.query(f"SELECT data, {FATE} FROM {STORED} WHERE grp = ? ORDER BY episode, part", number)
-    return [Record(decode(data), *fate) for data, *fate in rows]
+def read_group(database: Database, number: int) -> list[Record]:
+    with database.transaction(write=False) as db:
+        rows = db.execute(f"SELECT data, {FATE} FROM {STORED} WHERE grp = ? ORDER BY episode, part", (number,))
+        decode = payload_reader(db)
+        return [Record(decode(data), *fate) for data, *fate in rows.fetchall()]

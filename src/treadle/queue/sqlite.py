@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 
 from treadle.errors import TreadleError
-from treadle.queue.codec import decode, encode
-from treadle.queue.database import FORMAT, Database
+from treadle.queue.database import Database
+from treadle.queue.payloads import payload_reader, write_payloads
 from treadle.queue.transport import Bulletin
 from treadle.types import UNSAMPLED, Trajectory
 
@@ -86,6 +86,7 @@ class SqliteQueue:
                 "UPDATE groups SET state = 'consumed', step = ? WHERE number = ?", ((step, n) for n in numbers)
             )
             members = "SELECT data FROM trajectories JOIN payloads USING (id) WHERE grp = ? ORDER BY episode, part"
+            decode = payload_reader(db)
             return [[decode(data) for (data,) in db.execute(members, (number,))] for number in numbers]
 
     def settle(self, outcomes: Mapping[Trajectory, tuple[float, str | None]]) -> None:
@@ -106,7 +107,7 @@ class SqliteQueue:
                 f"UPDATE trajectories SET status = ?, reward = ? WHERE {BY_KEY} RETURNING id",
                 (trajectory.status, trajectory.reward, trajectory.group, trajectory.episode, trajectory.part),
             ).fetchall()[0]
-            db.execute("UPDATE payloads SET data = ? WHERE id = ?", (encode(trajectory), number))
+            write_payloads(db, {number: trajectory})
 
     def close(self) -> None:
         self.db.close()
@@ -136,9 +137,7 @@ class SqliteQueue:
                 new[inserted.lastrowid or 0] = member
         ranges = _version_ranges(list(new.values()))
         if new:
-            db.executemany("INSERT INTO payloads VALUES (?, ?)", [(row, encode(member)) for row, member in new.items()])
-            if any(member.allowed for member in new.values()):
-                db.execute(f"PRAGMA user_version = {FORMAT}")
+            write_payloads(db, new)
             versions = [version for pair in (known, *ranges.values()) for version in pair if version is not None]
             arrived = len(arrived_episodes(db, number))
             db.execute(
