@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from treadle.errors import TreadleError, missing_extra
 from treadle.types import Message
 
@@ -95,6 +97,19 @@ def image_bytes(source: Any, folder: Path | None = None) -> bytes:
         raise TreadleError(
             f"The image {str(path)[:200]} cannot be read: {getattr(error, 'strerror', error)}."
         ) from error
+
+
+def rgb_image(image: bytes) -> Image:
+    """The picture as a viewer shows it: upright, in 8 bits a channel, and on white where it is transparent."""
+    picture = open_image(image)  # First, since it says what to install.
+    from PIL import Image, ImageOps
+
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I"):  # Grey in 16 bits, of which converting would make all but the darkest white.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
 
 
 def open_image(image: bytes) -> Image:

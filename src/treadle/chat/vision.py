@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.chat.images import open_image
+from treadle.chat.images import rgb_image
 from treadle.errors import TreadleError, missing_extra, suggest
 from treadle.runtime.hub import read_json
 
@@ -61,9 +61,7 @@ class Vision:
 
     def inputs(self, image: bytes) -> Mapping[str, Any]:
         """What the processor makes of one image, with no text around it."""
-        from PIL.ImageOps import exif_transpose
-
-        picture = exif_transpose(open_image(image)).convert("RGB")
+        picture = rgb_image(image)
         try:
             return self._processor(text=[self.mark], images=[[picture]], add_special_tokens=False, return_tensors="pt")
         except Exception as error:
