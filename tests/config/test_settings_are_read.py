@@ -16,6 +16,7 @@ BY_NAME = {"tracking.tensorboard", "sandbox.memory_mb", "sandbox.processes", "sa
 BY_NAME |= {
     f"mix.{key}" for key in ("train", "prompt_column", "answer_column", "system_prompt", "prompt_suffix", "weight")
 }
+BY_NAME |= {"mix.show_columns", "mix.encoding"}
 BY_NAME |= {f"{section}.{key}" for section in ("rollout", "mix") for key in ("choices", "json_schema", "pattern")}
 
 

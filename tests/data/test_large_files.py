@@ -25,10 +25,10 @@ FILES = {
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_blocks_give_the_rows_and_lines_of_the_whole(tmp_path, monkeypatch, name, encoding):
     (path := tmp_path / name).write_bytes(FILES[name].encode(encoding))
-    whole = read_rows(str(path))
+    whole = read_rows(str(path), encoding="cp1252")
     for size in (64, 101):
         monkeypatch.setattr(decoding, "BLOCK_BYTES", size)
-        assert read_rows(str(path)) == whole and [row.values for row in whole] == ROWS
+        assert read_rows(str(path), encoding="cp1252") == whole and [row.values for row in whole] == ROWS
 
 
 @pytest.mark.parametrize(("name", "fault"), [("a.jsonl", b"{oops\n"), ("a.jsonl", b"\0\n"), ("a.csv", b"1;2;3\n")])
@@ -46,6 +46,13 @@ def test_what_must_be_read_whole_is_refused_by_name_if_memory_is_short(tmp_path,
     (path := tmp_path / "big.json.gz").write_bytes(gzip.compress(json.dumps(ROWS * 100).encode()))
     with pytest.raises(TreadleError, match=r"big.json.gz has to be read whole.*JSON lines"):
         read_rows(str(path))
+
+
+def test_an_array_on_one_line_may_be_longer_than_any_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(decoding, "LONGEST_LINE", 128)
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(ROWS))
+    assert [row.values for row in read_rows(str(path))] == ROWS
 
 
 def test_rows_that_fill_memory_are_refused_with_a_slice(run_config, monkeypatch):

@@ -8,6 +8,7 @@ import datasets
 import pytest
 import templates
 import tiny
+from PIL import Image
 
 from treadle import TreadleError, load_tasks
 from treadle.data.demonstrations import Demonstrator
@@ -92,10 +93,54 @@ def test_a_blank_final_answer_gives_way(read, tmp_path, blank):
     assert read({"messages": [HI, YES]} | blank).answer == "Yes"
 
 
-def test_a_label_wins_over_a_correct_answer_and_that_is_said(read, caplog):
-    task = read({"question": "?", "label": "B", "correct_answer": "Paris"})
-    assert (task.answer, task.columns) == ("B", {"correct_answer": "Paris"})
-    assert "read from 'label', not 'correct_answer'" in caplog.text
+@pytest.mark.parametrize(
+    ("columns", "gold"),
+    [
+        ({"label": "easy", "final_answer": "4"}, "4"),
+        ({"Label": "easy", "Correct Answer": "4"}, "4"),
+        ({"label": "easy", "final_answer": "", "solution": "So 4."}, "So 4."),
+        ({"answer": "", "final_answer": "4"}, "4"),
+        ({"answer": 4, "ground_truth": "4", "solution": "So 4.", "output": "5"}, "4"),
+    ],
+)
+def test_a_column_that_is_named_as_the_answer_is_the_gold(read, caplog, columns, gold):
+    assert (read({"problem": "2 + 2?"} | columns).answer, caplog.text) == (gold, "")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "supervised"),
+    [
+        ("answer", "final_answer", False),
+        ("answer", "ground_truth", False),
+        ("label", "solution", False),
+        ("output", "target", False),
+        ("answer", "solution", True),
+        ("completion", "response", True),
+    ],
+)
+def test_two_columns_that_could_each_be_the_answer_are_refused(read, first, second, supervised):
+    row = {"problem": "?", first: "a", second: "b"}
+    with pytest.raises(TreadleError, match=rf"line 1: .* '{first}' .* or '{second}' .*data\.answer_column"):
+        read(row, supervised=supervised)
+    assert read(row, supervised=supervised, answer_column=second).answer == "b"
+
+
+def test_a_whole_chat_is_imitated_and_not_the_bare_answer_beside_it(read):
+    row = {"problem": "Hi", "answer": "4", "solution": "So 4.", "messages": [HI, YES]}
+    assert (read(row, supervised=True).prompt, read(row, supervised=True).answer) == ([HI, YES], "")
+    assert (read(row).prompt, read(row).answer) == ("Hi", "4")
+    for more, options in (({"completion": "No"}, {}), ({}, {"answer_column": "answer"})):
+        with pytest.raises(TreadleError, match=r"data\.prompt_column"):
+            read(row | more, supervised=True, **options)
+    assert read(row, supervised=True, prompt_column="problem", answer_column="answer").answer == "4"
+
+
+@pytest.mark.parametrize("label", ["False", "FALSE", " false", "0", "0.0"])
+def test_a_false_label_in_a_csv_file_marks_a_bad_reply(write, label):
+    path = write("a.csv", f"prompt,completion,label\nQ,Good reply,True\nQ,BAD reply,{label}\n")
+    with pytest.raises(TreadleError, match="line 3: its label is false"):
+        load_tasks(path, supervised=True)
+    assert load_tasks(f"{path}@[:1]", supervised=True)[0].answer == "Good reply"
 
 
 BROKEN = {"role": "assistant", "content": "", "tool_calls": [CALL | {"arguments": '{"city": "Os'}]}
@@ -177,16 +222,72 @@ def test_a_chat_beside_its_first_question_is_the_demonstration(read):
     assert read(row | {"label": False}, supervised=True, answer_column="label", prompt_column="messages").answer == ""
 
 
-def test_squads_answers_are_their_texts_and_its_unshown_passage_is_mentioned(read, caplog):
-    task = read({"context": "Ann won.", "question": "Who?", "answers": {"text": ["Ann"], "answer_start": [0]}})
-    assert task.answer == '["Ann"]' and "not shown the column 'context'" in caplog.text
+def test_squads_answers_are_their_texts(read):
+    row = {"context": "Ann won.", "question": "Who?", "answers": {"text": ["Ann"], "answer_start": [0]}}
+    assert read(row, show_columns=["context"]).answer == '["Ann"]'
 
 
-def test_options_that_the_model_would_not_see_are_mentioned(read, caplog):
-    read({"question": "Which? A) x B) y", "choices": ["x", "y"], "answer": "A"})
-    assert not caplog.text
-    read({"question": "Which?", "choices": ["Lyon", "Paris"], "answer": "A"})
-    assert "not shown the column 'choices'" in caplog.text
+@pytest.mark.parametrize(
+    ("columns", "prompt"),
+    [
+        ({"passage": "Ann won."}, "Ann won.\n\nWhich?"),
+        ({"Contexts": ["One.", "Two."]}, "One.\n\nTwo.\n\nWhich?"),
+        ({"choices": ["Lyon", 7]}, "Which?\n\nA. Lyon\nB. 7"),
+        ({"choices": "['Lyon', 'Paris']"}, "Which?\n\nA. Lyon\nB. Paris"),
+        ({"choices": {"text": ["Lyon", "Paris"], "label": ["1", "2"]}}, "Which?\n\n1. Lyon\n2. Paris"),
+        ({"options": {"X": "Lyon", "Y": "Paris"}, "article": "Go."}, "Go.\n\nWhich?\n\nX. Lyon\nY. Paris"),
+        ({"options": "a) 12, b) 13"}, "Which?\n\na) 12, b) 13"),
+        ({"option1": "Lyon", "option2": "Paris"}, "Which?\n\nA. Lyon\nB. Paris"),
+        (dict(zip("ABCD", "1234", strict=True)), "Which?\n\nA. 1\nB. 2\nC. 3\nD. 4"),
+    ],
+)
+def test_a_passage_or_choices_are_refused_until_they_are_shown_or_waived(read, columns, prompt):
+    row = {"question": "Which?", "answer": "A"} | columns
+    with pytest.raises(TreadleError, match=r"line 1: the prompt does not show .*data\.show_columns"):
+        read(row)
+    assert read(row, show_columns=list(columns)).prompt == prompt
+    assert read(row, show_columns=[]).prompt == "Which?"
+
+
+def test_every_row_is_checked_for_choices_that_it_does_not_show(write, command):
+    rows = [{"question": "Which? A) x B) y", "choices": ["x", "y"]}, {"question": "Which?", "choices": ["x", "y"]}]
+    path = write("a.jsonl", rows)
+    assert command("data", f"{path}@[:1]")[0] == 0
+    assert "line 2: the prompt does not show 'choices'" in " ".join(command("data", path)[2].split())
+    assert json.loads(command("data", f"{path}@[1:]", "--show-columns", "choices")[1])["prompt"].endswith("B. y")
+    assert json.loads(command("data", f"{path}@[1:]", "--show-columns", "")[1])["prompt"] == "Which?"
+
+
+def test_a_picture_under_another_name_is_refused_until_it_is_shown(read, tmp_path):
+    Image.new("RGB", (1, 1)).save(tmp_path / "a.png")
+    row = {"question": "What?", "answer": "4", "image_path": "a.png"}
+    with pytest.raises(TreadleError, match="does not show 'image_path'"):
+        read(row)
+    shown = read({"question": "What?", "image": "a.png"}).prompt
+    assert read(row, show_columns=["image_path"]).prompt == shown
+    assert read({"question": "What?", "images": '["a.png"]'}).prompt == shown
+
+
+def test_a_label_beside_a_finished_chat_is_not_taken_for_its_gold(read):
+    row = {"messages": [HI, YES], "label": "easy"}
+    with pytest.raises(TreadleError, match=r"last message, or 'label' .*data\.answer_column"):
+        read(row)
+    assert read(row, answer_column="label").answer == "easy"
+    assert read(row | {"label": "Yes"}).answer == "Yes"
+
+
+def test_ms_swifts_layouts_keep_their_system_message_and_history(read):
+    pair, chat = {"human": "Hi", "assistant": "Yes"}, [BRIEF, HI, YES, HI]
+    assert read({"system": "Be brief.", "conversation": [pair, pair]}, supervised=True).prompt == [*chat, YES]
+    for history in ([["Hi", "Yes"]], "[['Hi', 'Yes']]"):
+        task = read({"system": "Be brief.", "history": history, "query": "Hi", "response": "No"}, supervised=True)
+        assert (task.prompt, task.answer) == (chat, "No")
+
+
+@pytest.mark.parametrize("row", [{"prompt": "<image>?", "image": "gone"}, {"prompt": "?", "image": "iVBOR" + "w" * 40}])
+def test_an_image_that_cannot_be_shown_is_refused(read, row):
+    with pytest.raises(TreadleError, match="neither an image file that exists nor a data URL"):
+        read(row)
 
 
 @pytest.mark.parametrize(

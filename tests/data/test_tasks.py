@@ -59,9 +59,13 @@ def test_a_row_without_its_answer_does_not_borrow_another_column(load):
     assert [(task.answer, task.columns) for task in tasks] == [("a", {"label": "easy"}), ("", {"label": "hard"})]
 
 
-def test_a_choice_between_prompt_columns_is_announced(load, caplog):
-    assert load({"question": "q", "input": "passage"})[0].prompt == "q"
-    assert "read from 'question', not 'input'" in caplog.text
+def test_two_prompts_that_say_different_things_are_refused(load):
+    row = {"question": "q", "input": "passage"}
+    with pytest.raises(TreadleError, match=r"in 'question' or in 'input'.*data\.prompt_column"):
+        load(row)
+    assert load(row, prompt_column="question")[0].prompt == "q"
+    assert load(row, show_columns=["input"])[0].prompt == "passage\n\nq"
+    assert load({"prompt": "Solve: 1 + 1", "problem": "1 + 1"})[0].prompt == "Solve: 1 + 1"
 
 
 def test_a_final_reply_never_leaks_into_the_prompt(load, caplog):
@@ -150,7 +154,7 @@ def test_an_unknown_column_gets_the_nearest_name(load):
 
 
 @pytest.mark.parametrize("extra", [{}, {"Level": 1.5}, {"system_prompt": "Be brief."}, {"solution": "Since"}])
-@pytest.mark.parametrize("names", [("prompt", "answer"), ("Question", "final_answer"), ("query", "target")])
+@pytest.mark.parametrize("names", [("prompt", "answer"), ("Question", "final_answer"), ("query", "ground_truth")])
 def test_the_quick_way_through_simple_rows_gives_the_same_tasks(tmp_path, monkeypatch, names, extra):
     prompts, answers = (
         ["Hi", " é\n", '[{"role": "user", "content": "Hi"}]', "[1]"],

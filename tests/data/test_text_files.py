@@ -21,9 +21,28 @@ def pairs(source, **options):
 @pytest.mark.parametrize(("name", "text"), [("a.csv", CSV), ("a.jsonl", JSONL)], ids=["csv", "jsonl"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-def test_encodings_and_line_ends_read_alike(write, caplog, name, text, encoding, line_end):
-    assert pairs(write(name, text.replace("\n", line_end).encode(encoding))) == PAIRS
-    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+def test_encodings_and_line_ends_read_alike(write, name, text, encoding, line_end):
+    path = write(name, text.replace("\n", line_end).encode(encoding))
+    assert pairs(path, encoding="cp1252") == PAIRS
+    if encoding != "cp1252":
+        assert pairs(path) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("word", "code_page"), [("Łódź", "cp1250"), ("Café", "cp1252"), ("Привет", "cp1251"), ("表示", "shift_jis")]
+)
+def test_a_code_page_is_refused_until_it_is_named(write, command, word, code_page):
+    path = write("a.csv", f"prompt,answer\nplain,1\n{word},2\n".encode(code_page))
+    with pytest.raises(TreadleError, match=r"a.csv, line 3: .* data\.encoding"):
+        load_tasks(path)
+    assert json.loads(command("data", path, "--encoding", code_page)[1].splitlines()[1])["prompt"] == word
+
+
+def test_an_encoding_that_is_unknown_or_does_not_fit_is_refused(write):
+    with pytest.raises(TreadleError, match="'ansi-ish' is no encoding"):
+        load_tasks(write("a.csv", "prompt\na\n"), encoding="ansi-ish")
+    with pytest.raises(TreadleError, match="line 2: the bytes are not valid CP1252"):
+        load_tasks(write("a.csv", b"prompt\n\x81\n"), encoding="cp1252")
 
 
 SAME_ROWS = {
@@ -71,9 +90,11 @@ def test_a_chosen_column_finds_the_header_below_a_title(write):
     assert pairs(write("a.csv", "Quiz\n\nFrage;Nr\nWo?;1\n"), prompt_column="frage") == [("Wo?", "")]
 
 
-def test_a_row_of_totals_is_pointed_out(write, caplog):
-    assert len(load_tasks(write("a.csv", "prompt,points\na,1\nTotal,1\n"))) == 2
-    assert "line 3 looks like a row of totals" in caplog.text
+def test_a_row_of_totals_is_refused_until_a_slice_says_what_it_is(write):
+    path = write("a.csv", "prompt,points\na,1\nTotal,1\n")
+    with pytest.raises(TreadleError, match="line 3 looks like a row of totals"):
+        load_tasks(path)
+    assert [len(load_tasks(path + ending)) for ending in ("@[:-1]", "@[:]")] == [1, 2]
 
 
 def test_one_chat_in_a_json_file_is_a_row_and_not_a_wrapper(write):

@@ -77,18 +77,11 @@ def test_nothing_is_added_to_a_prompt_that_holds_the_markup(said):
 
 
 def test_another_models_markup_and_an_option_that_does_nothing_are_mentioned(said):
-    text = said([{"prompt": "<|im_start|>user\nHi<|im_end|>"}], **{"chat.options": {"enable_thinking": False}})
+    foreign = "<|im_start|>user\nHi<|im_end|>"
+    with pytest.raises(TreadleError, match="line 1: the prompt begins with chat markup"):
+        said([{"prompt": foreign}])
+    text = said([{"prompt": [{"role": "user", "content": foreign}]}], **{"chat.options": {"enable_thinking": False}})
     assert "begins with chat markup" in text and "enable_thinking, which the chat template never reads" in text
-
-
-def test_a_run_of_the_first_release_resumes_though_more_of_its_columns_are_read(said, run_config, caplog):
-    said(rows := [{"instruction": "Add", "system": "Be brief.", "final_answer": "2"}])
-    file = Path(run_config["out"], "config.json")
-    as_released = "d87c74cf0165012086e053ffe8670f22b32670bf6b5708f48989582eab53acf1"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"data_digest": as_released}))
-    assert "fewer of its data's columns" in said(rows, steps=2)
-    with pytest.raises(TreadleError, match="training rows differ"):
-        said([rows[0] | {"instruction": "Subtract"}], steps=3)
 
 
 @pytest.mark.parametrize("merge", [True, False])

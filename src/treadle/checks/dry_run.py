@@ -25,7 +25,7 @@ from treadle.run.determinism import warn_of_broken_promises
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs, resolved
 from treadle.run.preflight import framed
-from treadle.run.resume import has_trained, starting_step, with_known_digest
+from treadle.run.resume import has_trained, starting_step
 from treadle.run.targets import find_target
 from treadle.run.teacher import checked_chat
 from treadle.run.warmup import warmup_config
@@ -100,7 +100,7 @@ def _elsewhere(config: Config) -> bool:
 def _start(config: Config, inputs: Inputs, from_step: int | None, accept_changes: bool) -> str:
     folder = RunFolder(config.out)
     folder.check_usable()
-    start = starting_step(folder, config, with_known_digest(folder, config, inputs).digest, from_step, accept_changes)
+    start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
     if start >= config.steps:
         return f"Run: {folder.path} is already at step {start}, so nothing would train. Raise --steps to train on."
     if start:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 GRADED_AT_ONCE = 64
 
 
-def score(file: Source, /, *, reward: str) -> None:
+def score(file: Source, /, *, reward: str, encoding: str | None = None) -> None:
     """Grade rows that hold `completion` and `answer`, and print each with its `reward`.
 
     Parameters
@@ -30,13 +30,15 @@ def score(file: Source, /, *, reward: str) -> None:
         JSON lines or any other data file. `-` reads standard input.
     reward
         A reward's name, `file.py:function`, or a TOML table such as `{ math = { strict = true } }`.
+    encoding
+        The code page of a text file that is not Unicode, such as `cp1250`.
     """
     from treadle.config.flags import toml_or_text
     from treadle.data import read_rows
     from treadle.rewards import Grader
 
     with Grader(toml_or_text(reward) if reward.startswith("{") else reward) as grader:
-        rows = read_rows(file)
+        rows = read_rows(file, encoding=encoding)
         attempts = [_attempt(row) for row in rows]
         grader.check([task for _, task in attempts])
         grades = asyncio.run(_grade_all(grader, attempts))

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from treadle.data.config import Encoding
 from treadle.data.given import DataSource
 from treadle.rewards import RewardConfig
 from treadle.rollout.config import EnvironmentConfig
@@ -12,7 +13,7 @@ from treadle.rollout.constraint_keys import Choices, JsonSchema, Pattern, check_
 from treadle.rollout.schedule import PERIOD
 from treadle.types.settings import PathTo, Role, Settings
 
-DATA_KEYS = ("train", "prompt_column", "answer_column", "system_prompt", "prompt_suffix")
+DATA_KEYS = ("train", "prompt_column", "answer_column", "show_columns", "encoding", "system_prompt", "prompt_suffix")
 
 
 class SourceConfig(Settings):
@@ -28,6 +29,10 @@ class SourceConfig(Settings):
     """This source's `data.prompt_column`."""
     answer_column: str | None = None
     """This source's `data.answer_column`."""
+    show_columns: list[str] | None = None
+    """This source's `data.show_columns`."""
+    encoding: Annotated[Encoding | None, Role.MAY_CHANGE] = None
+    """This source's `data.encoding`."""
     system_prompt: str | None = None
     """This source's `data.system_prompt`."""
     prompt_suffix: str | None = None

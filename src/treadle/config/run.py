@@ -62,6 +62,10 @@ class WarmupConfig(Settings):
 
     data: Annotated[DataSource | None, Role.MAY_CHANGE, PathTo.DATA] = None
     """Rows with the replies to learn, written like `data.train`. Without it there is no warm-up."""
+    prompt_column: str | None = None
+    """The default is `data.prompt_column`, if these rows have that column."""
+    answer_column: str | None = None
+    """The column of the replies. The default is `data.answer_column`, if these rows have that column."""
     steps: int = Field(20, ge=1)
     """Supervised steps."""
     rows: int = Field(8, ge=1)

@@ -16,19 +16,23 @@ from treadle.errors import TreadleError
 
 
 def read_arrow(path: Path, name: str) -> Records:
-    number = 0
     try:
-        for batch in _batches(path):
-            restore, labels = _struct_restorer(batch.schema, name), _labels(batch.schema)
-            for values in batch.to_pylist():
-                number += 1
-                where = f"{name}, row {number}"
-                yield labelled(restore(values, where), labels), where
+        yield from read_batches(_batches(path), name)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise TreadleError(
             f"{name} cannot be read as {path.suffix[1:].title()}: {str(error).strip().rstrip('.')}. "
             "Check its extension, or export or download it again."
         ) from error
+
+
+def read_batches(batches: Iterable[pa.RecordBatch], name: str) -> Records:
+    number = 0
+    for batch in batches:
+        restore, labels = _struct_restorer(batch.schema, name), _labels(batch.schema)
+        for values in batch.to_pylist():
+            number += 1
+            where = f"{name}, row {number}"
+            yield labelled(restore(values, where), labels), where
 
 
 def _labels(schema: pa.Schema) -> Labels:
@@ -73,7 +77,17 @@ def _restorer(kind: pa.DataType, name: str) -> _Restorer:
         inner = _restorer(kind.value_type, name)
         return lambda items, where: [None if item is None else inner(item, where) for item in items]
     if getattr(kind, "extension_name", None) == "arrow.json":  # How `datasets` keeps values of mixed types.
-        return parse_cell
+        return _mixed_value
     if pa.types.is_float32(kind):  # Widening alone would turn 0.1 into 0.10000000149.
         return lambda number, _: float(str(np.float32(number)))
     return lambda value, _: value
+
+
+def _mixed_value(text: str, where: str) -> Any:
+    """`datasets` leaves a text without quotes if its own parser takes it for a number, as it does 007."""
+    try:
+        return parse_cell(text, where)
+    except TreadleError:
+        if text.lstrip().startswith(("[", "{")):
+            raise
+        return text

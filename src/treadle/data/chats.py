@@ -30,6 +30,7 @@ def is_message(value: Any) -> bool:
 
 
 def read_chat(items: list[Any], where: str) -> list[Message]:
+    items = [message for item in items for message in _unpaired(item)]
     messages = [_message(plain(item), f"{where}, message {number}") for number, item in enumerate(items, 1)]
     try:
         plain_messages(messages)
@@ -44,6 +45,13 @@ def read_history(pairs: Any) -> list[Message]:
     if not is_pairs or not all(isinstance(text, str) for pair in pairs for text in pair):
         return []
     return [{"role": role, "content": text} for pair in pairs for role, text in zip(_ROLES[2:4], pair, strict=True)]
+
+
+def _unpaired(item: Any) -> list[Any]:
+    """ms-swift's ShareGPT files hold a question and its reply in one object."""
+    if isinstance(item, dict) and item.keys() == {"human", "assistant"}:
+        return [{"role": "user", "content": item["human"]}, {"role": "assistant", "content": item["assistant"]}]
+    return [item]
 
 
 def _message(item: Any, where: str) -> Message:

@@ -1,4 +1,4 @@
-"""Decides which columns hold the prompt and the answer."""
+"""The names that columns usually have, and how a row's column is found by name."""
 
 import re
 from collections.abc import Sequence
@@ -9,37 +9,18 @@ from typing import Any
 from treadle.data.rows import DataRow
 from treadle.errors import TreadleError, suggest
 
-
-@dataclass(frozen=True)
-class Conventions:
-    """The columns that are recognised, best first."""
-
-    prompts: tuple[str, ...]
-    answers: tuple[str, ...]
-    replies: tuple[str, ...]
-    """The answers of supervised training."""
-    tools: tuple[str, ...] = ("tools",)
-    extras: bool = False
-    """Whether system and history columns, and the names of class labels, are read."""
-
-
-_PROMPTS = ("prompt", "question", "problem", "messages", "instruction", "input")
-_ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "label", "solution", "output")
-FIRST_RELEASE = Conventions(_PROMPTS, _ANSWERS, ("completion", "response", *_ANSWERS))
-"""Kept so that its runs can still be recognised by their rows, and its rewards still get their columns."""
-
-GRADED = ("final_answer", "expected_answer", "gold_answer", "correct_answer", "reference_answer")
-_WEAKER = ("answers.text", "answers", "answerkey", "gold", "target")
-_LOGGED = ("response.choices.0.message", "response.body.choices.0.message")
-CONVENTIONS = Conventions(
-    prompts=(*_PROMPTS, "conversations", "conversation", "request.messages", "body.messages", "query"),
-    answers=(*_ANSWERS[:4], *GRADED, *_ANSWERS[4:], *_WEAKER, *_LOGGED),
-    replies=(*_LOGGED, *FIRST_RELEASE.replies, *GRADED, "target"),
-    tools=("tools", "functions", "request.tools", "body.tools"),
-    extras=True,
-)
+_USUAL_PROMPTS = ("prompt", "question", "problem", "messages", "instruction", "input")
+PROMPTS = (*_USUAL_PROMPTS, "conversations", "conversation", "request.messages", "body.messages", "query")
+"""Best first."""
+TOOLS = ("tools", "functions", "request.tools", "body.tools")
+FINAL_ANSWERS = ("final_answer", "expected_answer", "gold_answer", "correct_answer", "reference_answer")
+LOGGED = ("response.choices.0.message", "response.body.choices.0.message")
 CHAT_NAMES = frozenset({"messages", "conversations", "conversation", "request.messages", "body.messages"})
-USUAL_NAMES = frozenset({*_PROMPTS, *_ANSWERS, "reward_model", "completion", "conversations", "conversation", "query"})
+ROLE_NAMES = frozenset(
+    {*_USUAL_PROMPTS, "answer", "reward_model.ground_truth", "ground_truth", "label", "solution", "output"}
+)
+"""The names that TRL and verl give to a prompt and its answer."""
+USUAL_NAMES = ROLE_NAMES | {"reward_model", "completion", "conversations", "conversation", "query"}
 
 
 @dataclass(slots=True)

@@ -2,20 +2,26 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from treadle.data.decoding import checked_encoding
 from treadle.data.given import DataSource
-from treadle.data.tasks import load_tasks
+from treadle.data.pins import UNPINNED, Pin
+from treadle.data.sources import location_of
+from treadle.data.tasks import Reading, read_tasks, with_added_text
 from treadle.types import Task
 from treadle.types.settings import PathTo, Role, Settings
+
+Encoding = Annotated[str, AfterValidator(checked_encoding)]
 
 
 class DataConfig(Settings):
     """Where the prompts come from, and how their columns are read."""
 
     train: Annotated[DataSource, Role.MAY_CHANGE, PathTo.DATA] = ""
-    """A file, a folder, `file.py:function` or `hf:owner/name[:config]:split`, with an optional `@[a:b]` slice. From
-    Python, also a list of dicts, a Dataset or a DataFrame. Required, unless every source of a mix has its own."""
+    """A file, a folder, `file.py:function` or `hf:owner/name[@revision][:config]:split`, with an optional `@[a:b]`
+    slice. From Python, also a list of dicts, a Dataset or a DataFrame. Required, unless every source of a mix has its
+    own."""
     eval: Annotated[dict[str, DataSource], Role.MAY_CHANGE, Role.WARMUP_EVAL, PathTo.DATA] = Field(default_factory=dict)
     """Evaluation sets by name. Each is written like `train`. One with the name of a mix's source is read and graded as
     that source is."""
@@ -29,18 +35,26 @@ class DataConfig(Settings):
     """The column that holds the prompt, when it is not a usual one. Dots reach into nested values."""
     answer_column: str | None = None
     """The column that holds the answer, when it is not a usual one. Dots reach into nested values."""
+    show_columns: list[str] | None = None
+    """Columns to add to each prompt: a passage or a picture before the question, and choices after it, lettered. Rows
+    that have one of these, and do not show it, are refused until this is set. `[]` adds none."""
+    encoding: Annotated[Encoding | None, Role.MAY_CHANGE] = None
+    """The code page of text files that are not Unicode, such as `cp1250`. Without it they are refused."""
     system_prompt: Annotated[str | None, Role.WARMUP] = None
     """A system message for every prompt. It goes before the text of a row's own system message."""
     prompt_suffix: Annotated[str, Role.WARMUP] = ""
     """Text appended to each text prompt, or to the last user message of a chat."""
+    pinned: Annotated[list[Pin], Role.MAY_CHANGE, Role.WARMUP, PathTo.DATA] = Field(default_factory=list)
+    """Filled in by the run: the commit of each hub data set that it began with, and for a run of an earlier release
+    its columns and encoding."""
+
+    def pin(self, source: str) -> Pin:
+        location = location_of(source)
+        return next((pin for pin in self.pinned if pin.source == location), UNPINNED)
 
     def load(self, source: str, *, supervised: bool = False) -> list[Task]:
         """The tasks of `source`, read with these settings."""
-        return load_tasks(
-            source,
-            prompt_column=self.prompt_column,
-            answer_column=self.answer_column,
-            system_prompt=self.system_prompt,
-            prompt_suffix=self.prompt_suffix,
-            supervised=supervised,
+        reading = Reading(
+            self.prompt_column, self.answer_column, self.show_columns, self.encoding, supervised, self.pin(source)
         )
+        return with_added_text(read_tasks(source, reading), self.system_prompt, self.prompt_suffix)

@@ -6,9 +6,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.data.answers import answer_text
 from treadle.data.columns import find
 from treadle.data.rows import DataRow
-from treadle.data.tasks import answer_text
 from treadle.errors import TreadleError, suggest
 from treadle.types import Task
 

@@ -3,17 +3,14 @@
 import contextlib
 import csv
 import io
-import logging
 import re
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 from itertools import chain, islice
 
 from treadle.data.columns import fold
-from treadle.data.rows import MAX_ROW_SIZE, TOO_LARGE, Records
+from treadle.data.rows import MAX_ROW_SIZE, TOO_LARGE, DataRow, Records
 from treadle.errors import TreadleError
-
-log = logging.getLogger(__name__)
 
 _SEPARATORS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\1*\n', re.IGNORECASE)
@@ -49,7 +46,6 @@ def read_csv(blocks: Iterator[str], name: str, expected: Set[str], *, usual_sepa
     table = text.split("\n", header.line - 1)[-1]
     # Spaces after separators belong to the cells, unless the header shows that they are the file's style.
     padded = table.partition("\n")[0].count(header.separator + " ") >= max(1, len(columns) - 1)
-    cells, where = [""], name
     for line, cells in islice(_parse(chain([table], blocks), name, header.separator, padded, header.line), 1, None):
         where = f"{name}, line {line}"
         if len(cells) < len(columns) or any(map(str.strip, cells[len(columns) :])):
@@ -61,9 +57,13 @@ def read_csv(blocks: Iterator[str], name: str, expected: Set[str], *, usual_sepa
         if len(columns) > 1 and cells == header.names:
             raise TreadleError(f"{where}: the header appears again, as when files are joined. Remove this line.")
         yield dict(zip(columns, cells, strict=False)), where
-    if fold(cells[0]) in ("total", "totals", "grand_total"):
-        log.warning(
-            "%s looks like a row of totals, but is read as data. If it is one, end the source in @[:-1].", where
+
+
+def check_no_totals(last: DataRow) -> None:
+    """Refuses a table's last row if it looks like the one that a spreadsheet adds."""
+    if fold(next(iter(last.values.values()))).rstrip(":") in ("total", "totals", "grand_total"):
+        raise TreadleError(
+            f"{last.where} looks like a row of totals. End the source in @[:-1] to leave it out, or in @[:] to keep it."
         )
 
 

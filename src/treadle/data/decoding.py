@@ -1,16 +1,15 @@
-"""Turns the bytes of a text file into text, however it was saved."""
+"""Turns the bytes of a text file into blocks of text."""
 
+import io
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator
-from typing import IO
+from itertools import chain
+from typing import Any
 
 from treadle.data.rows import MAX_ROW_SIZE, TOO_LARGE
 from treadle.errors import TreadleError
 from treadle.runtime.host_memory import free_host_memory
-
-log = logging.getLogger(__name__)
 
 EXPORT_SPREADSHEET = 'Save the sheet as "CSV UTF-8".'
 
@@ -27,69 +26,87 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed with gzip. Unpack it, or add .gz to its name.",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the data.",
 }
-# Western text has an accent here and there; in Cyrillic or Asian code pages whole words are high bytes.
-_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}")
+_NAME_THE_ENCODING = (
+    "Save the file as UTF-8, or name its code page in data.encoding (for `treadle data` and `score`, --encoding): "
+    '"cp1252" for Western Windows, "cp1250" for Central European, "cp1251" for Cyrillic, "gbk", "shift_jis" and so on.'
+)
 
 
-def read_blocks(file: IO[bytes], name: str, *, whole: bool = False) -> Iterator[str]:
-    """The file's text in blocks of whole lines. A JSON array, or text in wide characters, is one block."""
-    data, line = file.read(BLOCK_BYTES), 1
-    wide = not json.detect_encoding(data).startswith("utf-8")
-    if whole or wide or re.match(rb"(\xef\xbb\xbf)?\s*\[", data) or b"\r" in data.partition(b"\n")[0][:-1]:
-        yield decode(_all_of([data], iter(lambda: file.read(BLOCK_BYTES), b""), name), name)
-        return
-    is_utf8: set[bool] = set()
-    while data:
-        rest = b"" if data.endswith(b"\n") else file.readline(LONGEST_LINE)
-        if len(rest) == LONGEST_LINE:
-            line += data.count(b"\n")
-            raise TreadleError(f"{name}, line {line}: {TOO_LARGE}")
-        text = decode(data := data + rest, name, line)
-        if not data.isascii():
-            is_utf8.add(not data.decode("utf-8", "ignore").isascii())
-        if len(is_utf8) > 1:
-            raise TreadleError(f"{name} is partly in UTF-8, and changes after line {line}. Save it all as UTF-8 text.")
-        yield text
-        data, line = file.read(BLOCK_BYTES), line + text.count("\n")
-
-
-def _all_of(chunks: list[bytes], more: Iterable[bytes], name: str) -> bytes:
-    most = max(free_host_memory() // PARSED_GROWTH, BLOCK_BYTES)
-    for chunk in more:
-        chunks.append(chunk)
-        if sum(map(len, chunks)) > most:
-            raise TreadleError(
-                f"{name} has to be read whole, and is over the {most / 2**20:,.0f} MiB that free memory allows. "
-                "Save it as JSON lines in UTF-8, or as Parquet, of which a slice such as @[:1000] reads only the start."
-            )
-    return b"".join(chunks)
-
-
-def decode(data: bytes, name: str, first_line: int = 1) -> str:
-    """The file's text, with no byte-order mark and with every line end as a line feed."""
-    for magic, kind in _NOT_TEXT.items():
-        if data.startswith(magic):
-            raise TreadleError(f"{name} is {kind}")
-    # By a byte-order mark, or by the zero bytes of wide text that begins in ASCII, as any data file does.
-    encoding = json.detect_encoding(data).removesuffix("-sig") if first_line == 1 else "utf-8"
+def checked_encoding(name: str) -> str:
+    """Raises ValueError unless Python has a text encoding of this name."""
     try:
-        text = data.decode(encoding)
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f'{name!r:.40} is no encoding that Python knows, as it does "cp1250" or "gbk"') from None
+    return name
+
+
+def read_blocks(file: Any, name: str, code_page: str | None = None, *, whole: bool = False) -> Iterator[str]:
+    """A binary file's text in blocks of whole lines, which end in line feeds. A JSON array is one block.
+
+    `code_page` is for a file that is not Unicode, so that a run's sources need not all have one encoding.
+    """
+    buffered = io.BufferedReader(file)
+    start = buffered.peek()
+    # By a byte-order mark, or by the zero bytes of wide text that begins in ASCII, as any data file does.
+    unicode = json.detect_encoding(start)
+    # Bytes that do not fit come through as surrogates, so that an error can name their line.
+    reader = io.TextIOWrapper(buffered, unicode, "surrogateescape")
+    line = 1
+    try:
+        for magic, kind in _NOT_TEXT.items():
+            if start.startswith(magic):
+                raise TreadleError(f"{name} is {kind}")
+        while text := reader.read(BLOCK_BYTES):
+            if line == 1 and (whole or re.match(r"\s*\[", text)):
+                text = _joined(chain([text], iter(lambda: reader.read(BLOCK_BYTES), "")), name)
+            rest = "" if text.endswith("\n") else reader.readline(LONGEST_LINE)
+            if len(rest) == LONGEST_LINE:
+                line += text.count("\n")
+                raise TreadleError(f"{name}, line {line}: {TOO_LARGE}")
+            text = _checked(text + rest, name, line, unicode, code_page)
+            yield text
+            line += text.count("\n")
     except UnicodeDecodeError as error:
-        if encoding != "utf-8" or not _is_windows_1252(data):
-            line = data[: error.start].decode(encoding, "replace").count("\n") + first_line
-            raise TreadleError(
-                f"{name}, line {line}: the bytes are not valid {encoding.upper()}. The file is binary, damaged or in "
-                "another encoding. Save it as UTF-8 text."
-            ) from error
-        log.warning("%s is not UTF-8, so it is read as Windows-1252. If letters look wrong, save it as UTF-8.", name)
-        text = data.decode("cp1252")
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise TreadleError(f"{name} is not valid {unicode.upper()}. It is damaged; export it again.") from error
+    finally:
+        if not file.closed:
+            reader.detach().detach()  # The file is the caller's to close.
+
+
+def _checked(text: str, name: str, first_line: int, unicode: str, code_page: str | None) -> str:
+    def place(position: int) -> str:
+        line = first_line + text.count("\n", 0, position)
+        return f"{name}, line {line}"
+
+    misfit = _first_misfit(text)
+    if code_page and unicode == "utf-8" and misfit is not None:
+        unicode = code_page
+        text = text.encode("utf-8", "surrogateescape").decode(code_page, "surrogateescape")
+        misfit = _first_misfit(text)
     if (position := text.find("\0")) >= 0:
-        line = text.count("\n", 0, position) + first_line
-        raise TreadleError(f"{name}, line {line}: found a NUL byte. The file is binary or damaged; export it again.")
+        raise TreadleError(f"{place(position)}: found a NUL byte. The file is binary or damaged; export it again.")
+    if misfit is not None:
+        encoding = unicode.removesuffix("-sig").upper()
+        raise TreadleError(f"{place(misfit)}: the bytes are not valid {encoding}. {_NAME_THE_ENCODING}")
     return text
 
 
-def _is_windows_1252(data: bytes) -> bool:
-    holds_some_utf8 = not data.decode("utf-8", "ignore").isascii()
-    return not holds_some_utf8 and b"\0" not in data and not _NOT_WESTERN.search(data)
+def _first_misfit(text: str) -> int | None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None
+
+
+def _joined(blocks: Iterable[str], name: str) -> str:
+    most, gathered = max(free_host_memory() // PARSED_GROWTH, BLOCK_BYTES), list[str]()
+    for block in blocks:
+        gathered.append(block)
+        if sum(map(len, gathered)) > most:
+            raise TreadleError(
+                f"{name} has to be read whole, and is over the {most / 2**20:,.0f} MiB that free memory allows. "
+                "Save it as JSON lines, or as Parquet, of which a slice such as @[:1000] reads only the start."
+            )
+    return "".join(gathered)

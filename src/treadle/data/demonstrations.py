@@ -9,6 +9,7 @@ import numpy as np
 from treadle.chat import Chat, as_messages
 from treadle.chat.images import images_in
 from treadle.chat.messages import arguments_of, plain_messages
+from treadle.data.masks import in_whole_turns, trains
 from treadle.errors import TreadleError
 from treadle.types import UNSAMPLED, Message, Task, Trajectory, Turn
 
@@ -52,23 +53,25 @@ class Demonstrator:
         messages = as_messages(task.prompt)
         if task.answer.strip():
             messages = [*messages, {"role": "assistant", "content": task.answer}]
-        if not any(_is_reply(message) and _says_something(message) for message in messages):
+        messages = in_whole_turns(messages)
+        replies = [message for message in messages if trains(message)]
+        if not any(map(_says_something, replies)):
             raise TreadleError("it has nothing to train on. Give it an answer or an assistant message.")
-        for message in filter(_is_reply, messages):
+        for message in replies:
             self._check(message)
         if not self.chat.templated:
             return [self._plain(task)]
-        exchanges = list(self.chat.exchanges(messages, task.tools))
+        exchanges = [
+            (seen, prompt, self._stopping(reply)) for seen, prompt, reply in self.chat.exchanges(messages, task.tools)
+        ]
         for (_, prompt, reply), (_, later, _) in itertools.pairwise(exchanges):
             # Some templates end a turn in one way if it is the last, and in another if more follow.
             end = len(prompt) + len(reply)
             if later[: end - 1] == prompt + reply[:-1] and {reply[-1], *later[end - 1 : end]} <= {*self.chat.stop_ids}:
                 reply[-1:] = later[end - 1 : end] or reply[-1:]
-        return [(prompt, reply, images_in(seen)) for seen, prompt, reply in exchanges if _is_reply(seen[-1])]
+        return [(prompt, reply, images_in(seen)) for seen, prompt, reply in exchanges if trains(seen[-1])]
 
     def _check(self, reply: Message) -> None:
-        if reply.get("weight") not in (None, 1):
-            raise TreadleError(f"a reply has the weight {reply['weight']!r}. Give it 0 to leave it out, or else 1.")
         for call in plain_messages([reply])[0].get("tool_calls", ()):
             arguments_of(call)  # A broken call may be context, but is nothing to imitate.
         if images_in([reply]):
@@ -82,13 +85,17 @@ class Demonstrator:
         whole = self.chat.encode(f"{task.prompt}{task.answer}")
         # Encoded alone, text may gain a leading space. That is needed only where a token would span the join.
         answer = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self.chat.encode_text(task.answer)
-        end = self.chat.tokenizer.eos_token_id
-        return prompt, answer + ([*self.chat.stop_ids[:1]] if end is None else [end]), ()
+        return prompt, self._stopping(answer), ()
 
-
-def _is_reply(message: Message) -> bool:
-    """OpenAI's files give a weight of 0 to a reply that is only context."""
-    return message["role"] == "assistant" and message.get("weight") != 0
+    def _stopping(self, reply: list[int]) -> list[int]:
+        """The reply with a stop token at its end. Where a template writes none, the model could not learn to stop."""
+        stops, end = self.chat.stop_ids, self.chat.tokenizer.eos_token_id
+        if not stops:
+            raise TreadleError(
+                "the model has no stop token, so it cannot learn to end a reply. Name one as eos_token_id in its "
+                "generation_config.json."
+            )
+        return reply if reply and reply[-1] in stops else [*reply, end if end in stops else stops[0]]
 
 
 def _says_something(reply: Message) -> bool:

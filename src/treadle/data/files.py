@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.csv_rows import read_csv
-from treadle.data.decoding import EXPORT_SPREADSHEET, decode, read_blocks
+from treadle.data.decoding import EXPORT_SPREADSHEET, read_blocks
 from treadle.data.json_rows import parse_cell, read_json
 from treadle.data.layouts import check_shards, data_files, format_of, group_by_split
 from treadle.data.rows import Records
@@ -27,18 +27,17 @@ _SPREADSHEETS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
 _EXTENSIONS = "Data files end in .jsonl, .json, .csv, .tsv, .parquet or .arrow."
 
 
-def read_path(path: Path, expected: Set[str]) -> Records:
+def read_path(path: Path, expected: Set[str], encoding: str | None) -> Records:
     if not path.exists():
         raise TreadleError(f"There is no file or folder {path}. {_advice_for_missing(path)}")
     for file in _folder_files(path) if path.is_dir() else [path]:
-        yield from read_file(file, str(file), expected)
+        yield from _read_file(file, expected, encoding)
 
 
-def read_file(path: Path, name: str, expected: Set[str]) -> Records:
-    """The rows of the file at `path`, which messages call `name`."""
-    extension = format_of(path.name)
+def _read_file(path: Path, expected: Set[str], encoding: str | None) -> Records:
+    name, extension = str(path), format_of(path.name)
     if extension in _TEXT_READERS:
-        return _TEXT_READERS[extension](_blocks(path, name, whole=extension == ".json"), name, expected)
+        return _TEXT_READERS[extension](_blocks(path, name, encoding, whole=extension == ".json"), name, expected)
     if extension is not None:
         from treadle.data.arrow_rows import read_arrow
 
@@ -50,11 +49,11 @@ def read_file(path: Path, name: str, expected: Set[str]) -> Records:
     raise TreadleError(f"{name} is not in a known format. {_EXTENSIONS} Rename or convert it.")
 
 
-def _blocks(path: Path, name: str, *, whole: bool) -> Iterator[str]:
+def _blocks(path: Path, name: str, encoding: str | None, *, whole: bool) -> Iterator[str]:
     try:
         file: Any = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
         with file:
-            yield from read_blocks(file, name, whole=whole)
+            yield from read_blocks(file, name, encoding, whole=whole)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise TreadleError(f"{name} is not a whole gzip file ({error}). Export or download it again.") from error
 
@@ -65,7 +64,7 @@ def _folder_files(folder: Path) -> list[Path]:
         raise TreadleError(f"{folder} holds a folder for each split. Name one of: {', '.join(splits)}.")
     state = folder / "state.json"
     if state.is_file():  # save_to_disk lists its shards, because cache files may lie beside them.
-        match parse_cell(decode(state.read_bytes(), str(state)), str(state)):
+        match parse_cell("".join(_blocks(state, str(state), None, whole=True)), str(state)):
             case {"_data_files": list(shards)}:
                 return [folder / shard["filename"] for shard in shards]
     names = data_files(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())

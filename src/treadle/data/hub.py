@@ -1,73 +1,184 @@
-"""Finds and downloads one split of a Hugging Face data set. Import it only when needed."""
+"""Reads one split of a Hugging Face data set, through `datasets`. Import it only when needed."""
 
 import contextlib
 import logging
-import posixpath
 import re
-import uuid
-from collections.abc import Callable, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-import fsspec
-from datasets import load_dataset
-from datasets.data_files import EmptyDatasetError, get_data_patterns, resolve_pattern, sanitize_patterns
-from huggingface_hub import HfApi, errors, hf_hub_download, metadata_load, snapshot_download
+import datasets
+import pyarrow.compute as pc
+from filelock import FileLock
+from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
 
-from treadle.data.files import read_file
-from treadle.data.labels import Labels, labelled, labels_in_card
-from treadle.data.layouts import check_shards, data_files, format_of, group_by_split
+from treadle.data.arrow_rows import read_arrow, read_batches
+from treadle.data.layouts import data_files
+from treadle.data.pins import Pin
 from treadle.data.rows import Records
 from treadle.errors import TreadleError, suggest
 
 log = logging.getLogger(__name__)
 
-_SOURCE = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?::(?P<config>[^:]+))?:(?P<split>[^:]+)")
-_FORM = "A hub data set is written hf:owner/name[:config]:split, as in hf:openai/gsm8k:main:train."
+_SOURCE = re.compile(r"hf:([\w.-]+/[\w.-]+)(?:@([^:@]+))?(?::([^:@]+))?:([^:@]+)")
+_FORM = "A hub data set is written hf:owner/name[@revision][:config]:split, as in hf:openai/gsm8k:main:train."
 _CONVERSION = "refs/convert/parquet"
 _TIMEOUT_S = 15
-_NOT_FOR_READERS = ("config_name", "data_files", "data_dir", "default", "description", "features", "version")
-_BUILDERS = dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | {".csv": "csv", ".tsv": "csv"}
-_BUILDERS |= {".parquet": "parquet", ".arrow": "arrow"}
-_PACKED = re.compile(r"\.(jsonl?|ndjson|csv|tsv)\.(zip|zst|zstd|xz|bz2|lz4)$")
-
-_Splits = dict[str, list[str]]
 
 
-@dataclass(frozen=True)
-class _Branch:
-    """The files of one branch of a data set, on the hub or else in the local cache."""
-
+class _Name(NamedTuple):
     repo: str
-    revision: str
+    revision: str | None
+    config: str | None
+    split: str
+
+
+class _Commit(NamedTuple):
+    sha: str
     files: list[str]
-    cache: Path | None = None
-
-    def fetch(self, file: str) -> Path:
-        if self.cache is not None:
-            return self.cache / file
-        return Path(hf_hub_download(self.repo, file, repo_type="dataset", revision=self.revision))
+    online: bool
 
 
-@dataclass(frozen=True)
-class _Split:
-    branch: _Branch
-    files: list[str]
-    labels: Labels
-    options: dict[str, Any]
-    """What the card tells the reader, such as a CSV's separator or the field of a JSON file that holds the rows."""
+def pin_of(source: str) -> Pin:
+    """The commit that the source stands for now."""
+    name = _parsed(source)
+    revision = name.revision or "main"
+    with _explained(source):
+        commit = _commit(name.repo, revision)
+        # Only a loading script knows what the files beside it mean, and we run no code from the hub.
+        has_script = commit is not None and f"{name.repo.partition('/')[2]}.py" in commit.files
+        if name.revision is None and (has_script or not (commit and commit.online)):
+            conversion = _commit(name.repo, _CONVERSION)
+            if conversion:
+                log.info("%s has a loading script, so the hub's Parquet conversion is read.", name.repo)
+                commit, revision = conversion, _CONVERSION
+    if commit is None:
+        raise _not_cached(source)
+    if not commit.online:
+        log.warning("The hub is out of reach, so %s is read from the local cache, at %s.", name.repo, commit.sha[:8])
+    return Pin(source, commit.sha, converted=revision == _CONVERSION)
 
 
-def read_hub(source: str, expected: Set[str]) -> Records:
+def read_hub(source: str, pin: Pin) -> Records:
+    name = _parsed(source)
+    pin = pin if pin.commit else pin_of(source)
+    with _explained(source):
+        if pin.converted:
+            files = _converted_files(source, name, str(pin.commit))
+            return (row for file, path in files.items() for row in read_arrow(path, f"hf:{name.repo}/{file}"))
+        rows = _load(source, name, str(pin.commit))
+        rows = _as_written(rows, partial(_load, source, name, str(pin.commit)), name.split)
+    return read_batches(rows.data.to_batches(), source)
+
+
+def _parsed(source: str) -> _Name:
     match = _SOURCE.fullmatch(source)
     if match is None:
         raise TreadleError(f"{source} does not name a data set and its split. {_FORM}")
-    repo = match["repo"]
+    return _Name(*match.groups())
+
+
+def _commit(repo: str, revision: str) -> _Commit | None:
+    """From the hub, or else from the local cache. None if that lacks it."""
     try:
-        split = _locate(source, repo, match["config"], match["split"])
-        paths = [split.branch.fetch(file) for file in split.files]
+        info = HfApi().dataset_info(repo, revision=revision, timeout=_TIMEOUT_S)
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+        raise
+    except Exception:  # Offline mode, no network or a failing hub: the cache is the answer to each.
+        try:
+            found = snapshot_download(
+                repo, repo_type="dataset", revision=revision, local_files_only=True, allow_patterns=[]
+            )
+        except errors.LocalEntryNotFoundError:
+            return None
+        folder = Path(found)
+        return _Commit(folder.name, [path.relative_to(folder).as_posix() for path in folder.rglob("*.*")], False)
+    with contextlib.suppress(errors.EntryNotFoundError):  # Asking for any file notes the revision in the cache.
+        hf_hub_download(repo, "README.md", repo_type="dataset", revision=revision)
+    return _Commit(str(info.sha), [file.rfilename for file in info.siblings or []], True)
+
+
+def _load(source: str, name: _Name, commit: str, **options: Any) -> Any:
+    # `datasets` would take a folder of the same name for the data set.
+    path = f"hf://datasets/{name.repo}" if Path(name.repo).exists() else name.repo
+    # It would also report the name, even a private one, to a counter that is not on the hub's host.
+    counted, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
+    try:
+        rows = datasets.load_dataset(path, name.config, split=name.split, revision=commit, **options)
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counted
+    # Without the hub, it gives the commit that it cached last, whichever was asked for.
+    if not all(commit in file["filename"] for file in rows.cache_files):
+        raise TreadleError(
+            f"{source} is to be read at {commit}. The hub is out of reach, and the local cache gives another commit. "
+            "Try again online."
+        )
+    return rows
+
+
+def _as_written(rows: Any, load: Callable[..., Any], split: str) -> Any:
+    """The rows with their file's text, where `datasets` has made 007 a number or None a gap, say."""
+    kinds = {column: kind.dtype for column, kind in rows.features.items() if isinstance(kind, datasets.Value)}
+    kept: dict[str, Any] = {}
+    options = {}
+    if rows.info.builder_name == "csv":
+        kept, options = dict.fromkeys(kinds, datasets.Value("string")), {"na_filter": False}
+    elif rows.info.builder_name == "json":
+        kept = {column: datasets.Json() for column, dtype in kinds.items() if _is_altered(rows.data[column], dtype)}
+    if not kept:
+        return rows
+    # Offline, `datasets` cannot find what it loaded with options, so a copy is saved beside the plain rows.
+    copy = Path(rows.cache_files[0]["filename"]).with_name(f"as-written-{quote(split, safe='')}")
+    with FileLock(f"{copy}.lock"):
+        if not (copy / "dataset_info.json").is_file():  # It is written last.
+            load(features=datasets.Features({**rows.features, **kept}), **options).save_to_disk(copy)
+    return datasets.load_from_disk(copy)
+
+
+def _is_altered(values: Any, dtype: str) -> bool:
+    """Whether a JSON column's dates became times, or its long integers lost digits."""
+    if dtype == "float64":
+        return (pc.max(pc.abs(values)).as_py() or 0) >= 2**53
+    return dtype.startswith("timestamp")
+
+
+def _converted_files(source: str, name: _Name, sha: str) -> dict[str, Path]:
+    """A conversion has no card, and keeps each split in CONFIG/SPLIT/. `datasets` would pour its configs together."""
+    commit = _commit(name.repo, sha)
+    if commit is None:
+        raise _not_cached(source)
+    configs: dict[str, dict[str, list[str]]] = {}
+    for file in data_files(commit.files):
+        config, folder, _ = file.rsplit("/", 2)
+        split = re.sub(r"-part\d+$", "", folder)  # A split with very many files has several folders.
+        configs.setdefault(config, {}).setdefault(split, []).append(file)
+    config = name.config or (next(iter(configs)) if len(configs) == 1 else "default")
+    if config not in configs:
+        raise TreadleError(f"{source} has no config {config!r}. {suggest(config, configs)} {_FORM}")
+    splits = configs[config]
+    if name.split not in splits and f"partial-{name.split}" in splits:
+        raise TreadleError(
+            f"The hub has converted only the start of {source}, so its later rows are missing. "
+            f"To use that start, name the split partial-{name.split}."
+        )
+    if name.split not in splits:
+        raise TreadleError(f"{source} has no split {name.split!r}. {suggest(name.split, splits)}")
+    patterns = [f"{config}/{name.split}/*", f"{config}/{name.split}-part*/*"]
+    folder = snapshot_download(name.repo, repo_type="dataset", revision=sha, allow_patterns=patterns)
+    return {file: Path(folder, file) for file in splits[name.split]}
+
+
+def _not_cached(source: str) -> TreadleError:
+    return TreadleError(f"{source} is not in the local cache, and the hub is out of reach. Load it once online.")
+
+
+@contextlib.contextmanager
+def _explained(source: str) -> Iterator[None]:
+    repo = _parsed(source).repo
+    try:
+        yield
     except TreadleError:
         raise
     except errors.GatedRepoError as error:
@@ -77,164 +188,11 @@ def read_hub(source: str, expected: Set[str]) -> Records:
             f"The hub has no data set {repo}. Check the name; if it is private, run `hf auth login`."
         ) from error
     except errors.RevisionNotFoundError as error:
-        raise TreadleError(
-            f"{source} has no files in a readable format, and the hub has not converted it to Parquet. "
-            "Save it as JSON lines or Parquet and name that file."
-        ) from error
-    except Exception as error:  # The client's HTTP library, and so its errors, differ between versions.
-        raise TreadleError(
-            f"{source} could not be fetched ({type(error).__name__}: {error}). Try again, or download its files "
-            "and name those."
-        ) from error
-    if split.options:
-        yield from _built(source, paths, split)
-        return
-    for file, path in zip(split.files, paths, strict=True):
-        for row, where in read_file(path, f"hf:{repo}/{file}", expected):
-            yield labelled(row, split.labels), where
-
-
-def _built(source: str, paths: list[Path], split: _Split) -> Records:
-    """Only `datasets` knows what a card's options for its readers mean."""
-    extension = format_of(split.files[0])
-    options = ({"sep": "\t"} if extension == ".tsv" else {}) | split.options
-    try:
-        rows = load_dataset(_BUILDERS[str(extension)], data_files=[*map(str, paths)], split="train", **options)
-    except Exception as error:  # Each reader fails in its own way.
-        raise TreadleError(f"{source} cannot be read with its card's options {split.options}: {error}") from error
-    for number, row in enumerate(rows, 1):
-        present = {column: value for column, value in row.items() if value is not None}
-        yield labelled(present, split.labels), f"{source}, row {number}"
-
-
-def _locate(source: str, repo: str, config: str | None, split: str) -> _Split:
-    branch = _open_branch(repo, "main")
-    card = metadata_load(branch.fetch("README.md")) if "README.md" in branch.files else None
-    declared = (card or {}).get("configs") or []
-    # Only a loading script knows what the files beside it mean, and we run no code from the hub.
-    has_script = f"{repo.partition('/')[2]}.py" in branch.files
-    readable = [] if has_script else data_files(branch.files)
-    if config is None:
-        config = next((str(entry["config_name"]) for entry in declared if entry.get("default")), None)
-    files, labels, options = [], {}, {}
-    if declared or readable:
-        configs = {str(entry["config_name"]): entry for entry in declared} or {"default": {}}
-        files = _choose(configs, config, split, source, branch, partial(_splits, branch.files if readable else []))
-        chosen = config or ("default" if "default" in configs else next(iter(configs)))
-        labels = dict(labels_in_card(card or {}, chosen))
-        options = {key: value for key, value in configs[chosen].items() if key not in _NOT_FOR_READERS}
-    if not files and (branch.cache is None or not readable):
-        log.warning("%s has no files in a readable format, so the hub's Parquet conversion is used.", source)
-        branch = _open_branch(repo, _CONVERSION)
-        files, options = _choose(_converted_configs(branch.files), config, split, source, branch, dict), {}
-        if any("/partial-" in file for file in files):
-            log.warning("The hub has converted only the start of %s, so its later rows are missing.", source)
-    if not files:
-        raise TreadleError(f"{source} is not in the local cache, and the hub is out of reach. Load it once online.")
-    if branch.cache is not None:
-        check_shards(files, f"The local cache of {source}")
-    return _Split(branch, files, labels, options)
-
-
-def _open_branch(repo: str, revision: str) -> _Branch:
-    try:
-        info = HfApi().dataset_info(repo, revision=revision, timeout=_TIMEOUT_S)
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
-        raise
-    except Exception as error:  # Offline mode, no network or a failing hub: the cache is the answer to each.
-        reason = type(error).__name__
-        branch = _cached_branch(repo, revision)
-        if branch is None and _cached_branch(repo, _CONVERSION):
-            return _Branch(repo, revision, [])  # It was read from its conversion, so nothing else was cached.
-        if branch is None:
-            raise TreadleError(
-                f"{repo} is not in the local cache, and the hub is out of reach ({reason}). Load it once online."
-            ) from error
-        log.warning("The hub is out of reach (%s), so %s is read from the local cache.", reason, repo)
-        return branch
-    return _Branch(repo, revision, [file.rfilename for file in info.siblings or []])
-
-
-def _cached_branch(repo: str, revision: str) -> _Branch | None:
-    try:
-        folder = snapshot_download(
-            repo, repo_type="dataset", revision=revision, local_files_only=True, allow_patterns=[]
-        )
-    except errors.LocalEntryNotFoundError:
-        return None
-    cache = Path(folder)
-    files = [path.relative_to(cache).as_posix() for path in cache.rglob("*") if path.is_file()]
-    return _Branch(repo, revision, files, cache)
-
-
-def _choose(
-    configs: dict[str, Any],
-    config: str | None,
-    split: str,
-    source: str,
-    branch: _Branch,
-    splits_of: Callable[[Any], _Splits],
-) -> list[str]:
-    if config is None and len(configs) > 1 and "default" not in configs:
-        example = f"hf:{branch.repo}:{next(iter(configs))}:{split}"
-        raise TreadleError(f"{source} has several configs ({', '.join(configs)}). Name one, as in {example}.")
-    config = config or (next(iter(configs)) if len(configs) == 1 else "default")
-    place = source if branch.cache is None else f"The local cache of {source}"
-    if config not in configs:
-        raise TreadleError(f"{place} has no config {config!r}. {suggest(config, configs)}")
-    if split not in (splits := splits_of(configs[config])):
-        raise TreadleError(f"{place} has no split {split!r}. {suggest(split, splits)} {_FORM}")
-    return splits[split]
-
-
-def _splits(files: list[str], config: dict[str, Any]) -> _Splits:
-    """The splits of one entry of a card's `configs`, by the rules of `datasets` itself.
-
-    It looks at empty stand-ins of the files, so that it works from the cache too and calls nobody. The rows stay ours
-    to read, since it would unify their types.
-    """
-    memory, root, splits = fsspec.filesystem("memory"), f"/{uuid.uuid4().hex}/", {}
-    memory.pipe(dict.fromkeys((root + file for file in (".keep", *files)), b""))
-    base = "memory://" + posixpath.normpath(root + config.get("data_dir", ""))
-    try:
-        declared = config.get("data_files")
-        for split, globs in (sanitize_patterns(declared) if declared else get_data_patterns(base)).items():
-            found: list[str] = []
-            for glob in globs:
-                if "::" not in base + glob:  # That would chain another file system, of the card's choosing.
-                    with contextlib.suppress(FileNotFoundError):
-                        matches = resolve_pattern(f"{base}/{posixpath.normpath(glob)}", base)
-                        found += sorted(match.partition(root)[2] for match in matches)
-            splits[str(split)] = _readable(list(dict.fromkeys(found)), every_format=bool(declared))
-    except EmptyDatasetError:
-        return {"train": []}
-    finally:
-        memory.rm(root, recursive=True)
-    # `datasets` stops at the first kind of name that it finds. A split that only another kind gives is offered too.
-    inside = (file for file in data_files(files) if f"memory://{root}{file}".startswith(base + "/"))
-    named = {} if declared else group_by_split(inside)
-    return {split: _one_format(names) for split, names in named.items() if split} | splits
-
-
-def _readable(files: list[str], every_format: bool) -> list[str]:
-    """None of them, if some hold rows in a packed form that we do not read. Part of a split would pass for all."""
-    if any(_PACKED.search(file.lower()) for file in files if not format_of(file)):
-        return []
-    readable = [file for file in files if data_files([file])]
-    return readable if every_format else _one_format(readable)
-
-
-def _one_format(files: list[str]) -> list[str]:
-    """Repositories often hold the same rows in two formats. The commonest is read, and Parquet wins a tie."""
-    formats = [format_of(file) for file in files]
-    chosen = max(formats, key=lambda kind: (formats.count(kind), kind == ".parquet"), default=None)
-    return [file for file in files if format_of(file) == chosen]
-
-
-def _converted_configs(files: list[str]) -> dict[str, _Splits]:
-    configs: dict[str, _Splits] = {}
-    for file in data_files(files):
-        config, folder, _ = file.rsplit("/", 2)
-        split = re.sub(r"^partial-|-part\d+$", "", folder)  # A split that is very large, or has very many files.
-        configs.setdefault(config, {}).setdefault(split, []).append(file)
-    return configs
+        revision = _parsed(source).revision
+        problem = f"no revision {revision!r}" if revision else "a loading script, and the hub has not converted it"
+        raise TreadleError(f"{repo} has {problem}. Name another revision, or a file with its rows.") from error
+    except (ConnectionError, errors.LocalEntryNotFoundError) as error:
+        raise _not_cached(source) from error
+    except Exception as error:  # Each of the library's readers fails in its own way.
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        raise TreadleError(f"{source} cannot be loaded: {error}{cause}\n{_FORM}") from error

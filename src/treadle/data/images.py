@@ -1,6 +1,8 @@
 """Gathers a row's images into its prompt, as checked data URLs."""
 
 import logging
+import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from treadle.chat import as_messages
 from treadle.chat.images import data_url, image_bytes, is_image, map_images, source_of
 from treadle.data.columns import Cell, find
+from treadle.data.json_rows import unpacked
 from treadle.data.prompts import Prompt
 from treadle.data.rows import DataRow
 from treadle.errors import TreadleError
@@ -16,18 +19,36 @@ from treadle.types import Message
 log = logging.getLogger(__name__)
 
 MARK = "<image>"
+_BASE64_IMAGE = re.compile(r"(iVBOR|/9j/|R0lGOD|UklGR)[\w+/]{20}")
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".svg", ".heic", ".avif")
 
 
-def find_images(row: DataRow, folder: Path | None) -> Cell | None:
-    """The `images` or `image` column as a list, unless it holds something else, such as a container's name."""
+def find_images(row: DataRow, shown: Sequence[str], folder: Path | None) -> Cell | None:
+    """The images of the `shown` columns, or else of `images` or `image`, as one list."""
+    named = [cell for name in shown if (cell := find(row, name))]
+    if named:
+        return Cell(named[0].column, [image for cell in named for image in _listed(cell)])
+    for cell in (find(row, "images"), find(row, "image")):
+        if cell and holds_images(cell, folder):
+            return Cell(cell.column, _listed(cell))
+    return None
+
+
+def holds_images(cell: Cell | None, folder: Path | None) -> bool:
+    return cell is not None and any(_looks_like_image(value, folder) for value in _listed(cell))
+
+
+def check_no_lost_image(row: DataRow, prompt: Cell) -> None:
+    """An `image` column may hold something else, such as a container's name, unless the row plainly means a picture."""
     for cell in filter(None, (find(row, "images"), find(row, "image"))):
-        values = cell.value if isinstance(cell.value, list) else [cell.value] if cell.value else []
-        if any(_looks_like_image(value, folder) for value in values):
-            return Cell(cell.column, values)
+        values = _listed(cell)
+        if values and (MARK in str(prompt.value) or _BASE64_IMAGE.match(str(values[0]))):
+            raise TreadleError(
+                f"{row.where}, column {cell.column!r}: {values[0]!r:.60} is neither an image file that exists nor a "
+                "data URL (data:image/png;base64,...). Give it one of those."
+            )
         if values:
             _warn_once(cell.column)
-    return None
 
 
 def with_images(prompt: Prompt, column: Cell | None, folder: Path | None, where: str) -> Prompt:
@@ -55,6 +76,11 @@ def with_images(prompt: Prompt, column: Cell | None, folder: Path | None, where:
         raise TreadleError(f"{where}: {error}") from error
 
 
+def _listed(cell: Cell) -> list[Any]:
+    value = unpacked(cell.value)
+    return value if isinstance(value, list) else [value] if value else []
+
+
 def _marks_as_parts(message: Message) -> Message:
     content = message.get("content")
     if not isinstance(content, str) or MARK not in content:
@@ -74,7 +100,7 @@ def _looks_like_image(value: Any, folder: Path | None) -> bool:
         return isinstance(value, bytes | Path) or type(value).__module__.startswith("PIL.")
     if value.startswith(("data:", "http://", "https://")) or value.lower().endswith(_SUFFIXES):
         return True
-    return folder is not None and len(value) < 256 and (folder / value).is_file()
+    return folder is not None and len(value.encode()) < 256 and (folder / value).is_file()
 
 
 @cache

@@ -1,6 +1,7 @@
 """Reads JSON and JSON lines. Each row is parsed alone, so none borrows keys or types from another."""
 
 import ast
+import contextlib
 import json
 import re
 from collections import Counter
@@ -91,3 +92,12 @@ def _wrapped_rows(document: dict[str, Any], name: str) -> list[Any] | None:
     if len(keys) > 1:
         raise TreadleError(f"{name} holds several lists of rows ({', '.join(keys)}). Save each as its own file.")
     return document[keys[0]] if keys else None
+
+
+def unpacked(value: Any) -> Any:
+    """The list or object that a text spells, since a CSV file holds them so. Any other value is returned as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(TreadleError):
+            parsed = parse_cell(value, "")
+            return parsed if isinstance(parsed, list | dict) else value
+    return value

@@ -19,24 +19,10 @@ def labels_in_features(features: Mapping[str, Any]) -> Labels:
     }
 
 
-def labels_in_card(card: Mapping[str, Any], config: str) -> Labels:
-    infos = card.get("dataset_info") or []
-    labels = {}
-    for info in infos if isinstance(infos, list) else [infos]:
-        for feature in (info.get("features") or ()) if info.get("config_name", config) == config else ():
-            kind = feature.get("dtype") or feature.get("sequence") or feature.get("list")
-            if isinstance(kind, dict) and (names := (kind.get("class_label") or {}).get("names")):
-                ordered = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
-                labels[feature["name"]] = [str(name) for name in ordered]
-    return labels
-
-
 def labelled(row: Any, labels: Labels) -> Any:
     def named(value: Any, names: list[str]) -> Any:
         if isinstance(value, list):
             return [named(item, names) for item in value]
-        if isinstance(value, str) and value not in names and value.removeprefix("-").isdecimal():  # A CSV's cell.
-            value = int(value)
         return ClassIndex.among(names, value) if type(value) is int else value
 
     if not labels or not isinstance(row, dict):

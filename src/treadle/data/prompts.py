@@ -59,11 +59,12 @@ def read_tools(cell: Cell | None, row_place: str) -> list[dict[str, Any]] | None
     return plain(tools) or None
 
 
-def with_suffix(prompt: Prompt, suffix: str) -> Prompt:
+def around_question(prompt: Prompt, before: str = "", after: str = "") -> Prompt:
+    """Adds text to a text prompt, or to the last user message of a chat."""
     if isinstance(prompt, str):
-        return prompt + suffix
+        return before + prompt + after
     last = max(index for index, message in enumerate(prompt) if message["role"] == "user")
-    return [*prompt[:last], _surround(prompt[last], after=suffix), *prompt[last + 1 :]]
+    return [*prompt[:last], _surround(prompt[last], before, after), *prompt[last + 1 :]]
 
 
 def with_system(prompt: Prompt, system: str) -> list[Message]:

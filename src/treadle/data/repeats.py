@@ -16,7 +16,7 @@ _ENCODER = json.JSONEncoder(default=str, skipkeys=True)
 def without_repeats(tasks: list[Task], source: str, *, drop: bool) -> list[Task]:
     firsts: dict[object, Task] = {}
     for task in tasks:
-        firsts.setdefault(_identity(task), task)
+        firsts.setdefault(identity_of(task), task)
     if drop and len(firsts) < len(tasks):
         log.info("%s: leaving out %d repeated rows, which leaves %d.", source, len(tasks) - len(firsts), len(firsts))
     elif len(tasks) >= NOTABLE_COPIES * len(firsts):
@@ -28,8 +28,8 @@ def without_repeats(tasks: list[Task], source: str, *, drop: bool) -> list[Task]
     return list(firsts.values()) if drop else tasks
 
 
-def _identity(task: Task) -> object:
-    """Without an answer, it is the columns that tell one task from another with the same prompt."""
+def identity_of(task: Task) -> object:
+    """What a task shares with its copies. Without an answer, it is the columns that tell tasks apart."""
     if isinstance(task.prompt, str) and task.answer and task.tools is None:
         return task.prompt, task.answer
     is_chat = isinstance(task.prompt, list) and task.prompt[-1]["role"] == "assistant"

@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,15 @@ from typing import Any
 import psutil
 
 from treadle.data.columns import USUAL_NAMES
-from treadle.data.decoding import read_blocks
+from treadle.data.csv_rows import check_no_totals
+from treadle.data.decoding import checked_encoding, read_blocks
 from treadle.data.files import read_path
 from treadle.data.given import read_given
 from treadle.data.gym import PREFIX as _GYM
 from treadle.data.gym import read_gym
 from treadle.data.json_rows import read_json
+from treadle.data.layouts import format_of
+from treadle.data.pins import UNPINNED, Pin
 from treadle.data.rows import DataRow, Records, checked_row, plain
 from treadle.errors import TreadleError
 from treadle.runtime.host_memory import free_host_memory
@@ -33,12 +37,15 @@ MEMORY_SHARE, MEMORY_CHECK_SECONDS = 0.4, 0.02
 """Rows may take this much of free memory. The tasks that are made from them take as much again."""
 
 
-def read_rows(source: str) -> list[DataRow]:
-    """The rows of `source` as they were written. `-` is JSON lines on standard input."""
-    return read_rows_expecting(source, USUAL_NAMES)
+def read_rows(source: str, *, encoding: str | None = None) -> list[DataRow]:
+    """The rows of `source` as they were written. `-` is JSON lines on standard input.
+
+    `encoding` is the code page of a text file that is not Unicode.
+    """
+    return read_rows_expecting(source, USUAL_NAMES, encoding, UNPINNED)
 
 
-def read_rows_expecting(source: str, expected: Set[str]) -> list[DataRow]:
+def read_rows_expecting(source: str, expected: Set[str], encoding: str | None, pin: Pin) -> list[DataRow]:
     """Column names that are `expected` tell a header from a title, and a lone row from an object that wraps rows."""
     location, written_slice = (source, "") if source.startswith(FROM_PYTHON) else _split_slice(source)
     if not location.strip():
@@ -48,7 +55,12 @@ def read_rows_expecting(source: str, expected: Set[str]) -> list[DataRow]:
     counts_from_start = all(bound is None or bound >= 0 for bound in (wanted.start, wanted.stop, wanted.step))
     stop = min(wanted.stop, sys.maxsize) if counts_from_start and wanted.stop else None
     try:
-        records = _gathered(islice(_read(location, expected), stop), wanted if counts_from_start else None, location)
+        encoding = checked_encoding(encoding) if encoding else pin.encoding
+    except ValueError as error:
+        raise TreadleError(f"The encoding {error}.") from error
+    try:
+        read = _read(location, expected, encoding, pin)
+        records = _gathered(islice(read, stop), wanted if counts_from_start else None, location)
     except OSError as error:
         raise TreadleError(f"{error.filename or location} cannot be read: {error.strerror or error}.") from error
     if not records:
@@ -57,7 +69,10 @@ def read_rows_expecting(source: str, expected: Set[str]) -> list[DataRow]:
     if not indices:
         count = "" if len(records) == stop else f" of the {len(records):,}"
         raise TreadleError(f"{source}: the slice selects none{count} rows. @[a:b] runs from a up to b, counted from 0.")
-    return [checked_row(records[index][0], index, records[index][1]) for index in indices]
+    rows = [checked_row(records[index][0], index, records[index][1]) for index in indices]
+    if format_of(location) in (".csv", ".tsv") and not (written_slice or pin.settles_columns):
+        check_no_totals(rows[-1])
+    return rows
 
 
 def _gathered(records: Records, wanted: slice | None, name: str) -> list[tuple[Any, str]]:
@@ -82,6 +97,21 @@ def _gathered(records: Records, wanted: slice | None, name: str) -> list[tuple[A
     )
 
 
+def location_of(source: str) -> str:
+    """The source without its slice."""
+    return str(source) if source.startswith(FROM_PYTHON) else _split_slice(source)[0]
+
+
+def new_pin(location: str, known: Pin | None) -> Pin | None:
+    """The pin of a hub data set whose commit is not yet known."""
+    if not location.startswith(_HUB) or (known and known.commit):
+        return None
+    from treadle.data.hub import pin_of
+
+    now = pin_of(location)
+    return replace(known, commit=now.commit, converted=now.converted) if known else now
+
+
 def resolve_source(source: str, base: Path) -> str:
     """`source` with its path, if it has one, made absolute against `base`."""
     path, rest = _split_path(source)
@@ -100,21 +130,21 @@ def source_exists(source: str) -> bool:
     return _expand(path).exists() if path else source.startswith((_HUB, _GYM, _STDIN))
 
 
-def _read(location: str, expected: Set[str]) -> Records:
+def _read(location: str, expected: Set[str], encoding: str | None, pin: Pin) -> Records:
     if location == _STDIN:
         name = "standard input"
-        return read_json(read_blocks(sys.stdin.buffer, name), name, expected, may_wrap=False)
+        return read_json(read_blocks(sys.stdin.buffer, name, encoding), name, expected, may_wrap=False)
     if location.startswith(_HUB):
         from treadle.data.hub import read_hub
 
-        return read_hub(location, expected)
+        return read_hub(location, pin)
     if location.startswith(_GYM):
         return read_gym(location)
     if location.startswith(FROM_PYTHON) and not callable(rows := given_object(location)):
         return read_given(rows)
     if is_reference(location):
         return _call(location)
-    return read_path(_expand(location), expected)
+    return read_path(_expand(location), expected, encoding)
 
 
 def _call(reference: str) -> Records:

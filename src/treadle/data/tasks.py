@@ -1,57 +1,60 @@
 """Turns rows into tasks."""
 
-import json
 import logging
-import math
 import re
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from treadle.chat import as_messages
 from treadle.chat.messages import arguments_of, plain_messages
-from treadle.data import columns
+from treadle.data.answers import answer_text, is_blank
 from treadle.data.chats import read_history
-from treadle.data.columns import (
-    CHAT_NAMES,
-    CONVENTIONS,
-    FIRST_RELEASE,
-    GRADED,
-    USUAL_NAMES,
-    Cell,
-    Conventions,
-    find,
-    fold,
-)
-from treadle.data.images import find_images, with_images
-from treadle.data.prompts import Prompt, read_prompt, read_replies, read_tools, with_suffix, with_system
-from treadle.data.rows import ClassIndex, DataRow, WrittenFloat, plain
+from treadle.data.columns import CHAT_NAMES, ROLE_NAMES, TOOLS, USUAL_NAMES, Cell, find, fold, require
+from treadle.data.images import check_no_lost_image, find_images, with_images
+from treadle.data.json_rows import parse_cell, unpacked
+from treadle.data.masks import name_unread_keys, truth_of, with_mask
+from treadle.data.pins import UNPINNED, Pin
+from treadle.data.prompts import Prompt, around_question, read_prompt, read_replies, read_tools, with_system
+from treadle.data.recognition import WRITTEN_REPLIES, Chosen, Recogniser, check_one_answer
+from treadle.data.rows import ClassIndex, DataRow, plain
+from treadle.data.shown import check_one_prompt, check_present, check_shown, is_picture, with_columns
 from treadle.data.sources import read_rows_expecting, source_folder
-from treadle.data.unread import warn_of_unread_columns
 from treadle.errors import TreadleError
 from treadle.types import Message, Task
 
 log = logging.getLogger(__name__)
 
-_TAKEN = {*FIRST_RELEASE.prompts, *FIRST_RELEASE.replies, "context", "tools", "image", "images"}
+_TAKEN = {*ROLE_NAMES, *WRITTEN_REPLIES, *CHAT_NAMES, "context", "tools", "image", "images"}
 """Recognised columns that rewards get under another name. The others are passed on as columns too."""
 _ADD_TO_PROMPTS = ("images", "image", "system_prompt")
 _SCHEMAS = re.compile(r"""\s*\[\s*\{.*["']parameters["']""", re.DOTALL)
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How a source is read. Most fields are those of `DataConfig`."""
+
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    show_columns: Sequence[str] | None = None
+    encoding: str | None = None
+    supervised: bool = False
+    pin: Pin = UNPINNED
+
+
+@dataclass(frozen=True)
 class _Layout:
     """The columns of one source."""
 
-    prompts: list[str]
-    answers: list[str]
-    stand_ins: list[str]
-    """Read in a row whose final answer is blank, since a solution holds that too."""
+    prompts: Sequence[str]
+    answers: Sequence[str]
+    stand_ins: Sequence[str]
     inputs: list[str]
+    shown: Sequence[str]
     tools: Sequence[str]
-    extras: bool
+    pin: Pin
     taken: set[str]
     folder: Path | None
 
@@ -64,67 +67,68 @@ def load_tasks(
     system_prompt: str | None = None,
     prompt_suffix: str = "",
     supervised: bool = False,
+    show_columns: Sequence[str] | None = None,
+    encoding: str | None = None,
 ) -> list[Task]:
     """One task for each row of `source`. The keywords are the fields of `DataConfig`.
 
     With `supervised`, a chat keeps its last reply, and `answer` is a reply still to be added to it.
     """
-    tasks = read_tasks(source, prompt_column, answer_column, supervised, CONVENTIONS)
-    return with_added_text(tasks, system_prompt, prompt_suffix)
+    tasks = read_tasks(source, Reading(prompt_column, answer_column, show_columns, encoding, supervised))
+    tasks = with_added_text(tasks, system_prompt, prompt_suffix)
+    check_present(tasks, show_columns or ())
+    check_shown(tasks, show_columns)
+    return tasks
 
 
-def read_tasks(
-    source: str, prompt_column: str | None, answer_column: str | None, supervised: bool, usual: Conventions
-) -> list[Task]:
+def read_tasks(source: str, reading: Reading) -> list[Task]:
+    prompt_column, answer_column, pin = reading.prompt_column, reading.answer_column, reading.pin
     chosen = {fold(part) for name in (prompt_column, answer_column) if name for part in (name, name.partition(".")[0])}
-    rows = read_rows_expecting(source, USUAL_NAMES | chosen)
-    shapes = columns.one_of_each_shape(rows)
+    rows = read_rows_expecting(source, USUAL_NAMES | chosen, reading.encoding, pin)
+    shown = [name for name in reading.show_columns or () if any(find(row, name) for row in rows)]
+    recogniser = Recogniser(rows, chosen | set(map(fold, shown)), reading.supervised, pin)
     if prompt_column is None:
-        candidates = [name for name in usual.prompts if name not in chosen]
-        if supervised and usual.extras and not answer_column and not columns.recognise(shapes, usual.replies)[0]:
-            candidates.sort(key=lambda name: name not in CHAT_NAMES)  # Only a chat can hold the reply.
-        prompts = _recognise_prompt(shapes, candidates, source)
+        prompts = recogniser.prompts(has_answer_column=answer_column is not None)
     else:
-        prompts = columns.require(rows, prompt_column, "data.prompt_column")
-    stand_ins: list[str] = []
+        prompts = Chosen(require(rows, prompt_column, "data.prompt_column"))
     if answer_column is None:
-        names = [name for name in (usual.replies if supervised else usual.answers) if name not in chosen]
-        names = [name for name in names if name in FIRST_RELEASE.replies or _is_filled(name, rows, shapes)]
-        answers, rivals = columns.recognise(shapes, names)
-        if not supervised and (finals := [name for name in (*answers, *rivals) if name in GRADED]):
-            first = columns.recognise(shapes, [name for name in names if name in FIRST_RELEASE.answers])[0]
-            stand_ins = first if answers[0] in GRADED else []
-            if answers[0] == "label":
-                message = "%s: the answer is read from 'label', not %r. Set data.answer_column to choose."
-                log.warning(message, source, finals[0])
-        if supervised and (rivals := [name for name in rivals if not answers[0].startswith(f"{name}.")]):
-            message = "%s: the reply is read from %r, not %r. Set data.answer_column to choose."
-            log.warning(message, source, answers[0], rivals[0])
+        answers = recogniser.answers()
     else:
-        answers = columns.require(rows, answer_column, "data.answer_column")
+        answers = Chosen(require(rows, answer_column, "data.answer_column"))
+    inputs = [name for name in ("input", "context") if name not in chosen and name not in map(fold, shown)]
     layout = _Layout(
-        prompts=prompts,
-        answers=answers,
-        stand_ins=stand_ins,
-        inputs=[] if prompt_column else [name for name in ("input", "context") if name not in chosen],
-        tools=[name for name in usual.tools if any(find(row, name) for row in shapes)],
-        extras=usual.extras,
-        taken=_TAKEN | chosen | CHAT_NAMES,
+        prompts=prompts.names,
+        answers=answers.names,
+        stand_ins=answers.stand_ins,
+        inputs=[] if prompt_column else inputs,
+        shown=shown,
+        tools=[name for name in (TOOLS if pin.extras else TOOLS[:1]) if any(find(r, name) for r in recogniser.shapes)],
+        pin=pin,
+        taken=_TAKEN | chosen,
         folder=source_folder(source),
     )
     tasks = list(_tasks(rows, layout))
-    warn_of_unread_columns(tasks[0])
-    if supervised:
-        return [_with_replies(task, row, layout, answer_column) for task, row in zip(tasks, rows, strict=True)]
-    if answers and (count := sum(map(_ends_with_reply, tasks))):
+    for task, row in zip(tasks, rows, strict=True) if prompts.rivals or answers.rivals else ():
+        if prompts.rivals:
+            check_one_prompt(task, row, prompts.names, prompts.rivals)
+        if answers.rivals and not (reading.supervised and _ends_with_reply(task)):
+            check_one_answer(row, answers, reading.supervised)
+    if reading.supervised:
+        tasks = [_with_replies(task, row, layout, reading) for task, row in zip(tasks, rows, strict=True)]
+        name_unread_keys(tasks)
+        return tasks
+    name_unread_keys(tasks)
+    if "label" in answers.names and answer_column is None and not pin.settles_columns:
+        _check_label_is_reply(tasks)
+    if answers.names and (count := sum(map(_ends_with_reply, tasks))):
         message = "%s: %d chat(s) end with an assistant message. It is left out, and the answer is read from %r."
-        log.warning(message, source, count, answers[0])
-    return [_without_reply(task, is_answer=not answers) if _ends_with_reply(task) else task for task in tasks]
+        log.warning(message, source, count, answers.names[0])
+    return [_without_reply(task, is_answer=not answers.names) if _ends_with_reply(task) else task for task in tasks]
 
 
 def with_added_text(tasks: list[Task], system_prompt: str | None, prompt_suffix: str) -> list[Task]:
     if prompt_suffix:
-        tasks = [replace(task, prompt=with_suffix(task.prompt, prompt_suffix)) for task in tasks]
+        tasks = [replace(task, prompt=around_question(task.prompt, after=prompt_suffix)) for task in tasks]
     if system_prompt:
         tasks = [replace(_noting_text(task), prompt=with_system(task.prompt, system_prompt)) for task in tasks]
     return tasks
@@ -136,51 +140,6 @@ def _noting_text(task: Task) -> Task:
         return task
     written = task.written if task.written is not None else {"answer": task.answer} if task.answer else {}
     return replace(task, written=written | {"prompt": task.prompt})
-
-
-def answer_text(value: Any) -> str:
-    """A row's answer as text. Numbers keep their spelling; those stored in binary get the shortest one."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, WrittenFloat):
-        return value.text
-    if isinstance(value, ClassIndex):
-        return value.name
-    if hasattr(value, "tolist"):  # NumPy's numbers and arrays.
-        value = value.tolist()
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is how pandas says "absent".
-        return ""
-    if isinstance(value, float):
-        return format(Decimal(repr(value)), "f").removesuffix(".0")
-    if isinstance(value, list):
-        value = [item.name if isinstance(item, ClassIndex) else item for item in value]
-    if isinstance(value, (bool, list, tuple, dict)):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
-
-
-def _is_filled(name: str, rows: list[DataRow], shapes: list[DataRow]) -> bool:
-    return any(find(row, name) for row in shapes) and not all(_is_blank(find(row, name)) for row in rows)
-
-
-def _is_blank(cell: Cell | None) -> bool:
-    return cell is None or not answer_text(cell.value).strip()
-
-
-def _recognise_prompt(rows: list[DataRow], usual: list[str], source: str) -> list[str]:
-    names, passed_over = columns.recognise(rows, usual)
-    if not names:
-        raise TreadleError(
-            f"{rows[0].where}: found no prompt among the columns {list(rows[0].values)!s:.200}. Name one with "
-            "data.prompt_column (for `treadle data`, --prompt-column), or call it one of: "
-            f"{', '.join(name for name in usual if '.' not in name)}."
-        )
-    rivals = [name for name in passed_over if name != "input" or "instruction" not in names]
-    if rivals:
-        log.warning(
-            "%s: the prompt is read from %r, not %r. Set data.prompt_column to choose.", source, names[0], rivals[0]
-        )
-    return names
 
 
 def _tasks(rows: list[DataRow], layout: _Layout) -> Iterator[Task]:
@@ -203,9 +162,13 @@ def _tasks(rows: list[DataRow], layout: _Layout) -> Iterator[Task]:
 def _simple_columns(row: DataRow, layout: _Layout) -> tuple[str, str, list[str]] | None:
     """The columns of the prompt, the answer and the rest, if no other column of such a row can change its task."""
     prompt, answer = _first(row, layout.prompts), _first(row, layout.answers)
-    if not (prompt and answer and {prompt.column, answer.column} <= row.values.keys()) or layout.stand_ins:
+    if layout.stand_ins or layout.shown:
+        return None
+    if not (prompt and answer and {prompt.column, answer.column} <= row.values.keys()):
         return None
     if fold(prompt.column) in (*CHAT_NAMES, "instruction") or _first(row, [*layout.tools, *_ADD_TO_PROMPTS]):
+        return None
+    if fold(prompt.column) == "query" and _first(row, ["system", "history"]):
         return None
     used = {cell.column for cell in (prompt, answer) if fold(cell.column) in layout.taken}
     return prompt.column, answer.column, [key for key in row.values if key not in used]
@@ -213,8 +176,9 @@ def _simple_columns(row: DataRow, layout: _Layout) -> tuple[str, str, list[str]]
 
 def _task(row: DataRow, layout: _Layout) -> Task:
     prompt, answer, tools = _first(row, layout.prompts), _first(row, layout.answers), _tools(row, layout)
-    if layout.stand_ins and _is_blank(answer):
-        answer = _first(row, layout.stand_ins) or answer
+    if layout.stand_ins and is_blank(answer):
+        stand_ins = (find(row, name) for name in layout.stand_ins)
+        answer = next((cell for cell in stand_ins if not is_blank(cell)), answer)
     if prompt is None:
         raise TreadleError(f"{row.where}: the row has no {layout.prompts[0]!r}. Give it a prompt or remove it.")
     if answer and isinstance(answer.value, bytes):
@@ -223,15 +187,20 @@ def _task(row: DataRow, layout: _Layout) -> Task:
     extra = _first(row, layout.inputs) if fold(prompt.column) == "instruction" else None
     if extra and isinstance(prompt.value, str) and (text := answer_text(extra.value)).strip():
         prompt = Cell(prompt.column, f"{prompt.value}\n\n{text}")
-    images = find_images(row, layout.folder)
-    used = {
-        cell.column for cell in (prompt, answer, tools, extra, images) if cell and fold(cell.column) in layout.taken
-    }
-    read = with_images(read_prompt(prompt, row.where), images, layout.folder, row.where)
+    pictures = [name for name in layout.shown if is_picture(find(row, name))]
+    images = find_images(row, pictures, layout.folder)
+    if not (images or layout.pin.settles_columns):
+        check_no_lost_image(row, prompt)
+    cells = (prompt, answer, tools, extra, None if pictures else images)
+    used = {cell.column for cell in cells if cell and fold(cell.column) in layout.taken}
+    read = read_prompt(prompt, row.where)
+    if texts := [name for name in layout.shown if name not in pictures]:
+        read = with_columns(read, row, texts)
+    read = with_images(read, images, layout.folder, row.where)
     others = {key: plain(value) for key, value in row.values.items() if key not in used}
     return Task(
-        prompt=_with_earlier_messages(read, prompt.column, row) if layout.extras else read,
-        answer=_answer(answer, row, layout.extras),
+        prompt=_with_earlier_messages(read, prompt.column, row, layout.pin) if layout.pin.extras else read,
+        answer=_answer(answer, row, layout.pin.extras),
         columns=others,
         tools=read_tools(tools, row.where),
         row=row.index,
@@ -260,12 +229,13 @@ def _tools(row: DataRow, layout: _Layout) -> Cell | None:
     return None if is_other else cell
 
 
-def _with_earlier_messages(prompt: Prompt, column: str, row: DataRow) -> Prompt:
-    """A column called just `system` counts only in the layouts that define it."""
-    is_alpaca = fold(column) == "instruction"
-    if is_alpaca and (history := find(row, "history")) and (earlier := read_history(history.value)):
+def _with_earlier_messages(prompt: Prompt, column: str, row: DataRow, pin: Pin) -> Prompt:
+    """The columns `system` and `history` count only in the layouts that define them: Alpaca's and ms-swift's."""
+    is_defined = fold(column) == "instruction" or (fold(column) == "query" and not pin.settles_columns)
+    history = find(row, "history") if is_defined else None
+    if history and (earlier := read_history(history.value if pin.settles_columns else unpacked(history.value))):
         prompt = [*earlier, *as_messages(prompt)]
-    system = _first(row, ["system_prompt", "system"] if is_alpaca or isinstance(prompt, list) else ["system_prompt"])
+    system = _first(row, ["system_prompt", "system"] if is_defined or isinstance(prompt, list) else ["system_prompt"])
     if system and isinstance(system.value, str) and system.value.strip():
         has_its_own = as_messages(prompt)[0]["role"] in ("system", "developer")
         return prompt if has_its_own else with_system(prompt, system.value)
@@ -279,20 +249,52 @@ def _first(row: DataRow, names: Sequence[str]) -> Cell | None:
     return None
 
 
-def _with_replies(task: Task, row: DataRow, layout: _Layout, answer_column: str | None) -> Task:
+def _with_replies(task: Task, row: DataRow, layout: _Layout, reading: Reading) -> Task:
     """The answer of a chat that already has its reply is there for a grader, not to be trained on."""
     reply = _first(row, layout.answers)
-    has_own_reply = _ends_with_reply(task) or (reply and fold(reply.column) == "completion")
+    replies = read_replies(reply, row.where)
+    if not (reading.answer_column or reading.pin.settles_columns):
+        _check_not_marked_bad(task, row, reply)
+    is_in_doubt = _ends_with_reply(task) and not (replies or reading.prompt_column or reading.pin.settles_columns)
+    if is_in_doubt and reply and fold(reply.column) in WRITTEN_REPLIES:
+        own = _reply_text(as_messages(task.prompt)[-1], row.where)
+        if task.answer.strip() not in ("", own.strip()):
+            raise TreadleError(
+                f"{row.where}: the reply could be the chat's last message, or {reply.column!r}. Set data.prompt_column "
+                "(warmup.prompt_column in a warm-up) to the chat's column to train on the chat, or else to the "
+                "column of the question."
+            )
+    if isinstance(task.prompt, str) and not replies:
+        return task
+    messages = [*as_messages(task.prompt), *replies]
+    mask = None if reading.pin.settles_columns else find(row, "loss_mask")
+    if mask and not is_blank(mask):
+        marks = parse_cell(mask.value, row.where) if isinstance(mask.value, str) else plain(mask.value)
+        written = read_prompt(_first(row, layout.prompts) or mask, row.where)
+        added = len(as_messages(task.prompt)) - len(as_messages(written))  # Such as a `system` column's message.
+        messages[added:] = with_mask(messages[added:], marks, row.where)
+    return replace(task, prompt=messages, answer="" if replies or _ends_with_reply(task) else task.answer)
+
+
+def _check_not_marked_bad(task: Task, row: DataRow, reply: Cell | None) -> None:
+    """Unpaired preferences, as for KTO, hold bad replies beside good ones."""
+    has_own_reply = _ends_with_reply(task) or (reply and fold(reply.column) in (*WRITTEN_REPLIES, "output"))
     label = _first(row, ["kto_tag", "label"] if has_own_reply else ["kto_tag"])
-    if not answer_column and label and label.value is False:
+    if label and truth_of(label.value) is False:
         raise TreadleError(
             f"{row.where}: its {label.column} is false, which marks a reply as one not to imitate. Remove such rows, "
             f'or set data.answer_column = "{(reply or label).column}" to train on them.'
         )
-    replies = read_replies(reply, row.where)
-    if replies or _ends_with_reply(task):
-        return replace(task, prompt=[*as_messages(task.prompt), *replies], answer="")
-    return task
+
+
+def _check_label_is_reply(tasks: list[Task]) -> None:
+    """Beside a chat that has its reply, a label may as well be a topic or a rating."""
+    for task in filter(_ends_with_reply, tasks):
+        if _without_reply(task, is_answer=True).answer.strip() != task.answer.strip():
+            raise TreadleError(
+                f"{task.where}: the gold answer could be the chat's last message, or 'label' ({task.answer!r:.40}). "
+                'Set data.answer_column = "label" (for `treadle data`, --answer-column), or else rename that column.'
+            )
 
 
 def _ends_with_reply(task: Task) -> bool:

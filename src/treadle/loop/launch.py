@@ -28,7 +28,7 @@ from treadle.run.folder import RunFolder, refuse_runs_files
 from treadle.run.inputs import Inputs, load_inputs, resolved
 from treadle.run.preflight import check_golds, show_prompt
 from treadle.run.recovery import way_back
-from treadle.run.resume import prepare_folder, starting_step, with_known_digest
+from treadle.run.resume import prepare_folder, starting_step
 from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
 from treadle.run.warmup import discard_outdated, needs_warming, warmup_config
 from treadle.runtime.restoring import leaving_no_trace
@@ -81,7 +81,6 @@ def train(
     with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
         config = resolved(config, inputs)
         warn_of_broken_promises(config, inputs.chat)
-        inputs = with_known_digest(folder, config, inputs)
         start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
         if start > config.steps:
             if folder.lost_config:
@@ -127,7 +126,6 @@ def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool) 
     log.info("Warming up with %d supervised steps.", own.steps)
     with Display(quiet) as display, load_inputs(own, evaluation=False) as inputs, folder.claim():
         inputs = replace(inputs, evaluations=scored_as.evaluations, eval_lengths=scored_as.eval_lengths)
-        inputs = with_known_digest(folder, own, inputs)
         try:
             start = starting_step(folder, own, inputs.digest, None, False)
         except NeedsFlags as error:  # It is short, and flags would reach the run and not its warm-up.

@@ -27,7 +27,8 @@ def encode(trajectory: Trajectory, digests: Mapping[bytes, bytes] | None = None)
         if not fields[name]:
             del fields[name]
     if digests and trajectory.images:
-        fields["image_digests"] = [digests[image] for image in fields.pop("images")]
+        fields["image_digests"] = [digests[image] for image in trajectory.images]
+        del fields["images"]
     if fields.pop("kept") is not None:
         fields["kept"] = np.ascontiguousarray(trajectory.kept, "<i4").tobytes()
     return msgspec.msgpack.encode(fields, enc_hook=_plain_number)

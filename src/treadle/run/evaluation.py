@@ -4,15 +4,16 @@ import asyncio
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from statistics import NormalDist, fmean, stdev
+from statistics import fmean
 
 from treadle.config.run import Config
 from treadle.monitor.metrics import Metrics
 from treadle.rollout.episode import Player
 from treadle.rollout.peers import Peers
+from treadle.run.intervals import interval
 from treadle.run.sources import Source
 from treadle.types import Sampler, SamplingParams, Task, Trajectory, derive_seed
 
@@ -34,7 +35,7 @@ class Evaluation:
     def summary(self, name: str) -> Metrics:
         groups = [group for _, group in self.sets[name]]
         episodes = [episode for group in groups for episode in group]
-        means = [fmean(episode.reward or 0.0 for episode in group) for group in groups]
+        means = [(task, fmean(episode.reward or 0.0 for episode in group)) for task, group in self.sets[name]]
         summary = {
             "score": fmean(episode.reward or 0.0 for episode in episodes),
             **dict(zip(("score_low", "score_high"), interval(means), strict=True)),
@@ -72,16 +73,6 @@ class Evaluation:
     def _earlier_rows(self, last: Trajectory) -> dict[str, object]:
         rows = self.earlier.get((last.group, last.episode), ())
         return {"earlier": [{"prompt": row.prompt, "completion": row.completion} for row in rows]} if rows else {}
-
-
-def interval(means: Sequence[float]) -> tuple[float, float]:
-    """95%, over prompts, since the samples of one prompt are not independent. Wilson's for passes and failures."""
-    count, mean, z = len(means), fmean(means), NormalDist().inv_cdf(0.975)
-    if set(means) <= {0.0, 1.0}:
-        centre, spread = mean + z**2 / (2 * count), z * math.sqrt(mean * (1 - mean) / count + (z / (2 * count)) ** 2)
-        return max(0.0, (centre - spread) / (1 + z**2 / count)), min(1.0, (centre + spread) / (1 + z**2 / count))
-    spread = z * stdev(means) / math.sqrt(count) if count > 1 else 0.0
-    return mean - spread, mean + spread
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

@@ -19,6 +19,7 @@ from treadle.errors import NeedsFlags, TreadleError, check_format
 from treadle.monitor.metrics import MetricsLog
 from treadle.queue.progress import Progress
 from treadle.run.best import best_of, merits
+from treadle.run.data_migration import with_data_pinned
 from treadle.run.fingerprints import reward_fingerprints
 from treadle.run.seals import checkpoint_fault, write_seal
 from treadle.runtime.claims import HOLDER, LOCK, claim
@@ -90,6 +91,7 @@ class RunFolder:
             raise TreadleError(f"{self.path} is not a run folder.")
         record = read_json(self._config_path)
         check_format(self._config_path, record["format"], FORMAT)
+        record = with_data_pinned(record)
         return record | {"config": relocated(record["config"], record.get("path"), self.path.resolve(), copies=copies)}
 
     def config(self, *, copies: bool = False) -> Config:

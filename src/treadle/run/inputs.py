@@ -9,14 +9,16 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from treadle.chat import Chat
 from treadle.config.run import Config
 from treadle.data.demonstrations import Demonstrator
+from treadle.data.pins import Pin
 from treadle.data.repeats import without_repeats
 from treadle.errors import TreadleError
+from treadle.monitor.metrics import Metrics
 from treadle.rewards import Grader, RewardConfig
 from treadle.rewards.grader import group_rewards, tell_facts
 from treadle.rewards.reward import RunFacts
@@ -31,9 +33,12 @@ from treadle.run.constraints import (
     resolve_constraints,
     training_rows,
 )
+from treadle.run.data_pins import pins_for, with_pins
 from treadle.run.environments import Environments, SharedSandboxes
+from treadle.run.leaks import count_leaks
 from treadle.run.lengths import fitting, room_for_prompt
 from treadle.run.preflight import check_template, warn_of_unused_options
+from treadle.run.row_checks import check_columns_named, check_columns_used
 from treadle.run.sources import BySource, Source
 from treadle.run.supervised import usable_rows
 from treadle.runtime.environ import DETERMINISTIC, with_variables
@@ -57,6 +62,9 @@ class Inputs:
     """Identifies the training rows, wherever their file lies."""
     resolved_constraints: Sequence[ConstraintSetting] = ()
     """What each `choices = true` and each schema's file stands for."""
+    pins: Sequence[Pin] = ()
+    leaks: Metrics = field(default_factory=dict)
+    """`eval/SET/leaked`, for each set that shares prompts with the training rows."""
 
     @cached_property
     def tasks(self) -> list[Task]:
@@ -79,8 +87,8 @@ class Inputs:
 
 
 def resolved(config: Config, inputs: Inputs) -> Config:
-    """The config as a run stores it: its length in steps, and its constraints written out."""
-    config = config.with_constraints(inputs.resolved_constraints)
+    """The config as a run stores it: its length in steps, its constraints written out and its data pinned."""
+    config = with_pins(config.with_constraints(inputs.resolved_constraints), inputs.pins)
     return (
         config.model_copy(update={"steps": _steps(config, len(inputs.tasks)), "passes": None})
         if config.passes
@@ -106,6 +114,8 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
     held_out = not config.grades_evaluations
     if held_out and not training:
         raise TreadleError("The run has no reward to score answers with. Name one with --reward.")
+    pins = pins_for(config, training=training, evaluation=evaluation)
+    config = with_pins(config, pins)
     with contextlib.ExitStack() as stack:
         stack.enter_context(with_variables(DETERMINISTIC if config.deterministic else {}))
         stack.enter_context(sharing_workers(while_waiting=_import_tokenizers))
@@ -113,6 +123,8 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         sources = {name: opener.training(name) for name in config.sources if training}
         evaluations = {name: opener.evaluation(name, held_out) for name in config.data.eval if evaluation}
         opener.check_use()
+        if training and evaluation:
+            check_columns_named(config, sources, evaluations)
         written_out = resolve_constraints(
             config, lambda name: sources[name].tasks if training else training_rows(config, name)
         )
@@ -137,9 +149,19 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         facts = RunFacts(_steps(config, len(tasks)), steps_in_pass, _stripper(chat), chat.tokenizer)
         for grader in opener.graders.values():
             tell_facts(grader, facts)
-        digest = digest_of(tasks)
+        digest, leaks = digest_of(tasks), count_leaks(config, sources, evaluations)
         yield Inputs(
-            chat, sources, config.rollout, evaluations, demonstrator, lengths, eval_lengths, digest, written_out
+            chat,
+            sources,
+            config.rollout,
+            evaluations,
+            demonstrator,
+            lengths,
+            eval_lengths,
+            digest,
+            written_out,
+            pins,
+            leaks,
         )
 
 
@@ -188,7 +210,10 @@ class _Opener(contextlib.ExitStack):
         if (key := id(config.environment)) not in self._environments:
             self._environments[key] = self.enter_context(Environments(config.environment, self._sandboxes))
         with _no_collection():
-            return self._environments[key].offer_tools(config.data.load(source, supervised=supervised))
+            tasks = config.data.load(source, supervised=supervised)
+            if not config.data.pin(source).settles_columns:
+                check_columns_used(tasks, config, self._config.constraint_settings(), supervised)
+            return self._environments[key].offer_tools(tasks)
 
     def _open_grader(self, reward: RewardConfig | None) -> None:
         """Before the data is read, so that a function that gives it can join the reward's worker."""

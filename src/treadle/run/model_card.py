@@ -14,6 +14,7 @@ from treadle.monitor.metrics import Metrics
 from treadle.rollout.constraint_keys import CONSTRAINT_KEYS
 from treadle.run.answer_schemas import write_answer_schemas
 from treadle.run.folder import RunFolder
+from treadle.run.leaks import leaks_on_card
 
 CURVE = "curve.svg"
 WIDTH, HEIGHT, MARGIN, POINTS = 640, 240, 44, 200
@@ -36,6 +37,7 @@ def write_card(run: RunFolder, step: int, to: Path, *, is_adapter: bool) -> None
         *_use(config, is_adapter),
         *write_answer_schemas(config, to),
         *_scores(lines, step),
+        *leaks_on_card(lines),
     ]
     name, key = ("loss", "train/loss") if config.algorithm.supervised else ("mean reward", "reward/mean")
     values = ((line["step"], line.get("reward/unfiltered_mean", line.get(key))) for line in lines)

@@ -31,6 +31,7 @@ def check_template(config: Config, chat: Chat, tasks: Sequence[Task]) -> None:
     if config.environment.kind == "tools":
         chat.response_format.check_calls()
     foreign = None
+    began_earlier = any(pin.settles_columns for pin in config.data.pinned)
     for task in tasks if chat.templated else ():
         if isinstance(task.prompt, str) and not TAG.search(task.prompt) and not looks_rendered(task.prompt):
             continue
@@ -39,6 +40,12 @@ def check_template(config: Config, chat: Chat, tasks: Sequence[Task]) -> None:
         if not isinstance(text, str):
             continue
         if not holds_markup(chat, text):
+            if looks_rendered(text) and isinstance(task.prompt, str) and not began_earlier:
+                raise TreadleError(
+                    f"{task.where}: the prompt begins with chat markup, but is not a whole prompt in this model's "
+                    'template. Remove the markup, set chat.template = "none" to send it as it is, or store it as a '
+                    "user's message to apply the template around it."
+                )
             foreign = foreign or (task if looks_rendered(text) else None)
         elif at or task.tools or config.data.prompt_suffix:
             raise TreadleError(

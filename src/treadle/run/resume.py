@@ -2,45 +2,21 @@
 
 import logging
 from contextlib import closing
-from dataclasses import replace
 
 from treadle.config.keys import general, keys_with
 from treadle.config.loading import flatten
 from treadle.config.run import Config
-from treadle.data.columns import FIRST_RELEASE
-from treadle.data.tasks import read_tasks, with_added_text
 from treadle.errors import NeedsFlags, TreadleError
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
 from treadle.run.fingerprints import reward_fingerprints
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs, digest_of
 from treadle.run.recovery import check_queue, mend_folder, whole_checkpoint
 from treadle.types.settings import Role
 
 log = logging.getLogger(__name__)
 
 MAY_CHANGE, FIXED = (set(keys_with(Config, role)) for role in (Role.MAY_CHANGE, Role.FIXED))
-
-
-def with_known_digest(folder: RunFolder, config: Config, inputs: Inputs) -> Inputs:
-    """The inputs, with the folder's own digest if the first release made that from the same file."""
-    if config.mix or not has_trained(folder) or (stored := folder.record()["data_digest"]) == inputs.digest:
-        return inputs
-    data, supervised = config.data, config.algorithm.supervised
-    try:
-        read = read_tasks(data.train, data.prompt_column, data.answer_column, supervised, FIRST_RELEASE)
-    except TreadleError:  # That release could not have read it.
-        return inputs
-    kept = {task.row: task for task in inputs.tasks}
-    before = [task for task in with_added_text(read, data.system_prompt, data.prompt_suffix) if task.row in kept]
-    if digest_of(replace(t, tools=kept[t.row].tools) if config.environment.tools else t for t in before) != stored:
-        return inputs
-    log.warning(
-        "%s began when fewer of its data's columns were read. It goes on with the rows as they are read now.",
-        folder.path,
-    )
-    return replace(inputs, digest=stored)
 
 
 def starting_step(folder: RunFolder, config: Config, digest: str, from_step: int | None, accept_changes: bool) -> int:

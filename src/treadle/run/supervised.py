@@ -15,7 +15,7 @@ def usable_rows(
     tasks: list[Task], demonstrator: Demonstrator, limit: int, remedy: str, skip_long: bool
 ) -> tuple[list[Task], list[int]]:
     """Renders every row, so that none can fail in the middle of a run. Returns them and their lengths."""
-    usable, lengths, faults, long, endless = [], [], [], [], []
+    usable, lengths, faults, long = [], [], [], []
     for task in tasks:
         written = [*as_messages(task.prompt), {"role": "user", "content": task.answer}]
         if estimate := overlong(demonstrator.chat, written, limit):
@@ -31,17 +31,10 @@ def usable_rows(
         else:
             usable.append(task)
             lengths.append(length)
-        if parts[-1].tokens[-1] not in demonstrator.chat.stop_ids:
-            endless.append(task.where)
     if faults:
         raise TreadleError(f"{faults[0]} Rows that cannot be used: {len(faults)}.")
     if long and not (skip_long and usable):
         raise TreadleError(f"{long[0]} Rows over it: {len(long)}. {remedy}")
     if long:
         log.warning("Leaving out %d of %d rows, which are over %d tokens.", len(long), len(tasks), limit)
-    if endless:
-        log.warning(
-            "%s: the chat template ends a reply with none of the model's stop tokens, so it will not learn to stop.",
-            endless[0],
-        )
     return usable, lengths

@@ -7,12 +7,14 @@ from treadle.config.loading import flatten, load_config
 from treadle.config.run import Config
 from treadle.run.folder import RunFolder
 from treadle.run.resume import changes, has_trained
+from treadle.run.warmup_rows import COLUMN_KEYS, warmup_data
 from treadle.runtime.files import remove_folder
 from treadle.types.settings import Role
 
 
 def warmup_config(config: Config) -> Config:
     """It is scored as the run is, so its step 0 is the model before the warm-up."""
+    data = warmup_data(config)
     # Its sets are the run's own, so a reward here only makes it count as a run that grades them.
     graded = bool(config.data.eval) and config.grades_evaluations
     alone = config.model_copy(update={"mix": {}})
@@ -29,7 +31,7 @@ def warmup_config(config: Config) -> Config:
     own = {
         "out": str(RunFolder(config.out).warmup.path),
         "steps": warmup.steps,
-        "data.train": warmup.data,
+        **{f"data.{key}": getattr(data, key) for key in ("train", "encoding", *COLUMN_KEYS)},
         "rollout.prompts": warmup.rows,
         "algorithm.preset": "sft",
         "optimizer.lr": config.optimizer.lr if warmup.lr is None else warmup.lr,

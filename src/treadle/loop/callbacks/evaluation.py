@@ -63,7 +63,7 @@ class Evaluator(Callback):
             metrics = evaluation.metrics()
         else:
             metrics = {f"eval/{name}/loss": self._held_out_loss(source.tasks) for name, source in sets.items()}
-        return {"step": step, **metrics, "time/eval": time.perf_counter() - began}
+        return {"step": step, **metrics, **self.inputs.leaks, "time/eval": time.perf_counter() - began}
 
     def _held_out_loss(self, tasks: list[Task]) -> float:
         total, tokens = 0.0, 0
