@@ -127,6 +127,34 @@ def test_a_checkpoint_that_would_be_misread_is_refused(change, fault, tmp_path):
         treadle.load_model(str(tmp_path))
 
 
+def as_modelopt(tensors):
+    name = "model.layers.0.mlp.up_proj.weight"
+    tensors[f"{name}_scale"] = tensors[name].abs().max() / 448
+    tensors[name] = (tensors[name] / tensors[f"{name}_scale"]).to(torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize("family", ["llama", "smollm3", "gemma2"])
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (as_modelopt, "up_proj.weight.*unquantized"),
+        (lambda t: t.update({"model.layers.0.mlp.up_proj.bias": torch.ones(48)}), "up_proj.bias, which has no place"),
+        (lambda t: t.update({"model.layers.2.mlp.up_proj.weight": torch.ones(48, 32)}), "layers.2.*no place"),
+    ],
+    ids=["ModelOpt's FP8", "a bias", "a layer"],
+)
+def test_no_tensor_of_the_language_model_is_left_unread(family, change, fault, tmp_path):
+    edit_weights(Path(tiny.make_model(tmp_path, family)), change)
+    with pytest.raises(TreadleError, match=fault):
+        treadle.load_model(str(tmp_path))
+
+
+def test_the_masks_that_older_versions_saved_are_no_fault(tmp_path):
+    saved = {"transformer.h.0.attn.bias": torch.ones(4, 4).bool(), "transformer.h.0.attn.masked_bias": torch.ones(1)}
+    edit_weights(Path(tiny.make_model(tmp_path, "gpt2")), lambda tensors: tensors.update(saved))
+    assert_same(tmp_path, tiny.oracle(tmp_path))
+
+
 @pytest.mark.parametrize("rank", [0, 4])
 def test_a_head_of_its_own_survives_training_and_export(run_config, tmp_path, rank):
     edit_weights(folder := Path(tiny.make_model(tmp_path / "base", **TIED)), own_head)

@@ -74,7 +74,7 @@ def test_sampler_and_learner_agree_with_the_widened_model(name, quantize, exact,
     assert 1e-4 < unrounded < (0.1 if quantize == "int8" else 1)
 
 
-def test_a_run_has_no_gap_and_its_exports_say_which_base_they_need(run_config, tmp_path, caplog):
+def test_a_run_has_no_gap_and_is_exported_only_with_its_rounded_base(run_config, tmp_path):
     metrics = treadle.train(run_config, {"quantize": "int4", "steps": 2}, quiet=True).metrics
     assert max(line["gap/mean_abs"] for line in metrics) < 1e-5
     learner = treadle.LocalLearner(treadle.load_model(run_config["model"], quantize="int4"))
@@ -82,8 +82,15 @@ def test_a_run_has_no_gap_and_its_exports_say_which_base_they_need(run_config, t
     merged = tiny.oracle(treadle.export(run_config["out"], tmp_path / "whole", merge=True))
     expected = tiny.oracle_logprobs(merged, ROW.tokens).detach()
     np.testing.assert_allclose(learner.forward([ROW]).logprobs[0][3:], expected[3:], atol=1e-4)
-    adapter = treadle.export(run_config["out"], tmp_path / "adapter")
-    assert find_target(str(adapter)).settings["quantize"] == "int4" and "rounded to int4" in caplog.text
+    with pytest.raises(TreadleError, match=r"rounded to int4.*--merge"):
+        treadle.export(run_config["out"], tmp_path / "adapter")
+    assert not (tmp_path / "adapter").exists()
+
+
+def test_an_adapter_that_an_earlier_release_exported_names_its_rounded_base(tiny_folder, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": tiny_folder}))
+    (tmp_path / "quantized_base.json").write_text(json.dumps({"format": 1, "model": tiny_folder, "quantize": "int4"}))
+    assert find_target(str(tmp_path)).settings["quantize"] == "int4"
 
 
 @pytest.mark.parametrize(

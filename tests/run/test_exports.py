@@ -46,14 +46,6 @@ def test_a_model_has_its_bases_dtype_or_the_one_asked_for_and_the_users_permissi
         treadle.export(trained.path, tmp_path / "wrong", dtype="bfloat")
 
 
-def test_rounding_that_swamps_the_update_is_warned_of(trained, run_config, tmp_path, caplog):
-    treadle.export(trained.path, tmp_path / "large", merge=True)
-    assert "Rounding" not in caplog.text
-    slow = {"model": str(tmp_path / "base"), "out": str(tmp_path / "slow"), "steps": 1, "optimizer": {"lr": 1e-7}}
-    treadle.export(treadle.train(run_config | slow).path, tmp_path / "small", merge=True)
-    assert "--dtype float32" in caplog.text
-
-
 def test_an_export_is_scored_like_its_run(run_config, command, tmp_path):
     run_config["data"] |= {"eval": {"held": run_config["data"]["train"]}, "prompt_suffix": " now"}
     run = treadle.train(run_config, {"steps": 1})
@@ -159,7 +151,9 @@ def hub(monkeypatch):
 def test_a_push_is_private_and_replaces_an_earlier_exports_weights(trained, hub, tmp_path):
     for name, merge in [("adapter", False), ("model", True)]:
         folder = treadle.export(trained.path, tmp_path / name, merge=merge, push="me/model")
-        assert hub.files == {file.name: file.read_bytes() for file in folder.iterdir()}
+        base = json.dumps(str(tmp_path / "base")).encode()
+        assert hub.files == {file.name: file.read_bytes().replace(base, b"null") for file in folder.iterdir()}
+        assert not any(str(tmp_path).encode() in content for content in hub.files.values())
     assert hub.about == {"private": True}
 
 
@@ -169,7 +163,9 @@ def test_a_push_that_cannot_work_says_why_and_loses_nothing(trained, hub, tmp_pa
         treadle.export(trained.path, tmp_path / "a", push="me/model")
     hub.is_full = True
     with pytest.raises(treadle.TreadleError, match=r"Storage limit.*hf upload me/model"):
-        treadle.export(trained.path, tmp_path / "a", push="me/model", public=True)
+        treadle.export(trained.path, tmp_path / "a", merge=True, push="me/model", public=True)
+    with pytest.raises(treadle.TreadleError, match=r"adapter was written.*Storage limit.*export to a new folder"):
+        treadle.export(trained.path, tmp_path / "adapter", push="me/model", public=True)
     monkeypatch.setenv("HF_TOKEN", "hf_bad")
     with pytest.raises(treadle.TreadleError, match="hf auth login"):
         treadle.export(trained.path, tmp_path / "b", push="me/model")

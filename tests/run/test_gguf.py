@@ -22,7 +22,7 @@ def test_llama_cpp_gives_what_the_model_learned(tmp_path):
         tmp_path / "s.sock",
     )
     convert = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
-    subprocess.run([sys.executable, convert, model, "--outfile", gguf, "--outtype", "f16"], check=True)
+    subprocess.run([sys.executable, convert, model, "--outfile", gguf, "--outtype", "f32"], check=True)
     serve = ["llama-server", "--offline", "--model", gguf, "--host", socket, "--ctx-size", "512", "--threads", "1"]
     with (
         subprocess.Popen(serve) as server,

@@ -18,6 +18,7 @@ import zstandard
 import treadle
 from treadle import AdamStep, SamplingParams, TreadleError
 from treadle.remote.wire import Create, Draw, Publish, Saved, Score, Update, decode, encode
+from treadle.run.targets import find_target
 from treadle.server import remote_api
 from treadle.server.config import ServerConfig
 from treadle.server.fairness import FairGate
@@ -59,6 +60,23 @@ def test_a_run_against_a_server_is_the_run_in_one_process(serve, run_config, tmp
     runs.assert_same_run(run.path, treadle.train(run_config, {"out": str(tmp_path / "local")}).path)
     with pytest.raises(TreadleError, match="did not answer"):
         treadle.train(run_config, {"server": server.url, "device": "auto", "steps": 5})
+
+
+def test_a_run_on_a_server_that_rounds_its_model_keeps_that_base(serve, run_config, tmp_path):
+    with serve(quantize="int4") as server:
+        run = treadle.train(run_config, {"server": server.url, "device": "auto", "steps": 1}, quiet=True)
+        checkpoint = find_target(str(run.path)).checkpoint
+        with connect(server) as connection:
+            learner = treadle.RemoteLearner(connection)
+            learner.load(checkpoint)
+            (expected,) = learner.forward(ROWS).logprobs
+    merged = tiny.oracle(treadle.export(run.path, tmp_path / "whole", merge=True))
+    np.testing.assert_allclose(tiny.oracle_logprobs(merged, ROWS[0].tokens).detach()[3:], expected[3:], atol=1e-4)
+    assert [find_target(str(run.path), step).settings["quantize"] for step in (0, 1)] == ["int4", "int4"]
+    with pytest.raises(TreadleError, match=r"rounded to int4.*--merge"):
+        treadle.export(run.path, tmp_path / "adapter")
+    with serve() as server, connect(server) as connection, pytest.raises(TreadleError, match='quantize = "int4"'):
+        treadle.RemoteLearner(connection).load(checkpoint)
 
 
 def test_no_route_reaches_another_keys_things(serve):

@@ -91,6 +91,13 @@ def test_the_tinker_command_downloads_each_kind_as_an_adapter_that_peft_loads(us
     assert trainer.model_id in command("--format", "json", "run", "list")
 
 
+def test_a_server_that_rounds_its_model_gives_no_adapter_for_peft(tiny_folder, tmp_path):
+    with clients.serving(tiny_folder, tmp_path, quantize="int8") as served, clients.User(served) as user:
+        path = user.trainer().save_weights_external("a").result().path
+        with pytest.raises(tinker.TinkerError, match="rounds its model to int8"):
+            user.rest.get_external_weights_urls(path).result()
+
+
 def test_a_link_opens_one_file_until_it_expires(user, monkeypatch):
     path = user.trainer().save_weights_external("a").result().path
 

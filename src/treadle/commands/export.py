@@ -28,7 +28,8 @@ def export(
     step
         The checkpoint to export, or `best`. The default is the latest.
     dtype
-        `float32`, `bfloat16` or `float16`. The default is float32 for an adapter, and the base's for a whole model.
+        `float32`, `bfloat16` or `float16`. The default is float32, or for a whole model the base's if rounding to
+        that keeps what was learned.
     push
         Also upload it to this repository on the Hugging Face hub, as `owner/name`.
     public

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.model.config import TARGET_GROUPS, Target, target_of
+from treadle.model.adapter_shape import covering_targets, rank_and_alpha, stored_layers
 from treadle.model.policy_files import MANIFEST, read_manifest
 from treadle.runtime.hub import ADAPTER_CONFIG, QUANTIZED_BASE, read_json
 
@@ -52,12 +52,7 @@ def _shape(folder: Path) -> dict[str, Any]:
         return lora.model_dump(exclude={"init"})
     if not (folder / ADAPTER_CONFIG).is_file():
         return {}
-    peft = read_json(folder / ADAPTER_CONFIG)
-    rank, alpha, modules = peft.get("r", 8), peft.get("lora_alpha", 8), peft.get("target_modules") or []
+    rank, alpha = rank_and_alpha(read_json(folder / ADAPTER_CONFIG))
     shape = {"rank": rank, "alpha": None if alpha == rank else alpha}
-    names = {*map(target_of, modules), *["experts"] * bool(peft.get("target_parameters"))}
-    if isinstance(modules, str) or not names or not names <= set(get_args(Target)):
-        return shape
-    for group, members in TARGET_GROUPS.items():
-        names = names - set(members) | {group} if names >= set(members) else names
-    return shape | {"targets": sorted(names)}
+    targets = covering_targets(stored_layers(folder))
+    return shape | {"targets": targets} if targets else shape

@@ -175,7 +175,7 @@ def _batch(
         long=upload(np.repeat([sequence.long for sequence, _ in work], counts), device) if arch.short_until else None,
         attend=PagedAttention(ops, caches, {layer: plans[kind] for layer, kind in arch.kind_of.items()}, new_slots),
         recurrence=recurrence,
-        images=images.features(device, decoder.dtype),
+        images=images.features(device, decoder.dtype, adapters),
         route=router,
         adapters=adapters,
     )

@@ -18,7 +18,7 @@ from treadle.learner.saving import load_policy, save_policy
 from treadle.learner.stems import Work, plan_work
 from treadle.model.config import LoraConfig
 from treadle.model.loading import Model
-from treadle.model.policy_files import read_manifest
+from treadle.model.policy_files import read_manifest, with_saved_layers
 from treadle.runtime.device import (
     card_of,
     explain_out_of_memory,
@@ -91,6 +91,7 @@ class LocalLearner:
     def load(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER, optimizer: bool = True) -> None:
         """Makes `adapter` the saved policy, whatever its shape was before."""
         lora, value_head, _ = read_manifest(Path(folder))
+        lora = with_saved_layers(lora, Path(folder))
         policy = self._policies.get(adapter)
         if policy is None or (policy.lora, policy.value_head is not None) != (lora, value_head):
             policy = self._new_policy(lora, 0, value_head)

@@ -6,16 +6,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from treadle.errors import TreadleError
 from treadle.learner.loss_scale import LossScale
 from treadle.learner.optimizer import MasterAdamW
+from treadle.model.adapter_shape import layer_of
 from treadle.model.config import LoraConfig
-from treadle.model.lora import Adapter
+from treadle.model.lora import Adapter, with_targets_of
 from treadle.model.peft_files import read_peft
 from treadle.model.policy_files import MANIFEST, WEIGHTS, read_manifest
 from treadle.model.protocol import LanguageModel, Substitute
 from treadle.model.stored_tensors import StoredTensors
-from treadle.model.weights import fill
 from treadle.types import Weights
 
 VALUE_HEAD = "value_head.weight"
@@ -33,7 +32,14 @@ class Policy:
         optimizer: Callable[[list[Tensor]], MasterAdamW] = MasterAdamW,
     ) -> None:
         self.lora = lora
-        self.adapter = Adapter.fresh(base, lora, seed) if lora.rank else None
+        self.adapter: Adapter | None = None
+        if lora.init:
+            start = read_start(Path(lora.init).expanduser(), model)
+            if "targets" not in lora.model_fields_set:
+                self.lora = with_targets_of(map(layer_of, start.tensors), lora)
+            self.adapter = Adapter.continuing(base, self.lora, start)
+        elif lora.rank:
+            self.adapter = Adapter.fresh(base, lora, seed)
         self.decoder = base if self.adapter else clone(base)
         # A linear read-out of the last hidden state. Its last entry is the bias.
         self.value_head = torch.zeros(base.arch.width + 1, device=base.device) if value_head else None
@@ -41,8 +47,6 @@ class Policy:
         trained = self.adapter.parameters() if self.adapter else self.decoder.trainable().values()
         self.optimizer = optimizer([*trained, *extra])
         self.loss_scale = LossScale() if base.dtype == torch.float16 else None
-        if lora.init:
-            self._start_from(lora.init, model)
 
     def views(self, of: Substitute = Tensor.detach) -> dict[str, Tensor]:
         """The policy's tensors, or their stand-ins, under the names that the outside world knows."""
@@ -52,12 +56,10 @@ class Policy:
         """The same with the value head, which is saved but never published."""
         return self.views(of) | ({} if self.value_head is None else {VALUE_HEAD: of(self.value_head)})
 
-    def _start_from(self, folder: str, model: str) -> None:
-        path = Path(folder).expanduser()
-        weights = read_weights(path, 0) if (path / MANIFEST).is_file() else read_peft(path, base=model)
-        if self.adapter is None or weights.lora_alpha != self.adapter.alpha:
-            raise TreadleError(f"lora.init has alpha {weights.lora_alpha}. Set lora.rank and lora.alpha to its own.")
-        fill(self.views(), weights.tensors.items(), f"lora.init ({folder})")
+
+def read_start(folder: Path, model: str) -> Weights:
+    """A checkpoint, or a PEFT adapter for `model`."""
+    return read_weights(folder, 0) if (folder / MANIFEST).is_file() else read_peft(folder, base=model)
 
 
 def read_weights(folder: Path, version: int) -> Weights:

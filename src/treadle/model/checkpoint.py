@@ -1,6 +1,5 @@
 """Reads a checkpoint's tensors under the decoder's names, however transformers happened to save them."""
 
-import logging
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -11,21 +10,20 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle.errors import TreadleError
+from treadle.model.adapter_shape import TOWER
 from treadle.model.families.architecture import Architecture
 from treadle.model.families.weight_map import WeightMap
 from treadle.model.quant.formats import COMPANION, read_codes, weight_name
 from treadle.model.quant.schemes import Scheme
+from treadle.model.unread import OTHER_HEAD, leave_unread, report_unused
 from treadle.model.weights import MappedFiles
 from treadle.ops.codes import Codes
 from treadle.runtime.hub import model_folder, weight_files
 
-log = logging.getLogger(__name__)
-
-_OTHER_HEAD = re.compile(r"(^|\.)((v|value|reward|critic|score|classifier|classification)(_head)?|mtp)\.")
-_TOWER = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|audio_tower|embed_vision|embed_audio)\.")
 _WRAPPING = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
 _IN_BODY = ("layers.", "embed", "norm.", "per_layer_")
 _COMPARED_ROWS = 4096
+_WIDE_FLOATS = ("F64", "F32", "BF16", "F16")
 
 
 class ModelFiles:
@@ -35,7 +33,13 @@ class ModelFiles:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: shape for name, (_, shape) in self._index.items()}
+        return {name: shape for name, (_, shape, _) in self._index.items()}
+
+    @property
+    def coded(self) -> list[str]:
+        """The weights that are stored in eight bits or packed, and so mean nothing without their scales."""
+        narrow = (name for name, (*_, dtype) in self._index.items() if dtype not in _WIDE_FLOATS)
+        return [name for name in narrow if name.endswith((".weight", "_proj"))]
 
     def tensor(self, name: str, rows: slice = slice(None)) -> Tensor:
         tensor = self._mapped.tensor(self._index[name][0], name)
@@ -43,7 +47,7 @@ class ModelFiles:
 
     @property
     def has_quantized_tower(self) -> bool:
-        return any(_TOWER.match(name) and COMPANION.search(name) for name in self.shapes)
+        return any(TOWER.match(name) and COMPANION.search(name) for name in self.shapes)
 
     def has_own_head(self, names: WeightMap) -> bool:
         """Whether it stores a head that is not its embedding. transformers then unties the two."""
@@ -66,12 +70,14 @@ class ModelFiles:
     def as_stored(self, arch: Architecture, places: Container[str]) -> Iterator[tuple[str, Tensor | Codes]]:
         names, embedding = arch.names, f"{arch.names.embedding}.weight"
         unused = {stored for stored in self.shapes if _is_other_head(stored, arch)}
-        if names.as_loaded and not arch.scheme:  # As transformers does, which ran these families for stored runs.
+        report_unused(self.model, unused)
+        if names.as_loaded and not arch.scheme:
             used = (stored for stored in self.shapes if _is_used(stored, arch))
-            unused |= {
+            extra = {
                 each for each in used if (own := _own_name(each, names)) not in places and own != f"{names.head}.weight"
             }
-        report_unused(self.model, unused)
+            leave_unread(self.model, extra)
+            unused |= extra
         for stored in (each for each in self.shapes if each not in unused):
             name = _own_name(stored, names)
             if not _is_used(stored, arch) or (arch.scheme and COMPANION.search(stored)):
@@ -135,21 +141,17 @@ class ModelFiles:
         return next((stored for stored in self.shapes if _own_name(stored, names) == name), None)
 
     @cached_property
-    def _index(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
-        index: dict[str, tuple[Path, tuple[int, ...]]] = {}
+    def _index(self) -> dict[str, tuple[Path, tuple[int, ...], str]]:
+        index: dict[str, tuple[Path, tuple[int, ...], str]] = {}
         for path in self._files:
             try:
                 with safe_open(path, "pt") as file:
-                    index |= {name: (path, tuple(file.get_slice(name).get_shape())) for name in file.keys()}  # noqa: SIM118
+                    for name in file.keys():  # noqa: SIM118
+                        header = file.get_slice(name)
+                        index[name] = path, tuple(header.get_shape()), header.get_dtype()
             except (SafetensorError, OSError) as error:
                 raise TreadleError(f"{path} is missing or damaged: {error}") from error
         return index
-
-
-def report_unused(model: str, names: Iterable[str]) -> None:
-    if unused := sorted(names):
-        shown = ", ".join(unused[:4]) + (", ..." if unused[4:] else "")
-        log.warning("%s holds tensors that a language model does not use, so they are left out: %s.", model, shown)
 
 
 def _own_name(stored: str, names: WeightMap) -> str:
@@ -158,7 +160,7 @@ def _own_name(stored: str, names: WeightMap) -> str:
     for old, new in names.renamed:
         stored = stored.replace(old, new)
     inner = _WRAPPING.sub("", stored, count=1)
-    if inner.startswith(_IN_BODY) and not _TOWER.match(stored):
+    if inner.startswith(_IN_BODY) and not TOWER.match(stored):
         return f"{names.body}.{inner}"
     return inner if inner.startswith(f"{names.head}.") else stored
 
@@ -166,14 +168,14 @@ def _own_name(stored: str, names: WeightMap) -> str:
 def _is_other_head(stored: str, arch: Architecture) -> bool:
     """DeepSeek and GLM store their head for drafting as one more layer."""
     layer = re.match(r"model\.layers\.(\d+)\.", stored)
-    return bool(_OTHER_HEAD.search(stored) or (layer and arch.gates.groups and int(layer[1]) >= arch.layers))
+    return bool(OTHER_HEAD.search(stored) or (layer and arch.gates.groups and int(layer[1]) >= arch.layers))
 
 
 def _is_used(stored: str, arch: Architecture) -> bool:
     if (
         stored.endswith("rotary_emb.inv_freq")
         or _is_other_head(stored, arch)
-        or (arch.has_tower and _TOWER.match(stored))
+        or (arch.has_tower and TOWER.match(stored))
     ):
         return False
     keys = re.search(r"layers\.(\d+)\.self_attn\.[kv]_", stored)  # Gemma 4 stores some for layers that share others'.

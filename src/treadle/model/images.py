@@ -1,6 +1,7 @@
 """What images change in a batch of the decoder: some embeddings, the positions, and in Gemma what a token sees."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from treadle.model.families.architecture import Architecture, Heads
 from treadle.model.hf.tower import LoneTower, Placed
+from treadle.model.layers.parts import Adapters
 from treadle.ops import Attend, Span
 from treadle.ops.reference import masked_attention
 from treadle.runtime.device import upload
@@ -47,11 +49,15 @@ class ImagesInBatch:
             grids = [self._tower.chat.vision.grid(image) for image in images]
             self.positions[rows[rows >= 0]] = _three_positions(len(rows), places, grids)[rows >= 0]
 
-    def features(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+    def features(self, device: torch.device, dtype: torch.dtype, adapters: Adapters) -> tuple[Tensor, Tensor] | None:
         if not (self._tower and self._placed):
             return None
-        rows, features = self._tower.features(self._placed)
+        rows, features = self._tower.features([self._with_adapter(each, adapters) for each in self._placed])
         return upload(rows, device), features.to(dtype).unflatten(1, (-1, self._arch.width))
+
+    def _with_adapter(self, image: Placed, adapters: Adapters) -> Placed:
+        row, batch = int(image.slots.max()), range(len(self.positions))
+        return next((replace(image, adapter=adapter) for rows, adapter in adapters if row in batch[rows]), image)
 
     def seeing_whole(self, attend: Attend, heads: Heads, device: torch.device) -> Attend:
         """The causal kernel runs as ever, and the images' own rows are computed again with the wider mask."""

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
+from treadle.model.adapter_shape import PEFT_PREFIX, TOWER, covering_targets, layer_of
 from treadle.model.config import LoraConfig, target_of
 from treadle.model.layers.experts import ExpertStack
 from treadle.model.protocol import LanguageModel, Substitute
 from treadle.model.weights import fill
 from treadle.ops import LowRank
-
-PEFT_PREFIX = "base_model.model."
+from treadle.types import Weights
 
 
 def peft_rank(tensors: Mapping[str, Tensor], experts: int) -> int:
@@ -23,6 +23,22 @@ def peft_rank(tensors: Mapping[str, Tensor], experts: int) -> int:
         if name.endswith(".lora_B.weight"):
             return tensor.shape[-1] // (max(experts, 1) if target_of(name) == "experts" else 1)
     raise TreadleError("The adapter holds no LoRA weights.")
+
+
+def with_targets_of(layers: Iterable[str], config: LoraConfig) -> LoraConfig:
+    return config.model_copy(update={"targets": tuple(covering_targets(layers)) or config.targets})
+
+
+def _check_targets(decoder: LanguageModel, config: LoraConfig, layers: set[str]) -> None:
+    """Beside `lora.init`, the targets must describe its `layers`: as PEFT reads such names, or as Treadle does."""
+    names = (name for layer in decoder.adaptable() for name in layer.columns())
+    as_in_peft = {name for name in names if target_of(name) in config.modules()}
+    layers = {layer for layer in layers if not TOWER.match(layer)}
+    own = with_targets_of(layers, config)
+    if layers != as_in_peft and decoder.targeted(config) not in (layers, decoder.targeted(own)):
+        raise TreadleError(
+            f"lora.targets is {list(config.targets)}, but lora.init adapts {list(own.targets)}. Leave it out."
+        )
 
 
 class Adapter:
@@ -59,22 +75,52 @@ class Adapter:
 
     @classmethod
     def from_peft(
-        cls, decoder: LanguageModel, tensors: Mapping[str, Tensor], alpha: float, dtype: torch.dtype
+        cls,
+        decoder: LanguageModel,
+        tensors: Mapping[str, Tensor],
+        alpha: float,
+        dtype: torch.dtype,
+        source: str = "The adapter",
     ) -> Adapter:
         """A copy of PEFT-named tensors."""
         rank = peft_rank(tensors, decoder.arch.experts)
         adapter = cls(decoder, rank, alpha, lambda name: f"{PEFT_PREFIX}{name}.lora_A.weight" in tensors, dtype)
-        fill(adapter.peft_views(), tensors.items(), "The adapter")
+        if decoder.tower:
+            adapter._make_room_for_tower(tensors, decoder.device, dtype)
+        fill(adapter.peft_views(), tensors.items(), source)
         return adapter
+
+    @classmethod
+    def continuing(cls, decoder: LanguageModel, config: LoraConfig, start: Weights) -> Adapter:
+        """A float32 copy of `lora.init`. It has that one's layers, which `lora.targets` may have no word for."""
+        rank, alpha = peft_rank(start.tensors, decoder.arch.experts), start.lora_alpha
+        if alpha is None or (rank, alpha) != (config.rank, config.alpha or config.rank):
+            raise TreadleError(f"lora.init has rank {rank} and alpha {alpha}. Set lora.rank and lora.alpha to its own.")
+        adapter = cls.from_peft(decoder, start.tensors, alpha, torch.float32, f"lora.init ({config.init})")
+        _check_targets(decoder, config, set(map(layer_of, start.tensors)))
+        return adapter
+
+    def _make_room_for_tower(self, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
+        """A vision tower's updates are applied to images, but no gradient reaches them."""
+        for name, a in tensors.items():
+            if name.endswith(".lora_A.weight") and TOWER.match(layer := layer_of(name)):
+                b = tensors.get(name.replace(".lora_A.", ".lora_B."), a)
+                own_a = torch.zeros(self.rank, a.shape[-1], dtype=dtype, device=device)
+                own_b = own_a.new_zeros(len(b), self.rank)
+                self.updates[layer] = LowRank(own_a, (own_b,), (slice(0, len(b)),), self.alpha / self.rank)
+                self._modules[layer] = [layer]
 
     def for_sampling(self, decoder: LanguageModel) -> dict[str, LowRank]:
         """The updates in the form that is quickest to decode with. The adapter must never change afterwards."""
         quicker = decoder.ops.for_sampling
-        return {name: u if target_of(name) == "experts" else quicker(u) for name, u in self.updates.items()}
+        return {
+            name: update if target_of(name) == "experts" or TOWER.match(name) else quicker(update)
+            for name, update in self.updates.items()
+        }
 
     @torch.no_grad()
     def merge_into(self, decoder: LanguageModel) -> None:
-        """Adds the updates to the weights. An adapted head stops being tied to the embedding."""
+        """Adds the updates to the language model's weights. An adapted head stops being tied to the embedding."""
         if decoder.head.name in self.updates:
             decoder.untie_head()
         for layer in decoder.adaptable():

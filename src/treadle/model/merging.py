@@ -1,14 +1,17 @@
 """A model's weights with an adapter added, one parameter at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from treadle.chat import Chat
+from treadle.errors import TreadleError
+from treadle.model.adapter_shape import PEFT_PREFIX, TOWER, layer_of
 from treadle.model.checkpoint import ModelFiles
 from treadle.model.loading import decoder_to_fill, load_model
 from treadle.model.lora import Adapter
+from treadle.model.peft_names import tower_layer
 from treadle.model.placing import Places
 from treadle.model.weights import check_complete
 from treadle.types import Weights
@@ -44,3 +47,17 @@ def merged(weights: Weights, chat: Chat, quantize: str | None) -> Iterator[tuple
         if parameter in layers:
             adapter.add_to(weight, layers[parameter])
         yield from own.named(parameter, weight)
+
+
+def with_tower_merged(tensors: Iterable[tuple[str, Tensor]], weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """A whole model's tensors, with what the adapter has for its vision tower added."""
+    waiting = {layer for layer in map(layer_of, weights.tensors) if TOWER.match(layer)}
+    for name, tensor in tensors:
+        layer = tower_layer(name.removesuffix(".weight"))
+        if layer in waiting and weights.lora_alpha is not None:
+            waiting.remove(layer)
+            a, b = (weights.tensors[f"{PEFT_PREFIX}{layer}.lora_{factor}.weight"].float() for factor in "AB")
+            tensor = tensor.float().addmm(b, a, alpha=weights.lora_alpha / len(a))
+        yield name, tensor
+    if waiting:
+        raise TreadleError(f"The adapter updates {min(waiting)}, which the model does not have.")

@@ -3,26 +3,27 @@
 import json
 import logging
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.errors import TreadleError, check_format
+from treadle.errors import TreadleError
+from treadle.model.adapter_shape import ADAPTER_WEIGHTS, PEFT_PREFIX, has_one_scale, layer_of, rank_and_alpha
 from treadle.model.checkpoint import ModelFiles
 from treadle.model.config import target_of
 from treadle.model.families.table import FAMILIES
-from treadle.model.lora import PEFT_PREFIX, peft_rank
+from treadle.model.lora import peft_rank
+from treadle.model.peft_names import for_model
 from treadle.model.weights import read_tensors, write_tensors
-from treadle.runtime.hub import ADAPTER_CONFIG, QUANTIZED_BASE, model_folder, read_json
+from treadle.runtime.hub import ADAPTER_CONFIG, model_folder, read_json
 from treadle.types import Weights, read_routing
 
 log = logging.getLogger(__name__)
 
 _LOADED_AS = (torch.float32, torch.bfloat16, torch.float16)
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-QUANTIZED_BASE_FORMAT = 1
 TRANSPOSED = ("gpt2", "openai-gpt")  # Their layers are Conv1D.
 PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 """The values of `init_lora_weights` that leave the base as it is. PiSSA, OLoRA and others take part of it away."""
@@ -39,15 +40,9 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
     assert weights.lora_alpha is not None
     shape = read_json(model_folder(base_model) / "config.json")
     routing = read_routing(shape)
-    modules = {name.removeprefix(PEFT_PREFIX).rpartition(".lora_")[0] for name in weights.tensors}
-    # Where there are experts, PEFT would take a bare `up_proj` to mean theirs too.
-    targets = {
-        module if routing and ".mlp." in module and target_of(module) != "experts" else target_of(module)
-        for module in modules
-    }
-    family = FAMILIES.get(shape.get("model_type", ""))
-    if not family or family.weights.as_loaded:  # A bare name might match a vision tower's layers too.
-        targets = {"experts" if target_of(module) == "experts" else module for module in modules}
+    modules = set(map(layer_of, weights.tensors))
+    routers, stacks = set(filter(_is_router, modules)), {each for each in modules if target_of(each) == "experts"}
+    targets = _target_modules(modules - routers - stacks, shape)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -56,33 +51,35 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
         "lora_alpha": int(weights.lora_alpha) if weights.lora_alpha % 1 == 0 else weights.lora_alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted(targets - {"experts"}),
+        "target_modules": sorted(targets),
     }
     if shape.get("model_type") in TRANSPOSED:
         config["fan_in_fan_out"] = True
-    if "experts" in targets:
-        config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+    # transformers holds these as bare parameters, and renames Mixtral's block.
+    parameters = sorted(f"{router}.weight".replace("block_sparse_moe.gate", "mlp.gate") for router in routers)
+    parameters += ["experts.gate_up_proj", "experts.down_proj"] if stacks else []
+    if parameters:
+        config["target_parameters"] = parameters
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     write_tensors(weights.tensors, folder / ADAPTER_WEIGHTS)
 
 
-def note_quantized_base(model: str, quantize: str, folder: Path) -> None:
-    note = {"format": QUANTIZED_BASE_FORMAT, "model": model, "quantize": quantize}
-    (folder / QUANTIZED_BASE).write_text(json.dumps(note, indent=2) + "\n")
-    log.warning(
-        "The adapter was trained on %s rounded to %s. PEFT will put it on the unrounded model, which answers somewhat "
-        "differently. With --merge, the export answers just as the run did.",
-        model,
-        quantize,
-    )
+def _target_modules(modules: set[str], shape: dict[str, Any]) -> set[str]:
+    """Whole names, but for a short one such as `q_proj` where it can mean nothing else."""
+    family = FAMILIES.get(shape.get("model_type", ""))
+    if not family or family.weights.as_loaded:  # A short name might match a vision tower's layers too.
+        return modules
+    counts, has_experts = Counter(map(target_of, modules)), read_routing(shape) is not None
+    in_every_layer = {name for name, count in counts.items() if count == shape.get("num_hidden_layers")}
+    # Where there are experts, PEFT would take a bare `up_proj` to mean theirs too.
+    return {
+        target_of(module) if target_of(module) in in_every_layer and not (has_experts and ".mlp." in module) else module
+        for module in modules
+    }
 
 
-def quantized_base(folder: Path) -> str | None:
-    """The `quantize` that an exported adapter was trained with."""
-    if not (path := folder / QUANTIZED_BASE).is_file():
-        return None
-    check_format(path, (note := read_json(path)).get("format"), QUANTIZED_BASE_FORMAT)
-    return note["quantize"]
+def _is_router(module: str) -> bool:
+    return module.endswith((".mlp.gate", ".block_sparse_moe.gate", ".router"))
 
 
 def read_peft(folder: Path, version: int = 0, *, base: str | None = None) -> Weights:
@@ -103,11 +100,13 @@ def read_peft(folder: Path, version: int = 0, *, base: str | None = None) -> Wei
                 f"{folder}: {why} holds {name}, which is neither an update of a linear layer nor the base's own. "
                 "Merge it with PEFT first."
             )
-    return Weights(tensors=tensors, version=version, lora_alpha=config.get("lora_alpha", 8))
+    if base is not None:
+        tensors = for_model(tensors, config, base)
+    return Weights(tensors=tensors, version=version, lora_alpha=config["lora_alpha"])
 
 
 def read_plain_config(folder: Path) -> dict[str, Any]:
-    """Raises unless the adapter is plain LoRA."""
+    """Raises unless the adapter is plain LoRA. Its `r` and `lora_alpha` are those of its widest layer."""
     config = read_json(folder / ADAPTER_CONFIG)
     if config.get("peft_type") != "LORA":
         raise TreadleError(f"{folder} holds a {config.get('peft_type')} adapter. Only LoRA is supported.")
@@ -116,11 +115,13 @@ def read_plain_config(folder: Path) -> dict[str, Any]:
             f"{folder} has init_lora_weights = {start!r}, so it belongs to a changed base, which is not supported. "
             "Merge it with PEFT first, or save it with path_initial_model_for_weight_conversion."
         )
-    if unsupported := [key for key, value in config.items() if value and key not in PLAIN_OPTIONS]:
+    plain = PLAIN_OPTIONS | {"rank_pattern", "alpha_pattern"} if has_one_scale(config) else PLAIN_OPTIONS
+    if unsupported := [key for key, value in config.items() if value and key not in plain]:
         raise TreadleError(f"{folder} uses {unsupported[0]}, which is not supported. Merge it with PEFT first.")
     if config.get("revision") not in (None, "main"):
         log.warning("%s was made for revision %s of its base, which is not checked.", folder, config["revision"])
-    return config
+    rank, alpha = rank_and_alpha(config)
+    return config | {"r": rank, "lora_alpha": alpha}
 
 
 def _is_targeted(module: str, config: dict[str, Any]) -> bool:
@@ -133,6 +134,8 @@ def _is_targeted(module: str, config: dict[str, Any]) -> bool:
         return any(module == name or module.endswith(f".{name}") for name in names)
 
     if target_of(module) == "experts" or not config.get("target_modules"):
+        return True
+    if _is_router(module) and config.get("target_parameters"):
         return True
     layers, layer = config.get("layers_to_transform"), re.search(r"\.(\d+)\.", module)
     in_layers = layers in (None, []) or not layer or int(layer[1]) in (layers if isinstance(layers, list) else [layers])

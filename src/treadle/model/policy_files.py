@@ -8,10 +8,11 @@ from safetensors import SafetensorError, safe_open
 
 from treadle.errors import TreadleError, check_format
 from treadle.model.config import LoraConfig
-from treadle.runtime.hub import read_json
+from treadle.runtime.hub import QUANTIZED_BASE, read_json
 
 FORMAT, UNSHARDED_FORMAT = 2, 1
 """In format 2, a folder of the ranks' pieces takes the place of each tensor file."""
+QUANTIZED_BASE_FORMAT = 1
 MANIFEST, WEIGHTS, OPTIMIZER = "policy.json", "weights.safetensors", "optimizer.safetensors"
 
 
@@ -23,6 +24,8 @@ def write_manifest(folder: Path, lora: LoraConfig, value_head: bool, updates: in
         "lora": shape,
         "value_head": value_head,
     }
+    if lora.init:  # It has the layers of the adapter that it began as, whatever `lora.targets` would mean.
+        manifest["own_layers"] = True
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
@@ -34,6 +37,28 @@ def read_manifest(folder: Path) -> tuple[LoraConfig, bool, int]:
         return LoraConfig.model_validate(manifest["lora"]), manifest["value_head"], manifest["updates"]
     except (KeyError, ValidationError) as error:
         raise TreadleError(f"{folder / MANIFEST} is damaged: it lacks the policy's shape.") from error
+
+
+def with_saved_layers(lora: LoraConfig, folder: Path) -> LoraConfig:
+    """What makes a policy with a place for each of the tensors in `folder`, whose manifest has `lora`."""
+    if not read_json(folder / MANIFEST).get("own_layers"):
+        return lora
+    return lora.model_copy(update={"init": str(folder)})
+
+
+def note_quantized_base(folder: Path, quantize: str) -> None:
+    note = {"format": QUANTIZED_BASE_FORMAT, "quantize": quantize}
+    (folder / QUANTIZED_BASE).write_text(json.dumps(note, indent=2) + "\n")
+
+
+def quantized_base(folder: Path) -> str | None:
+    """How an adapter's base was rounded, where no run's config says: by a server, or for an exported adapter."""
+    path = folder / QUANTIZED_BASE
+    if not path.is_file():
+        return None
+    note = read_json(path)
+    check_format(path, note.get("format"), QUANTIZED_BASE_FORMAT)
+    return note["quantize"]
 
 
 def pieces_folder(folder: Path, which: str) -> Path:

@@ -70,6 +70,7 @@ class LanguageModel(Protocol):
     device: torch.device
     dtype: torch.dtype
     head: Any
+    tower: Any
 
     @property
     def layers(self) -> nn.ModuleList: ...

@@ -47,15 +47,16 @@ class TreePass:
             )
             recurrence.left = self._left
         router = Router(arch, device, routes_in_tree(batch.tree, batch.rows, batch.paths) if arch.experts else None)
+        adapters = [(slice(None), batch.updates)] if batch.updates else []
         tokens = Batch(
             tokens=upload(batch.tokens, device),
             positions=upload(self._images.positions, device),
             long=None if self._long is None else upload(self._long, device),
             attend=self._attend,
             recurrence=recurrence,
-            images=self._images.features(device, dtype),
+            images=self._images.features(device, dtype, adapters),
             route=router,
-            adapters=[(slice(None), batch.updates)] if batch.updates else (),
+            adapters=adapters,
         )
         states = forward(tokens, recompute=batch.recompute)
         if self._short is not None:

@@ -43,7 +43,7 @@ class Connection:
             self._loop.close()
             raise
         self.dtype, self._session, self._closed = welcome.dtype, f"/sessions/{welcome.session}", False
-        self.body_mb = welcome.body_mb
+        self.body_mb, self.quantize = welcome.body_mb, welcome.quantize
         self._loop.submit(self._keep_alive(min(SHORT_SECONDS, welcome.session_seconds / 4)))
 
     def call(self, route: str, message: object, reply: type[T]) -> T:

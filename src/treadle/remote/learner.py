@@ -13,7 +13,14 @@ from torch import Tensor
 
 from treadle.errors import TreadleError, suggest
 from treadle.model.config import LoraConfig
-from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
+from treadle.model.policy_files import (
+    OPTIMIZER,
+    WEIGHTS,
+    note_quantized_base,
+    quantized_base,
+    read_manifest,
+    write_manifest,
+)
 from treadle.remote.connection import Connection
 from treadle.remote.wire import Create, Saved, Score, Update
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Scores, Weights
@@ -106,9 +113,16 @@ class RemoteLearner:
         (folder / WEIGHTS).write_bytes(saved.weights)
         (folder / OPTIMIZER).write_bytes(saved.optimizer or b"")
         write_manifest(folder, *self._shapes[adapter], saved.updates)
+        if self._connection.quantize:
+            note_quantized_base(folder, self._connection.quantize)
 
     def load(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER, optimizer: bool = True) -> None:
         lora, value_head, updates = read_manifest(folder := Path(folder))
+        quantize = quantized_base(folder)
+        if quantize not in (None, self._connection.quantize):
+            raise TreadleError(
+                f'{folder} was trained on a rounded model. Start the server with quantize = "{quantize}".'
+            )
         moments = (folder / OPTIMIZER).read_bytes() if optimizer else None
         saved = Saved(weights=(folder / WEIGHTS).read_bytes(), optimizer=moments, updates=updates)
         if self._shapes.get(adapter) != (lora, value_head):

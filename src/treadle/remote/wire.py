@@ -24,6 +24,7 @@ class Welcome(msgspec.Struct):
     dtype: str
     session_seconds: float
     body_mb: float
+    quantize: str | None = None
 
 
 class Draw(Message):

@@ -35,6 +35,8 @@ def write_generation_settings(config: Config, chat: Chat, to: Path) -> None:
     stops = list(dict.fromkeys([*_listed(shipped.get("eos_token_id")), *chat.stop_ids, *own_tokens.values()]))
 
     settings = {key: shipped[key] for key in _KEPT if shipped.get(key) is not None} | {"eos_token_id": stops}
+    if "max_new_tokens" in settings:  # vLLM takes it as the most that any request may ask for.
+        settings["max_new_tokens"] = max(settings["max_new_tokens"], config.rollout.max_tokens)
     if settings.get("do_sample"):
         settings |= {name: getattr(config.rollout.sampling(), name) for name in ("temperature", "top_k", "top_p")}
     if padding := list(range(chat.vocab_size, shape.get("vocab_size", 0))):

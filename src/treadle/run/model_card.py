@@ -22,7 +22,8 @@ PRIVATE = ("out", "server", "vllm.", "cluster.address", "queue.", "tracking.", "
 """They say where the run was, and may hold addresses or secrets."""
 
 
-def write_card(run: RunFolder, step: int, to: Path, *, is_adapter: bool) -> None:
+def write_card(run: RunFolder, step: int, to: Path, use: list[str], *, is_adapter: bool) -> None:
+    """`use` is the paragraphs that say how to load and prompt it."""
     config, lines = run.config(), [line for line in run.metrics.read() if line["step"] <= step]
     on_hub = not Path(config.model).is_absolute()
     front = {"library_name": "peft" if is_adapter else "transformers", "tags": ["treadle"]}
@@ -34,7 +35,7 @@ def write_card(run: RunFolder, step: int, to: Path, *, is_adapter: bool) -> None
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---",
         f"# {_code(Path(config.out).name)}",
         f"{what} {base}, after {step} steps of {how} with Treadle {version}.",
-        *_use(config, is_adapter),
+        *use,
         *write_answer_schemas(config, to),
         *_scores(lines, step),
         *leaks_on_card(lines),
@@ -47,16 +48,6 @@ def write_card(run: RunFolder, step: int, to: Path, *, is_adapter: bool) -> None
     settings = "".join(f"    {line}\n" for line in _settings(config))
     parts += ["## Settings", "Those that differ from the defaults, with folders and addresses left out:", settings]
     (to / "README.md").write_text("\n\n".join(parts), encoding="utf-8")
-
-
-def _use(config: Config, is_adapter: bool) -> list[str]:
-    library, loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "pipeline")
-    call = ".from_pretrained(FOLDER_OR_ID)" if is_adapter else '("text-generation", FOLDER_OR_ID)'
-    parts = ["## Use", f"    from {library} import {loader}\n\n    model = {loader}{call}"]
-    for what, text in (("this system message", config.data.system_prompt), ("this suffix", config.data.prompt_suffix)):
-        if text:
-            parts += [f"Give each prompt {what}, as in training:", f"    {json.dumps(text, ensure_ascii=False)}"]
-    return parts
 
 
 def _scores(lines: list[Metrics], step: int) -> list[str]:

@@ -1,10 +1,14 @@
 """Uploads an export to the Hugging Face hub."""
 
+import json
 import logging
 import shlex
+import shutil
+import tempfile
 from pathlib import Path
 
 from treadle.errors import TreadleError
+from treadle.runtime.hub import ADAPTER_CONFIG, read_json
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +30,19 @@ def open_repository(name: str, *, public: bool) -> str:
 
 
 def upload(folder: Path, name: str) -> None:
+    """An adapter names its base. If that is a folder, the name stays on this machine."""
+    adapter = read_json(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).is_file() else None
+    if not (adapter and Path(adapter["base_model_name_or_path"]).is_absolute()):
+        again = shlex.join(["hf", "upload", name, str(folder), "."])
+        _upload(folder, name, folder, f"To try again, run: {again}")
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = shutil.copytree(folder, Path(temporary, "adapter"))
+        (copy / ADAPTER_CONFIG).write_text(json.dumps(adapter | {"base_model_name_or_path": None}, indent=2) + "\n")
+        _upload(copy, name, folder, "To try again, export to a new folder.")
+
+
+def _upload(folder: Path, name: str, export: Path, remedy: str) -> None:
     from huggingface_hub import HfApi
 
     try:
@@ -33,10 +50,7 @@ def upload(folder: Path, name: str) -> None:
         outdated = ["model*.safetensors*", "adapter_*", "config.json", "quantized_base.json"]
         commit = HfApi().upload_folder(repo_id=name, folder_path=folder, delete_patterns=outdated)
     except Exception as error:
-        again = shlex.join(["hf", "upload", name, str(folder), "."])
-        raise TreadleError(
-            f"{folder} was written, but not uploaded: {_cause(error)} To try again, run: {again}"
-        ) from error
+        raise TreadleError(f"{export} was written, but not uploaded: {_cause(error)} {remedy}") from error
     log.info("Pushed to %s", commit.commit_url)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from treadle.chat import Chat
 from treadle.config.run import Config
 from treadle.errors import TreadleError
+from treadle.model.policy_files import quantized_base
 from treadle.run.folder import RunFolder, StepChoice
 from treadle.runtime.hub import ADAPTER_CONFIG, read_json
 from treadle.types import Sampler
@@ -53,12 +54,14 @@ def find_target(name: str, step: StepChoice = None) -> Target:
         checkpoint = folder.weights(step) if step != 0 else None
         if step == 0 and config.warmup.data:
             checkpoint = folder.warmup.weights(config.warmup.steps)
-        return Target(folder.record()["config"] | ON_THIS_MACHINE, checkpoint=checkpoint)
+        settings = folder.record()["config"] | ON_THIS_MACHINE
+        latest = folder.checkpoint(max(folder.checkpoint_steps(), default=0))
+        if quantize := quantized_base(checkpoint or latest):
+            settings["quantize"] = quantize
+        return Target(settings, checkpoint=checkpoint)
     if step is not None:
         raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")
     if (folder.path / ADAPTER_CONFIG).is_file():
-        from treadle.model.peft_files import quantized_base
-
         settings = {"model": read_json(folder.path / ADAPTER_CONFIG).get("base_model_name_or_path")}
         if quantize := quantized_base(folder.path):
             settings["quantize"] = quantize

@@ -47,9 +47,8 @@ def _reply(message: object = None) -> Response:
 @router.post("")
 async def open_session(service: TheService, tenant: Tenant, body: Body) -> Response:
     service.check_model(decode(body, str))
-    return _reply(
-        Welcome(service.sessions.open(tenant).id, service.dtype, service.config.session_seconds, service.limits.body_mb)
-    )
+    session, config = service.sessions.open(tenant), service.config
+    return _reply(Welcome(session.id, service.dtype, config.session_seconds, service.limits.body_mb, config.quantize))
 
 
 @router.post("/{session_id}/heartbeat")

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.errors import TreadleError
+from treadle.model.adapter_shape import TOWER
 from treadle.model.config import LoraConfig
 from treadle.model.head_products import gathered_product
 from treadle.model.hf.attention import Chosen, PassAttention, attending_by_tree
@@ -176,7 +177,8 @@ class HfModel(nn.Module):
             changes.enter_context(self._layers_set_for(grid))
             if grid.images:
                 assert self.tower is not None
-                changes.enter_context(self.tower.showing(self.model, grid.images))
+                images = [replace(image, adapter=grid.adapter) for image in grid.images]
+                changes.enter_context(self.tower.showing(self.model, images))
             if recompute:
                 changes.enter_context(self._recomputing(grid))
             output = self.model(input_ids=grid.tokens, **arguments)
@@ -219,7 +221,8 @@ class HfModel(nn.Module):
 
     @contextmanager
     def _layers_set_for(self, grid: Grid) -> Iterator[None]:
-        with adapted(self.linears, grid.adapter), attending_by_tree(self.model) if grid.attention else nullcontext():
+        updates = {name: update for name, update in grid.adapter.items() if not TOWER.match(name)}
+        with adapted(self.linears, updates), attending_by_tree(self.model) if grid.attention else nullcontext():
             yield
 
     @contextmanager

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 
 from treadle.chat import Chat
-from treadle.model.checkpoint import report_unused
+from treadle.errors import TreadleError
+from treadle.model.checkpoint import ModelFiles
 from treadle.model.hf.decoder import HfModel
 from treadle.model.hf.pretrained import from_pretrained
 from treadle.model.hf.probing import probe
 from treadle.model.hf.tower import Tower
+from treadle.model.unread import leave_unread
 
 
 def load_wrapped(chat: Chat, device: torch.device, dtype: torch.dtype) -> HfModel:
@@ -22,9 +24,14 @@ def wrap(chat: Chat, device: torch.device, dtype: torch.dtype) -> HfModel:
     """Not yet tried, so it cannot be run."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+    if coded := ModelFiles(chat.model).coded:  # transformers would take the codes for the weights.
+        raise TreadleError(
+            f"{chat.model} holds {coded[0]} quantized, in a way that its config.json does not declare, as ModelOpt "
+            "does with hf_quant_config.json. Use its unquantized checkpoint."
+        )
     loader: Any = AutoModelForImageTextToText if chat.has_vision else AutoModelForCausalLM
     model, unexpected = from_pretrained(loader, chat, dtype)
-    report_unused(chat.model, unexpected)
+    leave_unread(chat.model, unexpected)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
     return HfModel(model.to(device), chat.vocab_size, Tower(chat) if chat.has_vision else None)

@@ -3,9 +3,9 @@
 import hashlib
 import inspect
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,10 @@ from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
+from treadle.model.adapter_shape import TOWER
+from treadle.model.hf.linears import Linear, adapted
 from treadle.model.hf.pretrained import load_tower
+from treadle.ops import LowRank
 
 CACHE_BYTES = {"cpu": 2**29, "mps": 2**29, "cuda": 2**31}
 
@@ -28,6 +31,8 @@ class Placed:
     slots: np.ndarray
     """For each feature, an index into the flattened tokens, or -1 if its token is not in this pass."""
     scope: str = ""
+    adapter: Mapping[str, LowRank] = field(default_factory=dict)
+    """That of its row, which may update the tower too."""
 
 
 class Tower:
@@ -59,7 +64,8 @@ class Tower:
     @torch.inference_mode(False)
     @torch.no_grad()
     def _encode(self, model: Any, placed: Placed) -> Tensor:
-        key = placed.scope, hashlib.sha256(placed.image).digest()
+        updates = {name: each for name, each in placed.adapter.items() if TOWER.match(name) and "audio" not in name}
+        key = placed.scope, _digest(placed.image, updates)
         if key in self._features:
             self._features.move_to_end(key)
             return self._features[key]
@@ -69,7 +75,8 @@ class Tower:
             for name, value in self.chat.vision.inputs(placed.image).items()
             if name in wanted
         }
-        output = model.get_image_features(**inputs, return_dict=True)
+        with adapted({name: self._linear(model, name) for name in updates}, updates):
+            output = model.get_image_features(**inputs, return_dict=True)
         depths = output.pooler_output, *(getattr(output, "deepstack_features", None) or ())
         features = torch.cat([_as_rows(each) for each in depths], -1)
         if len(features) != len(placed.slots):
@@ -82,6 +89,12 @@ class Tower:
         while self._bytes > CACHE_BYTES[like.device.type]:
             self._bytes -= self._features.popitem(last=False)[1].nbytes
         return features
+
+    def _linear(self, model: Any, name: str) -> Linear:
+        try:
+            return Linear(name, model.get_submodule(name), frozenset())
+        except AttributeError as error:
+            raise TreadleError(f"The adapter updates {name}, which {self.chat.model} does not have.") from error
 
 
 class LoneTower(Tower):
@@ -99,6 +112,15 @@ class LoneTower(Tower):
     def _model(self) -> Any:
         with torch.inference_mode(False):
             return load_tower(self.chat, self._dtype).to(self._device).eval().requires_grad_(False)
+
+
+def _digest(image: bytes, updates: Mapping[str, LowRank]) -> bytes:
+    digest = hashlib.sha256(image)
+    for name, update in updates.items():
+        digest.update(f"{name} {update.scale}".encode())
+        for factor in (update.a, *update.b):
+            digest.update(factor.detach().float().cpu().numpy().tobytes())
+    return digest.digest()
 
 
 def _as_rows(pieces: Any) -> Tensor:

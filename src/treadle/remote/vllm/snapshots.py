@@ -12,11 +12,12 @@ from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
+from treadle.model.adapter_shape import PEFT_PREFIX
 from treadle.model.checkpoint import ModelFiles
 from treadle.model.config import target_of
 from treadle.model.decoder import Decoder
 from treadle.model.loading import empty_decoder
-from treadle.model.lora import PEFT_PREFIX, Adapter, peft_rank
+from treadle.model.lora import Adapter, peft_rank
 from treadle.model.peft_files import write_peft
 from treadle.model.weights import check_complete, write_tensors
 from treadle.remote.vllm.tied_head import EMBEDDING, HEAD

@@ -11,8 +11,8 @@ from fastapi import APIRouter, Body, Depends, Query, Request
 from fastapi.responses import FileResponse
 
 from treadle.chat_api.refusals import NotFound, Refusal
+from treadle.model.adapter_shape import ADAPTER_WEIGHTS
 from treadle.model.config import TARGET_GROUPS, LoraConfig
-from treadle.model.peft_files import ADAPTER_WEIGHTS
 from treadle.runtime.hub import ADAPTER_CONFIG
 from treadle.server.checkpoints import Checkpoint
 from treadle.server.requests import Tenant, TheService
@@ -116,10 +116,15 @@ async def set_ttl(
 
 
 @router.get(CHECKPOINT + "/external_weights_urls")
-async def download_links(checkpoint: TheCheckpoint, request: Request) -> dict[str, Any]:
+async def download_links(checkpoint: TheCheckpoint, request: Request, service: TheService) -> dict[str, Any]:
     """The SDK fetches these with no key, so each carries its own proof."""
     if checkpoint.kind == "weights":
         raise Refusal(f"{checkpoint.uri} is not a PEFT adapter. Load it, then call save_weights_external.")
+    if service.config.quantize:
+        raise Refusal(
+            f"This server rounds its model to {service.config.quantize}. PEFT would put the adapter on the unrounded "
+            "one, which answers differently. To download it all the same, start the server without quantize."
+        )
     expires, urls = int(time.time()) + LINK_SECONDS, {}
     for file in ADAPTER_CONFIG, ADAPTER_WEIGHTS:
         url = request.url_for("download_checkpoint_file", id=checkpoint.id, file=file)

@@ -1,0 +1,39 @@
+"""A float32 model whose weights lie in scratch files, so that the system can drop from memory what is not in use."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from treadle.chat import Chat
+from treadle.model.checkpoint import ModelFiles
+from treadle.model.hf.loading import load_wrapped
+from treadle.model.hf.pretrained import replacing_weights
+from treadle.model.loading import decoder_to_fill, load_model, why_transformers
+from treadle.model.protocol import LanguageModel
+from treadle.model.weights import fill
+
+
+def on_disk(folder: Path, weight: Tensor) -> Tensor:
+    """A copy of it, or for a weight on the meta device, room for it."""
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        mapped = torch.from_file(file.name, shared=True, size=weight.numel(), dtype=weight.dtype).view(weight.shape)
+    return mapped if weight.is_meta else mapped.copy_(weight)
+
+
+def load_on_disk(chat: Chat, quantize: str | None, folder: Path) -> LanguageModel:
+    """Its weights may be changed. With `quantize` they are the rounded ones, widened, and stay in memory."""
+    host = torch.device("cpu")
+    if why_transformers(chat):
+        with replacing_weights(partial(on_disk, folder)):
+            return load_wrapped(chat, host, torch.float32)
+    if quantize:
+        return load_model(chat, device="cpu", dtype="float32", plain=True, quantize=quantize).decoder.clone()
+    decoder, files = decoder_to_fill(chat, host, torch.float32, plain=True), ModelFiles(chat.model)
+    for weight in decoder.materialize(host, without=list(decoder.parameters())).parameters():
+        torch.utils.swap_tensors(weight, torch.nn.Parameter(on_disk(folder, weight.detach()), requires_grad=False))
+    views = files.laid_out(decoder.checkpoint_views(), decoder.arch) | decoder.constants()
+    fill(views, files.tensors(decoder.arch, views), chat.model)
+    return decoder
