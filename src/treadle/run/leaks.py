@@ -12,8 +12,8 @@ from treadle.data.sources import location_of
 from treadle.monitor.metrics import Metrics
 from treadle.run.sources import Source
 from treadle.run.warmup_rows import warmup_data
-from treadle.runtime.plugins import FROM_PYTHON
 from treadle.types import Task
+from treadle.usercode.plugins import FROM_PYTHON
 
 log = logging.getLogger(__name__)
 
