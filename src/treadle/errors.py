@@ -25,6 +25,10 @@ class Diverged(TreadleError):
     """The weights give numbers that are not finite, so they are not worth saving."""
 
 
+class ProofFailed(TreadleError):
+    """A run's check of itself has failed, so what it sampled cannot be trusted."""
+
+
 class ExceedsCache(TreadleError):
     """A sequence could grow past the `tokens` that the sampler's KV cache holds."""
 

@@ -1,6 +1,7 @@
 """Whole runs on the simulated card. In float32, the same run on the CPU is the oracle."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import families
@@ -11,6 +12,7 @@ import torch
 from simulated_card import simulate
 
 import treadle
+from treadle.errors import ProofFailed
 from treadle.monitor.findings import GAP_LIMITS
 
 
@@ -114,6 +116,30 @@ def test_an_exact_run_has_no_gap_and_resumes_to_the_bit(card_config, tmp_path):
         assert column(whole, "gap/max_abs") == [0, 0] and column(whole, "train/grad_norm")[1] > 0
         again = treadle.train(config, {"engine.max_sequences": 3}, from_step=1, quiet=True)
     torch.testing.assert_close(runs.final_weights(again.path), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("card", "rank"), [("H100", 4), ("T4", 0)])
+def test_rounding_stops_no_run_and_one_missed_update_does(card_config, monkeypatch, card, rank):
+    config = card_config | {
+        "lora": {"rank": rank},
+        "optimizer": {},
+        "engine": {"dtype": "bfloat16" if rank else "float32"},
+    }
+    config["rollout"] |= {"temperature": 0.5, "group_size": 8}
+    real = treadle.NativeSampler.update_weights
+
+    def update_weights(self, weights):
+        real(self, weights)
+        if weights.version == 2:
+            kept.update({name: tensor.clone() for name, tensor in weights.tensors.items()})
+        if weights.version == 3:
+            real(self, replace(weights, tensors=kept))
+
+    kept = {}
+    monkeypatch.setattr(treadle.NativeSampler, "update_weights", update_weights)
+    with simulate(card, triton=False), pytest.raises(ProofFailed, match="version 3 did not reach"):
+        treadle.train(config, {"steps": 4, "checkpoint.every": 1}, quiet=True)
+    assert runs.last_step(config["out"]) == 2
 
 
 def test_the_peak_of_memory_is_each_steps_own(card_config):

@@ -11,6 +11,8 @@ import tiny
 
 import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError
+from treadle.errors import ProofFailed
+from treadle.model.excerpts import prove_published
 
 PROMPT = tiny.random_tokens(40)
 PARAMS = SamplingParams(max_tokens=12, seed=5, stop_ids=())
@@ -191,3 +193,14 @@ def test_a_bad_request_is_refused_alone(sampler, prompt, changes, message):
     with pytest.raises(TreadleError, match=message):
         draw(sampler, prompt, **changes)
     assert len(draw(sampler)[0].tokens) == 12
+
+
+def test_a_sampler_proves_which_weights_it_holds(sampler, tiny_model):
+    for rank in ranks(sampler):
+        learner = tiny.disturb(treadle.LocalLearner(tiny_model, LoraConfig(rank=rank)))
+        sampler.update_weights(learner.publish(1))
+        prove_published(sampler, learner.publish(1))
+        with pytest.raises(ProofFailed, match="not the one that was published"):
+            prove_published(sampler, tiny.disturb(learner, 1e-6).publish(1))
+        with pytest.raises(ProofFailed, match="still has version 1"):
+            prove_published(sampler, learner.publish(2))

@@ -24,12 +24,13 @@ def test_stale_rollouts_train_and_the_run_still_proves_itself(run_config, rank, 
     assert steps[-1]["reward/mean"] > steps[0]["reward/mean"] + 0.15
     assert max(line["staleness/max"] for line in steps) == 2
     assert max(line["gap/mean_abs"] for line in steps) > 1e-2 > 1e-4 > max(line["gap/on_policy"] for line in steps)
-    assert "DISAGREE" not in caplog.text
+    assert "log-probs differ" not in caplog.text
     assert trained_rows(run_config["out"]) == dict.fromkeys(range(8), 12)
 
 
 def test_a_run_whose_groups_are_all_dropped_stops_with_the_reason(run_config, monkeypatch):
     monkeypatch.setattr(treadle.NativeSampler, "update_weights", lambda self, weights: None)
+    monkeypatch.setattr("treadle.loop.trainer.prove_published", lambda *_: None)  # It would stop the run first.
     with pytest.raises(TreadleError, match="dropped as stale 8 times"):
         treadle.train(run_config)
 

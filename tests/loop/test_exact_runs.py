@@ -78,7 +78,6 @@ print(1 - sys.flags.hash_randomization)
     [
         ({}, set()),
         ({"cluster.learners": 2}, set()),
-        ({"rollout.max_staleness": 1}, set(promises.ALL)),
         ({"engine.dtype": "bfloat16"}, {promises.NO_GAP}),
         ({"rollout.episode_timeout": 5}, {promises.REPEATS}),
         ({"vllm.launch": True}, set(promises.ALL)),
@@ -87,14 +86,28 @@ print(1 - sys.flags.hash_randomization)
 def test_a_setting_that_breaks_a_promise_says_which(run_config, changes, broken, caplog):
     config = treadle.load_config(run_config, changes | {"deterministic": True})
     with caplog.at_level(logging.WARNING):
-        promises.warn_of_broken_promises(config, Chat(config.model))
+        promises.check_promises(config, Chat(config.model))
     assert {promise for promise in promises.ALL if promise in caplog.text} == broken
 
 
-def test_it_is_said_at_the_start_of_a_run(run_config, tmp_path, command, caplog):
+@pytest.mark.parametrize(
+    "changes",
+    [{"rollout.max_staleness": 1}, {"queue.source": "outside"}, {"server": "http://127.0.0.1:1", "device": "auto"}],
+)
+def test_one_that_leaves_no_promise_is_refused_unless_the_run_began_with_it(run_config, changes, caplog):
+    exact = treadle.load_config(run_config, {"deterministic": True})
+    config, chat = treadle.load_config(exact, changes), Chat(exact.model)
+    for begun_with in (None, exact):
+        with pytest.raises(treadle.TreadleError, match="can promise nothing"):
+            promises.check_promises(config, chat, begun_with)
+    promises.check_promises(config, chat, config)
+    assert all(promise in caplog.text for promise in promises.ALL)
+
+
+def test_it_is_said_at_the_start_of_a_run(run_config, tmp_path, command):
     config = run_config | {"deterministic": True, "steps": 1}
     file = runs.write_toml(tmp_path / "run.toml", config)
-    assert command("train", file, "--model", tiny.make_model(tmp_path / "gemma", "gemma2"))[0] == 0
-    assert "cannot promise that two runs are identical" in caplog.messages[0]
+    status, _, said = command("train", file, "--model", tiny.make_model(tmp_path / "gemma", "gemma2"))
+    assert status == 1 and "can promise nothing here: the model runs through transformers" in said
     status, _, said = command("train", file, "--dtype", "bfloat16", "--out", tmp_path / "narrow")
     assert status == 1 and 'needs dtype = "float32"' in said

@@ -56,11 +56,11 @@ def test_rl_goes_on_from_a_supervised_run_and_reads_its_shape(run_config, tmp_pa
     assert RunFolder(second.path).config().lora.alpha == 6
 
 
-def test_a_resume_says_that_the_reward_or_the_schedule_has_changed(run_config, tmp_path, caplog):
+def test_a_resume_says_that_the_schedule_has_changed_and_refuses_another_reward(run_config, tmp_path, caplog):
     treadle.train(run_config, {"steps": 1, "optimizer.schedule": "cosine"})
     (path := tmp_path / "reward.py").write_text(f"# A comment.\n{path.read_text()}")
     treadle.train(run_config, {"steps": 2, "optimizer.schedule": "cosine"})
     assert "has changed" not in caplog.text and "steps was 1 and is now 2, which stretches the cosine" in caplog.text
     path.write_text(path.read_text().replace("/ 8", "/ 4"))
-    treadle.train(run_config, {"steps": 3, "optimizer.schedule": "cosine"})
-    assert "The code of the reward 'letters' has changed" in caplog.text
+    with pytest.raises(treadle.TreadleError, match=r"reward has changed \(reward.py\)"):
+        treadle.train(run_config, {"steps": 3, "optimizer.schedule": "cosine"})

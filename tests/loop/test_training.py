@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -35,19 +34,6 @@ def test_a_rerun_repeats_and_another_seed_does_not(run_config, tmp_path):
     runs.assert_same_run(first.path, again.path)
     answers = [{tuple(r["tokens"]) for r in runs.records(run.path)} for run in (first, other)]
     assert len(answers[0]) == 32 and not answers[0] & answers[1]
-
-
-@pytest.mark.parametrize("staleness", [0, 2])
-def test_a_sync_that_changes_nothing_is_a_loud_warning(run_config, staleness, monkeypatch, caplog):
-    real = treadle.NativeSampler.update_weights
-
-    def send_zeros(self, weights):
-        real(self, replace(weights, tensors={name: tensor * 0 for name, tensor in weights.tensors.items()}))
-
-    monkeypatch.setattr(treadle.NativeSampler, "update_weights", send_zeros)
-    treadle.train(run_config, {"steps": 2, "rollout.max_staleness": staleness})
-    assert "Step 2: SAMPLER AND LEARNER DISAGREE" in caplog.text
-    assert "Step 1:" not in caplog.text
 
 
 def test_a_ledger_that_does_not_add_up_stops_the_run():

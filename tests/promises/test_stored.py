@@ -69,3 +69,10 @@ def test_a_servers_keys_and_checkpoints_still_work(noted, tmp_path):
         assert clients.sampler_logprobs(sampler) == clients.close_to(own["logprobs"])
         trainer = user.create_training_client_from_state_with_optimizer(own["state"]).result()
         assert clients.train(trainer, 1, 2) == [pytest.approx(step, rel=1e-4) for step in own["next_steps"]]
+
+
+@pytest.mark.parametrize("noted", [path for path in ARCHIVES if path.name == "3dd56d6.tar.gz"], indirect=True)
+def test_a_run_that_recorded_only_its_rewards_refuses_a_changed_one(noted, tmp_path):
+    (tmp_path / "reward.py").write_text("def letters(completion, answer):\n    return 1\n")
+    with pytest.raises(treadle.TreadleError, match=r"reward has changed \(reward.py\)"):
+        treadle.train(tmp_path / "lora.toml", {"steps": 4})

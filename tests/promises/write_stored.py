@@ -92,7 +92,8 @@ if __name__ == "__main__":
         }
         (root / "noted.json").write_text(json.dumps(noted))
         for file in (*root.rglob("*.json"), *root.glob("*.toml")):
-            file.write_text(file.read_text().replace(scratch, ROOT))
+            if file.name != "adapter_config.json":  # A server keeps its checksum.
+                file.write_text(file.read_text().replace(scratch, ROOT))
         shutil.rmtree(root / "__pycache__", ignore_errors=True)
         with tarfile.open(sys.argv[1], "w:gz") as archive:
             archive.add(root, ".", filter=anonymous)

@@ -81,6 +81,7 @@ def test_a_worker_takes_the_trainers_revision_whatever_its_own_cache_calls_main(
         tiny.make_model(repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     (repository / "refs/main").write_text(old)
     ((name, value),) = hub.pinned_revision("org/name").items()
     (repository / "refs/main").write_text(new)

@@ -21,11 +21,11 @@ from treadle.planning.layouts import describe_split
 from treadle.planning.plan import make_plan
 from treadle.queue.transfer_service import check_installed
 from treadle.run.assembly import check_workers, make_algorithm
-from treadle.run.determinism import warn_of_broken_promises
+from treadle.run.determinism import check_promises
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs, load_inputs, resolved
 from treadle.run.preflight import framed
-from treadle.run.resume import has_trained, starting_step
+from treadle.run.resume import has_trained, keeping_revisions, starting_step, with_fingerprints, with_stored_rate
 from treadle.run.targets import find_target
 from treadle.run.teacher import checked_chat
 from treadle.run.warmup import warmup_config
@@ -46,9 +46,11 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool, card:
     if config.cluster or config.queue.backend != "sqlite":
         check_installed("[cluster]" if config.cluster else "TransferQueue")
     _check_adapter(config.lora)
-    with load_inputs(config) as inputs:
+    folder = RunFolder(config.out)
+    config = with_stored_rate(folder, config)
+    with keeping_revisions(folder, config), load_inputs(config) as inputs:
         config = resolved(config, inputs)
-        warn_of_broken_promises(config, inputs.chat)
+        check_promises(config, inputs.chat, folder.config() if has_trained(folder) else None)
         make_algorithm(config)
         check_workers(config, inputs)
         _check_vllm(config, here=not (card or _elsewhere(config)))
@@ -100,7 +102,8 @@ def _elsewhere(config: Config) -> bool:
 def _start(config: Config, inputs: Inputs, from_step: int | None, accept_changes: bool) -> str:
     folder = RunFolder(config.out)
     folder.check_usable()
-    start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
+    inputs = with_fingerprints(folder, config, inputs, accept_changes)
+    start = starting_step(folder, config, inputs, from_step, accept_changes)
     if start >= config.steps:
         return f"Run: {folder.path} is already at step {start}, so nothing would train. Raise --steps to train on."
     if start:

@@ -21,6 +21,7 @@ def evaluate(
     step: Checkpoint = None,
     answers: Path | None = None,
     like: str | None = None,
+    accept_changes: bool = False,
 ) -> None:
     """Score a model, a run or an export, and print the metrics as one JSON object.
 
@@ -46,13 +47,16 @@ def evaluate(
         Also write every answer to this file, as JSON lines.
     like
         Take the sets, prompts, rewards and sampling from this run, so that the score can be compared with its own.
+    accept_changes
+        Score a run even though its base model, its sets or its rewards' code have changed since.
     """
     from treadle.loop.callbacks.display import describe_evaluation
     from treadle.run.scoring import check_graded, eval_settings, score_target
 
     grader = toml_or_text(reward) if reward and reward.startswith(("{", "[")) else reward
     given = eval_settings(_named_sets(data) if data else None, grader, samples, temperature, max_tokens)
-    evaluation = score_target(target, step, given | parse_overrides(overrides, EVALUATING), answers, like)
+    given |= parse_overrides(overrides, EVALUATING)
+    evaluation = score_target(target, step, given, answers, like, accept_changes=accept_changes)
     say(describe_evaluation(evaluation.metrics()))
     print_lines([evaluation.metrics()])
     check_graded(evaluation)

@@ -14,6 +14,7 @@ def export(
     dtype: str | None = None,
     push: str | None = None,
     public: bool = False,
+    accept_changes: bool = False,
 ) -> None:
     """Write a run's result as a PEFT adapter, or as a model that transformers and vLLM load.
 
@@ -34,7 +35,12 @@ def export(
         Also upload it to this repository on the Hugging Face hub, as `owner/name`.
     public
         The repository is public. Without this it is private.
+    accept_changes
+        Export even though the base model, its tokenizer or the template has changed since the run.
     """
     from treadle.run.exporting import export
 
-    say(f"Wrote {export(run, to, merge=merge, step=step, dtype=dtype, push=push, public=public)}.")
+    written = export(
+        run, to, merge=merge, step=step, dtype=dtype, push=push, public=public, accept_changes=accept_changes
+    )
+    say(f"Wrote {written}.")

@@ -17,7 +17,7 @@ WORST_ROWS = 5
 CONTEXT_TOKENS = 6
 
 
-def replay(run: str, /, *overrides: Overrides, step: int) -> None:
+def replay(run: str, /, *overrides: Overrides, step: int, accept_changes: bool = False) -> None:
     """Run a stored step through the learner alone, for debugging. The run is left as it is.
 
     Parameters
@@ -28,6 +28,8 @@ def replay(run: str, /, *overrides: Overrides, step: int) -> None:
         `device`, `dtype`, and keys of `[algorithm]`, `[optimizer]` and `[learner]`, which hold for this step alone.
     step
         The step, counted from 1. It may be the one in which the run crashed.
+    accept_changes
+        Replay even though the base model, the teacher or your own loss has changed since the run.
     """
     from treadle.loop.replay import OVERRIDABLE, before_step
     from treadle.run.folder import RunFolder
@@ -35,7 +37,7 @@ def replay(run: str, /, *overrides: Overrides, step: int) -> None:
     if step < 1:
         raise TreadleError(f"--step is {step}, but training steps count from 1.")
     folder = RunFolder(run)
-    with before_step(folder, step, parse_overrides(overrides, OVERRIDABLE)) as ready:
+    with before_step(folder, step, parse_overrides(overrides, OVERRIDABLE), accept_changes) as ready:
         if not ready.config.algorithm.supervised:
             print(*_worst_gaps(ready), sep="\n", end="\n\n", flush=True)  # First, since the step may crash again.
         replayed = ready.run()

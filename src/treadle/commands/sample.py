@@ -26,6 +26,7 @@ def sample(
     seed: int | None = None,
     step: Checkpoint = None,
     source: str | None = None,
+    accept_changes: bool = False,
 ) -> None:
     """Sample a model, a run or an export, and print each answer as a JSON line.
 
@@ -55,6 +56,8 @@ def sample(
         Which of a run's checkpoints to sample. 0 is the untrained model.
     source
         The source of a run's mix whose system prompt, suffix and constraint to use.
+    accept_changes
+        Sample a run even though its base model has changed since.
     """
     from treadle.chat import Chat
     from treadle.config.loading import load_config
@@ -78,6 +81,7 @@ def sample(
         params = replace(params, stop=config.rollout.stop)
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise TreadleError("The prompt is not valid UTF-8.")
+    found.check_base(config, given, accept_changes)
     chat = Chat(config.model, config.chat, config.remote_code)
     text = prompt + given.get("data.prompt_suffix", data.prompt_suffix)
     system = given.get("data.system_prompt", data.system_prompt)

@@ -26,7 +26,7 @@ def train(
     from_step
         Go back to this checkpoint, and discard the steps after it.
     accept_changes
-        Resume even though settings that affect training have changed.
+        Resume even though settings, rows, code or weights that the run depends on have changed.
     quiet
         Show only warnings.
     dry_run

@@ -71,7 +71,7 @@ class WarmupConfig(Settings):
     rows: int = Field(8, ge=1)
     """Rows in each of them."""
     lr: float | None = Field(None, ge=0)
-    """The default is `optimizer.lr`."""
+    """The default is `optimizer.lr` if that is set, and otherwise supervised training's default rate."""
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:
@@ -111,7 +111,7 @@ class Config(Settings):
     """Everything that `treadle train` needs."""
 
     model: Annotated[str, Role.WARMUP, PathTo.MODEL] = Field(min_length=1)
-    """A Hugging Face hub id, or a folder."""
+    """A Hugging Face hub id, with an optional `@REVISION`, or a folder. A run keeps the commit that it began with."""
     reward: Annotated[RewardConfig | None, Role.WARMUP_EVAL, PathTo.CODE] = None
     """`math`, `exact`, `f1`, `regex`, `choice`, `gym`, `file.py:function`, or a list or table of several or a `judge`.
     Required, unless the run is supervised or has a teacher, or an environment gives the rewards; with an environment,
@@ -220,6 +220,12 @@ class Config(Settings):
     def grades_evaluations(self) -> bool:
         graded = (each.reward is not None or each.environment.makes_prompts for each in (self, *self.sources.values()))
         return self.eval.reward is not None or bool(self.eval.rewards) or any(graded)
+
+    @model_validator(mode="after")
+    def _fill_in_rate(self) -> Self:
+        ways = {"all_weights": not self.lora.rank, "supervised": self.algorithm.supervised}
+        vars(self)["optimizer"] = self.optimizer.with_default_rate(**ways)  # The config is frozen once it is made.
+        return self
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:

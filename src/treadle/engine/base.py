@@ -13,7 +13,7 @@ from treadle.engine.config import EngineConfig
 from treadle.engine.request import Request
 from treadle.engine.sequence import Draws, Sequence
 from treadle.errors import Diverged, TreadleError, suggest
-from treadle.model.lora import Adapter
+from treadle.model.lora import Adapter, ModuleSlice, sampling_views
 from treadle.model.protocol import LanguageModel
 from treadle.model.weights import check_complete, fill
 from treadle.ops import LowRank
@@ -34,6 +34,7 @@ class BaseEngine(ABC, Generic[D]):
         if config.dtype != "auto" and (dtype := choose_dtype(config.dtype, None)) != decoder.dtype:
             self.decoder = decoder.clone(dtype)
         self.adapters: dict[str | None, dict[str, LowRank]] = {}
+        self._layouts: dict[str, dict[str, ModuleSlice]] = {}
         self.versions: dict[str | None, int] = {None: 0, DEFAULT_ADAPTER: 0}
         self.computed_tokens = 0
         self.counts: Counter[str] = Counter()
@@ -95,14 +96,22 @@ class BaseEngine(ABC, Generic[D]):
         else:
             adapter = Adapter.from_peft(self.decoder, weights.tensors, weights.lora_alpha, self.decoder.dtype)
             self.adapters[weights.adapter] = adapter.for_sampling(self.decoder)
+            self._layouts[weights.adapter] = adapter.layout()
         self.versions[weights.adapter] = weights.version
         self._forget(changed)
+
+    def weights_in_use(self, adapter: str) -> dict[str, Tensor]:
+        """Views of the very tensors that this adapter's requests run with, under the names that they came by."""
+        if adapter in self.adapters:
+            return sampling_views(self.adapters[adapter], self._layouts[adapter])
+        return self.decoder.checkpoint_views()
 
     def remove_adapter(self, name: str) -> None:
         for sequence in self._sequences():
             if sequence.params.adapter == name:
                 sequence.fail(TreadleError(f"The adapter {name!r} was removed."))
         self.adapters.pop(name, None)
+        self._layouts.pop(name, None)
         self.versions.pop(name, None)
         self._forget([name])
 

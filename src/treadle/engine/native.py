@@ -11,12 +11,15 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from treadle.engine.base import BaseEngine
 from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
 from treadle.engine.core import Engine
 from treadle.engine.request import Request
 from treadle.errors import TreadleError
+from treadle.model.excerpts import read_excerpts
 from treadle.model.hf.decoder import HfModel
 from treadle.model.loading import Model
 from treadle.ops.resolving import kernel_report
@@ -87,6 +90,10 @@ class NativeSampler:
     def update_weights(self, weights: Weights) -> None:
         with explain_out_of_memory("taking new weights", "Lower engine.cache_mb."):
             self._engine.update_weights(weights)
+
+    @on_device_thread
+    def weight_excerpts(self, adapter: str = DEFAULT_ADAPTER) -> list[dict[str, Tensor]]:
+        return [read_excerpts(self._engine.weights_in_use(adapter))]
 
     @on_device_thread
     def remove_adapter(self, name: str) -> None:

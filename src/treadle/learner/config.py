@@ -10,6 +10,8 @@ from treadle.types.settings import Role, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
+LORA_LR, ALL_WEIGHTS_LR, ALL_WEIGHTS_SUPERVISED_LR = 1e-4, 1e-6, 1e-5
+
 
 class LearnerConfig(Settings):
     """How a batch is cut up. These change speed and memory, never the gradient."""
@@ -35,8 +37,8 @@ class LearnerConfig(Settings):
 class OptimizerConfig(Settings):
     """AdamW and its schedule."""
 
-    lr: float = Field(1e-4, ge=0)
-    """The peak learning rate. The default suits LoRA; all weights want about 1e-6."""
+    lr: float = Field(LORA_LR, ge=0)
+    """The peak learning rate. With `lora.rank = 0` the default is 1e-6, or 1e-5 in supervised training."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """The decay of Adam's two moments."""
     eps: float = Field(1e-8, gt=0)
@@ -49,6 +51,15 @@ class OptimizerConfig(Settings):
     """Steps over which the rate rises to its peak."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls towards 0 after the warm-up."""
+
+    def with_default_rate(self, *, all_weights: bool, supervised: bool) -> Self:
+        """A rate that was left out stays marked so, and follows any later change to the way of training."""
+        if "lr" in self.model_fields_set:
+            return self
+        whole = ALL_WEIGHTS_SUPERVISED_LR if supervised else ALL_WEIGHTS_LR
+        filled = self.model_copy(update={"lr": whole if all_weights else LORA_LR})
+        filled.model_fields_set.remove("lr")
+        return filled
 
     def at(self, step: int, steps: int) -> AdamStep:
         """The update of `step`, counted from 1. Neither the first nor the last has a rate of 0."""

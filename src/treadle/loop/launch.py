@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.config.loading import ConfigSource, load_config
 from treadle.config.run import Config
-from treadle.errors import Diverged, LearnerLost, NeedsFlags, NoRoom
+from treadle.errors import Diverged, LearnerLost, NeedsFlags, NoRoom, ProofFailed
 from treadle.loop.callbacks.base import RunState
 from treadle.loop.callbacks.checkpoints import Checkpointer
 from treadle.loop.callbacks.display import Display
@@ -23,12 +23,19 @@ from treadle.monitor.metrics import Metrics
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
 from treadle.run.assembly import check_workers, closed_with, make_algorithm, restore_policy, teaching
-from treadle.run.determinism import warn_of_broken_promises
+from treadle.run.determinism import check_promises
 from treadle.run.folder import RunFolder, refuse_runs_files
 from treadle.run.inputs import Inputs, load_inputs, resolved
 from treadle.run.preflight import check_golds, show_prompt
-from treadle.run.recovery import way_back
-from treadle.run.resume import prepare_folder, starting_step
+from treadle.run.recovery import discard_unsaved, way_back
+from treadle.run.resume import (
+    has_trained,
+    keeping_revisions,
+    prepare_folder,
+    starting_step,
+    with_fingerprints,
+    with_stored_rate,
+)
 from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
 from treadle.run.warmup import discard_outdated, needs_warming, warmup_config
 from treadle.runtime.restoring import leaving_no_trace
@@ -78,13 +85,15 @@ def train(
     check_trackers(config.tracking)
     refuse_runs_files(config.out, "--out")
     folder = RunFolder(config.out)
-    with Display(quiet) as display, load_inputs(config) as inputs, folder.claim():
+    config = with_stored_rate(folder, config)
+    with Display(quiet) as display, keeping_revisions(folder, config), load_inputs(config) as inputs, folder.claim():
         config = resolved(config, inputs)
-        warn_of_broken_promises(config, inputs.chat)
-        start = starting_step(folder, config, inputs.digest, from_step, accept_changes)
+        check_promises(config, inputs.chat, folder.config() if has_trained(folder) else None)
+        inputs = with_fingerprints(folder, config, inputs, accept_changes)
+        start = starting_step(folder, config, inputs, from_step, accept_changes)
         if start > config.steps:
             if folder.lost_config:
-                folder.write_config(config, inputs.digest)
+                folder.write_config(config, inputs.digest, inputs.fingerprints)
             log.info("%s is already at step %d. Raise --steps to train on.", folder.path, start)
         else:
             if start == 0:
@@ -92,7 +101,7 @@ def train(
             check_workers(config, inputs)
             plan = _plan(config, inputs)
             if needs_warming(folder, config, start, make_algorithm(config).needs_reference):
-                _warm_up(config, inputs, folder, quiet)
+                _warm_up(config, inputs, folder, quiet, may_differ=accept_changes or not start)
             with teaching(config, inputs, teacher) as tutor:
                 _train_through_losses(start, config, folder, inputs, plan, tutor, display, users, profile)
         display.finish(folder)
@@ -119,15 +128,19 @@ def _plan(config: Config, inputs: Inputs) -> "MemoryPlan | None":
     return plan_here(config, inputs, chat_to_load(config, inputs))
 
 
-def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool) -> None:
+def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool, *, may_differ: bool) -> None:
     own, folder = warmup_config(config), parent.warmup
     value_head = make_algorithm(config).needs_value_head  # It stays at zero, but RL loads the policy whole.
     discard_outdated(parent, own)
     log.info("Warming up with %d supervised steps.", own.steps)
     with Display(quiet) as display, load_inputs(own, evaluation=False) as inputs, folder.claim():
         inputs = replace(inputs, evaluations=scored_as.evaluations, eval_lengths=scored_as.eval_lengths)
+        inputs = with_fingerprints(folder, own, inputs)
+        if not may_differ and folder.exists and folder.record()["data_digest"] != inputs.digest:
+            problem = "The warm-up's weights are the run's reference and must be made again, but warmup.data differs."
+            raise NeedsFlags(problem, {"--accept-changes": None}, "go on with another reference")
         try:
-            start = starting_step(folder, own, inputs.digest, None, False)
+            start = starting_step(folder, own, inputs, None, False)
         except NeedsFlags as error:  # It is short, and flags would reach the run and not its warm-up.
             log.warning("%s The warm-up starts again.", error.problem)
             start = 0
@@ -161,6 +174,9 @@ def _train_through_losses(
             return _train_from(start, config, folder, inputs, plan, teacher, display, users=users, profile=profile)
         except Diverged as error:
             raise way_back(folder, config, error) from error
+        except ProofFailed:
+            discard_unsaved(folder)
+            raise
         except LearnerLost as error:
             saved = max(set(folder.checkpoint_steps()) - abandoned, default=0)
             losses, start = 1 if saved > start else losses + 1, saved
@@ -212,7 +228,7 @@ def _train_from(
         if start:
             log.info("Resuming %s from step %d.", folder.path, start)
 
-        prepare_folder(folder, config, inputs.digest, start)  # Only now that all of the above has worked.
+        prepare_folder(folder, config, inputs, start)  # Only now that all of the above has worked.
         folder.write_device(workers.hardware | {"plan": plan and summary.record(plan)})
         queue = closed_with(stack, SqliteQueue(folder.queue_path, config.queue.capacity))
         store, background = RunStore(queue), closed_with(stack, LoopThread("evaluation"))

@@ -22,8 +22,10 @@ from treadle.queue.database import Database
 from treadle.queue.records import read_group
 from treadle.rollout.environment import PromptEnvironment
 from treadle.run.assembly import make_algorithm, restore_policy, teaching
+from treadle.run.dependencies import of_base, of_code, refuse_changes
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs
+from treadle.run.resume import keeping_revisions, of_other_weights
 from treadle.run.sources import Source
 from treadle.run.targets import ON_THIS_MACHINE
 from treadle.run.teacher import Teacher, teacher_metrics
@@ -66,8 +68,18 @@ class Replay:
 
 
 @contextmanager
-def before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> Iterator[Replay]:
+def before_step(
+    folder: RunFolder, step: int, overrides: Mapping[str, Any], accept_changes: bool = False
+) -> Iterator[Replay]:
     """The overrides hold for that step alone. Any steps since the last checkpoint are made again as the run was set."""
+    config = folder.config()
+    with keeping_revisions(folder, config):
+        own_code = {key: each for key, each in of_code(config).items() if key.startswith("algorithm.")}
+        refuse_changes(folder, of_base(config) | of_other_weights(config) | own_code, accept_changes)
+        yield from _before_step(folder, step, overrides)
+
+
+def _before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> Iterator[Replay]:
     saved = folder.record()["config"] | ON_THIS_MACHINE
     config = load_config(saved, {key: value for key, value in overrides.items() if key in PLACEMENT})
     changed = _overridden(saved, overrides)

@@ -3,22 +3,26 @@
 import logging
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from treadle.algorithms.algorithm import Algorithm
 from treadle.config.run import Config
 from treadle.errors import Diverged, LearnerLost, NodeLost
-from treadle.loop.audit import any_stale, audit_ledger, audit_step, probe_gap
+from treadle.loop.audit import audit_ledger, audit_step
 from treadle.loop.callbacks.base import RunState
+from treadle.loop.gap import LOOSEST, GapProbe, gap_limit, prove_rows
 from treadle.loop.stopwatch import Stopwatch
 from treadle.loop.update import learn, rollout_metrics, source_metrics
+from treadle.model.excerpts import prove_published
 from treadle.monitor.metrics import Metrics
 from treadle.producers.feed import Feed
 from treadle.producers.flat_groups import OnlyFlatGroups
 from treadle.queue.store import RunStore
 from treadle.run.teacher import Teacher, teacher_metrics
-from treadle.types import Learner, Sampler, Trajectory
+from treadle.types import Learner, Trajectory
+from treadle.types.protocols import ProvableSampler
 from treadle.usercode.blame import users_places
 from treadle.workers.starting import Workers
 
@@ -32,7 +36,7 @@ SKIPPED_STEPS = 3
 class Trainer:
     config: Config
     algorithm: Algorithm
-    workers: Workers[Sampler, Learner]
+    workers: Workers[ProvableSampler, Learner]
     reference: str | None
     """The learner's adapter that holds the step-0 policy. None is the model as loaded."""
     teacher: Teacher | None
@@ -44,6 +48,7 @@ class Trainer:
     def run(self) -> None:
         start, callbacks = self.state.finished or 0, self.state.callbacks
         self._trained, self._skipped = self.store.ledger()["trained"], 0
+        self._inherits_rows = self.store.ledger()["pending"] > 0
         with self.state.interrupts.deferred(), self.state.stalls.watching(users_places):
             try:
                 self._publish(start)
@@ -107,8 +112,15 @@ class Trainer:
 
     def _learn(self, step: int, trajectories: list[Trajectory], teacher_logprobs: list[np.ndarray] | None) -> Metrics:
         metrics = teacher_metrics(trajectories, teacher_logprobs)
-        if self.config.queue.source == "local" and any_stale(trajectories, step - 1):
-            metrics |= self.state.wait(probe_gap(self.workers.sampler, self.workers.learner, trajectories))
+        sampler, local = self.workers.sampler, self.config.queue.source == "local"
+        on_card = self.workers.hardware.get("device", "cpu") != "cpu"
+        limit = gap_limit(self.config, self.workers.dtype, on_card=on_card, has_experts=bool(sampler.chat.routing))
+        if local and self.config.rollout.max_staleness:
+            metrics |= self.state.wait(GapProbe(sampler, self.workers.learner, limit).measure(trajectories))
+        # Another process or an earlier start may have had another dtype, and an update may have split a prefill.
+        if not local or self._inherits_rows or self.config.rollout.max_staleness:
+            limit = LOOSEST
+        self._inherits_rows = False
         return metrics | learn(
             self.workers.learner,
             self.algorithm,
@@ -119,11 +131,13 @@ class Trainer:
             reference=self.reference,
             teacher_logprobs=teacher_logprobs,
             before_update=self._leave_step,
+            prove=partial(prove_rows, version=step - 1, limit=limit),
         )
 
     def _publish(self, version: int) -> None:
         weights = self.workers.learner.publish(version)
         self.workers.sampler.update_weights(weights)
+        prove_published(self.workers.sampler, weights)
         self.feed.producer.publish(weights)
 
     def _leave_step(self) -> None:

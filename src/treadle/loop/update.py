@@ -31,6 +31,7 @@ def learn(
     reference: str | None,
     teacher_logprobs: list[np.ndarray] | None,
     before_update: Callable[[], None],
+    prove: Callable[[dict[Trajectory, np.ndarray]], None] = lambda _: None,
 ) -> Metrics:
     """Makes the step's updates, and measures how far the learner's log-probs were from the sampler's.
 
@@ -51,6 +52,7 @@ def learn(
             if not scored:
                 scored, probe_tokens = _probe(learner, trajectories)
                 computed += probe_tokens
+            prove({trajectories[index]: logprobs for index, (logprobs, _) in scored.items()})
         before_update()
         with contextlib.suppress(GradientNotFinite):  # The weights are as they were, and it is counted below.
             norms.append(learner.optim_step(adam))

@@ -11,15 +11,18 @@ from treadle.planning.plan import MemoryPlan
 from treadle.remote.connection import Connection
 from treadle.remote.learner import RemoteLearner
 from treadle.remote.sampler import RemoteSampler
-from treadle.remote.vllm.adapter_proof import prove_adapter
-from treadle.types import Learner, Sampler
+from treadle.remote.vllm.adapter_proof import prove_adapter, prove_model
+from treadle.types import Learner
+from treadle.types.protocols import ProvableSampler
 from treadle.workers.setup import Setup
 from treadle.workers.starting import Workers, start_workers
 
 log = logging.getLogger(__name__)
 
 
-def run_workers(config: Config, chat: Chat, plan: MemoryPlan | None, *, value_head: bool) -> Workers[Sampler, Learner]:
+def run_workers(
+    config: Config, chat: Chat, plan: MemoryPlan | None, *, value_head: bool
+) -> Workers[ProvableSampler, Learner]:
     policy: dict[str, Any] = {"seed": config.seed, "value_head": value_head}
     if config.server is None:
         plays = config.queue.source == "local" and not config.algorithm.supervised
@@ -30,8 +33,9 @@ def run_workers(config: Config, chat: Chat, plan: MemoryPlan | None, *, value_he
         setup = planned_setup(setup, plan) if plan else setup
         workers = start_workers(setup, chat, config.lora, environments=plays, **policy)
         try:
-            if config.vllm.enabled and config.lora.rank:
-                prove_adapter(workers.sampler, workers.learner.publish(0))
+            if config.vllm.enabled:
+                prove = prove_adapter if config.lora.rank else prove_model
+                prove(workers.sampler, workers.learner.publish(0))
         except BaseException:
             workers.close()
             raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,33 @@ def _check_targets(decoder: LanguageModel, config: LoraConfig, layers: set[str])
         raise TreadleError(
             f"lora.targets is {list(config.targets)}, but lora.init adapts {list(own.targets)}. Leave it out."
         )
+
+
+class ModuleSlice(NamedTuple):
+    """One module's share of a fused projection's update."""
+
+    projection: str
+    place: int
+    rank: int
+    columns: slice
+
+
+def sampling_views(updates: Mapping[str, LowRank], layout: Mapping[str, ModuleSlice]) -> dict[str, Tensor]:
+    """The tensors of `Adapter.for_sampling` under PEFT's names. It may have joined the parts of a B."""
+    views = {}
+    for module, part in layout.items():
+        if part.projection not in updates:
+            continue
+        update = updates[part.projection]
+        ranks = slice(part.place * part.rank, (part.place + 1) * part.rank)
+        if len(update.b) > 1:
+            b = update.b[part.place]
+        else:
+            first = update.columns[0].start
+            b = update.b[0][part.columns.start - first : part.columns.stop - first, ranks]
+        views[f"{PEFT_PREFIX}{module}.lora_A.weight"] = update.a[ranks]
+        views[f"{PEFT_PREFIX}{module}.lora_B.weight"] = b
+    return views
 
 
 class Adapter:
@@ -116,6 +143,14 @@ class Adapter:
         return {
             name: update if target_of(name) == "experts" or TOWER.match(name) else quicker(update)
             for name, update in self.updates.items()
+        }
+
+    def layout(self) -> dict[str, ModuleSlice]:
+        """Where each adapted module lies in the updates."""
+        return {
+            module: ModuleSlice(projection, index, update.rank, update.columns[index])
+            for projection, update in self.updates.items()
+            for index, module in enumerate(self._modules[projection])
         }
 
     @torch.no_grad()

@@ -18,7 +18,14 @@ from treadle.model.families.table import FAMILIES
 from treadle.model.lora import peft_rank
 from treadle.model.peft_names import for_model
 from treadle.model.weights import read_tensors, write_tensors
-from treadle.runtime.hub import ADAPTER_CONFIG, model_folder, read_json
+from treadle.runtime.hub import (
+    ADAPTER_CONFIG,
+    at_revision,
+    hub_commit,
+    model_folder,
+    read_json,
+    split_revision,
+)
 from treadle.types import Weights, read_routing
 
 log = logging.getLogger(__name__)
@@ -43,10 +50,12 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
     modules = set(map(layer_of, weights.tensors))
     routers, stacks = set(filter(_is_router, modules)), {each for each in modules if target_of(each) == "experts"}
     targets = _target_modules(modules - routers - stacks, shape)
+    base_name, revision = split_revision(base_model)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_model,
+        "base_model_name_or_path": base_name,
+        **({"revision": revision} if revision else {}),
         "r": peft_rank(weights.tensors, routing.experts if routing else 0),
         "lora_alpha": int(weights.lora_alpha) if weights.lora_alpha % 1 == 0 else weights.lora_alpha,
         "lora_dropout": 0.0,
@@ -85,6 +94,8 @@ def _is_router(module: str) -> bool:
 def read_peft(folder: Path, version: int = 0, *, base: str | None = None) -> Weights:
     """`base` is the model that it is for. PEFT saves a copy of its head with an adapter for that."""
     config = read_plain_config(folder)
+    if base is not None:
+        _check_revision(folder, config, base)
     if not (folder / ADAPTER_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
         raise TreadleError(f"{folder} lacks {ADAPTER_WEIGHTS}. Weights must be safetensors; pickles are never loaded.")
     tensors = {}
@@ -118,10 +129,18 @@ def read_plain_config(folder: Path) -> dict[str, Any]:
     plain = PLAIN_OPTIONS | {"rank_pattern", "alpha_pattern"} if has_one_scale(config) else PLAIN_OPTIONS
     if unsupported := [key for key, value in config.items() if value and key not in plain]:
         raise TreadleError(f"{folder} uses {unsupported[0]}, which is not supported. Merge it with PEFT first.")
-    if config.get("revision") not in (None, "main"):
-        log.warning("%s was made for revision %s of its base, which is not checked.", folder, config["revision"])
     rank, alpha = rank_and_alpha(config)
     return config | {"r": rank, "lora_alpha": alpha}
+
+
+def _check_revision(folder: Path, config: dict[str, Any], base: str) -> None:
+    revision, commit = config.get("revision"), hub_commit(base)
+    if revision in (None, "main"):
+        return
+    if commit is None or split_revision(base)[0] != config.get("base_model_name_or_path"):
+        log.warning("%s was made for revision %s of its base, which is not checked.", folder, revision)
+    elif hub_commit(wanted := at_revision(base, revision)) != commit:
+        raise TreadleError(f"{folder} was made for another revision of its base than {commit}. Set model to {wanted}.")
 
 
 def _is_targeted(module: str, config: dict[str, Any]) -> bool:

@@ -1,11 +1,13 @@
 """Keeps a producer's sampler on the weights that its trainer has published."""
 
 from pathlib import Path
+from typing import cast
 
-from treadle.errors import TreadleError
+from treadle.errors import ProofFailed, TreadleError
 from treadle.queue.transport import Bulletin, Transport
 from treadle.runtime.hub import ADAPTER_CONFIG
 from treadle.types import Sampler, Weights
+from treadle.types.protocols import ProvableSampler
 
 WHOLE_MODEL = "model.safetensors"
 
@@ -22,14 +24,24 @@ class WeightFollower:
             return None  # It is left from a shorter run, which the trainer is about to extend.
         while bulletin and bulletin.weights and (bulletin.restart, bulletin.version) != self._loaded:
             try:
-                self._sampler.update_weights(_read(Path(bulletin.weights), bulletin.version))
+                _load(self._sampler, _read(Path(bulletin.weights), bulletin.version))
                 self._loaded = bulletin.restart, bulletin.version
+            except ProofFailed:
+                raise
             except TreadleError as error:
                 # The trainer deletes old versions. If it has not moved on, the fault is real.
                 missed, bulletin = bulletin, self._transport.bulletin()
                 if bulletin is None or bulletin.weights == missed.weights:
                     raise TreadleError(f"The trainer's weights cannot be loaded from here: {error}") from error
         return bulletin
+
+
+def _load(sampler: Sampler, weights: Weights) -> None:
+    from treadle.model.excerpts import prove_published
+
+    sampler.update_weights(weights)
+    if hasattr(sampler, "weight_excerpts"):  # A user's own sampler is held to the gap alone.
+        prove_published(cast(ProvableSampler, sampler), weights)
 
 
 def _read(folder: Path, version: int) -> Weights:

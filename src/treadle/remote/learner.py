@@ -38,6 +38,9 @@ class RemoteTensors(Mapping[str, Tensor]):
     def _tensors(self) -> dict[str, Tensor]:
         return safetensors.torch.load(self.connection.call(f"policies/{self.policy}/weights", None, bytes))
 
+    def excerpts(self) -> dict[str, Tensor]:
+        return safetensors.torch.load(self.connection.call(f"policies/{self.policy}/excerpts", None, bytes))
+
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
 

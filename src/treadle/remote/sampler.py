@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import safetensors.torch
+from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError, suggest
@@ -41,6 +42,12 @@ class RemoteSampler:
             request.tensors = safetensors.torch.save({name: x.contiguous() for name, x in weights.tensors.items()})
         self._snapshots[weights.adapter] = self._connection.call("publish", request, str)
         self._versions[weights.adapter] = weights.version
+
+    def weight_excerpts(self, adapter: str = DEFAULT_ADAPTER) -> list[dict[str, Tensor]]:
+        if (snapshot := self._snapshots.get(adapter)) is None:
+            return [{}]
+        held = self._connection.call(f"snapshots/{snapshot}/excerpts", None, list[bytes])
+        return [safetensors.torch.load(excerpts) for excerpts in held]
 
     def version(self, adapter: str = DEFAULT_ADAPTER) -> int:
         return self._versions.get(adapter, 0)

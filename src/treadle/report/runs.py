@@ -23,6 +23,7 @@ from treadle.queue.search import Search, find_groups, kept_groups
 from treadle.report.answers import read_answers
 from treadle.report.groups import Json, as_text, summary, whole_group
 from treadle.report.tokens import Speller
+from treadle.run.dependencies import with_runs_revision
 from treadle.run.folder import RunFolder
 from treadle.runtime.claims import LOCK, is_claimed
 
@@ -148,7 +149,7 @@ class RunReader:
         key = model, (self.folder.path / "config.json").stat().st_mtime_ns
         if self._spelling[0] != key:
             try:
-                self._spelling = key, Speller(model), None
+                self._spelling = key, Speller(with_runs_revision(self.folder, model)), None
             except TreadleError as error:
                 note = f"The tokenizer is not available, so this is the stored text, without tokens. {error}"
                 log.warning("%s: %s", self.name, note)

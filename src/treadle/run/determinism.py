@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from treadle.chat import Chat
 from treadle.config.run import Config
+from treadle.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
@@ -14,8 +15,14 @@ NO_GAP = "that the sampler's log-probs equal the learner's"
 ALL = REPEATS, INVARIANT, NO_GAP
 
 
-def warn_of_broken_promises(config: Config, chat: Chat) -> None:
-    for promises, why in broken_promises(config, chat) if config.deterministic else ():
+def check_promises(config: Config, chat: Chat, begun_with: Config | None = None) -> None:
+    """Refuses a setting that leaves no promise, unless the run that is resumed already had it. Warns of the others."""
+    if not config.deterministic:
+        return
+    had = [*broken_promises(begun_with, chat)] if begun_with and begun_with.deterministic else []
+    for promises, why in broken_promises(config, chat):
+        if promises == ALL and (promises, why) not in had:
+            raise TreadleError(f"deterministic = true can promise nothing here: {why}. Leave it out, or change that.")
         log.warning("deterministic = true cannot promise %s: %s.", ", or ".join(promises), why)
 
 

@@ -23,6 +23,7 @@ from treadle.model.policy_files import quantized_base
 from treadle.model.rounding import rounded
 from treadle.model.scratch import on_disk
 from treadle.model.weights import FILE_BYTES, fill, share_like_folder, write_model
+from treadle.run.dependencies import checked_config
 from treadle.run.export_trial import Trained, choose_dtype
 from treadle.run.export_usage import usage, write_default_system_prompt
 from treadle.run.folder import RunFolder, StepChoice, refuse_runs_files
@@ -48,6 +49,7 @@ def export(
     dtype: str | None = None,
     push: str | None = None,
     public: bool = False,
+    accept_changes: bool = False,
 ) -> Path:
     """Writes a PEFT adapter; or a whole model, with `merge` or if every weight was trained. Either has a model card.
 
@@ -55,7 +57,7 @@ def export(
     `push` is a repository on the Hugging Face hub to upload it to. One that is new is private, unless `public` is set.
     """
     folder, to = RunFolder(run), Path(to).expanduser().absolute()
-    config = folder.config()
+    config = checked_config(folder, accept_changes)
     refuse_runs_files(to, "--to")
     if to.exists() and (to.is_file() or any(to.iterdir())):
         raise TreadleError(f"{to} already exists. Choose a new folder for --to.")

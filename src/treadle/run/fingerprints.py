@@ -1,42 +1,201 @@
-"""Tells when the code of a user's reward has changed between two starts of a run."""
+"""Short digests of what a run reads: a model's files, an adapter, a user's code and the columns of rows."""
 
 import ast
 import contextlib
+import dis
 import hashlib
 import inspect
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, BinaryIO
 
-from treadle.config.run import Config
-from treadle.rewards.config import read_parts
-from treadle.usercode.plugins import is_reference
+from treadle.runtime.hub import hub_commit, weight_files
+from treadle.types import Task
+
+Fingerprint = dict[str, str]
+"""A digest for each part of one thing, such as each file of a model."""
+
+REVISION = "revision"
+WHOLE_BYTES = 2**24
+"""A larger file of tensors is sampled."""
+BLOCK_BYTES, MOST_BLOCKS = 4096, 512
+ROWS_AT_ONCE = 1024
+MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "*processor_config.json",
+)
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "policy.json", "weights.safetensors", "weights/*")
+_OWN_PACKAGE = Path(__file__).resolve().parents[1]
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def reward_fingerprints(config: Config) -> dict[str, str]:
-    """By the reward's name. Of a file all the code counts, since a function has helpers. Comments never do."""
-    found = {}
-    for source, own in config.sources.items():
-        for part in read_parts(own.reward) if own.reward is not None else ():
-            if callable(part.use):
-                code = _outline(part.use)
-            elif is_reference(part.use) and (path := Path(part.use.rpartition(":")[0]).expanduser()).is_file():
-                code = ast.dump(ast.parse(path.read_bytes()))
-            else:
-                continue
-            found[f"{source}/{part.name}" if source else part.name] = hashlib.sha256(code.encode()).hexdigest()[:16]
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        size = path.stat().st_size
+        if path.suffix != ".safetensors" or size <= WHOLE_BYTES:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        digest = hashlib.sha256(str(size).encode())
+        for block in _sampled_blocks(file, size):
+            digest.update(block)
+        return digest.hexdigest()[:16]
+
+
+def _sampled_blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """The header, the middle of each tensor, and blocks spread evenly. Training and merging change them all."""
+    header = file.read(min(int.from_bytes(file.read(8), "little"), WHOLE_BYTES))
+    yield header
+    middles: list[int] = []
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # Loading it says what is wrong.
+        tensors = [entry for name, entry in json.loads(header).items() if name != "__metadata__"]
+        middles = sorted(8 + len(header) + sum(entry["data_offsets"]) // 2 for entry in tensors)
+    for offset in (*middles[:: len(middles) // MOST_BLOCKS + 1], *range(0, size, size // 64)):
+        file.seek(offset)
+        yield file.read(BLOCK_BYTES)
+
+
+def model_fingerprint(name: str, *, code: bool) -> Fingerprint:
+    """A commit stands for all the files of a hub model, so none is read."""
+    folder = Path(name).expanduser()
+    if commit := hub_commit(name):
+        return {REVISION: commit}
+    files = _matching(folder, MODEL_FILES + ("*.py",) * code)
+    return _of_files(folder, [*files, *weight_files(folder)])
+
+
+def adapter_fingerprint(folder: Path) -> Fingerprint:
+    """Of a PEFT adapter, or of a run's checkpoint."""
+    return _of_files(folder, _matching(folder, ADAPTER_FILES))
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
+def _of_files(folder: Path, files: Iterable[Path]) -> Fingerprint:
+    return {os.path.relpath(path, folder): file_digest(path) for path in sorted(set(files)) if path.is_file()}
+
+
+def columns_digest(tasks: Sequence[Task]) -> str:
+    """Of the columns that rewards and environments get, besides the prompt and the answer."""
+    digest, encode = hashlib.sha256(), json.JSONEncoder(default=_as_json, skipkeys=True).encode
+    for first in range(0, len(tasks), ROWS_AT_ONCE):
+        digest.update(encode([task.columns for task in tasks[first : first + ROWS_AT_ONCE]]).encode())
+    return digest.hexdigest()[:16]
+
+
+def _as_json(value: Any) -> Any:
+    """The same in every process."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, bytes) or hasattr(value, "tobytes"):  # An image or an array.
+        return hashlib.sha256(value if isinstance(value, bytes) else value.tobytes()).hexdigest()
+    return _ADDRESS.sub("", str(value))
+
+
+def is_users_file(path: Path) -> bool:
+    """A recipe's files change with Treadle, as its built-in rewards do."""
+    exists = os.path.isfile(path)  # noqa: PTH113 (a word of a command may be too long for a path)
+    return exists and not path.resolve().is_relative_to(_OWN_PACKAGE)
+
+
+def code_fingerprint(script: Path) -> Fingerprint:
+    """Of a file and all that it imports from beside it. Comments and layout never count."""
+    if not is_users_file(script):
+        return {}
+    script = script.resolve()
+    root, waiting = script.parent, [script]
+    found: Fingerprint = {}
+    while waiting:
+        path = waiting.pop()
+        if not path.is_relative_to(root) or (name := path.relative_to(root).as_posix()) in found:
+            continue
+        if not is_users_file(path):
+            continue
+        try:
+            tree = ast.parse(path.read_bytes())
+        except (SyntaxError, ValueError):  # A script in another language.
+            found[name] = file_digest(path)
+        else:
+            found[name] = text_digest(ast.unparse(tree))
+            waiting += _imported_files(tree, path, root)
     return found
 
 
-def _outline(thing: Any) -> str:
+def _imported_files(tree: ast.AST, path: Path, root: Path) -> Iterator[Path]:
+    """Each file that an import could mean, whether or not it exists."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            start, modules = root, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(path.parents):
+            start = path.parents[node.level - 1] if node.level else root
+            modules = [f"{node.module or ''}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for module in modules:
+            place = start
+            for part in filter(None, module.split(".")):
+                place /= part
+                yield from (place.parent / f"{part}.py", place / "__init__.py")
+
+
+def object_digest(thing: Any) -> str:
+    """Of a function or a class that was given from Python."""
+    return text_digest(_outline(thing, set()))
+
+
+def _outline(thing: Any, seen: set[int]) -> str:
     """From compiled code, as a notebook's function may have no source file."""
     if inspect.iscode(thing):
-        return f"{thing.co_code.hex()} {thing.co_names} {[*map(_outline, thing.co_consts)]}"
+        return f"{thing.co_code.hex()} {thing.co_names} {[_outline(each, seen) for each in thing.co_consts]}"
     if not callable(thing):
         return repr(sorted(map(repr, thing)) if isinstance(thing, frozenset) else thing)
     function = inspect.unwrap(getattr(thing, "func", thing))
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return f"{_outline(code)} {_settings(thing, function)}" if code else ""
+    function = getattr(function, "__func__", function)
+    if not inspect.isfunction(function):
+        kind = function if inspect.isclass(function) else type(function)
+        methods = [each for each in vars(kind).values() if inspect.isfunction(each)]
+        return f"{[_outline(each, seen) for each in methods]} {_settings(thing, function)}"
+    if id(function) in seen:
+        return ""
+    seen.add(id(function))
+    named = _globals_read(function)
+    helpers = [each for each in named if inspect.isfunction(each) and each.__module__ == function.__module__]
+    constants = [each for each in named if _is_constant(each)]
+    code = [_outline(each, seen) for each in (function.__code__, *helpers)]
+    return f"{code} {constants} {_settings(thing, function)}"
+
+
+def _globals_read(function: Any) -> list[object]:
+    """The values of the module's names that the function reads. One that it assigns too is state, such as a count."""
+    instructions = list(_instructions(function.__code__))
+    assigned = {each.argval for each in instructions if each.opname == "STORE_GLOBAL"}
+    read = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
+    return [function.__globals__.get(name) for name in sorted(read - assigned)]
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _instructions(inner)
 
 
 def _settings(thing: Any, function: Any) -> list[object]:
@@ -46,9 +205,10 @@ def _settings(thing: Any, function: Any) -> list[object]:
     )
     if inspect.isfunction(function):
         values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
-        for cell in function.__closure__ or ():
+        counters = {each.argval for each in _instructions(function.__code__) if each.opname == "STORE_DEREF"}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It has no value yet.
-                values.append(cell.cell_contents)
+                values += [] if name in counters else [cell.cell_contents]
     return [value for value in values if _is_constant(value)]
 
 

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import metadata
 from itertools import count
 from pathlib import Path
@@ -20,7 +20,6 @@ from treadle.monitor.metrics import MetricsLog
 from treadle.queue.progress import Progress
 from treadle.run.best import best_of, merits
 from treadle.run.data_migration import with_data_pinned
-from treadle.run.fingerprints import reward_fingerprints
 from treadle.run.seals import checkpoint_fault, write_seal
 from treadle.runtime.claims import HOLDER, LOCK, claim
 from treadle.runtime.files import UNFINISHED, new_folder, remove_folder, write_atomically
@@ -101,13 +100,13 @@ class RunFolder:
             key = ".".join(map(str, error.errors()[0]["loc"]))
             raise TreadleError(f"{self._config_path} has a bad {key}. Is it from a newer Treadle?") from error
 
-    def write_config(self, config: Config, data_digest: str) -> None:
+    def write_config(self, config: Config, data_digest: str, fingerprints: Mapping[str, Any] | None = None) -> None:
         record = {
             "format": FORMAT,
             "versions": {library: metadata.version(library) for library in LIBRARIES},
             "path": str(self.path.resolve()),
             "data_digest": data_digest,
-            "rewards": reward_fingerprints(config),
+            "fingerprints": fingerprints or {},
             "config": config.model_dump(mode="json"),
         }
         write_atomically(self._config_path, json.dumps(record, indent=2) + "\n")

@@ -65,6 +65,8 @@ class Inputs:
     pins: Sequence[Pin] = ()
     leaks: Metrics = field(default_factory=dict)
     """`eval/SET/leaked`, for each set that shares prompts with the training rows."""
+    fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Of all else that the run reads, by config key. `with_fingerprints` fills them in."""
 
     @cached_property
     def tasks(self) -> list[Task]:

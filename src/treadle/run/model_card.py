@@ -15,6 +15,7 @@ from treadle.rollout.constraint_keys import CONSTRAINT_KEYS
 from treadle.run.answer_schemas import write_answer_schemas
 from treadle.run.folder import RunFolder
 from treadle.run.leaks import leaks_on_card
+from treadle.runtime.hub import split_revision
 
 CURVE = "curve.svg"
 WIDTH, HEIGHT, MARGIN, POINTS = 640, 240, 44, 200
@@ -27,7 +28,7 @@ def write_card(run: RunFolder, step: int, to: Path, use: list[str], *, is_adapte
     config, lines = run.config(), [line for line in run.metrics.read() if line["step"] <= step]
     on_hub = not Path(config.model).is_absolute()
     front = {"library_name": "peft" if is_adapter else "transformers", "tags": ["treadle"]}
-    front |= {"base_model": config.model} if on_hub else {}
+    front |= {"base_model": split_revision(config.model)[0]} if on_hub else {}
     what = "A LoRA adapter for" if is_adapter else "A model made from"
     how = "supervised training" if config.algorithm.supervised else "reinforcement learning"
     base, version = _code(without_places(config.model)), metadata.version("treadle")

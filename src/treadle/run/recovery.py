@@ -1,12 +1,15 @@
 """Finds the latest state of a run that its stored files can vouch for."""
 
 import logging
+from contextlib import closing
 from statistics import median
 
 from treadle.config.run import Config
 from treadle.errors import NeedsFlags
 from treadle.monitor.metrics import Metrics
 from treadle.queue.progress import Progress, queue_fault, rebuild
+from treadle.queue.sqlite import SqliteQueue
+from treadle.queue.store import RunStore
 from treadle.run.folder import RunFolder
 from treadle.run.seals import read_seal
 
@@ -74,6 +77,13 @@ def mend_folder(folder: RunFolder, config: Config, start: int) -> None:
         "%s %s.%s The run goes on from step %d without its earlier rollouts, %s.",
         *(folder.queue_path, fault, kept, start, outcome),
     )
+
+
+def discard_unsaved(folder: RunFolder) -> None:
+    """After a failed proof: a resume samples again whatever the latest checkpoint has not been trained on."""
+    if folder.queue_path.exists():
+        with closing(SqliteQueue(folder.queue_path)) as queue:
+            RunStore(queue).discard_after(max(folder.checkpoint_steps(), default=0))
 
 
 def way_back(folder: RunFolder, config: Config, cause: Exception) -> NeedsFlags:

@@ -1,17 +1,36 @@
 """Decides where a run starts, and refuses to mix two runs in one folder."""
 
 import logging
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 from treadle.config.keys import general, keys_with
 from treadle.config.loading import flatten
 from treadle.config.run import Config
 from treadle.errors import NeedsFlags, TreadleError
+from treadle.learner.config import LORA_LR
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
-from treadle.run.fingerprints import reward_fingerprints
+from treadle.run.dependencies import (
+    Fingerprints,
+    changed_rewards,
+    checked_config,
+    differences,
+    of_base,
+    of_code,
+    of_rows,
+    recorded,
+)
+from treadle.run.fingerprints import REVISION, adapter_fingerprint
 from treadle.run.folder import RunFolder
+from treadle.run.inputs import Inputs
 from treadle.run.recovery import check_queue, mend_folder, whole_checkpoint
+from treadle.run.targets import Target, find_target
+from treadle.run.teacher import GIVEN_IN_PYTHON
+from treadle.runtime.environ import with_variables
+from treadle.runtime.hub import pinning
 from treadle.types.settings import Role
 
 log = logging.getLogger(__name__)
@@ -19,7 +38,56 @@ log = logging.getLogger(__name__)
 MAY_CHANGE, FIXED = (set(keys_with(Config, role)) for role in (Role.MAY_CHANGE, Role.FIXED))
 
 
-def starting_step(folder: RunFolder, config: Config, digest: str, from_step: int | None, accept_changes: bool) -> int:
+def with_stored_rate(folder: RunFolder, config: Config) -> Config:
+    """A run that began when every way of training had LoRA's default rate keeps that."""
+    if "lr" in config.optimizer.model_fields_set or config.optimizer.lr == LORA_LR:
+        return config
+    if not has_trained(folder) or folder.config().optimizer.lr != LORA_LR:
+        return config
+    log.info("%s keeps the rate of %g that it began with. Set optimizer.lr for another.", folder.path, LORA_LR)
+    return config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"lr": LORA_LR})})
+
+
+@contextmanager
+def keeping_revisions(folder: RunFolder, config: Config) -> Iterator[None]:
+    """Within it, the hub's models are the commits that the run began with, wherever their branches have moved."""
+    commits = {}
+    if has_trained(folder) or has_trained(folder.warmup):
+        source = folder if folder.exists else folder.warmup
+        before, stored = source.config(), recorded(source)
+        for key, name in (("model", before.model), ("algorithm.teacher", before.algorithm.teacher)):
+            if name in (config.model, config.algorithm.teacher) and REVISION in stored.get(key, {}):
+                commits[str(name)] = stored[key][REVISION]
+    with with_variables(pinning(commits)):
+        yield
+
+
+def with_fingerprints(folder: RunFolder, config: Config, inputs: Inputs, accept_changes: bool = False) -> Inputs:
+    """They are taken before any weight is loaded, so that a file which is edited meanwhile counts as changed."""
+    teacher = _teacher(config)
+    if teacher and teacher.run and not has_trained(folder):  # From then on, this run's own record covers its base.
+        checked_config(teacher.run, accept_changes)
+    return replace(inputs, fingerprints=of_base(config) | of_other_weights(config) | of_code(config) | of_rows(inputs))
+
+
+def of_other_weights(config: Config) -> Fingerprints:
+    """The fingerprints of the adapter that the run starts from, and of its teacher."""
+    found = {}
+    if config.lora.init:
+        found["lora.init"] = adapter_fingerprint(Path(config.lora.init).expanduser())
+    if teacher := _teacher(config):
+        found["algorithm.teacher"] = teacher.fingerprint(code=config.remote_code)
+    return found
+
+
+def _teacher(config: Config) -> Target | None:
+    name = config.algorithm.teacher
+    return find_target(name) if name and not name.startswith(GIVEN_IN_PYTHON) else None
+
+
+def starting_step(
+    folder: RunFolder, config: Config, inputs: Inputs, from_step: int | None, accept_changes: bool
+) -> int:
     """The step whose checkpoint to start from, or 0. It changes nothing on disk."""
     if folder.lost_config and folder.checkpoint_steps() and not accept_changes:
         raise NeedsFlags(
@@ -28,17 +96,17 @@ def starting_step(folder: RunFolder, config: Config, digest: str, from_step: int
             "go on, if the data, the seed and the other settings are as they were",
         )
     if has_trained(folder):
-        _check_same_run(folder, config, digest, accept_changes)
-        _warn_of_quiet_changes(folder, config)
+        _check_same_run(folder, config, inputs, accept_changes)
+        _warn_of_stretched_schedule(folder, config)
     start = whole_checkpoint(folder, from_step)
     check_queue(folder, config, start, accept_changes)
     return start
 
 
-def prepare_folder(folder: RunFolder, config: Config, digest: str, start: int) -> None:
+def prepare_folder(folder: RunFolder, config: Config, inputs: Inputs, start: int) -> None:
     """Removes what came after `start`, and whatever was sampled under settings that no longer hold."""
     known = folder.exists or folder.lost_config
-    changed = folder.lost_config or (folder.exists and changes(folder, config, digest))
+    changed = folder.lost_config or (folder.exists and _all_changes(folder, config, inputs))
     mend_folder(folder, config, start)
     if changed and not (has_trained(folder) or start):
         folder.clear()
@@ -47,7 +115,9 @@ def prepare_folder(folder: RunFolder, config: Config, digest: str, start: int) -
     if changed:
         with closing(SqliteQueue(folder.queue_path)) as queue:
             RunStore(queue).discard_after(start)
-    folder.write_config(config, digest)
+    # The scores of a set that is left out for now are still in the metrics.
+    sets = {key: each for key, each in recorded(folder).items() if start and key.startswith("data.eval.")}
+    folder.write_config(config, inputs.digest, sets | inputs.fingerprints)
     folder.metrics.path.touch()
 
 
@@ -70,8 +140,18 @@ def changes(folder: RunFolder, config: Config, digest: str) -> dict[str, str]:
     return described
 
 
-def _check_same_run(folder: RunFolder, config: Config, digest: str, accept_changes: bool) -> None:
-    changed = changes(folder, config, digest)
+def _all_changes(folder: RunFolder, config: Config, inputs: Inputs) -> dict[str, str]:
+    """With those of the files that the keys name."""
+    described = changes(folder, config, inputs.digest)
+    told = {"data.train" if key == "data" else key for key in described}
+    now = {key: each for key, each in inputs.fingerprints.items() if key not in told}
+    if files := differences(recorded(folder), now) + changed_rewards(folder, config):
+        described["files"] = "; ".join(files)
+    return described
+
+
+def _check_same_run(folder: RunFolder, config: Config, inputs: Inputs, accept_changes: bool) -> None:
+    changed = _all_changes(folder, config, inputs)
     if not changed:
         return
     summary = "; ".join(changed.values())
@@ -83,12 +163,8 @@ def _check_same_run(folder: RunFolder, config: Config, digest: str, accept_chang
     log.warning("Resuming with changes: %s.", summary)
 
 
-def _warn_of_quiet_changes(folder: RunFolder, config: Config) -> None:
-    """Those that are allowed, but change what the run learns."""
-    before, stored = folder.config(), folder.record().get("rewards", {})
-    for name, fingerprint in reward_fingerprints(config).items():
-        if stored.get(name, fingerprint) != fingerprint:
-            log.warning("The code of the reward %r has changed since %s last started.", name, folder.path)
+def _warn_of_stretched_schedule(folder: RunFolder, config: Config) -> None:
+    before = folder.config()
     step = min(max(folder.checkpoint_steps(), default=0) + 1, config.steps)
     rates = [config.optimizer.at(min(step, steps), steps).lr for steps in (before.steps, config.steps)]
     if before.steps != config.steps and config.optimizer.schedule != "constant":

@@ -9,6 +9,7 @@ from treadle.config.loading import load_config
 from treadle.errors import TreadleError
 from treadle.monitor.metrics import Metrics
 from treadle.rewards import RewardConfig
+from treadle.run.announcing import announce_evaluation
 from treadle.run.evaluation import Evaluation, score_sets
 from treadle.run.folder import StepChoice, refuse_runs_files
 from treadle.run.inputs import load_inputs
@@ -29,6 +30,7 @@ def evaluate(
     max_tokens: int | None = None,
     step: StepChoice = None,
     answers: str | Path | None = None,
+    accept_changes: bool = False,
 ) -> Metrics:
     """Does what `treadle eval` does, and returns its metrics, such as `eval/test/score`.
 
@@ -41,6 +43,7 @@ def evaluate(
         step,
         eval_settings(sets, reward, samples, temperature, max_tokens) | dict(overrides or {}),
         answers,
+        accept_changes=accept_changes,
     )
     check_graded(evaluation)
     return evaluation.metrics()
@@ -55,7 +58,13 @@ def eval_settings(
 
 
 def score_target(
-    target: str, step: StepChoice, given: dict[str, Any], answers: str | Path | None, like: str | None = None
+    target: str,
+    step: StepChoice,
+    given: dict[str, Any],
+    answers: str | Path | None,
+    like: str | None = None,
+    *,
+    accept_changes: bool = False,
 ) -> Evaluation:
     found = find_target(target, step)
     found = found.on_task_of(like) if like else found
@@ -68,15 +77,15 @@ def score_target(
     config = load_config({"data": {"train": ""}, **found.settings}, for_training | of_these_sets | given)
     if not config.data.eval:
         raise TreadleError("There is nothing to score. Name a set with --data FILE.")
+    found.check_base(config, given, accept_changes)
     if answers:
         refuse_runs_files(answers, "--answers")
         Path(answers).touch()  # A bad path should fail before the sampling, not after it.
-    with (
-        load_inputs(config, training=False) as inputs,
-        closing(found.sampler(config, inputs.chat)) as sampler,
-        closing(LoopThread("evaluation")) as loop,
-    ):
-        evaluation = loop.submit(score_sets(config, inputs.evaluations, sampler)).result()
+    with load_inputs(config, training=False) as inputs:
+        found.check_task(config, inputs, given, accept_changes)
+        announce_evaluation(config, inputs, found.task_run, given)
+        with closing(found.sampler(config, inputs.chat)) as sampler, closing(LoopThread("evaluation")) as loop:
+            evaluation = loop.submit(score_sets(config, inputs.evaluations, sampler)).result()
     if answers:
         Path(answers).write_text(evaluation.json_lines())
     return evaluation

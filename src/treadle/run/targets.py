@@ -1,15 +1,20 @@
 """Opens whatever a user points `eval`, `sample` or `export` at: a model, a run or an export."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from treadle.chat import Chat
+from treadle.config.keys import general
 from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.model.policy_files import quantized_base
+from treadle.run.dependencies import Fingerprints, of_base, of_code, of_rows, refuse_changes, with_runs_revision
+from treadle.run.fingerprints import Fingerprint, adapter_fingerprint, model_fingerprint
 from treadle.run.folder import RunFolder, StepChoice
-from treadle.runtime.hub import ADAPTER_CONFIG, read_json
+from treadle.run.inputs import Inputs
+from treadle.runtime.hub import ADAPTER_CONFIG, at_revision, read_json
 from treadle.types import Sampler
 from treadle.workers.setup import Setup
 
@@ -24,6 +29,29 @@ class Target:
     """Config values that come with it: a run's whole config, or else just the model."""
     checkpoint: Path | None = None
     adapter: Path | None = None
+    run: RunFolder | None = None
+    """The run that the weights are from."""
+    task_run: RunFolder | None = None
+    """The run that the sets and rewards are from."""
+
+    def fingerprint(self, *, code: bool) -> Fingerprint:
+        own = self.checkpoint or self.adapter
+        return model_fingerprint(self.settings["model"], code=code) | (adapter_fingerprint(own) if own else {})
+
+    def check_base(self, config: Config, given: Collection[str], accept_changes: bool) -> None:
+        """Refuses a base that has changed since the run. `given` has the keys that the user set instead."""
+        if self.run:
+            refuse_changes(self.run, _not_given(of_base(config), given), accept_changes)
+
+    def check_task(self, config: Config, inputs: Inputs, given: Collection[str], accept_changes: bool) -> None:
+        """The same for the sets and the code that an evaluation takes from a run."""
+        if self.task_run:
+            reads_alike = not any(key.startswith(("data", "mix", "environment")) for key in given)
+            code = {key: each for key, each in of_code(config).items() if not key.startswith("algorithm.")}
+            if config.eval.reward is not None:  # It takes the place of the training rewards.
+                code = {key: each for key, each in code.items() if general(key) not in ("reward", "mix.NAME.reward")}
+            now = code | (of_rows(inputs) if reads_alike else {})
+            refuse_changes(self.task_run, _not_given(now, given), accept_changes)
 
     def on_task_of(self, run: str) -> "Target":
         """The same weights, with that run's sets, prompts, rewards and sampling."""
@@ -31,20 +59,33 @@ class Target:
             raise TreadleError(f"{run} is not a run folder, which --like needs.")
         theirs = find_target(run, step=0).settings
         task = {key: theirs[key] for key in TASK if key in theirs}
-        return replace(self, settings={key: each for key, each in self.settings.items() if key not in TASK} | task)
+        own = {key: each for key, each in self.settings.items() if key not in TASK}
+        return replace(self, settings=own | task, task_run=RunFolder(run))
 
     def sampler(self, config: Config, chat: Chat) -> Sampler:
         from treadle.learner.policy import read_weights
+        from treadle.model.excerpts import prove_published
         from treadle.model.peft_files import read_peft
 
         if config.server:
             raise TreadleError("Only `treadle train` uses a server. Leave `server` out to sample here.")
         sampler = Setup.of(config, config.lora.rank).start_sampler(chat)
         if self.checkpoint:
-            sampler.update_weights(read_weights(self.checkpoint, version=0))
+            weights = read_weights(self.checkpoint, version=0)
         elif self.adapter:
-            sampler.update_weights(read_peft(self.adapter, base=chat.model))
+            weights = read_peft(self.adapter, base=chat.model)
+        else:
+            return sampler
+        sampler.update_weights(weights)
+        prove_published(sampler, weights)
         return sampler
+
+
+def _not_given(fingerprints: Fingerprints, given: Collection[str]) -> Fingerprints:
+    def overlap(key: str, other: str) -> bool:
+        return f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.")
+
+    return {key: each for key, each in fingerprints.items() if not any(overlap(key, other) for other in given)}
 
 
 def find_target(name: str, step: StepChoice = None) -> Target:
@@ -54,15 +95,17 @@ def find_target(name: str, step: StepChoice = None) -> Target:
         checkpoint = folder.weights(step) if step != 0 else None
         if step == 0 and config.warmup.data:
             checkpoint = folder.warmup.weights(config.warmup.steps)
-        settings = folder.record()["config"] | ON_THIS_MACHINE
+        settings = folder.record()["config"] | ON_THIS_MACHINE | {"model": with_runs_revision(folder, config.model)}
         latest = folder.checkpoint(max(folder.checkpoint_steps(), default=0))
         if quantize := quantized_base(checkpoint or latest):
             settings["quantize"] = quantize
-        return Target(settings, checkpoint=checkpoint)
+        return Target(settings, checkpoint=checkpoint, run=folder, task_run=folder)
     if step is not None:
         raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")
     if (folder.path / ADAPTER_CONFIG).is_file():
-        settings = {"model": read_json(folder.path / ADAPTER_CONFIG).get("base_model_name_or_path")}
+        base, revision = map(read_json(folder.path / ADAPTER_CONFIG).get, ("base_model_name_or_path", "revision"))
+        on_hub = base and not Path(base).expanduser().is_dir()
+        settings = {"model": at_revision(str(base), revision) if on_hub and revision else base}
         if quantize := quantized_base(folder.path):
             settings["quantize"] = quantize
         tokenizer = folder.path / "tokenizer_config.json"

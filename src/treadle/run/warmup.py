@@ -34,10 +34,15 @@ def warmup_config(config: Config) -> Config:
         **{f"data.{key}": getattr(data, key) for key in ("train", "encoding", *COLUMN_KEYS)},
         "rollout.prompts": warmup.rows,
         "algorithm.preset": "sft",
-        "optimizer.lr": config.optimizer.lr if warmup.lr is None else warmup.lr,
         "eval.every": 0,
         **dict.fromkeys(("eval.stop_at", "eval.patience", "checkpoint.best")),
     }
+    if warmup.lr is not None:
+        values["optimizer.lr"] = warmup.lr
+    elif "lr" in config.optimizer.model_fields_set:
+        values["optimizer.lr"] = config.optimizer.lr
+    else:  # Supervised training has a default of its own.
+        values.pop("optimizer.lr", None)
     return load_config({}, values | own)
 
 

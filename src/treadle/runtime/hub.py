@@ -1,7 +1,10 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
+import functools
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ from treadle.errors import TreadleError
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 PINNED = "TREADLE_PINNED_MODEL"
+HUB_SECONDS = 5
 QUANTIZED_BASE = "quantized_base.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -31,9 +35,38 @@ def model_folder(name: str, *, weights: bool = False, code: bool = False) -> Pat
     return folder
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """`owner/name@revision` as its two parts. A folder has no revision, whatever it is called."""
+    repository, _, revision = name.partition("@")
+    if not revision or name.startswith((".", "/", "~")) or Path(name).is_dir():
+        return name, None
+    return repository, revision
+
+
+def at_revision(name: str, revision: str) -> str:
+    return f"{split_revision(name)[0]}@{revision}"
+
+
+def hub_commit(name: str) -> str | None:
+    """The commit that a hub model's name stands for here. None for a folder."""
+    folder = model_folder(name)
+    return None if Path(name).expanduser().is_dir() else folder.name
+
+
+def pinning(commits: Mapping[str, str]) -> dict[str, str]:
+    """An environment variable under which each of these names stands for its commit, in child processes too."""
+    pins = _pins() | dict(commits)
+    return {PINNED: " ".join(f"{name}@{commit}" for name, commit in pins.items())} if pins else {}
+
+
 def pinned_revision(name: str) -> dict[str, str]:
     """An environment variable that makes another machine take the very files of a hub model that this one has."""
-    return {} if Path(name).expanduser().is_dir() else {PINNED: f"{name}@{model_folder(name).name}"}
+    commit = hub_commit(name)
+    return pinning({name: commit}) if commit else {}
+
+
+def _pins() -> dict[str, str]:
+    return {name: commit for name, _, commit in (pin.rpartition("@") for pin in os.environ.get(PINNED, "").split())}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -59,28 +92,83 @@ def _missing_weights(folder: Path) -> list[Path]:
 
 
 def _hub_folder(name: str, weights: bool, code: bool) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
-    if name.count("/") > 1 or name.startswith((".", "/", "~")):
+    repository, revision = split_revision(name)
+    if repository.count("/") > 1 or name.startswith((".", "/", "~")):
         raise TreadleError(f"The model folder {name} does not exist.")
-    pinned, _, commit = os.environ.get(PINNED, "").rpartition("@")
-    revision = commit if pinned == name else None
+    revision = _pins().get(name, revision)
     try:
-        # The cache comes first, so that a resumed run keeps its model and needs no network.
-        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
-            revision = (folder := Path(config).parent).name
-            has_tokenizer = any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer.model"))
-            lacks_code = code and "auto_map" in read_json(Path(config)) and not any(folder.glob("*.py"))
-            if has_tokenizer and not lacks_code and not (weights and _missing_weights(folder)):
+        # The cache comes first, so that a run needs no network.
+        if isinstance(config := try_to_load_from_cache(repository, "config.json", revision=revision), str):
+            folder = Path(config).parent
+            if _is_complete(repository, folder, weights, code):
                 return folder
-        patterns = SMALL_FILES + ["model*.safetensors"] * weights + ["*.py"] * code
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
-        if weights and (folder / "config.json").is_file() and (others := _missing_weights(folder)):
-            snapshot_download(name, revision=folder.name, allow_patterns=[path.name for path in others])
-        return folder
+            revision = folder.name
+        return _download(repository, revision, weights, code)
     except Exception as error:  # The hub client's errors have no common base.
         cause = str(error).strip().partition("\n")[0]
         raise TreadleError(
             f"The model {name!r} is not a folder, and the Hugging Face hub did not give it ({cause}). "
             "Check the name; a gated model needs `hf auth login`."
         ) from error
+
+
+def _is_complete(repository: str, folder: Path, weights: bool, code: bool) -> bool:
+    """Another program may have fetched only the files that it needed, as a tokenizer does."""
+    if code and "auto_map" in read_json(folder / "config.json") and not any(folder.glob("*.py")):
+        return False
+    if weights and _missing_weights(folder):
+        return False
+    if _mark(folder).exists() and _has_tokenizer(folder):
+        return True
+    return _was_loaded(folder) and (not os.access(folder, os.W_OK) or _stays_offline(repository, folder))
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def _was_loaded(folder: Path) -> bool:
+    """Whether someone has fetched both the tokenizer and the model, which brings its generation_config.json."""
+    return _has_tokenizer(folder) and ((folder / "generation_config.json").is_file() or not _missing_weights(folder))
+
+
+def _download(repository: str, revision: str | None, weights: bool, code: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = SMALL_FILES + ["model*.safetensors"] * weights + ["*.py"] * code
+    folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    if not (folder / "config.json").is_file():
+        return folder
+    if weights and (others := _missing_weights(folder)):
+        snapshot_download(repository, revision=folder.name, allow_patterns=[path.name for path in others])
+    # With no network, the client gives whatever the cache holds.
+    if _hub_answers(repository, folder.name):
+        with contextlib.suppress(OSError):  # In a cache that cannot be written, the hub is asked at each start.
+            _mark(folder).parent.mkdir(exist_ok=True)
+            _mark(folder).touch()
+    elif not (_mark(folder).exists() or _was_loaded(folder)):
+        raise ConnectionError("it cannot be reached, and the cache holds only some of the model's files")
+    return folder
+
+
+def _mark(folder: Path) -> Path:
+    """An empty file beside the snapshots, which says that this one has all of its SMALL_FILES."""
+    return folder.parents[1] / "treadle" / folder.name
+
+
+@functools.cache
+def _stays_offline(repository: str, folder: Path) -> bool:
+    """A process waits for the hub only once."""
+    return not _hub_answers(repository, folder.name)
+
+
+def _hub_answers(repository: str, commit: str) -> bool:
+    from huggingface_hub import HfApi
+
+    try:
+        HfApi().model_info(repository, revision=commit, timeout=HUB_SECONDS)
+    except Exception:  # The hub client's errors have no common base.
+        return False
+    return True

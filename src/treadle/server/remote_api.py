@@ -18,6 +18,7 @@ from treadle.chat_api.prompts import read_ahead
 from treadle.chat_api.refusals import Refusal
 from treadle.chat_api.replies import while_connected
 from treadle.model.config import LoraConfig
+from treadle.model.excerpts import read_excerpts
 from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
 from treadle.remote.wire import PREFIX, Create, Draw, Publish, Saved, Score, Update, Welcome, decode, encode
 from treadle.server.policies import checked_lora
@@ -130,6 +131,18 @@ async def update(service: TheService, session: Own, body: Body) -> Response:
 async def weights(service: TheService, session: Own, policy_id: str) -> Response:
     published = await service.policies.weights(service.policies.get(session.tenant, policy_id))
     return _reply(await asyncio.to_thread(safetensors.torch.save, dict(published.tensors)))
+
+
+@router.post("/{session_id}/policies/{policy_id}/excerpts")
+async def policy_excerpts(service: TheService, session: Own, policy_id: str) -> Response:
+    published = await service.policies.weights(service.policies.get(session.tenant, policy_id))
+    return _reply(safetensors.torch.save(await asyncio.to_thread(read_excerpts, published.tensors)))
+
+
+@router.post("/{session_id}/snapshots/{snapshot_id}/excerpts")
+async def snapshot_excerpts(service: TheService, session: Own, snapshot_id: str) -> Response:
+    held = await service.snapshots.excerpts(service.snapshots.get(session.tenant, snapshot_id))
+    return _reply([safetensors.torch.save(excerpts) for excerpts in held])
 
 
 @router.post("/{session_id}/policies/{policy_id}/save")

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from treadle.chat_api.refusals import NotFound
 from treadle.model.weights import read_tensors, write_tensors
 from treadle.server.sessions import Session
@@ -77,6 +79,10 @@ class Snapshots:
         finally:
             snapshot.users -= 1
             snapshot.last_used = time.monotonic()
+
+    async def excerpts(self, snapshot: Snapshot) -> list[dict[str, Tensor]]:
+        async with self.loaded(snapshot) as name:
+            return await asyncio.to_thread(self._sampler.weight_excerpts, name)
 
     async def remove(self, snapshot: Snapshot) -> None:
         self.live.pop(snapshot.id, None)

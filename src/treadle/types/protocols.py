@@ -11,6 +11,8 @@ from treadle.types.training import AdamStep, Loss, PassResult, Row, Weights
 from treadle.types.trajectory import Trajectory
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from treadle.chat import Chat
     from treadle.model.config import LoraConfig
 
@@ -37,7 +39,14 @@ class Sampler(Protocol):
     def close(self) -> None: ...
 
 
-class SharedSampler(Sampler, Protocol):
+class ProvableSampler(Sampler, Protocol):
+    """What a run needs besides, to prove that its weights have arrived."""
+
+    def weight_excerpts(self, adapter: str = DEFAULT_ADAPTER) -> list[dict[str, Tensor]]:
+        """For each replica, `read_excerpts` of the weights that it samples with."""
+
+
+class SharedSampler(ProvableSampler, Protocol):
     """What a server needs besides."""
 
     async def sample(

@@ -12,6 +12,9 @@ import httpx
 import tiny
 from safetensors.torch import load_file
 
+from treadle.model.lora import peft_rank
+from treadle.types import SamplingParams, Weights
+
 RECORDING = Path(__file__).with_name("exchanges.jsonl")
 GENERATE = "/inference/v1/generate"
 DROP = object()
@@ -194,3 +197,36 @@ class Mock:
         }
         choices = [choice | {"index": index} for index in range(params["n"])]
         return 200, {"choices": choices, "usage": {}}
+
+
+class Computing(Mock):
+    """The mock with a model behind it, which samples with whatever it was told to load."""
+
+    def __init__(self, sampler):
+        super().__init__()
+        self.sampler, self.taken, self.lock = sampler, {}, threading.Lock()
+
+    def generate(self, body):
+        status, reply = super().generate(body)
+        if status != 200:
+            return status, reply
+        name, asked = body["model"], body["sampling_params"]
+        tensors = self.adapters.get(name, self.weights)
+        with self.lock:
+            if tensors and self.taken.get(name) is not tensors:
+                alpha = None if name == "base" else peft_rank(tensors, 0)
+                self.sampler.update_weights(Weights(tensors=tensors, version=0, lora_alpha=alpha, adapter=name))
+                self.taken[name] = tensors
+        params = SamplingParams(
+            **{key: asked[key] for key in ("n", "seed", "max_tokens", "temperature")},
+            stop_ids=(),
+            top_logprobs=8,
+            adapter=name if tensors else None,
+        )
+        samples = self.sampler.submit(body["token_ids"], params).result()
+        for choice, sample in zip(reply["choices"], samples, strict=True):
+            tops = [[{"token_id": token, "logprob": x} for token, x in top] for top in sample.top_logprobs]
+            drawn = zip(sample.tokens, sample.logprobs, tops, strict=True)
+            content = [{"token_id": token, "logprob": x, "top_logprobs": top} for token, x, top in drawn]
+            choice |= {"token_ids": sample.tokens, "logprobs": {"content": content}}
+        return status, reply

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from treadle.config.run import Config
-from treadle.errors import Diverged
+from treadle.errors import Diverged, ProofFailed
 from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
 from treadle.queue.store import RunStore
@@ -27,6 +27,7 @@ class Checkpointer(Callback):
     state: RunState
     _unlogged: set[int] = field(default_factory=set)
     _skipping: bool = False
+    _disproved: bool = False
     _writing: tuple[int, Future[None]] | None = None
 
     def on_start(self, step: int) -> None:
@@ -56,6 +57,7 @@ class Checkpointer(Callback):
         self._save()
 
     def on_failure(self, error: BaseException) -> None:
+        self._disproved = isinstance(error, ProofFailed)
         try:
             self._save()
         except Exception as unsaved:  # The failure that brought us here is the one to raise.
@@ -87,7 +89,7 @@ class Checkpointer(Callback):
             callback.on_checkpoint(step, self.folder.checkpoint(step))
 
     def _prune(self) -> None:
-        if not self._skipping:  # If these weights have diverged, the older ones are the way back.
+        if not (self._skipping or self._disproved):  # If these weights are bad, the older ones are the way back.
             self.folder.prune_checkpoints(self.config.checkpoint.keep, [self._best(), *self._unlogged])
 
     def _best(self, *unsaved: int) -> int | None:

@@ -75,6 +75,10 @@ class Fleet:
         self.versions.pop(name, None)
         await self._replace_adapter(name, None)
 
+    async def in_use(self, name: str) -> WeightCopy | None:
+        """What requests for this adapter ask for. A reply that names other weights is never accepted."""
+        return self._adapters.get(name) or self._models[-1]
+
     async def sleep(self) -> None:
         await asyncio.gather(*(replica.sleep() for replica in self.replicas))
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
@@ -95,6 +96,11 @@ class VllmSampler:
             snapshot = self._snapshots.take(weights, dtype, on_disk=not all(by_nccl), in_memory=any(by_nccl))
             publish = self._fleet.publish_model if weights.lora_alpha is None else self._fleet.publish_adapter
             self._submit(publish(weights.adapter, snapshot)).result()
+
+    def weight_excerpts(self, adapter: str = DEFAULT_ADAPTER) -> list[dict[str, Tensor]]:
+        """vLLM hands no weights back, so these are of the copy that it loaded."""
+        copy = self._submit(self._fleet.in_use(adapter)).result()
+        return [copy.excerpts if copy else {}]
 
     def remove_adapter(self, name: str) -> None:
         """Answers under way finish with it."""

@@ -16,6 +16,7 @@ from treadle.model.adapter_shape import PEFT_PREFIX
 from treadle.model.checkpoint import ModelFiles
 from treadle.model.config import target_of
 from treadle.model.decoder import Decoder
+from treadle.model.excerpts import excerpt, excerpted_names
 from treadle.model.loading import empty_decoder
 from treadle.model.lora import Adapter, peft_rank
 from treadle.model.peft_files import write_peft
@@ -36,6 +37,8 @@ class WeightCopy:
     folder: Path
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """A whole model in host memory, for NCCL."""
+    excerpts: dict[str, Tensor] = field(default_factory=dict)
+    """Of what the servers are given, under the names that it was published by."""
     stacked_experts: bool = False
     users: int = 0
 
@@ -89,6 +92,7 @@ class WeightCopies:
         if self._decoder is not None:
             adapts = lambda module: f"{PEFT_PREFIX}{module}.lora_A.weight" in tensors  # noqa: E731
             check_complete(Adapter(self._decoder, rank, 1, adapts, torch.float32).peft_views(), tensors, "The adapter")
+        snapshot.excerpts = {name: excerpt(tensors[name]) for name in excerpted_names(tensors)}
         snapshot.stacked_experts = any(target_of(name) == "experts" for name in tensors)
         if self._decoder is not None and (names := self._decoder.arch.names.experts):
             # vLLM knows a block by its name in the checkpoint, and ignores an update under PEFT's.
@@ -100,10 +104,13 @@ class WeightCopies:
         self, weights: Weights, snapshot: WeightCopy, dtype: torch.dtype, on_disk: bool, in_memory: bool
     ) -> None:
         shapes: dict[str, Tensor] = {}
+        excerpted = set(excerpted_names(weights.tensors))
 
         def noted() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in weights.tensors.items():
                 shapes[name] = tensor.to("meta")
+                if name in excerpted:
+                    snapshot.excerpts[name] = _on_host(excerpt(tensor), dtype)
                 yield name, tensor
 
         named = noted()

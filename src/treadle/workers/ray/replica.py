@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
+import safetensors.torch
 import torch
 from ray.exceptions import RayError
 
@@ -50,6 +51,10 @@ class Replica:
             if not await self.healthy(key):  # Its vLLM has died. Another replica can do the work.
                 raise ConnectionError(str(error)) from error
             raise
+
+    async def weight_excerpts(self, key: str, adapter: str) -> list[bytes]:
+        held = await asyncio.to_thread(self._sampler(key).weight_excerpts, adapter)
+        return [safetensors.torch.save(excerpts) for excerpts in held]
 
     async def call(self, key: str, method: str, *arguments: Any) -> None:
         await asyncio.to_thread(getattr(self._sampler(key), method), *arguments)

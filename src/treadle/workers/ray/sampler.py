@@ -9,7 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 import ray
+import safetensors.torch
 from ray.exceptions import RayError
+from torch import Tensor
 
 from treadle.chat import Chat
 from treadle.config.cluster import ClusterConfig
@@ -67,6 +69,19 @@ class ClusterSampler(ReplicaClient):
             self._published.pop(key, None)  # A replacement takes them in the order that they came.
             self._published[key] = weights
             self._deaths = [0 if index in self._serving else deaths for index, deaths in enumerate(self._deaths)]
+
+    def weight_excerpts(self, adapter: str = DEFAULT_ADAPTER) -> list[dict[str, Tensor]]:
+        """Of the replicas that serve. A replacement is asked from its first step on."""
+        held: list[dict[str, Tensor]] = []
+        with self._lock:
+            self.check()
+            calls = {index: self.actors[index].weight_excerpts.remote(self.key, adapter) for index in self._serving}
+            for index, call in calls.items():
+                try:
+                    held += map(safetensors.torch.load, self._get([call])[0])
+                except ConnectionError:
+                    self._retire(index)
+        return held
 
     def remove_adapter(self, name: str) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
+from treadle.model.excerpts import excerpt, excerpted_names
 from treadle.runtime.buckets import in_buckets
 
 
@@ -19,13 +20,16 @@ class BucketIndex:
     names: tuple[str, ...]
     checksum: int
     size: int
+    excerpts: bytes
+    """As safetensors. With them the trainer checks the samplers, and fetches no bucket."""
 
 
 def fill_buckets(tensors: Iterable[tuple[str, Tensor]], megabytes: float) -> Iterator[tuple[BucketIndex, np.ndarray]]:
     copies = ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in tensors)
     for bucket in in_buckets(copies, megabytes * 2**20):
         data = safetensors.torch.save(bucket)
-        yield BucketIndex(tuple(bucket), zlib.crc32(data), len(data)), np.frombuffer(data, np.uint8)
+        excerpts = safetensors.torch.save({name: excerpt(bucket[name]) for name in excerpted_names(bucket)})
+        yield BucketIndex(tuple(bucket), zlib.crc32(data), len(data), excerpts), np.frombuffer(data, np.uint8)
 
 
 class WeightBuckets(Mapping[str, Tensor]):
@@ -45,6 +49,12 @@ class WeightBuckets(Mapping[str, Tensor]):
     @property
     def size(self) -> int:
         return sum(label.size for label, _ in self._buckets)
+
+    def excerpts(self) -> dict[str, Tensor]:
+        names = excerpted_names(self)
+        indices = {self._bucket_of[name] for name in names}
+        loaded = {index: safetensors.torch.load(self._buckets[index][0].excerpts) for index in indices}
+        return {name: loaded[self._bucket_of[name]][name] for name in names}
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in (opened := self._open):

@@ -1,0 +1,74 @@
+"""The proof that a sampler holds the weights that were published: both sides read out the same few numbers.
+
+One update may move the log-probs by less than rounding does, so they cannot show that it arrived. A copy of a number
+is exact, though, or is exactly that number rounded to the sampler's dtype.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from treadle.errors import ProofFailed
+from treadle.runtime.device import on_device_thread
+from treadle.types import Weights
+from treadle.types.protocols import ProvableSampler
+
+EXCERPT_VALUES = 4096
+"""In bfloat16, a small update changes only about one weight in a hundred."""
+SUBNORMAL = 1e-37
+"""Some processors round anything smaller to 0."""
+_NUMBER = re.compile(r"\d+")
+
+
+def excerpted_names(names: Iterable[str]) -> list[str]:
+    """Two tensors of each kind, whatever order the names come in."""
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        kinds[_NUMBER.sub("", name)].append(name)
+    return sorted({choose(kind) for kind in kinds.values() for choose in (min, max)})
+
+
+def excerpt(tensor: Tensor) -> Tensor:
+    """A copy of the values on an even grid over the tensor."""
+    per_axis = round(EXCERPT_VALUES ** (1 / max(tensor.ndim, 1)))
+    grid = tuple(slice(None, None, max(size // per_axis, 1)) for size in tensor.shape)
+    return tensor.detach()[grid].clone(memory_format=torch.contiguous_format).flatten()
+
+
+def read_excerpts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """On the host, each in its tensor's dtype. Tensors that lie in another process bring their own."""
+    if hasattr(tensors, "excerpts"):
+        return tensors.excerpts()
+    return _read_here(tensors)
+
+
+@on_device_thread
+def _read_here(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    parts = {name: excerpt(tensors[name]) for name in excerpted_names(tensors)}
+    if not parts:
+        return {}
+    together = torch.cat([part.float() for part in parts.values()]).cpu()  # One wait for the card.
+    on_host = together.split([len(part) for part in parts.values()])
+    return {name: values.to(parts[name].dtype, copy=True) for name, values in zip(parts, on_host, strict=True)}
+
+
+def prove_published(sampler: ProvableSampler, weights: Weights) -> None:
+    """Raises ProofFailed unless every replica of the sampler holds these weights."""
+    problem = f"The weights of version {weights.version} did not reach the sampler"
+    if (version := sampler.version(weights.adapter)) != weights.version:
+        raise ProofFailed(f"{problem}: it still has version {version}.")
+    published = read_excerpts(weights.tensors)
+    for held in sampler.weight_excerpts(weights.adapter):
+        for name, values in published.items():
+            if name not in held:
+                raise ProofFailed(f"{problem}: it has no {name}.")
+            if not _is_copy(held[name], values):
+                raise ProofFailed(f"{problem}: its {name} is not the one that was published.")
+
+
+def _is_copy(held: Tensor, published: Tensor) -> bool:
+    rounded = published.to(held.dtype).float()
+    return held.shape == rounded.shape and torch.allclose(held.float(), rounded, rtol=0, atol=SUBNORMAL, equal_nan=True)

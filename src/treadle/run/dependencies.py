@@ -1,0 +1,152 @@
+"""What a run reads besides its config: the fingerprint of each thing by its config key, and what has changed."""
+
+import ast
+import logging
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.config.keys import general, keys_with
+from treadle.config.loading import SCRIPTS, flatten
+from treadle.config.run import Config
+from treadle.errors import NeedsFlags
+from treadle.rewards.config import read_parts
+from treadle.run.fingerprints import (
+    REVISION,
+    Fingerprint,
+    code_fingerprint,
+    columns_digest,
+    file_digest,
+    is_users_file,
+    model_fingerprint,
+    object_digest,
+    text_digest,
+)
+from treadle.run.folder import RunFolder
+from treadle.run.inputs import Inputs, digest_of
+from treadle.runtime.hub import at_revision
+from treadle.types.settings import PathTo
+from treadle.usercode.plugins import Given, is_reference
+
+log = logging.getLogger(__name__)
+
+Fingerprints = dict[str, Fingerprint]
+
+ACCEPT = {"--accept-changes": None}
+SHOWN_PARTS = 3
+_CODE = (PathTo.CODE, PathTo.CODE_LIST, PathTo.CODE_TABLE, PathTo.COMMAND, PathTo.COMMAND_LINES)
+
+
+def of_base(config: Config) -> Fingerprints:
+    """The model's weights, tokenizer and template."""
+    found = {"model": model_fingerprint(config.model, code=config.remote_code)}
+    template = Path(config.chat.template).expanduser()
+    if config.chat.template not in ("model", "none") and is_users_file(template):
+        found["chat.template"] = {"the template": file_digest(template)}
+    return found
+
+
+def of_code(config: Config) -> Fingerprints:
+    """Rewards, tools, environments, agents, losses and whatever else a key names as code."""
+    keys, lines = set(keys_with(Config, *_CODE)), set(keys_with(Config, PathTo.COMMAND_LINES))
+    found: Fingerprints = {}
+    for key, value in flatten(config.model_dump()).items():
+        if general(key) in keys and value:
+            named = [_words(line) for line in value] if general(key) in lines else value
+            if parts := _code_parts(named):
+                found[key] = parts
+    return found
+
+
+def of_rows(inputs: Inputs) -> Fingerprints:
+    """The training prompts and answers have a digest of their own."""
+    found = {"data.train": {"the other columns": columns_digest(inputs.tasks)}} if inputs.sources else {}
+    for name, source in inputs.evaluations.items():
+        found[f"data.eval.{name}"] = {"the rows": text_digest(digest_of(source.tasks) + columns_digest(source.tasks))}
+    return found
+
+
+def _words(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError:  # Whoever runs it says so.
+        return []
+
+
+def _code_parts(value: Any) -> Fingerprint:
+    parts: Fingerprint = {}
+    for each in _leaves(value):
+        own: Fingerprint = {}
+        if isinstance(each, Given) or callable(each):
+            thing = each.value if isinstance(each, Given) else each
+            own = {getattr(thing, "__name__", type(thing).__name__): object_digest(thing)}
+        elif isinstance(each, str) and (is_reference(each) or each.endswith(SCRIPTS)):
+            own = code_fingerprint(Path(each.rpartition(":")[0] if is_reference(each) else each).expanduser())
+        for name, digest in own.items():  # Files of two folders may have one name.
+            parts[name] = digest if parts.get(name, digest) == digest else text_digest(parts[name] + digest)
+    return parts
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        value = [*value.items()]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def recorded(folder: RunFolder) -> Fingerprints:
+    """A run of an earlier release has none until it is resumed."""
+    return folder.record().get("fingerprints", {}) if folder.exists else {}
+
+
+def differences(before: Fingerprints, now: Fingerprints) -> list[str]:
+    """A sentence for each thing that both know, and that is not what it was."""
+    said = []
+    for key in (key for key in now if key in before):
+        # An evaluation's rewards may be exchanged for others, which is no change to one of them.
+        parts = before[key].keys() & now[key].keys() if key.startswith("eval.") else before[key] | now[key]
+        changed = sorted(part for part in parts if before[key].get(part) != now[key].get(part))
+        if changed:
+            more = f" and {len(changed) - SHOWN_PARTS} more" if changed[SHOWN_PARTS:] else ""
+            said.append(f"{key} has changed ({', '.join(changed[:SHOWN_PARTS])}{more})")
+    return said
+
+
+def changed_rewards(folder: RunFolder, config: Config) -> list[str]:
+    """Of a record that has only its rewards' digests, which are of one file each."""
+    stored, said = folder.record().get("rewards", {}), []
+    for source, own in config.sources.items():
+        for part in read_parts(own.reward) if stored and own.reward is not None else ():
+            name = f"{source}/{part.name}" if source else part.name
+            if name in stored and isinstance(part.use, str) and is_reference(part.use):
+                path = Path(part.use.rpartition(":")[0]).expanduser()
+                if is_users_file(path) and text_digest(ast.dump(ast.parse(path.read_bytes()))) != stored[name]:
+                    said.append(f"reward has changed ({path.name})")
+    return said
+
+
+def refuse_changes(folder: RunFolder, now: Fingerprints, accept_changes: bool) -> None:
+    """For a command that uses a run without training it. `now` is what that command reads."""
+    if changed := "; ".join(differences(recorded(folder), now)):
+        if not accept_changes:
+            problem = f"Since {folder.path} was trained, {changed}. Put back what the run had."
+            raise NeedsFlags(problem, ACCEPT, "use it as it is now instead")
+        log.warning("Going on with changes: %s.", changed)
+
+
+def with_runs_revision(folder: RunFolder, model: str) -> str:
+    """The run's `model` as `NAME@COMMIT`, if it is on the hub."""
+    commit = recorded(folder).get("model", {}).get(REVISION)
+    return at_revision(model, commit) if commit else model
+
+
+def checked_config(folder: RunFolder, accept_changes: bool = False) -> Config:
+    """The run's config, with the very base that it was trained on. It refuses one that has changed since."""
+    config = folder.config()
+    config = config.model_copy(update={"model": with_runs_revision(folder, config.model)})
+    refuse_changes(folder, of_base(config), accept_changes)
+    return config
