@@ -60,6 +60,14 @@ def on_this_thread() -> Iterator[None]:
         left_running = [*_processes(running())]
 
 
+@contextlib.contextmanager
+def on_this_new_thread() -> Iterator[None]:
+    """For a thread that makes one call and ends. Nothing is looked up unless that call is cut off."""
+    thread = threading.current_thread()
+    _note(lambda: of_thread(thread) if thread.is_alive() else ())
+    yield
+
+
 class NotingLoop(asyncio.SelectorEventLoop):
     """The event loop for users' coroutines. They share its thread, so it tells their processes apart itself."""
 

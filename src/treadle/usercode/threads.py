@@ -23,7 +23,8 @@ Calls = queue.SimpleQueue[Callable[[], None] | None]
 class CallThread:
     """Makes one call after another on the same thread, which is replaced if a call is cut off."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, one_call: bool = False) -> None:
+        self._noting_children = children.on_this_new_thread if one_call else children.on_this_thread
         self._thread: threading.Thread | None = None
         self._calls: Calls
 
@@ -42,7 +43,7 @@ class CallThread:
 
         def call() -> None:
             try:
-                with children.noting(started), children.on_this_thread(), own_alarms():
+                with children.noting(started), self._noting_children(), own_alarms():
                     result = function(), None
             except BaseException as error:
                 result = None, error  # type: ignore[assignment]
@@ -91,5 +92,5 @@ async def call_plain(function: Callable[[], T]) -> T:
     """One call, on a thread of its own. It may use `signal.alarm`."""
     if main := MAIN_THREAD.get():
         return await main.call(function)
-    with contextlib.closing(CallThread()) as thread:
+    with contextlib.closing(CallThread(one_call=True)) as thread:
         return await thread.call(function)
