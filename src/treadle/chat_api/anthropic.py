@@ -47,6 +47,18 @@ class _ToolResult(Shape):
     content: Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], BeforeValidator(_as_blocks)] = (
         Field([])
     )
+    is_error: bool | None = None
+    status: str | None = None
+
+    def as_chat(self) -> Message:
+        """No chat template has a field for a failure, so the text says it, as that of Treadle's own tools does."""
+        blocks = list(self.content)
+        if self.is_error or self.status == "failed":
+            if not (blocks and isinstance(blocks[0], _Text)):
+                blocks.insert(0, _Text(type="text", text="Error:"))
+            elif not blocks[0].text.startswith("Error"):
+                blocks[0] = _Text(type="text", text=f"Error: {blocks[0].text}")
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": _content(blocks)}
 
 
 class _Thinking(Shape):
@@ -70,8 +82,7 @@ class _Message(Shape):
             for block in self.content
             if isinstance(block, _ToolUse)
         ]
-        for result in results:
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": _content(result.content)}
+        yield from (result.as_chat() for result in results)
         if texts or calls or not results:
             yield {"role": self.role, "content": _content(texts), "tool_calls": calls}
 
@@ -80,10 +91,12 @@ class _Tool(Shape):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
+    input_examples: list[dict[str, Any]] | None = None
 
     def as_chat(self) -> Json:
         named = self.model_dump(include={"name", "description"}, exclude_none=True)
-        return {"type": "function", "function": named | {"parameters": self.input_schema}}
+        examples = {"examples": self.input_examples} if self.input_examples else {}
+        return {"type": "function", "function": named | {"parameters": self.input_schema | examples}}
 
 
 class _ToolChoice(Shape):

@@ -16,10 +16,19 @@ from treadle.chat_api.shapes import Shape, StrictShape
 from treadle.types import SamplingParams
 
 DEFAULT_CHAT_TOKENS = 4096
+LABELS = {
+    *("metadata", "client_metadata", "safety_identifier", "user_profile_id", "workspace_id", "access_programs"),
+    *("cache_control", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "diagnostics"),
+    *("service_tier", "speed", "prediction", "inference_geo", "storage_routing", "billing_policy"),
+    *("server_timeout_minutes", "max_tool_calls"),
+}
+"""Options for a provider's own records, caches, bills and hosted tools. They have no bearing on the reply."""
 
 
 class StreamOptions(StrictShape):
-    include_usage: bool = False
+    include_usage: bool | None = False
+    include_obfuscation: bool | None = None
+    """OpenAI pads its events with a field that clients never read."""
 
 
 class Body(StrictShape):
@@ -50,7 +59,10 @@ class Body(StrictShape):
     def _drop_what_asks_for_nothing(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
+        if isinstance(cache := body.get("prompt_cache_options"), dict) and cache.get("prewarm"):
+            raise ValueError("this server does not support prompt_cache_options.prewarm")
         given = {name: value for name, value in body.items() if value not in (None, *cls.neutral.get(name, ()))}
+        given = {name: value for name, value in given.items() if name not in LABELS}
         if unsupported := [name for name in given if name not in cls.model_fields]:
             raise ValueError(f"this server does not support {', '.join(unsupported)}")
         return given
@@ -118,6 +130,10 @@ class ChatBody(Body):
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
         "store": (False,),
+        "background": (False,),
+        "verbosity": ("medium",),
+        "functions": ([],),
+        "mcp_servers": ([],),
     }
 
     messages: Messages

@@ -28,9 +28,6 @@ OVERRIDDEN = {
     *("reasoning_effort", "thinking", "verbosity", "context_management"),
 }
 """The learner scores tokens under the run's distribution, so they must be drawn from it."""
-LABELS = {"metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "cache_control"}
-LABELS |= {"client_metadata", "prompt_cache_retention"}
-"""These are for a provider's own records and bills, and have no bearing on the reply."""
 
 
 class Routes:
@@ -104,7 +101,7 @@ class Routes:
         if news := differing - self._warned:
             self._warned |= news
             log.warning("The agent sets %s. The run's own sampling is used instead.", ", ".join(sorted(news)))
-        kept = {name: value for name, value in fields.items() if name not in OVERRIDDEN and name not in LABELS}
+        kept = {name: value for name, value in fields.items() if name not in OVERRIDDEN and name != "store"}
         body = VisionChatBody.model_validate(kept)
         if body.token_limit == 0:
             raise Refusal("max_tokens must be 1 or more.")
