@@ -104,6 +104,23 @@ def test_stops_and_truncation_reach_the_sampler(client):
         assert client.sample(prompt="hi", **narrow)[0]["tokens"] == greedy["tokens"]
 
 
+@pytest.mark.parametrize("cut", [{"top_p": 0.5}, {"top_k": 3}, {"top_p": 0.5, "top_k": 5000}])
+def test_a_row_is_trained_over_the_tokens_that_were_kept(client, cut):
+    rows = [each["row"] for each in client.sample(prompt="hi", num_samples=2, **cut)]
+    route = f"{client.adapter()}/forward_backward"
+    # A new adapter is the base model, so every ratio is 1.
+    assert client.post(route, rows=rows, advantages=[1, 1]) == pytest.approx({"loss": -1, "clip_fraction": 0}, abs=1e-4)
+    assert client.post(route, rows=[row | {"kept": None} for row in rows], advantages=[1, 1])["loss"] > -0.9
+    assert "`kept`" in client.refusal(route, rows=[rows[0] | {"kept": "AAAA"}], advantages=[1])
+
+
+def test_a_row_whose_kept_tokens_were_not_recorded_is_refused(client, monkeypatch):
+    monkeypatch.setattr(sampler_api.sampling, "MOST_KEPT", 2)
+    (sequence,) = client.sample(prompt="hi", top_k=3)
+    route = f"{client.adapter()}/forward_backward"
+    assert "not recorded" in client.refusal(route, rows=[sequence["row"]], advantages=[1])
+
+
 @pytest.mark.parametrize(
     ("body", "named"),
     [

@@ -1,6 +1,7 @@
 """The route that samples."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any, Self
 
 from fastapi import APIRouter, Request, Response
@@ -14,13 +15,17 @@ from treadle.chat_api.refusals import Refusal
 from treadle.chat_api.replies import json_reply, while_connected
 from treadle.chat_api.shapes import StrictShape
 from treadle.data.constraints import choices_in, schema_in
+from treadle.engine.truncation import truncates
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sampler_api.adapter_uris import snapshot_at
 from treadle.server.sampler_api.rows import sampled_row
+from treadle.server.service import Service
 from treadle.types import Sample, SamplingParams
+from treadle.types.sampling import MOST_KEPT
 
 INLINE_TOKENS = 8192
 MOST_CHOICES = 4096
+KEPT_PAIR_BYTES = 8
 
 router = APIRouter()
 
@@ -80,7 +85,7 @@ class SampleRequest(StrictShape):
 @router.post("/samplers/{model:path}/sample")
 async def sample(model: str, body: SampleRequest, request: Request, tenant: Tenant, service: TheService) -> Response:
     service.check_model(model)
-    chat, params, prompt = service.chat, body.params(), body.token_ids
+    chat, params, prompt = service.chat, _reporting_kept(body.params(), service), body.token_ids
     snapshot = None if body.adapter_uri is None else snapshot_at(service, tenant, body.adapter_uri)
     if prompt is None:
         prompt = await chat_tokens(chat, body.messages or body.prompt or "", body.tools, service.max_tokens)
@@ -92,9 +97,21 @@ async def sample(model: str, body: SampleRequest, request: Request, tenant: Tena
     if params.n * sum(map(len, params.images)) > service.limits.body_mb * 2**20:
         raise Refusal("Each sample's row repeats the images, and together they are over limits.body_mb. Ask for fewer.")
     samples = await while_connected(request.receive, service.sample(tenant, snapshot, prompt, params))
-    if not params.images and sum(len(prompt) + len(each.tokens) for each in samples) <= INLINE_TOKENS:
+    tokens = sum(len(prompt) + len(each.tokens) for each in samples)
+    if not (params.images or params.report_kept) and tokens <= INLINE_TOKENS:
         return _reply(chat, prompt, params, samples)
     return await asyncio.to_thread(_reply, chat, prompt, params, samples)
+
+
+def _reporting_kept(params: SamplingParams, service: Service) -> SamplingParams:
+    """A row must be scored over the tokens that it was drawn from. As in a run, `top_p` chooses among `MOST_KEPT`."""
+    if params.top_k >= service.chat.vocab_size:
+        params = replace(params, top_k=0)
+    top_k = params.top_k or MOST_KEPT
+    fits = params.n * params.max_tokens * top_k * KEPT_PAIR_BYTES <= service.limits.queue_mb * 2**20
+    if truncates(params) and top_k <= MOST_KEPT and fits and not service.config.vllm.enabled:
+        return replace(params, top_k=top_k, report_kept=True)
+    return params
 
 
 def _reply(chat: Chat, prompt: list[int], params: SamplingParams, samples: list[Sample]) -> Response:
@@ -105,7 +122,7 @@ def _reply(chat: Chat, prompt: list[int], params: SamplingParams, samples: list[
             "logprobs": each.logprobs,
             "stop_reason": each.finish,
             "text": chat.turn_text(prompt, each.tokens, params.stop),
-            "row": sampled_row(prompt, each, params.temperature) | shown,
+            "row": sampled_row(prompt, each, params) | shown,
         }
         for each in samples
     ]
