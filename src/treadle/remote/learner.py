@@ -21,7 +21,7 @@ from treadle.model.policy_files import (
     read_manifest,
     write_manifest,
 )
-from treadle.remote.connection import Connection
+from treadle.remote.connection import Connection, Unreachable
 from treadle.remote.wire import Create, Saved, Score, Update
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Scores, Weights
 
@@ -61,6 +61,7 @@ class RemoteLearner:
         self._ids: dict[str, str] = {}
         self._shapes: dict[str, tuple[LoraConfig, bool]] = {}
         self._updates: dict[str, int] = {}
+        self._failed: set[str] = set()
         self.add_adapter(DEFAULT_ADAPTER, lora or LoraConfig(), seed=seed, value_head=value_head)
 
     def add_adapter(self, name: str, lora: LoraConfig, *, seed: int = 0, value_head: bool = False) -> None:
@@ -68,6 +69,7 @@ class RemoteLearner:
             raise TreadleError(f"There already is an adapter called {name!r}.")
         request = Create(lora=lora.model_dump(mode="json"), seed=seed, value_head=value_head)
         self._ids[name] = self._connection.call("policies", request, str)
+        self._failed.discard(name)
         self._shapes[name], self._updates[name] = (lora, value_head), 0
 
     def forward(self, rows: Sequence[Row], *, adapter: str | None = DEFAULT_ADAPTER) -> PassResult:
@@ -75,6 +77,14 @@ class RemoteLearner:
         return self._connection.call("score", request, PassResult)
 
     def forward_backward(self, rows: Sequence[Row], loss: Loss, *, adapter: str = DEFAULT_ADAPTER) -> PassResult:
+        """If it fails, so does the adapter's next `optim_step`, which would otherwise apply a part of the batch."""
+        try:
+            return self._forward_backward(rows, loss, adapter)
+        except BaseException:
+            self._failed.add(adapter)
+            raise
+
+    def _forward_backward(self, rows: Sequence[Row], loss: Loss, adapter: str) -> PassResult:
         result = self.forward(rows, adapter=adapter)
         if not (scored := [index for index, row in enumerate(rows) if row.mask.any()]):
             return result
@@ -99,7 +109,13 @@ class RemoteLearner:
         return replace(result, metrics={name: float(x.detach()) for name, x in {"loss": value, **metrics}.items()})
 
     def optim_step(self, step: AdamStep, *, adapter: str = DEFAULT_ADAPTER) -> float:
-        norm = self._connection.call("update", Update(policy=self._id(adapter), step=step), float)
+        request = Update(policy=self._id(adapter), step=step, after_failure=adapter in self._failed)
+        try:
+            norm = self._connection.call("update", request, float)
+        except TreadleError as error:
+            if not isinstance(error, Unreachable):  # The server has dropped the gradient.
+                self._failed.discard(adapter)
+            raise
         self._updates[adapter] += 1
         return norm
 
@@ -133,6 +149,7 @@ class RemoteLearner:
                 self._connection.call(f"policies/{old}/remove", None, object)
             self.add_adapter(adapter, lora, value_head=value_head)
         self._connection.call(f"policies/{self._id(adapter)}/load", saved, object)
+        self._failed.discard(adapter)
         self._updates[adapter] = updates if optimizer else 0
 
     def _id(self, name: str) -> str:

@@ -57,9 +57,11 @@ class Score(Message):
     backward: bool = False
 
 
-class Update(Message):
+class Update(Message, omit_defaults=True):
     policy: str
     step: AdamStep
+    after_failure: bool = False
+    """A `forward_backward` failed, perhaps before the server could tell whose it was. So the update is refused."""
 
 
 class Saved(Message):

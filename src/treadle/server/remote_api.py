@@ -124,7 +124,10 @@ async def score(service: TheService, session: Own, body: Body) -> Response:
 @router.post("/{session_id}/update")
 async def update(service: TheService, session: Own, body: Body) -> Response:
     message = decode(body, Update)
-    return _reply(await service.policies.optim_step(service.policies.get(session.tenant, message.policy), message.step))
+    policy = service.policies.get(session.tenant, message.policy)
+    if message.after_failure:
+        policy.note_failure()
+    return _reply(await service.policies.optim_step(policy, message.step))
 
 
 @router.post("/{session_id}/policies/{policy_id}/weights")
