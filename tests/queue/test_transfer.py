@@ -6,6 +6,8 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -26,6 +28,7 @@ from treadle.queue import transfer_service as service_module
 from treadle.queue.artifact import write_artifact
 from treadle.queue.store import RunStore
 from treadle.queue.transport import Bulletin
+from treadle.runtime import zmq_gate
 
 
 @pytest.fixture
@@ -256,6 +259,31 @@ def test_ray_stays_on_loopback_with_a_scratch_home(transfer_service):
     assert len(sockets) > 5
     assert (home / "ray_bootstrap_config.yaml").exists()
     assert home != Path.home()
+
+
+def test_every_socket_of_the_queue_is_behind_the_gate(transfer_service):
+    _, home = family(transfer_service.process.pid)
+    ends = [transfer_service.endpoints["controller"], *transfer_service.endpoints["storage"]]
+    ports = [port for end in ends for port in end["ports"].values()]
+    assert len(ports) >= 3 and all((home / f"queue-{port}").is_socket() for port in ports)
+    assert home.stat().st_mode & 0o077 == 0
+
+
+def test_the_gate_turns_other_accounts_away(monkeypatch):
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        socket.create_server(f"{folder}/inner", family=socket.AF_UNIX) as inner,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        threading.Thread(target=zmq_gate.admit, args=(listener, Path(folder, "inner")), daemon=True).start()
+        with socket.create_connection(listener.getsockname(), 60) as client, inner.accept()[0] as queue:
+            client.sendall(b"a")
+            queue.sendall(b"b")
+            assert (queue.recv(1), client.recv(1)) == (b"a", b"b")
+        other = os.geteuid() + 1
+        monkeypatch.setattr(os, "geteuid", lambda: other)
+        with socket.create_connection(listener.getsockname(), 60) as client:
+            assert client.recv(1) == b""
 
 
 @pytest.mark.usefixtures("own_home")

@@ -22,7 +22,7 @@ def trainer_transport(
 def producer_transport(config: QueueConfig, path: Path, model: str) -> Transport:
     """`path` is the run folder's queue. With TransferQueue it need not exist on this machine."""
     if config.backend == "sqlite":
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         return SqliteQueue(path)
     if config.address is None:
         raise TreadleError("A producer needs queue.address. `treadle queue` starts a TransferQueue and prints it.")

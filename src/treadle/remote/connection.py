@@ -7,11 +7,13 @@ import random
 import time
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import httpx
 
 from treadle.errors import Diverged, GradientNotFinite, TreadleError
 from treadle.remote.wire import ERROR_HEADER, PREFIX, Welcome, decode, encode
+from treadle.runtime.loopback import is_loopback
 from treadle.runtime.threads import LoopThread
 
 T = TypeVar("T")
@@ -28,14 +30,18 @@ class Unreachable(TreadleError, ConnectionError):
 
 
 class Connection:
-    """The key is `TREADLE_API_KEY` unless it is given. A server on loopback takes any."""
+    """The key is `TREADLE_API_KEY` unless it is given. A server on loopback takes any from its own account."""
 
     def __init__(self, url: str, model: str, key: str | None = None) -> None:
         self.url, self.model = url.rstrip("/"), model
+        local = is_loopback(_host_of(url))
         self._loop, self._slots = LoopThread("connection"), asyncio.Semaphore(CONNECTIONS)
         self._client = httpx.AsyncClient(
             headers={"x-api-key": key or os.environ.get(KEY_VARIABLE) or "tml-treadle"},
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=CONNECTIONS),
+            # A redirect would carry the key to another host, and so would a proxy for a server on this machine.
+            trust_env=not local,
+            follow_redirects=False,
         )
         try:
             welcome = self._loop.submit(self._post("/sessions", model, Welcome, SHORT_SECONDS)).result()
@@ -89,3 +95,10 @@ class Connection:
         detail = response.json().get("detail") if "json" in response.headers.get("content-type", "") else response.text
         kind = _ERRORS.get(response.headers.get(ERROR_HEADER, ""), TreadleError)
         raise kind(f"The server at {self.url} answered {response.status_code}: {detail}")
+
+
+def _host_of(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError as error:
+        raise TreadleError(f"{url} is not a server's address: {error}.") from error

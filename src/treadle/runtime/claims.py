@@ -20,7 +20,7 @@ HOLDER = "lock.host"
 @contextlib.contextmanager
 def claim(folder: Path, refusal: str) -> Iterator[None]:
     """The system frees a lock however its process ends. Where locks stay on one machine, a file names that machine."""
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)
     try:
         lock.acquire(timeout=LOOK_SECONDS)

@@ -1,20 +1,42 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and that other accounts cannot read."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 UNFINISHED = ".unfinished"
+OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
     draft = path.with_name(path.name + UNFINISHED)
+    if private:
+        draft.unlink(missing_ok=True)  # One that a crash left keeps its mode.
+        draft.touch(mode=0o600)
     draft.write_text(text, encoding="utf-8")
     _sync(draft)
     draft.replace(path)
+
+
+def is_private(path: Path) -> bool:
+    return path.exists() and not path.stat().st_mode & OTHERS
+
+
+def close_to_others(path: Path) -> None:
+    """Leaves a file or folder to its owner alone. It cannot close another owner's, or a mount without modes."""
+    status = path.stat()
+    if not status.st_mode & OTHERS or os.name == "nt" or status.st_uid != os.geteuid():
+        return
+    try:
+        path.chmod(stat.S_IMODE(status.st_mode) & ~OTHERS)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
 
 
 @contextlib.contextmanager

@@ -38,6 +38,9 @@ def ray_session(address: str | None = None, port: int | None = None, cpus: int |
             options |= ({"num_cpus": cpus} if cpus else FOR_A_QUEUE) | {
                 "include_dashboard": False,
                 "_temp_dir": scratch,
+                "_system_config": {"enable_metrics_collection": False},  # Their port would ask for no token.
+                # Only this job's workers run it. Those of a trainer that joins are another job's.
+                "runtime_env": {"worker_process_setup_hook": "treadle.runtime.zmq_gate.install"},
             }
         import ray
         from ray._private import ray_constants

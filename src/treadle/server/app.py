@@ -19,12 +19,14 @@ from treadle.remote.wire import ERROR_HEADER
 from treadle.runtime.claims import claim
 from treadle.server import monitoring, openai_api, remote_api, sampler_api, tinker_api
 from treadle.server.bounded_body import BoundedBody
+from treadle.server.callers import Callers
 from treadle.server.config import ServerConfig
 from treadle.server.connections import FairShare, PatientServer, most_connections
 from treadle.server.keys import Keys
 from treadle.server.pacing import Turnstile, tune_interpreter
 from treadle.server.sampler_api.training import FailedPasses
 from treadle.server.service import Service
+from treadle.server.state import open_state
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(FailedPasses)
     app.add_middleware(Turnstile, exempt=monitoring.HEALTH_PATHS)
     app.add_middleware(FairShare, places=most_connections())
+    app.add_middleware(Callers, issued_only=service.config.needs_issued_keys)
     for router in ROUTERS:
         app.include_router(router)
 
@@ -82,6 +85,7 @@ def serve(config: ServerConfig) -> None:
     names = set(Keys(state).names().values())
     if config.needs_issued_keys and not names:
         raise TreadleError(f"Serving on {config.host} needs issued keys. Run: treadle issue-key NAME --state {state}")
+    open_state(state)
     with contextlib.ExitStack() as stack:
         stack.enter_context(claim(state, f"Another server is using {state}. Stop it, or choose another --state."))
         listener = stack.enter_context(_listen(config))

@@ -1,6 +1,5 @@
 """Settings of the server."""
 
-import ipaddress
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -11,6 +10,7 @@ from treadle.config.placing import check_placement
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig
 from treadle.remote.vllm.config import VllmConfig
+from treadle.runtime.loopback import is_loopback
 from treadle.types.settings import Settings
 
 
@@ -92,7 +92,4 @@ class ServerConfig(Settings):
 
     @property
     def needs_issued_keys(self) -> bool:
-        try:
-            return self.require_keys or not ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.require_keys or self.host != "localhost"
+        return self.require_keys or not is_loopback(self.host)

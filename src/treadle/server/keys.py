@@ -1,4 +1,7 @@
-"""Who a key belongs to. Issued keys are stored only as hashes."""
+"""Who a key belongs to. Issued keys are stored only as hashes.
+
+Each revoked key leaves a file in `revoked/`. Those are only ever added, so no restored copy of a file undoes one.
+"""
 
 import hashlib
 import json
@@ -13,6 +16,7 @@ from treadle.chat_api.refusals import Unauthorized, Unavailable
 from treadle.errors import TreadleError, check_format
 from treadle.runtime.files import write_atomically
 from treadle.runtime.hub import read_json
+from treadle.server.state import open_state
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +28,7 @@ PREFIX = "tml-"  # The Tinker SDK sends no other keys.
 class Keys:
     def __init__(self, state: Path) -> None:
         self._path = state / "keys.json"
+        self._revoked = state / "revoked"
         self._stamp: tuple[int, int, int] | None = None
         self._reported = ""
         self._names: dict[str, str] = {}
@@ -32,12 +37,14 @@ class Keys:
         if not key:
             raise Unauthorized("Send a key, as `X-API-Key` or `Authorization: Bearer`.")
         try:
-            name = self.names().get(_digest(key))
+            name = self._listed().get(_digest(key))
         except TreadleError as error:
             if self._reported != (complaint := str(error)):
                 self._reported = complaint
                 log.error("%s", complaint)
             raise Unavailable("The server cannot read its keys. Its log says how to mend that.") from error
+        if self._is_revoked(_digest(key)):
+            raise Unauthorized("This key was revoked, and is not issued any more. The operator can issue another.")
         if name:
             return NAMED + name
         if issued_only:
@@ -45,7 +52,14 @@ class Keys:
         return f"key:{_digest(key)}"
 
     def names(self) -> dict[str, str]:
-        """Names by key hash. The file is read again when it changes, so a running server sees new and revoked keys."""
+        """The names of the keys in force, by key hash."""
+        return {digest: name for digest, name in self._listed().items() if not self._is_revoked(digest)}
+
+    def _is_revoked(self, digest: str) -> bool:
+        return (self._revoked / digest).exists()
+
+    def _listed(self) -> dict[str, str]:
+        """The file is read again when it changes, so a running server sees new keys."""
         if not self._path.exists():
             return {}
         status = self._path.stat()
@@ -66,7 +80,11 @@ class Keys:
         with self._editing():
             if name not in self.names().values():
                 raise TreadleError(f"{self._path} has no key called {name!r}.")
-            self._write({digest: owner for digest, owner in self.names().items() if owner != name})
+            self._revoked.mkdir(mode=0o700, exist_ok=True)
+            for digest, owner in self.names().items():
+                if owner == name:
+                    write_atomically(self._revoked / digest, json.dumps({"format": FORMAT, "name": name}), private=True)
+            self._write(self.names())
 
     def _read(self) -> dict[str, str]:
         try:
@@ -83,11 +101,11 @@ class Keys:
         )
 
     def _editing(self) -> FileLock:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        open_state(self._path.parent)
         return FileLock(self._path.with_suffix(".lock"))
 
     def _write(self, names: dict[str, str]) -> None:
-        write_atomically(self._path, json.dumps({"format": FORMAT, "keys": names}, indent=2))
+        write_atomically(self._path, json.dumps({"format": FORMAT, "keys": names}, indent=2), private=True)
 
 
 def _digest(key: str) -> str:

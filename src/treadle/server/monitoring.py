@@ -1,9 +1,10 @@
-"""Health and Prometheus metrics. They need no key, and say nothing about any tenant."""
+"""Health and Prometheus metrics. They say nothing about any tenant."""
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
-from treadle.server.requests import TheService
+from treadle.server.callers import ANY_KEY
+from treadle.server.requests import TheService, tenant_of
 
 HEALTH_PATHS = ("/health", "/api/v1/healthz")
 
@@ -17,7 +18,9 @@ async def health() -> dict[str, str]:
 
 
 @router.get("/metrics")
-async def metrics(service: TheService) -> Response:
+async def metrics(service: TheService, request: Request) -> Response:
+    if not (service.config.needs_issued_keys or request.scope[ANY_KEY]):
+        tenant_of(request.scope)  # A server that was not set up for others shows them nothing without an issued key.
     registry, policies = CollectorRegistry(), service.policies.live.values()
     ProcessCollector(registry=registry)
     Counter("treadle_sampled_tokens", "Tokens in finished samples", registry=registry).inc(service.sampled_tokens)

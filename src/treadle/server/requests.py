@@ -6,6 +6,7 @@ from fastapi import Depends, Request
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from treadle.server.callers import ANY_KEY
 from treadle.server.service import Service
 
 
@@ -16,7 +17,7 @@ async def _service(request: Request) -> Service:
 def tenant_of(scope: Scope) -> str:
     headers, state = Headers(scope=scope), scope["app"].state
     key = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
-    return state.keys.tenant(key, issued_only=state.service.config.needs_issued_keys)
+    return state.keys.tenant(key, issued_only=not scope.get(ANY_KEY))
 
 
 async def _tenant(request: Request) -> str:

@@ -52,7 +52,7 @@ class Service:
 
         self.spill = state / "idle"  # Nothing in it outlives its session, so nothing in it outlives the server.
         shutil.rmtree(self.spill, ignore_errors=True)
-        self.spill.mkdir(parents=True)
+        self.spill.mkdir(mode=0o700, parents=True)
         self.sessions = Sessions(config.limits.sessions)
         self.policies = Policies(learner, config.limits, self.spill)
         self.snapshots = Snapshots(self._sampler, config.limits.snapshots, config.resident_snapshots, self.spill)

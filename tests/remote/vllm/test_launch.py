@@ -1,14 +1,19 @@
 """Launching, with a small program in place of vLLM's interpreter."""
 
+import asyncio
+import importlib
 import json
 import subprocess
 import sys
 from contextlib import closing, suppress
+from pathlib import Path
 
+import httpx
 import psutil
 import pydantic
 import pytest
 import runs
+from fastapi import FastAPI
 
 from treadle import TreadleError
 from treadle.remote.vllm.config import VllmConfig
@@ -77,6 +82,25 @@ def test_settings_reach_the_child(launch, tmp_path, monkeypatch, deterministic):
     assert environment.get("VLLM_BATCH_INVARIANT") == ("1" if deterministic else None)
     assert (environment["VLLM_NO_USAGE_STATS"], environment["CUDA_VISIBLE_DEVICES"]) == ("1", "2,3")
     assert_all_end(tmp_path)
+
+
+def test_every_route_of_a_launched_server_needs_its_key(launch, tmp_path, monkeypatch):
+    with closing(launch()) as server:
+        flags, environment = seen(tmp_path)["flags"], seen(tmp_path)["environment"]
+    (named,) = (flag.removeprefix("--middleware=") for flag in flags if flag.startswith("--middleware="))
+    module, _, name = named.rpartition(".")
+    monkeypatch.syspath_prepend(Path(environment["PYTHONPATH"].split(":")[0]))
+    monkeypatch.setenv("VLLM_API_KEY", environment["VLLM_API_KEY"])
+    app = FastAPI()
+    app.add_middleware(getattr(importlib.import_module(module), name))
+    app.get("/{route}")(lambda route: route)
+
+    async def status(route, key):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=server.url) as client:
+            return (await client.get(route, headers={"authorization": f"Bearer {key}"} if key else {})).status_code
+
+    assert [asyncio.run(status("/collective_rpc", key)) for key in (None, "other", server.key)] == [401, 401, 200]
+    assert asyncio.run(status("/health", None)) == 200
 
 
 def test_a_shared_gpu_sleeps_and_gpus_of_its_own_take_nccl(tiny_model):

@@ -8,9 +8,9 @@ import msgspec
 
 from treadle.errors import TreadleError
 from treadle.remote.vllm.config import KEY_VARIABLE
+from treadle.runtime.loopback import is_loopback
 
 SHORT_SECONDS = 30.0
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _FLAGS = {"/inference/": "--enable-scale-out", "/v1/load_lora": "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"}
 
 
@@ -36,7 +36,7 @@ class VllmClient:
             # A kept connection that the server has just closed would look like its death.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             timeout=httpx.Timeout(None, connect=SHORT_SECONDS),
-            trust_env=host not in _LOOPBACK,
+            trust_env=not is_loopback(host),
         )
 
     async def get(self, route: str) -> Any:

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -96,6 +97,7 @@ class Launched:
         model = self.untied or model_folder(chat.model, weights=True).absolute()
         environment = server_environment(config, self.key, deterministic)
         environment["PATH"] = f"{Path(python).absolute().parent}{os.pathsep}{environment.get('PATH', os.defpath)}"
+        flags.append(_install_key_check(scratch, environment))
         watchdog = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py")), str(os.getpid()), str(scratch)]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
@@ -145,6 +147,15 @@ class Launched:
         tail = self.log_tail()
         hint = " Set vllm.python to the interpreter of its environment." if "No module named 'vllm'" in tail else ""
         raise TreadleError(f"vLLM failed to start.{hint} {tail}")
+
+
+def _install_key_check(scratch: Path, environment: dict[str, str]) -> str:
+    """Puts the middleware on the server's path, and returns the flag that names it."""
+    folder = scratch / "middleware"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    shutil.copyfile(Path(__file__).with_name("key_check.py"), folder / "treadle_key_check.py")
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
+    return "--middleware=treadle_key_check.KeyCheck"
 
 
 def _words(flag: str, value: Any) -> list[str]:

@@ -142,7 +142,7 @@ def _make_folder(config: VllmConfig) -> Path:
     parent = Path(config.weights_folder or tempfile.gettempdir()).expanduser().absolute()
     folder = parent / f"{OURS}{secrets.token_hex(6)}"
     try:
-        folder.mkdir(0o777 if config.weights_folder else 0o700, parents=True)
+        folder.mkdir(0o777 if config.weights_folder and not config.launch else 0o700, parents=True)
     except OSError as error:
         raise TreadleError(f"vllm.weights_folder cannot be written: {error}") from error
     return folder
