@@ -18,7 +18,6 @@ import torch
 import treadle
 from treadle import TreadleError
 from treadle.config.loading import load_config
-from treadle.config.run import Config
 from treadle.planning.applying import plan_cluster
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import make_plan
@@ -202,12 +201,6 @@ def test_episodes_that_outgrow_the_memory_are_cut_and_the_run_goes_on(
     (line,) = runs.steps(treadle.train(run_config, settings))
     assert re.search("Episodes are cut at 256 tokens", caplog.text) and line["episodes/ended/token_limit"] == 1
     assert 200 < max(len(each["tokens"]) for each in runs.records(run_config["out"])) < 256 + 60
-
-
-def test_a_stored_config_with_the_first_releases_defaults_still_opens(run_config):
-    once = {"learner": {"recompute": False}, "engine": {"prefill_tokens": 1024}, "device": "auto"}
-    for placed in ({"server": "http://127.0.0.1:1"}, {"vllm": {"launch": True}}):
-        assert Config.model_validate(run_config | once | placed).learner.recompute is False
 
 
 def test_recompute_is_still_a_bare_flag(command, run_config, tmp_path):

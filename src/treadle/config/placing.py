@@ -5,19 +5,16 @@ from typing import Any
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig
 
-# Stored configs spell out every key, so those of release 0.1 have these where nothing was chosen.
-ONCE_DEFAULT = {("prefill_tokens", 1024), ("recompute", False)}
 
-
-def chosen_keys(section: EngineConfig | LearnerConfig) -> set[str]:
+def chosen_keys(section: EngineConfig | LearnerConfig) -> list[str]:
     """The keys that are not at their default."""
-    return {key for key, value in section.model_dump(exclude_defaults=True).items() if (key, value) not in ONCE_DEFAULT}
+    return list(section.model_dump(exclude_defaults=True))
 
 
 def check_placement(config: Any) -> None:
     """Raises ValueError for settings of a run or a server that contradict each other."""
     cluster, vllm = config.cluster, config.vllm
-    if vllm.enabled and chosen_keys(config.engine) - {"max_sequences"}:
+    if vllm.enabled and set(chosen_keys(config.engine)) - {"max_sequences"}:
         raise ValueError("[engine] sets up the native sampler, and this run samples with vLLM. Use vllm.options")
     if config.quantize and (cluster or vllm.enabled or config.engine.dtype != "auto"):
         raise ValueError("quantize keeps one copy of the model, so it cannot go with cluster, vllm or engine.dtype")

@@ -315,7 +315,7 @@ class Config(Settings):
             for key in ("device", "dtype", "quantize", "vllm", "cluster")
             if getattr(self, key) not in (fields[key].default, "fastest")
         ]
-        theirs += [key for key in ("engine", "learner") if chosen_keys(getattr(self, key))]
+        theirs += [f"{name}.{key}" for name in ("engine", "learner") for key in chosen_keys(getattr(self, name))]
         if self.server and theirs:
             raise ValueError(f"{theirs[0]} is the server's to choose, so it cannot be set together with server")
         if self.quantize and not self.lora.rank:

@@ -20,9 +20,10 @@ from treadle.monitor.metrics import MetricsLog
 from treadle.queue.progress import Progress
 from treadle.run.best import best_of, merits
 from treadle.run.data_migration import with_data_pinned
+from treadle.run.old_defaults import without_old_defaults
 from treadle.run.seals import checkpoint_fault, write_seal
 from treadle.runtime.claims import HOLDER, LOCK, claim
-from treadle.runtime.files import UNFINISHED, new_folder, remove_folder, write_atomically
+from treadle.runtime.files import UNFINISHED, close_to_others, is_private, new_folder, remove_folder, write_atomically
 from treadle.runtime.hub import read_json
 from treadle.types import Learner
 
@@ -77,6 +78,8 @@ class RunFolder:
         """Holds the folder for one trainer. The system frees it however the process ends."""
         self.check_usable()
         with claim(self.path, f"Another run is using {self.path}. Stop it, or choose another --out."):
+            if not is_private(self._config_path):  # It is new, or an earlier release's. Its owner may open it later.
+                close_to_others(self.path)
             yield
 
     def record(self, *, copies: bool = False) -> dict[str, Any]:
@@ -91,6 +94,7 @@ class RunFolder:
         record = read_json(self._config_path)
         check_format(self._config_path, record["format"], FORMAT)
         record = with_data_pinned(record)
+        record["config"] = without_old_defaults(record["config"])
         return record | {"config": relocated(record["config"], record.get("path"), self.path.resolve(), copies=copies)}
 
     def config(self, *, copies: bool = False) -> Config:
@@ -109,7 +113,7 @@ class RunFolder:
             "fingerprints": fingerprints or {},
             "config": config.model_dump(mode="json"),
         }
-        write_atomically(self._config_path, json.dumps(record, indent=2) + "\n")
+        write_atomically(self._config_path, json.dumps(record, indent=2) + "\n", private=True)
 
     def write_device(self, record: dict[str, Any]) -> None:
         """What the latest start ran on. No later start needs it."""
