@@ -42,7 +42,7 @@ nav:
       - how-to/publish.md
       - moving-over.md
   - Your task: [data.md, rewards.md, constraints.md, mixes.md, templates.md, agents.md, sandbox.md, gateway.md, python.md]
-  - Training: [runs.md, dashboard.md, diagnosis.md, recovery.md, algorithms.md, supervised.md, reproducibility.md]
+  - Training: [runs.md, dashboard.md, sharing.md, diagnosis.md, recovery.md, algorithms.md, supervised.md, reproducibility.md]
   - Models and machines: [models.md, moe.md, gpu.md, gpu-kernels.md, memory.md, cluster.md, parallelism.md, vllm.md]
   - Services: [server.md, tinker.md, sampler-api.md, queue.md, transfer-queue.md]
   - Reference: [commands.md, configuration.md, api.md, changelog.md]

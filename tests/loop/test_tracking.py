@@ -30,6 +30,7 @@ def test_wandb_gets_each_step_once_across_a_resume(run_config, tmp_path, monkeyp
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
     import wandb
 
+    run_config["chat"] = run_config.get("chat", {}) | {"options": {"dsn": "postgres://me:hunter2@host/db"}}
     for steps in (2, 4):
         run = treadle.train(run_config, {"steps": steps, "tracking.wandb": "tests"})
     wandb.teardown()
@@ -37,6 +38,7 @@ def test_wandb_gets_each_step_once_across_a_resume(run_config, tmp_path, monkeyp
     sent = [line for file in files for line in wandb_history(file) if "reward/mean" in line]
     assert [(line["step"], line["reward/mean"]) for line in sent] == rewards(run)
     assert len({file.name for file in files}) == 1
+    assert all(b"withheld" in file.read_bytes() and b"hunter2" not in file.read_bytes() for file in files)
 
 
 def wandb_history(path):

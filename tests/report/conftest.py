@@ -39,7 +39,7 @@ def show(chromium, command, tmp_path):
     def open_page(mode, *paths, settle=True):
         if mode == "watch":
             page.watcher = stack.enter_context(stored_runs.watching(*paths))
-            own.append(page.watcher.url)
+            own.extend([page.watcher.url.partition("?")[0], page.watcher.url])
         else:
             assert command("report", *paths, "--to", tmp_path / "page.html")[0] == 0
             own.append((tmp_path / "page.html").as_uri())

@@ -127,7 +127,8 @@ def test_a_folder_replaced_by_another_models_run_is_read_with_the_new_tokenizer(
     expect(page.locator(".answer .written")).to_have_text("new text", timeout=30_000)
 
 
-def test_the_list_comes_back_when_watch_is_restarted(show, folder, episode):
+def test_the_list_comes_back_when_watch_is_restarted(show, folder, episode, monkeypatch):
+    monkeypatch.setenv("TREADLE_WATCH_TOKEN", "the same & again")
     page = show("watch", evaluated(folder, episode))
     page.watcher.shutdown()
     page.watcher.server_close()

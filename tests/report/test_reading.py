@@ -110,8 +110,25 @@ def test_reading_neither_waits_for_a_trainer_nor_holds_it_up(folder, episode):
         assert queue.db.query("PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)]
 
 
+def client_of(watcher):
+    return httpx.Client(base_url=watcher.url.partition("?")[0], params={"token": watcher.token}, trust_env=False)
+
+
+def test_watch_tells_nothing_without_its_token(folder, episode):
+    add_step(folder, 1, [[episode("q", "a")]])
+    with watching(folder.path) as watcher, watching(folder.path) as other, client_of(watcher) as client:
+        query = {"run": folder.path.name, "number": 1, "step": 0}
+        for path in ("/", "/state", "/groups", "/group", "/answers"):
+            for token in ("", other.token, watcher.token[:-1], "é"):
+                reply = client.get(path, params=query | {"token": token})
+                assert reply.status_code == 403 and watcher.token not in reply.text
+        assert httpx.get(watcher.url.partition("?")[0], trust_env=False).status_code == 403
+        assert client.get("/state", headers={"Origin": "http://example.test"}).status_code == 403
+        assert client.get("/state").status_code == 200
+
+
 def test_watch_answers_only_to_its_own_name_and_explains_bad_requests(folder):
-    with watching(folder.path) as watcher, httpx.Client(base_url=watcher.url, trust_env=False) as client:
+    with watching(folder.path) as watcher, client_of(watcher) as client:
         assert watcher.server_address[0] == "127.0.0.1"
         hosts = {"localhost:9": 200, "example.test": 403, "localhost.example.test": 403, "": 403}
         assert {host: client.get("/state", headers={"Host": host}).status_code for host in hosts} == hosts
@@ -132,7 +149,7 @@ def test_watch_answers_only_to_its_own_name_and_explains_bad_requests(folder):
 def test_the_watch_command_serves_until_ctrl_c(folder, command):
     process = start("watch", folder.path, "--port", 0)
     try:
-        url, port = re.search(r"(http://127\.0\.0\.1:(\d+)/)", process.stdout.readline()).groups()
+        url, port = re.search(r"(http://127\.0\.0\.1:(\d+)/\?token=\w{48})", process.stdout.readline()).groups()
         assert "<title>Treadle" in httpx.get(url, trust_env=False).text
         status, _, message = command("watch", folder.path, "--port", port)
         assert status == 1 and "another --port" in message

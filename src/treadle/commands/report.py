@@ -24,7 +24,7 @@ def report(*runs: str, to: str = "report.html") -> None:
     chosen, file = Runs(runs), Path(to).expanduser()
     if file.is_dir():
         raise TreadleError(f"{to} is a folder. Give --to a file, such as report.html.")
-    shown = [run.overview(to_share=True) | {"sample": run.sample(), "answers": run.sample_answers()} for run in chosen]
+    shown = [run.overview() | {"sample": run.sample(), "answers": run.sample_answers()} for run in chosen]
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(render({"runs": shown}, live=False))
     for run in shown:

@@ -4,7 +4,7 @@ from treadle.monitor.terminal import say
 
 
 def watch(*runs: str, port: int = 8765) -> None:
-    """Serve a live page of metrics and every rollout, to this machine only.
+    """Serve a live page of metrics and every rollout, on this machine, to whoever has the address that it prints.
 
     Parameters
     ----------

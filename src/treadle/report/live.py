@@ -2,13 +2,13 @@
 
 import contextlib
 import hashlib
-import re
+import os
 import secrets
 import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
 import msgspec
 
@@ -17,11 +17,11 @@ from treadle.queue.search import Number, Search
 from treadle.report.groups import Json
 from treadle.report.page import render
 from treadle.report.runs import Runs, Seen
+from treadle.runtime.loopback import is_foreign_origin, names_this_machine
 
 LOOPBACK = "127.0.0.1"
+TOKEN_VARIABLE = "TREADLE_WATCH_TOKEN"
 REMEMBERED_STATES = 64
-# Another name would be a website's own, pointed at this machine. Any port will do, since a tunnel may change it.
-_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 class Watcher(ThreadingHTTPServer):
@@ -29,6 +29,7 @@ class Watcher(ThreadingHTTPServer):
         self.runs, self._lock = runs, threading.Lock()
         self._sent: dict[str, dict[str, Seen]] = {}
         self._start = secrets.token_hex(8)
+        self.token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(24)
         self.state()  # A run that cannot be read is an error now, not once the page is open.
         try:
             super().__init__((LOOPBACK, port), _Handler)
@@ -40,7 +41,7 @@ class Watcher(ThreadingHTTPServer):
 
     @property
     def url(self) -> str:
-        return f"http://{LOOPBACK}:{self.server_address[1]}/"
+        return f"http://{LOOPBACK}:{self.server_address[1]}/?token={quote(self.token, safe='')}"
 
     def state(self, known: str | None = None) -> Json:
         """The runs are left out if the page already has them as they are."""
@@ -59,12 +60,13 @@ class _Handler(BaseHTTPRequestHandler):
     server: Watcher
 
     def do_GET(self) -> None:
-        if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
-            self._refuse(HTTPStatus.FORBIDDEN, f"Open this page as {self.server.url}")
+        path, _, asked = self.path.partition("?")
+        query = dict(parse_qsl(asked))
+        if not self._admits(query.pop("token", "")):
+            self._refuse(HTTPStatus.FORBIDDEN, "Open the whole address that `treadle watch` printed, with its token.")
             return
-        path, _, query = self.path.partition("?")
         try:
-            self._answer(path, dict(parse_qsl(query)))
+            self._answer(path, query)
         except msgspec.ValidationError as error:
             self._refuse(HTTPStatus.BAD_REQUEST, str(error))
         except (TreadleError, OSError) as error:
@@ -72,6 +74,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *arguments: object) -> None:
         """The page asks every few seconds, and shows any refusal itself."""
+
+    def _admits(self, token: str) -> bool:
+        """The token is in every request and never in a cookie, which a browser would send to every port."""
+        host = self.headers.get("Host", "")
+        if not names_this_machine(host) or is_foreign_origin(self.headers.get("Origin"), host):
+            return False
+        return secrets.compare_digest(token.encode(), self.server.token.encode())
 
     def _answer(self, path: str, query: dict[str, str]) -> None:
         runs = self.server.runs
@@ -103,6 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Type", f"{kind}; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))
             self.send_header("Cache-Control", "no-store")
+            self.send_header("Referrer-Policy", "no-referrer")
             self.send_header("X-Content-Type-Options", "nosniff")
             self.send_header("Content-Security-Policy", "frame-ancestors 'none'")
             self.end_headers()

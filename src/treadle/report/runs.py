@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from treadle.config.loading import flatten
-from treadle.config.sharing import without_places
+from treadle.config.sharing import shared_name
 from treadle.errors import TreadleError
 from treadle.monitor.findings import diagnose
 from treadle.monitor.metrics import Metrics, MetricsFollower
@@ -21,7 +20,9 @@ from treadle.queue.database import Database
 from treadle.queue.records import read_group
 from treadle.queue.search import Search, find_groups, kept_groups
 from treadle.report.answers import read_answers
-from treadle.report.groups import Json, as_text, summary, whole_group
+from treadle.report.groups import Json, summary, whole_group
+from treadle.report.redaction import Redactor
+from treadle.report.settings import SharedSettings
 from treadle.report.tokens import Speller
 from treadle.run.dependencies import with_runs_revision
 from treadle.run.folder import RunFolder
@@ -47,8 +48,11 @@ class Seen(NamedTuple):
 
 
 class RunReader:
-    def __init__(self, folder: RunFolder, name: str, parent: "RunReader | None" = None) -> None:
-        """A warm-up is a run of its own, with a `parent`."""
+    def __init__(
+        self, folder: RunFolder, name: str, parent: "RunReader | None" = None, settings: SharedSettings | None = None
+    ) -> None:
+        """A warm-up is a run of its own, with a `parent`. Runs on one page have the same `settings`."""
+        self._settings = settings or SharedSettings()
         self.folder, self.name, self.parent = folder, name, parent
         self._metrics, self._existed = MetricsFollower(folder.metrics.path), False
         self._spelling: tuple[object, Speller | None, str | None] = None, None, None
@@ -62,37 +66,37 @@ class RunReader:
         written = (self.folder.path / "config.json").stat().st_mtime_ns if exists else 0
         return Seen(state, written, self._metrics.generation, len(self._metrics.lines))
 
-    def overview(self, known: Seen | None = None, *, to_share: bool = False) -> Json:
+    def overview(self, known: Seen | None = None) -> Json:
         """If the page has its metrics up to `known`, only those `since` a step are sent."""
         now, lines = self.look(), self._metrics.lines
         goes_on = known and known.generation == now.generation and 0 < known.lines <= now.lines
         since = min(line["step"] for line in lines[known.lines - 1 :]) if known and goes_on else None
         config: Json = self._config() if now.written else {"model": "", "steps": 0}
-        settings = flatten(without_places(config) if to_share else config) if now.written else {}
         return {
             "name": self.name,
             "parent": self.parent and self.parent.name,
             "state": now.state,
             "version": f"{now.written} {now.generation}",
-            "model": Path(config["model"]).name,
+            "model": Path(shared_name(config["model"])).name,
             "steps": config["steps"],
             "supervised": bool(now.written) and self._supervised(),
-            "settings": [(key, as_text(value)) for key, value in settings.items()],
+            "settings": self._settings.of(config) if now.written else [],
             "evaluations": self.folder.evaluation_steps(),
             "since": since,
             "metrics": _columns(lines if since is None else [line for line in lines if line["step"] >= since]),
             "findings": [asdict(finding) for finding in diagnose(lines)],
         }
 
-    def answers(self, step: int) -> list[Json]:
-        return read_answers(self.folder.evaluation(step))
+    def answers(self, step: int, *, to_share: bool = False) -> list[Json]:
+        answers = read_answers(self.folder.evaluation(step))
+        return self._redactor().apply(answers, to_share=to_share)
 
     def sample_answers(self) -> Json:
         """Of evaluations spread evenly over the run, the first prompts of each set."""
         steps, sample = self.folder.evaluation_steps(), {}
         for step in sorted(steps[index] for index in islice(_spread(len(steps)), SAMPLE_EVALUATIONS)):
             try:
-                sets = groupby(self.answers(step), key=lambda entry: entry["set"])
+                sets = groupby(self.answers(step, to_share=True), key=lambda entry: entry["set"])
                 sample[str(step)] = [entry for _, entries in sets for entry in islice(entries, SAMPLE_PROMPTS)]
             except TreadleError as error:
                 log.warning("%s", error)
@@ -111,17 +115,18 @@ class RunReader:
     def group(self, number: int) -> Json:
         if (group := self._group(number)) is None:
             raise TreadleError(f"{self.name} does not hold that group. `queue.keep_steps` deletes old ones.")
-        return group
+        return self._redactor().apply(group, to_share=False)
 
     def sample(self) -> Json:
         """Whole groups, spread evenly from the first to the last."""
         with self._queue() as db:
             numbers = kept_groups(db) if db else []
         groups, room = {}, SAMPLE_BYTES
+        redactor = self._redactor()
         for index in islice(_spread(len(numbers)), SAMPLE_GROUPS):
             if (group := self._group(numbers[index])) is None:  # The trainer has just deleted it.
                 continue
-            encoded = msgspec.json.encode(group)
+            encoded = msgspec.json.encode(redactor.apply(group, to_share=True))
             if len(encoded) <= room:
                 groups[index], room = msgspec.Raw(encoded), room - len(encoded)
             elif groups:
@@ -140,6 +145,9 @@ class RunReader:
         """As stored, so that a run with settings that this Treadle does not know can still be seen."""
         return self.folder.record()["config"]
 
+    def _redactor(self) -> Redactor:
+        return Redactor(self._config() if self.folder.exists else {})
+
     def _supervised(self) -> bool:
         return self._config()["algorithm"]["loss"] == "sft"
 
@@ -153,7 +161,7 @@ class RunReader:
             except TreadleError as error:
                 note = f"The tokenizer is not available, so this is the stored text, without tokens. {error}"
                 log.warning("%s: %s", self.name, note)
-                self._spelling = key, None, note
+                self._spelling = key, None, self._redactor().error(note.replace(model, shared_name(model)))
         return self._spelling[1:]
 
     @contextlib.contextmanager
@@ -173,6 +181,7 @@ class Runs:
             raise TreadleError("Name at least one run folder.")
         self._named = {Path(os.path.abspath(Path(path).expanduser())): path for path in paths}  # noqa: PTH100
         self._readers: dict[Path, RunReader] = {}
+        self._settings = SharedSettings()
         for path, given in self._named.items():
             if _has_begun(path) or _runs_in(path):
                 continue
@@ -196,7 +205,7 @@ class Runs:
                 yield warmup
 
     def _reader(self, path: Path, parent: RunReader | None) -> RunReader:
-        return self._readers.setdefault(path, RunReader(RunFolder(path), "", parent))
+        return self._readers.setdefault(path, RunReader(RunFolder(path), "", parent, self._settings))
 
     def named(self, name: str) -> RunReader:
         for run in self:

@@ -9,7 +9,7 @@ from statistics import fmean
 from treadle.config.keys import config_keys, general
 from treadle.config.loading import flatten
 from treadle.config.run import Config
-from treadle.config.sharing import without_places
+from treadle.config.sharing import shared, shared_name
 from treadle.monitor.metrics import Metrics
 from treadle.rollout.constraint_keys import CONSTRAINT_KEYS
 from treadle.run.answer_schemas import write_answer_schemas
@@ -19,8 +19,6 @@ from treadle.runtime.hub import split_revision
 
 CURVE = "curve.svg"
 WIDTH, HEIGHT, MARGIN, POINTS = 640, 240, 44, 200
-PRIVATE = ("out", "server", "vllm.", "cluster.address", "queue.", "tracking.", "environment.options")
-"""They say where the run was, and may hold addresses or secrets."""
 
 
 def write_card(run: RunFolder, step: int, to: Path, use: list[str], *, is_adapter: bool) -> None:
@@ -31,7 +29,7 @@ def write_card(run: RunFolder, step: int, to: Path, use: list[str], *, is_adapte
     front |= {"base_model": split_revision(config.model)[0]} if on_hub else {}
     what = "A LoRA adapter for" if is_adapter else "A model made from"
     how = "supervised training" if config.algorithm.supervised else "reinforcement learning"
-    base, version = _code(without_places(config.model)), metadata.version("treadle")
+    base, version = _code(shared_name(config.model)), metadata.version("treadle")
     parts = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---",
         f"# {_code(Path(config.out).name)}",
@@ -47,7 +45,7 @@ def write_card(run: RunFolder, step: int, to: Path, use: list[str], *, is_adapte
         (to / CURVE).write_text(_curve(points, name))
         parts += ["## Training", f"![The {name} at each step]({CURVE})"]
     settings = "".join(f"    {line}\n" for line in _settings(config))
-    parts += ["## Settings", "Those that differ from the defaults, with folders and addresses left out:", settings]
+    parts += ["## Settings", "Those that differ from the defaults, with whatever could be secret withheld:", settings]
     (to / "README.md").write_text("\n\n".join(parts), encoding="utf-8")
 
 
@@ -77,9 +75,10 @@ def _settings(config: Config) -> list[str]:
         if not field.is_required()
     }
     return [
-        f"{key} = {json.dumps(without_places(value), ensure_ascii=False)}"
+        f"{key} = {json.dumps(shared(key, value), ensure_ascii=False)}"
         for key, value in flatten(config.model_dump(mode="json")).items()
-        if not (general(key).removeprefix("mix.NAME.").startswith(PRIVATE) or value in (None, {}, []))
+        if key != "out"
+        and value not in (None, {}, [])
         and not key.endswith((*CONSTRAINT_KEYS, "eval.constraints"))  # They have a section of their own.
         and value != json.loads(json.dumps(defaults.get(general(key)), default=str))
     ]

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Protocol
 
 from treadle.config.run import Config, TrackingConfig
+from treadle.config.sharing import shared_config
 from treadle.errors import TreadleError, check_format, missing_extra
 from treadle.loop.callbacks.base import Callback
 from treadle.monitor.metrics import Metrics
@@ -76,10 +77,13 @@ class WeightsAndBiases:
             resume="allow" if run_id else None,
             name=folder.path.resolve().name,
             dir=folder.path,
-            config=config.model_dump(mode="json"),
+            config=shared_config(config.model_dump(mode="json")),
             allow_val_change=True,
             reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True, x_disable_stats=True, x_disable_meta=True),
+            # Left alone, it also sends the command line, the terminal's text, the script and the git remote's address.
+            settings=wandb.Settings(
+                console="off", quiet=True, x_disable_stats=True, x_disable_meta=True, disable_git=True, save_code=False
+            ),
         )
         self._sent = self.held
         self._run.define_metric("*", step_metric="step")  # W&B's own step counts lines: an evaluation has its own.

@@ -66,7 +66,9 @@ function isShown(run) {
 }
 
 async function ask(path, query, signal) {
-  const response = await fetch(`${path}?${new URLSearchParams(query)}`, { signal }).catch((error) => {
+  const asked = new URLSearchParams(query);
+  asked.set("token", new URLSearchParams(location.search).get("token"));
+  const response = await fetch(`${path}?${asked}`, { signal }).catch((error) => {
     throw signal?.aborted ? error : new Error("treadle watch is not answering.");
   });
   if (!response.ok) throw new Error(await response.text());
