@@ -37,7 +37,7 @@ def ray_session(address: str | None = None, port: int | None = None, cpus: int |
             variables |= _scratch_home(scratch) | {"RAY_GCS_SERVER_PORT": str(port or 0)}
             options |= ({"num_cpus": cpus} if cpus else FOR_A_QUEUE) | {
                 "include_dashboard": False,
-                "_temp_dir": scratch,
+                "_temp_dir": f"{scratch}/r",  # Ray opens its own folder to everybody, so it lies inside a private one.
                 "_system_config": {"enable_metrics_collection": False},  # Their port would ask for no token.
                 # Only this job's workers run it. Those of a trainer that joins are another job's.
                 "runtime_env": {"worker_process_setup_hook": "treadle.runtime.zmq_gate.install"},
