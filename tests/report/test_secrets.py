@@ -6,8 +6,10 @@ import stat
 import pytest
 from stored_runs import add_evaluation, add_step, new_run
 
+from treadle.config.keys import config_keys
 from treadle.config.loading import load_config
-from treadle.config.sharing import shared, shared_config
+from treadle.config.run import Config
+from treadle.config.sharing import SHAREABLE, shared, shared_config
 from treadle.queue.search import Search
 from treadle.report.runs import Runs
 from treadle.run.folder import RunFolder
@@ -28,6 +30,7 @@ SETTINGS = {
     "mix": {name: {"train": "rows.jsonl"} | source for name, source in SOURCES.items()},
     "data": {"eval": {"test": "rows.jsonl"}},
     "eval": {"rewards": {"test": REWARD}},
+    "tracking": {"wandb": "arithmetic"},
     "vllm": {"launch": True, "options": {"hf_token": "SESAME-vllm"}},
     "chat": {"options": {"enable_thinking": False, "note": "SESAME-chat"}},
 }
@@ -40,7 +43,9 @@ def secretive(tmp_path, tiny_folder, episode, monkeypatch):
     run = new_run(tmp_path / "run", tiny_folder, **SETTINGS)
     quoted = " ".join(f"SESAME-{name}" for name in QUOTED.split())
     error = f"KeyError: {quoted} at https://unknown.test/?key=SESAME-code (own.py, line 3)"
-    talk = episode("q", "call", f"Error: {DSN} mysql://you:SESAME-tool@db", "it is SESAME-key", error=error)
+    talk = episode(
+        "some arithmetic", "call", f"Error: {DSN} mysql://you:SESAME-tool@db", "it is SESAME-key", error=error
+    )
     add_step(run, 1, [[talk]])
     add_evaluation(run, 1, {"q": ("a", 1)})
     line = json.loads(run.evaluation(1).read_text()) | {"error": error, "notes": {"judge": quoted}}
@@ -53,6 +58,7 @@ def test_a_report_holds_no_secret(secretive, command, tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert "SESAME" not in page and "975319" not in page
     assert "KeyError: withheld" in page and "(own.py, line 3)" in page and '"it is withheld"' in page
+    assert '"prompt":"some arithmetic"' in page
 
 
 def test_watch_serves_no_secret_in_settings_or_errors(secretive):
@@ -73,6 +79,12 @@ def test_a_card_and_a_tracker_get_only_what_is_declared(secretive):
     assert (sent["optimizer"]["betas"], sent["lora"]["targets"]) == ([0.9, 0.999], ["attention", "mlp"])
     assert shared("a.key.of.the.future", "text") == "withheld"
     assert (shared("data.prompt_suffix", "/no_think"), shared("learner.token_budget", 64)) == ("/no_think", 64)
+
+
+def test_only_real_keys_are_declared_and_a_pinned_source_is_shared_as_a_source_is():
+    assert SHAREABLE.keys() <= {key for key, _ in config_keys(Config)}
+    pins = [{"source": SOURCES["address"]["train"]}, {"source": "org/rows", "commit": "abc"}]
+    assert shared("data.pinned", pins) == [{"source": "withheld"}, pins[1]]
 
 
 def test_runs_that_differ_only_in_what_is_withheld_still_differ(tmp_path, tiny_folder):

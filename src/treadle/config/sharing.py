@@ -24,6 +24,8 @@ SHAREABLE_OPTIONS = {
     "regex": ("pattern",),
 }
 """Of the built-in rewards. Nothing is known about the options of a user's own."""
+PRIVATE_NAMES = ("tracking.wandb", "queue.run_id")
+"""They are withheld, but give no access, and may be ordinary words in a prompt."""
 
 _PLAIN_NAME = re.compile(r"(?!.*//)[\w .+/:@<>\[\]-]*")
 
@@ -47,9 +49,10 @@ def shared_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def withheld_texts(config: Mapping[str, Any]) -> Iterator[str]:
-    """Each text in a dumped config that `shared` withholds."""
+    """Each text in a dumped config that `shared` withholds, and that could be a secret."""
     for key, value in flatten(config).items():
-        yield from _lost(value, shared(key, value))
+        if key not in PRIVATE_NAMES:
+            yield from _lost(value, shared(key, value))
 
 
 def shared_name(value: Any) -> Any:
@@ -90,6 +93,10 @@ def _constraint(table: Mapping[str, Any]) -> Any:
     return {kind: _schema(value) if kind == "json_schema" else value for kind, value in table.items()}
 
 
+def _pins(pins: list[dict[str, Any]]) -> Any:
+    return [pin | {"source": shared_name(pin.get("source"))} for pin in pins]
+
+
 def _reward(reward: Any) -> Any:
     if not isinstance(reward, Mapping):
         return shared_name(reward)
@@ -107,13 +114,14 @@ def _reward(reward: Any) -> Any:
 SHAREABLE: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("device", "checkpoint.best", "data.prompt_column", "data.answer_column"), _whole),
     **dict.fromkeys(("data.system_prompt", "data.prompt_suffix", "data.encoding", "data.show_columns"), _whole),
-    **dict.fromkeys(("warmup.prompt_column", "warmup.answer_column", "warmup.show_columns", "warmup.encoding"), _whole),
+    **dict.fromkeys(("warmup.prompt_column", "warmup.answer_column"), _whole),
     **dict.fromkeys(("rollout.stop", "rollout.choices", "rollout.pattern"), _whole),
     **dict.fromkeys(("model", "out", "data.train", "warmup.data", "lora.init", "chat.template"), shared_name),
     **dict.fromkeys(("algorithm.advantage", "algorithm.loss", "algorithm.reducer", "algorithm.teacher"), shared_name),
     **dict.fromkeys(("environment.use", "environment.tools", "environment.agent", "sandbox.use"), shared_name),
     **dict.fromkeys(("chat.options", "chat.image_options"), _each(_switch)),
     **dict.fromkeys(("reward", "eval.reward"), _reward),
+    "data.pinned": _pins,
     "data.eval": _each(shared_name),
     "eval.rewards": _each(_reward),
     "eval.constraints": _each(_constraint),
