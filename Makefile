@@ -41,7 +41,7 @@ test-newest: RESOLUTION = highest
 test-lowest test-newest: test-%:
 	$(PYTHON) -m venv --clear .venv-$*
 	.venv-$*/bin/python -m pip install --quiet uv
-	.venv-$*/bin/uv pip install --quiet --python .venv-$* --resolution $(RESOLUTION) --editable . --requirements pyproject.toml --extra all
+	.venv-$*/bin/uv pip install --quiet --python .venv-$* --resolution $(RESOLUTION) --editable '.[all]'
 	.venv-$*/bin/uv pip install --quiet --python .venv-$* --editable '.[all]' anthropic hypothesis openai peft pytest pytest-timeout
 	.venv-$*/bin/uv pip install --quiet --python .venv-$* --no-deps trl
 	.venv-$*/bin/python -m pytest --quiet -k 'not real_model' $(BOUNDARY)
