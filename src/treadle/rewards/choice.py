@@ -35,25 +35,31 @@ _STATEMENTS = [
 _OTHER_OPTION = re.compile(r"\b(?:or|and) \(?[A-Z][).](?!\S)|, \(?[A-Z]\) (?!is|are)|^\(?[A-Z][).] \(?[A-Z][).] ?")
 _OPTION_OF_LETTERS = re.compile(r"(?<=[A-Z][).]) (?:[Bb]oth )?\(?[A-Z]\)?(?:, \(?[A-Z]\)?)*,? and \(?[A-Z]\b\)?")
 """The text of an option such as "D) Both A and B", which is no hedge."""
-# What follows holds in any language. A letter stands alone if no Latin letter touches it, and it is not a unit.
+# What follows holds in any language. A letter stands alone unless it is part of a word, a unit or a formula.
 _LONE = (
-    r"(?<![A-Za-z\u00b0-\u024f\d\\^/.'\u2019-])(?<!\d )(?P<letter>[A-J])(?![A-Za-z\u00c0-\u024f\d'\u2019+]|-\w\w|\.\w)"
+    r"(?<![A-Za-z\u00b0-\u03ff\d\\^/.'\u2019-])(?<!\d )(?<![A-Za-z]\()"
+    r"(?P<letter>[A-J])(?![A-Za-z\u00c0-\u024f\d'\u2019+]|-\w\w|\.\w)"
 )
 _ANY_LETTER = re.compile(rf"(?![AI] [a-z]){_LONE}")
 _CLAUSE_END = r"(?= ?(?:[^\w =^]|[^\x00-\u052f]|$))"
 _OFFERED = re.compile(_LONE + _CLAUSE_END, re.MULTILINE)
+_BEFORE_A_STOP = re.compile(_LONE + r"(?=\)|, |$)")
 _AFTER_COLON = re.compile(rf":\s*[(\[]?{_LONE}{_CLAUSE_END}", re.MULTILINE)
 _SMALL_AFTER_COLON = re.compile(r": \(?([a-j])\)?\.?\Z")
 _OPTION_B = re.compile(r"[).] .*\n+\(?B[).] ")
-_LETTER_BELOW = re.compile(r"\W*\n\W*[A-J]\W*$", re.MULTILINE)
-_AT_THE_END = re.compile(rf"(?:(?<=\()|\b|(?<=[^\x00-\u052f])){_LONE}(?:\)[^.\n]*|[^\x00-\u052f]{{0,4}})[.!\u3002]?\Z")
+_LETTER_BELOW = re.compile(r"[^\w\n]*\n\W*[A-J]\W*$", re.MULTILINE)
+_AT_THE_END = re.compile(
+    rf"(?:(?<=\()|\b|(?<=[^\x00-\u052f])){_LONE}(?:\)[^.\n]{{0,200}}|[^\x00-\u052f]{{0,4}})[.!\u3002]?\Z"
+)
 _AT_THE_START = re.compile(r"^\(?(?P<letter>[A-Z])(?:[).:](?!\S)|\)(?=[\\\d-])|$)", re.MULTILINE)
 _SENTENCE_END = re.compile(r"[.!?](?!\S)|[\n\u3002]")
 _OPTION_TEXT = re.compile(r"[).:] ?(?:(?![A-Z][).] |[A-Z]\))[^,.;:\n])*")
-_DENIAL = re.compile(
-    r"n['\u2019]t\b|\b(?:not|no|non|n\u00e3o|nicht|niet|nie|pas|\u043d\u0435)\b|\u4e0d|\u306a\u3044|\uc544\ub2d9|\uc544\ub2c8",
-    re.I,
-)
+_WRONG = r"\b(?:wrong|incorrect[aeo]?|falsch|faux|fausse|неверно)\b|错误"
+_NOT = r"n['\u2019]t\b|\b(?:not|no|non|não|nicht|niet|nie|pas|\u043d\u0435)\b|不|ない|아닙|아니"
+_DENIAL = re.compile(f"{_WRONG}|{_NOT}", re.IGNORECASE)
+_REJECTED_LABEL = re.compile(rf"[).:](?: \w+)+? (?:{_WRONG})|[).:] (?:is|ist) (?:{_NOT})")
+_JOINED = re.compile(r"\)? ?[/&|-] ?\(?[A-J]\b")
+_LONGEST_WORD = 20
 _NEXT_OPTION = re.compile(r"[).] .*\n\(?([A-Z])[).] ")
 
 
@@ -106,20 +112,27 @@ def _letter_in(text: str, finished: bool) -> str | None:
         return alone[1].upper()
     if stated := _last_stated(text):
         return _settled(stated)
-    # A cut-off text may be the start of a list of the options.
-    return (_after_colon(text) or _at_the_end(text) or _opening_label(text)) if finished else None
+    if not finished:  # It may be the start of a list of the options.
+        return None
+    return _after_colon(text) or _at_the_end(text) or _opening_label(text) or _in_first_sentence(text)
 
 
 def _after_colon(text: str) -> str | None:
     """The last letter that follows a colon, as in "Antwort: C", unless it begins a list or a hedge."""
     if small := _SMALL_AFTER_COLON.search(text):
         return small[1].upper()
-    if not (labelled := [*_AFTER_COLON.finditer(text)]):
+    labelled = [each for each in _AFTER_COLON.finditer(text) if not _DENIAL.search(_word_before(each))]
+    if not labelled:
         return None
     letter, rest = labelled[-1]["letter"], text[labelled[-1].end() :]
-    if (letter == "A" and _OPTION_B.match(rest)) or _LETTER_BELOW.match(rest):
+    if (letter == "A" and _OPTION_B.match(rest)) or _LETTER_BELOW.match(rest) or _JOINED.match(rest):
         return None
     return None if _others(letter, _OFFERED, _SENTENCE_END.split(_after_option(rest))[0]) else letter
+
+
+def _word_before(colon: re.Match[str]) -> str:
+    lead = colon.string[max(colon.start() - _LONGEST_WORD, 0) : colon.start()]
+    return "".join(lead.split()[-1:])
 
 
 def _at_the_end(text: str) -> str | None:
@@ -130,16 +143,38 @@ def _at_the_end(text: str) -> str | None:
     clause = sentence.rpartition(":")[2]
     is_label = not sentence.strip("( ")
     is_hedge = re.search(_LONE, clause) or _others(last["letter"], _OFFERED, _after_option(last[0][1:]))
-    return None if is_label or is_hedge or _DENIAL.search(clause + last[0]) else last["letter"]
+    if is_label or is_hedge or _DENIAL.search(sentence + last[0]):
+        return None
+    label = _only_label(text)
+    return None if label and label["letter"] != last["letter"] else last["letter"]
 
 
 def _opening_label(text: str) -> str | None:
-    """The B of "B) Paris", if no other line has a label and no other option is spoken of after it."""
-    labels = [*_AT_THE_START.finditer(text)]
-    if len(labels) != 1 or _OTHER_OPTION.search(text):
+    """The B of "B) Paris", if no other option is spoken of after it."""
+    if not (label := _only_label(text)) or _OTHER_OPTION.search(text):
         return None
-    letter, rest = labels[0]["letter"], text[labels[0].end("letter") :]
+    letter, rest = label["letter"], text[label.end("letter") :]
     return None if _others(letter, _ANY_LETTER, _after_option(rest)) else letter
+
+
+def _only_label(text: str) -> re.Match[str] | None:
+    labels = [*_AT_THE_START.finditer(text)]
+    return labels[0] if len(labels) == 1 and not _REJECTED_LABEL.match(text, labels[0].end("letter")) else None
+
+
+def _in_first_sentence(text: str) -> str | None:
+    """The C of "Richtig ist C, weil ...", if the text speaks of no other letter."""
+    if "=" in text:  # The letter may be a variable.
+        return None
+    sentence = _SENTENCE_END.split(text)[0]
+    if (
+        not (offered := _BEFORE_A_STOP.search(sentence))
+        or _DENIAL.search(sentence)
+        or _JOINED.match(text, offered.end())
+    ):
+        return None
+    alone = not _others(offered["letter"], re.compile(_LONE), sentence)
+    return offered["letter"] if alone and not _others(offered["letter"], _ANY_LETTER, text) else None
 
 
 def _after_option(rest: str) -> str:
