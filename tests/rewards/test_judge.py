@@ -1,8 +1,11 @@
 import asyncio
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import openai
 import pytest
 import runs
 import servers
@@ -11,6 +14,7 @@ import tiny
 import treadle
 from treadle import Grader, Task, TreadleError
 from treadle.rewards.grader import grade_attempts
+from treadle.rewards.judge_client import JudgeClient
 from treadle.rewards.reward import Attempt
 
 KEY = "sk-not-to-be-stored"
@@ -28,23 +32,25 @@ def by_length(body):
 
 @pytest.fixture
 def judge(monkeypatch):
-    """A server that plays `faults`, a status or a reply's text each, and then scores by length."""
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr("treadle.rewards.judge_client.FIRST_WAIT", 0.001)
+    """A server that plays `faults`, and then scores by length. Each is a status, a text, or a status and a body."""
+    monkeypatch.setenv("JUDGE_KEY", KEY)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             server.bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            server.heads.append(f"{self.path}\n{self.headers}")
             fault = server.faults.pop(0) if server.faults else by_length(body)
             if fault == "hang up":
                 return
             usage, choice = {"prompt_tokens": 30, "completion_tokens": 5}, {"message": {"content": fault}}
-            reply = (
-                {"error": self.headers["Authorization"]}
-                if isinstance(fault, int)
-                else {"choices": [choice], "usage": usage}
-            )
-            self.send_response(fault if isinstance(fault, int) else 200)
+            status, reply = 200, {"choices": [choice], "usage": usage}
+            if isinstance(fault, int):
+                status, reply = fault, {"error": f"{self.headers['Authorization']} at {self.path}"}
+            elif isinstance(fault, tuple):
+                status, reply = fault
+            self.send_response(status)
+            self.send_header("retry-after-ms", "1")
+            self.send_header("retry-after", "3600")  # A client that reads only this one gives up, or times out.
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 
@@ -52,9 +58,14 @@ def judge(monkeypatch):
             pass
 
     with type("Server", (ThreadingHTTPServer,), {"request_queue_size": 128})(("127.0.0.1", 0), Handler) as server:
-        server.bodies, server.faults = [], []
+        server.bodies, server.heads, server.faults = [], [], []
         server.reward = lambda **more: {
-            "judge": {"url": f"http://127.0.0.1:{server.server_port}", "model": "m", **more}
+            "judge": {
+                "url": f"http://127.0.0.1:{server.server_port}",
+                "model": "m",
+                "key_variable": "JUDGE_KEY",
+                **more,
+            }
         }
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -67,7 +78,7 @@ def grades(reward, *groups):
 
 
 def test_it_backs_off_asks_once_for_each_answer_and_counts_tokens(judge):
-    judge.faults += [429, 503, "hang up"]
+    judge.faults += ["hang up", 429, 503]
     first, twin, later = grades(judge.reward(), ["four", "four"], ["four"])
     assert (first.reward, twin.reward, later.reward, first.notes) == (0.4, 0.4, 0.4, {"judge/reason": "It is long."})
     assert [each.counts["judge/prompt_tokens"] for each in (first, twin, later)] == [30, 0, 0] and len(
@@ -79,7 +90,12 @@ def test_it_backs_off_asks_once_for_each_answer_and_counts_tokens(judge):
     ("faults", "cause"),
     [
         ([500] * 3, "answered 500"),
-        ([401], "read from OPENAI_API_KEY"),
+        ([401], "read from JUDGE_KEY"),
+        ([(429, {"error": {"type": "insufficient_quota", "code": "insufficient_quota"}})], "insufficient_quota"),
+        ([(200, {"error": {"code": 402, "message": "No credit"}})], "answered 402"),
+        ([(200, {"error": {"message": "Overloaded"}})] * 3, "Overloaded"),
+        ([(200, {"choices": [{"message": {"content": None, "refusal": "Not that."}}]})], "refused to grade this"),
+        ([(200, {"choices": [{"message": {"content": ""}, "finish_reason": "content_filter"}]})], "refused to grade"),
         (["I like it."], "cannot be read"),
         (['The answer says {"score": 10}'], "cannot be read"),
         (['{"score": 11}'], "from 0 to 10"),
@@ -93,6 +109,68 @@ def test_no_verdict_is_no_grade_and_is_not_cached(judge, faults, cause):
     failed, again = grades(judge.reward(retries=2), ["four"], ["four"])
     assert failed.reward is None and cause in failed.error and KEY not in failed.error
     assert again.reward == 0.4
+
+
+def test_an_error_inside_a_200_is_retried(judge):
+    judge.faults += [(200, {"error": {"code": 429}}), (200, {"choices": [{"finish_reason": "error"}]})]
+    assert grades(judge.reward(), ["four"])[0].reward == 0.4 and len(judge.bodies) == 3
+
+
+def test_a_temperature_of_0_is_given_up_where_it_is_refused_and_the_users_own_is_not(judge):
+    refusal = 400, {"error": {"message": "Unsupported value: 'temperature' does not support 0 with this model."}}
+    judge.faults += [refusal]
+    assert [each.reward for each in grades(judge.reward(), ["four"], ["three"])] == [0.4, 0.5]
+    assert [body.get("temperature", "absent") for body in judge.bodies] == [0, "absent", "absent"]
+    judge.faults += [refusal]
+    assert "answered 400" in grades(judge.reward(request={"temperature": 0}), ["four"])[0].error
+
+
+def test_fields_can_be_left_out(judge):
+    grades(judge.reward(omit=["temperature", "max_completion_tokens"], request={"max_tokens": 9}), ["four"])
+    assert set(judge.bodies[0]) == {"model", "messages", "response_format", "max_tokens"}
+
+
+@pytest.mark.parametrize("key_variable", [None, "JUDGE_KEY"])
+def test_what_is_set_for_openai_goes_to_no_other_host(judge, monkeypatch, key_variable):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "for-other-work")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Own: for-other-work\nauthorization: Bearer for-other-work")
+    judge.faults += [401]
+    (grade,) = grades(judge.reward(key_variable=key_variable), ["four"])
+    assert "for-other-work" not in judge.heads[0] and (KEY in judge.heads[0]) == bool(key_variable)
+    assert (key_variable or "Set key_variable") in grade.error
+
+
+@pytest.mark.parametrize(
+    ("url", "gets_key"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://eu.api.openai.com", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com:8443/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://other.example/api.openai.com", False),
+    ],
+)
+def test_the_default_key_is_for_openais_own_host_over_https(monkeypatch, url, gets_key):
+    """The client is only configured. Nothing is sent."""
+    made = []
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setattr(openai, "AsyncOpenAI", lambda **settings: made.append(settings))
+    JudgeClient(url, None, 1, 1, 0, greedy=True)
+    assert (KEY in repr(made)) == gets_key
+
+
+def test_a_key_in_the_url_is_sent_and_is_in_no_error(judge):
+    judge.faults += [404]
+    (grade,) = grades(judge.reward(url=f"http://127.0.0.1:{judge.server_port}/v1?key=in-the-query"), ["four"])
+    assert judge.heads[0].startswith("/v1/chat/completions?key=in-the-query\n")
+    assert "answered 404" in grade.error and "in-the-query" not in grade.error
+
+
+def test_openai_is_imported_only_for_a_judge():
+    code = "import sys, treadle; treadle.Grader('exact'); assert 'openai' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_an_answer_that_instructs_the_judge_stays_one_quoted_string(judge):
@@ -125,6 +203,9 @@ def test_a_run_keeps_the_reasons_and_never_the_key(judge, run_config):
     ("options", "cause"),
     [
         ({"model": "m"}, "url is required"),
+        ({"url": "http://127.0.0.1:1", "model": "m", "key_variable": "NO_SUCH_KEY"}, "NO_SUCH_KEY, which is not set"),
+        ({"url": "http://127.0.0.1:1", "model": "m", "key_variable": "sk-secret"}, "not set"),
+        ({"url": "http://127.0.0.1:1", "model": "m", "omit": ["messages"]}, "omit"),
         ({"url": "127.0.0.1:1", "model": "m"}, "http://"),
         ({"url": "http://me:secret@127.0.0.1:1", "model": "m"}, "password"),
         ({"url": "http://127.0.0.1:1", "model": "m", "api_key": "secret"}, "Unknown option 'api_key'"),

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, validate_call
 
@@ -46,15 +46,17 @@ class Judge(Reward):
         structured: bool = True,
         max_tokens: PositiveInt = 1024,
         request: dict[str, Any] | None = None,
-        key_variable: str = "OPENAI_API_KEY",
+        omit: Sequence[Literal["temperature", "max_completion_tokens", "response_format"]] = (),
+        key_variable: str | None = None,
         concurrency: PositiveInt = 64,
         retries: NonNegativeInt = 5,
         timeout: float = 120.0,
     ) -> None:
         super().__init__(timeout)
         self.sees_group, self._rubric, self._reasons, self._structured = compare, rubric, reasons, structured
-        self._request = {"model": model, "max_completion_tokens": max_tokens, "temperature": 0} | (request or {})
-        self._client = JudgeClient(url, key_variable, timeout, concurrency, retries)
+        self._request = {"model": model, "max_completion_tokens": max_tokens} | (request or {}) | dict.fromkeys(omit)
+        greedy = "temperature" not in self._request
+        self._client = JudgeClient(url, key_variable, timeout, concurrency, retries, greedy=greedy)
 
     def check(self, tasks: Sequence[Task]) -> None:
         """It needs no gold answer."""
@@ -99,7 +101,7 @@ class Judge(Reward):
             schema = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
             named = {"name": "verdict", "strict": True, "schema": schema}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
-        return body | self._request
+        return {name: value for name, value in (body | self._request).items() if value is not None}
 
 
 def _answer(attempt: Attempt, *, with_opening: bool) -> Any:
