@@ -11,6 +11,7 @@ from treadle.types.settings import PathTo, Role, Settings
 from treadle.usercode.plugins import Code
 
 KINDS = ("use", "tools", "agent", "command", "openenv", "verifiers")
+MCP_PROCESSES = 32
 
 
 class ToolLimits(Settings):
@@ -26,6 +27,14 @@ class ToolLimits(Settings):
     """The episode ends after this many turns in a row that hold only malformed calls."""
 
 
+class McpUrl(Settings):
+    """An MCP server that needs headers."""
+
+    url: str = Field(pattern="^https?://")
+    headers: dict[str, str] = Field(default_factory=dict)
+    """In a value, `${NAME}` stands for that environment variable."""
+
+
 class EnvironmentConfig(Settings):
     """What the model works with, in place of one answer to each prompt. Choose one kind."""
 
@@ -33,8 +42,14 @@ class EnvironmentConfig(Settings):
     """`file.py:name` of a class or function that takes a task and gives an environment."""
     tools: Annotated[tuple[Code, ...], Role.WARMUP, PathTo.CODE_LIST] = ()
     """Tools for the model to call: `file.py:function`, `submit`, and in a sandbox `python`, `shell` and `editor`."""
-    mcp: Annotated[tuple[str, ...], Role.WARMUP, PathTo.COMMAND_LINES] = ()
-    """MCP servers whose tools the model may call: each a URL, or a command line. It needs the `environments` extra."""
+    mcp: Annotated[tuple[str | McpUrl, ...], Role.WARMUP, PathTo.COMMAND_LINES] = ()
+    """MCP servers whose tools the model may call: each a command line, a URL, or a table with `url` and `headers`. It
+    needs the `environments` extra."""
+    mcp_shared: Annotated[bool, Role.MAY_CHANGE] = False
+    """One process of each command in `mcp` serves every episode. It is faster, and right only if the server keeps no
+    state."""
+    mcp_processes: Annotated[int, Role.MAY_CHANGE] = Field(MCP_PROCESSES, ge=1)
+    """The most episodes that have their own processes of the commands in `mcp` at once. The others wait."""
     openenv: str | None = Field(None, pattern="^https?://")
     """The URL of an OpenEnv server. It needs the `environments` extra."""
     verifiers: str | None = Field(None, pattern="^https?://")
@@ -43,6 +58,9 @@ class EnvironmentConfig(Settings):
     """`file.py:function` of an agent that talks to the model through the gateway."""
     command: Annotated[tuple[str, ...], PathTo.COMMAND] = ()
     """A program and its arguments that do the same."""
+    limit_reward: float | None = None
+    """The reward of an agent that fails because a limit on turns or tokens refused its request. Without it, that
+    episode is ungraded."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `use`, `agent` or the `reset` of `openenv`."""
     limits: ToolLimits = ToolLimits()
@@ -66,6 +84,12 @@ class EnvironmentConfig(Settings):
             raise ValueError(f"{' and '.join(chosen)} cannot be used together")
         if self.options and self.kind not in ("use", "agent", "openenv"):
             raise ValueError("options needs environment.use, environment.agent or environment.openenv")
+        if self.limit_reward is not None and self.kind not in ("agent", "command", "verifiers"):
+            raise ValueError("limit_reward needs environment.agent, environment.command or environment.verifiers")
+        if (self.mcp_shared or self.mcp_processes != MCP_PROCESSES) and not self.mcp:
+            raise ValueError("mcp_shared and mcp_processes need environment.mcp")
+        if self.mcp_shared and self.mcp_processes != MCP_PROCESSES:
+            raise ValueError("mcp_processes has no effect with mcp_shared")
         return self
 
 

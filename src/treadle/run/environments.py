@@ -16,7 +16,7 @@ from treadle.rollout.gateway import Agent
 from treadle.rollout.gateway.hosted import HostedAgent
 from treadle.rollout.graded import Graded
 from treadle.rollout.hosted import HostedEnvironments, HostedTool
-from treadle.rollout.outside.mcp_tools import McpServer
+from treadle.rollout.outside.mcp_tools import McpEpisode, McpServers
 from treadle.rollout.outside.openenv import OpenEnvServer
 from treadle.rollout.outside.verifiers import check_bridge, play_over_bridge
 from treadle.rollout.sandbox import Sandboxes, Workspace
@@ -75,10 +75,14 @@ class Environments(ExitStack):
             if grader:
                 raise TreadleError("A verifiers environment grades its own episodes, so it can have no reward.")
             check_bridge(config.verifiers)
-            return self.enter_context(Agent(play_over_bridge, options={"bridge": config.verifiers}))
+            return self.enter_context(
+                Agent(play_over_bridge, options={"bridge": config.verifiers}, limit_reward=config.limit_reward)
+            )
         if config.kind in ("agent", "command"):
             agent = self._agent(config.agent) if config.agent else list(config.command)
-            return self.enter_context(Agent(agent, grader=grader, options=config.options))
+            return self.enter_context(
+                Agent(agent, grader=grader, options=config.options, limit_reward=config.limit_reward)
+            )
         return partial(Graded, grader=grader, environment=self._factory) if grader else self._factory
 
     def _open(self) -> EnvironmentFactory:
@@ -123,8 +127,7 @@ class Environments(ExitStack):
                 hint = suggest(name, (*SANDBOXED, "submit"))
                 raise TreadleError(f"Unknown tool {name!r}. {hint} Your own is written as file.py:function.")
             tools.append(name if name in SANDBOXED else self._tool(name))
-        for address in self._config.mcp:
-            tools += self.enter_context(closing(McpServer(address))).tools
+        servers = self.enter_context(closing(McpServers(self._config))) if self._config.mcp else None
         sandboxes = self._sandboxes.pool if set(SANDBOXED) & set(self._config.tools) else None
         seconds = self._sandboxes.config.seconds
         if sandboxes and seconds > max(self._config.limits.seconds, SandboxConfig().seconds):
@@ -133,17 +136,29 @@ class Environments(ExitStack):
                 "Raise environment.limits.seconds."
             )
         self._wanted_limits = True
-        factory = partial(_ConfiguredTools, tools=tools, sandboxes=sandboxes, limits=self._config.limits)
+        factory = partial(
+            _ConfiguredTools, tools=tools, sandboxes=sandboxes, limits=self._config.limits, servers=servers
+        )
         self._schemas = factory(Task("")).schemas
         return factory
 
 
 class _ConfiguredTools(ToolEnvironment):
-    def __init__(self, task: Task, tools: list[Tool | str], sandboxes: Sandboxes | None, limits: ToolLimits) -> None:
+    def __init__(
+        self,
+        task: Task,
+        tools: list[Tool | str],
+        sandboxes: Sandboxes | None,
+        limits: ToolLimits,
+        servers: McpServers | None,
+    ) -> None:
+        self._mcp = McpEpisode(servers) if servers else None
         self._workspace = Workspace(sandboxes) if sandboxes else None
         functions: list[Any] = [getattr(self._workspace, tool) if isinstance(tool, str) else tool for tool in tools]
-        super().__init__(task, functions, limits)
+        super().__init__(task, functions + (self._mcp.tools if self._mcp else []), limits)
 
     async def close(self) -> None:
+        if self._mcp:
+            self._mcp.close()
         if self._workspace:
             await self._workspace.close()

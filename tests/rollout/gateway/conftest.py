@@ -19,8 +19,8 @@ def engine(tiny_model):
 def play(engine):
     """Plays one episode of `program`, and returns its parts."""
 
-    def run(program, sampler=engine, *, params=None, seed=0, grader=None, options=None, **limits):
-        with Agent(program, grader=grader, options=options) as agent:
+    def run(program, sampler=engine, *, params=None, seed=0, grader=None, options=None, limit_reward=None, **limits):
+        with Agent(program, grader=grader, options=options, limit_reward=limit_reward) as agent:
             player = Player(agent, sampler, params or SamplingParams(max_tokens=6, stop_ids=()), **limits)
             return asyncio.run(player.play(Task("question", "answer", row=3), "g", 1, seed))
 

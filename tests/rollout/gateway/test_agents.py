@@ -122,8 +122,8 @@ def test_time_spent_sampling_is_not_the_agents(play, engine):
     ("limits", "reason", "longest"),
     [({"max_turns": 2}, "turn_limit", 512), ({"max_episode_tokens": 150}, "token_limit", 150), ({}, "context", 512)],
 )
-@pytest.mark.parametrize("own_reward", [None, -1])
-def test_limits_end_an_endless_agent_by_name(play, limits, reason, longest, own_reward):
+@pytest.mark.parametrize(("own_reward", "chosen", "reward"), [(None, None, None), (None, -5, -5), (-1, -5, -1)])
+def test_limits_end_an_endless_agent_by_name(play, limits, reason, longest, own_reward, chosen, reward):
     def agent(url, task):
         messages = [user("q")]
         try:
@@ -135,8 +135,9 @@ def test_limits_end_an_endless_agent_by_name(play, limits, reason, longest, own_
                 raise
             return own_reward
 
-    (t,) = play(agent, **limits)
-    assert (t.status, t.reason, t.reward) == ("truncated", reason, own_reward or 0)
+    (t,) = play(agent, limit_reward=chosen, **limits)
+    assert (t.status, t.reason, t.reward) == ("truncated", reason, reward)
+    assert reward is not None or "environment.limit_reward" in t.error
     assert len(t.tokens) <= longest and len(t.turns) == (5 if reason == "context" else 2) and t.mask.any()
 
 

@@ -24,6 +24,7 @@ class Agent:
     """A function or a command that is given a base URL and a task, and returns a reward.
 
     It may return its final answer instead, for `grader` to grade. Any number of event loops can share one Agent.
+    One that fails because a limit refused its request gets `limit_reward`, or else no grade.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Agent:
         *,
         grader: Grader | None = None,
         options: Mapping[str, Any] | None = None,
+        limit_reward: float | None = None,
     ) -> None:
         try:
             from treadle.rollout.gateway.listener import Listener
@@ -46,7 +48,7 @@ class Agent:
             self._program = program
         else:
             self._program = AgentFunction(program, options or {}) if callable(program) else AgentCommand(program)
-        self._grader, self._listener = grader, Listener()
+        self._grader, self._listener, self._limit_reward = grader, Listener(), limit_reward
 
     async def play(self, player: Player, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
         """An agent that fails gives failed trajectories. A sampler that fails raises, since all would."""
@@ -66,9 +68,8 @@ class Agent:
                 result = await session.watch(program.run(url, task))
             return session.graded(await self._grade(result, session))
         except AgentFailure as failure:
-            # Most agents just raise when a limit refuses them. Dropping those would leave endless loops unpunished.
-            if session.limit and failure.reason == "error":
-                return session.graded(Grade(0.0, error=str(failure)))
+            if session.limit and failure.reason == "error":  # Most agents just raise when a limit refuses them.
+                return session.graded(self._grade_at_limit(session.limit, failure))
             return session.failed(failure.reason, str(failure))
 
     def close(self) -> None:
@@ -79,6 +80,12 @@ class Agent:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _grade_at_limit(self, limit: str, failure: AgentFailure) -> Grade:
+        """Only the user knows the scale of rewards. A fixed 0 would beat every negative one."""
+        if self._limit_reward is not None:
+            return Grade(self._limit_reward, error=str(failure))
+        return Grade(None, error=f"It met a limit ({limit}), and environment.limit_reward is not set. {failure}")
 
     async def _grade(self, result: object, session: AgentSession) -> Grade:
         if result is None:

@@ -1,95 +1,111 @@
-"""The tools of an MCP server. One connection serves every episode."""
+"""The tools of MCP servers. Each episode has sessions of its own, so that none sees what another did."""
 
 import asyncio
-import json
-import os
-import shlex
-import sys
 from collections.abc import Mapping
-from concurrent.futures import Future
 from typing import Any
 
 from treadle.errors import TreadleError, missing_extra
-from treadle.rollout.tools import BadArguments, EnvironmentBroken, Tool, ToolError
+from treadle.rollout.config import EnvironmentConfig
+from treadle.rollout.environment import CALL_DEADLINE
+from treadle.rollout.outside.mcp_session import START_SECONDS, McpAddress, McpSession, innermost
+from treadle.rollout.tools import EnvironmentBroken, Tool
 from treadle.runtime.threads import LoopThread
 
-START_SECONDS = 120.0
 
+class McpServers:
+    """The servers of one `[environment]`, with the tools that they listed at the start."""
 
-class McpServer:
-    def __init__(self, address: str) -> None:
-        """`address` is a URL, or a command line. There, `python` is the one that runs Treadle."""
+    def __init__(self, config: EnvironmentConfig) -> None:
         try:
             import mcp  # noqa: F401
         except ModuleNotFoundError as error:
             raise missing_extra("environment.mcp", "environments") from error
-        self._address, self._loop = address, LoopThread("mcp", close_seconds=10)
-        ready: Future[list[Tool]] = Future()
-        self._loop.submit(self._hold(ready))
+        self.config, self.loop = config, LoopThread("mcp", close_seconds=10)
+        self.slots = asyncio.Semaphore(config.mcp_processes)
+        """An episode takes one for all of its processes, so that two can never wait for each other."""
+        self._shared: dict[McpAddress, McpSession] = {}
         try:
-            self.tools = ready.result(START_SECONDS)
-        except Exception as error:
+            addresses = [McpAddress(entry) for entry in config.mcp]
+            self.listed = {address: self.loop.submit(self._list(address)).result() for address in addresses}
+        except BaseException:
             self.close()
-            raise TreadleError(f"The MCP server {address!r} cannot be used: {_innermost(error)}") from error
+            raise
 
     def close(self) -> None:
-        self._loop.close()
+        self.loop.close()
 
-    async def call(self, name: str, arguments: Mapping[str, Any]) -> str:
-        from mcp import MCPError
-        from mcp.types import CONNECTION_CLOSED, INVALID_PARAMS
+    def shares(self, address: McpAddress) -> bool:
+        return address.is_command and self.config.mcp_shared
 
+    async def shared_session(self, address: McpAddress) -> McpSession:
+        """A process that has died is started again."""
+        old = self._shared.get(address)
+        if old is None or old.lost:
+            self._shared[address] = McpSession(address)
+            if old:
+                await old.close()
+        return self._shared[address]
+
+    async def _list(self, address: McpAddress) -> list[Any]:
+        session = await self.shared_session(address) if self.shares(address) else McpSession(address)
         try:
-            result = await self._loop.run(self._client.call_tool(name, dict(arguments)))
+            async with asyncio.timeout(START_SECONDS):
+                return await session.list_tools()
+        except EnvironmentBroken as error:
+            raise TreadleError(str(error)) from error
         except Exception as error:
-            if isinstance(error, MCPError) and error.code != CONNECTION_CLOSED:
-                raise (BadArguments if error.code == INVALID_PARAMS else ToolError)(str(error)) from error
-            raise EnvironmentBroken(f"the MCP server {self._address!r} is gone: {_innermost(error)}") from error
-        parts = [_as_text(part) for part in result.content]
-        text = "\n".join(parts) if parts or result.structured_content is None else json.dumps(result.structured_content)
-        if result.is_error:
-            raise ToolError(text)
-        return text
+            raise TreadleError(f"The MCP server {address.name!r} cannot be used: {innermost(error)}") from error
+        finally:
+            if not self.shares(address):
+                await session.close()
 
-    async def _hold(self, ready: "Future[list[Tool]]") -> None:
-        """The client must be opened and closed by one task."""
-        from mcp import Client, StdioServerParameters
 
-        try:
-            server: Any = self._address
-            if not server.startswith(("http://", "https://")):
-                program, *words = shlex.split(server)
-                program = sys.executable if program == "python" else program
-                server = StdioServerParameters(command=program, args=words, env=dict(os.environ))
-            async with Client(server) as self._client:
-                page = await self._client.list_tools()
-                listed = [*page.tools]
-                while page.next_cursor:
-                    page = await self._client.list_tools(cursor=page.next_cursor)
-                    listed += page.tools
-                ready.set_result([_McpTool(self, each) for each in listed])
-                await asyncio.Future()
-        except Exception as error:
-            if not ready.done():  # Later, each call says what is wrong.
-                ready.set_exception(error)
+class McpEpisode:
+    """One episode's tools. A session opens at the first call to its server."""
+
+    def __init__(self, servers: McpServers) -> None:
+        self._servers, self._has_slot, self._called = servers, False, False
+        self._sessions: dict[McpAddress, McpSession] = {}
+        self.tools = [_McpTool(self, address, tool) for address, tools in servers.listed.items() for tool in tools]
+
+    async def call(self, address: McpAddress, name: str, arguments: Mapping[str, Any]) -> str:
+        # The session times the call itself, since the wait for a process is not the model's doing.
+        if deadline := CALL_DEADLINE.get():
+            deadline.reschedule(None)
+        self._called = True
+        return await self._servers.loop.run(self._call(address, name, arguments))
+
+    def close(self) -> None:
+        """The sessions end in the background."""
+        if self._called:
+            self._servers.loop.submit(self._close())
+
+    async def _call(self, address: McpAddress, name: str, arguments: Mapping[str, Any]) -> str:
+        session = await self._session(address)
+        return await session.call(name, arguments, self._servers.config.limits.seconds)
+
+    async def _session(self, address: McpAddress) -> McpSession:
+        if self._servers.shares(address):
+            return await self._servers.shared_session(address)
+        if address.is_command and not self._has_slot:
+            await self._servers.slots.acquire()
+            self._has_slot = True
+        if address not in self._sessions:
+            self._sessions[address] = McpSession(address)
+        return self._sessions[address]
+
+    async def _close(self) -> None:
+        await asyncio.gather(*(session.close() for session in self._sessions.values()))
+        if self._has_slot:
+            self._has_slot = False
+            self._servers.slots.release()
 
 
 class _McpTool(Tool):
-    def __init__(self, server: McpServer, listed: Any) -> None:
-        self._server, self.name = server, listed.name
+    def __init__(self, episode: McpEpisode, address: McpAddress, listed: Any) -> None:
+        self._episode, self._address, self.name = episode, address, listed.name
         function = {"name": listed.name, "description": listed.description or "", "parameters": listed.input_schema}
         self.schema = {"type": "function", "function": function}
 
     async def __call__(self, arguments: Mapping[str, Any]) -> str:
-        return await self._server.call(self.name, arguments)
-
-
-def _as_text(part: Any) -> str:
-    text = getattr(getattr(part, "resource", part), "text", None)
-    return f"[{part.type}, which is not shown]" if text is None else text
-
-
-def _innermost(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return f"{type(error).__name__}: {error}"
+        return await self._episode.call(self._address, self.name, arguments)

@@ -34,9 +34,10 @@ class OpenEnvServer:
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             raise TreadleError(f"environment.openenv: {url} is no OpenEnv server that answers: {error}") from error
         fields = {name: kind for name, kind in schema.get("properties", {}).items() if name != "metadata"}
-        needed = schema.get("required") or [*fields]
-        self._field = needed[0] if len(needed) == 1 else None
-        self._is_text = self._field is not None and fields[self._field].get("type") == "string"
+        # A constant with a default, such as the `type` that tells actions apart, leaves the model nothing to say.
+        free = [name for name, kind in fields.items() if not {"const", "default"} <= kind.keys()]
+        self._field = free[0] if len(free) == 1 else None
+        self._is_text = self._field is not None and _takes_text(fields[self._field], schema.get("$defs", {}))
         described = {"properties": fields} | {key: schema[key] for key in ("required", "$defs") if key in schema}
         self.hint = "" if self._field else f"Reply with one JSON object of this schema: {json.dumps(described)}"
 
@@ -70,14 +71,19 @@ class OpenEnvEpisode:
         if not action.finished:
             return Step()
         try:
-            kind, data = await self._send("step", self._server.action(action.reply))
+            fields = self._server.action(action.reply)
         except (ValueError, RecursionError) as error:
-            kind, data = "error", {"code": "VALIDATION_ERROR", "message": str(error)}
+            return _bad_action(str(error))
+        kind, data = await self._send("step", fields)
         if kind == "error" and data.get("code") == "VALIDATION_ERROR":
-            faults = "; ".join(str(each.get("msg")) for each in data.get("errors", ())) or data.get("message")
-            return Step(observation=f"Error: that is no action: {faults}", counts={"bad_actions": 1})
+            return _bad_action(
+                "; ".join(str(each.get("msg")) for each in data.get("errors", ())) or data.get("message")
+            )
         if kind == "error":
             raise EnvironmentBroken(data.get("message"))
+        fault = data["observation"].get("error")
+        if isinstance(fault, dict) and fault.get("error_type") == "transport_error":  # Its own tool's server is down.
+            raise EnvironmentBroken(fault.get("message"))
         observation = None if data.get("done") else _as_text(data["observation"]) or "(nothing)"
         return Step(reward=float(data.get("reward") or 0), observation=observation, counts={"bad_actions": 0})
 
@@ -113,6 +119,16 @@ class OpenEnvEpisode:
             await self._socket.send(json.dumps({"type": kind, "data": data}, default=str))
         reply = json.loads(await self._socket.recv())
         return reply["type"], reply["data"]
+
+
+def _bad_action(faults: object) -> Step:
+    return Step(observation=f"Error: that is no action: {faults}", counts={"bad_actions": 1})
+
+
+def _takes_text(kind: dict[str, Any], definitions: dict[str, Any]) -> bool:
+    """Whether a field's schema allows only a string, or a string and null."""
+    kinds = [definitions.get(each.get("$ref", "").rpartition("/")[2], each) for each in kind.get("anyOf", [kind])]
+    return [each.get("type") for each in kinds if each.get("type") != "null"] == ["string"]
 
 
 def _as_text(observation: dict[str, Any]) -> str:
