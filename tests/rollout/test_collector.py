@@ -42,6 +42,16 @@ def test_groups_are_whole_and_come_from_the_current_weights(collect, tiny_model)
     assert Counter(t.row for batch in batches for t in batch) == dict.fromkeys(range(5), 2)
 
 
+def test_a_reward_that_compares_gets_whole_groups_or_is_refused(collect):
+    with treadle.Grader(lambda completions: [len(completions)] * len(completions)) as grader:
+        environment = partial(treadle.SingleTurn, grader=grader)
+        for concurrency in (None, 1):
+            batches = collect(environment, yields="trajectories", batch_size=2, total=4, concurrency=concurrency)
+            assert [t.reward for batch in batches for t in batch] == [2] * 4
+        with pytest.raises(TreadleError, match="grades a whole group"):
+            list(collect(environment, yields="trajectories", batch_size=3, total=3))
+
+
 def test_turns_come_in_batches_of_one_size_and_add_up_to_their_episodes(collect):
     batches = list(collect(yields="turns", batch_size=4, total=24, concurrency=1))
     episodes = [t for batch in collect(yields="trajectories", batch_size=3, total=8) for t in batch]

@@ -14,7 +14,7 @@ import numpy as np
 from treadle.errors import TreadleError, suggest
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, Player
-from treadle.rollout.peers import Peers
+from treadle.rollout.peers import Peers, play_alone
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.threads import LoopThread
 from treadle.types import DEFAULT_ADAPTER, Queue, Sampler, SamplingParams, Task, Trajectory, Weights
@@ -69,6 +69,8 @@ class Collector:
         self._yields, self._batch_size, self._group_size = yields, batch_size, group_size
         self._concurrency, self._postprocess = concurrency, postprocess or (lambda batch: batch)
         self._left = math.inf if total is None else total
+        fits_groups = batch_size % group_size == 0 and (total or 0) % group_size == 0
+        self._whole_groups = yields == "groups" or group_size == 1 or (yields != "turns" and fits_groups)
         self._upcoming = ((ticket, episode) for ticket in itertools.count() for episode in range(group_size))
         self._loop, self._changed = LoopThread("collector", close_seconds=10), asyncio.Event()
         self._playing: set[asyncio.Task[None]] = set()
@@ -157,10 +159,13 @@ class Collector:
             asyncio.get_running_loop().call_soon(self._fill_slots)
             return parts
 
-        if self._yields == "groups":
-            parts = await self._peers.setdefault(group, Peers(self._group_size)).play(episode, play)
+        if self._whole_groups:
+            peers = self._peers.setdefault(group, Peers(self._group_size))
+            if episode == self._group_size - 1:  # Episodes begin in order, so no other will look for it.
+                del self._peers[group]
+            parts = await peers.play(episode, play)
         else:
-            parts = await play()
+            parts = await play_alone(play)
         self._playing.discard(own)  # At once, so that it is never counted as playing and as ready.
         self._waiting.discard(own)
         self._deliver(parts)
@@ -174,7 +179,6 @@ class Collector:
             episodes = self._unfinished.setdefault(parts[0].group, [])
             episodes.append(parts)
             if len(episodes) == self._group_size:
-                del self._peers[parts[0].group]
                 members = itertools.chain(*self._unfinished.pop(parts[0].group))
                 self._ready.append(sorted(members, key=lambda member: (member.episode, member.part)))
         elif self._yields == "trajectories":

@@ -2,30 +2,39 @@
 
 import asyncio
 import contextlib
-import functools
-import logging
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import replace
 
+from treadle.errors import TreadleError
 from treadle.rewards import Grader
 from treadle.rewards.grader import grade_attempts, group_rewards
 from treadle.rewards.reward import Attempt
 from treadle.types import Grade, Trajectory
-
-log = logging.getLogger(__name__)
 
 _HELD: ContextVar[list[tuple[Grader, Attempt]] | None] = ContextVar("held", default=None)
 
 
 async def grade_or_hold(grader: Grader, attempt: Attempt) -> Grade:
     """An answer that is held gets 0 for now. `Peers` adds its real grade when the group has ended."""
-    if names := group_rewards(grader):
-        if (held := _HELD.get()) is not None:
-            held.append((grader, attempt))
-            return Grade(0.0)
-        _warn_alone(names[0])
+    held = _HELD.get()
+    if held is not None and group_rewards(grader):
+        held.append((grader, attempt))
+        return Grade(0.0)
     return (await grade_attempts(grader, [attempt]))[0]
+
+
+async def play_alone(play: Callable[[], Awaitable[list[Trajectory]]]) -> list[Trajectory]:
+    """Plays an episode that cannot wait for its group, and refuses a reward that needs it to."""
+    held: list[tuple[Grader, Attempt]] = []
+    _HELD.set(held)
+    parts = await play()
+    if held:
+        raise TreadleError(
+            f"The reward {group_rewards(held[0][0])[0]!r} grades a whole group at once. Collect with "
+            'yields="groups", or whole episodes with a batch_size and total that are multiples of group_size.'
+        )
+    return parts
 
 
 class Peers:
@@ -74,8 +83,3 @@ def with_grade(t: Trajectory, grade: Grade) -> Trajectory:
         counts=t.counts | grade.counts,
         error=grade.error or t.error,
     )
-
-
-@functools.cache
-def _warn_alone(name: str) -> None:
-    log.warning('The reward %r is given one answer at a time. To compare answers, collect with yields="groups".', name)
