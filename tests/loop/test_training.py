@@ -100,17 +100,17 @@ def test_the_limit_applies_to_the_ids_that_are_sent(run_config, tmp_path, caplog
     assert {record["row"] for record in runs.records(run.path)} == {0}
 
 
-def test_evaluation_counts_every_item(run_config, tmp_path):
+def test_evaluation_counts_every_item_and_scores_no_failure(run_config, tmp_path):
     def grade(completion, answer):
         return [1, 1, 1, 1, 1, 1, 0, 0, None, None][int(answer)]
 
     ten = tiny.write_lines(tmp_path / "ten.jsonl", [{"prompt": f"q{index}", "answer": index} for index in range(10)])
     changes = {"steps": 3, "data.eval": {"all": ten, "few": f"{ten}@[5:7]"}, "engine.max_sequences": 4}
     run = treadle.train(run_config, changes | {"eval.reward": grade, "eval.every": 2})
-    evaluations = [line for line in run.metrics if "eval/all/score" in line]
+    evaluations = [line for line in run.metrics if "time/eval" in line]
     assert [line["step"] for line in evaluations] == [0, 2, 3]
     keys = "eval/all/score", "eval/all/episodes", "eval/all/failures", "eval/few/score"
-    assert [evaluations[0][key] for key in keys] == [0.6, 10, 2, 0.5]
+    assert [evaluations[0].get(key) for key in keys] == [None, 10, 2, 0.5]
 
 
 def test_pass_at_k():

@@ -55,6 +55,9 @@ class EvalConfig(Settings):
     """The default is `rollout.max_tokens`."""
     pass_reward: Annotated[float, Role.GRADING] = 1.0
     """The reward from which an answer counts as a pass."""
+    max_failures: Annotated[float, Role.GRADING] = Field(0.02, ge=0, lt=1)
+    """The share of a set's episodes that may fail or go ungraded. Its score is then over the others. With more, it has
+    no score."""
 
 
 class WarmupConfig(Settings):

@@ -44,6 +44,7 @@ def learn(
     scored, computed = _scored(*plan.before) if plan.before else {}, plan.computed_tokens
     results: list[PassResult] = []
     norms: list[float] = []
+    informed = any(plan.updates) or _has_whole_group(algorithm, trajectories)
     for update in plan.updates:
         results.append(learner.forward_backward(list(update.values()), algorithm.loss))
         if len(results) == 1:
@@ -55,7 +56,7 @@ def learn(
             prove({trajectories[index]: logprobs for index, (logprobs, _) in scored.items()})
         before_update()
         with contextlib.suppress(GradientNotFinite):  # The weights are as they were, and it is counted below.
-            norms.append(learner.optim_step(adam))
+            norms.append(learner.optim_step(adam) if informed else 0.0)
     if store and not norms:
         store.settle({t: (0.0, algorithm.left_out(t) or "not_finite") for t in trajectories})
 
@@ -78,6 +79,15 @@ def learn(
     return metrics | _agreement(trajectories, scored, version) | _staleness(trajectories, version)
 
 
+def _has_whole_group(algorithm: Algorithm, trajectories: Sequence[Trajectory]) -> bool:
+    """Whether some group was graded throughout, and is trained on.
+
+    If none was, a gradient of zero is no measurement, and momentum and weight decay must not act on it.
+    """
+    faulty = {t.group for t in trajectories if t.unusable}
+    return any(t.group not in faulty and not algorithm.left_out(t) for t in trajectories)
+
+
 def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
     if all(t.reward == 0 and t.version_range is None and not t.logprobs.any() for t in trajectories):
         return {}  # Supervised rows were neither sampled nor graded.
@@ -90,6 +100,8 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
         for name, score in episode.rewards.items():
             parts[name] += [] if score is None else [score]
     rewards = [reward for group in groups.values() for reward in group] or [np.nan]
+    faulty = {episode.group for episode in episodes if episode.unusable}
+    flat = [len(set(group)) == 1 and name not in faulty for name, group in groups.items()]
     sampled = sum(int((t.versions >= 0).sum()) for t in trajectories)
     reasons = Counter(episode.reason for episode in episodes)
     counted = sorted({name for episode in episodes for name in episode.counts})
@@ -97,7 +109,7 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
         "reward/mean": fmean(rewards),
         "reward/std": pstdev(rewards) if groups else np.nan,
         **{f"reward/part/{name}": fmean(scores) for name, scores in parts.items() if scores},
-        "reward/flat_groups": fmean(len(set(group)) == 1 for group in groups.values()) if groups else np.nan,
+        "reward/flat_groups": fmean(flat or [np.nan]),
         "episodes/length": sampled / len(episodes),
         "episodes/truncated": fmean(episode.status == "truncated" for episode in episodes),
         "episodes/failed": sum(episode.unusable == "failed" for episode in episodes),

@@ -34,6 +34,8 @@ class Allocator:
     def note(self, outcomes: Iterable[tuple[int, Sequence[float]]]) -> None:
         """Takes the rewards of finished groups, by ticket."""
         for ticket, rewards in outcomes:
+            if len(rewards) < min(2, self._group_size):  # The others failed, which does not show that they were equal.
+                continue
             bisect.insort(recent := self._recent[self._schedule.source(ticket)], (ticket, len(set(rewards)) > 1))
             del recent[:-RECENT_GROUPS]
             if self._by_prompt:

@@ -1,5 +1,6 @@
 """Supplies each step with its groups, and keeps the producers in work."""
 
+import logging
 import time
 
 from treadle.config.run import Config
@@ -7,7 +8,7 @@ from treadle.errors import TreadleError
 from treadle.monitor.metrics import Metrics
 from treadle.producers.adaptive import Allocator
 from treadle.producers.base import Producer
-from treadle.producers.flat_groups import Group, OnlyFlatGroups, flat_metrics, is_flat
+from treadle.producers.flat_groups import Group, OnlyFlatGroups, first_cause, flat_metrics, why_dropped
 from treadle.producers.validation import Validator
 from treadle.queue.store import RunStore
 from treadle.queue.transport import Transport
@@ -17,7 +18,9 @@ from treadle.runtime.interrupts import POLL_SECONDS, Interrupts
 from treadle.runtime.stalls import advanced
 from treadle.types import Trajectory
 
-UNGRADED_STEPS = 3
+log = logging.getLogger(__name__)
+
+UNGRADED_STEPS, UNGRADED_GROUPS = 3, 16
 STALE_ATTEMPTS = 8
 POLLING_SHARE = 0.1
 FLAT_BATCHES, FLAT_GROUPS = 16, 64
@@ -46,19 +49,22 @@ class Feed:
         """The step's trajectories, and what was dropped or passed over to find them."""
         groups: list[Group] = []
         flat: list[Group] = []
+        ungraded: list[Group] = []
         progress, last_progress = None, time.monotonic()
         while True:
             interrupts.check()
             began = time.monotonic()
-            kept, dropped = self._sift(self._poll(step, len(groups)), step)
-            groups += kept
-            flat += dropped
+            sifted = self._sift(self._poll(step, len(groups)), step)
+            groups += sifted[None]
+            flat += sifted["flat"]
+            ungraded += sifted["ungraded"]
             if len(groups) == self._config.rollout.prompts:
                 break
+            self._check_replaced(step, groups + flat, ungraded)
             if len(flat) >= self._most_flat:
                 self._store.put_back(step - 1)
                 raise OnlyFlatGroups(step, groups, flat)
-            if dropped:  # Their slots are free, and there may be nothing under way to wait for.
+            if sifted["flat"] or sifted["ungraded"]:  # Their slots are free, and nothing may be under way to wait for.
                 last_progress = time.monotonic()
                 continue
             # An outside producer may send stale groups for ever, so there only a group that is taken counts.
@@ -75,7 +81,12 @@ class Feed:
         # Sorted, so that the order of arrival cannot reach the order of a sum.
         trajectories = [member for group in sorted(groups, key=lambda group: group[0].group) for member in group]
         self._check_graded(step, trajectories)
-        metrics = flat_metrics(groups, flat) if self._config.algorithm.dynamic_sampling else {}
+        if ungraded:
+            cause = first_cause(ungraded)
+            log.warning(
+                "Step %d: replaced %d groups that lacked grades. The first cause: %s", step, len(ungraded), cause
+            )
+        metrics = flat_metrics(groups, flat, ungraded) if self._config.algorithm.dynamic_sampling else {}
         if self._allocator:  # Only now, so that the order of arrival decides nothing within a step.
             self._allocator.note(self._store.outcomes([group[0].group for group in groups + flat]))
             metrics |= self._allocator.metrics([group[-1].episode + 1 for group in groups + flat])
@@ -103,15 +114,33 @@ class Feed:
     def _size(self, ticket: int, *, again: bool) -> int:
         return self._allocator.size(ticket, again=again) if self._allocator else self._config.group_size
 
-    def _sift(self, taken: list[Group], step: int) -> tuple[list[Group], list[Group]]:
-        """The groups to train on, and those that are hereby dropped as flat."""
+    def _sift(self, taken: list[Group], step: int) -> dict[str | None, list[Group]]:
+        """The groups by the reason for which dynamic sampling hereby drops them. Those to train on are under None."""
         if taken and self._config.queue.source != "local":
             checked = iter(self._validator.check([member for group in taken for member in group], step - 1))
             taken = [[next(checked) for _ in group] for group in taken]
-        flat = [group for group in taken if self._config.algorithm.dynamic_sampling and is_flat(group)]
-        if flat:
-            self._store.drop([group[0].group for group in flat], "flat", redo=False)
-        return [group for group in taken if group not in flat], flat
+        sifted: dict[str | None, list[Group]] = {None: [], "flat": [], "ungraded": []}
+        for group in taken:
+            sifted[why_dropped(group) if self._config.algorithm.dynamic_sampling else None].append(group)
+        for reason, groups in sifted.items():
+            if reason and groups:
+                self._store.drop([group[0].group for group in groups], reason, redo=False)
+        return sifted
+
+    def _check_replaced(self, step: int, graded: list[Group], ungraded: list[Group]) -> None:
+        """Stops a step that keeps replacing groups for want of grades. Their prompts are drawn again on resume."""
+        none_graded = not graded and all(t.unusable for group in ungraded for t in group)
+        outage = max(UNGRADED_GROUPS, UNGRADED_STEPS * self._config.rollout.prompts)
+        if len(ungraded) < (min(outage, self._most_flat) if none_graded else self._most_flat):
+            return
+        self._store.drop([group[0].group for group in ungraded], "ungraded", redo=True)
+        self._store.put_back(step - 1)
+        finding = (
+            f"No episode of step {step} could be graded"
+            if none_graded
+            else f"Dynamic sampling cannot fill step {step}, as {len(ungraded)} of its groups lacked grades"
+        )
+        raise TreadleError(f"{finding}. The first cause: {first_cause(ungraded)}")
 
     def _starved(self, step: int, held: int) -> TreadleError:
         stuck = (
@@ -128,5 +157,5 @@ class Feed:
         self._patience = self._patience - 1 if all(t.unusable for t in trajectories) else UNGRADED_STEPS
         if not self._patience:
             self._store.drop(sorted({t.group for t in trajectories}), "ungraded", redo=True)
-            cause = next((t.error for t in trajectories if t.error), "the reward was None")
+            cause = first_cause([trajectories])
             raise TreadleError(f"No episode of step {step} could be graded. The first cause: {cause}")

@@ -14,7 +14,7 @@ class OnlyFlatGroups(TreadleError):
     """A step has dropped as many groups as it may."""
 
     def __init__(self, step: int, kept: Sequence[Group], flat: Sequence[Group]) -> None:
-        self.reward = flat_metrics(kept, flat)["reward/unfiltered_mean"]
+        self.reward = flat_metrics(kept, flat, [])["reward/unfiltered_mean"]
         self.finding = (
             f"{len(flat)} of the {len(kept) + len(flat)} groups for step {step} were flat, with equal rewards "
             f"throughout, and the mean reward was {self.reward:.3g}"
@@ -30,17 +30,25 @@ class OnlyFlatGroups(TreadleError):
         return self.reward > next((mean for mean in means if mean is not None), self.reward)
 
 
-def is_flat(group: Group) -> bool:
-    """A group with no grade at all is not flat: it is a failure, and is reported as one."""
-    return len(set(_rewards(group))) == 1
+def why_dropped(group: Group) -> str | None:
+    """Why a group gives no gradient, if it gives none. One with a missing grade is not known to be flat."""
+    if len(set(_rewards(group))) > 1:
+        return None
+    return "ungraded" if any(t.unusable for t in group) else "flat"
 
 
-def flat_metrics(kept: Sequence[Group], flat: Sequence[Group]) -> Metrics:
-    rewards = [reward for group in (*kept, *flat) for reward in _rewards(group)]
+def first_cause(groups: Sequence[Group]) -> str:
+    return next((t.error for group in groups for t in group if t.unusable and t.error), "the reward was None")
+
+
+def flat_metrics(kept: Sequence[Group], flat: Sequence[Group], ungraded: Sequence[Group]) -> Metrics:
+    drawn = [*kept, *flat, *ungraded]
+    rewards = [reward for group in drawn for reward in _rewards(group)]
     return {
         "reward/unfiltered_mean": fmean(rewards or [float("nan")]),
-        "reward/dropped_groups": len(flat) / (len(kept) + len(flat)),
-        "tokens/dropped": sum(int((t.versions >= 0).sum()) for group in flat for t in group),
+        "reward/dropped_groups": len(flat) / len(drawn),
+        "reward/ungraded_groups": len(ungraded) / len(drawn),
+        "tokens/dropped": sum(int((t.versions >= 0).sum()) for group in (*flat, *ungraded) for t in group),
     }
 
 

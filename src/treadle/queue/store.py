@@ -193,3 +193,9 @@ class RunStore:
             WHERE state = 'dropped' AND reason = 'flat' AND (newest >= ? OR floor >= ?)""",
             *(step, step, step),
         )
+        self._db.query(  # Those that it replaced for want of grades are played again, unless they have been.
+            """UPDATE groups SET redo = 1
+            WHERE state = 'dropped' AND reason = 'ungraded' AND (newest >= ? OR floor >= ?)
+            AND number = (SELECT MAX(number) FROM groups AS same WHERE same.ticket = groups.ticket)""",
+            *(step, step),
+        )

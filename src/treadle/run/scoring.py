@@ -92,5 +92,6 @@ def score_target(
 
 
 def check_graded(evaluation: Evaluation) -> None:
-    if all(episode.unusable for results in evaluation.sets.values() for _, group in results for episode in group):
-        raise TreadleError("No answer could be graded.")
+    for name in evaluation.sets:
+        if why := evaluation.why_unscored(name):
+            raise TreadleError(why)

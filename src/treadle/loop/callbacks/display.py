@@ -157,6 +157,9 @@ def describe_evaluation(metrics: Metrics) -> str:
             counts += f", 95% interval {metrics[f'{name}/score_low']:.3f} to {metrics[f'{name}/score_high']:.3f}"
         score = metrics[f"{name}/score"]
         descriptions.append(f"{name} {', '.join([f'{score:.3f}', *passes])} ({counts})")
+    for name in (key.removesuffix("/failures") for key in metrics if key.endswith("/failures")):
+        if name not in sets and f"{name}/episodes" in metrics:
+            descriptions.append(f"{name} has no score ({metrics[f'{name}/failures']} failures)")
     return "; ".join(descriptions)
 
 

@@ -1,17 +1,21 @@
 """A run's evaluations: when they are due, and what they leave in its folder."""
 
+import logging
 import time
 from dataclasses import dataclass
 
 from treadle.config.run import Config
+from treadle.errors import TreadleError
 from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
-from treadle.run.best import reason_to_stop
-from treadle.run.evaluation import score_sets
+from treadle.run.best import deciding_sets, has_score, reason_to_stop
+from treadle.run.evaluation import Evaluation, score_sets
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs
 from treadle.runtime.files import write_atomically
 from treadle.types import Learner, Row, Sampler, Task
+
+log = logging.getLogger(__name__)
 
 HELD_OUT_BATCH = 64
 
@@ -27,7 +31,7 @@ class Evaluator(Callback):
 
     def after_step(self, step: int) -> None:
         if self._due(step, last=False):
-            self._record(step)
+            self._record(step, last=step == self.config.steps)
             self._consider_stopping()
 
     def on_start(self, step: int) -> None:
@@ -39,25 +43,43 @@ class Evaluator(Callback):
             self.state.stop = self.state.stop or reason_to_stop(self.config, self.state.evaluations)
 
     def on_end(self, step: int) -> None:
-        if self._due(step, last=True):
-            self._record(step)
+        if step != self.config.steps and self._due(step, last=True):
+            self._record(step, last=True)
 
-    def _record(self, step: int) -> None:
+    def _record(self, step: int, *, last: bool) -> None:
         with self.state.stalls.waiting_for(f"the evaluation of step {step}"):
-            self.state.log(self._evaluate(step))
+            self.state.log(self._evaluate(step, last=last))
 
     def _due(self, step: int, *, last: bool) -> bool:
-        every, measure = self.config.eval.every, "score" if self.config.grades_evaluations else "loss"
+        every = self.config.eval.every
         scheduled = last or step in (0, self.config.steps) or (every and step % every == 0)
         if not (scheduled and self.inputs.evaluations):
             return False
-        logged = {key for line in self.state.evaluations if line["step"] == step for key in line}
-        return not logged.issuperset(f"eval/{name}/{measure}" for name in self.inputs.evaluations)
+        lines = [line for line in self.state.evaluations if line["step"] == step]
+        return not all(self._scored(lines, name) for name in self.inputs.evaluations)
 
-    def _evaluate(self, step: int) -> Metrics:
+    def _scored(self, lines: list[Metrics], name: str) -> bool:
+        return any(has_score(self.config, line, name) for line in lines)
+
+    def _check_scored(self, step: int, evaluation: Evaluation, *, last: bool) -> None:
+        """A run neither begins blind nor ends well without its result. In between, it goes on with no score."""
+        settings = self.config.eval
+        decides = self.config.checkpoint.best or settings.stop_at is not None or settings.patience
+        for name, results in evaluation.sets.items():
+            why = evaluation.why_unscored(name)
+            if why and (step == 0 or last):
+                needed = decides and name in deciding_sets(self.config)
+                none_graded = all(episode.unusable for _, group in results for episode in group)
+                if needed or none_graded or self._scored(self.state.evaluations, name):
+                    raise TreadleError(f"The evaluation of step {step} failed, and the same command repeats it. {why}")
+            if why:
+                log.warning("Step %d: %s", step, why)
+
+    def _evaluate(self, step: int, *, last: bool) -> Metrics:
         began, sets = time.perf_counter(), self.inputs.evaluations
         if self.config.grades_evaluations:
             evaluation = self.state.wait(score_sets(self.config, sets, self.sampler))
+            self._check_scored(step, evaluation, last=last)
             self.folder.evaluation(step).parent.mkdir(exist_ok=True)
             write_atomically(self.folder.evaluation(step), evaluation.json_lines())
             metrics = evaluation.metrics()
