@@ -1,11 +1,14 @@
 import asyncio
 import gc
 import json
+import socket
 import threading
+import urllib.request
 import weakref
 from functools import partial
 from typing import Literal
 
+import httpx
 import numpy as np
 import pytest
 import tiny
@@ -145,6 +148,31 @@ def test_a_tools_error_goes_to_the_model_unless_the_environment_is_broken(chat):
     assert all(text in t.completion for text in ("Error: no<", "Error: KeyError: 'no'", "exited with 'no'"))
     t = play(chat, [fail], call("fail", how="broken"))
     assert (t.status, t.reward, t.mask.any()) == ("failed", None, False)
+
+
+@pytest.mark.parametrize("fault", ["httpx", "async httpx", "urllib", 503, 404, "shown"])
+def test_an_outage_of_a_tools_server_is_no_observation(chat, fault):
+    async def look_up() -> str:
+        if isinstance(fault, int):
+            httpx.Response(fault, request=httpx.Request("GET", url)).raise_for_status()
+        if fault == "async httpx":
+            async with httpx.AsyncClient(trust_env=False) as client:
+                await client.get(url)
+        if fault == "urllib":
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url)
+        try:
+            return httpx.get(url, trust_env=False).text
+        except httpx.ConnectError as error:
+            if fault == "shown":
+                raise ToolError("No such site.") from error
+            raise
+
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))  # It never listens, so connections are refused.
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        t = play(chat, [look_up], call("look_up"), "done")
+    assert t.status == ("completed" if fault in (404, "shown") else "failed")
+    assert t.status == "completed" or "a tool needs is down" in t.error
 
 
 def test_a_tools_output_cannot_end_its_own_message(chat):

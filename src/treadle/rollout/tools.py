@@ -15,6 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from treadle.errors import TreadleError
 from treadle.usercode.threads import call_plain
 
+OUTAGE_STATUSES = (429, 502, 503, 504)
 _ARGUMENTS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:(?:[ \t]+.*)?(?:\n|\Z))*)", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?: *(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
 
@@ -85,6 +86,24 @@ def _as_tool_errors() -> Iterator[None]:
         raise ToolError(f"The tool exited with {error.code!r}.") from error
     except StopIteration as error:  # As `next` raises. No future can carry it, so the call would go unanswered.
         raise ToolError(f"StopIteration: {error}") from error
+    except Exception as error:
+        if not isinstance(error, ToolError | EnvironmentBroken) and _is_outage(error):
+            raise EnvironmentBroken(f"A server that a tool needs is down: {type(error).__name__}: {error}") from error
+        raise
+
+
+def _is_outage(error: BaseException) -> bool:
+    """Whether a connection failed, or a server was too busy. HTTP clients wrap that in errors of their own."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.exceptions[0] if isinstance(link, BaseExceptionGroup) else link.__cause__ or link.__context__
+    # A pipe breaks when a program that the model wrote stops reading.
+    if any(isinstance(each, ConnectionError) and not isinstance(each, BrokenPipeError) for each in chain):
+        return True
+    response = getattr(error, "response", error)
+    return any(getattr(response, name, None) in OUTAGE_STATUSES for name in ("status_code", "status"))
 
 
 class _WithoutTitles(GenerateJsonSchema):
