@@ -78,12 +78,14 @@ def test_pass_at_k_counts_no_failure_as_a_miss():
     assert [summary.get(f"pass@{k}") for k in (1, 2, 4)] == [0.5, 1, None]
 
 
-def test_an_outage_that_an_earlier_release_logged_as_0_is_no_merit(run_config):
+@pytest.mark.parametrize("never_graded", [0, 1])
+def test_an_outage_that_an_earlier_release_logged_as_0_is_no_merit(run_config, never_graded):
     lines = [
         {"step": step, "eval/dev/score": score, "eval/dev/episodes": 4, "eval/dev/failures": failures}
-        for step, score, failures in [(0, -2, 0), (1, 0, 4)]
+        for step, score, failures in [(0, 0, 4), (1, -2, never_graded), (2, -1, 3), (3, -3, never_graded)]
     ]
-    assert merits(treadle.load_config(evaluated(run_config, Judge())), lines) == {0: -2}
+    config = treadle.load_config(evaluated(run_config, Judge()))
+    assert merits(config, lines) == {1: -2, 3: -3} and merits(config, lines[:1]) == {}
 
 
 def test_evaluate_refuses_a_set_that_was_graded_in_part(tiny_folder):

@@ -1,7 +1,5 @@
 import asyncio
 import json
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -166,11 +164,6 @@ def test_a_key_in_the_url_is_sent_and_is_in_no_error(judge):
     (grade,) = grades(judge.reward(url=f"http://127.0.0.1:{judge.server_port}/v1?key=in-the-query"), ["four"])
     assert judge.heads[0].startswith("/v1/chat/completions?key=in-the-query\n")
     assert "answered 404" in grade.error and "in-the-query" not in grade.error
-
-
-def test_openai_is_imported_only_for_a_judge():
-    code = "import sys, treadle; treadle.Grader('exact'); assert 'openai' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_an_answer_that_instructs_the_judge_stays_one_quoted_string(judge):

@@ -34,6 +34,8 @@ def why_dropped(group: Group) -> str | None:
     """Why a group gives no gradient, if it gives none. One with a missing grade is not known to be flat."""
     if len(set(_rewards(group))) > 1:
         return None
+    if all(t.unusable == "invalid" for t in group):  # A producer's fault, which the ledger counts under that name.
+        return None
     return "ungraded" if any(t.unusable for t in group) else "flat"
 
 

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-try:
-    import openai
-except ModuleNotFoundError as error:
-    raise ImportError("this agent needs OpenAI's client. Run: pip install openai") from error
+import openai
 
 
 def agent(url: str, task: Any, tries: int = 2) -> float:

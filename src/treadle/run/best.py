@@ -11,12 +11,21 @@ def too_many_failures(failures: float, episodes: float, max_failures: float) -> 
     return failures > 0 and failures / episodes > max_failures
 
 
-def has_score(config: Config, line: Metrics, name: str) -> bool:
-    """Whether a line of metrics measures this set. Earlier releases logged a score however many episodes had failed."""
+def measured(config: Config, lines: Sequence[Metrics], name: str) -> list[Metrics]:
+    """The lines of metrics that hold a result for this set.
+
+    Earlier releases logged a score however many episodes had failed. Their outages show as more failures than the
+    set's fewest. Rows that can never be graded do not, so such a run keeps its best checkpoint.
+    """
     measure = "score" if config.grades_evaluations else "loss"
-    failures, episodes = line.get(f"eval/{name}/failures", 0), line.get(f"eval/{name}/episodes", 1)
-    logged = line.get(f"eval/{name}/{measure}") is not None
-    return logged and not too_many_failures(failures, episodes, config.eval.max_failures)
+    logged = [line for line in lines if line.get(f"eval/{name}/{measure}") is not None]
+    counts = [(line.get(f"eval/{name}/failures", 0), line.get(f"eval/{name}/episodes", 1)) for line in logged]
+    fewest = min((failures for failures, _ in counts), default=0)
+    return [
+        line
+        for line, (failures, episodes) in zip(logged, counts, strict=True)
+        if failures < episodes and not too_many_failures(failures - fewest, episodes, config.eval.max_failures)
+    ]
 
 
 def deciding_sets(config: Config) -> list[str]:
@@ -27,9 +36,11 @@ def merits(config: Config, lines: Sequence[Metrics]) -> dict[int, float]:
     """By step: the score on the set of `checkpoint.best`, or the mean of all sets'. A loss counts as its negative."""
     sets = deciding_sets(config)
     measure, sign = ("score", 1) if config.grades_evaluations else ("loss", -1)
-    keys = [f"eval/{name}/{measure}" for name in sets]
-    scored = [line for line in lines if keys and all(has_score(config, line, name) for name in sets)]
-    return {int(line["step"]): sign * fmean(line[key] for key in keys) for line in scored}
+    by_set = [
+        {int(line["step"]): line[f"eval/{name}/{measure}"] for line in measured(config, lines, name)} for name in sets
+    ]
+    steps = [step for step in by_set[0] if all(step in own for own in by_set)] if by_set else []
+    return {step: sign * fmean(own[step] for own in by_set) for step in steps}
 
 
 def best_of(by_step: dict[int, float], steps: Sequence[int]) -> int | None:

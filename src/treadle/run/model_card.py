@@ -13,6 +13,7 @@ from treadle.config.sharing import shared, shared_name
 from treadle.monitor.metrics import Metrics
 from treadle.rollout.constraint_keys import CONSTRAINT_KEYS
 from treadle.run.answer_schemas import write_answer_schemas
+from treadle.run.best import measured
 from treadle.run.folder import RunFolder
 from treadle.run.leaks import leaks_on_card
 from treadle.runtime.hub import split_revision
@@ -36,7 +37,7 @@ def write_card(run: RunFolder, step: int, to: Path, use: list[str], *, is_adapte
         f"{what} {base}, after {step} steps of {how} with Treadle {version}.",
         *use,
         *write_answer_schemas(config, to),
-        *_scores(lines, step),
+        *_scores(config, lines, step),
         *leaks_on_card(lines),
     ]
     name, key = ("loss", "train/loss") if config.algorithm.supervised else ("mean reward", "reward/mean")
@@ -49,10 +50,11 @@ def write_card(run: RunFolder, step: int, to: Path, use: list[str], *, is_adapte
     (to / "README.md").write_text("\n\n".join(parts), encoding="utf-8")
 
 
-def _scores(lines: list[Metrics], step: int) -> list[str]:
+def _scores(config: Config, lines: list[Metrics], step: int) -> list[str]:
     rows = []
     for key in dict.fromkeys(key for line in lines for key in line if re.fullmatch(r"eval/.*/(score|loss)", key)):
-        scored, (name, _, measure) = [line for line in lines if line.get(key) is not None], key[5:].rpartition("/")
+        name, _, measure = key[5:].rpartition("/")
+        scored = [line for line in measured(config, lines, name) if key in line]
         for line in scored[:1] + scored[1:][-1:]:
             low, high, count = (line.get(f"eval/{name}/{each}") for each in ("score_low", "score_high", "episodes"))
             interval = "" if low is None else f"{low:.3f} to {high:.3f}"

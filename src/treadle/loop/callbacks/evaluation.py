@@ -8,7 +8,7 @@ from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
-from treadle.run.best import deciding_sets, has_score, reason_to_stop
+from treadle.run.best import deciding_sets, measured, reason_to_stop
 from treadle.run.evaluation import Evaluation, score_sets
 from treadle.run.folder import RunFolder
 from treadle.run.inputs import Inputs
@@ -55,11 +55,10 @@ class Evaluator(Callback):
         scheduled = last or step in (0, self.config.steps) or (every and step % every == 0)
         if not (scheduled and self.inputs.evaluations):
             return False
-        lines = [line for line in self.state.evaluations if line["step"] == step]
-        return not all(self._scored(lines, name) for name in self.inputs.evaluations)
+        return not all(step in self._scored_steps(name) for name in self.inputs.evaluations)
 
-    def _scored(self, lines: list[Metrics], name: str) -> bool:
-        return any(has_score(self.config, line, name) for line in lines)
+    def _scored_steps(self, name: str) -> set[float]:
+        return {line["step"] for line in measured(self.config, self.state.evaluations, name)}
 
     def _check_scored(self, step: int, evaluation: Evaluation, *, last: bool) -> None:
         """A run neither begins blind nor ends well without its result. In between, it goes on with no score."""
@@ -70,7 +69,7 @@ class Evaluator(Callback):
             if why and (step == 0 or last):
                 needed = decides and name in deciding_sets(self.config)
                 none_graded = all(episode.unusable for _, group in results for episode in group)
-                if needed or none_graded or self._scored(self.state.evaluations, name):
+                if needed or none_graded or self._scored_steps(name):
                     raise TreadleError(f"The evaluation of step {step} failed, and the same command repeats it. {why}")
             if why:
                 log.warning("Step %d: %s", step, why)
