@@ -67,7 +67,9 @@ def of_rows(inputs: Inputs) -> Fingerprints:
     return found
 
 
-def _words(line: str) -> list[str]:
+def _words(line: object) -> list[str]:
+    if not isinstance(line, str):  # A table, which gives a URL.
+        return []
     try:
         return shlex.split(line)
     except ValueError:  # Whoever runs it says so.
