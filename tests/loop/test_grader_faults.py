@@ -117,6 +117,16 @@ def test_dynamic_sampling_replaces_groups_with_no_grade_and_going_back_repeats_t
     assert runs.consumed(treadle.train(config, from_step=1).path) == before
 
 
+def test_groups_that_were_sampled_ahead_in_an_outage_do_not_stop_the_resume(run_config):
+    judge = Judge(down=lambda step, row: True)
+    config = run_config | {"reward": judge, "steps": 3}
+    config["rollout"]["max_staleness"] = 2
+    with pytest.raises(TreadleError, match="No episode of step 1"):
+        treadle.train(config)
+    judge.down = lambda step, row: False
+    assert [line["episodes/ungraded"] for line in treadle.train(config).metrics] == [0, 0, 0]
+
+
 @pytest.mark.parametrize(("graded", "cause"), [(0, "No episode of step 2"), (1, "groups lacked grades")])
 def test_an_outage_under_dynamic_sampling_is_an_error_and_costs_no_prompt(run_config, tmp_path, graded, cause):
     """One high grade in each group would look like flat groups after learning, which end a run well."""

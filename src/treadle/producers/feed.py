@@ -133,7 +133,7 @@ class Feed:
         outage = max(UNGRADED_GROUPS, UNGRADED_STEPS * self._config.rollout.prompts)
         if len(ungraded) < (min(outage, self._most_flat) if none_graded else self._most_flat):
             return
-        self._store.drop([group[0].group for group in ungraded], "ungraded", redo=True)
+        self._redo_outage([group[0].group for group in ungraded])
         self._store.put_back(step - 1)
         finding = (
             f"No episode of step {step} could be graded"
@@ -141,6 +141,11 @@ class Feed:
             else f"Dynamic sampling cannot fill step {step}, as {len(ungraded)} of its groups lacked grades"
         )
         raise TreadleError(f"{finding}. The first cause: {first_cause(ungraded)}")
+
+    def _redo_outage(self, groups: list[str]) -> None:
+        """What was sampled ahead met the same outage, and would stop the run again when it resumes."""
+        self._store.drop(groups, "ungraded", redo=True)
+        self._store.redo_pending()
 
     def _starved(self, step: int, held: int) -> TreadleError:
         stuck = (
@@ -156,6 +161,6 @@ class Feed:
             return
         self._patience = self._patience - 1 if all(t.unusable for t in trajectories) else UNGRADED_STEPS
         if not self._patience:
-            self._store.drop(sorted({t.group for t in trajectories}), "ungraded", redo=True)
+            self._redo_outage(sorted({t.group for t in trajectories}))
             cause = first_cause([trajectories])
             raise TreadleError(f"No episode of step {step} could be graded. The first cause: {cause}")

@@ -94,6 +94,10 @@ class RunStore:
         with self._db.transaction() as db:
             db.executemany(DROP + "name = ?", ((reason, redo, name) for name in groups))
 
+    def redo_pending(self) -> None:
+        """Drops the groups that the trainer asked for and no step has taken. Their prompts are drawn again."""
+        self._db.query(f"{DROP} {PENDING} AND ticket IS NOT NULL", "rolled_back", True)
+
     def drop_stale(self, oldest_allowed: int) -> None:
         self._db.query(f"{DROP} {PENDING} AND oldest < ?", "stale", True, oldest_allowed)
 
