@@ -200,7 +200,7 @@ def test_a_slow_call_is_the_models_doing_unless_the_server_hangs(stateful, monke
 
 def test_a_url_can_have_headers_whose_secret_is_not_stored(stateful, run_config, tmp_path, monkeypatch):
     model = tiny.make_model(tmp_path / "model", max_position_embeddings=2048)
-    server = {"url": stateful.url, "headers": {"Authorization": "Bearer ${MCP_TOKEN}"}}
+    server = {"url": stateful.url, "headers": {"Authorization": "Bearer ${MCP_TOKEN}", "X-Team": "Jo's"}}
     changes = {"model": model, "environment.mcp": [server], "steps": 1}
     with pytest.raises(TreadleError, match="MCP_TOKEN, which is not set"):
         treadle.train(run_config, changes)

@@ -27,14 +27,17 @@ def relocated(values: dict[str, Any], was: str | None, now: Path, *, copies: boo
             return text
         return next(filter(_exists, _candidates(text, was, now, values.get("out"))), text)
 
-    def move_words(line: str) -> str:
+    def move_words(line: Any) -> Any:
+        if not isinstance(line, str):  # A table, which gives a URL.
+            return line
         words = shlex.split(line)
         return line if (moved := [*map(move, words)]) == words else shlex.join(moved)
 
     paths, lines = set(keys_with(Config, *PathTo)), set(keys_with(Config, PathTo.COMMAND_LINES))
     for key, value in flatten(values).items():
         if general(key) in paths and value is not None:
-            values = with_value(values, key.split("."), _mapped(move_words if general(key) in lines else move, value))
+            moved = [*map(move_words, value)] if general(key) in lines else _mapped(move, value)
+            values = with_value(values, key.split("."), moved)
     return values
 
 
