@@ -21,7 +21,7 @@ from treadle.usercode.importing import UsersFile
 from treadle.usercode.pool import REPLAYING, Hosted
 from treadle.usercode.serving import AT_EXIT
 from treadle.usercode.wire import Call
-from treadle.usercode.worker import Worker
+from treadle.usercode.worker import UsersWorker
 
 _NUMBERS = itertools.count()
 
@@ -67,7 +67,7 @@ class _HostedEnvironment:
     def __init__(self, factory: HostedEnvironments, task: Task) -> None:
         self._factory, self._task, self._number = factory, task, next(_NUMBERS)
         self._lease = contextlib.AsyncExitStack()
-        self._worker: Worker | None = None
+        self._worker: UsersWorker | None = None
 
     async def reset(self) -> str | list[Message] | Opening:
         seconds, code = _take_clock(), self._factory.code

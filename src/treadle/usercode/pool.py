@@ -23,7 +23,7 @@ from treadle.errors import TreadleError
 from treadle.usercode.blame import Described, Displaced, describe, raised_at
 from treadle.usercode.importing import UsersFile
 from treadle.usercode.wire import Call
-from treadle.usercode.worker import LOAD_SECONDS, Refused, Surroundings, Worker
+from treadle.usercode.worker import LOAD_SECONDS, RefusedInWorker, Surroundings, UsersWorker
 
 MOST_ALONE = 16
 """Workers for single calls, and as many again for single episodes. There are fewer if memory is short."""
@@ -93,7 +93,7 @@ class Hosted:
         try:
             loading.result()
             answer = worker.submit(Call(function, (self.file, self.name, *arguments), LOAD_SECONDS))[1].result()
-        except Refused as error:
+        except RefusedInWorker as error:
             raise TreadleError(error.message) from None
         except TimeoutError as error:
             raise TreadleError(f"{self.file.path} took over {LOAD_SECONDS:g} s to import{raised_at(error)}.") from None
@@ -129,12 +129,12 @@ class Hosted:
         except Displaced as error:
             raise Described(f"Crash: its process was lost{error}") from None
 
-    async def shared(self) -> Worker:
+    async def shared(self) -> UsersWorker:
         worker = self._pool.shared()
         await self._load(worker)
         return worker
 
-    def for_one_episode(self) -> contextlib.AbstractAsyncContextManager[Worker]:
+    def for_one_episode(self) -> contextlib.AbstractAsyncContextManager[UsersWorker]:
         return self._loaded(self._pool.alone(self._pool.episodes))
 
     def close(self) -> None:
@@ -143,12 +143,12 @@ class Hosted:
             self._pool.close()
 
     @contextlib.asynccontextmanager
-    async def _loaded(self, lease: contextlib.AbstractAsyncContextManager[Worker]) -> AsyncIterator[Worker]:
+    async def _loaded(self, lease: contextlib.AbstractAsyncContextManager[UsersWorker]) -> AsyncIterator[UsersWorker]:
         async with lease as worker:
             await self._load(worker)
             yield worker
 
-    async def _load(self, worker: Worker) -> None:
+    async def _load(self, worker: UsersWorker) -> None:
         for step in (*worker.first_calls, worker.load(self.file)):
             if not step.done() or step.exception():
                 try:
@@ -161,9 +161,9 @@ class Hosted:
 class _Pool:
     def __init__(self, title: str) -> None:
         self._title, self._surroundings, self._lock = title, Surroundings(), threading.Lock()
-        self._shared: Worker | None = None
-        self._idle: list[Worker] = []
-        self._all: list[Worker] = []
+        self._shared: UsersWorker | None = None
+        self._idle: list[UsersWorker] = []
+        self._all: list[UsersWorker] = []
         self._closed = False
         self.users: set[Hosted] = set()
         self.first_calls: list[Call] = []
@@ -171,14 +171,14 @@ class _Pool:
         self.calls, self.episodes = _Slots(), _Slots()
         atexit.register(self.close)
 
-    def shared(self) -> Worker:
+    def shared(self) -> UsersWorker:
         with self._lock:
             if self._shared is None or not self._shared.usable:
                 self._shared = self._start(alone=False)
             return self._shared
 
     @contextlib.asynccontextmanager
-    async def alone(self, slots: "_Slots") -> AsyncIterator[Worker]:
+    async def alone(self, slots: "_Slots") -> AsyncIterator[UsersWorker]:
         async with slots.taken():
             with self._lock:
                 self._idle = [worker for worker in self._idle if worker.usable]
@@ -192,7 +192,7 @@ class _Pool:
                     else:
                         worker.stop()
 
-    def fit_to_memory(self, worker: Worker) -> None:
+    def fit_to_memory(self, worker: UsersWorker) -> None:
         with contextlib.suppress(psutil.Error):  # It has just ended.
             each = max(psutil.Process(worker.pid).memory_info().rss, 1)
             room = psutil.virtual_memory().available // 4 // each
@@ -207,10 +207,10 @@ class _Pool:
         for worker in self._all:
             worker.join()
 
-    def _start(self, alone: bool) -> Worker:
+    def _start(self, alone: bool) -> UsersWorker:
         if self._closed:
             raise RuntimeError(f"The workers for {self._title} are closed.")
-        worker = Worker(self._title, self._surroundings, self.first_calls, alone=alone)
+        worker = UsersWorker(self._title, self._surroundings, self.first_calls, alone=alone)
         self._all = [*(each for each in self._all if not each.join(0)), worker]
         return worker
 

@@ -14,7 +14,7 @@ from treadle.usercode.importing import UsersFile
 from treadle.usercode.plugins import load_callable, names_file
 from treadle.usercode.pool import Hosted, has_worker
 from treadle.usercode.threads import call_plain
-from treadle.usercode.worker import Refused
+from treadle.usercode.worker import RefusedInWorker
 
 LARGEST_BATCH = 1024
 
@@ -61,7 +61,7 @@ def _rows(code: Hosted, number: int) -> Iterator[Any]:
 def _wait_for(code: Hosted, function: Any, *arguments: Any) -> Any:
     try:
         return code.wait_for(function, *arguments)
-    except Refused as error:
+    except RefusedInWorker as error:
         raise TreadleError(error.message) from None
 
 

@@ -63,7 +63,7 @@ class _Pending:
     """Whether the worker stood still while it had other calls too."""
 
 
-class Worker:
+class UsersWorker:
     """Takes any number of calls at once, from any thread or loop. It starts in the background.
 
     A call raises TimeoutError at its limit, `Described` if it raised or crashed, and `Displaced` if it came to grief
@@ -257,7 +257,7 @@ class Worker:
                 call.outcome.set_exception(Described(f"Crash: its process {cause}{place}"))
 
 
-class Refused(Described):
+class RefusedInWorker(Described):
     """The worker raised a TreadleError, with this `message`."""
 
     def __init__(self, message: str, description: str) -> None:
@@ -269,7 +269,7 @@ def _outcome(kind: str, content: Any) -> Any:
     if kind == "value":
         return pickle.loads(content)
     if kind == "refused":
-        raise Refused(*content)
+        raise RefusedInWorker(*content)
     if kind == "late":
         raise timeout_at(content)
     raise Displaced(content) if kind == "displaced" else Described(content)

@@ -12,14 +12,14 @@ from treadle.usercode.functions import portable
 from treadle.usercode.importing import UsersFile
 from treadle.usercode.pool import Hosted
 from treadle.usercode.wire import Call
-from treadle.usercode.worker import Worker
+from treadle.usercode.worker import UsersWorker
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class _InWorker:
-    worker: Worker
+    worker: UsersWorker
     code: Hosted
     options: Mapping[str, Any]
     patience: float
@@ -57,7 +57,7 @@ class HostedAgent:
                 return await play(_InWorker(worker, self._code, self._options, timeout))
         return await play(_Lost("its process was lost"))
 
-    async def _shared(self) -> Worker:
+    async def _shared(self) -> UsersWorker:
         try:
             return await self._code.shared()
         except (Described, TimeoutError) as error:  # Its file could not be imported again.
