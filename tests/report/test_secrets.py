@@ -1,11 +1,13 @@
 """Nothing that a config withholds reaches a card, a report or the live page."""
 
 import json
+import os
 import stat
 
 import pytest
 from stored_runs import add_evaluation, add_step, new_run
 
+from treadle import TreadleError
 from treadle.config.keys import config_keys
 from treadle.config.loading import load_config
 from treadle.config.run import Config
@@ -106,3 +108,15 @@ def test_a_run_folder_is_its_owners_alone_until_they_open_it(tmp_path, tiny_fold
     assert modes() == [0o750, 0o600]
     (run.path / "config.json").chmod(0o644)  # As an earlier release left it.
     assert modes() == [0o700, 0o600]
+
+
+def test_a_run_that_may_not_be_read_is_not_taken_for_a_damaged_one(tmp_path):
+    run, own = new_run(tmp_path / "run", "model"), os.geteuid()
+    (run.path / "config.json").chmod(0)
+    os.seteuid(own or 65534)  # Root reads everything.
+    try:
+        for read in (run.config, run.check_usable, lambda: Runs([str(run.path)])):
+            with pytest.raises(TreadleError, match="may not read"):
+                read()
+    finally:
+        os.seteuid(own)

@@ -96,9 +96,9 @@ def test_no_route_reaches_another_keys_things(serve):
                 continue
             bodies = naming_things.get(route.name, [Saved(weights=b"", optimizer=None, updates=0)])
             # With the owner's session, and then with the intruder's own wherever the owner's things can be named.
-            for session in sessions[: 1 + (route.name in naming_things or "{policy_id}" in route.path)]:
+            for session in sessions[: 1 + (route.name in naming_things or route.path.count("{") > 1)]:
                 for body in bodies:
-                    url = server.url + route.path.format(session_id=session, policy_id=policy)
+                    url = server.url + route.path.format(session_id=session, policy_id=policy, snapshot_id=snapshot)
                     assert httpx.post(url, content=encode(body), headers={"x-api-key": "tml-b"}).status_code == 404, url
         assert other.call("heartbeat", None, object) is None and gauge(server, "adapters") == 1
 

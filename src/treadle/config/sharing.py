@@ -19,7 +19,7 @@ from treadle.data.gym import PREFIX as GYM
 
 WITHHELD = "withheld"
 SHAREABLE_OPTIONS = {
-    "judge": ("model", "rubric", "compare", "reasons", "structured", "max_tokens", "concurrency", "retries"),
+    "judge": ("model", "rubric", "compare", "reasons", "structured", "max_tokens", "omit", "concurrency", "retries"),
     "math": ("strict",),
     "regex": ("pattern",),
 }

@@ -183,6 +183,7 @@ class Runs:
         self._readers: dict[Path, RunReader] = {}
         self._settings = SharedSettings()
         for path, given in self._named.items():
+            RunFolder(path).check_readable()
             if _has_begun(path) or _runs_in(path):
                 continue
             if path.is_file() or any(not entry.name.startswith(EARLY) for entry in path.glob("*")):

@@ -63,7 +63,18 @@ class RunFolder:
     def warmup(self) -> "RunFolder":
         return RunFolder(self.path / "warmup")
 
+    def check_readable(self) -> None:
+        """Another account's run must not pass for one that has lost its config."""
+        try:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                self._config_path.open("rb").close()
+        except PermissionError as error:
+            raise TreadleError(
+                f"This account may not read {self._config_path}. Its owner can open the run with chmod."
+            ) from error
+
     def check_usable(self) -> None:
+        self.check_readable()
         if self.path.is_file():
             raise TreadleError(f"{self.path} is a file. Give --out a folder.")
         ours = (LOCK, self.queue_path.name, "warmup", DAMAGED)  # Producers and a warm-up come before the trainer.
@@ -84,6 +95,7 @@ class RunFolder:
 
     def record(self, *, copies: bool = False) -> dict[str, Any]:
         """Paths in its config follow the folder if they have moved with it. With `copies`, also if they were copied."""
+        self.check_readable()
         if self.lost_config:
             raise TreadleError(
                 f"{self._config_path} is missing or damaged. To write it again, repeat the run's `treadle train` "
