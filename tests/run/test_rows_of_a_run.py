@@ -71,9 +71,9 @@ def test_leaked_prompts_are_counted_in_the_terminal_and_on_the_card(run_config, 
 
 
 def test_a_prompt_of_the_warm_up_is_leaked_too(run_config, file):
-    row = {"prompt": "new", "answer": "1"}
+    row, held = {"prompt": "caf\u00e9", "answer": "1"}, file("held", {"prompt": "cafe\u0301", "answer": "1"})
     for rows in (file("rows", row), [row]):
-        with load_inputs(treadle.load_config(run_config, {"data.eval": {"held": rows}, "warmup.data": rows})) as inputs:
+        with load_inputs(treadle.load_config(run_config, {"data.eval": {"held": held}, "warmup.data": rows})) as inputs:
             assert inputs.leaks == {"eval/held/leaked": 1}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import unicodedata
 from collections.abc import Hashable, Iterable, Mapping
 
 from treadle.chat.images import is_image, source_of
@@ -68,8 +69,13 @@ def _questions(tasks: Iterable[Task], config: Config) -> list[Hashable]:
 
 def _asked(task: Task, suffix: str) -> str:
     if isinstance(task.prompt, str):
-        return " ".join(task.prompt.removesuffix(suffix).casefold().split())
+        return " ".join(_words(task.prompt.removesuffix(suffix)))
     asking = (message for message in task.prompt if message["role"] == "user")
     parts = [part for message in asking for part in as_parts(message["content"])]
     text = " ".join(str(part.get("text", "")).removesuffix(suffix) for part in parts)
-    return " ".join([*text.casefold().split(), *(str(source_of(part)) for part in parts if is_image(part))])
+    return " ".join([*_words(text), *(str(source_of(part)) for part in parts if is_image(part))])
+
+
+def _words(text: str) -> list[str]:
+    """Some systems store an accent as a character of its own."""
+    return unicodedata.normalize("NFC", text).casefold().split()
