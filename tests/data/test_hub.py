@@ -85,6 +85,8 @@ class Hub(BaseHTTPRequestHandler):
         route = r"(?:/api)?/datasets/(\w+/\w+)(?:/(revision|resolve|tree|paths-info)/([^/]+)/?(.*))?"
         repo, verb, revision, file = map(unquote, re.fullmatch(route, urlsplit(self.path).path).groups(""))
         asked = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()).get("paths", [])
+        if self.server.is_down:
+            return self.reply(503)
         branches = {name: files for (owner, name), files in BRANCHES.items() if owner == repo}
         files = (branches | {commit_of(each): each for each in branches.values()}).get(revision or "main")
         if files is None:
@@ -130,6 +132,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.is_down = False
         endpoint = f"http://127.0.0.1:{server.server_port}"
         # The client reads HF_ENDPOINT and its other variables into these, once, when it is imported.
         settings = {
@@ -216,6 +219,23 @@ def test_splits_are_those_that_datasets_finds(tmp_path, monkeypatch):
 def test_mistakes(name, message):
     with pytest.raises(TreadleError, match=message):
         prompts(name)
+
+
+def test_a_failing_hub_gives_way_to_the_cache(hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client waits between its tries.
+    prompts("card:main:train")
+    hub.is_down = True
+    HfFileSystem.clear_instance_cache()
+    assert prompts("card:main:train") == ["first", "second"]
+    with pytest.raises(TreadleError, match="not in the local cache"):
+        prompts("plain:train")
+
+
+def test_a_folder_of_the_same_name_is_not_taken_for_the_data_set(write, tmp_path, monkeypatch):
+    write("org/single/train.jsonl", [{"prompt": "local"}])
+    monkeypatch.chdir(tmp_path)
+    assert prompts("single:train") == ["only"]
+    assert prompts("single@v1:train") == ["earlier"]
 
 
 def test_the_cache_never_stands_in_with_another_commit_or_split(monkeypatch):
