@@ -52,12 +52,11 @@ class JudgeClient:
         import openai  # It is slow to import, and most runs have no judge.
 
         path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        bearer = key or "unused"  # Local servers may want one, and take any.
-        hooks: dict[str, list[Any]] = {"request": [self._trim_headers], "response": [self._expose_error]}
+        self._key = key or "unused"  # Local servers may want one, and take any.
+        hooks: dict[str, list[Any]] = {"request": [self._set_headers], "response": [self._expose_error]}
         self._client = openai.AsyncOpenAI(
             base_url=f"{self._name}{path}",
-            api_key=bearer,
-            default_headers={"Authorization": f"Bearer {bearer}"},  # Or OPENAI_CUSTOM_HEADERS could replace it.
+            api_key=self._key,
             default_query=dict(address.params),
             timeout=timeout,
             max_retries=retries,
@@ -131,7 +130,8 @@ class JudgeClient:
             said = self._without_secrets(str(text))[:200]
             return Ruling(error=f"its verdict cannot be read ({error}): {said!r}", tokens=tokens)
 
-    async def _trim_headers(self, request: Any) -> None:
+    async def _set_headers(self, request: Any) -> None:
+        request.headers["Authorization"] = f"Bearer {self._key}"  # OPENAI_CUSTOM_HEADERS may have replaced it.
         if not self._is_openai:
             for name in set(request.headers) - PLAIN_HEADERS:
                 del request.headers[name]
