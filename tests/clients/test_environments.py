@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import runs
+import tiny
 from scripted import Scripted
 
 import treadle
@@ -43,6 +44,19 @@ def test_openenv(clients, run_config):
         assert "Play.\n\nGuess a digit." in text and "Higher." in text and text.count("Error:") == 2
         run = treadle.train(config, {"steps": 1, "rollout.max_turns": 2})  # 16 episodes take turns at 2 sessions.
         assert [record["error"] for record in runs.records(run.path)] == [None] * 16
+
+
+def test_openenvs_tool_calls_get_their_arguments(clients, run_config, tmp_path):
+    with serving(clients / "openenv/bin/python", PEERS / "echoing_env.py") as url:
+        config = run_config | {
+            "model": tiny.make_model(tmp_path / "model", max_position_embeddings=4096),
+            "reward": None,
+            "environment": {"openenv": url},
+            "data": {"train": [{"prompt": "Play."}]},
+        }
+        config["rollout"] |= {"max_turns": 2, "max_tokens": 99}
+        episode, text = play(config, ['{"tool_name": "shout", "arguments": {"message": "quiet"}}'] * 2)
+        assert "QUIET" in text and episode.counts == {"bad_actions": 0}
 
 
 def test_verifiers(clients, run_config, tmp_path, request):
