@@ -34,8 +34,8 @@ def start(contender, options):
         import treadle
 
         return treadle.NativeSampler(treadle.load_model(options.model, device="cpu", dtype=dtype))
-    from treadle.remote.vllm import VllmSampler
-    from treadle.remote.vllm.config import VllmConfig
+    from treadle.vllm import VllmSampler
+    from treadle.vllm.config import VllmConfig
 
     os.environ |= {"OMP_NUM_THREADS": str(options.threads), "CUDA_VISIBLE_DEVICES": ""}
     if (openmp := Path(options.python).absolute().parents[1] / "lib" / "libiomp5.so").is_file():

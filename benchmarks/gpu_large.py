@@ -20,6 +20,7 @@ from model_shapes import SHAPES, write_prompts, write_shape
 
 import treadle
 from treadle.engine.native import sampler_usage
+from treadle.inputs.loading import load_inputs
 from treadle.learner.planned import PlannedLearner
 from treadle.model.loading import Model, empty_decoder
 from treadle.ops import Sizes, Tree
@@ -27,7 +28,6 @@ from treadle.ops.resolving import candidates_for, kernel_report
 from treadle.planning.applying import planned_setup
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import make_plan
-from treadle.run.inputs import load_inputs
 from treadle.runtime.device import card_of, choose_device, choose_dtype, on_device_thread
 from treadle.workers.setup import Setup
 

@@ -20,7 +20,7 @@ from treadle.config.loading import load_config
 from treadle.engine.config import EngineConfig
 from treadle.engine.core import Engine
 from treadle.engine.request import Request
-from treadle.run.inputs import load_inputs
+from treadle.inputs.loading import load_inputs
 from treadle.runtime.cards import CARDS
 from treadle.runtime.device import on_device_thread
 

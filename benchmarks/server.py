@@ -104,7 +104,7 @@ def load():
 
 
 def crowd():
-    from treadle.rollout.open_files import allow_more_files
+    from treadle.runtime.open_files import allow_more_files
 
     allow_more_files(11_000)
     with tempfile.TemporaryDirectory() as folder, serving(tiny_model(folder, 64), files=1024) as (url, _):
@@ -131,7 +131,7 @@ def bodies():
 
 def throughput():
     import treadle
-    from treadle.remote.wire import Publish
+    from treadle.client.wire import Publish
 
     model = treadle.load_model(MODEL)
     sampler, prompts = treadle.NativeSampler(model), [model.chat.encode(f"Tell story number {n}.") for n in range(8)]
@@ -173,7 +173,7 @@ def throughput():
 
 def publishes():
     import treadle
-    from treadle.remote.wire import Draw, Publish
+    from treadle.client.wire import Draw, Publish
 
     with tempfile.TemporaryDirectory() as folder, serving(tiny_model(folder, 320)) as (url, server):
         connection = treadle.Connection(url, folder, KEY)

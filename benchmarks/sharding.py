@@ -61,8 +61,8 @@ def rank(learner_of, model, checkpoint):
 
 def export(_, model, checkpoint, to):
     from treadle.chat import Chat
+    from treadle.exports.exporting import _write_model
     from treadle.learner.policy import read_weights
-    from treadle.run.exporting import _write_model
 
     to.mkdir()
     return peaks_of({"Export": lambda: _write_model(read_weights(checkpoint, 0), Chat(model), None, torch.float32, to)})

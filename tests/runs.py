@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import treadle
-from treadle.model.stored_tensors import StoredTensors
+from treadle.model.files.stored_tensors import StoredTensors
 from treadle.queue.records import read_records
 from treadle.run.folder import RunFolder
 

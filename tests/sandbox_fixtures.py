@@ -4,7 +4,7 @@ import os
 import pytest
 
 from treadle.errors import TreadleError
-from treadle.rollout.sandbox import SandboxConfig, Sandboxes
+from treadle.sandbox import SandboxConfig, Sandboxes
 
 
 @functools.cache

@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 
 # What users' rewards, tools and environments import. Their worker processes must not have to wait for torch.
 _WITHOUT_TORCH = {
-    "errors": ("TreadleError",),
+    "errors": ("EnvironmentBroken", "ToolError", "TreadleError"),
     "rewards": ("Grader",),
     "rollout.config": ("ToolLimits",),
     "rollout.environment": ("Action", "Environment", "Opening", "Step"),
-    "rollout.graded": ("SingleTurn",),
-    "rollout.sandbox": ("CommandResult", "Sandbox", "SandboxConfig", "Sandboxes", "Workspace"),
-    "rollout.tool_environment": ("ToolEnvironment",),
-    "rollout.tools": ("EnvironmentBroken", "Submission", "ToolError", "submit"),
+    "environments.graded": ("SingleTurn",),
+    "sandbox": ("CommandResult", "Sandbox", "SandboxConfig", "Sandboxes", "Workspace"),
+    "environments.tool_environment": ("ToolEnvironment",),
+    "environments.tools": ("Submission", "submit"),
     "types": ("Task",),
 }
 

@@ -3,12 +3,21 @@
 from treadle.algorithms.algorithm import Algorithm
 from treadle.algorithms.config import AlgorithmConfig
 from treadle.chat import Chat
+from treadle.client.connection import Connection
+from treadle.client.learner import RemoteLearner
+from treadle.client.sampler import RemoteSampler
 from treadle.config.loading import load_config
 from treadle.config.run import Config
 from treadle.data import load_tasks, read_rows
 from treadle.engine.config import EngineConfig
 from treadle.engine.native import NativeSampler
-from treadle.errors import TreadleError
+from treadle.environments.gateway import Agent
+from treadle.environments.graded import SingleTurn
+from treadle.environments.tool_environment import ToolEnvironment
+from treadle.environments.tools import Submission, submit
+from treadle.errors import EnvironmentBroken, ToolError, TreadleError
+from treadle.evaluation.standalone import evaluate
+from treadle.exports.exporting import export
 from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
 from treadle.loop.callbacks.users import STOP
@@ -18,23 +27,12 @@ from treadle.model.loading import load_model
 from treadle.producers.dispatching import dispatch
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.transfer import TransferQueue
-from treadle.remote.connection import Connection
-from treadle.remote.learner import RemoteLearner
-from treadle.remote.sampler import RemoteSampler
-from treadle.remote.vllm import VllmSampler
-from treadle.remote.vllm.config import VllmConfig
 from treadle.rewards import Grader
 from treadle.rollout.collector import Collector
 from treadle.rollout.config import ToolLimits
 from treadle.rollout.environment import Action, Environment, Opening, Step
-from treadle.rollout.gateway import Agent
-from treadle.rollout.graded import SingleTurn
-from treadle.rollout.sandbox import CommandResult, Sandbox, Sandboxes, Workspace
-from treadle.rollout.sandbox.config import SandboxConfig
-from treadle.rollout.tool_environment import ToolEnvironment
-from treadle.rollout.tools import EnvironmentBroken, Submission, ToolError, submit
-from treadle.run.exporting import export
-from treadle.run.scoring import evaluate
+from treadle.sandbox import CommandResult, Sandbox, Sandboxes, Workspace
+from treadle.sandbox.config import SandboxConfig
 from treadle.types import (
     AdamStep,
     Learner,
@@ -50,6 +48,8 @@ from treadle.types import (
     Turn,
     Weights,
 )
+from treadle.vllm import VllmSampler
+from treadle.vllm.config import VllmConfig
 
 __all__ = [
     "STOP",

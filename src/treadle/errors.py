@@ -1,4 +1,4 @@
-"""The one exception that users are meant to read."""
+"""The exceptions that users are meant to read, or to raise."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -51,6 +51,14 @@ class NodeLost(LearnerLost):
 
 class NoRoom(TreadleError):
     """The cluster cannot place the workers now."""
+
+
+class ToolError(Exception):
+    """Its message goes to the model as the result of the call."""
+
+
+class EnvironmentBroken(Exception):
+    """A fault that is not the model's. The episode fails, and teaches nothing."""
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

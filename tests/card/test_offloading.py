@@ -11,11 +11,11 @@ from simulated_card import simulate
 import treadle
 from treadle import LearnerConfig, LoraConfig, TreadleError
 from treadle.config.loading import load_config
+from treadle.inputs.loading import load_inputs
 from treadle.learner import offloading
 from treadle.planning.applying import plan_here
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import make_plan
-from treadle.run.inputs import load_inputs
 from treadle.runtime.cards import GIB, find_card
 
 

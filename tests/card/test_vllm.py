@@ -10,9 +10,9 @@ from simulated_card import simulate
 
 from treadle import TreadleError
 from treadle.chat import Chat
-from treadle.remote.vllm import launch, nccl
-from treadle.remote.vllm.config import VllmConfig
 from treadle.runtime.device import choose_device
+from treadle.vllm import launch, nccl
+from treadle.vllm.config import VllmConfig
 
 BFLOAT16 = 9
 

@@ -9,7 +9,7 @@ import tiny
 from scripted import Scripted
 
 import treadle
-from treadle.run.inputs import load_inputs
+from treadle.inputs.loading import load_inputs
 
 PEERS = Path(__file__).with_name("peers")
 QUIET = os.environ | {"PYTHONPATH": str(PEERS), "GRADIO_ANALYTICS_ENABLED": "False"}

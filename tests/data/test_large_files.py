@@ -10,7 +10,8 @@ import tiny
 import treadle
 from treadle import TreadleError
 from treadle.chat import Chat
-from treadle.data import decoding, read_rows, sources
+from treadle.data import read_rows, sources
+from treadle.data.readers import decoding
 
 ROWS = [{"prompt": f"é question\n{index}", "answer": str(index)} for index in range(60)]
 FILES = {

@@ -15,8 +15,8 @@ from ranks import on_ranks
 import treadle
 from treadle import LearnerConfig, LoraConfig, TreadleError
 from treadle.learner.policy import read_weights
-from treadle.model.policy_files import OPTIMIZER, WEIGHTS
-from treadle.model.stored_tensors import StoredTensors
+from treadle.model.files.policy_files import OPTIMIZER, WEIGHTS
+from treadle.model.files.stored_tensors import StoredTensors
 from treadle.queue.progress import Progress
 from treadle.run.seals import checkpoint_fault, write_seal
 

@@ -18,10 +18,10 @@ import treadle
 from treadle import TreadleError
 from treadle.chat.constraints import Constraint
 from treadle.chat.matchers import matcher_for
+from treadle.inputs.loading import load_inputs
 from treadle.model import allowed
 from treadle.queue import codec
 from treadle.queue.records import read_records
-from treadle.run.inputs import load_inputs
 
 LABELS = ["no", "not", "table"]
 SCHEMA = {

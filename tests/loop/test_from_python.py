@@ -14,7 +14,7 @@ from jupyter_client.manager import run_kernel
 
 import treadle
 from treadle import TreadleError
-from treadle.run.inputs import load_inputs
+from treadle.inputs.loading import load_inputs
 
 ROWS = [{"prompt": f"question {row}", "answer": row, "tags": ["a"]} for row in range(3)]
 

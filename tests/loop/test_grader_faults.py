@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import treadle
 from treadle import Task, TreadleError
+from treadle.evaluation.evaluating import Evaluation
 from treadle.run.best import merits
-from treadle.run.evaluation import Evaluation
 from treadle.run.folder import RunFolder
 
 

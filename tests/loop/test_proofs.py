@@ -18,8 +18,8 @@ from treadle.engine.base import BaseEngine
 from treadle.errors import ProofFailed
 from treadle.loop.gap import SAME_KERNELS, prove_rows
 from treadle.model.excerpts import prove_published
-from treadle.remote.vllm import VllmSampler
 from treadle.run.folder import RunFolder
+from treadle.vllm import VllmSampler
 
 DEFAULT_RATE = {"optimizer": {}, "checkpoint": {"every": 1, "keep": 1}}
 

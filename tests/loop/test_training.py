@@ -7,8 +7,8 @@ import tiny
 
 import treadle
 from treadle import TreadleError
+from treadle.evaluation.evaluating import pass_at_k
 from treadle.loop.audit import audit_ledger
-from treadle.run.evaluation import pass_at_k
 
 
 @pytest.mark.parametrize("rank", [4, 0])

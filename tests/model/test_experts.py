@@ -16,8 +16,8 @@ import treadle
 from treadle import AdamStep, EngineConfig, LearnerConfig, LoraConfig, SamplingParams, Task, TreadleError
 from treadle.engine.core import Engine
 from treadle.engine.request import Request
+from treadle.model.files.weights import fill
 from treadle.model.peft_files import write_peft
-from treadle.model.weights import fill
 from treadle.rollout.episode import Player
 from treadle.types import Routing, read_routing
 

@@ -12,13 +12,13 @@ from treadle import AdamStep, Row, SamplingParams
 from treadle.config.loading import load_config
 from treadle.engine.core import Engine
 from treadle.engine.request import Request
+from treadle.inputs.loading import load_inputs
 from treadle.learner.planned import PlannedLearner
 from treadle.ops import trial
 from treadle.planning.applying import planned_setup
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import make_plan
 from treadle.run.assembly import make_algorithm
-from treadle.run.inputs import load_inputs
 from treadle.runtime.cards import CARDS
 from treadle.runtime.device import choose_dtype, on_device_thread
 from treadle.workers.setup import Setup

@@ -18,10 +18,10 @@ import torch
 import treadle
 from treadle import TreadleError
 from treadle.config.loading import load_config
+from treadle.inputs.loading import load_inputs
 from treadle.planning.applying import plan_cluster
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import make_plan
-from treadle.run.inputs import load_inputs
 from treadle.runtime.cards import GIB, find_card
 
 # Not getrusage, whose peak a child inherits from this process.

@@ -12,10 +12,10 @@ from treadle.config.keys import config_keys
 from treadle.config.loading import load_config
 from treadle.config.run import Config
 from treadle.config.sharing import SHAREABLE, shared, shared_config
+from treadle.exports.model_card import _settings
 from treadle.queue.search import Search
 from treadle.report.runs import Runs
 from treadle.run.folder import RunFolder
-from treadle.run.model_card import _settings
 
 DSN = "postgres://me:SESAME-dsn@host/db"
 OPTIONS = {"apikey": "SESAME-key", "headers": {"Authorization": "Bearer SESAME-header"}, "dsn": DSN, "pin": 975319}

@@ -10,10 +10,10 @@ import tiny
 from trl.chat_template_utils import parse_response, qwen3_template
 
 import treadle
+from treadle.environments.graded import Graded
 from treadle.rewards.grader import tell_facts
 from treadle.rewards.reward import RunFacts
 from treadle.rollout.episode import Player
-from treadle.rollout.graded import Graded
 from treadle.types import Sample, SamplingParams, Task
 
 CHAT = [{"role": "user", "content": "Rain?"}]

@@ -9,7 +9,7 @@ import pytest
 
 import treadle
 from treadle.data import load_tasks
-from treadle.data.given import given_rows
+from treadle.data.readers.given import given_rows
 from treadle.errors import TreadleError
 from treadle.rewards import Grader
 from treadle.rewards.config import read_parts
@@ -209,7 +209,7 @@ def test_verls_functions_get_the_ground_truth_as_it_is_stored():
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_slow_function_is_limited_and_tried_again(is_async, monkeypatch):
-    monkeypatch.setattr("treadle.rewards.function.FIRST_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr("treadle.rewards.functions.function.FIRST_RETRY_SECONDS", 0.001)
     running, most, failed = set(), [], set()
 
     def leave(text):

@@ -15,10 +15,10 @@ from scripted import Scripted
 
 import treadle
 from treadle import EnvironmentBroken, TreadleError
+from treadle.environments.mcp_tools import McpEpisode, McpServers
+from treadle.errors import ToolError
+from treadle.inputs.loading import load_inputs
 from treadle.rollout.config import EnvironmentConfig
-from treadle.rollout.outside.mcp_tools import McpEpisode, McpServers
-from treadle.rollout.tools import ToolError
-from treadle.run.inputs import load_inputs
 
 SERVER = """
 import os, sys
@@ -113,7 +113,7 @@ def test_a_shared_process_that_dies_is_started_again(address):
 @pytest.fixture
 def stateful(monkeypatch):
     """A server with sessions, each of which counts its calls. It answers the next calls with `faults`."""
-    monkeypatch.setattr("treadle.rollout.outside.mcp_session.FIRST_WAIT", 0.001)
+    monkeypatch.setattr("treadle.environments.mcp_session.FIRST_WAIT", 0.001)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -193,7 +193,7 @@ def test_a_slow_call_is_the_models_doing_unless_the_server_hangs(stateful, monke
         with pytest.raises(ToolError, match="took over"):
             ask(McpEpisode(servers))
         stateful.hanging += ["tools/list"]
-        monkeypatch.setattr("treadle.rollout.outside.mcp_session.PROBE_SECONDS", 0.2)
+        monkeypatch.setattr("treadle.environments.mcp_session.PROBE_SECONDS", 0.2)
         with pytest.raises(EnvironmentBroken, match="stopped answering"):
             ask(McpEpisode(servers))
 

@@ -10,8 +10,8 @@ import templates
 
 import treadle
 from treadle import Sample, SamplingParams, Task
+from treadle.environments.graded import Graded
 from treadle.rollout.episode import Player
-from treadle.rollout.graded import Graded
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # The turn that calls, and the turn that answers after a wrong thought.

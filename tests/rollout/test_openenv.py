@@ -8,7 +8,7 @@ import pytest
 from websockets.sync.server import serve
 
 from treadle import Action, EnvironmentBroken, Task
-from treadle.rollout.outside.openenv import OpenEnvServer
+from treadle.environments.openenv import OpenEnvServer
 
 TEXT, KIND = {"type": "string"}, {"type": "string", "const": "act", "default": "act"}
 CALL = {"properties": {"type": KIND, "tool_name": TEXT, "arguments": {"type": "object"}}, "required": ["tool_name"]}

@@ -16,9 +16,9 @@ import tiny
 import treadle
 from treadle import Sample, SamplingParams, Task, ToolEnvironment, ToolError, ToolLimits, TreadleError
 from treadle.chat import Chat
+from treadle.environments.graded import Graded
+from treadle.environments.tools import Tool
 from treadle.rollout.episode import Player
-from treadle.rollout.graded import Graded
-from treadle.rollout.tools import Tool
 
 
 @pytest.fixture(scope="module")

@@ -19,8 +19,8 @@ from scripted import Scripted
 import treadle
 from treadle import SamplingParams, Step, Task
 from treadle.chat import Chat
+from treadle.environments.gateway import Agent
 from treadle.rollout.episode import Player
-from treadle.rollout.gateway import Agent
 from treadle.runtime import stalls
 from treadle.usercode import children, deadline
 

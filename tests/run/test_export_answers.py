@@ -15,7 +15,7 @@ import towers
 import transformers
 
 import treadle
-from treadle.run.export_trial import sampled_rows
+from treadle.exports.trial import sampled_rows
 from treadle.run.folder import RunFolder
 
 SYSTEM, SUFFIX = 'Say "{{ é }}" \\ 🙂\nTEXT', " now"

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from treadle import Chat, Task, TreadleError
-from treadle.run import lengths
+from treadle.inputs import lengths
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import tiny
 
 import treadle
 from treadle import Task, TreadleError
-from treadle.run.evaluation import Evaluation
-from treadle.run.inputs import load_inputs
-from treadle.run.intervals import interval
+from treadle.evaluation.evaluating import Evaluation
+from treadle.evaluation.intervals import interval
+from treadle.inputs.loading import load_inputs
 from treadle.run.warmup import warmup_config
 
 TICKET = {"text": "Lost card", "label": "urgent", "category": "cards", "response": "Sorry."}

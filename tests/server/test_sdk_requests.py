@@ -8,7 +8,7 @@ from openai.types.responses import response_create_params
 from treadle.chat_api.anthropic import MessagesBody
 from treadle.chat_api.bodies import LABELS, ChatBody
 from treadle.chat_api.responses import ResponsesBody
-from treadle.rollout.gateway.routes import OVERRIDDEN
+from treadle.environments.gateway.routes import OVERRIDDEN
 
 ASKED = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 

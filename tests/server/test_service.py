@@ -17,7 +17,7 @@ import zstandard
 
 import treadle
 from treadle import AdamStep, SamplingParams, TreadleError
-from treadle.remote.wire import Create, Draw, Publish, Saved, Score, Update, decode, encode
+from treadle.client.wire import Create, Draw, Publish, Saved, Score, Update, decode, encode
 from treadle.run.targets import find_target
 from treadle.server import remote_api
 from treadle.server.config import ServerConfig

@@ -14,10 +14,10 @@ from scripted import Scripted
 
 from treadle import Grader, SamplingParams, Task, TreadleError, load_tasks
 from treadle.chat import Chat
+from treadle.inputs.environments import Environments, SharedSandboxes
 from treadle.rollout.config import EnvironmentConfig
 from treadle.rollout.episode import Player
-from treadle.rollout.sandbox import SandboxConfig
-from treadle.run.environments import Environments, SharedSandboxes
+from treadle.sandbox import SandboxConfig
 from treadle.usercode.pool import sharing_workers
 
 FAULTS = """import asyncio, ctypes, os, re, signal, sys, threading, time

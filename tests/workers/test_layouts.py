@@ -10,9 +10,9 @@ import treadle
 from treadle import TreadleError
 from treadle.config.cluster import ClusterConfig
 from treadle.errors import NoRoom
-from treadle.remote.vllm.config import VllmConfig
-from treadle.remote.vllm.launch import server_flags
 from treadle.runtime import hub
+from treadle.vllm.config import VllmConfig
+from treadle.vllm.launch import server_flags
 from treadle.workers.ray.placement import check_room, make_plan, smaller_layout
 from treadle.workers.ray.variables import inherited_variables
 from treadle.workers.setup import Setup

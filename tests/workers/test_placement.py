@@ -8,7 +8,7 @@ import treadle
 from treadle import TreadleError
 from treadle.config.cluster import ClusterConfig
 from treadle.learner.packing import pack_rows, share_rows
-from treadle.remote.balancer import Balancer
+from treadle.vllm.balancer import Balancer
 from treadle.workers.ray.placement import check_room, make_plan
 
 

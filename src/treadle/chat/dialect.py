@@ -9,9 +9,9 @@ from typing import Any
 
 from treadle.chat.call_syntaxes import SYNTAXES
 from treadle.chat.messages import REASONING, Tools, arguments_of, is_broken, joined, make_call, results_after
-from treadle.chat.probe_calls import CALLS, RESULTS, TOOLS, learn_calls, lists_tools
-from treadle.chat.probe_endings import learn_endings
-from treadle.chat.probe_reasoning import THOUGHT, learn_reasoning
+from treadle.chat.probes.calls import CALLS, RESULTS, TOOLS, learn_calls, lists_tools
+from treadle.chat.probes.endings import learn_endings
+from treadle.chat.probes.reasoning import THOUGHT, learn_reasoning
 from treadle.chat.response_format import THINK, ResponseFormat
 from treadle.chat.template import ANSWERED, ASKED, Template, mark
 from treadle.chat.tool_prompts import (

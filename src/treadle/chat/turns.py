@@ -5,7 +5,7 @@ import re
 from treadle.chat.call_syntaxes import ToolCall
 from treadle.chat.dialect import Dialect
 from treadle.chat.messages import REASONING, Tools, arguments_of, is_broken, make_call, plain_messages, results_after
-from treadle.chat.probe_calls import LAST_ARGUMENTS, TOOLS, VALUE
+from treadle.chat.probes.calls import LAST_ARGUMENTS, TOOLS, VALUE
 from treadle.chat.template import ASKED, shared_start
 from treadle.chat.tool_calls import parse_calls
 from treadle.errors import TreadleError

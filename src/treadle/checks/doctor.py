@@ -18,7 +18,6 @@ from treadle.learner.optimizer import MasterAdamW
 from treadle.ops import Sizes
 from treadle.ops.cpu.compiler import BuildError, build_kernels
 from treadle.ops.resolving import Resolved, candidates_for, resolve
-from treadle.rollout.sandbox.pool import Sandboxes
 from treadle.runtime.cards import GIB, Card
 from treadle.runtime.device import (
     card_of,
@@ -30,6 +29,7 @@ from treadle.runtime.device import (
     total_memory,
 )
 from treadle.runtime.threads import run_to_end
+from treadle.sandbox.pool import Sandboxes
 from treadle.types import AdamStep
 
 # Grouped heads, a padded vocabulary and experts, so that every operator has its turn.

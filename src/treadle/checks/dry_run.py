@@ -11,10 +11,12 @@ from treadle.chat import Chat
 from treadle.checks.probes import play_one_turn, try_reward
 from treadle.config.run import Config
 from treadle.errors import TreadleError
+from treadle.inputs.loading import Inputs, load_inputs, resolved
+from treadle.inputs.preflight import framed
 from treadle.loop.callbacks.tracking import check_trackers
 from treadle.model.config import LoraConfig
+from treadle.model.files.policy_files import MANIFEST
 from treadle.model.peft_files import read_plain_config
-from treadle.model.policy_files import MANIFEST
 from treadle.planning import summary
 from treadle.planning.job import Job, Place
 from treadle.planning.layouts import describe_split
@@ -23,9 +25,14 @@ from treadle.queue.transfer_service import check_installed
 from treadle.run.assembly import check_workers, make_algorithm
 from treadle.run.determinism import check_promises
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs, load_inputs, resolved
-from treadle.run.preflight import framed
-from treadle.run.resume import has_trained, keeping_revisions, starting_step, with_fingerprints, with_stored_rate
+from treadle.run.resume import (
+    has_trained,
+    keeping_revisions,
+    starting_step,
+    with_fingerprints,
+    with_stored_pins,
+    with_stored_rate,
+)
 from treadle.run.targets import find_target
 from treadle.run.teacher import checked_chat
 from treadle.run.warmup import warmup_config
@@ -47,7 +54,7 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool, card:
         check_installed("[cluster]" if config.cluster else "TransferQueue")
     _check_adapter(config.lora)
     folder = RunFolder(config.out)
-    config = with_stored_rate(folder, config)
+    config = with_stored_pins(with_stored_rate(folder, config))
     with keeping_revisions(folder, config), load_inputs(config) as inputs:
         config = resolved(config, inputs)
         check_promises(config, inputs.chat, folder.config() if has_trained(folder) else None)
@@ -121,7 +128,7 @@ def _data(config: Config, inputs: Inputs) -> Iterator[str]:
         yield f"  {rows} rows in mix.{name}, which has {share:.0%} of the draws, or {draws * share / rows:.3g} passes."
     yield from (f"  {len(own.tasks)} rows in the evaluation set {name!r}." for name, own in inputs.evaluations.items())
     if config.warmup.data:
-        with load_inputs(warmup_config(config), evaluation=False) as warmup:
+        with load_inputs(with_stored_pins(warmup_config(config)), evaluation=False) as warmup:
             yield f"  {len(warmup.tasks)} rows for the {config.warmup.steps} steps of the warm-up."
 
 

@@ -9,10 +9,10 @@ from typing import Any, cast
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
+from treadle.inputs.loading import Inputs
 from treadle.monitor.findings import FULL_REWARD
 from treadle.rewards import Grader
 from treadle.rollout.peers import Peers
-from treadle.run.inputs import Inputs
 from treadle.types import Grade, Sample, Sampler, SamplingParams, Task, Trajectory
 
 GRADED_ROWS = 32

@@ -1,6 +1,6 @@
 """Tries the sandbox's guards from inside, to say which of them this machine's kernel enforces."""
 
-from treadle.rollout.sandbox import SandboxConfig, Sandboxes
+from treadle.sandbox import SandboxConfig, Sandboxes
 
 CONFIG = SandboxConfig(memory_mb=48, disk_mb=1, processes=4)
 # Each program prints "free" unless its guard stops it.

@@ -50,8 +50,8 @@ def evaluate(
     accept_changes
         Score a run even though its base model, its sets or its rewards' code have changed since.
     """
+    from treadle.evaluation.standalone import check_graded, eval_settings, score_target
     from treadle.loop.callbacks.display import describe_evaluation
-    from treadle.run.scoring import check_graded, eval_settings, score_target
 
     grader = toml_or_text(reward) if reward and reward.startswith(("{", "[")) else reward
     given = eval_settings(_named_sets(data) if data else None, grader, samples, temperature, max_tokens)

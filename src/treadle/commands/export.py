@@ -38,7 +38,7 @@ def export(
     accept_changes
         Export even though the base model, its tokenizer or the template has changed since the run.
     """
-    from treadle.run.exporting import export
+    from treadle.exports.exporting import export
 
     written = export(
         run, to, merge=merge, step=step, dtype=dtype, push=push, public=public, accept_changes=accept_changes

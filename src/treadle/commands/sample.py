@@ -62,7 +62,7 @@ def sample(
     from treadle.chat import Chat
     from treadle.config.loading import load_config
     from treadle.data.prompts import with_system
-    from treadle.run.constraints import constraint_for_prompt
+    from treadle.inputs.constraints import constraint_for_prompt
     from treadle.run.targets import find_target
     from treadle.types import SamplingParams
 

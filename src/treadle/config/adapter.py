@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.model.adapter_shape import covering_targets, rank_and_alpha, stored_layers
-from treadle.model.policy_files import MANIFEST, read_manifest
+from treadle.model.files.policy_files import MANIFEST, read_manifest
 from treadle.runtime.hub import ADAPTER_CONFIG, QUANTIZED_BASE, read_json
 
 

@@ -72,7 +72,7 @@ def with_flags(words: Sequence[str], flags: Mapping[str, object]) -> list[str]:
 
 
 def _convert(text: str, kind: Any) -> Any:
-    from treadle.data.given import DataSource
+    from treadle.data.readers.given import DataSource
     from treadle.usercode.plugins import Code
 
     if kind in (str, str | None, str | Literal[False] | None, Code | None, DataSource | None):

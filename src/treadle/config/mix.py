@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from treadle.data.config import Encoding
-from treadle.data.given import DataSource
+from treadle.data.readers.given import DataSource
 from treadle.rewards import RewardConfig
 from treadle.rollout.config import EnvironmentConfig
 from treadle.rollout.constraint_keys import Choices, JsonSchema, Pattern, check_one_constraint

@@ -12,18 +12,18 @@ from treadle.config.keys import keys_with
 from treadle.config.mix import DATA_KEYS, Mix
 from treadle.config.placing import check_placement, chosen_keys
 from treadle.data import DataConfig
-from treadle.data.given import DataSource
+from treadle.data.readers.given import DataSource
 from treadle.engine.config import EngineConfig
 from treadle.errors import suggest
 from treadle.learner.config import LearnerConfig, OptimizerConfig
 from treadle.model.config import LoraConfig
 from treadle.queue.config import QueueConfig
-from treadle.remote.vllm.config import VllmConfig
 from treadle.rewards import RewardConfig
 from treadle.rollout.config import EnvironmentConfig, RolloutConfig
 from treadle.rollout.constraint_keys import CONSTRAINT_KEYS, ConstraintSetting, ConstraintTable, constraint_in
-from treadle.rollout.sandbox.config import SandboxConfig
+from treadle.sandbox.config import SandboxConfig
 from treadle.types.settings import PathTo, Role, Settings
+from treadle.vllm.config import VllmConfig
 
 
 class EvalConfig(Settings):

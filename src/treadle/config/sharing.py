@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 from treadle.config.keys import config_keys, general
 from treadle.config.loading import flatten, with_value
 from treadle.config.run import Config
-from treadle.data.gym import PREFIX as GYM
+from treadle.data.readers.gym import PREFIX as GYM
 
 WITHHELD = "withheld"
 SHAREABLE_OPTIONS = {

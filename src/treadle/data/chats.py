@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from treadle.chat.messages import REASONING_KEYS, plain_messages
-from treadle.data.json_rows import parse_cell
+from treadle.data.readers.json_rows import parse_cell
 from treadle.data.rows import plain
 from treadle.errors import TreadleError, suggest
 from treadle.types import Message

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from treadle.data.decoding import checked_encoding
-from treadle.data.given import DataSource
 from treadle.data.pins import UNPINNED, Pin
+from treadle.data.readers.decoding import checked_encoding
+from treadle.data.readers.given import DataSource
 from treadle.data.sources import location_of
 from treadle.data.tasks import Reading, read_tasks, with_added_text
 from treadle.types import Task

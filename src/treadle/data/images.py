@@ -10,8 +10,8 @@ from typing import Any
 from treadle.chat import as_messages
 from treadle.chat.images import data_url, image_bytes, is_image, map_images, source_of
 from treadle.data.columns import Cell, find
-from treadle.data.json_rows import unpacked
 from treadle.data.prompts import Prompt
+from treadle.data.readers.json_rows import unpacked
 from treadle.data.rows import DataRow
 from treadle.errors import TreadleError
 from treadle.types import Message

@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.data.chats import is_message, read_chat
 from treadle.data.columns import Cell, fold
-from treadle.data.json_rows import parse_cell
+from treadle.data.readers.json_rows import parse_cell
 from treadle.data.rows import plain
 from treadle.errors import TreadleError
 from treadle.types import Message

@@ -12,8 +12,8 @@ from treadle.chat.messages import as_parts
 from treadle.data.answers import answer_text
 from treadle.data.columns import Cell, find, fold, require
 from treadle.data.images import holds_images
-from treadle.data.json_rows import unpacked
 from treadle.data.prompts import Prompt, around_question, read_prompt
+from treadle.data.readers.json_rows import unpacked
 from treadle.data.rows import DataRow
 from treadle.errors import TreadleError
 from treadle.types import Task

@@ -13,15 +13,15 @@ from typing import Any
 import psutil
 
 from treadle.data.columns import USUAL_NAMES
-from treadle.data.csv_rows import check_no_totals
-from treadle.data.decoding import checked_encoding, read_blocks
-from treadle.data.files import read_path
-from treadle.data.given import read_given
-from treadle.data.gym import PREFIX as _GYM
-from treadle.data.gym import read_gym
-from treadle.data.json_rows import read_json
-from treadle.data.layouts import format_of
 from treadle.data.pins import UNPINNED, Pin
+from treadle.data.readers.csv_rows import check_no_totals
+from treadle.data.readers.decoding import checked_encoding, read_blocks
+from treadle.data.readers.files import read_path
+from treadle.data.readers.given import read_given
+from treadle.data.readers.gym import PREFIX as _GYM
+from treadle.data.readers.gym import read_gym
+from treadle.data.readers.json_rows import read_json
+from treadle.data.readers.layouts import format_of
 from treadle.data.rows import DataRow, Records, checked_row, plain
 from treadle.errors import TreadleError
 from treadle.runtime.host_memory import free_host_memory
@@ -106,7 +106,7 @@ def new_pin(location: str, known: Pin | None) -> Pin | None:
     """The pin of a hub data set whose commit is not yet known."""
     if not location.startswith(_HUB) or (known and known.commit):
         return None
-    from treadle.data.hub import pin_of
+    from treadle.data.readers.hub import pin_of
 
     now = pin_of(location)
     return replace(known, commit=now.commit, converted=now.converted) if known else now
@@ -135,7 +135,7 @@ def _read(location: str, expected: Set[str], encoding: str | None, pin: Pin) -> 
         name = "standard input"
         return read_json(read_blocks(sys.stdin.buffer, name, encoding), name, expected, may_wrap=False)
     if location.startswith(_HUB):
-        from treadle.data.hub import read_hub
+        from treadle.data.readers.hub import read_hub
 
         return read_hub(location, pin)
     if location.startswith(_GYM):

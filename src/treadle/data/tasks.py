@@ -13,10 +13,10 @@ from treadle.data.answers import answer_text, is_blank
 from treadle.data.chats import read_history
 from treadle.data.columns import CHAT_NAMES, ROLE_NAMES, TOOLS, USUAL_NAMES, Cell, find, fold, require
 from treadle.data.images import check_no_lost_image, find_images, with_images
-from treadle.data.json_rows import parse_cell, unpacked
 from treadle.data.masks import name_unread_keys, truth_of, with_mask
 from treadle.data.pins import UNPINNED, Pin
 from treadle.data.prompts import Prompt, around_question, read_prompt, read_replies, read_tools, with_system
+from treadle.data.readers.json_rows import parse_cell, unpacked
 from treadle.data.recognition import WRITTEN_REPLIES, Chosen, Recogniser, check_one_answer
 from treadle.data.rows import ClassIndex, DataRow, plain
 from treadle.data.shown import check_one_prompt, check_present, check_shown, is_picture, with_columns

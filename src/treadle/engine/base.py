@@ -13,9 +13,9 @@ from treadle.engine.config import EngineConfig
 from treadle.engine.request import Request
 from treadle.engine.sequence import Draws, Sequence
 from treadle.errors import Diverged, TreadleError, suggest
+from treadle.model.files.weights import check_complete, fill
 from treadle.model.lora import Adapter, ModuleSlice, sampling_views
 from treadle.model.protocol import LanguageModel
-from treadle.model.weights import check_complete, fill
 from treadle.ops import LowRank
 from treadle.runtime.device import choose_dtype
 from treadle.types import DEFAULT_ADAPTER, Weights

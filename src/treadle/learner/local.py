@@ -17,8 +17,8 @@ from treadle.learner.policy import Policy
 from treadle.learner.saving import load_policy, save_policy
 from treadle.learner.stems import Work, plan_work
 from treadle.model.config import LoraConfig
+from treadle.model.files.policy_files import read_manifest, with_saved_layers
 from treadle.model.loading import Model
-from treadle.model.policy_files import read_manifest, with_saved_layers
 from treadle.runtime.device import (
     card_of,
     explain_out_of_memory,

@@ -10,11 +10,11 @@ from treadle.learner.loss_scale import LossScale
 from treadle.learner.optimizer import MasterAdamW
 from treadle.model.adapter_shape import layer_of
 from treadle.model.config import LoraConfig
+from treadle.model.files.policy_files import MANIFEST, WEIGHTS, read_manifest
+from treadle.model.files.stored_tensors import StoredTensors
 from treadle.model.lora import Adapter, with_targets_of
 from treadle.model.peft_files import read_peft
-from treadle.model.policy_files import MANIFEST, WEIGHTS, read_manifest
 from treadle.model.protocol import LanguageModel, Substitute
-from treadle.model.stored_tensors import StoredTensors
 from treadle.types import Weights
 
 VALUE_HEAD = "value_head.weight"

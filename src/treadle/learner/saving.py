@@ -7,9 +7,9 @@ from torch import Tensor
 
 from treadle.learner.optimizer import MOMENTS
 from treadle.learner.policy import Policy
-from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
-from treadle.model.stored_tensors import StoredTensors
-from treadle.model.weights import check_complete, fill, write_tensors
+from treadle.model.files.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
+from treadle.model.files.stored_tensors import StoredTensors
+from treadle.model.files.weights import check_complete, fill, write_tensors
 
 
 def save_policy(policy: Policy, folder: Path) -> None:

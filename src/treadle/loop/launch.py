@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from treadle.config.loading import ConfigSource, load_config
 from treadle.config.run import Config
 from treadle.errors import Diverged, LearnerLost, NeedsFlags, NoRoom, ProofFailed
+from treadle.inputs.loading import Inputs, load_inputs, resolved
+from treadle.inputs.preflight import check_golds, show_prompt
 from treadle.loop.callbacks.base import RunState
 from treadle.loop.callbacks.checkpoints import Checkpointer
 from treadle.loop.callbacks.display import Display
@@ -25,8 +27,6 @@ from treadle.queue.store import RunStore
 from treadle.run.assembly import check_workers, closed_with, make_algorithm, restore_policy, teaching
 from treadle.run.determinism import check_promises
 from treadle.run.folder import RunFolder, refuse_runs_files
-from treadle.run.inputs import Inputs, load_inputs, resolved
-from treadle.run.preflight import check_golds, show_prompt
 from treadle.run.recovery import discard_unsaved, way_back
 from treadle.run.resume import (
     has_trained,
@@ -34,6 +34,7 @@ from treadle.run.resume import (
     prepare_folder,
     starting_step,
     with_fingerprints,
+    with_stored_pins,
     with_stored_rate,
 )
 from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
@@ -85,7 +86,7 @@ def train(
     check_trackers(config.tracking)
     refuse_runs_files(config.out, "--out")
     folder = RunFolder(config.out)
-    config = with_stored_rate(folder, config)
+    config = with_stored_pins(with_stored_rate(folder, config))
     with Display(quiet) as display, keeping_revisions(folder, config), load_inputs(config) as inputs, folder.claim():
         config = resolved(config, inputs)
         check_promises(config, inputs.chat, folder.config() if has_trained(folder) else None)
@@ -133,7 +134,7 @@ def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool, 
     value_head = make_algorithm(config).needs_value_head  # It stays at zero, but RL loads the policy whole.
     discard_outdated(parent, own)
     log.info("Warming up with %d supervised steps.", own.steps)
-    with Display(quiet) as display, load_inputs(own, evaluation=False) as inputs, folder.claim():
+    with Display(quiet) as display, load_inputs(with_stored_pins(own), evaluation=False) as inputs, folder.claim():
         inputs = replace(inputs, evaluations=scored_as.evaluations, eval_lengths=scored_as.eval_lengths)
         inputs = with_fingerprints(folder, own, inputs)
         if not may_differ and folder.exists and folder.record()["data_digest"] != inputs.digest:

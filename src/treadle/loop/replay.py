@@ -14,6 +14,8 @@ from treadle.config.loading import load_config
 from treadle.config.run import Config
 from treadle.data.demonstrations import Demonstrator
 from treadle.errors import TreadleError
+from treadle.inputs.loading import Inputs
+from treadle.inputs.sources import Source
 from treadle.learner.config import LearnerConfig
 from treadle.learner.local import LocalLearner
 from treadle.loop.update import learn
@@ -24,9 +26,7 @@ from treadle.rollout.environment import PromptEnvironment
 from treadle.run.assembly import make_algorithm, restore_policy, teaching
 from treadle.run.dependencies import of_base, of_code, refuse_changes
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs
 from treadle.run.resume import keeping_revisions, of_other_weights
-from treadle.run.sources import Source
 from treadle.run.targets import ON_THIS_MACHINE
 from treadle.run.teacher import Teacher, teacher_metrics
 from treadle.runtime.environ import DETERMINISTIC, with_variables

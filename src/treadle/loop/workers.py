@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.chat import Chat
+from treadle.client.connection import Connection
+from treadle.client.learner import RemoteLearner
+from treadle.client.sampler import RemoteSampler
 from treadle.config.run import Config
 from treadle.planning.applying import planned_setup
 from treadle.planning.plan import MemoryPlan
-from treadle.remote.connection import Connection
-from treadle.remote.learner import RemoteLearner
-from treadle.remote.sampler import RemoteSampler
-from treadle.remote.vllm.adapter_proof import prove_adapter, prove_model
 from treadle.types import Learner
 from treadle.types.protocols import ProvableSampler
+from treadle.vllm.adapter_proof import prove_adapter, prove_model
 from treadle.workers.setup import Setup
 from treadle.workers.starting import Workers, start_workers
 

@@ -7,17 +7,17 @@ import torch
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
-from treadle.model.checkpoint import ModelFiles
 from treadle.model.decoder import Decoder
 from treadle.model.families.architecture import Architecture, Unsupported
 from treadle.model.families.options import report_unread
 from treadle.model.families.reading import read_architecture
+from treadle.model.files.checkpoint import ModelFiles
+from treadle.model.files.weights import fill
 from treadle.model.hf.loading import load_wrapped
 from treadle.model.hf.tower import LoneTower
 from treadle.model.protocol import LanguageModel
 from treadle.model.quant.schemes import BITS
 from treadle.model.quantized_loading import load_quantized
-from treadle.model.weights import fill
 from treadle.ops import Ops, choose_ops
 from treadle.runtime.device import card_of, choose_device, choose_dtype, explain_out_of_memory, on_device_thread
 from treadle.runtime.hub import model_folder, read_json

@@ -11,9 +11,9 @@ from torch import Tensor
 from treadle.errors import TreadleError
 from treadle.model.adapter_shape import PEFT_PREFIX, TOWER, covering_targets, layer_of
 from treadle.model.config import LoraConfig, target_of
+from treadle.model.files.weights import fill
 from treadle.model.layers.experts import ExpertStack
 from treadle.model.protocol import LanguageModel, Substitute
-from treadle.model.weights import fill
 from treadle.ops import LowRank
 from treadle.types import Weights
 

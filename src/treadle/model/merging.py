@@ -8,12 +8,12 @@ from torch import Tensor
 from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.model.adapter_shape import PEFT_PREFIX, TOWER, layer_of
-from treadle.model.checkpoint import ModelFiles
+from treadle.model.files.checkpoint import ModelFiles
+from treadle.model.files.placing import Places
+from treadle.model.files.weights import check_complete
 from treadle.model.loading import decoder_to_fill, load_model
 from treadle.model.lora import Adapter
 from treadle.model.peft_names import tower_layer
-from treadle.model.placing import Places
-from treadle.model.weights import check_complete
 from treadle.types import Weights
 
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from treadle.errors import TreadleError
 from treadle.model.adapter_shape import ADAPTER_WEIGHTS, PEFT_PREFIX, has_one_scale, layer_of, rank_and_alpha
-from treadle.model.checkpoint import ModelFiles
 from treadle.model.config import target_of
 from treadle.model.families.table import FAMILIES
+from treadle.model.files.checkpoint import ModelFiles
+from treadle.model.files.weights import read_tensors, write_tensors
 from treadle.model.lora import peft_rank
 from treadle.model.peft_names import for_model
-from treadle.model.weights import read_tensors, write_tensors
 from treadle.runtime.hub import (
     ADAPTER_CONFIG,
     at_revision,

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import TreadleError
-from treadle.model.checkpoint import ModelFiles
 from treadle.model.decoder import Decoder
+from treadle.model.files.checkpoint import ModelFiles
+from treadle.model.files.weights import fill
 from treadle.model.quant.formats import LANES
-from treadle.model.weights import fill
 from treadle.ops.codes import Codes
 from treadle.ops.quantized import QuantizedMatrix
 

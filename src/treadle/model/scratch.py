@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from treadle.chat import Chat
-from treadle.model.checkpoint import ModelFiles
+from treadle.model.files.checkpoint import ModelFiles
+from treadle.model.files.weights import fill
 from treadle.model.hf.loading import load_wrapped
 from treadle.model.hf.pretrained import replacing_weights
 from treadle.model.loading import decoder_to_fill, load_model, why_transformers
 from treadle.model.protocol import LanguageModel
-from treadle.model.weights import fill
 
 
 def on_disk(folder: Path, weight: Tensor) -> Tensor:

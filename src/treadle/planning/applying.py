@@ -7,11 +7,11 @@ from typing import Any
 from treadle.chat import Chat
 from treadle.config.run import Config
 from treadle.engine.cache.pages import PAGE_TOKENS
+from treadle.inputs.loading import Inputs
 from treadle.learner.activations import FLOAT32
 from treadle.planning.job import Job, Place
 from treadle.planning.plan import MemoryPlan, make_plan, trains_in_place
 from treadle.planning.summary import gib, refusal
-from treadle.run.inputs import Inputs
 from treadle.runtime.cards import Card
 from treadle.runtime.device import choose_dtype
 from treadle.workers.setup import Setup

@@ -10,9 +10,9 @@ from treadle.chat import Chat
 from treadle.config.loading import load_config
 from treadle.config.placing import asked_dtype
 from treadle.config.run import Config
+from treadle.inputs.loading import Inputs
 from treadle.model.config import LoraConfig
 from treadle.planning.shape import ModelShape, read_shape
-from treadle.run.inputs import Inputs
 from treadle.runtime.cards import GIB, Card
 from treadle.runtime.device import card_of, choose_device, choose_dtype, free_memory, total_memory
 from treadle.runtime.host_memory import free_host_memory, total_host_memory

@@ -14,9 +14,9 @@ from treadle.learner.offloading import pinned_bytes
 from treadle.learner.stems import room_after
 from treadle.model.families.architecture import Architecture
 from treadle.planning.job import Job, Place
-from treadle.remote.vllm.config import SHARED_GPU, flag_name
 from treadle.run.assembly import make_algorithm
 from treadle.runtime.device import has_amx, is_card
+from treadle.vllm.config import SHARED_GPU, flag_name
 
 FLOAT16 = 2
 LOGIT_COPIES = 3

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from treadle.config.run import Config
 from treadle.errors import TreadleError
+from treadle.inputs.loading import Inputs, load_inputs
 from treadle.producers.local import LocalProducer
 from treadle.producers.weight_follower import WeightFollower
 from treadle.queue.opening import producer_transport
 from treadle.queue.transport import Transport
 from treadle.rollout.collector import Collector
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs, load_inputs
+from treadle.run.resume import with_stored_pins
 from treadle.run.targets import Target
 from treadle.runtime.restoring import leaving_no_trace
 from treadle.types import Sampler
@@ -32,7 +33,7 @@ def dispatch(
         raise TreadleError('The trainer samples for itself. Set queue.source to "dispatch" or "outside" for both.')
     if groups is not None and (config.queue.source == "dispatch" or groups < 1):
         raise TreadleError('--groups must be 1 or more, and needs queue.source = "outside".')
-    with load_inputs(config, evaluation=False) as inputs, ExitStack() as stack:
+    with load_inputs(with_stored_pins(config), evaluation=False) as inputs, ExitStack() as stack:
         transport = stack.enter_context(
             closing(producer_transport(config.queue, RunFolder(config.out).queue_path, config.model))
         )

@@ -5,6 +5,7 @@ import time
 
 from treadle.config.run import Config
 from treadle.errors import TreadleError
+from treadle.inputs.loading import Inputs
 from treadle.monitor.metrics import Metrics
 from treadle.producers.adaptive import Allocator
 from treadle.producers.base import Producer
@@ -13,7 +14,6 @@ from treadle.producers.validation import Validator
 from treadle.queue.store import RunStore
 from treadle.queue.transport import Transport
 from treadle.rollout.schedule import Schedule
-from treadle.run.inputs import Inputs
 from treadle.runtime.interrupts import POLL_SECONDS, Interrupts
 from treadle.runtime.stalls import advanced
 from treadle.types import Trajectory

@@ -9,11 +9,12 @@ from ray.exceptions import RayError
 
 from treadle.config.run import Config
 from treadle.errors import TreadleError
+from treadle.inputs.loading import load_inputs
 from treadle.producers.dispatching import fill_orders
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.transfer import TransferQueue
 from treadle.queue.transfer_service import Endpoints
-from treadle.run.inputs import load_inputs
+from treadle.run.resume import with_stored_pins
 from treadle.usercode.plugins import Given
 from treadle.workers.ray.calls import cause, send_code_along
 from treadle.workers.ray.replica import ReplicaClient
@@ -30,7 +31,7 @@ class EnvironmentWorker:
     ) -> None:
         assert config.cluster is not None
         with (
-            load_inputs(config, evaluation=False) as inputs,
+            load_inputs(with_stored_pins(config), evaluation=False) as inputs,
             closing(TransferQueue(run_id, config.model, endpoints)) as transport,
         ):
             # The trainer sends the weights to the replicas itself, so this end only ever samples.

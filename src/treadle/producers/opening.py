@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from treadle.config.run import Config
+from treadle.inputs.loading import Inputs
 from treadle.producers.base import Producer
 from treadle.producers.feed import Feed
 from treadle.producers.local import LocalProducer
@@ -13,7 +14,6 @@ from treadle.queue.opening import trainer_transport
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
 from treadle.run.assembly import closed_with
-from treadle.run.inputs import Inputs
 from treadle.workers.starting import Workers
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.config.run import Config
+from treadle.inputs.loading import Inputs
+from treadle.model.files.weights import write_tensors
 from treadle.model.peft_files import write_peft
-from treadle.model.weights import write_tensors
 from treadle.producers.base import Producer
 from treadle.producers.weight_follower import WHOLE_MODEL
 from treadle.queue.transport import Bulletin, Order, Transport
 from treadle.rollout.constraint_keys import CONSTRAINT_KEYS
-from treadle.run.inputs import Inputs
 from treadle.runtime.files import UNFINISHED, new_folder, remove_folder
 from treadle.types import Weights, derive_seed
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from treadle.chat.images import images_in
 from treadle.errors import TreadleError
+from treadle.inputs.loading import Inputs
 from treadle.learner.kept import kept_fault
 from treadle.queue.store import RunStore
 from treadle.rewards.reward import Attempt
 from treadle.rollout.peers import Peers, grade_or_hold, with_grade
-from treadle.run.inputs import Inputs
 from treadle.runtime.threads import run_to_end
 from treadle.types import Task, Trajectory
 from treadle.types.trajectory import row_of

@@ -45,8 +45,8 @@ def _load(sampler: Sampler, weights: Weights) -> None:
 
 
 def _read(folder: Path, version: int) -> Weights:
+    from treadle.model.files.weights import read_tensors
     from treadle.model.peft_files import read_peft
-    from treadle.model.weights import read_tensors
 
     if (folder / ADAPTER_CONFIG).exists():
         return read_peft(folder, version)

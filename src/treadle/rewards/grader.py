@@ -13,9 +13,9 @@ from treadle.errors import TreadleError
 from treadle.rewards.built_in import F1, Exact, Regex
 from treadle.rewards.choice import Choice
 from treadle.rewards.config import Part, RewardConfig, read_parts
-from treadle.rewards.function import FunctionReward
+from treadle.rewards.functions.function import FunctionReward
+from treadle.rewards.functions.hosted import HostedReward
 from treadle.rewards.gym import Gym
-from treadle.rewards.hosted import HostedReward
 from treadle.rewards.judge import Judge
 from treadle.rewards.math_reward import Math
 from treadle.rewards.reward import Attempt, Reward, RunFacts, Ungraded, Verdict, refuse_unknown_options

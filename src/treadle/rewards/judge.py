@@ -13,9 +13,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt, validate_call
 from treadle.chat import as_messages
 from treadle.chat.images import without_images
 from treadle.chat.response_format import ANY_FORMAT
+from treadle.rewards.functions.signatures import NOTE_CHARACTERS
 from treadle.rewards.judge_client import JudgeClient
 from treadle.rewards.reward import Attempt, Reward, Verdict
-from treadle.rewards.signatures import NOTE_CHARACTERS
 from treadle.types import Task
 
 BEST = 10

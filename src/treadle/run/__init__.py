@@ -1,1 +1,1 @@
-"""What a run is made from and what it keeps: its inputs, its folder, resuming, evaluating and exporting."""
+"""A run's folder, and how a run starts, resumes and recovers."""

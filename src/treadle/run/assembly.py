@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 from treadle.chat.images import images_in
 from treadle.config.run import Config
 from treadle.errors import TreadleError
+from treadle.inputs.loading import Inputs
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs
 from treadle.run.teacher import Teacher, check_teacher, load_teacher
 from treadle.run.warmup import warmed_up
 from treadle.runtime.hub import model_folder, read_json

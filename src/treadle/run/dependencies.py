@@ -11,6 +11,7 @@ from treadle.config.keys import general, keys_with
 from treadle.config.loading import SCRIPTS, flatten
 from treadle.config.run import Config
 from treadle.errors import NeedsFlags
+from treadle.inputs.loading import Inputs, digest_of
 from treadle.rewards.config import read_parts
 from treadle.run.fingerprints import (
     REVISION,
@@ -24,7 +25,6 @@ from treadle.run.fingerprints import (
     text_digest,
 )
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs, digest_of
 from treadle.runtime.hub import at_revision
 from treadle.types.settings import PathTo
 from treadle.usercode.plugins import Given, is_reference

@@ -10,6 +10,8 @@ from treadle.config.keys import general, keys_with
 from treadle.config.loading import flatten
 from treadle.config.run import Config
 from treadle.errors import NeedsFlags, TreadleError
+from treadle.inputs.data_pins import with_pins
+from treadle.inputs.loading import Inputs
 from treadle.learner.config import LORA_LR
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
@@ -25,7 +27,6 @@ from treadle.run.dependencies import (
 )
 from treadle.run.fingerprints import REVISION, adapter_fingerprint
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs
 from treadle.run.recovery import check_queue, mend_folder, whole_checkpoint
 from treadle.run.targets import Target, find_target
 from treadle.run.teacher import GIVEN_IN_PYTHON
@@ -36,6 +37,15 @@ from treadle.types.settings import Role
 log = logging.getLogger(__name__)
 
 MAY_CHANGE, FIXED = (set(keys_with(Config, role)) for role in (Role.MAY_CHANGE, Role.FIXED))
+
+
+def with_stored_pins(config: Config) -> Config:
+    """The config with the data pins that the run in `out` began with, under its own."""
+    folder = RunFolder(config.out)
+    if not (folder.exists and folder.checkpoint_steps()):
+        return config
+    pins = [*folder.config(copies=True).data.pinned, *folder.config().data.pinned, *config.data.pinned]
+    return with_pins(config, {pin.source: pin for pin in pins}.values())
 
 
 def with_stored_rate(folder: RunFolder, config: Config) -> Config:

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from treadle.errors import check_format
-from treadle.model.policy_files import MANIFEST, OPTIMIZER, WEIGHTS, file_fault, files_of
+from treadle.model.files.policy_files import MANIFEST, OPTIMIZER, WEIGHTS, file_fault, files_of
 from treadle.queue.progress import Progress
 from treadle.runtime.files import checksum
 

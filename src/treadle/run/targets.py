@@ -9,11 +9,11 @@ from treadle.chat import Chat
 from treadle.config.keys import general
 from treadle.config.run import Config
 from treadle.errors import TreadleError
-from treadle.model.policy_files import quantized_base
+from treadle.inputs.loading import Inputs
+from treadle.model.files.policy_files import quantized_base
 from treadle.run.dependencies import Fingerprints, of_base, of_code, of_rows, refuse_changes, with_runs_revision
 from treadle.run.fingerprints import Fingerprint, adapter_fingerprint, model_fingerprint
 from treadle.run.folder import RunFolder, StepChoice
-from treadle.run.inputs import Inputs
 from treadle.runtime.hub import ADAPTER_CONFIG, at_revision, read_json
 from treadle.types import Sampler
 from treadle.workers.setup import Setup

@@ -10,12 +10,12 @@ from treadle.chat import Chat, ChatConfig
 from treadle.chat.images import images_in
 from treadle.config.run import Config
 from treadle.errors import TreadleError
+from treadle.inputs.loading import Inputs
 from treadle.monitor.metrics import Metrics
-from treadle.remote.vllm.config import VllmConfig
 from treadle.rollout.episode import Player
-from treadle.run.inputs import Inputs
 from treadle.run.targets import Target, find_target
 from treadle.types import Sampler, SamplingParams, Trajectory
+from treadle.vllm.config import VllmConfig
 
 GIVEN_IN_PYTHON = "a Sampler of "
 """How `algorithm.teacher` starts when the teacher is an object, which no later start could load by name."""

@@ -5,9 +5,9 @@ from pathlib import Path
 from treadle.config.keys import keys_with
 from treadle.config.loading import flatten, load_config
 from treadle.config.run import Config
+from treadle.inputs.warmup_rows import COLUMN_KEYS, warmup_data
 from treadle.run.folder import RunFolder
 from treadle.run.resume import changes, has_trained
-from treadle.run.warmup_rows import COLUMN_KEYS, warmup_data
 from treadle.runtime.files import remove_folder
 from treadle.types.settings import Role
 

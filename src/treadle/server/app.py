@@ -14,8 +14,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 
 from treadle.chat_api.replies import error_response, shape_faults
+from treadle.client.wire import ERROR_HEADER
 from treadle.errors import TreadleError
-from treadle.remote.wire import ERROR_HEADER
 from treadle.runtime.claims import claim
 from treadle.server import monitoring, openai_api, remote_api, sampler_api, tinker_api
 from treadle.server.bounded_body import BoundedBody

@@ -9,9 +9,9 @@ from treadle.config.cluster import ClusterConfig
 from treadle.config.placing import check_placement
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig
-from treadle.remote.vllm.config import VllmConfig
 from treadle.runtime.loopback import is_loopback
 from treadle.types.settings import Settings
+from treadle.vllm.config import VllmConfig
 
 
 class Limits(Settings):

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treadle.chat_api.refusals import Busy, Refusal
 from treadle.chat_api.replies import error_response
-from treadle.rollout.open_files import allow_more_files
+from treadle.runtime.open_files import allow_more_files
 from treadle.server.requests import tenant_of
 
 log = logging.getLogger(__name__)

@@ -17,10 +17,10 @@ from torch import Tensor
 from treadle.chat_api.prompts import read_ahead
 from treadle.chat_api.refusals import Refusal
 from treadle.chat_api.replies import while_connected
+from treadle.client.wire import PREFIX, Create, Draw, Publish, Saved, Score, Update, Welcome, decode, encode
 from treadle.model.config import LoraConfig
 from treadle.model.excerpts import read_excerpts
-from treadle.model.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
-from treadle.remote.wire import PREFIX, Create, Draw, Publish, Saved, Score, Update, Welcome, decode, encode
+from treadle.model.files.policy_files import OPTIMIZER, WEIGHTS, read_manifest, write_manifest
 from treadle.server.policies import checked_lora
 from treadle.server.requests import Tenant, TheService
 from treadle.server.sessions import Session

@@ -13,7 +13,7 @@ from pathlib import Path
 from torch import Tensor
 
 from treadle.chat_api.refusals import NotFound
-from treadle.model.weights import read_tensors, write_tensors
+from treadle.model.files.weights import read_tensors, write_tensors
 from treadle.server.sessions import Session
 from treadle.types import Weights
 from treadle.types.protocols import SharedSampler

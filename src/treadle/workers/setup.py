@@ -8,7 +8,7 @@ from treadle.config.cluster import ClusterConfig
 from treadle.config.placing import asked_dtype
 from treadle.engine.config import EngineConfig
 from treadle.learner.config import LearnerConfig
-from treadle.remote.vllm.config import OWN_GPU, VllmConfig
+from treadle.vllm.config import OWN_GPU, VllmConfig
 
 if TYPE_CHECKING:
     from treadle.learner.activations import PassLimits
@@ -59,7 +59,7 @@ class Setup:
         from treadle.engine.native import NativeSampler
 
         if self.vllm.enabled:
-            from treadle.remote.vllm import VllmSampler
+            from treadle.vllm import VllmSampler
 
             return VllmSampler(
                 chat, self._vllm(), lora_rank=self.lora_rank, dtype=asked_dtype(self), deterministic=self.deterministic

@@ -21,9 +21,9 @@ from treadle.chat import Chat
 from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
 from treadle.engine.request import Request
+from treadle.exports.exporting import export
 from treadle.learner.policy import read_weights
 from treadle.model.peft_files import write_peft
-from treadle.run.exporting import export
 from treadle.run.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -17,9 +17,9 @@ from tiny_vision import asking, picture
 import treadle
 from treadle import SamplingParams, TreadleError
 from treadle.engine.config import EngineConfig
+from treadle.exports.exporting import export
 from treadle.queue import artifact, codec
 from treadle.rollout.episode import Player
-from treadle.run.exporting import export
 from treadle.types import Task
 
 PARAMS = SamplingParams(n=2, max_tokens=4, seed=0, stop_ids=())

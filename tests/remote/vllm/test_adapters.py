@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import treadle
 from treadle import LoraConfig, TreadleError
-from treadle.remote.vllm.adapter_proof import prove_adapter
-from treadle.remote.vllm.snapshots import WeightCopies
+from treadle.vllm.adapter_proof import prove_adapter
+from treadle.vllm.snapshots import WeightCopies
 
 
 def test_a_sampler_that_ignores_one_kind_of_layer_is_found_out(tiny_model):

@@ -24,8 +24,8 @@ import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError
 from treadle.chat import Chat
 from treadle.errors import Diverged
-from treadle.remote.vllm import VllmSampler, nccl, replica, snapshots
-from treadle.remote.vllm.config import VllmConfig
+from treadle.vllm import VllmSampler, nccl, replica, snapshots
+from treadle.vllm.config import VllmConfig
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ import runs
 from fastapi import FastAPI
 
 from treadle import TreadleError
-from treadle.remote.vllm.config import VllmConfig
-from treadle.remote.vllm.launch import Launched, server_flags
+from treadle.vllm.config import VllmConfig
+from treadle.vllm.launch import Launched, server_flags
 
 STAND_IN = """
 import http.server, json, os, pathlib, subprocess, sys
@@ -35,8 +35,8 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])
 """
 OWNER = """
 import pathlib, sys, types
-from treadle.remote.vllm.config import VllmConfig
-from treadle.remote.vllm.launch import Launched
+from treadle.vllm.config import VllmConfig
+from treadle.vllm.launch import Launched
 config = VllmConfig(launch=True, python=sys.argv[2], options={"stall": True})
 chat = types.SimpleNamespace(model=sys.argv[1], routing=None, remote_code=False)
 Launched(chat, config, pathlib.Path(sys.argv[3]), lora_rank=0, dtype="auto", deterministic=False)

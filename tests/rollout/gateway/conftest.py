@@ -4,8 +4,8 @@ import contextlib
 import pytest
 
 import treadle
+from treadle.environments.gateway import Agent
 from treadle.rollout.episode import Player
-from treadle.rollout.gateway import Agent
 from treadle.types import SamplingParams, Task
 
 

@@ -15,10 +15,10 @@ import runs
 from gateway_agents import ask, assistant, user
 
 import treadle
+from treadle.environments.gateway import Agent
 from treadle.errors import TreadleError
 from treadle.rewards import Grader
 from treadle.rollout.episode import Player
-from treadle.rollout.gateway import Agent
 from treadle.types import SamplingParams, Task
 
 ASK = """
@@ -190,7 +190,7 @@ def test_mistakes_show_before_any_episode(program, options, named):
 
 
 def test_the_extra_is_named_when_it_is_missing():
-    code = "import sys; sys.modules['fastapi'] = None; from treadle.rollout.gateway import Agent; Agent(print)"
+    code = "import sys; sys.modules['fastapi'] = None; from treadle.environments.gateway import Agent; Agent(print)"
     assert "`server` extra" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 

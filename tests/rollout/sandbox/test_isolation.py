@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from treadle.checks.sandbox_limits import guards_that_hold
-from treadle.rollout.sandbox import Sandboxes, Workspace, cgroups, seccomp
-from treadle.rollout.tools import ToolError
+from treadle.errors import ToolError
+from treadle.sandbox import Sandboxes, Workspace, cgroups, seccomp
 
 
 def use(pool, *calls):
@@ -166,7 +166,7 @@ def test_a_cancelled_command_is_stopped_and_its_reply_is_not_the_next_ones(bubbl
 def test_nothing_outlives_a_killed_parent(kind, tmp_path):
     name = uuid.uuid4().hex
     script = (
-        "import asyncio; from treadle.rollout.sandbox import *\n"
+        "import asyncio; from treadle.sandbox import *\n"
         f"workspace = Workspace(Sandboxes(SandboxConfig(use={kind!r}, seconds=600)))\n"
         f"asyncio.run(workspace.shell('touch file; (exec -a {name} sleep 600) & wait'))"
     )
@@ -195,6 +195,6 @@ def test_the_doctors_probes_tell_a_guard_that_holds_from_one_that_does_not(bubbl
     grouped = cgroups.parent_group() is not None
     assert asyncio.run(guards_that_hold()) == {"seccomp": True, "processes": True, "memory": grouped}
     assert not (grouped and list(cgroups.parent_group().glob(f"treadle-{os.getpid()}-*")))
-    monkeypatch.setattr("treadle.rollout.sandbox.bubblewrap.program", bytes)
-    monkeypatch.setattr("treadle.rollout.sandbox.bubblewrap.parent_group", lambda: None)
+    monkeypatch.setattr("treadle.sandbox.bubblewrap.program", bytes)
+    monkeypatch.setattr("treadle.sandbox.bubblewrap.parent_group", lambda: None)
     assert asyncio.run(guards_that_hold()) == {"seccomp": False, "processes": True, "memory": False}

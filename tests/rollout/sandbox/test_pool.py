@@ -7,14 +7,13 @@ import pytest
 from treadle import SamplingParams, Task
 from treadle.config.loading import load_config
 from treadle.engine.native import NativeSampler
-from treadle.errors import TreadleError
+from treadle.environments.tool_environment import ToolEnvironment
+from treadle.errors import EnvironmentBroken, TreadleError
+from treadle.inputs.environments import Environments, SharedSandboxes
 from treadle.rollout.environment import CALL_DEADLINE
 from treadle.rollout.episode import Player
-from treadle.rollout.sandbox import CommandResult, SandboxConfig, Sandboxes, Workspace
-from treadle.rollout.tool_environment import ToolEnvironment
-from treadle.rollout.tools import EnvironmentBroken
-from treadle.run.environments import Environments, SharedSandboxes
 from treadle.run.warmup import warmup_config
+from treadle.sandbox import CommandResult, SandboxConfig, Sandboxes, Workspace
 
 
 class Own:

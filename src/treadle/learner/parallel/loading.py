@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from treadle.chat import Chat
 from treadle.learner.parallel.dims import ParallelDims
 from treadle.learner.parallel.shards import Layout, first_row, local, reshard
-from treadle.model.checkpoint import ModelFiles
 from treadle.model.decoder import Decoder
+from treadle.model.files.checkpoint import ModelFiles
+from treadle.model.files.weights import check_fit, check_none_missing
 from treadle.model.hf.decoder import HfModel
 from treadle.model.hf.loading import wrap
 from treadle.model.hf.pretrained import replacing_weights
 from treadle.model.hf.probing import probe
 from treadle.model.loading import decoder_to_fill
-from treadle.model.weights import check_fit, check_none_missing
 
 FINGERPRINT = 4096
 

@@ -32,11 +32,11 @@ from treadle.learner.policy import Policy
 from treadle.learner.saving import save_policy
 from treadle.learner.stems import Stem, Work
 from treadle.model.config import LoraConfig
+from treadle.model.files.policy_files import OPTIMIZER, WEIGHTS, pieces_folder, read_manifest, write_manifest
+from treadle.model.files.stored_tensors import StoredTensors
+from treadle.model.files.weights import check_complete
 from treadle.model.loading import Model, why_transformers
-from treadle.model.policy_files import OPTIMIZER, WEIGHTS, pieces_folder, read_manifest, write_manifest
 from treadle.model.protocol import LanguageModel, Substitute
-from treadle.model.stored_tensors import StoredTensors
-from treadle.model.weights import check_complete
 from treadle.ops.resolving import kernel_report
 from treadle.runtime.device import card_of, on_device_thread
 from treadle.types import DEFAULT_ADAPTER, AdamStep, Loss, PassResult, Row, Scores

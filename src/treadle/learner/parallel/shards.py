@@ -9,8 +9,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from treadle.learner.parallel.dims import ParallelDims
+from treadle.model.files.placing import Places, TensorPiece
 from treadle.model.layers.experts import ExpertStack
-from treadle.model.placing import Places, TensorPiece
 from treadle.model.protocol import Substitute
 
 

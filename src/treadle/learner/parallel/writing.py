@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from treadle.errors import TreadleError
-from treadle.model.placing import TensorPiece
+from treadle.model.files.placing import TensorPiece
 
 LEAST_FILE_BYTES, MOST_FILES = 2**25, 32
 """For each rank. A file is put together in memory."""

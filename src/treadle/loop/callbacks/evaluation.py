@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from treadle.config.run import Config
 from treadle.errors import TreadleError
+from treadle.evaluation.evaluating import Evaluation, score_sets
+from treadle.inputs.loading import Inputs
 from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
 from treadle.run.best import deciding_sets, measured, reason_to_stop
-from treadle.run.evaluation import Evaluation, score_sets
 from treadle.run.folder import RunFolder
-from treadle.run.inputs import Inputs
 from treadle.runtime.files import write_atomically
 from treadle.types import Learner, Row, Sampler, Task
 

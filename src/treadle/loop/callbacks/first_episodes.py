@@ -4,8 +4,8 @@ import logging
 
 from treadle.chat import Chat
 from treadle.config.run import Config
+from treadle.inputs.preflight import show_prompt
 from treadle.loop.callbacks.base import Callback
-from treadle.run.preflight import show_prompt
 from treadle.types import Trajectory
 
 log = logging.getLogger(__name__)

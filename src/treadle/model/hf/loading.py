@@ -6,12 +6,12 @@ import torch
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
-from treadle.model.checkpoint import ModelFiles
+from treadle.model.files.checkpoint import ModelFiles
+from treadle.model.files.unread import leave_unread
 from treadle.model.hf.decoder import HfModel
 from treadle.model.hf.pretrained import from_pretrained
 from treadle.model.hf.probing import probe
 from treadle.model.hf.tower import Tower
-from treadle.model.unread import leave_unread
 
 
 def load_wrapped(chat: Chat, device: torch.device, dtype: torch.dtype) -> HfModel:

@@ -11,8 +11,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from treadle.chat import Chat
 from treadle.errors import TreadleError
-from treadle.model.checkpoint import ModelFiles
 from treadle.model.families.options import load_config
+from treadle.model.files.checkpoint import ModelFiles
 from treadle.runtime.environ import with_variables
 from treadle.runtime.hub import model_folder
 

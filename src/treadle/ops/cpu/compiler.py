@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-SOURCES, HEADERS = (sorted(Path(__file__).parent.glob(pattern)) for pattern in ("*.c", "*.h"))
+SOURCES, HEADERS = (sorted(Path(__file__).with_name("csrc").glob(pattern)) for pattern in ("*.c", "*.h"))
 FLAGS = ["-O3", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast", "-fPIC", "-shared"]
 FLAGS += ["-fno-schedule-insns"]  # On Arm, gcc would move loads so early that a tile's sums leave the registers.
 # The first of each that the compiler takes is used. Apple's clang has no OpenMP, so there threads.c keeps a pool.

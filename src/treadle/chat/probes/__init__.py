@@ -1,0 +1,1 @@
+"""Learns a chat template's habits by rendering made-up messages."""

@@ -1,0 +1,1 @@
+"""Reads rows from each kind of source, as they were written."""

@@ -1,0 +1,99 @@
+"""The driver of episodes that a user's own agent plays."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from treadle.environments.gateway.hosted import HostedAgent
+from treadle.environments.gateway.programs import AgentCommand, AgentFailure, AgentFunction, Program
+from treadle.errors import TreadleError, missing_extra
+from treadle.rewards import Grader
+from treadle.rollout.peers import grade_or_hold
+from treadle.types import Grade, Task, Trajectory
+
+if TYPE_CHECKING:
+    from treadle.environments.gateway.session import AgentSession
+    from treadle.rollout.episode import Player
+
+
+class Agent:
+    """A function or a command that is given a base URL and a task, and returns a reward.
+
+    It may return its final answer instead, for `grader` to grade. Any number of event loops can share one Agent.
+    One that fails because a limit refused its request gets `limit_reward`, or else no grade.
+    """
+
+    def __init__(
+        self,
+        program: Callable[..., Any] | Sequence[str] | HostedAgent,
+        *,
+        grader: Grader | None = None,
+        options: Mapping[str, Any] | None = None,
+        limit_reward: float | None = None,
+    ) -> None:
+        try:
+            from treadle.environments.gateway.listener import Listener
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] not in ("fastapi", "starlette", "uvicorn"):
+                raise
+            raise missing_extra("Training an agent through the gateway", "server") from error
+        if options and isinstance(program, Sequence):
+            raise TreadleError("environment.options is for a function. Give a command its options as arguments.")
+        self._program: AgentFunction | AgentCommand | HostedAgent
+        if isinstance(program, HostedAgent):
+            self._program = program
+        else:
+            self._program = AgentFunction(program, options or {}) if callable(program) else AgentCommand(program)
+        self._grader, self._listener, self._limit_reward = grader, Listener(), limit_reward
+
+    async def play(self, player: Player, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
+        """An agent that fails gives failed trajectories. A sampler that fails raises, since all would."""
+        play = partial(self._play, player, task, group, episode, seed)
+        if isinstance(self._program, HostedAgent):
+            return await self._program.play(play, player.timeout)
+        return await play(self._program)
+
+    async def _play(
+        self, player: Player, task: Task, group: str, episode: int, seed: int, program: Program
+    ) -> list[Trajectory]:
+        from treadle.environments.gateway.session import AgentSession
+
+        session = AgentSession(player, task, group, episode, seed)
+        try:
+            with self._listener.address_of(session) as url:
+                result = await session.watch(program.run(url, task))
+            return session.graded(await self._grade(result, session))
+        except AgentFailure as failure:
+            if session.limit and failure.reason == "error":  # Most agents just raise when a limit refuses them.
+                return session.graded(self._grade_at_limit(session.limit, failure))
+            return session.failed(failure.reason, str(failure))
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _grade_at_limit(self, limit: str, failure: AgentFailure) -> Grade:
+        """Only the user knows the scale of rewards. A fixed 0 would beat every negative one."""
+        if self._limit_reward is not None:
+            return Grade(self._limit_reward, error=str(failure))
+        return Grade(None, error=f"It met a limit ({limit}), and environment.limit_reward is not set. {failure}")
+
+    async def _grade(self, result: object, session: AgentSession) -> Grade:
+        if result is None:
+            return Grade(None, error="The agent returned no reward.")
+        if isinstance(result, str):
+            if self._grader is None:
+                raise AgentFailure("The agent returned text, and there is no `reward` to grade it. Set one.")
+            return await grade_or_hold(self._grader, session.attempt(result))
+        if not isinstance(result, numbers.Real) or not math.isfinite(result):
+            raise AgentFailure(f"The agent must return a finite number, text or None, not {result!r:.80}.")
+        return Grade(float(result))

@@ -1,0 +1,62 @@
+"""One HTTP server on loopback for all episodes, each of which has a secret path on it."""
+
+import contextlib
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+
+import uvicorn
+
+from treadle.environments.gateway.routes import Routes
+from treadle.environments.gateway.session import AgentSession
+from treadle.runtime.open_files import allow_more_files
+from treadle.runtime.threads import LoopThread
+
+HOST = "127.0.0.1"
+CLOSE_SECONDS = 5.0
+
+
+class Listener:
+    """Starts on first use, on a thread of its own."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[str, AgentSession] = {}
+        self._lock, self._loop = threading.Lock(), LoopThread("gateway")
+        self._server = uvicorn.Server(
+            # With no log_config and no log_level, uvicorn leaves the process's logging alone.
+            uvicorn.Config(
+                Routes(self._sessions).app, lifespan="off", log_config=None, access_log=False, timeout_keep_alive=120
+            )
+        )
+        self._serving: Future[None] | None = None
+        self._port = 0
+
+    @contextlib.contextmanager
+    def address_of(self, session: AgentSession) -> Iterator[str]:
+        key = secrets.token_urlsafe(24)
+        self._sessions[key] = session
+        try:
+            yield f"http://{HOST}:{self._start()}/{key}"
+        finally:
+            del self._sessions[key]
+
+    def close(self) -> None:
+        with self._lock:
+            self._server.should_exit = self._server.force_exit = True
+            if self._serving:
+                wait([self._serving], CLOSE_SECONDS)
+            self._loop.close()
+
+    def _start(self) -> int:
+        with self._lock:
+            if self._server.should_exit:
+                raise RuntimeError("The gateway is closed.")
+            if self._serving is None:
+                allow_more_files()
+                listening = socket.create_server((HOST, 0), backlog=4096)
+                listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Without it replies lag.
+                self._port = listening.getsockname()[1]
+                self._serving = self._loop.submit(self._server.serve([listening]))
+            return self._port

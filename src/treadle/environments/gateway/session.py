@@ -1,0 +1,234 @@
+"""One episode as the gateway sees it: the agent's requests, the limits on them, and the rows that they make."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Coroutine
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from treadle.chat.images import images_in, without_images
+from treadle.chat_api.bodies import ChatBody
+from treadle.chat_api.calls import Reply
+from treadle.chat_api.completion import read_reply
+from treadle.chat_api.prompts import read_ahead, tokenized
+from treadle.chat_api.refusals import NotFound, Refusal, TooLong
+from treadle.environments.gateway.programs import AgentFailure
+from treadle.environments.gateway.rows import EpisodeRow, EpisodeRows, History
+from treadle.errors import BadGrammar, ExceedsCache
+from treadle.rewards.reward import Attempt
+from treadle.rollout.transcript import Transcript
+from treadle.types import Grade, Message, Sample, SamplingParams, Status, Task, Trajectory, derive_seed
+from treadle.usercode.blame import raised_at
+
+if TYPE_CHECKING:
+    from treadle.rollout.episode import Player
+
+T = TypeVar("T")
+
+ENDED = "No episode has this URL. An episode's URL stops working when it ends."
+
+
+@dataclass(frozen=True)
+class AgentAnswer:
+    prompt: list[int]
+    sample: Sample
+    reply: Reply
+    id: str
+    """The same in a rerun, since templates may show the ids of calls to the model."""
+
+
+class AgentSession:
+    """Lives on the event loop that plays the episode. Other loops reach it through `call`."""
+
+    def __init__(self, player: Player, task: Task, group: str, episode: int, seed: int) -> None:
+        self.player, self.chat = player, player.sampler.chat
+        self._task, self._group, self._episode, self._seed = task, group, episode, seed
+        self._loop = asyncio.get_running_loop()
+        self._rows = EpisodeRows(self.chat)
+        self._asked: Counter[bytes] = Counter()
+        self._counts: Counter[str] = Counter()
+        self._turns = 0
+        self._refusal = ""
+        self._most_tokens, self._full = player.most_tokens, player.reason_when_full
+        self._cut_by: str | None = None
+        self._last: tuple[list[int], list[Message], int] = [], [], 0
+        """The latest turn's tokens, the messages up to its end, and its policy version."""
+        self._requests: set[asyncio.Task[Any]] = set()
+        self._sampling, self._quiet_since = 0, self._loop.time()
+        self._over: asyncio.Future[Exception | None] = self._loop.create_future()
+        """Its result is the sampler's error, if that is what ended the episode."""
+        self.limit: str | None = None
+        """The limit that was reached, after which every request is refused."""
+
+    async def call(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._tracked(work), self._loop))
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise NotFound(ENDED) from None
+
+    async def watch(self, agent: Coroutine[Any, Any, object]) -> object:
+        """Runs the agent until it ends, its time is up or the sampler fails."""
+        running, player = asyncio.create_task(agent), self.player
+        deadline = self._loop.time() + (player.episode_timeout or float("inf"))
+        try:
+            while not (running.done() or self._over.done()):
+                now = self._loop.time()
+                patience = (now if self._sampling else self._quiet_since) + player.timeout
+                if now >= deadline:
+                    raise AgentFailure(
+                        f"The episode took over {player.episode_timeout:g} s{await _stopped(running)}.", "timeout"
+                    )
+                if now >= patience:
+                    raise AgentFailure(
+                        f"The agent neither sampled nor ended for {player.timeout:g} s{await _stopped(running)}.",
+                        "timeout",
+                    )
+                either: list[asyncio.Future[Any]] = [running, self._over]
+                await asyncio.wait(either, timeout=min(deadline, patience) - now, return_when=asyncio.FIRST_COMPLETED)
+            if self._over.done() and (error := self._over.result()):
+                raise error
+            return running.result()
+        finally:
+            if not self._over.done():
+                self._over.set_result(None)
+            for task in (unfinished := [running, *self._requests]):
+                task.cancel()
+            await asyncio.gather(*unfinished, return_exceptions=True)
+
+    async def count_tokens(self, body: ChatBody) -> int:
+        return len(await self._prompt(self._rows.find(body.messages, body.tools)))
+
+    async def answer(self, body: ChatBody) -> AgentAnswer:
+        body.check_calls(self.chat)
+        history = self._rows.find(body.messages, body.tools)
+        try:
+            prompt = await self._prompt(history)
+        except TooLong:
+            self._reach(self._full, f"The prompt is far over the {self._most_tokens} tokens that a row may have.")
+        params = self._admit(body, history, prompt)
+        sample = await self._sample(prompt, params)
+        reply = read_reply(body, self.chat, prompt, sample.tokens)
+        self._rows.add(history, prompt, sample, reply.message())
+        filled = len(prompt) + len(sample.tokens) >= self._most_tokens
+        self._cut_by = None if sample.finish == "stop" else self._full if filled else "length"
+        self._last = sample.tokens, [*body.messages, reply.message()], max(sample.versions, default=0)
+        if body.tools:  # So that a count of 0 means that tools were offered and never called.
+            self._counts.update(tool_calls=len(reply.calls), bad_calls=reply.bad_calls)
+        return AgentAnswer(prompt, sample, reply, f"{derive_seed(params.seed or 0, self._episode):016x}")
+
+    def ending(self) -> tuple[Status, str]:
+        reason = self.limit or self._cut_by
+        return ("truncated", reason) if reason else ("completed", "stop")
+
+    def attempt(self, answer: str) -> Attempt:
+        tokens, messages, version = self._last
+        finished = self.ending()[0] == "completed"
+        return Attempt(answer, self._task, finished, tokens, self.chat.response_format, messages, version)
+
+    def graded(self, grade: Grade) -> list[Trajectory]:
+        if not self._rows.rows:
+            return self.failed("error", self._refusal or "The agent never asked its URL for a reply.")
+        return self._parts(*self.ending(), grade)
+
+    def failed(self, reason: str, error: str) -> list[Trajectory]:
+        return self._parts("failed", reason, Grade(None, error=error))
+
+    async def _tracked(self, work: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.current_task()
+        if task is None or self._over.done():
+            work.close()
+            raise NotFound(ENDED)
+        self._requests.add(task)
+        task.add_done_callback(self._requests.discard)
+        return await work
+
+    async def _prompt(self, history: History) -> list[int]:
+        new = without_images(history.unseen), None if history.known else history.tools
+        limit = self.chat.context
+        await read_ahead(self.chat, images_in(history.messages), limit)
+        return history.tokens + await tokenized(lambda *_: history.encode_unseen(self.chat), *new, max_tokens=limit)
+
+    def _admit(self, body: ChatBody, history: History, prompt: list[int]) -> SamplingParams:
+        player = self.player
+        if self.limit:
+            raise (Refusal if self.limit == "turn_limit" else TooLong)(self._refusal)
+        if self._turns >= player.max_turns:
+            self._reach("turn_limit", f"It has had {player.max_turns} turns, which is rollout.max_turns.")
+        if (room := self._most_tokens - len(prompt)) <= 0:
+            self._reach(self._full, f"The prompt has {len(prompt)} tokens, and a row may have {self._most_tokens}.")
+        asked = body.params(room)
+        self._asked[history.key] += 1
+        return replace(
+            player.params,
+            grammar=body.grammar(self.chat, prompt),
+            n=1,
+            max_tokens=min(player.params.max_tokens, body.token_limit or room, room),
+            stop=asked.stop,
+            top_logprobs=asked.top_logprobs,
+            # Not the order of arrival, which differs between runs if the agent asks several things at once.
+            seed=derive_seed(self._seed, history.key.hex(), self._asked[history.key]),
+            first_index=self._episode,
+            prompt_routes=history.routes,
+            images=asked.images,
+        )
+
+    def _reach(self, limit: str, why: str) -> NoReturn:
+        if not self.limit:
+            self.limit, self._refusal = limit, f"The episode has reached a limit ({limit}). {why}"
+        raise (Refusal if self.limit == "turn_limit" else TooLong)(self._refusal)
+
+    async def _sample(self, prompt: list[int], params: SamplingParams) -> Sample:
+        self._turns += 1
+        self._sampling += 1
+        try:
+            return await self.player.sample(prompt, params)
+        except ExceedsCache as full:
+            self._reach("token_limit", str(full))
+        except BadGrammar:
+            raise
+        except Exception as error:
+            if not self._over.done():
+                self._over.set_result(error)
+            raise NotFound(ENDED) from error
+        finally:
+            self._sampling -= 1
+            self._quiet_since = self._loop.time()
+
+    def _parts(self, status: Status, reason: str, grade: Grade) -> list[Trajectory]:
+        rows = self._rows.rows or [EpisodeRow(Transcript(self.chat.routing), [])]
+        return [
+            row.transcript.trajectory(
+                group=self._group,
+                episode=self._episode,
+                part=part,
+                parts=len(rows),
+                reward=grade.reward,
+                rewards=dict(grade.parts),
+                counts={**self._counts, **grade.counts},
+                notes=dict(grade.notes),
+                temperature=self.player.params.temperature or 1.0,
+                status=status,
+                reason=reason,
+                error=grade.error,
+                row=self._task.row,
+                source=self._task.source,
+                prompt=row.opening or without_images(self._task.prompt),
+                completion=self.chat.answer_text(row.transcript.answer_tokens()),
+            )
+            for part, row in enumerate(rows)
+        ]
+
+
+async def _stopped(agent: asyncio.Task[object]) -> str:
+    """Cancels it, and says where it was."""
+    agent.cancel()
+    await asyncio.wait([agent])
+    try:
+        agent.result()
+    except (Exception, asyncio.CancelledError) as error:
+        return raised_at(error)
+    return ""

@@ -1,0 +1,1 @@
+"""Scores a policy on held-out prompts, during a run or after it."""

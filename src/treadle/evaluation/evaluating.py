@@ -1,0 +1,158 @@
+"""Scores a policy on evaluation sets. An episode with no grade is never a 0, and a set with many has no score."""
+
+import asyncio
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean
+
+from treadle.config.run import Config
+from treadle.evaluation.intervals import interval
+from treadle.inputs.sources import Source
+from treadle.monitor.metrics import Metrics
+from treadle.rewards.grader import group_rewards
+from treadle.rollout.episode import Player
+from treadle.rollout.peers import Peers
+from treadle.run.best import too_many_failures
+from treadle.types import Sampler, SamplingParams, Task, Trajectory, derive_seed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Each set's tasks, each with its episodes."""
+
+    sets: dict[str, list[tuple[Task, list[Trajectory]]]]
+    pass_reward: float
+    earlier: dict[tuple[str, int], list[Trajectory]] = field(default_factory=dict)
+    """By group and episode, the rows before the last, where an agent had several conversations."""
+    max_failures: float = 0.0
+
+    def metrics(self) -> Metrics:
+        return {f"eval/{name}/{key}": value for name in self.sets for key, value in self.summary(name).items()}
+
+    def summary(self, name: str) -> Metrics:
+        episodes = self._episodes(name)
+        summary: Metrics = {
+            "episodes": len(episodes),
+            "failures": sum(episode.unusable is not None for episode in episodes),
+            "truncated": sum(episode.status == "truncated" for episode in episodes),
+        }
+        for counted in sorted({counted for episode in episodes for counted in episode.counts}):
+            summary[f"count/{counted}"] = fmean(episode.counts.get(counted, 0) for episode in episodes)
+        return summary if self.why_unscored(name) else self._scores(name) | summary
+
+    def why_unscored(self, name: str) -> str | None:
+        """Failures are seldom random, so a mean over the rest is a measurement only while they are few."""
+        episodes = self._episodes(name)
+        failed = [episode for episode in episodes if episode.unusable]
+        if not too_many_failures(len(failed), len(episodes), self.max_failures):
+            return None
+        cause = next((episode.error for episode in failed if episode.error), "the reward was None")
+        if len(failed) == len(episodes):
+            return f"No answer could be graded in the set {name!r}. The first cause: {cause}"
+        return (
+            f"The set {name!r} has no score, as {len(failed)} of its {len(episodes)} episodes were not graded, which "
+            f"is over eval.max_failures = {self.max_failures:g}. The first cause: {cause}"
+        )
+
+    def _episodes(self, name: str) -> list[Trajectory]:
+        return [episode for _, group in self.sets[name] for episode in group]
+
+    def _scores(self, name: str) -> Metrics:
+        episodes = self._episodes(name)
+        by_task = [(task, _rewards(group)) for task, group in self.sets[name]]
+        graded = [(task, rewards) for task, rewards in by_task if rewards]
+        means = [(task, fmean(rewards)) for task, rewards in graded]
+        low, high = _stretched(interval(means), _rewards(episodes), len(episodes))
+        scores = {"score": fmean(mean for _, mean in means), "score_low": low, "score_high": high}
+        for part in sorted({part for episode in episodes for part in episode.rewards}):
+            if own := [score for episode in episodes if (score := episode.rewards.get(part)) is not None]:
+                scores[f"part/{part}/mean"] = fmean(own)
+        samples = len(episodes) // len(by_task)
+        passes = [(len(rewards), sum(reward >= self.pass_reward for reward in rewards)) for _, rewards in graded]
+        for k in sorted({*(2**power for power in range(samples.bit_length())), samples}) if samples > 1 else ():
+            if chances := [pass_at_k(count, passed, k) for count, passed in passes if count >= k]:
+                scores[f"pass@{k}"] = fmean(chances)
+        return scores
+
+    def json_lines(self) -> str:
+        return "".join(
+            json.dumps(
+                {"set": name, "row": task.row, "prompt": episode.prompt, "answer": task.answer}
+                | {key: getattr(episode, key) for key in ("completion", "status", "reason", "reward", "error")}
+                | {key: value for key in ("rewards", "notes") if (value := getattr(episode, key))}
+                | self._earlier_rows(episode),
+                default=str,
+            )
+            + "\n"
+            for name, results in self.sets.items()
+            for task, group in results
+            for episode in group
+        )
+
+    def _earlier_rows(self, last: Trajectory) -> dict[str, object]:
+        rows = self.earlier.get((last.group, last.episode), ())
+        return {"earlier": [{"prompt": row.prompt, "completion": row.completion} for row in rows]} if rows else {}
+
+
+def _rewards(episodes: Sequence[Trajectory]) -> list[float]:
+    return [episode.reward for episode in episodes if episode.reward is not None and not episode.unusable]
+
+
+def _stretched(bounds: tuple[float, float], rewards: Sequence[float], episodes: int) -> tuple[float, float]:
+    """An interval that allows each ungraded episode any reward from the lowest seen to the highest."""
+    low, high = bounds
+    missing = 1 - len(rewards) / episodes
+    return low - missing * max(low - min(rewards), 0), high + missing * max(max(rewards) - high, 0)
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of the samples, taken at random, include a pass."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+async def score_sets(config: Config, sets: Mapping[str, Source], sampler: Sampler) -> Evaluation:
+    settings, rollout = config.eval, config.rollout
+    default_temperature = rollout.temperature if settings.samples > 1 else 0.0
+    params = SamplingParams(
+        max_tokens=settings.max_tokens or rollout.max_tokens,
+        temperature=default_temperature if settings.temperature is None else settings.temperature,
+        top_k=settings.top_k,
+        top_p=settings.top_p,
+        stop=rollout.stop,
+    )
+    slots = asyncio.Semaphore(rollout.concurrency)
+    earlier: dict[tuple[str, int], list[Trajectory]] = {}
+
+    async def play_group(name: str, task: Task) -> list[Trajectory]:
+        player = replace(Player.from_config(rollout, sets[name].environment, sampler), params=params)
+        player = sets[name].player_for(task, player)
+        seed, grader = derive_seed(config.seed, name, task.row), sets[name].grader
+
+        async def play(indices: Sequence[int]) -> dict[int, list[Trajectory]]:
+            peers = Peers(len(indices))
+            pending = (
+                peers.play(at, partial(player.play, task, f"{name}/{task.row}", at, seed), slots) for at in indices
+            )
+            return dict(zip(indices, await asyncio.gather(*pending), strict=True))
+
+        played = await play(range(settings.samples))
+        # The fault may have passed. The seed is the same, so this is no second chance for the model.
+        if failed := [at for at, parts in played.items() if parts[-1].unusable]:
+            played |= await play([*played] if grader and group_rewards(grader) else failed)
+        episodes = played.values()
+        earlier.update({(parts[0].group, parts[0].episode): parts[:-1] for parts in episodes if parts[1:]})
+        return [parts[-1] for parts in episodes]
+
+    results = {}
+    for name, source in sets.items():
+        groups = await asyncio.gather(*(play_group(name, task) for task in source.tasks))
+        results[name] = list(zip(source.tasks, groups, strict=True))
+        if errors := [episode.error for _, group in results[name] for episode in group if episode.unusable]:
+            log.warning("%d episodes of %s were not graded. The first cause: %s", len(errors), name, errors[0])
+    return Evaluation(results, settings.pass_reward, earlier, settings.max_failures)

@@ -1,0 +1,97 @@
+"""Scores a model, a run or an export, outside any training."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from treadle.config.loading import load_config
+from treadle.errors import TreadleError
+from treadle.evaluation.announcing import announce_evaluation
+from treadle.evaluation.evaluating import Evaluation, score_sets
+from treadle.inputs.loading import load_inputs
+from treadle.monitor.metrics import Metrics
+from treadle.rewards import RewardConfig
+from treadle.run.folder import StepChoice, refuse_runs_files
+from treadle.run.targets import find_target
+from treadle.runtime.restoring import leaving_no_trace
+from treadle.runtime.threads import LoopThread
+
+
+@leaving_no_trace()
+def evaluate(
+    target: str | Path,
+    data: Any = None,
+    reward: RewardConfig | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    samples: int | None = None,
+    temperature: float | None = None,
+    max_tokens: int | None = None,
+    step: StepChoice = None,
+    answers: str | Path | None = None,
+    accept_changes: bool = False,
+) -> Metrics:
+    """Does what `treadle eval` does, and returns its metrics, such as `eval/test/score`.
+
+    `target` is a hub id, a model's folder, a run or an export. A run brings its own sets and settings.
+    `data` is one set, which is called `test`, or a dict of sets by name. `answers` is a file to write them all to.
+    """
+    sets = data if data is None or isinstance(data, Mapping) else {"test": data}
+    evaluation = score_target(
+        str(target),
+        step,
+        eval_settings(sets, reward, samples, temperature, max_tokens) | dict(overrides or {}),
+        answers,
+        accept_changes=accept_changes,
+    )
+    check_graded(evaluation)
+    return evaluation.metrics()
+
+
+def eval_settings(
+    sets: Any, reward: Any, samples: int | None, temperature: float | None, max_tokens: int | None
+) -> dict[str, Any]:
+    flags = {"reward": reward, "eval.reward": reward, "eval.samples": samples, "eval.temperature": temperature}
+    flags |= {"eval.max_tokens": max_tokens, "data.eval": sets}
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def score_target(
+    target: str,
+    step: StepChoice,
+    given: dict[str, Any],
+    answers: str | Path | None,
+    like: str | None = None,
+    *,
+    accept_changes: bool = False,
+) -> Evaluation:
+    found = find_target(target, step)
+    found = found.on_task_of(like) if like else found
+    for_training = dict.fromkeys(("checkpoint.best", "eval.stop_at", "eval.patience"))
+    own = found.settings.get("eval", {}).get("rewards", {}) if "eval.reward" not in given else {}
+    rewards = {name: reward for name, reward in own.items() if name in given.get("data.eval", own)}
+    tables = found.settings.get("eval", {}).get("constraints", {})
+    constraints = {name: table for name, table in tables.items() if name in given.get("data.eval", tables)}
+    of_these_sets = {"eval.rewards": rewards, "eval.constraints": constraints}
+    config = load_config({"data": {"train": ""}, **found.settings}, for_training | of_these_sets | given)
+    if not config.data.eval:
+        raise TreadleError("There is nothing to score. Name a set with --data FILE.")
+    found.check_base(config, given, accept_changes)
+    if answers:
+        refuse_runs_files(answers, "--answers")
+        Path(answers).touch()  # A bad path should fail before the sampling, not after it.
+    with load_inputs(config, training=False) as inputs:
+        found.check_task(config, inputs, given, accept_changes)
+        announce_evaluation(config, inputs, found.task_run, given)
+        with closing(found.sampler(config, inputs.chat)) as sampler, closing(LoopThread("evaluation")) as loop:
+            evaluation = loop.submit(score_sets(config, inputs.evaluations, sampler)).result()
+    if answers:
+        Path(answers).write_text(evaluation.json_lines())
+    return evaluation
+
+
+def check_graded(evaluation: Evaluation) -> None:
+    for name in evaluation.sets:
+        if why := evaluation.why_unscored(name):
+            raise TreadleError(why)

@@ -1,0 +1,193 @@
+"""Tries an export's type on rows that the run sampled, to see how much of what was learned survives the rounding."""
+
+import logging
+import shutil
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from treadle.chat import Chat
+from treadle.config.run import Config
+from treadle.errors import TreadleError
+from treadle.learner.local import LocalLearner
+from treadle.learner.policy import read_start
+from treadle.model.adapter_shape import TOWER, layer_of
+from treadle.model.config import LoraConfig
+from treadle.model.files.checkpoint import ModelFiles
+from treadle.model.files.rounding import rounded
+from treadle.model.files.weights import fill
+from treadle.model.loading import Model
+from treadle.model.lora import Adapter
+from treadle.model.protocol import LanguageModel
+from treadle.model.scratch import load_on_disk
+from treadle.queue.database import Database
+from treadle.queue.records import read_group
+from treadle.run.folder import RunFolder
+from treadle.run.warmup import warmed_up
+from treadle.runtime.hub import model_folder, read_json, weight_files
+from treadle.types import Row, Trajectory, Weights
+
+log = logging.getLogger(__name__)
+
+MOST_LOST = 0.1
+"""Rounding keeps what was learned if it moves the log-probs by at most this share of what training did."""
+GROUPS, ROWS_OF_GROUP, ANSWER_TOKENS, TOKENS = 16, 2, 128, 2048
+_IN_VLLM = "Start vLLM with `--dtype float32`, or it rounds them as it loads."
+FIXED_TEXT = (
+    "A weaver has 17 spools of thread, and each makes 3 yards of cloth. She sells 20 yards on Monday. How many are "
+    "left? First, 17 * 3 = 51. Then 51 - 20 = 31, so the answer is 31.\n\ndef left(spools, sold):\n"
+    "    return 3 * spools - sold\n"
+)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A run's policy after `step`."""
+
+    run: RunFolder
+    config: Config
+    step: int
+    weights: Weights
+    chat: Chat
+
+    @property
+    def start(self) -> Path | None:
+        """A large update from a warm-up or from `lora.init` must not hide the loss of a small one after it."""
+        start = warmed_up(self.config, self.run) or self.config.lora.init
+        return Path(start).expanduser() if start else None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Distances between log-probs, as root mean squares over tokens."""
+
+    learned: float
+    """From the weights that the run began with to the trained ones."""
+    lost: float
+    """From the trained weights to the rounded ones."""
+    most_lost: float
+    """The same at the worst token."""
+    tokens: str
+    """Which were scored, in words."""
+
+    @property
+    def keeps_update(self) -> bool:
+        return self.lost <= MOST_LOST * self.learned
+
+    def __str__(self) -> str:
+        return (
+            f"moves the log-probs of {self.tokens} by {self.lost:.2g} (root mean square; {self.most_lost:.2g} at "
+            f"most), and training moved them by {self.learned:.2g}"
+        )
+
+
+def choose_dtype(
+    policy: Trained, asked: str | None, usual: str, scratch: Path, is_adapter: bool
+) -> tuple[torch.dtype, str]:
+    """The export's type, and what the model card says of it. `usual` holds only if rounding keeps the update."""
+    name = asked or usual
+    if name == "float32":
+        return torch.float32, f"The weights are float32, so rounding moves no log-prob from the run's. {_IN_VLLM}"
+    dtype = getattr(torch, name)
+    if obstacle := _obstacle(policy, scratch):
+        keeps_update, finding = False, f"Rounding to {name} could not be tried, since {obstacle}."
+    else:
+        trial = _try(policy, dtype, scratch, is_adapter)
+        keeps_update, finding = trial.keeps_update, f"Rounding to {name} {trial}."
+    if keeps_update:
+        return dtype, f"The weights are {name}. {finding}"
+    if asked:
+        log.warning("%s Leave --dtype out to keep the whole update.", finding)
+        return dtype, f"The weights are {name}, as was asked for, and may not answer as the run did. {finding}"
+    said = f"The weights are float32, to keep what was learned. {finding}"
+    log.warning("%s For half the size, add --dtype %s.", said, name)
+    return torch.float32, f"{said} {_IN_VLLM}"
+
+
+def _obstacle(policy: Trained, scratch: Path) -> str | None:
+    if policy.start and not policy.start.exists():
+        return "the weights that the run began with are gone"
+    if any(TOWER.match(layer_of(name)) for name in policy.weights.tensors):
+        return "the adapter also changes the vision tower"
+    folder = model_folder(policy.chat.model, weights=True)
+    widening = 8 if read_json(folder / "config.json").get("quantization_config") else 2
+    needed = widening * sum(file.stat().st_size for file in weight_files(folder))
+    if shutil.disk_usage(scratch).free < needed:  # A write to a mapped file on a full disk would kill the process.
+        return f"the disk lacks room for {needed / 2**30:.1f} GiB of scratch files"
+    return None
+
+
+@torch.no_grad()
+def _try(policy: Trained, dtype: torch.dtype, scratch: Path, is_adapter: bool) -> Trial:
+    """One float32 model takes each set of weights in turn."""
+    chat, weights = policy.chat, policy.weights
+    base = ModelFiles(chat.model)
+    decoder = load_on_disk(chat, policy.config.quantize, scratch)
+    learner = LocalLearner(Model(chat, decoder), LoraConfig(rank=1))
+    sampled = sampled_rows(policy.run, policy.step)
+    rows = sampled or [_fixed_row(chat)]
+
+    def logprobs() -> np.ndarray:
+        scored = learner.forward(rows, adapter=None).logprobs
+        return np.concatenate([own[row.mask] for row, own in zip(rows, scored, strict=True)])
+
+    start = read_start(policy.start, chat.model) if policy.start else None
+    _exchange(decoder, None, start)
+    before = logprobs()
+    _exchange(decoder, start, weights)
+    trained = logprobs()
+    if is_adapter:
+        narrow = {name: tensor.to(dtype) for name, tensor in weights.tensors.items()}
+        _exchange(decoder, weights, replace(weights, tensors=narrow))
+    else:
+        for name, view in decoder.checkpoint_views().items():
+            view.copy_(rounded(name, view, dtype, base))
+    error = logprobs() - trained
+    which = "that the run trained on" if sampled else "of a fixed text (the run has no stored rollouts)"
+    return Trial(_size(trained - before), _size(error), float(np.abs(error).max()), f"{len(error)} tokens {which}")
+
+
+def _exchange(decoder: LanguageModel, held: Weights | None, wanted: Weights | None) -> None:
+    """Takes one policy out of the model's weights, and puts another in."""
+    for weights, sign in ((held, -1), (wanted, 1)):
+        if weights and weights.lora_alpha is not None:
+            Adapter.from_peft(decoder, weights.tensors, sign * weights.lora_alpha, torch.float32).merge_into(decoder)
+    if wanted and wanted.lora_alpha is None:
+        fill(decoder.checkpoint_views(), wanted.tensors.items(), "The checkpoint")
+
+
+def sampled_rows(run: RunFolder, step: int) -> list[Row]:
+    rows: list[Row] = []
+    for trajectory in _nearest_trajectories(run, step):
+        # An image needs all of its tokens, so a row that has any stays whole.
+        end = None if trajectory.images else int(trajectory.mask.argmax()) + ANSWER_TOKENS
+        rows.append(Row(tokens=trajectory.tokens[:end], mask=trajectory.mask[:end], images=trajectory.images))
+        if sum(len(row.tokens) for row in rows) >= TOKENS:
+            break
+    return rows
+
+
+def _nearest_trajectories(run: RunFolder, step: int) -> list[Trajectory]:
+    if not run.queue_path.is_file():
+        return []
+    nearest = "SELECT number FROM groups WHERE step IS NOT NULL AND NOT purged ORDER BY abs(step - ?), number LIMIT ?"
+    try:
+        with closing(Database(run.queue_path, read_only=True)) as db:
+            groups = [read_group(db, number) for (number,) in db.query(nearest, step, GROUPS)] if db.created else []
+    except TreadleError as error:  # A run whose queue is damaged must still give up its weights.
+        log.warning("The export is tried on a fixed text. %s", error)
+        return []
+    scored = ([record.trajectory for record in group if record.trajectory.mask.any()] for group in groups)
+    return [trajectory for group in scored for trajectory in group[:ROWS_OF_GROUP]]
+
+
+def _fixed_row(chat: Chat) -> Row:
+    tokens = np.array([token for token in chat.encode_text(FIXED_TEXT) if token < chat.vocab_size][: chat.context])
+    return Row(tokens=tokens, mask=np.arange(len(tokens)) > 0)
+
+
+def _size(differences: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(differences))))

@@ -1,0 +1,164 @@
+"""Builds what `[environment]` asks for."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from treadle.environments.gateway import Agent
+from treadle.environments.gateway.hosted import HostedAgent
+from treadle.environments.graded import Graded
+from treadle.environments.hosted import HostedEnvironments, HostedTool
+from treadle.environments.mcp_tools import McpEpisode, McpServers
+from treadle.environments.openenv import OpenEnvServer
+from treadle.environments.tool_environment import ToolEnvironment
+from treadle.environments.tools import Tool, submit
+from treadle.environments.verifiers import check_bridge, play_over_bridge
+from treadle.errors import TreadleError, suggest
+from treadle.rewards import Grader
+from treadle.rollout.config import EnvironmentConfig, ToolLimits
+from treadle.rollout.environment import EnvironmentFactory, PromptEnvironment
+from treadle.rollout.episode import Driver
+from treadle.sandbox import Sandboxes, Workspace
+from treadle.sandbox.config import SandboxConfig
+from treadle.types import Task
+from treadle.usercode.functions import outline
+from treadle.usercode.plugins import is_reference, load_callable, names_file
+from treadle.usercode.pool import Hosted, sharing_workers
+
+SANDBOXED = ("python", "shell", "editor")
+
+
+class SharedSandboxes(ExitStack):
+    """One pool for all of a run's environments, started if any of them wants it."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    @cached_property
+    def pool(self) -> Sandboxes:
+        sandboxes = self.enter_context(closing(Sandboxes(self.config)))
+        sandboxes.check()
+        return sandboxes
+
+    def check_wanted(self) -> None:
+        if self.config != SandboxConfig() and "pool" not in vars(self):
+            raise TreadleError("[sandbox] is set, but no tool or environment of this run uses a sandbox.")
+
+
+class Environments(ExitStack):
+    """Holds what the episodes of one `[environment]` share, until it is closed."""
+
+    def __init__(self, config: EnvironmentConfig, sandboxes: SharedSandboxes) -> None:
+        super().__init__()
+        self._config, self._sandboxes, self._wanted_limits = config, sandboxes, False
+        self._schemas: list[dict[str, Any]] = []
+        try:
+            with sharing_workers():
+                self._factory = self._open()
+            if self._config.limits != ToolLimits() and not self._wanted_limits:
+                raise TreadleError("environment.limits needs environment.tools, or an environment that takes `limits`.")
+        except BaseException:
+            self.close()
+            raise
+
+    def offer_tools(self, tasks: list[Task]) -> list[Task]:
+        """Rows as the model will meet them, so that lengths are checked and replies learnt with the tools in view."""
+        return [replace(task, tools=self._schemas) for task in tasks] if self._schemas else tasks
+
+    def graded_by(self, grader: Grader | None) -> EnvironmentFactory | Driver:
+        config = self._config
+        if config.verifiers:
+            if grader:
+                raise TreadleError("A verifiers environment grades its own episodes, so it can have no reward.")
+            check_bridge(config.verifiers)
+            return self.enter_context(
+                Agent(play_over_bridge, options={"bridge": config.verifiers}, limit_reward=config.limit_reward)
+            )
+        if config.kind in ("agent", "command"):
+            agent = self._agent(config.agent) if config.agent else list(config.command)
+            return self.enter_context(
+                Agent(agent, grader=grader, options=config.options, limit_reward=config.limit_reward)
+            )
+        return partial(Graded, grader=grader, environment=self._factory) if grader else self._factory
+
+    def _open(self) -> EnvironmentFactory:
+        config = self._config
+        if config.openenv:
+            return OpenEnvServer(config.openenv, config.options)
+        return self._own() if config.use else self._tools() if config.kind == "tools" else PromptEnvironment
+
+    def _own(self) -> EnvironmentFactory:
+        use, options = self._config.use or "", dict(self._config.options)
+        code = self._hosted(use) if names_file(use) else None
+        own = code.examine(outline).stand_in() if code else load_callable(use)
+        signature = inspect.signature(own)
+        if "sandboxes" in signature.parameters:
+            options["sandboxes"] = self._sandboxes.pool
+        if "limits" in signature.parameters and "limits" not in options:
+            options["limits"], self._wanted_limits = self._config.limits, True
+        try:
+            signature.bind("task", **options)
+        except TypeError as error:
+            raise TreadleError(f"{self._config.use} must take a task and environment.options: {error}.") from error
+        if code is None:
+            return partial(own, **options)
+        sandboxes = options.pop("sandboxes") if "sandboxes" in signature.parameters else None
+        return HostedEnvironments(code, options, sandboxes.config if sandboxes else None)
+
+    def _hosted(self, reference: str) -> Hosted:
+        return self.enter_context(closing(Hosted(reference)))
+
+    def _agent(self, name: str) -> HostedAgent | Callable[..., Any]:
+        return HostedAgent(self._hosted(name), self._config.options) if names_file(name) else load_callable(name)
+
+    def _tool(self, name: str) -> Tool:
+        if names_file(name):
+            return HostedTool(self._hosted(name), self._config.limits.seconds)
+        return Tool(submit if name == "submit" else load_callable(name))
+
+    def _tools(self) -> EnvironmentFactory:
+        tools: list[Tool | str] = []
+        for name in self._config.tools:
+            if not (name in (*SANDBOXED, "submit") or is_reference(name)):
+                hint = suggest(name, (*SANDBOXED, "submit"))
+                raise TreadleError(f"Unknown tool {name!r}. {hint} Your own is written as file.py:function.")
+            tools.append(name if name in SANDBOXED else self._tool(name))
+        servers = self.enter_context(closing(McpServers(self._config))) if self._config.mcp else None
+        sandboxes = self._sandboxes.pool if set(SANDBOXED) & set(self._config.tools) else None
+        seconds = self._sandboxes.config.seconds
+        if sandboxes and seconds > max(self._config.limits.seconds, SandboxConfig().seconds):
+            raise TreadleError(
+                f"sandbox.seconds is {seconds:g}, but a tool's call is stopped after {self._config.limits.seconds:g}. "
+                "Raise environment.limits.seconds."
+            )
+        self._wanted_limits = True
+        factory = partial(
+            _ConfiguredTools, tools=tools, sandboxes=sandboxes, limits=self._config.limits, servers=servers
+        )
+        self._schemas = factory(Task("")).schemas
+        return factory
+
+
+class _ConfiguredTools(ToolEnvironment):
+    def __init__(
+        self,
+        task: Task,
+        tools: list[Tool | str],
+        sandboxes: Sandboxes | None,
+        limits: ToolLimits,
+        servers: McpServers | None,
+    ) -> None:
+        self._mcp = McpEpisode(servers) if servers else None
+        self._workspace = Workspace(sandboxes) if sandboxes else None
+        functions: list[Any] = [getattr(self._workspace, tool) if isinstance(tool, str) else tool for tool in tools]
+        super().__init__(task, functions + (self._mcp.tools if self._mcp else []), limits)
+
+    async def close(self) -> None:
+        if self._mcp:
+            self._mcp.close()
+        if self._workspace:
+            await self._workspace.close()

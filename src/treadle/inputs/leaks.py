@@ -1,0 +1,81 @@
+"""Finds the prompts of evaluation sets that the run also trains on. A score on those overstates what was learned."""
+
+import json
+import logging
+import unicodedata
+from collections.abc import Hashable, Iterable, Mapping
+
+from treadle.chat.images import is_image, source_of
+from treadle.chat.messages import as_parts
+from treadle.config.run import Config
+from treadle.data import source_exists
+from treadle.data.sources import location_of
+from treadle.inputs.sources import Source
+from treadle.inputs.warmup_rows import warmup_data
+from treadle.monitor.metrics import Metrics
+from treadle.types import Task
+from treadle.usercode.plugins import FROM_PYTHON
+
+log = logging.getLogger(__name__)
+
+
+def count_leaks(config: Config, sources: Mapping[str | None, Source], sets: Mapping[str, Source]) -> Metrics:
+    """`eval/SET/leaked`, for each set that has such prompts."""
+    if not (sources and sets):
+        return {}
+    trained = {key for name, source in sources.items() for key in _questions(source.tasks, config.of_source(name))}
+    warmup = config.warmup.data
+    # A resumed run may do without the warm-up's file, and standard input can be read only once.
+    if warmup and (warmup.startswith(FROM_PYTHON) or source_exists(warmup)) and location_of(warmup) != "-":
+        data = warmup_data(config)
+        trained.update(_questions(data.load(data.train, supervised=True), config))
+    leaks: Metrics = {}
+    for name, source in sets.items():
+        keys = _questions(source.tasks, config.of_source(name))
+        leaked = [task for task, key in zip(source.tasks, keys, strict=True) if key in trained]
+        if leaked:
+            leaks[f"eval/{name}/leaked"] = len(leaked)
+            log.warning(
+                "%d of the %d prompts of the evaluation set %r are also trained on, so it overstates what the model "
+                "has learned. The first: %s.",
+                *(len(leaked), len(source.tasks), name, leaked[0].where),
+            )
+    return leaks
+
+
+def leaks_on_card(lines: Iterable[Metrics]) -> list[str]:
+    """A paragraph for each set whose latest evaluation had leaked prompts."""
+    counts: dict[str, float | None] = {}
+    for line in lines:
+        for key in line:
+            name, _, measure = key.removeprefix("eval/").rpartition("/")
+            if key.startswith("eval/") and measure in ("score", "loss"):
+                counts[name] = line.get(f"eval/{name}/leaked")
+    return [
+        f"Leaked prompts: {count:.0f} of those in `{' '.join(name.replace('`', ' ').split())}` were also trained on, "
+        "so its result overstates what the model has learned."
+        for name, count in counts.items()
+        if count
+    ]
+
+
+def _questions(tasks: Iterable[Task], config: Config) -> list[Hashable]:
+    """What each task asks, whatever its letter case, its spacing and the text that the config adds."""
+    suffix = config.data.prompt_suffix
+    if config.environment.makes_prompts:  # It may make the question from any column.
+        return [(_asked(task, suffix), task.answer, json.dumps(task.columns, default=str)) for task in tasks]
+    return [_asked(task, suffix) for task in tasks]
+
+
+def _asked(task: Task, suffix: str) -> str:
+    if isinstance(task.prompt, str):
+        return " ".join(_words(task.prompt.removesuffix(suffix)))
+    asking = (message for message in task.prompt if message["role"] == "user")
+    parts = [part for message in asking for part in as_parts(message["content"])]
+    text = " ".join(str(part.get("text", "")).removesuffix(suffix) for part in parts)
+    return " ".join([*_words(text), *(str(source_of(part)) for part in parts if is_image(part))])
+
+
+def _words(text: str) -> list[str]:
+    """Some systems store an accent as a character of its own."""
+    return unicodedata.normalize("NFC", text).casefold().split()

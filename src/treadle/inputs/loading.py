@@ -1,0 +1,280 @@
+"""Everything of a run that can be loaded and checked before the model's weights."""
+
+import contextlib
+import gc
+import hashlib
+import importlib
+import json
+import logging
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from treadle.chat import Chat
+from treadle.config.run import Config
+from treadle.data.demonstrations import Demonstrator
+from treadle.data.pins import Pin
+from treadle.data.repeats import without_repeats
+from treadle.errors import TreadleError
+from treadle.inputs.constraints import (
+    RowConstraints,
+    check_constraints,
+    check_golds_fit,
+    resolve_constraints,
+    training_rows,
+)
+from treadle.inputs.data_pins import pins_for, with_pins
+from treadle.inputs.environments import Environments, SharedSandboxes
+from treadle.inputs.leaks import count_leaks
+from treadle.inputs.lengths import fitting, room_for_prompt
+from treadle.inputs.preflight import check_template, warn_of_unused_options
+from treadle.inputs.row_checks import check_columns_named, check_columns_used
+from treadle.inputs.sources import BySource, Source
+from treadle.inputs.supervised import usable_rows
+from treadle.monitor.metrics import Metrics
+from treadle.rewards import Grader, RewardConfig
+from treadle.rewards.grader import group_rewards, tell_facts
+from treadle.rewards.reward import RunFacts
+from treadle.rollout.config import RolloutConfig
+from treadle.rollout.constraint_keys import ConstraintSetting
+from treadle.rollout.episode import Player
+from treadle.rollout.schedule import Schedule
+from treadle.runtime.environ import DETERMINISTIC, with_variables
+from treadle.types import Sampler, SamplingParams, Task
+from treadle.usercode.pool import sharing_workers
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    chat: Chat
+    sources: dict[str | None, Source]
+    rollout: RolloutConfig
+    evaluations: dict[str, Source]
+    demonstrator: Demonstrator
+    lengths: list[int]
+    """The tokens of each training prompt, or of each whole row if the run is supervised."""
+    eval_lengths: list[int]
+    digest: str
+    """Identifies the training rows, wherever their file lies."""
+    resolved_constraints: Sequence[ConstraintSetting] = ()
+    """What each `choices = true` and each schema's file stands for."""
+    pins: Sequence[Pin] = ()
+    leaks: Metrics = field(default_factory=dict)
+    """`eval/SET/leaked`, for each set that shares prompts with the training rows."""
+    fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Of all else that the run reads, by config key. `with_fingerprints` fills them in."""
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return [task for source in self.sources.values() for task in source.tasks]
+
+    def titled(self, what: str = "Reward") -> Iterator[tuple[str, Source]]:
+        """Each source and evaluation set, with what to call its reward or its constraint in a message."""
+        yield from ((f"{what} of mix.{name}" if name else what, each) for name, each in self.sources.items())
+        yield from ((f"{what} of {name!r}", each) for name, each in self.evaluations.items())
+
+    def source_of(self, task: Task) -> Source:
+        return self.sources[task.source]
+
+    def player(self, sampler: Sampler) -> Player:
+        return Player.from_config(self.rollout, BySource(self.source_of), sampler)
+
+    def schedule(self, config: Config) -> Schedule:
+        sources = [(len(source.tasks), source.weight) for source in self.sources.values()]
+        return Schedule(self.tasks, config.seed, config.data.shuffle, sources)
+
+
+def resolved(config: Config, inputs: Inputs) -> Config:
+    """The config as a run stores it: its length in steps, its constraints written out and its data pinned."""
+    config = with_pins(config.with_constraints(inputs.resolved_constraints), inputs.pins)
+    return (
+        config.model_copy(update={"steps": _steps(config, len(inputs.tasks)), "passes": None})
+        if config.passes
+        else config
+    )
+
+
+def _steps(config: Config, rows: int) -> int:
+    return math.ceil(round(config.passes * rows / config.rollout.prompts, 6)) if config.passes else config.steps
+
+
+def digest_of(tasks: Iterable[Task]) -> str:
+    digest, encode = hashlib.sha256(), json.JSONEncoder(default=str).encode
+    for task in tasks:  # The text of one list, in parts: a string alone is encoded several times quicker.
+        tools = "null" if task.tools is None else encode(task.tools)
+        digest.update(f"[{encode(task.prompt)}, {encode(task.answer)}, {tools}]".encode())
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def load_inputs(config: Config, *, training: bool = True, evaluation: bool = True) -> Iterator[Inputs]:
+    """The flags say which data to read."""
+    held_out = not config.grades_evaluations
+    if held_out and not training:
+        raise TreadleError("The run has no reward to score answers with. Name one with --reward.")
+    pins = pins_for(config, training=training, evaluation=evaluation)
+    config = with_pins(config, pins)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(with_variables(DETERMINISTIC if config.deterministic else {}))
+        stack.enter_context(sharing_workers(while_waiting=_import_tokenizers))
+        opener = stack.enter_context(_Opener(config))
+        sources = {name: opener.training(name) for name in config.sources if training}
+        evaluations = {name: opener.evaluation(name, held_out) for name in config.data.eval if evaluation}
+        opener.check_use()
+        if training and evaluation:
+            check_columns_named(config, sources, evaluations)
+        written_out = resolve_constraints(
+            config, lambda name: sources[name].tasks if training else training_rows(config, name)
+        )
+        config = config.with_constraints(written_out)
+
+        chat = Chat(config.model, config.chat, config.remote_code)
+        for name, source in (*sources.items(), *evaluations.items()):
+            check_template(config.of_source(name), chat, source.tasks)
+        warn_of_unused_options(chat)
+        demonstrator, lengths, eval_lengths = Demonstrator(chat), list[int](), list[int]()
+        for source in evaluations.values():
+            eval_lengths += _eval_lengths(config, source.tasks, demonstrator, held_out)
+        for name, source in sources.items():
+            tasks, own = _usable(config, source.tasks, demonstrator)
+            sources[name], lengths = replace(source, tasks=tasks), lengths + own
+        for name, source in () if config.algorithm.supervised else sources.items():
+            sources[name] = _constrained(config, name, source, chat, evaluating=False)
+        for name, source in evaluations.items():
+            evaluations[name] = _constrained(config, name, source, chat, evaluating=True)
+        tasks = [task for source in sources.values() for task in source.tasks]
+        steps_in_pass = len(tasks) / config.rollout.prompts or 1.0
+        facts = RunFacts(_steps(config, len(tasks)), steps_in_pass, _stripper(chat), chat.tokenizer)
+        for grader in opener.graders.values():
+            tell_facts(grader, facts)
+        digest, leaks = digest_of(tasks), count_leaks(config, sources, evaluations)
+        yield Inputs(
+            chat,
+            sources,
+            config.rollout,
+            evaluations,
+            demonstrator,
+            lengths,
+            eval_lengths,
+            digest,
+            written_out,
+            pins,
+            leaks,
+        )
+
+
+def _import_tokenizers() -> None:
+    importlib.import_module("transformers.models.auto.tokenization_auto")
+
+
+class _Opener(contextlib.ExitStack):
+    """Sources with one reward share its grader, and so its limits. The same goes for environments."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self._config = config
+        self.graders: dict[int, Grader] = {}
+        self._environments: dict[int, Environments] = {}
+        self._sandboxes = self.enter_context(SharedSandboxes(config.sandbox))
+
+    def training(self, name: str | None) -> Source:
+        config = self._config.of_source(name)
+        data, supervised = config.data, config.algorithm.supervised
+        self._open_grader(None if supervised else config.reward)
+        tasks = without_repeats(self._load(config, data.train, supervised), data.train, drop=data.drop_repeats)
+        tasks = [replace(task, source=name) for task in tasks] if name else tasks
+        source = self._source(config, tasks, None if supervised else config.reward)
+        if config.rollout.adaptive and source.grader and (names := group_rewards(source.grader)):
+            raise TreadleError(f"rollout.adaptive grades a part of a group first, and {names[0]!r} must see all of it.")
+        return replace(source, weight=self._config.mix[name].weight) if name else source
+
+    def evaluation(self, name: str, held_out: bool) -> Source:
+        config, reward = self._config.of_source(name), self._config.eval_reward(name)
+        if reward is None and not (held_out or config.environment.makes_prompts):
+            raise TreadleError(
+                f"The evaluation set {name!r} has no reward. Give it one in eval.rewards, or the name of a source."
+            )
+        self._open_grader(reward)
+        return self._source(config, self._load(config, config.data.eval[name], held_out), reward)
+
+    def check_use(self) -> None:
+        config = self._config
+        if config.mix and config.data.train and all(source.train for source in config.mix.values()):
+            log.warning("data.train is not used, since every source of the mix has its own.")
+        if all(id(each.environment) in self._environments for each in config.sources.values()):
+            self._sandboxes.check_wanted()
+
+    def _load(self, config: Config, source: str, supervised: bool) -> list[Task]:
+        if (key := id(config.environment)) not in self._environments:
+            self._environments[key] = self.enter_context(Environments(config.environment, self._sandboxes))
+        with _no_collection():
+            tasks = config.data.load(source, supervised=supervised)
+            if not config.data.pin(source).settles_columns:
+                check_columns_used(tasks, config, self._config.constraint_settings(), supervised)
+            return self._environments[key].offer_tools(tasks)
+
+    def _open_grader(self, reward: RewardConfig | None) -> None:
+        """Before the data is read, so that a function that gives it can join the reward's worker."""
+        if reward is not None and id(reward) not in self.graders:
+            self.graders[id(reward)] = self.enter_context(Grader(reward))
+
+    def _source(self, config: Config, tasks: list[Task], reward: RewardConfig | None) -> Source:
+        if grader := self.graders.get(id(reward)):
+            grader.check(tasks)
+        return Source(tasks, grader, self._environments[id(config.environment)].graded_by(grader), reward)
+
+
+def _constrained(config: Config, name: str | None, source: Source, chat: Chat, *, evaluating: bool) -> Source:
+    """The source with its rows' constraints, once they are known to be sound."""
+    setting = config.eval_constraint(name or "") if evaluating else config.constraint(name)
+    if setting is None:
+        return source
+    constraints, rollout = RowConstraints(setting), config.rollout
+    own_limit = config.eval.max_tokens if evaluating else None
+    params = SamplingParams(max_tokens=own_limit or rollout.max_tokens, stop=rollout.stop)
+    check_constraints(constraints, source.tasks, chat, params, f"{'eval' if own_limit else 'rollout'}.max_tokens")
+    # In an environment of the user's, a turn is a move, and the row's answer need not be one.
+    if rollout.check_golds and not config.of_source(name).environment.makes_prompts:
+        check_golds_fit(constraints, source.tasks, chat, source.reward)
+    return replace(source, constraints=constraints)
+
+
+def _usable(config: Config, tasks: list[Task], demonstrator: Demonstrator) -> tuple[list[Task], list[int]]:
+    chat, rollout = demonstrator.chat, config.rollout
+    limit = min(chat.context, rollout.max_prompt_tokens or chat.context)
+    if config.algorithm.supervised:
+        remedy = "Shorten them, raise any rollout.max_prompt_tokens or set rollout.skip_long_prompts = true."
+        return usable_rows(tasks, demonstrator, limit, remedy, rollout.skip_long_prompts)
+    remedy = "Raise rollout.max_prompt_tokens, lower rollout.max_tokens or set rollout.skip_long_prompts = true."
+    limit = min(limit, room_for_prompt(chat, rollout.max_tokens))
+    return fitting(tasks, chat, limit, remedy, skip=rollout.skip_long_prompts)
+
+
+def _eval_lengths(config: Config, tasks: list[Task], demonstrator: Demonstrator, held_out: bool) -> list[int]:
+    chat = demonstrator.chat
+    if held_out:
+        return usable_rows(tasks, demonstrator, chat.context, "Shorten them.", skip_long=False)[1]
+    room = room_for_prompt(chat, config.eval.max_tokens or config.rollout.max_tokens)
+    return fitting(tasks, chat, room, "Shorten them or lower eval.max_tokens.", skip=False)[1]
+
+
+def _stripper(chat: Chat) -> Callable[[str], str]:
+    """Does to text what `skip_special_tokens` does to ids."""
+    special = [token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special]
+    return partial(re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True)))).sub, "")
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Rows hold no cycles, and the collector would walk all of them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

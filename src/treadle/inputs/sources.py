@@ -1,0 +1,34 @@
+"""Where a run's rows come from, in training or in an evaluation. Each source has its own reward and environment."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from treadle.inputs.constraints import RowConstraints
+from treadle.rewards import Grader, RewardConfig
+from treadle.rollout.environment import EnvironmentFactory
+from treadle.rollout.episode import Driver, Player
+from treadle.types import Task, Trajectory
+
+
+@dataclass(frozen=True)
+class Source:
+    tasks: list[Task]
+    grader: Grader | None
+    environment: EnvironmentFactory | Driver
+    reward: RewardConfig | None = None
+    weight: float = 1.0
+    constraints: RowConstraints | None = None
+
+    def player_for(self, task: Task, player: Player) -> Player:
+        constraint = self.constraints.of(task) if self.constraints else None
+        return replace(player, environment=self.environment, constraint=constraint)
+
+
+@dataclass(frozen=True)
+class BySource:
+    """A `Driver` that plays each task in its own source's environment, and under its constraint."""
+
+    source_of: Callable[[Task], Source]
+
+    async def play(self, player: Player, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
+        return await self.source_of(task).player_for(task, player).play(task, group, episode, seed)

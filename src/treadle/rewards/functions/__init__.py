@@ -1,0 +1,1 @@
+"""Users' functions as rewards, whether they were written for Treadle, TRL or verl."""

@@ -1,0 +1,48 @@
+"""A reward that is named by a file, which runs in a worker process."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from treadle.rewards.functions.function import FunctionReward
+from treadle.rewards.reward import Attempt, Ungraded, Verdict
+from treadle.usercode.blame import Described
+from treadle.usercode.functions import Arguments, Outline, TrainerStateCopy, invoke, outline
+from treadle.usercode.pool import Hosted
+from treadle.usercode.wire import Call
+
+_CALLBACKS = ("log_metric", "log_extra")
+
+
+class HostedReward(FunctionReward):
+    """Its arguments are bound here, to a stand-in with the function's signature."""
+
+    def __init__(self, reference: str, options: Mapping[str, Any], timeout: float = 60.0) -> None:
+        self._code = Hosted(reference)
+        try:
+            self._outline: Outline = self._code.examine(outline)
+            super().__init__(self._outline.stand_in(), options, timeout)
+            self._code.check_sendable(dict(options))
+        except BaseException:
+            self._code.close()
+            raise
+
+    async def _result(self, attempts: Sequence[Attempt], logged: list[Verdict]) -> Any:
+        bound: Arguments = self._caller.call(attempts, self.facts, logged)
+        callbacks = {name: bound.keywords.pop(name) for name in _CALLBACKS if callable(bound.keywords.get(name))}
+        if type(bound.keywords.get("trainer_state")).__name__ == "TrainerState":
+            bound.keywords["trainer_state"] = TrainerStateCopy(bound.keywords["trainer_state"])
+        arguments, is_async = (self._code.file, self._code.name, bound, [*callbacks]), self._outline.is_async
+        call = Call(invoke, arguments, self.timeout * len(attempts), on_main=self._outline.sets_alarms and not is_async)
+        async with contextlib.nullcontext() if is_async else self._threads:
+            try:
+                result, calls = await self._code.ask(call)
+            except Described as error:
+                raise Ungraded(str(error)) from error
+        for name, positional, keywords in calls:
+            callbacks[name](*positional, **keywords)
+        return result
+
+    def close(self) -> None:
+        super().close()
+        self._code.close()

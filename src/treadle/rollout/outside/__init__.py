@@ -1,1 +1,0 @@
-"""Tools and environments that other projects define."""
