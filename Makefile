@@ -30,7 +30,7 @@ test-quick: .venv/installed-dev
 BOUNDARY = tests/model/test_families.py tests/model/test_current_families.py::test_samples_and_packed_rows_have_the_log_probs_of_transformers \
 	tests/ops/test_cpu_twins.py tests/ops/test_cpu_bfloat16.py tests/engine/test_constraints.py tests/config \
 	tests/data/test_sources.py tests/data/test_hub.py tests/rewards/test_decoding.py tests/rewards/test_math.py \
-	tests/rewards/test_judge.py tests/rollout/test_mcp.py tests/queue/test_queue_contract.py \
+	tests/rewards/test_judge.py tests/environments/test_mcp.py tests/queue/test_queue_contract.py \
 	tests/server/test_openai.py tests/server/test_tinker_sampling.py tests/loop/test_tracking.py \
 	tests/commands/test_commands.py::test_train_with_flags_then_rollouts
 
@@ -81,7 +81,7 @@ test-clients: .venv/installed-dev $(CLIENTS)/installed
 
 test-gguf: .venv/installed-dev
 	$(PIP) sentencepiece
-	LLAMA_CPP='$(or $(LLAMA_CPP),$(error Set LLAMA_CPP to the source of llama.cpp))' $(BIN)/pytest tests/run/test_gguf.py
+	LLAMA_CPP='$(or $(LLAMA_CPP),$(error Set LLAMA_CPP to the source of llama.cpp))' $(BIN)/pytest tests/exports/test_gguf.py
 
 # Their pins disagree, so each has its own environment.
 $(CLIENTS)/installed:
@@ -94,7 +94,7 @@ $(CLIENTS)/installed:
 
 # A real vLLM, in an environment of its own. Set VLLM_PYTHON to use one that you have.
 test-vllm: .venv/installed-dev $(if $(filter .venv-vllm/%,$(VLLM_PYTHON)),.venv-vllm/installed)
-	VLLM_PYTHON='$(VLLM_PYTHON)' $(BIN)/pytest tests/remote/vllm
+	VLLM_PYTHON='$(VLLM_PYTHON)' $(BIN)/pytest tests/vllm_sampler
 
 record-vllm:
 	VLLM_RECORD=1 $(MAKE) test-vllm

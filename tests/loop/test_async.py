@@ -1,8 +1,8 @@
 from collections import Counter
 
-import environments
 import pytest
 import runs
+import tiny_environments
 
 import treadle
 from treadle import TreadleError
@@ -10,7 +10,7 @@ from treadle import TreadleError
 
 def with_environment(run_config, name, **options):
     config = {key: value for key, value in run_config.items() if key != "reward"}
-    return config | {"environment": {"use": f"{environments.__file__}:{name}", "options": options}}
+    return config | {"environment": {"use": f"{tiny_environments.__file__}:{name}", "options": options}}
 
 
 def trained_rows(out):

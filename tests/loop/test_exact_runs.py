@@ -14,7 +14,7 @@ import treadle
 from treadle.chat import Chat
 from treadle.run import determinism as promises
 
-ENVIRONMENTS = Path(tiny.__file__).with_name("environments.py")
+ENVIRONMENTS = Path(tiny.__file__).with_name("tiny_environments.py")
 
 
 def everything(out):

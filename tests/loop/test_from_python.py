@@ -9,8 +9,8 @@ import pandas
 import pytest
 import runs
 from datasets import ClassLabel, Dataset
-from environments import Letters
 from jupyter_client.manager import run_kernel
+from tiny_environments import Letters
 
 import treadle
 from treadle import TreadleError

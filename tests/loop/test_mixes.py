@@ -16,7 +16,7 @@ def parity(completion):
 @pytest.fixture
 def mixed(run_config, tmp_path, request):
     other = tiny.write_lines(tmp_path / "other.jsonl", [{"text": f"other {row}"} for row in range(3)])
-    letters = {"use": f"{request.config.rootpath}/tests/environments.py:Letters", "options": {"turns": 2}}
+    letters = {"use": f"{request.config.rootpath}/tests/tiny_environments.py:Letters", "options": {"turns": 2}}
     turns = {"train": other, "prompt_column": "text", "environment": letters, "reward": lambda completion: 100}
     return run_config | {"mix": {"plain": {"weight": 3}, "two-turns": turns}}
 

@@ -10,7 +10,7 @@ import runs
 import servers
 import tiny
 import torch
-from remote.vllm import peers
+from vllm_sampler import peers
 
 import treadle
 from treadle import LoraConfig, NativeSampler

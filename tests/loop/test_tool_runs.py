@@ -9,7 +9,7 @@ import treadle
 from treadle import TreadleError
 from treadle.recipes import arithmetic
 
-ENVIRONMENTS = Path(tiny.__file__).with_name("environments.py")
+ENVIRONMENTS = Path(tiny.__file__).with_name("tiny_environments.py")
 CALCULATE = f"{arithmetic.__file__}:calculate"
 
 

@@ -9,8 +9,8 @@ import peft
 import pytest
 import tiny
 import torch
-from environments import Letters
 from safetensors.torch import load_file
+from tiny_environments import Letters
 
 import treadle
 from treadle import AdamStep, EngineConfig, LearnerConfig, LoraConfig, SamplingParams, Task, TreadleError

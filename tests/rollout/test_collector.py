@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from environments import Letters
+from tiny_environments import Letters
 
 import treadle
 from treadle import SamplingParams, Task, TreadleError

@@ -21,7 +21,7 @@ import treadle
 from treadle import TreadleError
 from treadle.queue.transfer_service import LocalService
 
-ENVIRONMENTS = Path(tiny.__file__).with_name("environments.py")
+ENVIRONMENTS = Path(tiny.__file__).with_name("tiny_environments.py")
 pytestmark = pytest.mark.timeout(600)
 
 

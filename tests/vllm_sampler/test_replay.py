@@ -1,8 +1,8 @@
 """Exchanges recorded from a real vLLM 0.32. `make record-vllm` records them again."""
 
 import pytest
-from remote.vllm import peers
-from remote.vllm.session import run_session
+from vllm_sampler import peers
+from vllm_sampler.session import run_session
 
 import treadle
 from treadle import TreadleError

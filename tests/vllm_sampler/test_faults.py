@@ -16,9 +16,9 @@ import pytest
 import runs
 import tiny
 import torch
-from remote.vllm import peers
-from remote.vllm.peers import DROP, GENERATE, Mock
-from remote.vllm.session import draw
+from vllm_sampler import peers
+from vllm_sampler.peers import DROP, GENERATE, Mock
+from vllm_sampler.session import draw
 
 import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError

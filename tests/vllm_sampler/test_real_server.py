@@ -14,8 +14,8 @@ import pytest
 import runs
 import tiny
 from engine import test_sampler_contract as contract
-from remote.vllm import peers
-from remote.vllm.session import PROMPT, assert_drawn_by, draw, run_session
+from vllm_sampler import peers
+from vllm_sampler.session import PROMPT, assert_drawn_by, draw, run_session
 
 import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError
