@@ -25,6 +25,7 @@ from treadle.loop.launch import Run, train
 from treadle.model.config import LoraConfig
 from treadle.model.loading import load_model
 from treadle.producers.dispatching import dispatch
+from treadle.protocols import Learner, Queue, Sampler
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.transfer import TransferQueue
 from treadle.rewards import Grader
@@ -33,21 +34,7 @@ from treadle.rollout.config import ToolLimits
 from treadle.rollout.environment import Action, Environment, Opening, Step
 from treadle.sandbox import CommandResult, Sandbox, Sandboxes, Workspace
 from treadle.sandbox.config import SandboxConfig
-from treadle.types import (
-    AdamStep,
-    Learner,
-    PassResult,
-    Queue,
-    Row,
-    Sample,
-    Sampler,
-    SamplingParams,
-    Scores,
-    Task,
-    Trajectory,
-    Turn,
-    Weights,
-)
+from treadle.types import AdamStep, PassResult, Row, Sample, SamplingParams, Scores, Task, Trajectory, Turn, Weights
 from treadle.vllm import VllmSampler
 from treadle.vllm.config import VllmConfig
 

@@ -12,7 +12,7 @@ import tiny
 import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError
 from treadle.errors import ProofFailed
-from treadle.model.excerpts import prove_published
+from treadle.workers.weight_proof import prove_published
 
 PROMPT = tiny.random_tokens(40)
 PARAMS = SamplingParams(max_tokens=12, seed=5, stop_ids=())

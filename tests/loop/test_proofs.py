@@ -17,9 +17,9 @@ from treadle import LoraConfig, NativeSampler
 from treadle.engine.base import BaseEngine
 from treadle.errors import ProofFailed
 from treadle.loop.gap import SAME_KERNELS, prove_rows
-from treadle.model.excerpts import prove_published
 from treadle.run.folder import RunFolder
 from treadle.vllm import VllmSampler
+from treadle.workers.weight_proof import prove_published
 
 DEFAULT_RATE = {"optimizer": {}, "checkpoint": {"every": 1, "keep": 1}}
 

@@ -14,7 +14,8 @@ from treadle.algorithms.method import Method
 from treadle.algorithms.objective import Objective
 from treadle.algorithms.reducers import REDUCER_ARGUMENTS, REDUCERS
 from treadle.errors import TreadleError
-from treadle.types import Learner, PassResult, Row, Scores, Trajectory
+from treadle.protocols import Learner
+from treadle.types import PassResult, Row, Scores, Trajectory
 from treadle.types.trajectory import row_of
 
 

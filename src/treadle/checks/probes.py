@@ -11,9 +11,10 @@ from treadle.chat import Chat
 from treadle.errors import TreadleError
 from treadle.inputs.loading import Inputs
 from treadle.monitor.findings import FULL_REWARD
+from treadle.protocols import Sampler
 from treadle.rewards import Grader
 from treadle.rollout.peers import Peers
-from treadle.types import Grade, Sample, Sampler, SamplingParams, Task, Trajectory
+from treadle.types import Grade, Sample, SamplingParams, Task, Trajectory
 
 GRADED_ROWS = 32
 WRONG_REPLY = "I do not know."

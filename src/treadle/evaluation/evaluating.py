@@ -13,11 +13,12 @@ from treadle.config.run import Config
 from treadle.evaluation.intervals import interval
 from treadle.inputs.sources import Source
 from treadle.monitor.metrics import Metrics
+from treadle.protocols import Sampler
 from treadle.rewards.grader import group_rewards
 from treadle.rollout.episode import Player
 from treadle.rollout.peers import Peers
 from treadle.run.best import too_many_failures
-from treadle.types import Sampler, SamplingParams, Task, Trajectory, derive_seed
+from treadle.types import SamplingParams, Task, Trajectory, derive_seed
 
 log = logging.getLogger(__name__)
 

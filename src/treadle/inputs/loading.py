@@ -34,6 +34,7 @@ from treadle.inputs.row_checks import check_columns_named, check_columns_used
 from treadle.inputs.sources import BySource, Source
 from treadle.inputs.supervised import usable_rows
 from treadle.monitor.metrics import Metrics
+from treadle.protocols import Sampler
 from treadle.rewards import Grader, RewardConfig
 from treadle.rewards.grader import group_rewards, tell_facts
 from treadle.rewards.reward import RunFacts
@@ -42,7 +43,7 @@ from treadle.rollout.constraint_keys import ConstraintSetting
 from treadle.rollout.episode import Player
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.environ import DETERMINISTIC, with_variables
-from treadle.types import Sampler, SamplingParams, Task
+from treadle.types import SamplingParams, Task
 from treadle.usercode.pool import sharing_workers
 
 log = logging.getLogger(__name__)

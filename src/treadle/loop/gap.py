@@ -8,7 +8,8 @@ import numpy as np
 from treadle.config.run import Config
 from treadle.errors import ProofFailed
 from treadle.monitor.metrics import Metrics
-from treadle.types import Learner, Row, Sampler, SamplingParams, Trajectory
+from treadle.protocols import Learner, Sampler
+from treadle.types import Row, SamplingParams, Trajectory
 
 SAME_KERNELS = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.15}
 """The mean gap that stops a run, by the coarser dtype. It is several times what rounding gives."""

@@ -22,6 +22,7 @@ from treadle.loop.callbacks.tracking import Trackers, check_trackers
 from treadle.loop.callbacks.users import UsersCallbacks
 from treadle.loop.stopwatch import Stopwatch
 from treadle.monitor.metrics import Metrics
+from treadle.protocols import Sampler
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
 from treadle.run.assembly import check_workers, closed_with, make_algorithm, restore_policy, teaching
@@ -41,7 +42,6 @@ from treadle.run.teacher import GIVEN_IN_PYTHON, Teacher, chat_to_load
 from treadle.run.warmup import discard_outdated, needs_warming, warmup_config
 from treadle.runtime.restoring import leaving_no_trace
 from treadle.runtime.threads import LoopThread
-from treadle.types import Sampler
 
 if TYPE_CHECKING:
     from treadle.planning.plan import MemoryPlan

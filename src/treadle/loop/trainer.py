@@ -15,16 +15,16 @@ from treadle.loop.callbacks.base import RunState
 from treadle.loop.gap import LOOSEST, GapProbe, gap_limit, prove_rows
 from treadle.loop.stopwatch import Stopwatch
 from treadle.loop.update import learn, rollout_metrics, source_metrics
-from treadle.model.excerpts import prove_published
 from treadle.monitor.metrics import Metrics
 from treadle.producers.feed import Feed
 from treadle.producers.flat_groups import OnlyFlatGroups
+from treadle.protocols import Learner, ProvableSampler
 from treadle.queue.store import RunStore
 from treadle.run.teacher import Teacher, teacher_metrics
-from treadle.types import Learner, Trajectory
-from treadle.types.protocols import ProvableSampler
+from treadle.types import Trajectory
 from treadle.usercode.blame import users_places
 from treadle.workers.starting import Workers
+from treadle.workers.weight_proof import prove_published
 
 log = logging.getLogger(__name__)
 

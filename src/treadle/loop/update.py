@@ -11,8 +11,9 @@ from treadle.algorithms.algorithm import Algorithm, UpdatePlan
 from treadle.algorithms.losses import LOG_RATIO_LIMIT
 from treadle.errors import GradientNotFinite
 from treadle.monitor.metrics import Metrics
+from treadle.protocols import Learner
 from treadle.queue.store import RunStore
-from treadle.types import AdamStep, Learner, PassResult, Row, Trajectory
+from treadle.types import AdamStep, PassResult, Row, Trajectory
 from treadle.types.trajectory import row_of
 
 Scored = dict[int, tuple[np.ndarray, np.ndarray]]

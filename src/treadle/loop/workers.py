@@ -11,8 +11,7 @@ from treadle.client.sampler import RemoteSampler
 from treadle.config.run import Config
 from treadle.planning.applying import planned_setup
 from treadle.planning.plan import MemoryPlan
-from treadle.types import Learner
-from treadle.types.protocols import ProvableSampler
+from treadle.protocols import Learner, ProvableSampler
 from treadle.vllm.adapter_proof import prove_adapter, prove_model
 from treadle.workers.setup import Setup
 from treadle.workers.starting import Workers, start_workers

@@ -11,15 +11,10 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from treadle.errors import ProofFailed
 from treadle.runtime.device import on_device_thread
-from treadle.types import Weights
-from treadle.types.protocols import ProvableSampler
 
 EXCERPT_VALUES = 4096
 """In bfloat16, a small update changes only about one weight in a hundred."""
-SUBNORMAL = 1e-37
-"""Some processors round anything smaller to 0."""
 _NUMBER = re.compile(r"\d+")
 
 
@@ -53,22 +48,3 @@ def _read_here(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     together = torch.cat([part.float() for part in parts.values()]).cpu()  # One wait for the card.
     on_host = together.split([len(part) for part in parts.values()])
     return {name: values.to(parts[name].dtype, copy=True) for name, values in zip(parts, on_host, strict=True)}
-
-
-def prove_published(sampler: ProvableSampler, weights: Weights) -> None:
-    """Raises ProofFailed unless every replica of the sampler holds these weights."""
-    problem = f"The weights of version {weights.version} did not reach the sampler"
-    if (version := sampler.version(weights.adapter)) != weights.version:
-        raise ProofFailed(f"{problem}: it still has version {version}.")
-    published = read_excerpts(weights.tensors)
-    for held in sampler.weight_excerpts(weights.adapter):
-        for name, values in published.items():
-            if name not in held:
-                raise ProofFailed(f"{problem}: it has no {name}.")
-            if not _is_copy(held[name], values):
-                raise ProofFailed(f"{problem}: its {name} is not the one that was published.")
-
-
-def _is_copy(held: Tensor, published: Tensor) -> bool:
-    rounded = published.to(held.dtype).float()
-    return held.shape == rounded.shape and torch.allclose(held.float(), rounded, rtol=0, atol=SUBNORMAL, equal_nan=True)

@@ -10,6 +10,7 @@ from treadle.errors import TreadleError
 from treadle.inputs.loading import Inputs, load_inputs
 from treadle.producers.local import LocalProducer
 from treadle.producers.weight_follower import WeightFollower
+from treadle.protocols import Sampler
 from treadle.queue.opening import producer_transport
 from treadle.queue.transport import Transport
 from treadle.rollout.collector import Collector
@@ -17,7 +18,6 @@ from treadle.run.folder import RunFolder
 from treadle.run.resume import with_stored_pins
 from treadle.run.targets import Target
 from treadle.runtime.restoring import leaving_no_trace
-from treadle.types import Sampler
 
 log = logging.getLogger(__name__)
 

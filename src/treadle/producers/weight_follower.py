@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import cast
 
 from treadle.errors import ProofFailed, TreadleError
+from treadle.protocols import ProvableSampler, Sampler
 from treadle.queue.transport import Bulletin, Transport
 from treadle.runtime.hub import ADAPTER_CONFIG
-from treadle.types import Sampler, Weights
-from treadle.types.protocols import ProvableSampler
+from treadle.types import Weights
 
 WHOLE_MODEL = "model.safetensors"
 
@@ -37,7 +37,7 @@ class WeightFollower:
 
 
 def _load(sampler: Sampler, weights: Weights) -> None:
-    from treadle.model.excerpts import prove_published
+    from treadle.workers.weight_proof import prove_published
 
     sampler.update_weights(weights)
     if hasattr(sampler, "weight_excerpts"):  # A user's own sampler is held to the gap alone.

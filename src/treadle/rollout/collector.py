@@ -12,12 +12,13 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 
 from treadle.errors import TreadleError, suggest
+from treadle.protocols import Queue, Sampler
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, Player
 from treadle.rollout.peers import Peers, play_alone
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.threads import LoopThread
-from treadle.types import DEFAULT_ADAPTER, Queue, Sampler, SamplingParams, Task, Trajectory, Weights
+from treadle.types import DEFAULT_ADAPTER, SamplingParams, Task, Trajectory, Weights
 
 Unit = Literal["groups", "trajectories", "turns", "last_turns"]
 FULL_QUEUE_SECONDS = 0.1

@@ -13,12 +13,13 @@ from treadle.chat.constraints import Constraint
 from treadle.chat.images import images_in, read_images, without_images
 from treadle.chat.oversize import overlong
 from treadle.errors import ExceedsCache, TreadleError
+from treadle.protocols import Sampler
 from treadle.rollout.config import RolloutConfig
 from treadle.rollout.environment import CALL_DEADLINE, Action, EnvironmentFactory, Opening, PromptEnvironment, Step
 from treadle.rollout.guarded import Guarded
 from treadle.rollout.transcript import Transcript
 from treadle.runtime.stalls import advanced
-from treadle.types import Message, Sample, Sampler, SamplingParams, Status, Task, Trajectory
+from treadle.types import Message, Sample, SamplingParams, Status, Task, Trajectory
 from treadle.usercode.blame import FAULTS, Displaced, Stuck, describe, raised_at, shortened
 from treadle.usercode.deadline import calling_users_code
 from treadle.usercode.pool import replaying

@@ -9,11 +9,11 @@ from treadle.chat.images import images_in
 from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.inputs.loading import Inputs
+from treadle.protocols import Learner, Sampler
 from treadle.run.folder import RunFolder
 from treadle.run.teacher import Teacher, check_teacher, load_teacher
 from treadle.run.warmup import warmed_up
 from treadle.runtime.hub import model_folder, read_json
-from treadle.types import Learner, Sampler
 
 if TYPE_CHECKING:
     from treadle.algorithms.algorithm import Algorithm

@@ -17,6 +17,7 @@ from treadle.config.moving import relocated
 from treadle.config.run import Config
 from treadle.errors import NeedsFlags, TreadleError, check_format
 from treadle.monitor.metrics import MetricsLog
+from treadle.protocols import Learner
 from treadle.queue.progress import Progress
 from treadle.run.best import best_of, merits
 from treadle.run.data_migration import with_data_pinned
@@ -25,7 +26,6 @@ from treadle.run.seals import checkpoint_fault, write_seal
 from treadle.runtime.claims import HOLDER, LOCK, claim
 from treadle.runtime.files import UNFINISHED, close_to_others, is_private, new_folder, remove_folder, write_atomically
 from treadle.runtime.hub import read_json
-from treadle.types import Learner
 
 FORMAT, DEVICE_FORMAT = 1, 1
 LIBRARIES = ("treadle", "torch", "transformers", "tokenizers", "numpy")

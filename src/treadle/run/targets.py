@@ -11,11 +11,11 @@ from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.inputs.loading import Inputs
 from treadle.model.files.policy_files import quantized_base
+from treadle.protocols import Sampler
 from treadle.run.dependencies import Fingerprints, of_base, of_code, of_rows, refuse_changes, with_runs_revision
 from treadle.run.fingerprints import Fingerprint, adapter_fingerprint, model_fingerprint
 from treadle.run.folder import RunFolder, StepChoice
 from treadle.runtime.hub import ADAPTER_CONFIG, at_revision, read_json
-from treadle.types import Sampler
 from treadle.workers.setup import Setup
 
 ON_THIS_MACHINE: dict[str, Any] = {"server": None, "cluster": None, "vllm": {}}
@@ -64,8 +64,8 @@ class Target:
 
     def sampler(self, config: Config, chat: Chat) -> Sampler:
         from treadle.learner.policy import read_weights
-        from treadle.model.excerpts import prove_published
         from treadle.model.peft_files import read_peft
+        from treadle.workers.weight_proof import prove_published
 
         if config.server:
             raise TreadleError("Only `treadle train` uses a server. Leave `server` out to sample here.")

@@ -12,9 +12,10 @@ from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.inputs.loading import Inputs
 from treadle.monitor.metrics import Metrics
+from treadle.protocols import Sampler
 from treadle.rollout.episode import Player
 from treadle.run.targets import Target, find_target
-from treadle.types import Sampler, SamplingParams, Trajectory
+from treadle.types import SamplingParams, Trajectory
 from treadle.vllm.config import VllmConfig
 
 GIVEN_IN_PYTHON = "a Sampler of "

@@ -15,12 +15,12 @@ from pydantic_core import to_json
 
 from treadle.chat_api.refusals import Busy, NotFound, Refusal
 from treadle.model.config import LoraConfig
+from treadle.protocols import SharedLearner
 from treadle.runtime.device import on_device_thread
 from treadle.server.config import Limits
 from treadle.server.fairness import FairGate
 from treadle.server.sessions import Session, checked_metadata
 from treadle.types import AdamStep, Loss, PassResult, Row, Weights
-from treadle.types.protocols import SharedLearner
 
 LORA_BYTES = 4096
 CONCURRENT_PASSES = 3  # They take turns on the device.

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from treadle.chat_api.refusals import NotFound
 from treadle.model.files.weights import read_tensors, write_tensors
+from treadle.protocols import SharedSampler
 from treadle.server.sessions import Session
 from treadle.types import Weights
-from treadle.types.protocols import SharedSampler
 
 
 @dataclass(eq=False)

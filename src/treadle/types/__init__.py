@@ -1,7 +1,6 @@
 """The plain data that every layer speaks. Nothing here imports torch."""
 
 from treadle.types.allowed import Allowed, TokenSet
-from treadle.types.protocols import Learner, Queue, Sampler
 from treadle.types.routing import Routing, read_routing
 from treadle.types.sampling import DEFAULT_ADAPTER, Sample, SamplingParams, derive_seed
 from treadle.types.tasks import Grade, Message, Task
@@ -14,15 +13,12 @@ __all__ = [
     "AdamStep",
     "Allowed",
     "Grade",
-    "Learner",
     "Loss",
     "Message",
     "PassResult",
-    "Queue",
     "Routing",
     "Row",
     "Sample",
-    "Sampler",
     "SamplingParams",
     "Scores",
     "Status",
@@ -33,4 +29,4 @@ __all__ = [
     "Weights",
     "derive_seed",
     "read_routing",
-]  # fmt: skip
+]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from treadle.errors import ProofFailed
+from treadle.protocols import SharedSampler
 from treadle.runtime.threads import run_to_end
 from treadle.types import SamplingParams, Weights
-from treadle.types.protocols import SharedSampler
 from treadle.vllm.checks import PROBE, PROBE_TOKENS
 
 NAME = "probe"

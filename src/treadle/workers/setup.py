@@ -13,7 +13,7 @@ from treadle.vllm.config import OWN_GPU, VllmConfig
 if TYPE_CHECKING:
     from treadle.learner.activations import PassLimits
     from treadle.model.loading import Model
-    from treadle.types.protocols import SharedSampler
+    from treadle.protocols import SharedSampler
 
 
 @dataclass(frozen=True, kw_only=True)

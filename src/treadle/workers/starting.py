@@ -12,8 +12,8 @@ from treadle.chat import Chat
 from treadle.model.config import LoraConfig
 from treadle.monitor.findings import GAP_LIMITS
 from treadle.monitor.metrics import Metrics
+from treadle.protocols import Learner, Sampler, SharedLearner, SharedSampler
 from treadle.runtime.restoring import freeze_collector
-from treadle.types.protocols import Learner, Sampler, SharedLearner, SharedSampler
 from treadle.workers.ray.session import Cluster
 from treadle.workers.setup import Setup
 

@@ -9,11 +9,12 @@ from treadle.config.run import Config
 from treadle.errors import Diverged, ProofFailed
 from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
+from treadle.protocols import Learner
 from treadle.queue.store import RunStore
 from treadle.run.best import best_of, merits
 from treadle.run.folder import RunFolder
 from treadle.runtime.threads import in_thread
-from treadle.types import Learner, Trajectory
+from treadle.types import Trajectory
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,11 @@ from treadle.evaluation.evaluating import Evaluation, score_sets
 from treadle.inputs.loading import Inputs
 from treadle.loop.callbacks.base import Callback, RunState
 from treadle.monitor.metrics import Metrics
+from treadle.protocols import Learner, Sampler
 from treadle.run.best import deciding_sets, measured, reason_to_stop
 from treadle.run.folder import RunFolder
 from treadle.runtime.files import write_atomically
-from treadle.types import Learner, Row, Sampler, Task
+from treadle.types import Row, Task
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from ray.exceptions import RayError
 
 from treadle.chat import Chat
 from treadle.engine.native import sampler_kernels
+from treadle.protocols import SharedSampler
 from treadle.types import Sample, SamplingParams, Weights
-from treadle.types.protocols import SharedSampler
 from treadle.types.sampling import OnToken, replay_tokens
 from treadle.vllm.balancer import Balancer, group_of
 from treadle.workers.ray.calls import cause

@@ -1,4 +1,4 @@
-"""The seams between workers. Each has one contract test suite, which every implementation passes."""
+"""The interfaces of a sampler, a learner and a queue. Each has a contract suite that all implementations pass."""
 
 from __future__ import annotations
 
