@@ -1,7 +1,8 @@
 """Describes the public surface, and records it in surface.json.
 
-    python tests/promises/surface.py
+    python tests/promises/surface.py [CLASS.MEMBER ...]
 
+The promise covers what the manual shows. So a member of a class is recorded only once it is named here.
 Recording refuses a surface that would break a program written against the recorded one.
 """
 
@@ -25,11 +26,12 @@ PLAIN = (bool, int, float, str, tuple, type(None))
 SPECIAL = ("__call__", "__enter__", "__exit__", "__iter__", "__next__", "__aiter__", "__anext__")
 
 
-def describe():
-    """Each public thing by its name, with its parameters if it has any."""
+def describe(promised):
+    """Each public thing by its name, with its parameters if it has any. Of members, only those in `promised`."""
     surface = {}
     for name in treadle.__all__:
-        surface |= _python(f"python {name}", getattr(treadle, name))
+        found = _python(f"python {name}", getattr(treadle, name))
+        surface |= {key: parameters for key, parameters in found.items() if "." not in key or key in promised}
     for name in app:
         if not name.startswith("-"):
             surface[f"command {name}"] = _parameters(app[name].default_command)
@@ -98,8 +100,12 @@ def _routes(router):
 
 
 if __name__ == "__main__":
-    described = describe()
-    if RECORD.exists() and (broken := list(breaks(json.loads(RECORD.read_text()), described))):
+    recorded = json.loads(RECORD.read_text())
+    added = {f"python {member}" for member in sys.argv[1:]}
+    described = describe({*recorded, *added})
+    if unknown := added - described.keys():
+        sys.exit(f"There is no {', '.join(sorted(unknown))}.")
+    if broken := list(breaks(recorded, described)):
         sys.exit("\n".join(broken))
     lines = (f"{json.dumps(name)}: {json.dumps(parameters)}" for name, parameters in described.items())
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")

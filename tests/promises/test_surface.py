@@ -9,11 +9,16 @@ RECORDED = json.loads(surface.RECORD.read_text())
 
 
 def test_nothing_that_was_released_is_broken():
-    assert list(surface.breaks(RECORDED, surface.describe())) == []
+    assert list(surface.breaks(RECORDED, surface.describe(RECORDED))) == []
 
 
 def test_nothing_becomes_public_by_accident():
-    assert surface.describe() == RECORDED, "If this is meant to be kept for ever, run tests/promises/surface.py."
+    assert surface.describe(RECORDED) == RECORDED, "If this is to be kept for ever, run tests/promises/surface.py."
+
+
+def test_a_member_is_public_only_once_it_is_recorded():
+    assert "python Chat.render" not in surface.describe(RECORDED)
+    assert "python Chat.render" in surface.describe({"python Chat.render"})
 
 
 @pytest.mark.parametrize(
