@@ -11,7 +11,8 @@ typedef uint16_t __m256i __attribute__((vector_size(32), aligned(1), may_alias))
 
 static inline __m256i _mm512_cvtneps_pbh(__m512 x) {
     __m512i bits = (__m512i)x, nan = (__m512i)(x != x);
-    return __builtin_convertvector(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 & ~nan) | ((bits >> 16 | 0x40) & nan), __m256i);
+    return __builtin_convertvector(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 & ~nan) | ((bits >> 16 | 0x40) & nan),
+                                   __m256i);
 }
 
 static inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
