@@ -34,16 +34,10 @@ plugins:
             show_source: false
 
 nav:
-  - Start: [index.md, tutorial.md, not-learning.md, glossary.md]
-  - How to:
-      - how-to/reward.md
-      - how-to/compare.md
-      - how-to/fit.md
-      - how-to/publish.md
-      - moving-over.md
-  - Your task: [data.md, rewards.md, constraints.md, mixes.md, templates.md, agents.md, sandbox.md, gateway.md, python.md]
-  - Training: [runs.md, dashboard.md, sharing.md, diagnosis.md, recovery.md, algorithms.md, supervised.md, reproducibility.md]
-  - Models and machines: [models.md, moe.md, gpu.md, gpu-kernels.md, memory.md, cluster.md, parallelism.md, vllm.md]
+  - Start: [index.md, tutorial.md, not-learning.md, moving-over.md, glossary.md]
+  - Your task: [data.md, images.md, rewards.md, built-in-rewards.md, constraints.md, mixes.md, templates.md, agents.md, sandbox.md, gateway.md, python.md]
+  - Training: [runs.md, evaluation.md, algorithms.md, supervised.md, dashboard.md, diagnosis.md, recovery.md, reproducibility.md, publish.md, sharing.md]
+  - Models and machines: [models.md, moe.md, memory.md, gpu.md, cluster.md, parallelism.md, vllm.md]
   - Services: [server.md, tinker.md, sampler-api.md, queue.md, transfer-queue.md]
-  - Reference: [commands.md, configuration.md, api.md, changelog.md]
-  - Background: [performance.md, architecture.md, contributing.md]
+  - Reference: [commands.md, configuration.md, metrics.md, api.md, changelog.md]
+  - Background: [performance.md, gpu-kernels.md, architecture.md, contributing.md]

@@ -1,5 +1,7 @@
 """`treadle settings`."""
 
+SOURCE_ENVIRONMENT = "mix.NAME.environment."
+
 
 def settings() -> None:
     """List every config key with its default and meaning, as a Markdown table."""
@@ -10,6 +12,9 @@ def settings() -> None:
 
     print("| Key | Default | Meaning |\n|---|---|---|")
     for key, field in config_keys(Config):
+        if key.startswith(SOURCE_ENVIRONMENT):
+            continue
         default = field.get_default(call_default_factory=True)
         shown = "required" if field.is_required() else "" if default is None else f"`{json.dumps(default)}`"
         print(f"| `{key}` | {shown} | {' '.join((field.description or '').split())} |")
+    print(f"| `{SOURCE_ENVIRONMENT}*` |  | Any key of `[environment]`, for one source of a mix. |")
