@@ -20,7 +20,7 @@ from treadle.engine.request import Request
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Sequence
 
-STOP, BURST = 0, 8
+STOP, MULTI_STEPS = 0, 8
 
 
 def simulate(lengths, limit, cache_tokens, prompt_tokens=512, group=8, scheduler=None):
@@ -46,7 +46,7 @@ def simulate(lengths, limit, cache_tokens, prompt_tokens=512, group=8, scheduler
         work = scheduler.schedule()
         sequences, counts = zip(*work, strict=True)
         decodes = all(sequence.computed + 1 == len(sequence.tokens) for sequence in sequences)
-        draws = scheduler.make_room(sequences, BURST) if decodes else [1] * len(work)
+        draws = scheduler.make_room(sequences, MULTI_STEPS) if decodes else [1] * len(work)
         steps += max(draws)
         for sequence, count, drawn in zip(sequences, counts, draws, strict=True):
             repeated += (count - 1) * bool(sequence.logprobs)

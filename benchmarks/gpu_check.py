@@ -24,7 +24,7 @@ TESTS = (
     "tests/ops/test_gpu_twins.py",
     "tests/ops/test_gpu_products.py",
     "tests/ops/test_resolving.py",
-    "tests/engine/test_bursts.py",
+    "tests/engine/test_multi_step.py",
 )
 MOST_GAP, SHOWN_LINES = 0.05, 60
 LARGE = {

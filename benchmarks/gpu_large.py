@@ -61,7 +61,7 @@ def step(shape, *sizes):
         model, config, generator = random_model(plan), plan.job.config, np.random.default_rng(0)
     setup, prompts, longest = planned_setup(Setup.of(config, 16), plan), prompts * GROUP, config.rollout.max_tokens
     learner = PlannedLearner(model, config.lora, config.learner, seed=0, value_head=False, limits=setup.pass_limits)
-    sampler, start = treadle.NativeSampler(model, setup.engine, lends=True), len(prompts[0])
+    sampler, start = treadle.NativeSampler(model, setup.engine, sleep_mode=True), len(prompts[0])
 
     async def sample(lengths):
         asks = (treadle.SamplingParams(max_tokens=int(length), stop_ids=()) for length in lengths)

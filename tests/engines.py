@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from treadle import EngineConfig
-from treadle.engine.cohorts import CohortEngine
 from treadle.engine.core import Engine
 from treadle.engine.request import Request
+from treadle.engine.static_batching import StaticBatchEngine
 from treadle.model.hf.decoder import HfModel
 
 
 def new_engine(model, weights=None, **config):
     limits = EngineConfig(**config)
-    engine = CohortEngine(model.decoder, limits) if isinstance(model.decoder, HfModel) else Engine(model, limits)
+    engine = StaticBatchEngine(model.decoder, limits) if isinstance(model.decoder, HfModel) else Engine(model, limits)
     if weights:
         engine.update_weights(weights)
     return engine

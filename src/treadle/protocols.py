@@ -34,7 +34,7 @@ class Sampler(Protocol):
         """The version of the latest weights, or 0 before any."""
 
     def release_memory(self) -> None:
-        """Lends the cache's memory to others if no request is live. The next request takes it back."""
+        """Frees the cache's memory, as vLLM's `sleep` does, if no request is live. The next request takes it back."""
 
     def close(self) -> None: ...
 

@@ -23,7 +23,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def short_bursts(monkeypatch):
+def short_runs(monkeypatch):
     monkeypatch.setattr("treadle.engine.core.MOST_STEPS", STEPS)
     monkeypatch.setattr("treadle.engine.core.CHAIN_SECONDS", 1e6)
     monkeypatch.setattr("treadle.ops.gpu.attention.MOST_SPLITS", 2)
@@ -54,11 +54,12 @@ def test_top_k_and_top_p_are_drawn_in_graphs_with_their_kept_tokens(folder):
     engine, counts = on_the_card(folder, [replace(PARAMS, **change) for change in changes])
     assert engine.counts["in_graphs"] == engine.counts["drawn"] - 1 == 4 * PARAMS.max_tokens - 1
     assert len(counts.graphs) == 1 and counts.graphs[0]["aten.topk"] == 1 and "aten.sort" not in counts.graphs[0]
-    assert counts.reads == 1 + 3 * engine.counts["bursts"]  # The graph's trial, then tokens, log-probs and kept sets.
+    # The graph's trial, then tokens, log-probs and kept sets.
+    assert counts.reads == 1 + 3 * engine.counts["multi_step_runs"]
 
 
 def test_a_nucleus_wider_than_the_graph_ranks_is_drawn_by_the_host_and_costs_only_its_row(folder, monkeypatch):
-    for module in ("burst", "truncation"):
+    for module in ("multi_step", "truncation"):
         monkeypatch.setattr(f"treadle.engine.{module}.CANDIDATES", 46)
     engine, _ = on_the_card(folder, [PARAMS, replace(PARAMS, top_p=0.55, seed=2)])
     assert PARAMS.max_tokens < engine.counts["in_graphs"] < engine.counts["drawn"] - 1
@@ -80,33 +81,34 @@ def test_a_group_reads_its_prompt_once_and_greedy_answers_stay_one_row(folder):
     assert (engine.computed_tokens, engine.counts["in_graphs"]) == (len(PROMPT) + 2 * STEPS, 3 * 2 * STEPS)
 
 
-def test_a_request_that_comes_during_a_burst_draws_with_its_own_seed(folder):
+def test_a_request_that_comes_during_a_multi_step_run_draws_with_its_own_seed(folder):
     plain, short = treadle.load_model(folder, device="cpu", plain=True), replace(PARAMS, max_tokens=2)
     with simulate():
         model = treadle.load_model(folder, device="cuda", dtype="float32")
         engine, futures, inbox = new_engine(model, cache_mb=1), [], [replace(short, first_index=1)]
-        finish(engine, submit(engine, model, PROMPT, short))  # So that the next one's first draw is in a burst.
+        # So that the next one's first draw is in a multi-step run.
+        finish(engine, submit(engine, model, PROMPT, short))
         futures.append(submit(engine, model, PROMPT, short))
         engine.receive = lambda: inbox and futures.append(submit(engine, model, PROMPT, inbox.pop()))
         finish(engine)
     assert_same(finish(engine, *futures), alone(plain, PROMPT, [replace(short, n=2)]))
 
 
-def test_the_next_burst_is_queued_before_the_host_takes_the_last_ones_tokens(folder, monkeypatch):
-    queued, take = [], Engine._take_burst
+def test_the_next_multi_step_run_is_queued_before_the_host_takes_the_last_ones_tokens(folder, monkeypatch):
+    queued, take = [], Engine._take_drawn
 
     def watched(engine, *arguments):
         queued.append(engine.card_counts.replays - 1)  # One replay was the graph's trial.
         take(engine, *arguments)
 
-    monkeypatch.setattr(Engine, "_take_burst", watched)
+    monkeypatch.setattr(Engine, "_take_drawn", watched)
     _, counts = on_the_card(folder, [replace(PARAMS, n=2, max_tokens=1 + 3 * STEPS)])
     assert queued == [2 * STEPS, 3 * STEPS, 3 * STEPS]
     assert counts.waits == counts.reads == 1 + 3 * 2
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "experts"])
-def test_answers_that_end_under_a_queued_burst_leave_no_wrong_state_or_route(tmp_path, kind):
+def test_answers_that_end_under_a_queued_multi_step_run_leave_no_wrong_state_or_route(tmp_path, kind):
     if kind == "recurrent":
         folder = families.make(tmp_path, "lfm2", num_attention_heads=2, num_key_value_heads=1)
     else:
@@ -115,8 +117,9 @@ def test_answers_that_end_under_a_queued_burst_leave_no_wrong_state_or_route(tmp
     plain = treadle.load_model(folder, device="cpu", plain=True)
     group = [replace(PARAMS, first_index=index, max_tokens=2 + STEPS) for index in range(1, 5)]
     free = alone(plain, PROMPT, group)
-    # One ends on the first burst's last token. Another writes a stop string there, which only the host can see.
-    end = STEPS if kind == "recurrent" else 1 + STEPS  # A recurrent model's very first token is drawn in a burst.
+    # One ends on the first run's last token. Another writes a stop string there, which only the host can see.
+    # A recurrent model's very first token is drawn in a multi-step run.
+    end = STEPS if kind == "recurrent" else 1 + STEPS
     stops = {"stop_ids": (free[0].tokens[end - 1],), "stop": (plain.chat.decode(free[1].tokens[:end]),)}
     group = [replace(params, **stops) for params in group]
 

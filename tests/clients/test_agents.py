@@ -7,7 +7,7 @@ from scripted import Scripted
 
 import treadle
 from treadle.chat.matchers import matcher_for
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 
 
 def call(name, **arguments):
@@ -45,8 +45,8 @@ def test_an_agent_on_its_defaults_finishes_an_episode_whose_tokens_are_exact(
     command = [str(clients / "agents/bin/python"), str(request.config.rootpath / "examples/outside_agent.py"), name]
     sampler = Obedient(roomy_chat, SCRIPTS[name])
     with treadle.Grader("exact") as grader, treadle.Agent(command, grader=grader) as agent:
-        player = Player(agent, sampler, treadle.SamplingParams(max_tokens=500), timeout=200)
-        parts = asyncio.run(player.play(treadle.Task("What is 1200 + 34?", "about 1234"), "g", 0, 0))
+        runner = EpisodeRunner(agent, sampler, treadle.SamplingParams(max_tokens=500), timeout=200)
+        parts = asyncio.run(runner.play(treadle.Task("What is 1200 + 34?", "about 1234"), "g", 0, 0))
     assert {(t.error, t.status, t.reward) for t in parts} == {(None, "completed", 1)}
     turns = [t.tokens[: turn.end].tolist() for t in parts for turn in t.turns]
     assert turns == sampler.exchanges and len(turns) == 2

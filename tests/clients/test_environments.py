@@ -27,7 +27,7 @@ def serving(*command):
 def play(config, replies, row=0):
     with load_inputs(treadle.load_config(config)) as inputs:
         sampler = Scripted(inputs.chat, replies)
-        (episode,) = asyncio.run(inputs.player(sampler).play(inputs.tasks[row], "g", 0, 0))
+        (episode,) = asyncio.run(inputs.runner(sampler).play(inputs.tasks[row], "g", 0, 0))
         assert episode.error is None and episode.tokens.tolist() == sampler.exchanges[-1]
         return episode, inputs.chat.decode(episode.tokens.tolist())
 

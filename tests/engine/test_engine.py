@@ -96,8 +96,8 @@ def test_a_request_that_can_never_fit_names_the_setting(tiny_model):
         submit(Engine(tiny_model, EngineConfig(cache_mb=2 * PAGE_MB)), tiny_model, [5] * 20, max_tokens=13)
 
 
-def test_a_lending_cache_is_sized_by_what_is_free_at_its_first_request(tiny_model, monkeypatch):
-    engine = Engine(tiny_model, EngineConfig(), lends=True)
+def test_a_cache_in_sleep_mode_is_sized_by_what_is_free_at_its_first_request(tiny_model, monkeypatch):
+    engine = Engine(tiny_model, EngineConfig(), sleep_mode=True)
     monkeypatch.setattr("treadle.engine.cache.store.free_memory", lambda _: 40 * PAGE_MB * 2**20)
     submit(engine, tiny_model, [5], max_tokens=1)
     assert engine.cache.pool.size == 10

@@ -141,7 +141,7 @@ def test_no_shortage_of_seats_or_pages_and_no_order_of_arrival_changes_a_sample(
         futures.append(submit(tight, model, *request))
         for _ in range(generator.choice([0, 0, 1, 3])):
             tight.step()
-            running = tight.scheduler.running if paged else [s for each in tight.cohorts for s in each.sequences]
+            running = tight.scheduler.running if paged else [s for each in tight.batches for s in each.sequences]
             assert len(running) <= seats
     samples = finish(tight, *futures)
     assert_same(samples, [each for prompt, params in requests for each in alone(model, prompt, [params])])

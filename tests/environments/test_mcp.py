@@ -67,7 +67,7 @@ def test_a_servers_tools_are_offered_and_called_and_its_death_is_not_the_models_
     with load_inputs(config) as inputs:
 
         def play(*replies):
-            return asyncio.run(inputs.player(Scripted(inputs.chat, replies)).play(inputs.tasks[0], "g", 0, 0))[0]
+            return asyncio.run(inputs.runner(Scripted(inputs.chat, replies)).play(inputs.tasks[0], "g", 0, 0))[0]
 
         episode = play(call("many"), call(8), "four")
         text = inputs.chat.decode(episode.tokens.tolist())

@@ -18,7 +18,7 @@ from treadle import Sample, SamplingParams, Task, ToolEnvironment, ToolError, To
 from treadle.chat import Chat
 from treadle.environments.graded import Graded
 from treadle.environments.tools import Tool
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +44,11 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def play(chat, tools, *turns, limits=None, reward="exact", max_tokens=999, **player):
+def play(chat, tools, *turns, limits=None, reward="exact", max_tokens=999, **runner):
     with treadle.Grader(reward) as grader:
         tooled = partial(ToolEnvironment, tools=tools, limits=limits)
         environment = partial(Graded, grader=grader, environment=tooled)
-        playing = Player(environment, Script(chat, *turns), SamplingParams(max_tokens=max_tokens), **player)
+        playing = EpisodeRunner(environment, Script(chat, *turns), SamplingParams(max_tokens=max_tokens), **runner)
         return asyncio.run(playing.play(Task("sum?", "5"), "g", 0, 0))[0]
 
 
@@ -221,7 +221,9 @@ def test_twenty_turns_compute_each_token_once_and_score_as_sampled(chat):
 
     model = treadle.load_model(chat)
     sampler, params = treadle.NativeSampler(model), SamplingParams(max_tokens=200, stop_ids=tuple(range(40)))
-    (t,) = asyncio.run(Player(partial(Chatty, tools=[add]), sampler, params, max_turns=20).play(Task("q"), "g", 0, 0))
+    (t,) = asyncio.run(
+        EpisodeRunner(partial(Chatty, tools=[add]), sampler, params, max_turns=20).play(Task("q"), "g", 0, 0)
+    )
     assert len(t.turns) == 20 and sampler._engine.computed_tokens == len(t.tokens) - 1
     (scored,) = treadle.LocalLearner(model).forward(treadle.Algorithm().rows([t])).logprobs
     np.testing.assert_allclose(scored, t.logprobs, atol=1e-4)
@@ -255,8 +257,8 @@ def test_malformed_calls_are_no_way_around_a_penalty(chat):
         async def grade(self, answer):
             return 1.0 if answer == "5" else -1.0
 
-    player = Player(partial(Strict, tools=[add]), Script(chat, call("nope")), SamplingParams(max_tokens=99))
-    (t,) = asyncio.run(player.play(Task("sum?"), "g", 0, 0))
+    runner = EpisodeRunner(partial(Strict, tools=[add]), Script(chat, call("nope")), SamplingParams(max_tokens=99))
+    (t,) = asyncio.run(runner.play(Task("sum?"), "g", 0, 0))
     assert (t.reason, t.reward) == ("bad_calls", -1)
 
 

@@ -16,7 +16,7 @@ from treadle.errors import GradientNotFinite
 from treadle.learner.activations import PassLimits
 from treadle.learner.optimizer import MasterAdamW
 from treadle.learner.planned import PlannedLearner
-from treadle.learner.stems import plan_work
+from treadle.learner.shared_prefixes import plan_work
 
 DESCENT = AdamStep(lr=1e6, betas=(0.0, 0.0), eps=1e6, clip=0)
 SYSTEM = tiny.random_tokens(150)
@@ -44,7 +44,7 @@ def learner_of(model, rank=4, **config):
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=14), max_size=14), st.integers(1, 40))
-def test_each_token_after_a_stem_sees_exactly_its_own_history(sequences, budget):
+def test_each_token_after_a_prefix_sees_exactly_its_own_history(sequences, budget):
     def check(work, held):
         for pack in work.packs:
             tokens, everything = np.array([*held, *pack.tokens]), slice(0, len(pack.tree.ends))
@@ -55,9 +55,9 @@ def test_each_token_after_a_stem_sees_exactly_its_own_history(sequences, budget)
                 ]
                 assert pack.tree.positions[path].tolist() == list(range(len(sequences[index]) - 1))
                 yield index
-        for stem in work.stems:
-            assert stem.pack.tree.held == len(held)
-            yield from check(stem.work, [*held, *stem.pack.tokens])
+        for prefix in work.prefixes:
+            assert prefix.pack.tree.held == len(held)
+            yield from check(prefix.work, [*held, *prefix.pack.tokens])
 
     work = plan_work([tiny.row(tokens[:1], tokens[1:]) for tokens in sequences], budget)
     assert sorted(check(work, [])) == list(range(len(sequences)))

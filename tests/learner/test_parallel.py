@@ -18,10 +18,10 @@ from treadle.learner.policy import read_weights
 from treadle.model.files.policy_files import OPTIMIZER, WEIGHTS
 from treadle.model.files.stored_tensors import StoredTensors
 from treadle.queue.progress import Progress
-from treadle.run.seals import checkpoint_fault, write_seal
+from treadle.run.checksums import checkpoint_fault, write_checksums
 
 ALL, EXPERTS = LoraConfig(rank=0), LoraConfig(rank=2, targets=("attention", "experts"))
-# Stems and recomputation, with ranks that have different amounts to do.
+# Shared prefixes and recomputation, with ranks that have different amounts to do.
 TIGHT = LearnerConfig(token_budget=16, recompute=True, replay_routes=True)
 LAYOUTS = {"2": (1, 2, 1), "2, split": (1, 2, 2), "4": (1, 4, 1), "4, in 2 groups": (1, 4, 2)}
 LAYOUTS |= {"4, in 4 groups": (1, 4, 4), "2 copies, split": (2, 2, 2)}
@@ -109,7 +109,7 @@ def test_a_checkpoint_opens_at_any_other_number_of_ranks(models, tmp_path, name)
     assert json.loads((end / "policy.json").read_text())["format"] == 2
     assert {path.suffix for path in end.rglob("*.*")} == {".json", ".safetensors"}
 
-    write_seal(end, Progress(3))
+    write_checksums(end, Progress(3))
     assert checkpoint_fault(end, 3, optimizer=True) is None
     (lost := sorted((end / "optimizer").iterdir())[1]).unlink()
     assert checkpoint_fault(end, 3, optimizer=True) == f"{lost} is missing"

@@ -71,7 +71,7 @@ def test_each_prompt_is_trained_once_whenever_the_processes_die(run_config, sour
     assert Counter(r["row"] for r in records if r["step"]) == dict.fromkeys(range(len(rows)), GROUP)
     assert Counter(r["step"] for r in records if r["step"]) == dict.fromkeys(range(1, STEPS + 1), PROMPTS * GROUP)
     assert max(line.get("gap/on_policy", 0) for line in metrics) < 1e-4
-    # A group is named `ticket.attempt`, so the groups that trained tell how many were discarded before them.
+    # A group is named `group_index.attempt`, so the groups that trained tell how many were discarded before them.
     discarded = GROUP * sum(int(group.partition(".")[2] or 0) for group in {r["group"] for r in records if r["step"]})
     ledger = [metrics[-1][f"ledger/{key}"] for key in ("started", "trained", "dropped", "pending")]
     assert ledger == [len(rows) * GROUP + discarded, len(rows) * GROUP, discarded, 0]

@@ -9,7 +9,7 @@ import torch
 import treadle
 from treadle import TreadleError
 from treadle.rollout.environment import PromptEnvironment
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.run.teacher import Teacher
 
 
@@ -45,7 +45,7 @@ def test_the_students_kl_to_its_teacher_falls(unrewarded, teacher_folder, tiny_o
 
 
 def test_the_teacher_scores_the_students_own_ids(teacher, teacher_folder):
-    scorer = Teacher(Player(PromptEnvironment, teacher, treadle.SamplingParams()), concurrency=1)
+    scorer = Teacher(EpisodeRunner(PromptEnvironment, teacher, treadle.SamplingParams()), concurrency=1)
     episodes = [treadle.Trajectory.failed("g", 0, "error", "no tokens"), tiny.trajectory(answer=(7, 8, 9))]
     failed, scores = asyncio.run(scorer.logprobs(episodes))
     expected = tiny.oracle_logprobs(tiny.oracle(teacher_folder), episodes[1].tokens).detach().numpy()

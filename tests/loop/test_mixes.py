@@ -43,7 +43,7 @@ def test_a_mix_of_one_source_is_the_plain_run(run_config, tmp_path):
 def test_every_row_of_a_source_comes_once_in_each_of_its_passes():
     tasks = [Task("?", row=row, source=name) for name, rows in (("a", 7), ("b", 1000), ("c", 1)) for row in range(rows)]
     schedule = Schedule(tasks, 0, True, [(7, 1.0), (1000, 2.5), (1, 0.5)])
-    drawn = [schedule.task(ticket) for ticket in range(24_000)]
+    drawn = [schedule.task(group_index) for group_index in range(24_000)]
     assert Counter(task.source for task in drawn[:80]) == {"a": 20, "b": 50, "c": 10}
     for name, size in (("a", 7), ("b", 1000)):
         rows = [task.row for task in drawn if task.source == name]

@@ -82,7 +82,9 @@ def test_samples_and_packed_rows_have_the_log_probs_of_transformers(folder, plai
     np.testing.assert_allclose(samples[0].prompt_logprobs[1:], tiny.oracle_logprobs(reference, PROMPT)[1:], atol=1e-4)
 
 
-@pytest.mark.parametrize(("budget", "recompute"), [(None, False), (44, True)], ids=["one pack", "a stem, recomputed"])
+@pytest.mark.parametrize(
+    ("budget", "recompute"), [(None, False), (44, True)], ids=["one pack", "a shared prefix, recomputed"]
+)
 def test_every_weight_gets_the_gradient_of_transformers_from_one_reading_of_the_prompt(folder, budget, recompute):
     config = LearnerConfig(token_budget=budget, recompute=recompute)
     learner = treadle.LocalLearner(load(folder), LoraConfig(rank=0), config)

@@ -18,7 +18,7 @@ from treadle.engine.core import Engine
 from treadle.engine.request import Request
 from treadle.model.files.weights import fill
 from treadle.model.peft_files import write_peft
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.types import Routing, read_routing
 
 FAMILIES = {
@@ -148,8 +148,8 @@ def test_an_episode_keeps_its_routes_across_new_weights(moe):
         seen.append(so_far.routes)
         sampler.update_weights(tiny.disturb(learner, 0.5).publish(len(seen)))
 
-    player = Player(partial(Letters, turns=3), sampler, SamplingParams(max_tokens=99, stop_ids=tuple(range(60))))
-    routes = asyncio.run(player.play(Task("a question"), "g", 0, 0, after_turn))[0].routes
+    runner = EpisodeRunner(partial(Letters, turns=3), sampler, SamplingParams(max_tokens=99, stop_ids=tuple(range(60))))
+    routes = asyncio.run(runner.play(Task("a question"), "g", 0, 0, after_turn))[0].routes
     assert len(seen) == 2 and all(np.array_equal(routes[: len(earlier)], earlier) for earlier in seen)
 
 
@@ -170,7 +170,9 @@ def test_a_failed_first_episode_leaves_replay_on_and_the_router_learns(moe):
     def crash(task):
         raise OSError("no sandbox")
 
-    (failed,) = asyncio.run(Player(crash, treadle.NativeSampler(moe), SamplingParams()).play(Task("q"), "g", 0, 0))
+    (failed,) = asyncio.run(
+        EpisodeRunner(crash, treadle.NativeSampler(moe), SamplingParams()).play(Task("q"), "g", 0, 0)
+    )
     assert (failed.routes.shape, failed.routes.dtype, failed.mask.any()) == ((0, 3, 2), np.uint8, False)
     own = treadle.NativeSampler(moe).submit([5], SamplingParams(max_tokens=1)).result()[0].routes
     unused = sorted(set(range(6)) - set(own[0, 0]))[:2]

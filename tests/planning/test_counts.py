@@ -67,7 +67,7 @@ def count_step(plan, prompts):
         model = counting.meta_model(chat, card, dtype)
         planned = {"limits": setup.pass_limits, "in_place": setup.in_place}
         learner = PlannedLearner(model, config.lora, config.learner, seed=0, value_head=False, **planned)
-        engine = Engine(model, setup.engine, lends=True)
+        engine = Engine(model, setup.engine, sleep_mode=True)
         learner.optim_step(AdamStep())  # Adam's moments come with the first update.
         engine.update_weights(learner.publish())
         with count.phase() as sampling:
@@ -137,7 +137,7 @@ def test_a_decoding_step_never_waits_and_launches_little(step):
         assert "wait" not in events and len(events) <= by_layer * arch.layers + 50
 
 
-def test_sampling_waits_only_at_the_end_of_a_step_or_a_burst(step):
+def test_sampling_waits_only_at_the_end_of_a_step_or_a_multi_step_run(step):
     launches = [len(run) for run in "".join(event[0] for event in step.sampling).split("w") if run]
     assert np.median(launches) >= 32
     assert len(launches) <= step.plan.job.config.rollout.max_tokens / 32 + 16

@@ -15,7 +15,7 @@ from treadle import TreadleError, Turn
 from treadle.queue import transfer
 from treadle.queue.config import QueueConfig
 from treadle.queue.opening import producer_transport, trainer_transport
-from treadle.queue.transport import Bulletin, Order
+from treadle.queue.transport import Order, TrainerStatus
 from treadle.types import Allowed, TokenSet
 
 CAPACITY = 3
@@ -144,14 +144,14 @@ def test_a_full_queue_holds_producers_back_until_it_is_drained(queue, producer, 
 
 def test_producers_read_the_latest_bulletin(queue, producer):
     assert producer.bulletin() is None
-    first = Bulletin(restart=1, version=2, weights="/weights", orders=(Order("7.1", 7, (0, 3)),), digest="abc")
-    for bulletin in (first, Bulletin(restart=1, version=3, finished=True)):
-        queue.post(bulletin)
-        assert producer.bulletin() == bulletin
+    first = TrainerStatus(restart=1, version=2, weights="/weights", orders=(Order("7.1", 7, (0, 3)),), digest="abc")
+    for status in (first, TrainerStatus(restart=1, version=3, finished=True)):
+        queue.post(status)
+        assert producer.bulletin() == status
 
 
 def test_another_process_puts(config, queue, tmp_path):
-    queue.post(Bulletin(restart=0, version=4))
+    queue.post(TrainerStatus(restart=0, version=4))
     subprocess.run([sys.executable, "-c", PRODUCER, config.model_dump_json(), tmp_path / "queue.sqlite"], check=True)
     queue.receive()
     queue.put([tiny.trajectory()])

@@ -27,7 +27,7 @@ from treadle.queue import transfer, transfer_client
 from treadle.queue import transfer_service as service_module
 from treadle.queue.artifact import write_artifact
 from treadle.queue.store import RunStore
-from treadle.queue.transport import Bulletin
+from treadle.queue.transport import TrainerStatus
 from treadle.runtime import zmq_gate
 
 
@@ -179,7 +179,7 @@ def test_one_thread_puts_while_another_receives(trainer):
 
 
 def test_the_bulletin_is_a_plain_tag_with_a_format(trainer, raw, run_id):
-    trainer.post(Bulletin(restart=1, version=5, weights="/weights"))
+    trainer.post(TrainerStatus(restart=1, version=5, weights="/weights"))
     partition = f"bulletin-{run_id.replace(' ', '%20')}"
     tag = json.loads(json.dumps(raw.tags(partition)[partition]["latest"]))
     assert tag.items() >= {"format": 1, "policy_version": "1.5", "weights": "/weights", "finished": False}.items()

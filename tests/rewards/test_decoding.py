@@ -13,7 +13,7 @@ import treadle
 from treadle.environments.graded import Graded
 from treadle.rewards.grader import tell_facts
 from treadle.rewards.reward import RunFacts
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.types import Sample, SamplingParams, Task
 
 CHAT = [{"role": "user", "content": "Rain?"}]
@@ -64,8 +64,8 @@ def given(sampler, prompt, tools=(), stop=()):
         tell_facts(grader, RunFacts(tokenizer=sampler.chat.tokenizer))
         with_tools = partial(Graded, environment=partial(treadle.ToolEnvironment, tools=tools))
         environment = partial(with_tools if tools else treadle.SingleTurn, grader=grader)
-        player = Player(environment, sampler, SamplingParams(max_tokens=500, stop=stop))
-        (episode,) = asyncio.run(player.play(Task(prompt, "4"), "g", 0, 0))
+        runner = EpisodeRunner(environment, sampler, SamplingParams(max_tokens=500, stop=stop))
+        (episode,) = asyncio.run(runner.play(Task(prompt, "4"), "g", 0, 0))
     assert episode.error is None
     return seen
 

@@ -8,12 +8,12 @@ import tiny
 import treadle
 from treadle import Sample, SamplingParams, Step, Task
 from treadle.chat import Chat
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 
 
 def play(environment, sampler, params=None, **limits):
-    player = Player(environment, sampler, params or SamplingParams(max_tokens=6), **limits)
-    return asyncio.run(player.play(Task("hi", "there"), "g", 0, seed=1))[0]
+    runner = EpisodeRunner(environment, sampler, params or SamplingParams(max_tokens=6), **limits)
+    return asyncio.run(runner.play(Task("hi", "there"), "g", 0, seed=1))[0]
 
 
 class Scripted:
@@ -115,10 +115,10 @@ def test_reasoning_that_the_template_opened_earns_nothing_until_it_closes(tmp_pa
     chat = Chat(tiny.make_model(tmp_path, template=tiny.TEMPLATE + "<think>\n"))
     with treadle.Grader("math") as grader:
         for text, reward in (("Maybe \\boxed{18}, but", 0), ("Hm.</think> \\boxed{18}", 1)):
-            player = Player(
+            runner = EpisodeRunner(
                 partial(treadle.SingleTurn, grader=grader), Scripted(chat, chat.encode_text(text)), SamplingParams()
             )
-            assert asyncio.run(player.play(Task("q", "18"), "g", 0, seed=0))[0].reward == reward
+            assert asyncio.run(runner.play(Task("q", "18"), "g", 0, seed=0))[0].reward == reward
 
 
 def test_a_grader_reads_up_to_the_stop_string_and_is_not_timed_as_the_environment(tiny_model):

@@ -11,7 +11,7 @@ import templates
 import treadle
 from treadle import Sample, SamplingParams, Task
 from treadle.environments.graded import Graded
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # The turn that calls, and the turn that answers after a wrong thought.
@@ -82,8 +82,8 @@ def test_the_tool_runs_its_result_is_shown_and_only_the_answer_is_graded(name, t
     chat, task = sampler.chat, Task("Rain?", "4")
     with treadle.Grader("math") as grader, treadle.Agent(agent, grader=grader) as driver:
         tools = partial(Graded, grader=grader, environment=partial(treadle.ToolEnvironment, tools=[sky]))
-        player = Player(tools if through == "tools" else driver, sampler, SamplingParams(max_tokens=500))
-        (episode,) = asyncio.run(player.play(task, "g", 0, 0))
+        runner = EpisodeRunner(tools if through == "tools" else driver, sampler, SamplingParams(max_tokens=500))
+        (episode,) = asyncio.run(runner.play(task, "g", 0, 0))
     assert (episode.reward, episode.counts["tool_calls"], episode.error) == (1, 1, None)
 
     arguments = '{"city": "Oslo"}' if name.startswith("deepseek") else {"city": "Oslo"}
@@ -104,5 +104,5 @@ def test_a_reward_sees_the_stop_string_if_it_is_kept(tmp_path, keep_stop, seen):
     sampler = Scripted(templates.chat_for(tmp_path, "qwen2"), ["<answer>4</answer>.<|im_end|>"])
     with treadle.Grader(lambda completion, answer: completion == seen) as grader:
         params = SamplingParams(max_tokens=50, stop=("</answer>",))
-        player = Player(partial(treadle.SingleTurn, grader=grader), sampler, params, keep_stop=keep_stop)
-        assert asyncio.run(player.play(Task("?"), "g", 0, 0))[0].reward == 1
+        runner = EpisodeRunner(partial(treadle.SingleTurn, grader=grader), sampler, params, keep_stop=keep_stop)
+        assert asyncio.run(runner.play(Task("?"), "g", 0, 0))[0].reward == 1

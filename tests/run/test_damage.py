@@ -103,7 +103,7 @@ def test_a_damaged_run_goes_on_as_if_it_had_been_whole(history, project, command
     assert command("report", "run", "--to", "page.html")[0] == command("rollouts", "run")[0] == 0
 
 
-def test_with_neither_queue_nor_seal_it_refuses_to_guess(project, command, caplog):
+def test_with_neither_queue_nor_checksums_it_refuses_to_guess(project, command, caplog):
     for name in ("queue.sqlite", "checkpoints/step-000004/seal.json"):
         (project / "run" / name).unlink()
     before = runs.contents("run")

@@ -10,7 +10,7 @@ import treadle
 from treadle import Sample, SamplingParams
 from treadle.recipes import FOLDER, repositories
 from treadle.recipes.coding import Coding
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +42,8 @@ def play(bubblewrap, roomy_folder):
 
     def run(task, *calls):
         environment = partial(Coding, sandboxes=bubblewrap(seconds=2))
-        player = Player(environment, Policy(chat, calls), SamplingParams(max_tokens=4096))
-        (trajectory,) = asyncio.run(player.play(task, "g", 0, seed=0))
+        runner = EpisodeRunner(environment, Policy(chat, calls), SamplingParams(max_tokens=4096))
+        (trajectory,) = asyncio.run(runner.play(task, "g", 0, seed=0))
         assert (trajectory.status, trajectory.reason) == ("completed", "submitted"), trajectory.error
         return trajectory.reward, chat.decode(trajectory.tokens)
 
@@ -111,8 +111,8 @@ def test_a_score_that_is_not_finite_is_refused(roomy_folder):
             return float(answer)
 
     policy = Policy(treadle.load_model(roomy_folder, device="cpu").chat, [("submit", {"answer": "nan"})])
-    player = Player(partial(Credulous, tools=[treadle.submit]), policy, SamplingParams(max_tokens=99))
-    (trajectory,) = asyncio.run(player.play(treadle.Task("hi"), "g", 0, seed=0))
+    runner = EpisodeRunner(partial(Credulous, tools=[treadle.submit]), policy, SamplingParams(max_tokens=99))
+    (trajectory,) = asyncio.run(runner.play(treadle.Task("hi"), "g", 0, seed=0))
     assert (trajectory.status, trajectory.reward) == ("failed", None) and "not a finite" in trajectory.error
 
 

@@ -11,7 +11,7 @@ from treadle.environments.tool_environment import ToolEnvironment
 from treadle.errors import EnvironmentBroken, TreadleError
 from treadle.inputs.environments import Environments, SharedSandboxes
 from treadle.rollout.environment import CALL_DEADLINE
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.run.warmup import warmup_config
 from treadle.sandbox import CommandResult, SandboxConfig, Sandboxes, Workspace
 
@@ -68,9 +68,9 @@ class BadSetUp(ToolEnvironment):
 
 def test_a_set_up_that_raises_leaks_no_sandbox(bubblewrap, tiny_model):
     pool = bubblewrap()
-    player = Player(partial(BadSetUp, sandboxes=pool), NativeSampler(tiny_model), SamplingParams(max_tokens=1))
+    runner = EpisodeRunner(partial(BadSetUp, sandboxes=pool), NativeSampler(tiny_model), SamplingParams(max_tokens=1))
     for attempt in range(3):
-        (trajectory,) = asyncio.run(player.play(Task("hi"), "g", attempt, seed=0))
+        (trajectory,) = asyncio.run(runner.play(Task("hi"), "g", attempt, seed=0))
         assert trajectory.status == "failed" and "fixture" in trajectory.error
     assert (pool.created, pool.destroyed) == (3, 3)
 

@@ -20,7 +20,7 @@ import treadle
 from treadle import SamplingParams, Step, Task
 from treadle.chat import Chat
 from treadle.environments.gateway import Agent
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.runtime import stalls
 from treadle.usercode import children, deadline
 
@@ -33,10 +33,10 @@ def play(tiny_folder, monkeypatch):
 
     def play(environment, episodes=1, reply="ok", **limits):
         sampler = Scripted(Chat(tiny_folder), lambda _: reply)
-        player = Player(environment, sampler, SamplingParams(max_tokens=200), **{"timeout": 0.5} | limits)
+        runner = EpisodeRunner(environment, sampler, SamplingParams(max_tokens=200), **{"timeout": 0.5} | limits)
 
         async def all_of_them():
-            return await asyncio.gather(*(player.play(Task("hi", row=at), "g", at, 0) for at in range(episodes)))
+            return await asyncio.gather(*(runner.play(Task("hi", row=at), "g", at, 0) for at in range(episodes)))
 
         return [parts[0] for parts in asyncio.run(all_of_them())]
 

@@ -16,7 +16,7 @@ from treadle import Grader, SamplingParams, Task, TreadleError, load_tasks
 from treadle.chat import Chat
 from treadle.inputs.environments import Environments, SharedSandboxes
 from treadle.rollout.config import EnvironmentConfig
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.sandbox import SandboxConfig
 from treadle.usercode.pool import sharing_workers
 
@@ -66,10 +66,10 @@ def play(tiny_folder):
             Environments(EnvironmentConfig(**settings), SharedSandboxes(SandboxConfig())) as environments,
         ):
             sampler, params = Scripted(Chat(tiny_folder), reply), SamplingParams(max_tokens=200)
-            player = Player(environments.graded_by(grader), sampler, params, timeout=timeout, max_turns=2)
+            runner = EpisodeRunner(environments.graded_by(grader), sampler, params, timeout=timeout, max_turns=2)
 
             async def all_of_them():
-                return await asyncio.gather(*(player.play(Task(prompt), "g", 0, 0) for prompt in prompts))
+                return await asyncio.gather(*(runner.play(Task(prompt), "g", 0, 0) for prompt in prompts))
 
             return [parts[0] for parts in asyncio.run(all_of_them())]
 

@@ -19,8 +19,8 @@ def plan(tensor_parallel=1, **config):
 def test_samplers_take_their_own_gpus_or_those_of_learners_on_their_node():
     assert plan(4, learners=8, samplers=2).total("GPU") == 16
     shared = plan(2, learners=5, samplers=2, share_gpus=True)
-    assert shared.total("GPU") == 5 and [seat.borrows for seat in shared.samplers] == [(0, 1), (2, 3)]
-    assert all(shared.learners[rank].bundle == seat.bundle for seat in shared.samplers for rank in seat.borrows)
+    assert shared.total("GPU") == 5 and [slot.borrows for slot in shared.samplers] == [(0, 1), (2, 3)]
+    assert all(shared.learners[rank].bundle == slot.bundle for slot in shared.samplers for rank in slot.borrows)
 
 
 def test_what_is_missing_is_named():

@@ -40,8 +40,8 @@ class ScriptedSampler:
 def play_one_turn(inputs: Inputs, task: Task) -> tuple[list[int], Trajectory]:
     """The first prompt as the environment or the agent sends it, and how the episode ends after one reply."""
     scripted = ScriptedSampler(inputs.chat, task.answer or WRONG_REPLY)
-    player = replace(inputs.player(cast(Sampler, scripted)), max_turns=1)
-    episode = asyncio.run(Peers(1).play(0, partial(player.play, task, "dry-run", 0, 0)))[-1]
+    runner = replace(inputs.runner(cast(Sampler, scripted)), max_turns=1)
+    episode = asyncio.run(Peers(1).play(0, partial(runner.play, task, "dry-run", 0, 0)))[-1]
     if not scripted.prompts:
         raise TreadleError(f"{task.where}: the episode failed before it asked the model. {episode.error}")
     return scripted.prompts[0], episode

@@ -7,11 +7,11 @@ import time
 import torch
 
 from treadle.engine.base import FEWEST_PREFILL_TOKENS, BaseEngine
-from treadle.engine.burst import MOST_STEPS, Burst, Drawn, Plan, is_special, only_decodes
 from treadle.engine.cache.pages import PAGE_TOKENS, pages_for
 from treadle.engine.cache.store import KvStore
 from treadle.engine.config import EngineConfig, prefill_chunk
 from treadle.engine.drafts import Drafter
+from treadle.engine.multi_step import MOST_STEPS, Drawn, MultiStepDecoder, Plan, is_special, only_decodes
 from treadle.engine.prefix_cache import PrefixCache
 from treadle.engine.request import Request
 from treadle.engine.runner import CommonTokens, check_drafts, draw_next, run_step
@@ -25,21 +25,21 @@ from treadle.runtime.stalls import advanced
 
 GRAPH_STEPS = 6
 CHAIN_SECONDS = 0.5
-"""How long bursts may follow one another within a step, while a learner or new weights may be waiting."""
+"""How long multi-step runs may follow one another within a step, while a learner or new weights may be waiting."""
 
 
 class Engine(BaseEngine[Decoder]):
-    def __init__(self, model: Model, config: EngineConfig, lends: bool = False) -> None:
+    def __init__(self, model: Model, config: EngineConfig, sleep_mode: bool = False) -> None:
         assert isinstance(model.decoder, Decoder)
         super().__init__(model.decoder, config)
         self.decoder.prepare()
-        self.store = KvStore(self.decoder, config, model.chat, lends)
+        self.store = KvStore(self.decoder, config, model.chat, sleep_mode)
         self.cache = PrefixCache(self.store, self.decoder.arch)
         prefill = prefill_chunk(config, is_card(self.decoder.device))
         self.scheduler = Scheduler(self.cache, config.max_sequences, prefill)
-        self._context, self._lends, self._lent = model.chat.context, lends, lends
+        self._context, self._sleep_mode, self._asleep = model.chat.context, sleep_mode, sleep_mode
         self._most_pages = self._most_states = sys.maxsize  # Lowered for good whenever memory runs out.
-        self.burst: Burst | None = None
+        self.multi_step: MultiStepDecoder | None = None
         self._reach = MOST_STEPS
         if config.speculate and self.store.states:
             raise TreadleError(
@@ -62,8 +62,8 @@ class Engine(BaseEngine[Decoder]):
             )
 
     def add(self, request: Request) -> None:
-        if self._lent:  # Copies of the weights and the optimizer's state may have come since the last measure.
-            self._lent = False
+        if self._asleep:  # Copies of the weights and the optimizer's state may have come since the last measure.
+            self._asleep = False
             self.store.measure()
             self._limit_states()
             self.cache.resize(min(self.store.pages, self._most_pages))
@@ -129,7 +129,7 @@ class Engine(BaseEngine[Decoder]):
         if sum(map(len, drafts)) >= worth:
             self._check_drafts(plain, drafts)
         elif self.decoder.ops.graphs:
-            self._run_bursts(self.scheduler.spread(plain), special)
+            self._decode_multi_step(self.scheduler.spread(plain), special)
         else:
             return False
         return True
@@ -152,20 +152,22 @@ class Engine(BaseEngine[Decoder]):
                 self._branch(sequence, draws)
         self._deliver(sequences)
 
-    def _run_bursts(self, sequences: list[Sequence], special: Work) -> None:
-        """Bursts for `sequences`, each queued before the last one's tokens are taken, and one step for `special`."""
-        if self.burst is None or self.burst.decoder is not self.decoder:  # The first whole model goes into a copy.
-            self.burst = Burst(self.decoder, self.store, self.scheduler.max_sequences, self._context)
-        burst, waiting, until = self.burst, len(self.scheduler.waiting), time.monotonic() + CHAIN_SECONDS
-        # A sequence that ends keeps its place until the burst does, so bursts are short while others wait.
+    def _decode_multi_step(self, sequences: list[Sequence], special: Work) -> None:
+        """Multi-step runs for `sequences`, each queued before the last is worked through. One step for `special`."""
+        if (
+            self.multi_step is None or self.multi_step.decoder is not self.decoder
+        ):  # The first whole model goes into a copy.
+            self.multi_step = MultiStepDecoder(self.decoder, self.store, self.scheduler.max_sequences, self._context)
+        multi_step, waiting, until = self.multi_step, len(self.scheduler.waiting), time.monotonic() + CHAIN_SECONDS
+        # A sequence that ends keeps its place until the run does, so runs are short while others wait.
         length = max(min(MOST_STEPS // 4 if waiting or special else MOST_STEPS, self._reach), 1)
         first = self._plan(sequences, [0] * len(sequences), self.scheduler.make_room(sequences, length))
-        if not burst.start(first, self.adapters):
+        if not multi_step.start(first, self.adapters):
             self._run_once([*((sequence, 1) for sequence in sequences), *special])
             return
         for sequence in sequences:
             sequence.closed = True
-        if special:  # The host launches its kernels while the card is busy with the burst.
+        if special:  # The host launches its kernels while the card is busy with the multi-step run.
             self._run_once(special)
         plan: Plan | None = first
         while plan is not None:
@@ -173,17 +175,17 @@ class Engine(BaseEngine[Decoder]):
             chains = not special and len(self.scheduler.waiting) == waiting and time.monotonic() < until
             steps = self.scheduler.room_after(sequences, plan.steps, length) if chains else None
             following = self._plan(sequences, plan.steps, steps) if steps and any(steps) else None
-            drawn = burst.read(plan)
-            if following and not burst.go_on(plan, drawn, following, all_or_none=waiting > 0):
+            drawn = multi_step.read(plan)
+            if following and not multi_step.go_on(plan, drawn, following, all_or_none=waiting > 0):
                 following = None
-            self._take_burst(burst, plan, drawn, following)
+            self._take_drawn(multi_step, plan, drawn, following)
             plan = following
 
     def _plan(self, sequences: list[Sequence], ahead: list[int], steps: list[int]) -> Plan:
         self.store.reserve(self.cache.pool.touched * PAGE_TOKENS)
         return Plan(self.decoder, sequences, ahead, steps)
 
-    def _take_burst(self, burst: Burst, plan: Plan, drawn: Drawn, following: Plan | None) -> None:
+    def _take_drawn(self, multi_step: MultiStepDecoder, plan: Plan, drawn: Drawn, following: Plan | None) -> None:
         advanced()
         before, overflowed = self.counts["drawn"], []
         for row, (sequence, (run, overflows)) in enumerate(zip(plan.sequences, drawn.runs(plan.steps), strict=True)):
@@ -192,18 +194,18 @@ class Engine(BaseEngine[Decoder]):
             if not sequence.drop_abandoned():
                 sequence.state_is_ahead = True
                 continue
-            burst.record(sequence, drawn, row, len(run.tokens) + overflows)
+            multi_step.record(sequence, drawn, row, len(run.tokens) + overflows)
             if self._take(sequence, run, overflows):
                 overflowed.append(row)
             sequence.state_is_ahead |= bool(following and following.steps[row])
-        self.counts["in_graphs"] += (self.counts["drawn"] - before) * burst.graphs.enabled
-        self.counts["bursts"] += 1
-        # A row whose nucleus overflows idles for the rest of its burst, so bursts shorten where most rows do.
+        self.counts["in_graphs"] += (self.counts["drawn"] - before) * multi_step.graphs.enabled
+        self.counts["multi_step_runs"] += 1
+        # A row whose nucleus overflows idles for the rest of its run, so runs shorten where most rows do.
         mostly = 2 * len(overflowed) > len(plan.sequences)
         self._reach = max(self._reach // 2, 1) if mostly else min(self._reach * 2, MOST_STEPS)
         if overflowed:
             ready = [plan.sequences[row] for row in overflowed]
-            draws = draw_next(self.decoder, self.adapters, ready, burst.last_hidden(overflowed))
+            draws = draw_next(self.decoder, self.adapters, ready, multi_step.last_hidden(overflowed))
             for sequence, own in zip(ready, draws, strict=True):
                 self._branch(sequence, own)
         self._deliver(plan.sequences)
@@ -277,7 +279,7 @@ class Engine(BaseEngine[Decoder]):
     def release_memory(self) -> None:
         if not self.busy:
             self.cache.clear()
-            self._lent = self._lends
+            self._asleep = self._sleep_mode
 
     def abort(self, error: BaseException) -> None:
         for sequence in list(self.scheduler.running):

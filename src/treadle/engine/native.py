@@ -14,10 +14,10 @@ from typing import Any
 from torch import Tensor
 
 from treadle.engine.base import BaseEngine
-from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
 from treadle.engine.core import Engine
 from treadle.engine.request import Request
+from treadle.engine.static_batching import StaticBatchEngine
 from treadle.errors import TreadleError
 from treadle.model.excerpts import read_excerpts
 from treadle.model.hf.decoder import HfModel
@@ -31,8 +31,12 @@ log = logging.getLogger(__name__)
 
 
 @on_device_thread
-def _start_engine(model: Model, config: EngineConfig, lends: bool) -> BaseEngine[Any]:
-    return CohortEngine(model.decoder, config) if isinstance(model.decoder, HfModel) else Engine(model, config, lends)
+def _start_engine(model: Model, config: EngineConfig, sleep_mode: bool) -> BaseEngine[Any]:
+    return (
+        StaticBatchEngine(model.decoder, config)
+        if isinstance(model.decoder, HfModel)
+        else Engine(model, config, sleep_mode)
+    )
 
 
 def _receive(inbox: deque[Request], engine: BaseEngine[Any]) -> None:
@@ -44,15 +48,15 @@ class NativeSampler:
     """Samples in this process. Any thread or event loop may call it, and all their requests share batches."""
 
     def __init__(
-        self, model: Model, config: EngineConfig | None = None, *, time_slice: float = 0.0, lends: bool = False
+        self, model: Model, config: EngineConfig | None = None, *, time_slice: float = 0.0, sleep_mode: bool = False
     ) -> None:
         """After waiting for a learner, the sampler keeps the device for as long, up to `time_slice` seconds.
 
-        `lends` promises a call to `release_memory` before each training pass, so the cache may take most of a GPU.
+        `sleep_mode` promises a call to `release_memory` before each training pass, so the cache may take most of a GPU.
         """
         self.chat, self._time_slice = model.chat, time_slice
         with explain_out_of_memory("starting the sampler", 'Choose a smaller model, or set dtype = "bfloat16".'):
-            self._engine = _start_engine(model, config or EngineConfig(), lends)
+            self._engine = _start_engine(model, config or EngineConfig(), sleep_mode)
         self._inbox: deque[Request] = deque()
         # A proxy, so that a dropped sampler frees its cache without waiting for the garbage collector.
         self._engine.receive = partial(_receive, self._inbox, weakref.proxy(self._engine))

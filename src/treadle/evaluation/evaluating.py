@@ -15,7 +15,7 @@ from treadle.inputs.sources import Source
 from treadle.monitor.metrics import Metrics
 from treadle.protocols import Sampler
 from treadle.rewards.grader import group_rewards
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.rollout.peers import Peers
 from treadle.run.best import too_many_failures
 from treadle.types import SamplingParams, Task, Trajectory, derive_seed
@@ -131,14 +131,14 @@ async def score_sets(config: Config, sets: Mapping[str, Source], sampler: Sample
     earlier: dict[tuple[str, int], list[Trajectory]] = {}
 
     async def play_group(name: str, task: Task) -> list[Trajectory]:
-        player = replace(Player.from_config(rollout, sets[name].environment, sampler), params=params)
-        player = sets[name].player_for(task, player)
+        runner = replace(EpisodeRunner.from_config(rollout, sets[name].environment, sampler), params=params)
+        runner = sets[name].runner_for(task, runner)
         seed, grader = derive_seed(config.seed, name, task.row), sets[name].grader
 
         async def play(indices: Sequence[int]) -> dict[int, list[Trajectory]]:
             peers = Peers(len(indices))
             pending = (
-                peers.play(at, partial(player.play, task, f"{name}/{task.row}", at, seed), slots) for at in indices
+                peers.play(at, partial(runner.play, task, f"{name}/{task.row}", at, seed), slots) for at in indices
             )
             return dict(zip(indices, await asyncio.gather(*pending), strict=True))
 

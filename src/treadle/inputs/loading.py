@@ -40,7 +40,7 @@ from treadle.rewards.grader import group_rewards, tell_facts
 from treadle.rewards.reward import RunFacts
 from treadle.rollout.config import RolloutConfig
 from treadle.rollout.constraint_keys import ConstraintSetting
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.environ import DETERMINISTIC, with_variables
 from treadle.types import SamplingParams, Task
@@ -81,8 +81,8 @@ class Inputs:
     def source_of(self, task: Task) -> Source:
         return self.sources[task.source]
 
-    def player(self, sampler: Sampler) -> Player:
-        return Player.from_config(self.rollout, BySource(self.source_of), sampler)
+    def runner(self, sampler: Sampler) -> EpisodeRunner:
+        return EpisodeRunner.from_config(self.rollout, BySource(self.source_of), sampler)
 
     def schedule(self, config: Config) -> Schedule:
         sources = [(len(source.tasks), source.weight) for source in self.sources.values()]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from treadle.inputs.constraints import RowConstraints
 from treadle.rewards import Grader, RewardConfig
 from treadle.rollout.environment import EnvironmentFactory
-from treadle.rollout.episode import Driver, Player
+from treadle.rollout.episode import Driver, EpisodeRunner
 from treadle.types import Task, Trajectory
 
 
@@ -19,9 +19,9 @@ class Source:
     weight: float = 1.0
     constraints: RowConstraints | None = None
 
-    def player_for(self, task: Task, player: Player) -> Player:
+    def runner_for(self, task: Task, runner: EpisodeRunner) -> EpisodeRunner:
         constraint = self.constraints.of(task) if self.constraints else None
-        return replace(player, environment=self.environment, constraint=constraint)
+        return replace(runner, environment=self.environment, constraint=constraint)
 
 
 @dataclass(frozen=True)
@@ -30,5 +30,5 @@ class BySource:
 
     source_of: Callable[[Task], Source]
 
-    async def play(self, player: Player, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
-        return await self.source_of(task).player_for(task, player).play(task, group, episode, seed)
+    async def play(self, runner: EpisodeRunner, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
+        return await self.source_of(task).runner_for(task, runner).play(task, group, episode, seed)

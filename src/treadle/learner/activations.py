@@ -63,7 +63,7 @@ class PassCost:
     useful_tokens: tuple[int, int]
 
     def peak(self, tokens: int, recompute: bool, held: int = 0) -> int:
-        """Of `tokens` in memory, `held` are a stem's. Those have a gradient, and without recomputation a copy."""
+        """Of `tokens` in memory, `held` are a prefix's. Those have a gradient, and without recomputation a copy."""
         own = tokens - held
         head = min(own, self.logit_rows) * self.logits + (tokens + 2 * own) * self.stream
         layer = max(own, held) * (self.working + recompute * self.kept_by_layer)

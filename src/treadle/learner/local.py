@@ -15,7 +15,7 @@ from treadle.learner.packing import pack_apart
 from treadle.learner.passes import Passes
 from treadle.learner.policy import Policy
 from treadle.learner.saving import load_policy, save_policy
-from treadle.learner.stems import Work, plan_work
+from treadle.learner.shared_prefixes import Work, plan_work
 from treadle.model.config import LoraConfig
 from treadle.model.files.policy_files import read_manifest, with_saved_layers
 from treadle.model.loading import Model

@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle.learner.packing import Pack
 from treadle.learner.policy import Policy
 from treadle.learner.scoring import Keep, run_pack, score_pack
-from treadle.learner.stems import Stem, Work
+from treadle.learner.shared_prefixes import SharedPrefix, Work
 from treadle.model.layers.routes import RouteCounts, routing_metrics
 from treadle.model.protocol import Computed, LanguageModel
 from treadle.runtime.device import make_current, on_device_thread, repeatable_sums
@@ -43,9 +43,9 @@ class Passes:
     def run(self, work: Work, held: Held = ()) -> None:
         for pack in work.packs:
             self.score(pack, held)
-        for stem in work.stems:
-            with self.holding(stem, held) as longer:
-                self.run(stem.work, longer)
+        for prefix in work.prefixes:
+            with self.holding(prefix, held) as longer:
+                self.run(prefix.work, longer)
 
     @on_device_thread
     def score(self, pack: Pack, held: Held) -> None:
@@ -62,8 +62,8 @@ class Passes:
         advanced()
 
     @contextmanager
-    def holding(self, stem: Stem, held: Held) -> Iterator[Held]:
-        computed = self._begin(stem, held)
+    def holding(self, prefix: SharedPrefix, held: Held) -> Iterator[Held]:
+        computed = self._begin(prefix, held)
         gathering = computed.detached()
         yield (*held, gathering)
         if self._loss is not None:
@@ -92,10 +92,10 @@ class Passes:
         )
 
     @on_device_thread
-    def _begin(self, stem: Stem, held: Held) -> Computed:
+    def _begin(self, prefix: SharedPrefix, held: Held) -> Computed:
         with self._computing():
-            keep = self._count(stem.pack, stem.work.most_tokens())
-            output = run_pack(self._policy, stem.pack, self._rows, keep, held, is_stem=True)
+            keep = self._count(prefix.pack, prefix.work.most_tokens())
+            output = run_pack(self._policy, prefix.pack, self._rows, keep, held, is_prefix=True)
         self._counts += filter(None, [output.routes])
         return output.computed
 

@@ -63,7 +63,7 @@ def run_pack(
     keep: Keep,
     held: Sequence[Computed],
     *,
-    is_stem: bool = False,
+    is_prefix: bool = False,
 ) -> TreeOutput:
     decoder, updates, _ = _parts(policy)
     batch = TreeBatch(
@@ -74,7 +74,7 @@ def run_pack(
         updates=updates,
         recompute=keep is not Keep.ALL,
         held=held,
-        is_stem=is_stem,
+        is_prefix=is_prefix,
     )
     with offloading() if keep is Keep.INPUTS_ON_HOST else nullcontext():
         return decoder.run_tree(batch)

@@ -103,8 +103,8 @@ def train(
             plan = _plan(config, inputs)
             if needs_warming(folder, config, start, make_algorithm(config).needs_reference):
                 _warm_up(config, inputs, folder, quiet, may_differ=accept_changes or not start)
-            with teaching(config, inputs, teacher) as tutor:
-                _train_through_losses(start, config, folder, inputs, plan, tutor, display, users, profile)
+            with teaching(config, inputs, teacher) as teacher_scorer:
+                _train_with_restarts(start, config, folder, inputs, plan, teacher_scorer, display, users, profile)
         display.finish(folder)
         users.call("on_end")
     return Run(folder.path, folder.metrics.read())
@@ -155,7 +155,7 @@ def _warm_up(config: Config, scored_as: Inputs, parent: RunFolder, quiet: bool, 
             raise NeedsFlags(f"The warm-up has diverged. {error}", lower, "make it again with a lower rate") from error
 
 
-def _train_through_losses(
+def _train_with_restarts(
     start: int,
     config: Config,
     folder: RunFolder,
@@ -168,7 +168,7 @@ def _train_through_losses(
 ) -> None:
     """When a cluster's learner is lost, the run resumes itself from its last checkpoint."""
     # If the loss comes before they are cleared away, checkpoints after --from-step are still there.
-    losses, abandoned = 0, {step for step in folder.checkpoint_steps() if step > start}
+    worker_failures, abandoned = 0, {step for step in folder.checkpoint_steps() if step > start}
     waits_until = 0.0
     while True:
         try:
@@ -180,8 +180,8 @@ def _train_through_losses(
             raise
         except LearnerLost as error:
             saved = max(set(folder.checkpoint_steps()) - abandoned, default=0)
-            losses, start = 1 if saved > start else losses + 1, saved
-            if config.cluster is None or losses > config.cluster.restarts:
+            worker_failures, start = 1 if saved > start else worker_failures + 1, saved
+            if config.cluster is None or worker_failures > config.cluster.restarts:
                 raise
             log.warning("%s Starting again from step %d.", error, start)
             waits_until = time.monotonic() + config.cluster.deadline
@@ -211,7 +211,7 @@ def _train_from(
     from treadle.loop.workers import run_workers
     from treadle.planning import summary
     from treadle.planning.applying import plan_cluster, with_episodes_cut
-    from treadle.producers.opening import open_feed
+    from treadle.producers.opening import open_rollouts
 
     algorithm = make_algorithm(config)
     with contextlib.ExitStack() as stack:
@@ -253,7 +253,7 @@ def _train_from(
             reference=reference,
             teacher=teacher,
             store=store,
-            feed=open_feed(stack, playing, inputs, workers, queue, start),
+            rollouts=open_rollouts(stack, playing, inputs, workers, queue, start),
             stopwatch=closed_with(stack, Profiler(config, folder, start)) if profile else Stopwatch(),
             state=state,
         ).run()

@@ -16,8 +16,8 @@ from treadle.loop.gap import LOOSEST, GapProbe, gap_limit, prove_rows
 from treadle.loop.stopwatch import Stopwatch
 from treadle.loop.update import learn, rollout_metrics, source_metrics
 from treadle.monitor.metrics import Metrics
-from treadle.producers.feed import Feed
 from treadle.producers.flat_groups import OnlyFlatGroups
+from treadle.producers.manager import RolloutManager
 from treadle.protocols import Learner, ProvableSampler
 from treadle.queue.store import RunStore
 from treadle.run.teacher import Teacher, teacher_metrics
@@ -41,7 +41,7 @@ class Trainer:
     """The learner's adapter that holds the step-0 policy. None is the model as loaded."""
     teacher: Teacher | None
     store: RunStore
-    feed: Feed
+    rollouts: RolloutManager
     stopwatch: Stopwatch
     state: RunState
 
@@ -55,7 +55,7 @@ class Trainer:
                 for callback in callbacks:
                     callback.on_start(start)
                 last = self._train(start)
-                self.feed.producer.finish()
+                self.rollouts.producer.finish()
                 for callback in callbacks:
                     callback.on_end(last)
             except BaseException as error:
@@ -86,7 +86,7 @@ class Trainer:
     def _step(self, step: int) -> None:
         waiting_for = self.state.stalls.waiting_for
         with self.stopwatch.phase("rollout"), waiting_for(f"the episodes of step {step}"):
-            trajectories, dropped = self.feed.gather(step, self.state.interrupts)
+            trajectories, dropped = self.rollouts.gather(step, self.state.interrupts)
             self.workers.sampler.release_memory()
             with waiting_for("the teacher"):
                 teacher_logprobs = self.state.wait(self.teacher.logprobs(trajectories)) if self.teacher else None
@@ -138,7 +138,7 @@ class Trainer:
         weights = self.workers.learner.publish(version)
         self.workers.sampler.update_weights(weights)
         prove_published(self.workers.sampler, weights)
-        self.feed.producer.publish(weights)
+        self.rollouts.producer.publish(weights)
 
     def _leave_step(self) -> None:
         self.state.finished = None

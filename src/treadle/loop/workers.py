@@ -25,7 +25,7 @@ def run_workers(
     policy: dict[str, Any] = {"seed": config.seed, "value_head": value_head}
     if config.server is None:
         plays = config.queue.source == "local" and not config.algorithm.supervised
-        setup = Setup.of(config, config.lora.rank, lends=not config.rollout.max_staleness)
+        setup = Setup.of(config, config.lora.rank, sleep_mode=not config.rollout.max_staleness)
         setup = replace(
             setup, longest=min(longest, chat.context) if (longest := config.rollout.max_episode_tokens) else None
         )

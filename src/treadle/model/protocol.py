@@ -50,7 +50,7 @@ class TreeBatch:
     updates: Mapping[str, LowRank]
     recompute: bool
     held: Sequence[Computed]
-    is_stem: bool = False
+    is_prefix: bool = False
     """Whether later passes will need these tokens' keys and values."""
 
 

@@ -37,7 +37,7 @@ class TreePass:
             self._images.seeing_whole(ops.tree_attention(tree, kind.window, arch.attention_scale, device), kind, device)
             for kind in arch.kinds
         ]
-        self._left: dict[int, list[Tensor]] | None = {} if batch.is_stem else None
+        self._left: dict[int, list[Tensor]] | None = {} if batch.is_prefix else None
 
     def run(self, forward: Callable[..., Tensor], dtype: torch.dtype) -> TreeOutput:
         arch, device, batch, recurrence = self._arch, self._device, self._batch, None

@@ -11,7 +11,7 @@ from treadle.engine.cache.states import GROWTH
 from treadle.engine.config import prefill_chunk
 from treadle.learner.activations import FLOAT32, PassCost, PassLimits, largest, pass_cost
 from treadle.learner.offloading import pinned_bytes
-from treadle.learner.stems import room_after
+from treadle.learner.shared_prefixes import room_after
 from treadle.model.families.architecture import Architecture
 from treadle.planning.job import Job, Place
 from treadle.run.assembly import make_algorithm
@@ -237,7 +237,7 @@ class _Sizes:
             own = replace(limits, tokens=tokens)
             return self._activations(cost, own, ranks) <= room and self._offloaded(cost, own, ranks) <= self.place.host
 
-        if not config.token_budget:  # After a long stem, a pack takes memory beyond its budget.
+        if not config.token_budget:  # After a long prefix, a pack takes memory beyond its budget.
             limits = replace(limits, tokens=largest(fits, limits.tokens) or limits.tokens)
         activations, offloaded = self._activations(cost, limits, ranks), self._offloaded(cost, limits, ranks)
         return replace(process, activations=activations, offloaded=offloaded, limits=limits)

@@ -28,27 +28,29 @@ class Allocator:
         self._by_prompt, self._sources = config.rollout.adaptive, [*config.mix] if config.data.reweight else []
         self._seen: dict[int, dict[float, float]] = {}
         self._recent: list[list[tuple[int, bool]]] = [[] for _ in config.sources]
-        """Each source's latest tickets, and whether their rewards differed."""
+        """Each source's latest group indices, and whether their rewards differed."""
         self._skipped = 0
 
     def note(self, outcomes: Iterable[tuple[int, Sequence[float]]]) -> None:
-        """Takes the rewards of finished groups, by ticket."""
-        for ticket, rewards in outcomes:
+        """Takes the rewards of finished groups, by group index."""
+        for group_index, rewards in outcomes:
             if len(rewards) < min(2, self._group_size):  # The others failed, which does not show that they were equal.
                 continue
-            bisect.insort(recent := self._recent[self._schedule.source(ticket)], (ticket, len(set(rewards)) > 1))
+            bisect.insort(
+                recent := self._recent[self._schedule.source(group_index)], (group_index, len(set(rewards)) > 1)
+            )
             del recent[:-RECENT_GROUPS]
             if self._by_prompt:
-                index = self._schedule.index(ticket)
+                index = self._schedule.index(group_index)
                 earlier = {reward: count * DECAY for reward, count in self._seen.get(index, {}).items()}
                 self._seen[index] = dict((Counter(earlier) + Counter(rewards)).most_common(self._group_size))
 
-    def size(self, ticket: int, *, again: bool) -> int:
+    def size(self, group_index: int, *, again: bool) -> int:
         """The episodes to begin with. 0 passes the prompt over, which one that is drawn `again` never is."""
-        counts = self._seen.get(self._schedule.index(ticket))
+        counts = self._seen.get(self._schedule.index(group_index))
         promise = _promise(counts.values()) if counts else 1.0
-        chance = promise * (self._shares()[self._schedule.source(ticket)] if self._sources else 1.0)
-        if not again and derive_seed(self._schedule.seed(ticket), "visit") % 2**32 >= chance * 2**32:
+        chance = promise * (self._shares()[self._schedule.source(group_index)] if self._sources else 1.0)
+        if not again and derive_seed(self._schedule.seed(group_index), "visit") % 2**32 >= chance * 2**32:
             self._skipped += 1
             return 0
         whole = not self._by_prompt or (counts and promise >= PROMISING)

@@ -1,4 +1,4 @@
-"""What a step's feed needs of whoever makes its episodes."""
+"""What the rollout manager needs of whoever makes its episodes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -56,24 +56,24 @@ def fill_orders(config: Config, inputs: Inputs, transport: Transport, sampler: S
     producer: LocalProducer | None = None
     log.info("Waiting for orders from the trainer of %s.", config.out)
     try:
-        while not ((bulletin := follower.catch_up()) and bulletin.finished):
-            if bulletin != previous or (producer and producer.busy):
+        while not ((status := follower.catch_up()) and status.finished):
+            if status != previous or (producer and producer.busy):
                 last_news = time.monotonic()
             elif time.monotonic() - last_news > deadline:
                 raise TreadleError(f"The trainer has said nothing for {deadline:g} s (queue.deadline). Is it running?")
-            if bulletin is None:
+            if status is None:
                 time.sleep(POLL_SECONDS)
                 continue
-            if bulletin.digest != digest:
+            if status.digest != digest:
                 raise TreadleError("The trainer has another model, data, seed, reward or sampling. Use its config.")
-            if producer is None or previous is None or previous.restart != bulletin.restart:
+            if producer is None or previous is None or previous.restart != status.restart:
                 if producer:
                     producer.close()  # Its episodes may hold tokens from weights that were abandoned.
-                player, concurrency = inputs.player(sampler), config.rollout.concurrency
-                producer = LocalProducer(player, schedule, transport.put, concurrency, bulletin.restart)
-            producer.fill([order for order in bulletin.orders if order.ticket % shard[1] == shard[0]])
+                runner, concurrency = inputs.runner(sampler), config.rollout.concurrency
+                producer = LocalProducer(runner, schedule, transport.put, concurrency, status.restart)
+            producer.fill([order for order in status.orders if order.group_index % shard[1] == shard[0]])
             producer.wait(POLL_SECONDS)
-            previous = bulletin
+            previous = status
     finally:
         if producer:
             producer.close()
@@ -89,7 +89,7 @@ def _sample_freely(
         WeightFollower(transport, sampler, config.steps),
     )
     collector = Collector(
-        inputs.player(sampler).environment,
+        inputs.runner(sampler).environment,
         sampler,
         tasks,
         batch_size=1,
@@ -105,14 +105,14 @@ def _sample_freely(
         seed=config.seed * shard[1] + shard[0],
         shuffle=config.data.shuffle,
     )
-    first = bulletin = follower.catch_up()
+    first = status = follower.catch_up()
     sent, restart = 0, first.restart if first else 0
     with collector:
         for group in collector:
             # What was sent before a restart may have been dropped, and a dropped group takes nothing more.
             name = f"{group[0].group}.{restart}" if restart else group[0].group
             waiting_since = time.monotonic()
-            while not ((bulletin := follower.catch_up()) and bulletin.finished):
+            while not ((status := follower.catch_up()) and status.finished):
                 if transport.open_group(name, rollout.group_size):
                     break
                 if time.monotonic() - waiting_since > config.queue.deadline:
@@ -120,9 +120,9 @@ def _sample_freely(
                         f"The queue has been full for {config.queue.deadline:g} s. Is the trainer running?"
                     )
                 time.sleep(POLL_SECONDS)
-            if bulletin and bulletin.finished:
+            if status and status.finished:
                 break
-            if bulletin and bulletin.restart != restart:
+            if status and status.restart != restart:
                 raise TreadleError(f"The trainer has restarted, after {sent} groups. Start this producer again.")
             if transport.put([replace(trajectory, group=name, restart=restart) for trajectory in group]):
                 sent += 1

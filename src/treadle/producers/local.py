@@ -8,7 +8,7 @@ from functools import partial
 
 from treadle.producers.base import Producer
 from treadle.queue.transport import Order
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.rollout.peers import Peers
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.threads import LoopThread
@@ -20,13 +20,13 @@ CLOSE_SECONDS = 10.0
 class LocalProducer(Producer):
     def __init__(
         self,
-        player: Player,
+        runner: EpisodeRunner,
         schedule: Schedule,
         put: Callable[[list[Trajectory]], object],
         concurrency: int,
         restart: int,
     ) -> None:
-        self._player, self._schedule, self._put, self._restart = player, schedule, put, restart
+        self._runner, self._schedule, self._put, self._restart = runner, schedule, put, restart
         self._loop, self._slots = LoopThread("producer", CLOSE_SECONDS), asyncio.Semaphore(concurrency)
         self._episodes: dict[tuple[str, int], Future[None]] = {}
         self._progress = threading.Event()
@@ -46,8 +46,8 @@ class LocalProducer(Producer):
             new = [episode for episode in order.episodes if (order.group, episode) not in self._episodes]
             peers = Peers(len(new))
             for episode in new:
-                task, seed = self._schedule.task(order.ticket), self._schedule.seed(order.ticket)
-                play = partial(self._player.play, task, order.group, episode, seed)
+                task, seed = self._schedule.task(order.group_index), self._schedule.seed(order.group_index)
+                play = partial(self._runner.play, task, order.group, episode, seed)
                 future = self._loop.submit(self._produce(peers, episode, play))
                 future.add_done_callback(lambda _: self._progress.set())
                 self._episodes[order.group, episode] = future

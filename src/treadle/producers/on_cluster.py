@@ -43,19 +43,19 @@ class EnvironmentWorkers:
     """Ray starts a dead worker again, and it takes up the orders that are still open."""
 
     def __init__(self, config: Config, cluster: Cluster, sampler: ReplicaClient, record: SqliteQueue) -> None:
-        self._sampler, seats, restarts = sampler, cluster.plan.environments, cluster.config.restarts
+        self._sampler, slots, restarts = sampler, cluster.plan.environments, cluster.config.restarts
         self._cluster = cluster
         run_id = uuid.uuid4().hex  # Its own, so that nothing of an earlier start can reach this one.
         self.transport = TransferQueue(
             run_id, config.model, cluster.endpoints, record=record, group_size=config.group_size
         )
         self._actors = [
-            cluster.actor(EnvironmentWorker, seat, max_restarts=restarts, max_task_retries=restarts) for seat in seats
+            cluster.actor(EnvironmentWorker, slot, max_restarts=restarts, max_task_retries=restarts) for slot in slots
         ]
         for function in _functions_in(config.model_dump()) or [None]:
             send_code_along(function)
         job = config, run_id, cluster.endpoints, sampler.actors, sampler.key
-        self._jobs = [actor.run.remote(*job, (index, len(seats))) for index, actor in enumerate(self._actors)]
+        self._jobs = [actor.run.remote(*job, (index, len(slots))) for index, actor in enumerate(self._actors)]
 
     def check(self) -> None:
         self._cluster.check_nodes()

@@ -6,8 +6,8 @@ from typing import Any
 from treadle.config.run import Config
 from treadle.inputs.loading import Inputs
 from treadle.producers.base import Producer
-from treadle.producers.feed import Feed
 from treadle.producers.local import LocalProducer
+from treadle.producers.manager import RolloutManager
 from treadle.producers.remote import RemoteProducers
 from treadle.producers.rows import RowProducer
 from treadle.queue.opening import trainer_transport
@@ -17,9 +17,9 @@ from treadle.run.assembly import closed_with
 from treadle.workers.starting import Workers
 
 
-def open_feed(
+def open_rollouts(
     stack: ExitStack, config: Config, inputs: Inputs, workers: Workers[Any, Any], queue: SqliteQueue, start: int
-) -> Feed:
+) -> RolloutManager:
     """It returns the queue to how the checkpoint of `start` knows it. `stack` closes what it opens."""
     rollout, store, local = config.rollout, RunStore(queue), config.queue.source == "local"
     on_cluster = None
@@ -39,7 +39,7 @@ def open_feed(
     if config.algorithm.supervised:
         producer = RowProducer(inputs.demonstrator, schedule, transport.put)
     elif local and not on_cluster:
-        producer = LocalProducer(inputs.player(workers.sampler), schedule, transport.put, rollout.concurrency, restart)
+        producer = LocalProducer(inputs.runner(workers.sampler), schedule, transport.put, rollout.concurrency, restart)
     else:
         producer = RemoteProducers(config, inputs, transport, restart, on_cluster)
-    return Feed(config, inputs, store, transport, closed_with(stack, producer), schedule)
+    return RolloutManager(config, inputs, store, transport, closed_with(stack, producer), schedule)

@@ -13,7 +13,7 @@ from treadle.model.files.weights import write_tensors
 from treadle.model.peft_files import write_peft
 from treadle.producers.base import Producer
 from treadle.producers.weight_follower import WHOLE_MODEL
-from treadle.queue.transport import Bulletin, Order, Transport
+from treadle.queue.transport import Order, TrainerStatus, Transport
 from treadle.rollout.constraint_keys import CONSTRAINT_KEYS
 from treadle.runtime.files import UNFINISHED, new_folder, remove_folder
 from treadle.types import Weights, derive_seed
@@ -25,7 +25,7 @@ POLL_SECONDS = 0.02
 
 
 def orders_digest(config: Config, inputs: Inputs) -> str:
-    """Covers all that turns a ticket into a graded episode. Of a path only the last part counts, as machines differ."""
+    """A hash of all that decides a graded episode. Of a path only the last part counts, as machines differ."""
     rollout = {"temperature", "max_tokens", "stop", "max_turns", "max_episode_tokens", "top_k", "top_p", "keep_stop"}
     rollout |= set(CONSTRAINT_KEYS)
     config = config.with_constraints(inputs.resolved_constraints)
@@ -44,13 +44,13 @@ class RemoteProducers(Producer):
         """A cluster's `workers` need no weights, since they sample on the trainer's own replicas."""
         self._transport, self._model, self._workers = transport, config.model, workers
         self._folder = Path(config.out).expanduser().resolve() / "published"
-        self._bulletin = Bulletin(restart=restart, version=0, digest=orders_digest(config, inputs))
+        self._status = TrainerStatus(restart=restart, version=0, digest=orders_digest(config, inputs))
 
     def publish(self, weights: Weights) -> None:
         if self._workers:
-            self._post(replace(self._bulletin, version=weights.version))
+            self._post(replace(self._status, version=weights.version))
             return
-        folder, previous = self._folder / f"{self._bulletin.restart}.{weights.version}", self._bulletin.weights
+        folder, previous = self._folder / f"{self._status.restart}.{weights.version}", self._status.weights
         if folder.exists():
             remove_folder(folder)
         with new_folder(folder) as draft:
@@ -58,13 +58,13 @@ class RemoteProducers(Producer):
                 write_tensors(weights.tensors, draft / WHOLE_MODEL)
             else:
                 write_peft(weights, self._model, draft)
-        self._post(replace(self._bulletin, version=weights.version, weights=str(folder)))
+        self._post(replace(self._status, version=weights.version, weights=str(folder)))
         for old in list(self._folder.iterdir()):
             if str(old) not in (str(folder), previous) and old.suffix != UNFINISHED:
                 remove_folder(old)
 
     def fill(self, orders: Sequence[Order]) -> None:
-        self._post(replace(self._bulletin, orders=tuple(orders)))
+        self._post(replace(self._status, orders=tuple(orders)))
 
     def wait(self, seconds: float) -> None:
         if self._workers:
@@ -72,9 +72,9 @@ class RemoteProducers(Producer):
         time.sleep(min(seconds, POLL_SECONDS))
 
     def finish(self) -> None:
-        self._post(replace(self._bulletin, orders=(), finished=True))
+        self._post(replace(self._status, orders=(), finished=True))
 
-    def _post(self, bulletin: Bulletin) -> None:
-        if bulletin != self._bulletin:
-            self._transport.post(bulletin)
-            self._bulletin = bulletin
+    def _post(self, status: TrainerStatus) -> None:
+        if status != self._status:
+            self._transport.post(status)
+            self._status = status

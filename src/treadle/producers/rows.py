@@ -22,5 +22,5 @@ class RowProducer(Producer):
 
     def fill(self, orders: Sequence[Order]) -> None:
         for order in orders:
-            task = self.schedule.task(order.ticket)
+            task = self.schedule.task(order.group_index)
             self.put([replace(t, source=task.source) for t in self.demonstrator.trajectories(task, order.group)])

@@ -5,7 +5,7 @@ from typing import cast
 
 from treadle.errors import ProofFailed, TreadleError
 from treadle.protocols import ProvableSampler, Sampler
-from treadle.queue.transport import Bulletin, Transport
+from treadle.queue.transport import TrainerStatus, Transport
 from treadle.runtime.hub import ADAPTER_CONFIG
 from treadle.types import Weights
 
@@ -17,23 +17,23 @@ class WeightFollower:
         self._transport, self._sampler, self._steps = transport, sampler, steps
         self._loaded: tuple[int, int] | None = None
 
-    def catch_up(self) -> Bulletin | None:
-        """The latest bulletin, whose weights the sampler now has."""
-        bulletin = self._transport.bulletin()
-        if bulletin and bulletin.finished and self._loaded is None and bulletin.version < self._steps:
+    def catch_up(self) -> TrainerStatus | None:
+        """The latest status, whose weights the sampler now has."""
+        status = self._transport.bulletin()
+        if status and status.finished and self._loaded is None and status.version < self._steps:
             return None  # It is left from a shorter run, which the trainer is about to extend.
-        while bulletin and bulletin.weights and (bulletin.restart, bulletin.version) != self._loaded:
+        while status and status.weights and (status.restart, status.version) != self._loaded:
             try:
-                _load(self._sampler, _read(Path(bulletin.weights), bulletin.version))
-                self._loaded = bulletin.restart, bulletin.version
+                _load(self._sampler, _read(Path(status.weights), status.version))
+                self._loaded = status.restart, status.version
             except ProofFailed:
                 raise
             except TreadleError as error:
                 # The trainer deletes old versions. If it has not moved on, the fault is real.
-                missed, bulletin = bulletin, self._transport.bulletin()
-                if bulletin is None or bulletin.weights == missed.weights:
+                missed, status = status, self._transport.bulletin()
+                if status is None or status.weights == missed.weights:
                     raise TreadleError(f"The trainer's weights cannot be loaded from here: {error}") from error
-        return bulletin
+        return status
 
 
 def _load(sampler: Sampler, weights: Weights) -> None:

@@ -19,7 +19,7 @@ BUSY_SECONDS = 60
 
 SCHEMA = [
     # state: open (episodes are missing) -> ready -> consumed; or dropped, from any of them.
-    # ticket: which draw of a prompt this is. redo: whether that prompt still has to be sampled again.
+    # ticket: the group index. redo: whether that prompt still has to be sampled again.
     # oldest, newest: the policy versions in the group. floor: the version that was current when it was opened.
     # waiting_since: when its first trajectory arrived. purged: whether its tokens have been deleted.
     # urgent: whether its prompt has been too slow before, so that the trainer waits for it and takes it first.

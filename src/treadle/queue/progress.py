@@ -15,9 +15,9 @@ class Progress(msgspec.Struct, frozen=True):
     step: int
     groups: list[str] = []
     """Those that the step consumed."""
-    last_ticket: int | None = None
+    last_group_index: int | None = msgspec.field(default=None, name="last_ticket")
     owed: list[int] = []
-    """Tickets up to the last that have not been used."""
+    """Group indices up to the last that have not been used."""
     ledger: dict[str, int] = {}
 
 
@@ -26,8 +26,8 @@ def progress_after(db: Database, step: int, ledger: dict[str, int], first_group:
     names = db.query("SELECT name FROM groups WHERE number >= ? AND step = ? ORDER BY name", first_group, step)
     ((last,),) = db.query("SELECT MAX(ticket) FROM groups WHERE ticket IS NOT NULL")
     owed = db.query(f"SELECT ticket FROM groups WHERE redo UNION ALL SELECT ticket FROM groups WHERE {PENDING}")
-    tickets = sorted({ticket for (ticket,) in owed if ticket is not None})
-    return Progress(step, [name for (name,) in names], last, tickets, ledger)
+    indices = sorted({group_index for (group_index,) in owed if group_index is not None})
+    return Progress(step, [name for (name,) in names], last, indices, ledger)
 
 
 def queue_fault(path: Path, step: int, progress: Progress | None, trained: int | None) -> str | None:
@@ -62,8 +62,8 @@ def rebuild(path: Path, progress: Progress) -> None:
         ("lost/trained", trained, "consumed", 0, None, None, False),
         *((f"lost/{why}", n, "dropped", None, why, None, False) for why, n in counts.items() if n),
         *(
-            (f"lost/{ticket}", 0, "dropped", None, "rolled_back", ticket, ticket in progress.owed)
-            for ticket in sorted({*progress.owed, progress.last_ticket} - {None}, key=str)
+            (f"lost/{group_index}", 0, "dropped", None, "rolled_back", group_index, group_index in progress.owed)
+            for group_index in sorted({*progress.owed, progress.last_group_index} - {None}, key=str)
         ),
     ]
     with closing(Database(path)) as db, db.transaction() as connection:

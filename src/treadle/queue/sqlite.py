@@ -12,7 +12,7 @@ import numpy as np
 from treadle.errors import TreadleError
 from treadle.queue.database import Database
 from treadle.queue.payloads import payload_reader, write_payloads
-from treadle.queue.transport import Bulletin
+from treadle.queue.transport import TrainerStatus
 from treadle.types import UNSAMPLED, Trajectory
 
 PENDING = "state IN ('open', 'ready')"
@@ -69,12 +69,12 @@ class SqliteQueue:
     def receive(self) -> None:
         """What is put is already here."""
 
-    def post(self, bulletin: Bulletin) -> None:
-        self._write_note("bulletin", msgspec.json.encode(bulletin))
+    def post(self, status: TrainerStatus) -> None:
+        self._write_note("bulletin", msgspec.json.encode(status))
 
-    def bulletin(self) -> Bulletin | None:
+    def bulletin(self) -> TrainerStatus | None:
         found = self.db.query("SELECT value FROM notes WHERE name = 'bulletin'")
-        return msgspec.json.decode(found[0][0], type=Bulletin) if found else None
+        return msgspec.json.decode(found[0][0], type=TrainerStatus) if found else None
 
     def take(self, groups: int, step: int) -> list[list[Trajectory]]:
         with self.db.transaction() as db:

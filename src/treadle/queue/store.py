@@ -1,7 +1,8 @@
 """What a run keeps of its episodes: the trainer's only way to its queue. No prompt is lost or trained twice.
 
-The n-th draw of a prompt is ticket n. A ticket has one live group at a time; when that group is discarded, the ticket
-is ordered again before any new one. A group that is dropped as flat uses its ticket up, and so does passing it over.
+A group index says which of the run's draws of a prompt a group is. Its column is `ticket`. An index has one live group
+at a time; when that group is discarded, the index is ordered again before any new one. A group that is dropped as flat
+uses its index up, and so does passing it over.
 """
 
 import json
@@ -18,8 +19,8 @@ from treadle.types import Trajectory
 
 
 class Sizing(Protocol):
-    def __call__(self, ticket: int, *, again: bool) -> int:
-        """The episodes that a ticket's group begins with. 0 passes over a ticket, unless it is ordered `again`."""
+    def __call__(self, group_index: int, *, again: bool) -> int:
+        """The episodes that a group begins with. 0 passes over the index, unless it is ordered `again`."""
 
 
 class RunStore:
@@ -50,17 +51,17 @@ class RunStore:
         """Opens groups until `pending` of them wait to be consumed."""
         with self._db.transaction() as db:
             for _ in range(pending - db.execute(f"SELECT COUNT(*) FROM groups WHERE {PENDING}").fetchone()[0]):
-                (ticket,) = db.execute(
+                (group_index,) = db.execute(
                     """SELECT COALESCE((SELECT MIN(ticket) FROM groups WHERE redo),
                     (SELECT MAX(ticket) + 1 FROM groups WHERE ticket IS NOT NULL), 0)"""
                 ).fetchone()
-                attempt = db.execute("UPDATE groups SET redo = 0 WHERE ticket = ?", (ticket,)).rowcount
-                while not (size := sizing(ticket, again=attempt > 0)):
-                    ticket += 1
-                urgent = bool(self._db.query("SELECT 1 FROM groups WHERE ticket = ? AND reason = 'stale'", ticket))
+                attempt = db.execute("UPDATE groups SET redo = 0 WHERE ticket = ?", (group_index,)).rowcount
+                while not (size := sizing(group_index, again=attempt > 0)):
+                    group_index += 1
+                urgent = bool(self._db.query("SELECT 1 FROM groups WHERE ticket = ? AND reason = 'stale'", group_index))
                 db.execute(
                     "INSERT INTO groups (name, size, ticket, floor, urgent) VALUES (?, ?, ?, ?, ?)",
-                    (f"{ticket}.{attempt}" if attempt else str(ticket), size, ticket, version, urgent),
+                    (f"{group_index}.{attempt}" if attempt else str(group_index), size, group_index, version, urgent),
                 )
 
     def grow(self, size: int) -> None:
@@ -73,21 +74,23 @@ class RunStore:
         )
 
     def outcomes(self, names: Sequence[str] | None = None) -> list[tuple[int, list[float]]]:
-        """The ticket and rewards of the groups with these names, or of all that were trained on or dropped as flat."""
+        """The index and rewards of the groups with these names, or of all that were trained on or dropped as flat."""
         among = "state = 'consumed' OR reason = 'flat'" if names is None else "name IN (SELECT value FROM json_each(?))"
         rows = self._db.query(
             f"""SELECT ticket, reward FROM groups JOIN trajectories ON grp = number
             WHERE ({among}) AND part = 0 AND reward IS NOT NULL ORDER BY ticket, episode""",
             *([] if names is None else [json.dumps(names)]),
         )
-        return [(ticket, [reward for _, reward in own]) for ticket, own in groupby(rows, key=lambda row: row[0])]
+        return [
+            (group_index, [reward for _, reward in own]) for group_index, own in groupby(rows, key=lambda row: row[0])
+        ]
 
     def unfilled(self) -> tuple[Order, ...]:
         with self._db.transaction(write=False) as db:
             groups = "SELECT number, name, ticket, size FROM groups WHERE state = 'open' AND ticket IS NOT NULL"
             return tuple(
-                Order(name, ticket, tuple(sorted(set(range(size)) - arrived_episodes(db, number))))
-                for number, name, ticket, size in db.execute(f"{groups} ORDER BY number").fetchall()
+                Order(name, group_index, tuple(sorted(set(range(size)) - arrived_episodes(db, number))))
+                for number, name, group_index, size in db.execute(f"{groups} ORDER BY number").fetchall()
             )
 
     def drop(self, groups: Sequence[str], reason: str, *, redo: bool) -> None:

@@ -16,11 +16,11 @@ from treadle.queue.artifact import Artifact, BadRecord
 from treadle.queue.sqlite import BY_KEY, SqliteQueue
 from treadle.queue.store import RunStore
 from treadle.queue.transfer_service import Endpoints, LocalService, find_service
-from treadle.queue.transport import Bulletin
+from treadle.queue.transport import TrainerStatus
 from treadle.types import Trajectory
 
-BULLETIN_FORMAT = 1
-BULLETIN_KEY = "latest"
+STATUS_FORMAT = 1
+STATUS_KEY = "latest"
 BACKLOG_ROWS = 1024
 RECEIVE_BATCH = 256
 UNFINISHED_SECONDS = 60
@@ -49,7 +49,7 @@ class TransferQueue:
             raise TreadleError("A TransferQueue needs a run_id.")
         self.run_id, self._model, self._record = run_id, model, record
         self._group_size, self._temperature = group_size, temperature
-        self._bulletin_partition = f"bulletin-{artifact.escaped(run_id)}"
+        self._status_partition = f"bulletin-{artifact.escaped(run_id)}"
         self._opened: dict[str, int] = {}
         self._unfinished_since: dict[tuple[str, str], float] = {}
         self._receiving = threading.Lock()
@@ -110,17 +110,17 @@ class TransferQueue:
     def ledger(self) -> dict[str, int]:
         return self._trainer_record().ledger()
 
-    def post(self, bulletin: Bulletin) -> None:
-        version = artifact.policy_version(bulletin.restart, bulletin.version)
-        tag = {"format": BULLETIN_FORMAT, "policy_version": version, **msgspec.to_builtins(bulletin)}
-        self._client.set_tag(self._bulletin_partition, BULLETIN_KEY, tag)
+    def post(self, status: TrainerStatus) -> None:
+        version = artifact.policy_version(status.restart, status.version)
+        tag = {"format": STATUS_FORMAT, "policy_version": version, **msgspec.to_builtins(status)}
+        self._client.set_tag(self._status_partition, STATUS_KEY, tag)
 
-    def bulletin(self) -> Bulletin | None:
-        tags = self._client.tags(self._bulletin_partition).get(self._bulletin_partition, {})
-        if not (tag := tags.get(BULLETIN_KEY)):
+    def bulletin(self) -> TrainerStatus | None:
+        tags = self._client.tags(self._status_partition).get(self._status_partition, {})
+        if not (tag := tags.get(STATUS_KEY)):
             return None
-        check_format(f"The bulletin at {self.address}", tag.get("format"), BULLETIN_FORMAT)
-        return msgspec.convert(tag, Bulletin)
+        check_format(f"The bulletin at {self.address}", tag.get("format"), STATUS_FORMAT)
+        return msgspec.convert(tag, TrainerStatus)
 
     def close(self) -> None:
         """Stops the TransferQueue only if it is private. The record stays open."""

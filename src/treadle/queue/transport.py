@@ -4,22 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import msgspec
+
 from treadle.types import Trajectory
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(msgspec.Struct, frozen=True):
     """Episodes that a producer is asked for."""
 
     group: str
-    ticket: int
+    group_index: int = msgspec.field(name="ticket")
     """Which draw of a prompt this is. It decides the task and the seed."""
     episodes: tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bulletin:
-    """The trainer's latest word to its producers."""
+class TrainerStatus:
+    """What the trainer publishes for its producers: its weights and orders. The queue stores it as `bulletin`."""
 
     restart: int
     version: int
@@ -27,7 +28,7 @@ class Bulletin:
     """A folder with that version: a PEFT adapter, or else `model.safetensors`."""
     orders: tuple[Order, ...] = ()
     digest: str = ""
-    """Of the rows and settings that turn a ticket into an episode. A producer with other ones must not fill orders."""
+    """A hash of the rows and settings that decide episodes. A producer with other ones must not fill orders."""
     finished: bool = False
 
 
@@ -38,11 +39,11 @@ class Transport(Protocol):
 
     def put(self, trajectories: Sequence[Trajectory]) -> int: ...
 
-    def bulletin(self) -> Bulletin | None: ...
+    def bulletin(self) -> TrainerStatus | None: ...
 
     def receive(self) -> None:
         """Moves what has been put into the run folder's queue."""
 
-    def post(self, bulletin: Bulletin) -> None: ...
+    def post(self, status: TrainerStatus) -> None: ...
 
     def close(self) -> None: ...

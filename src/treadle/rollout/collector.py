@@ -14,7 +14,7 @@ import numpy as np
 from treadle.errors import TreadleError, suggest
 from treadle.protocols import Queue, Sampler
 from treadle.rollout.environment import EnvironmentFactory
-from treadle.rollout.episode import Driver, Player
+from treadle.rollout.episode import Driver, EpisodeRunner
 from treadle.rollout.peers import Peers, play_alone
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.threads import LoopThread
@@ -65,14 +65,14 @@ class Collector:
         if yields == "turns" and isinstance(environment, Driver):
             raise TreadleError("An agent is graded only at its end, so a collector cannot yield its single turns.")
         limits = timeout, max_turns, retries, max_episode_tokens, episode_timeout
-        self._player = Player(environment, sampler, params or SamplingParams(), *limits)
+        self._runner = EpisodeRunner(environment, sampler, params or SamplingParams(), *limits)
         self._schedule, self._seed = Schedule(tasks, seed, shuffle), seed
         self._yields, self._batch_size, self._group_size = yields, batch_size, group_size
         self._concurrency, self._postprocess = concurrency, postprocess or (lambda batch: batch)
         self._left = math.inf if total is None else total
         fits_groups = batch_size % group_size == 0 and (total or 0) % group_size == 0
         self._whole_groups = yields == "groups" or group_size == 1 or (yields != "turns" and fits_groups)
-        self._upcoming = ((ticket, episode) for ticket in itertools.count() for episode in range(group_size))
+        self._upcoming = ((group_index, episode) for group_index in itertools.count() for episode in range(group_size))
         self._loop, self._changed = LoopThread("collector", close_seconds=10), asyncio.Event()
         self._playing: set[asyncio.Task[None]] = set()
         self._waiting: set[asyncio.Task[None]] = set()
@@ -84,11 +84,11 @@ class Collector:
     @property
     def version(self) -> int:
         """The policy version that new tokens get."""
-        return self._player.sampler.version(self._player.params.adapter or DEFAULT_ADAPTER)
+        return self._runner.sampler.version(self._runner.params.adapter or DEFAULT_ADAPTER)
 
     def update_weights(self, weights: Weights) -> None:
         """Episodes that are under way carry on with the new weights."""
-        self._player.sampler.update_weights(weights)
+        self._runner.sampler.update_weights(weights)
 
     def __iter__(self) -> Iterator[Any]:
         while batch := self._loop.submit(self._next_batch()).result():
@@ -148,14 +148,18 @@ class Collector:
             playing.add_done_callback(self._ended)
             self._playing.add(playing)
 
-    async def _play(self, ticket: int, episode: int) -> None:
-        task, group, seed = self._schedule.task(ticket), f"{self._seed}-{ticket}", self._schedule.seed(ticket)
+    async def _play(self, group_index: int, episode: int) -> None:
+        task, group, seed = (
+            self._schedule.task(group_index),
+            f"{self._seed}-{group_index}",
+            self._schedule.seed(group_index),
+        )
         on_turn = (lambda so_far: self._deliver([so_far])) if self._yields == "turns" else None
         own = asyncio.current_task()
         assert own is not None
 
         async def play() -> list[Trajectory]:
-            parts = await self._player.play(task, group, episode, seed, on_turn)
+            parts = await self._runner.play(task, group, episode, seed, on_turn)
             self._waiting.add(own)  # If it waits for its group to be graded, another can play meanwhile.
             asyncio.get_running_loop().call_soon(self._fill_slots)
             return parts

@@ -46,11 +46,13 @@ class _EnvironmentFailure(Exception):
 class Driver(Protocol):
     """Takes an environment's place where the other side decides when the model speaks, as an agent does."""
 
-    async def play(self, player: "Player", task: Task, group: str, episode: int, seed: int) -> list[Trajectory]: ...
+    async def play(
+        self, runner: "EpisodeRunner", task: Task, group: str, episode: int, seed: int
+    ) -> list[Trajectory]: ...
 
 
 @dataclass(frozen=True)
-class Player:
+class EpisodeRunner:
     """A sampler, a kind of environment and the limits on their episodes."""
 
     environment: EnvironmentFactory | Driver
@@ -67,7 +69,9 @@ class Player:
     _cache_sizes: set[int] = field(default_factory=set, repr=False, compare=False)
 
     @classmethod
-    def from_config(cls, config: RolloutConfig, environment: EnvironmentFactory | Driver, sampler: Sampler) -> "Player":
+    def from_config(
+        cls, config: RolloutConfig, environment: EnvironmentFactory | Driver, sampler: Sampler
+    ) -> "EpisodeRunner":
         return cls(
             environment,
             sampler,
@@ -135,11 +139,11 @@ class Player:
 
 
 class _Episode:
-    def __init__(self, player: Player, task: Task, group: str, index: int, seed: int, on_turn: OnTurn) -> None:
+    def __init__(self, runner: EpisodeRunner, task: Task, group: str, index: int, seed: int, on_turn: OnTurn) -> None:
         self.on_turn = on_turn
-        self.player, self.task, self.group, self.index = player, task, group, index
-        self.params = replace(player.params, n=1, seed=seed, first_index=index)
-        self.chat, self.transcript = player.sampler.chat, Transcript(player.sampler.chat.routing)
+        self.runner, self.task, self.group, self.index = runner, task, group, index
+        self.params = replace(runner.params, n=1, seed=seed, first_index=index)
+        self.chat, self.transcript = runner.sampler.chat, Transcript(runner.sampler.chat.routing)
         self.prompt: str | list[Message] = task.prompt
         self.steps: list[Step] = []
         self.text = ""
@@ -148,7 +152,7 @@ class _Episode:
         self.deadline: asyncio.Timeout
 
     async def run(self, factory: EnvironmentFactory) -> Trajectory:
-        environment, self.deadline = Guarded(factory, self.task), asyncio.timeout(self.player.episode_timeout)
+        environment, self.deadline = Guarded(factory, self.task), asyncio.timeout(self.runner.episode_timeout)
         try:
             async with self.deadline:
                 async with self._environment_call("The environment's set-up", self.deadline):
@@ -159,7 +163,7 @@ class _Episode:
         except TimeoutError as error:
             if not self.deadline.expired():
                 raise
-            return self.given_up(f"The episode took over {self.player.episode_timeout:g} s{raised_at(error)}.")
+            return self.given_up(f"The episode took over {self.runner.episode_timeout:g} s{raised_at(error)}.")
         finally:
             await self._close(environment)
             advanced()
@@ -170,7 +174,7 @@ class _Episode:
     def _open(self, first: str | list[Message] | Opening) -> None:
         opening = first if isinstance(first, Opening) else Opening(first)
         prompt = read_images(opening.prompt)
-        if estimate := overlong(self.chat, prompt, most := self.player.most_tokens):
+        if estimate := overlong(self.chat, prompt, most := self.runner.most_tokens):
             raise TreadleError(f"the prompt has about {estimate} tokens, and an episode may have {most}")
         tokens = self.chat.encode(prompt, opening.tools)
         if not 0 < len(tokens) < most:
@@ -180,9 +184,9 @@ class _Episode:
 
     async def _take_turns(self, environment: Guarded) -> tuple[Status, str]:
         while True:
-            room = self.player.most_tokens - len(self.transcript.tokens)
+            room = self.runner.most_tokens - len(self.transcript.tokens)
             params = self.params
-            if constraint := self.player.constraint:
+            if constraint := self.runner.constraint:
                 params = constraint.sampling(self.chat, self.transcript.tokens, params)
             params = replace(
                 params,
@@ -191,13 +195,13 @@ class _Episode:
                 images=self.transcript.images,
             )
             try:
-                sample = await self.player.sample(self.transcript.tokens, params)
+                sample = await self.runner.sample(self.transcript.tokens, params)
             except ExceedsCache as full:
                 if not self.steps:
                     raise _EnvironmentFailure("error", str(full)) from full
                 await self._grade_unfinished(environment)
                 return "truncated", "token_limit"
-            self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, params.stop, self.player.keep_stop)
+            self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, params.stop, self.runner.keep_stop)
             context = tuple(self.transcript.tokens)
             self.transcript.act(sample)
             version = max(sample.versions, default=0)
@@ -210,15 +214,15 @@ class _Episode:
                 if not action.finished and len(sample.tokens) < params.max_tokens:
                     return "truncated", "token_limit"
                 if not action.finished:
-                    return "truncated", self.player.reason_when_full if room < self.params.max_tokens else "length"
+                    return "truncated", self.runner.reason_when_full if room < self.params.max_tokens else "length"
                 if step.observation is None:
                     return "completed", step.reason
-                if not (flooded := overlong(self.chat, step.observation, self.player.most_tokens)):
+                if not (flooded := overlong(self.chat, step.observation, self.runner.most_tokens)):
                     self._observe(read_images(step.observation), sample.tokens)
-            out_of_turns = len(self.steps) >= self.player.max_turns
-            if out_of_turns or flooded or len(self.transcript.tokens) >= self.player.most_tokens:
+            out_of_turns = len(self.steps) >= self.runner.max_turns
+            if out_of_turns or flooded or len(self.transcript.tokens) >= self.runner.most_tokens:
                 await self._grade_unfinished(environment)
-                return "truncated", "turn_limit" if out_of_turns else self.player.reason_when_full
+                return "truncated", "turn_limit" if out_of_turns else self.runner.reason_when_full
             if self.on_turn:
                 self.on_turn(self._result("completed", "ongoing"))
 
@@ -243,7 +247,7 @@ class _Episode:
 
     @contextlib.asynccontextmanager
     async def _environment_call(self, what: str, *outer: asyncio.Timeout) -> AsyncIterator[None]:
-        deadline = asyncio.timeout(self.player.timeout)
+        deadline = asyncio.timeout(self.runner.timeout)
         CALL_DEADLINE.set(deadline)
         try:
             async with deadline:
@@ -256,7 +260,7 @@ class _Episode:
                 raise
             if deadline.expired():
                 raise _EnvironmentFailure(
-                    "timeout", f"{what} took over {self.player.timeout:g} s{raised_at(error)}."
+                    "timeout", f"{what} took over {self.runner.timeout:g} s{raised_at(error)}."
                 ) from error
             raise _EnvironmentFailure("error", f"{what} raised {describe(error)}") from error
 

@@ -7,11 +7,11 @@ import numpy as np
 from treadle.types import Task, derive_seed
 
 PERIOD = 10_000
-"""Tickets after which a mix's order of sources repeats."""
+"""Groups after which a mix's order of sources repeats."""
 
 
 class Schedule:
-    """Maps a ticket, the n-th draw of the run, to a task and a seed. It has no state to save.
+    """Maps a group index, the n-th draw of the run, to a task and a seed. It has no state to save.
 
     `sources` gives the count and weight of each run of `tasks`. They take turns, as evenly as their weights allow.
     """
@@ -26,14 +26,14 @@ class Schedule:
         self._turns = [turn[1:] for turn in sorted(turns)]
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
 
-    def task(self, ticket: int) -> Task:
-        return self._tasks[self.index(ticket)]
+    def task(self, group_index: int) -> Task:
+        return self._tasks[self.index(group_index)]
 
-    def source(self, ticket: int) -> int:
-        return self._turns[ticket % len(self._turns)][0]
+    def source(self, group_index: int) -> int:
+        return self._turns[group_index % len(self._turns)][0]
 
-    def index(self, ticket: int) -> int:
-        period, turn = divmod(ticket, len(self._turns))
+    def index(self, group_index: int) -> int:
+        period, turn = divmod(group_index, len(self._turns))
         source, earlier = self._turns[turn]
         epoch, place = divmod(period * self._shares[source] + earlier, self._counts[source])
         return sum(self._counts[:source]) + (int(self._order(source, epoch)[place]) if self._shuffle else place)
@@ -45,5 +45,5 @@ class Schedule:
             self._orders[source] = epoch, generator.permutation(self._counts[source])
         return self._orders[source][1]
 
-    def seed(self, ticket: int) -> int:
-        return derive_seed(self._seed, "group", ticket)
+    def seed(self, group_index: int) -> int:
+        return derive_seed(self._seed, "group", group_index)

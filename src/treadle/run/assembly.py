@@ -52,7 +52,7 @@ def teaching(config: Config, inputs: Inputs, sampler: Sampler | None) -> Iterato
         elif config.algorithm.teacher:
             sampler = load_teacher(config.algorithm.teacher, config, inputs)
             closed_with(stack, sampler)
-        yield None if sampler is None else Teacher(inputs.player(sampler), config.rollout.concurrency)
+        yield None if sampler is None else Teacher(inputs.runner(sampler), config.rollout.concurrency)
 
 
 def closed_with(stack: contextlib.ExitStack, thing: T) -> T:

@@ -20,9 +20,9 @@ from treadle.monitor.metrics import MetricsLog
 from treadle.protocols import Learner
 from treadle.queue.progress import Progress
 from treadle.run.best import best_of, merits
+from treadle.run.checksums import checkpoint_fault, write_checksums
 from treadle.run.data_migration import with_data_pinned
 from treadle.run.old_defaults import without_old_defaults
-from treadle.run.seals import checkpoint_fault, write_seal
 from treadle.runtime.claims import HOLDER, LOCK, claim
 from treadle.runtime.files import UNFINISHED, close_to_others, is_private, new_folder, remove_folder, write_atomically
 from treadle.runtime.hub import read_json
@@ -189,7 +189,7 @@ class RunFolder:
             with unfinished:
                 if written:
                     written()
-                write_seal(draft, progress)
+                write_checksums(draft, progress)
 
         return finish
 

@@ -10,8 +10,8 @@ from treadle.monitor.metrics import Metrics
 from treadle.queue.progress import Progress, queue_fault, rebuild
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
+from treadle.run.checksums import read_checksums
 from treadle.run.folder import RunFolder
-from treadle.run.seals import read_seal
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,9 @@ def _healthy(line: Metrics, usual: float) -> bool:
 
 
 def _queue_state(folder: RunFolder, step: int) -> tuple[str | None, Progress | None]:
-    if seal := read_seal(folder.checkpoint(step), step):
-        return queue_fault(folder.queue_path, step, seal.progress, seal.progress.ledger["trained"]), seal.progress
+    if recorded := read_checksums(folder.checkpoint(step), step):
+        return queue_fault(
+            folder.queue_path, step, recorded.progress, recorded.progress.ledger["trained"]
+        ), recorded.progress
     counts = (line["ledger/trained"] for line in folder.metrics.read() if line["step"] == step and "time/step" in line)
     return queue_fault(folder.queue_path, step, None, next(map(int, counts), None)), None

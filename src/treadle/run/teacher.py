@@ -13,7 +13,7 @@ from treadle.errors import TreadleError
 from treadle.inputs.loading import Inputs
 from treadle.monitor.metrics import Metrics
 from treadle.protocols import Sampler
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.run.targets import Target, find_target
 from treadle.types import SamplingParams, Trajectory
 from treadle.vllm.config import VllmConfig
@@ -26,14 +26,14 @@ SCORING = SamplingParams(max_tokens=0, prompt_logprobs=True)
 
 @dataclass(frozen=True)
 class Teacher:
-    player: Player
+    runner: EpisodeRunner
     concurrency: int
 
     async def logprobs(self, trajectories: Sequence[Trajectory]) -> list[np.ndarray]:
         """Aligned with each trajectory's tokens, and 0 where it is masked."""
         slots = asyncio.Semaphore(self.concurrency)
         scores = await asyncio.gather(*(self._score(trajectory, slots) for trajectory in trajectories))
-        self.player.sampler.release_memory()
+        self.runner.sampler.release_memory()
         return scores
 
     async def _score(self, t: Trajectory, slots: asyncio.Semaphore) -> np.ndarray:
@@ -43,7 +43,7 @@ class Teacher:
             raise TreadleError(f"{t.key} was sampled at temperature {t.temperature}, but a teacher scores at 1.")
         params = replace(SCORING, images=t.images, prompt_allowed=t.allowed)
         async with slots:
-            sample = await self.player.sample(t.tokens.tolist(), params)
+            sample = await self.runner.sample(t.tokens.tolist(), params)
         scores = np.array(sample.prompt_logprobs or [], np.float32)
         if scores.shape != t.tokens.shape or not np.isfinite(scores[t.mask]).all():
             raise TreadleError(f"The teacher did not give a finite prompt log-prob for each token of {t.key}.")

@@ -24,7 +24,7 @@ class Setup:
     quantize: str | None = None
     remote_code: bool = False
     deterministic: bool = False
-    lends: bool = False
+    sleep_mode: bool = False
     """Whether the sampler's memory is released before each training pass."""
     pass_limits: "PassLimits | None" = None
     longest: int | None = None
@@ -40,9 +40,9 @@ class Setup:
     """The largest rank that a sampler will be sent. 0 means all weights."""
 
     @classmethod
-    def of(cls, config: Any, lora_rank: int, lends: bool = False) -> Self:
+    def of(cls, config: Any, lora_rank: int, sleep_mode: bool = False) -> Self:
         names = [field.name for field in fields(cls) if field.name != "lora_rank" and hasattr(config, field.name)]
-        return cls(lora_rank=lora_rank, lends=lends, **{name: getattr(config, name) for name in names})
+        return cls(lora_rank=lora_rank, sleep_mode=sleep_mode, **{name: getattr(config, name) for name in names})
 
     def open_chat(self) -> Chat:
         return Chat(self.model, self.chat, remote_code=self.remote_code)
@@ -64,7 +64,9 @@ class Setup:
             return VllmSampler(
                 chat, self._vllm(), lora_rank=self.lora_rank, dtype=asked_dtype(self), deterministic=self.deterministic
             )
-        return NativeSampler(model or self.load_model(chat), self.engine, time_slice=time_slice, lends=self.lends)
+        return NativeSampler(
+            model or self.load_model(chat), self.engine, time_slice=time_slice, sleep_mode=self.sleep_mode
+        )
 
     def _vllm(self) -> VllmConfig:
         """With the options that follow from the run, under the user's own."""

@@ -5,7 +5,7 @@ import pytest
 
 import treadle
 from treadle.environments.gateway import Agent
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.types import SamplingParams, Task
 
 
@@ -21,7 +21,7 @@ def play(engine):
 
     def run(program, sampler=engine, *, params=None, seed=0, grader=None, options=None, limit_reward=None, **limits):
         with Agent(program, grader=grader, options=options, limit_reward=limit_reward) as agent:
-            player = Player(agent, sampler, params or SamplingParams(max_tokens=6, stop_ids=()), **limits)
-            return asyncio.run(player.play(Task("question", "answer", row=3), "g", 1, seed))
+            runner = EpisodeRunner(agent, sampler, params or SamplingParams(max_tokens=6, stop_ids=()), **limits)
+            return asyncio.run(runner.play(Task("question", "answer", row=3), "g", 1, seed))
 
     return run

@@ -18,7 +18,7 @@ import treadle
 from treadle.environments.gateway import Agent
 from treadle.errors import TreadleError
 from treadle.rewards import Grader
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.types import SamplingParams, Task
 
 ASK = """
@@ -162,10 +162,10 @@ def test_many_episodes_on_two_loops_run_at_once_and_their_urls_die_with_them(eng
         return task.row
 
     async def group(name):
-        return await asyncio.gather(*(player.play(Task("q", row=index), name, index, 0) for index in range(32)))
+        return await asyncio.gather(*(runner.play(Task("q", row=index), name, index, 0) for index in range(32)))
 
     with Agent(blocking) as agent, ThreadPoolExecutor(2) as pool:
-        player = Player(agent, engine, SamplingParams(max_tokens=4, stop_ids=()))
+        runner = EpisodeRunner(agent, engine, SamplingParams(max_tokens=4, stop_ids=()))
         for episodes in pool.map(lambda name: asyncio.run(group(name)), "gh"):
             assert [t.reward for (t,) in episodes] == list(range(32))
             assert len({t.tokens.tobytes() for (t,) in episodes}) == 32
@@ -218,5 +218,5 @@ def test_an_episode_of_several_rows_counts_once_in_its_group(run_config, tmp_pat
 def test_an_episode_that_fails_on_an_image_keeps_only_its_mark(engine):
     task = Task([{"role": "user", "content": [{"type": "image", "image": b"pixels"}]}])
     with Agent(lambda url, task: 1 / 0) as agent:
-        (t,) = asyncio.run(Player(agent, engine, SamplingParams()).play(task, "g", 0, 0))
+        (t,) = asyncio.run(EpisodeRunner(agent, engine, SamplingParams()).play(task, "g", 0, 0))
     assert (t.status, t.prompt) == ("failed", [{"role": "user", "content": [{"type": "image"}]}])

@@ -18,9 +18,9 @@ from engines import inner_nodes
 import treadle
 from treadle import LearnerConfig, LoraConfig, SamplingParams, TreadleError
 from treadle.chat import Chat
-from treadle.engine.cohorts import CohortEngine
 from treadle.engine.config import EngineConfig
 from treadle.engine.request import Request
+from treadle.engine.static_batching import StaticBatchEngine
 from treadle.exports.exporting import export
 from treadle.learner.policy import read_weights
 from treadle.model.peft_files import write_peft
@@ -67,7 +67,7 @@ def test_samples_scores_and_gradients_are_those_of_peft(folders, family, tmp_pat
     write_peft(learner.publish(), folders(family), tmp_path)
     reference = peft.PeftModel.from_pretrained(oracle(folders(family)), tmp_path, is_trainable=True).eval()
 
-    engine = CohortEngine(model.decoder, EngineConfig(prefill_tokens=24))
+    engine = StaticBatchEngine(model.decoder, EngineConfig(prefill_tokens=24))
     engine.update_weights(learner.publish())
     requests = [
         Request(
@@ -127,7 +127,7 @@ def test_dropout_is_off_and_one_line_says_that_this_is_slower(folders, caplog):
 
 def test_a_prompt_is_read_once_and_ended_rows_cost_nothing(folders):
     model = treadle.load_model(folders("gpt2"))
-    engine, prompt = CohortEngine(model.decoder, EngineConfig()), tiny.random_tokens(30)
+    engine, prompt = StaticBatchEngine(model.decoder, EngineConfig()), tiny.random_tokens(30)
     short, long, cancelled = (
         Request(prompt, SamplingParams(n=4, max_tokens=most, stop_ids=()), model.chat) for most in (2, 6, 50)
     )

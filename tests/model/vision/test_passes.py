@@ -19,7 +19,7 @@ from treadle import SamplingParams, TreadleError
 from treadle.engine.config import EngineConfig
 from treadle.exports.exporting import export
 from treadle.queue import artifact, codec
-from treadle.rollout.episode import Player
+from treadle.rollout.episode import EpisodeRunner
 from treadle.types import Task
 
 PARAMS = SamplingParams(n=2, max_tokens=4, seed=0, stop_ids=())
@@ -87,8 +87,8 @@ def test_observations_show_images_across_turns_and_the_queues_keep_them(seeing_m
 
     with closing(treadle.NativeSampler(seeing_model)) as sampler:
         params = SamplingParams(stop_ids=tuple(range(260)))
-        player = Player(lambda task: Gallery(), sampler, params, max_turns=2)
-        (t,) = asyncio.run(player.play(Task(""), "g", 0, 0))
+        runner = EpisodeRunner(lambda task: Gallery(), sampler, params, max_turns=2)
+        (t,) = asyncio.run(runner.play(Task(""), "g", 0, 0))
     assert (t.reason, t.images) == ("turn_limit", (picture(0), picture(1)))  # The third came too late to be seen.
     np.testing.assert_allclose(t.logprobs[t.mask], seeing_oracle.logprobs(t.tokens, t.images)[t.mask], atol=1e-4)
     record = artifact.write_artifact(t, "run", "model")

@@ -14,16 +14,16 @@ from treadle.model.decoder import Decoder
 from treadle.model.layers.parts import KvState
 from treadle.runtime.device import free_memory, is_card, return_memory, total_memory, upload
 
-DEFAULT_SHARE, LENDING_SHARE, LARGE_SHARE = 0.25, 0.7, 0.125
+DEFAULT_SHARE, SLEEP_MODE_SHARE, LARGE_SHARE = 0.25, 0.7, 0.125
 
 
 class KvStore:
     """Each layer's keys and values, as [2, slots, kv heads, head width]. It grows with use, up to its budget."""
 
-    def __init__(self, decoder: Decoder, config: EngineConfig, chat: Chat, lends: bool = False) -> None:
-        """A store that `lends` is released before each training pass, so on a GPU it may take most of the memory."""
+    def __init__(self, decoder: Decoder, config: EngineConfig, chat: Chat, sleep_mode: bool = False) -> None:
+        """A store in `sleep_mode` is released before each training pass, so on a GPU it may take most of the memory."""
         arch, self._config, self._chat = decoder.arch, config, chat
-        self._share = LENDING_SHARE if lends and is_card(decoder.device) else DEFAULT_SHARE
+        self._share = SLEEP_MODE_SHARE if sleep_mode and is_card(decoder.device) else DEFAULT_SHARE
         self.anchor = torch.empty(1, dtype=decoder.dtype, device=decoder.device)
         paged = {layer: state for layer, state in enumerate(decoder.states) if isinstance(state, KvState)}
         self._empty = [self.anchor.new_empty(2, 0, state.heads, state.width) for state in paged.values()]

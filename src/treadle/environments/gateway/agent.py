@@ -17,7 +17,7 @@ from treadle.types import Grade, Task, Trajectory
 
 if TYPE_CHECKING:
     from treadle.environments.gateway.session import AgentSession
-    from treadle.rollout.episode import Player
+    from treadle.rollout.episode import EpisodeRunner
 
 
 class Agent:
@@ -50,19 +50,19 @@ class Agent:
             self._program = AgentFunction(program, options or {}) if callable(program) else AgentCommand(program)
         self._grader, self._listener, self._limit_reward = grader, Listener(), limit_reward
 
-    async def play(self, player: Player, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
+    async def play(self, runner: EpisodeRunner, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
         """An agent that fails gives failed trajectories. A sampler that fails raises, since all would."""
-        play = partial(self._play, player, task, group, episode, seed)
+        play = partial(self._play, runner, task, group, episode, seed)
         if isinstance(self._program, HostedAgent):
-            return await self._program.play(play, player.timeout)
+            return await self._program.play(play, runner.timeout)
         return await play(self._program)
 
     async def _play(
-        self, player: Player, task: Task, group: str, episode: int, seed: int, program: Program
+        self, runner: EpisodeRunner, task: Task, group: str, episode: int, seed: int, program: Program
     ) -> list[Trajectory]:
         from treadle.environments.gateway.session import AgentSession
 
-        session = AgentSession(player, task, group, episode, seed)
+        session = AgentSession(runner, task, group, episode, seed)
         try:
             with self._listener.address_of(session) as url:
                 result = await session.watch(program.run(url, task))

@@ -95,7 +95,7 @@ class Routes:
         return json_reply({"input_tokens": await session.call(session.count_tokens(body))})
 
     def _body(self, session: AgentSession, fields: dict[str, Any]) -> ChatBody:
-        params = session.player.params
+        params = session.runner.params
         ours = {"temperature": params.temperature, "top_p": params.top_p, "top_k": params.top_k}
         differing = {name for name in OVERRIDDEN if fields.get(name) not in (None, ours.get(name, 0))}
         if news := differing - self._warned:
@@ -105,8 +105,8 @@ class Routes:
         body = VisionChatBody.model_validate(kept)
         if body.token_limit == 0:
             raise Refusal("max_tokens must be 1 or more.")
-        if body.n > session.player.max_turns:
-            raise Refusal(f"Each of n choices is a turn, and rollout.max_turns is {session.player.max_turns}.")
+        if body.n > session.runner.max_turns:
+            raise Refusal(f"Each of n choices is a turn, and rollout.max_turns is {session.runner.max_turns}.")
         if body.top_logprobs > session.chat.vocab_size:
             raise Refusal(f"top_logprobs is over the model's {session.chat.vocab_size} tokens.")
         return body.model_copy(update={"stop": (*params.stop, *body.stop)})

@@ -23,7 +23,7 @@ from treadle.types import Grade, Message, Sample, SamplingParams, Status, Task, 
 from treadle.usercode.blame import raised_at
 
 if TYPE_CHECKING:
-    from treadle.rollout.episode import Player
+    from treadle.rollout.episode import EpisodeRunner
 
 T = TypeVar("T")
 
@@ -42,8 +42,8 @@ class AgentAnswer:
 class AgentSession:
     """Lives on the event loop that plays the episode. Other loops reach it through `call`."""
 
-    def __init__(self, player: Player, task: Task, group: str, episode: int, seed: int) -> None:
-        self.player, self.chat = player, player.sampler.chat
+    def __init__(self, runner: EpisodeRunner, task: Task, group: str, episode: int, seed: int) -> None:
+        self.runner, self.chat = runner, runner.sampler.chat
         self._task, self._group, self._episode, self._seed = task, group, episode, seed
         self._loop = asyncio.get_running_loop()
         self._rows = EpisodeRows(self.chat)
@@ -51,7 +51,7 @@ class AgentSession:
         self._counts: Counter[str] = Counter()
         self._turns = 0
         self._refusal = ""
-        self._most_tokens, self._full = player.most_tokens, player.reason_when_full
+        self._most_tokens, self._full = runner.most_tokens, runner.reason_when_full
         self._cut_by: str | None = None
         self._last: tuple[list[int], list[Message], int] = [], [], 0
         """The latest turn's tokens, the messages up to its end, and its policy version."""
@@ -72,19 +72,19 @@ class AgentSession:
 
     async def watch(self, agent: Coroutine[Any, Any, object]) -> object:
         """Runs the agent until it ends, its time is up or the sampler fails."""
-        running, player = asyncio.create_task(agent), self.player
-        deadline = self._loop.time() + (player.episode_timeout or float("inf"))
+        running, runner = asyncio.create_task(agent), self.runner
+        deadline = self._loop.time() + (runner.episode_timeout or float("inf"))
         try:
             while not (running.done() or self._over.done()):
                 now = self._loop.time()
-                patience = (now if self._sampling else self._quiet_since) + player.timeout
+                patience = (now if self._sampling else self._quiet_since) + runner.timeout
                 if now >= deadline:
                     raise AgentFailure(
-                        f"The episode took over {player.episode_timeout:g} s{await _stopped(running)}.", "timeout"
+                        f"The episode took over {runner.episode_timeout:g} s{await _stopped(running)}.", "timeout"
                     )
                 if now >= patience:
                     raise AgentFailure(
-                        f"The agent neither sampled nor ended for {player.timeout:g} s{await _stopped(running)}.",
+                        f"The agent neither sampled nor ended for {runner.timeout:g} s{await _stopped(running)}.",
                         "timeout",
                     )
                 either: list[asyncio.Future[Any]] = [running, self._over]
@@ -153,20 +153,20 @@ class AgentSession:
         return history.tokens + await tokenized(lambda *_: history.encode_unseen(self.chat), *new, max_tokens=limit)
 
     def _admit(self, body: ChatBody, history: History, prompt: list[int]) -> SamplingParams:
-        player = self.player
+        runner = self.runner
         if self.limit:
             raise (Refusal if self.limit == "turn_limit" else TooLong)(self._refusal)
-        if self._turns >= player.max_turns:
-            self._reach("turn_limit", f"It has had {player.max_turns} turns, which is rollout.max_turns.")
+        if self._turns >= runner.max_turns:
+            self._reach("turn_limit", f"It has had {runner.max_turns} turns, which is rollout.max_turns.")
         if (room := self._most_tokens - len(prompt)) <= 0:
             self._reach(self._full, f"The prompt has {len(prompt)} tokens, and a row may have {self._most_tokens}.")
         asked = body.params(room)
         self._asked[history.key] += 1
         return replace(
-            player.params,
+            runner.params,
             grammar=body.grammar(self.chat, prompt),
             n=1,
-            max_tokens=min(player.params.max_tokens, body.token_limit or room, room),
+            max_tokens=min(runner.params.max_tokens, body.token_limit or room, room),
             stop=asked.stop,
             top_logprobs=asked.top_logprobs,
             # Not the order of arrival, which differs between runs if the agent asks several things at once.
@@ -185,7 +185,7 @@ class AgentSession:
         self._turns += 1
         self._sampling += 1
         try:
-            return await self.player.sample(prompt, params)
+            return await self.runner.sample(prompt, params)
         except ExceedsCache as full:
             self._reach("token_limit", str(full))
         except BadGrammar:
@@ -210,7 +210,7 @@ class AgentSession:
                 rewards=dict(grade.parts),
                 counts={**self._counts, **grade.counts},
                 notes=dict(grade.notes),
-                temperature=self.player.params.temperature or 1.0,
+                temperature=self.runner.params.temperature or 1.0,
                 status=status,
                 reason=reason,
                 error=grade.error,

@@ -30,7 +30,7 @@ from treadle.learner.parallel.writing import write_pieces
 from treadle.learner.passes import Held, Passes
 from treadle.learner.policy import Policy
 from treadle.learner.saving import save_policy
-from treadle.learner.stems import Stem, Work
+from treadle.learner.shared_prefixes import SharedPrefix, Work
 from treadle.model.config import LoraConfig
 from treadle.model.files.policy_files import OPTIMIZER, WEIGHTS, pieces_folder, read_manifest, write_manifest
 from treadle.model.files.stored_tensors import StoredTensors
@@ -195,13 +195,13 @@ class _PassesInStep(Passes):
         self._idle = Passes(policy, [FILLER], loss and _nothing, kept)
 
     def run(self, work: Work, held: Held = ()) -> None:
-        packs, stems = most_among_ranks(self._decoder.device, len(work.packs), len(work.stems))
+        packs, prefixes = most_among_ranks(self._decoder.device, len(work.packs), len(work.prefixes))
         (filler,) = pack_rows([FILLER], 1)
         for _ in range(packs - len(work.packs)):
             self._idle.score(filler, ())
         super().run(work, held)
-        for _ in range(stems - len(work.stems)):
-            with self._idle.holding(Stem(filler, Work([filler])), ()):
+        for _ in range(prefixes - len(work.prefixes)):
+            with self._idle.holding(SharedPrefix(filler, Work([filler])), ()):
                 self.run(Work())
 
 

@@ -34,13 +34,13 @@ class Ranks:
 
     def __init__(self, cluster: Cluster) -> None:
         self.config, self.lock = cluster.config, threading.RLock()
-        self.actors = [cluster.actor(Rank, seat) for seat in cluster.plan.learners]
+        self.actors = [cluster.actor(Rank, slot) for slot in cluster.plan.learners]
         self._lost: str | None = None
-        seated = self.each(lambda _, actor: actor.describe.remote())
-        self.gpus: list[str] = [each["gpus"] for each in seated]
-        """By seat. Ranks are numbered by node instead, since neighbours exchange the most."""
-        order = sorted(range(len(seated)), key=lambda seat: seated[seat]["node"])
-        self.actors, self.described = [self.actors[seat] for seat in order], [seated[seat] for seat in order]
+        placed = self.each(lambda _, actor: actor.describe.remote())
+        self.gpus: list[str] = [each["gpus"] for each in placed]
+        """By slot. Ranks are numbered by node instead, since neighbours exchange the most."""
+        order = sorted(range(len(placed)), key=lambda slot: placed[slot]["node"])
+        self.actors, self.described = [self.actors[slot] for slot in order], [placed[slot] for slot in order]
         (meeting,) = self.results([self.actors[0].listen.remote()])
         self.each(lambda rank, actor: actor.join.remote(meeting, rank, self.config, cluster.setup.device))
 

@@ -14,7 +14,7 @@ Resources = Mapping[str, float]
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSlot:
     bundle: int
     gpus: int = 0
     borrows: tuple[int, ...] = ()
@@ -26,9 +26,9 @@ class Placement:
     """A bundle lies on one node."""
 
     bundles: list[dict[str, float]] = field(default_factory=list)
-    learners: list[Seat] = field(default_factory=list)
-    samplers: list[Seat] = field(default_factory=list)
-    environments: list[Seat] = field(default_factory=list)
+    learners: list[WorkerSlot] = field(default_factory=list)
+    samplers: list[WorkerSlot] = field(default_factory=list)
+    environments: list[WorkerSlot] = field(default_factory=list)
 
     def total(self, resource: str) -> float:
         return sum(bundle.get(resource, 0) for bundle in self.bundles)
@@ -43,11 +43,15 @@ def make_plan(config: ClusterConfig, *, learner_gpus: int, sampler_gpus: int, en
 
     for _ in range(config.samplers if config.share_gpus and sampler_gpus else 0):
         shared, first = bundle(sampler_gpus + 1, sampler_gpus), len(plan.learners)
-        plan.learners += [Seat(shared, 1)] * sampler_gpus
-        plan.samplers.append(Seat(shared, 0, tuple(range(first, len(plan.learners)))))
-    plan.learners += [Seat(bundle(1, learner_gpus), learner_gpus) for _ in range(config.learners - len(plan.learners))]
-    plan.samplers += [Seat(bundle(1, sampler_gpus), sampler_gpus) for _ in range(config.samplers - len(plan.samplers))]
-    plan.environments += [Seat(bundle(1, 0)) for _ in range(environments)]
+        plan.learners += [WorkerSlot(shared, 1)] * sampler_gpus
+        plan.samplers.append(WorkerSlot(shared, 0, tuple(range(first, len(plan.learners)))))
+    plan.learners += [
+        WorkerSlot(bundle(1, learner_gpus), learner_gpus) for _ in range(config.learners - len(plan.learners))
+    ]
+    plan.samplers += [
+        WorkerSlot(bundle(1, sampler_gpus), sampler_gpus) for _ in range(config.samplers - len(plan.samplers))
+    ]
+    plan.environments += [WorkerSlot(bundle(1, 0)) for _ in range(environments)]
     return plan
 
 

@@ -34,12 +34,12 @@ def place_replicas(cluster: Cluster, learner_gpus: list[str]) -> list[Any]:
     return [
         cluster.actor(
             Replica,
-            seat,
-            visible_gpus=",".join(learner_gpus[rank] for rank in seat.borrows) or None,
+            slot,
+            visible_gpus=",".join(learner_gpus[rank] for rank in slot.borrows) or None,
             max_restarts=-1,  # A restarted actor keeps its handle, so no client has to be told of it.
             max_concurrency=MOST_REQUESTS,
         )
-        for seat in cluster.plan.samplers
+        for slot in cluster.plan.samplers
     ]
 
 

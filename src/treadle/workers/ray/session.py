@@ -25,7 +25,7 @@ from treadle.queue.transfer_service import (
 from treadle.runtime.environ import DETERMINISTIC
 from treadle.runtime.hub import pinned_revision
 from treadle.runtime.ray_setup import ray_session
-from treadle.workers.ray.placement import Placement, Seat, check_room, make_plan, smaller_layout
+from treadle.workers.ray.placement import Placement, WorkerSlot, check_room, make_plan, smaller_layout
 from treadle.workers.ray.variables import inherited_variables
 from treadle.workers.setup import Setup
 
@@ -54,7 +54,7 @@ class Cluster(ExitStack):
             self.close()
             raise
 
-    def actor(self, kind: type, seat: Seat, *, visible_gpus: str | None = None, **options: Any) -> Any:
+    def actor(self, kind: type, slot: WorkerSlot, *, visible_gpus: str | None = None, **options: Any) -> Any:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -64,8 +64,8 @@ class Cluster(ExitStack):
             variables |= {"CUDA_VISIBLE_DEVICES": visible_gpus, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
         placed: Any = ray.remote(kind).options(
             num_cpus=self.config.cpus,
-            num_gpus=seat.gpus,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, seat.bundle),
+            num_gpus=slot.gpus,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, slot.bundle),
             runtime_env={"env_vars": variables},
             **options,
         )
@@ -142,8 +142,8 @@ class Cluster(ExitStack):
         from ray.util import placement_group_table
 
         placed = placement_group_table(self._group)["bundles_to_node_id"]
-        needed = {placed[seat.bundle] for seat in (*self.plan.learners, *self.plan.environments)}
-        if len(sampling := {placed[seat.bundle] for seat in self.plan.samplers}) == 1:
+        needed = {placed[slot.bundle] for slot in (*self.plan.learners, *self.plan.environments)}
+        if len(sampling := {placed[slot.bundle] for slot in self.plan.samplers}) == 1:
             needed |= sampling
         ends = [self.endpoints["controller"], *self.endpoints["storage"]] if self.endpoints else []
         hosts = {end["ip"] for end in ends}

@@ -26,7 +26,7 @@ POLLING_SHARE = 0.1
 FLAT_BATCHES, FLAT_GROUPS = 16, 64
 
 
-class Feed:
+class RolloutManager:
     def __init__(
         self,
         config: Config,
@@ -111,8 +111,8 @@ class Feed:
         self.producer.fill(self._store.unfilled())
         return taken
 
-    def _size(self, ticket: int, *, again: bool) -> int:
-        return self._allocator.size(ticket, again=again) if self._allocator else self._config.group_size
+    def _size(self, group_index: int, *, again: bool) -> int:
+        return self._allocator.size(group_index, again=again) if self._allocator else self._config.group_size
 
     def _sift(self, taken: list[Group], step: int) -> dict[str | None, list[Group]]:
         """The groups by the reason for which dynamic sampling hereby drops them. Those to train on are under None."""

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import treadle
 from treadle import EngineConfig, LoraConfig, SamplingParams
-from treadle.engine import burst
+from treadle.engine import multi_step
 from treadle.engine.graphs import Graphs
 from treadle.engine.native import sampler_usage
 from treadle.runtime.device import on_device_thread
@@ -62,7 +62,7 @@ def captures(monkeypatch):
     from triton.runtime.interpreter import InterpretedFunction
 
     made, capture, init = [], Graphs._capture, Graphs.__init__
-    monkeypatch.setattr(burst, "MOST_STEPS", 4)
+    monkeypatch.setattr(multi_step, "MOST_STEPS", 4)
     monkeypatch.setattr("treadle.engine.core.MOST_STEPS", 4)
     monkeypatch.setattr("treadle.ops.gpu.attention.MOST_SPLITS", 2)
 
@@ -102,7 +102,7 @@ def assert_same(samplers, *requests):
     return results[0]
 
 
-def test_one_graph_survives_updates_mixed_adapters_and_a_cache_that_was_lent(folder, captures):
+def test_one_graph_survives_updates_mixed_adapters_and_a_cache_that_was_released(folder, captures):
     plain, samplers = pair(folder)
     learner = treadle.LocalLearner(plain, LoraConfig(rank=2, alpha=3, targets=("q_proj", "v_proj", "mlp")))
     learner.add_adapter("other", LoraConfig(rank=4, targets=("k_proj", "lm_head")))
@@ -117,7 +117,7 @@ def test_one_graph_survives_updates_mixed_adapters_and_a_cache_that_was_lent(fol
         samplers[0].release_memory()
         for layer in held:
             torch.inference_mode()(layer.fill_)(torch.nan)
-    assert len(captures) == 1 and samplers[0]._engine.burst.graphs.enabled
+    assert len(captures) == 1 and samplers[0]._engine.multi_step.graphs.enabled
     assert len({tuple(sample.logprobs) for sample in seen}) == 5
 
 
@@ -144,7 +144,7 @@ def test_whole_models_take_the_place_of_each_other_under_one_graph(folder, captu
     assert len(captures) == 1
 
 
-def test_sequences_end_inside_a_burst_and_leave_a_cache_that_can_be_used(folder, captures):
+def test_sequences_end_inside_a_multi_step_run_and_leave_a_cache_that_can_be_used(folder, captures):
     _, samplers = pair(folder)
     (free,) = samplers[1].submit(PROMPT, replace(PARAMS, max_tokens=7)).result()
     streamed = []
@@ -166,7 +166,7 @@ def test_experts_their_routes_and_their_adapters_are_in_the_graph(tmp_path, capt
     for sampler in samplers:
         sampler.update_weights(weights)
     assert_same(samplers, (PROMPT[:4], PARAMS), (PROMPT[:4], replace(PARAMS, adapter=None)))
-    assert len(captures) == 1 and samplers[0]._engine.burst.graphs.enabled
+    assert len(captures) == 1 and samplers[0]._engine.multi_step.graphs.enabled
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "lfm2", "gemma 4", "gpt-oss", "deepseek-v3"])
@@ -176,8 +176,8 @@ def test_each_kind_of_layer_decodes_in_a_graph_and_trains(name, tmp_path, captur
     plain, samplers = pair(folder)
     prompt, params = PROMPT[:6], replace(PARAMS, n=1, max_tokens=4)
     (whole,) = assert_same(samplers, (prompt, params))
-    assert captures and samplers[0]._engine.burst.graphs.enabled
-    # A burst runs on past a stop, so the next turn must not take its state for the answer's.
+    assert captures and samplers[0]._engine.multi_step.graphs.enabled
+    # A multi-step run goes on past a stop, so the next turn must not take its state for the answer's.
     (cut,) = assert_same(samplers, (prompt, replace(params, seed=5)))
     stopped = replace(params, seed=5, stop_ids=(cut.tokens[1],))
     samplers = pair(folder)[1]
@@ -201,7 +201,7 @@ def test_a_graph_that_disagrees_is_announced_and_left_out(folder, captures, monk
 
 
 @pytest.mark.parametrize("lora", [LoraConfig(rank=2, targets=("q_proj", "v_proj", "mlp")), LoraConfig(rank=0)])
-@pytest.mark.parametrize("budget", [None, 8], ids=["one pack", "a stem"])
+@pytest.mark.parametrize("budget", [None, 8], ids=["one pack", "a shared prefix"])
 def test_the_learners_gradient_is_the_plain_one(folder, lora, budget):
     rows = [tiny.row(PROMPT, tiny.random_tokens(3 + seed, seed), temperature=0.7) for seed in (1, 2)]
     results = []
@@ -220,10 +220,10 @@ def test_a_whole_step_in_16_bits(tmp_path, captures, rank, dtype):
     learner, rows = treadle.LocalLearner(model, LoraConfig(rank=rank)), [tiny.row(PROMPT, [5, 6, 7])]
     before = learner.forward_backward(rows, lambda scores: (-scores.logprobs.sum(), {})).logprobs[0].sum()
     learner.optim_step(treadle.AdamStep(lr=1e-2))
-    with closing(treadle.NativeSampler(model, lends=True)) as sampler:
+    with closing(treadle.NativeSampler(model, sleep_mode=True)) as sampler:
         sampler.update_weights(learner.publish())
         (sample,) = sampler.submit(PROMPT, PARAMS).result()
-        assert sampler._engine.burst.graphs.enabled
+        assert sampler._engine.multi_step.graphs.enabled
     after, scored = learner.forward([*rows, tiny.row(PROMPT, sample.tokens)]).logprobs
     assert after.sum() > before
     assert abs(scored[len(PROMPT) :] - sample.logprobs).mean() < 0.05

@@ -1,7 +1,7 @@
 """Plans the passes over some rows, so that a prefix is computed once even if its rows need several packs.
 
-Such a prefix is a stem. It has a forward pass of its own, its keys and values are held while its rows' packs run, and
-its backward pass comes last, with the gradients that they left.
+Such a shared prefix has a forward pass of its own, its keys and values are held while its rows' packs run, and its
+backward pass comes last, with the gradients that they left.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,19 +12,19 @@ from treadle.learner.packing import PACK_OVERHEAD, Locate, Pack, Walk, build_pac
 from treadle.types import Row
 
 DEEPEST = 32
-"""How many forks down a stem is looked for."""
+"""How many forks down a prefix is looked for."""
 
 
 @dataclass(eq=False)
 class Work:
     packs: list[Pack] = field(default_factory=list)
-    stems: "list[Stem]" = field(default_factory=list)
+    prefixes: "list[SharedPrefix]" = field(default_factory=list)
 
     def passes(self) -> Iterator[Pack]:
         yield from self.packs
-        for stem in self.stems:
-            yield stem.pack
-            yield from stem.work.passes()
+        for prefix in self.prefixes:
+            yield prefix.pack
+            yield from prefix.work.passes()
 
     def most_tokens(self) -> int:
         """The most that are in memory at once, held ones included."""
@@ -32,7 +32,7 @@ class Work:
 
 
 @dataclass(frozen=True, eq=False)
-class Stem:
+class SharedPrefix:
     pack: Pack
     """The prefix, as the start of one of its rows."""
     work: Work
@@ -44,28 +44,28 @@ def plan_work(rows: Sequence[Row], budget: int, *, holds: bool = True, locate: L
 
 
 def room_after(held: int, budget: int) -> int:
-    """The tokens that a pack may compute. A long stem must not leave its rows to go one by one."""
+    """The tokens that a pack may compute. A long prefix must not leave its rows to go one by one."""
     return max(budget - held, budget // 4, 1)
 
 
 def _plan(walk: Walk, budget: int, held: int, holds: bool, depth: int) -> Work:
     work, packed = Work(), 0
-    for start, stop, end, left in _find_stems(walk, 0, len(walk), budget, held, depth):
+    for start, stop, end, left in _find_prefixes(walk, 0, len(walk), budget, held, depth):
         work.packs += walk[packed:start].packs(room_after(held, budget), held) if packed < start else []
         own, packed = walk[start:stop], stop
         if holds:
-            prefix = build_pack(own.order[:1], [own.inputs[0][:end]], [held])
-            work.stems.append(Stem(prefix, _plan(own, budget, end, holds, left)))
+            pack = build_pack(own.order[:1], [own.inputs[0][:end]], [held])
+            work.prefixes.append(SharedPrefix(pack, _plan(own, budget, end, holds, left)))
         else:
             work.packs += own.packs(max(budget, 2 * end))
     work.packs += walk[packed:].packs(room_after(held, budget), held) if packed < len(walk) else []
     return work
 
 
-def _find_stems(
+def _find_prefixes(
     walk: Walk, start: int, stop: int, budget: int, held: int, depth: int
 ) -> Iterator[tuple[int, int, int, int]]:
-    """Runs of rows that are worth a stem, each with where the stem ends and the depth that is left below it."""
+    """Runs of rows that are worth a shared prefix, each with where it ends and the depth that is left below it."""
     part, room = walk[start:stop], room_after(held, budget)
     if len(part) < 2 or not depth or sum(map(len, part.inputs)) - sum(part.shared) - held <= room:
         return
@@ -76,4 +76,4 @@ def _find_stems(
         return
     forks = [start + at for at, shared in enumerate(part.shared) if not at or shared == common]
     for first, last in pairwise([*forks, stop]):
-        yield from _find_stems(walk, first, last, budget, held, depth - 1)
+        yield from _find_prefixes(walk, first, last, budget, held, depth - 1)

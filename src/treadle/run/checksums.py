@@ -11,10 +11,10 @@ from treadle.queue.progress import Progress
 from treadle.runtime.files import checksum
 
 FORMAT = 1
-SEAL = "seal.json"
+CHECKSUMS = "seal.json"
 
 
-class Seal(msgspec.Struct, frozen=True):
+class Checksums(msgspec.Struct, frozen=True):
     format: int
     sha256: dict[str, str]
     progress: Progress
@@ -24,43 +24,43 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-def write_seal(checkpoint: Path, progress: Progress) -> None:
+def write_checksums(checkpoint: Path, progress: Progress) -> None:
     sums = _checksums(checkpoint, sorted(path for path in checkpoint.rglob("*") if path.is_file()))
-    (checkpoint / SEAL).write_bytes(msgspec.json.encode(Seal(FORMAT, sums, progress)))
+    (checkpoint / CHECKSUMS).write_bytes(msgspec.json.encode(Checksums(FORMAT, sums, progress)))
 
 
-def read_seal(checkpoint: Path, step: int | None) -> Seal | None:
+def read_checksums(checkpoint: Path, step: int | None) -> Checksums | None:
     """None if it is lost, or is another step's. The first release wrote none."""
     try:
-        data = (checkpoint / SEAL).read_bytes()
-        check_format(checkpoint / SEAL, msgspec.json.decode(data, type=_Versioned).format, FORMAT)
-        seal = msgspec.json.decode(data, type=Seal)
+        data = (checkpoint / CHECKSUMS).read_bytes()
+        check_format(checkpoint / CHECKSUMS, msgspec.json.decode(data, type=_Versioned).format, FORMAT)
+        recorded = msgspec.json.decode(data, type=Checksums)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
-    return seal if step in (None, seal.progress.step) else None
+    return recorded if step in (None, recorded.progress.step) else None
 
 
 def checkpoint_fault(checkpoint: Path, step: int, *, optimizer: bool) -> str | None:
-    seal = read_seal(checkpoint, step)
+    recorded = read_checksums(checkpoint, step)
     kinds = WEIGHTS, *[OPTIMIZER] * optimizer
-    sealed = [
+    listed = [
         checkpoint / name
-        for name in (seal.sha256 if seal else ())
+        for name in (recorded.sha256 if recorded else ())
         if name.startswith(tuple(Path(k).stem for k in kinds))
     ]
     paths = [
         *dict.fromkeys(
-            [checkpoint / MANIFEST, *sealed, *(path for kind in kinds for path in files_of(checkpoint, kind))]
+            [checkpoint / MANIFEST, *listed, *(path for kind in kinds for path in files_of(checkpoint, kind))]
         )
     ]
     for path in paths:
         if fault := file_fault(path):
             return f"{path} {fault}"
-    other = None if seal else read_seal(checkpoint, None)
-    for name, found in _checksums(checkpoint, paths if seal or other else []).items():
+    other = None if recorded else read_checksums(checkpoint, None)
+    for name, found in _checksums(checkpoint, paths if recorded or other else []).items():
         if other and name == MANIFEST and other.sha256.get(name) == found:
             return f"{checkpoint} holds the files of step {other.progress.step}"
-        if seal and seal.sha256.get(name) != found:
+        if recorded and recorded.sha256.get(name) != found:
             return f"{checkpoint / name} is not the file that was saved"
     return None
 

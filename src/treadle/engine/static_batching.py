@@ -1,7 +1,7 @@
 """The engine for a model that transformers runs.
 
 Such a model's cache is a rectangle that rows can leave but not join. So the sequences that are waiting start together,
-as a cohort, and each step gives every cohort a token.
+as a static batch, and each step gives every batch a token.
 """
 
 import math
@@ -23,10 +23,10 @@ from treadle.model.hf.tower import Placed
 from treadle.runtime.device import free_memory, is_card, return_memory
 from treadle.runtime.stalls import advanced
 
-MOST_COHORTS = 4  # For each adapter. Later sequences wait, and so gather into a larger batch.
+MOST_BATCHES = 4  # For each adapter. Later sequences wait, and so gather into a larger batch.
 
 
-class Cohort:
+class StaticBatch:
     def __init__(self, sequences: list[Sequence]) -> None:
         self.sequences, self.adapter = sequences, sequences[0].params.adapter
         self.memory = Memory()
@@ -47,7 +47,7 @@ class Cohort:
         self.keep(rows)
 
 
-class CohortEngine(BaseEngine[HfModel]):
+class StaticBatchEngine(BaseEngine[HfModel]):
     def __init__(self, decoder: HfModel, config: EngineConfig) -> None:
         super().__init__(decoder, config)
         if config.state_mb or config.speculate:
@@ -57,11 +57,11 @@ class CohortEngine(BaseEngine[HfModel]):
         budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(decoder.device) * DEFAULT_SHARE
         self._room = int(budget // max(decoder.arch.cache_bytes, 1))
         self.waiting: list[Sequence] = []
-        self.cohorts: list[Cohort] = []
+        self.batches: list[StaticBatch] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.cohorts)
+        return bool(self.waiting or self.batches)
 
     def check(self, request: Request) -> None:
         super().check(request)
@@ -79,32 +79,32 @@ class CohortEngine(BaseEngine[HfModel]):
     @torch.no_grad()
     def step(self) -> None:
         self._admit()
-        for cohort in self.cohorts:
-            cohort.drop(sequence for sequence in cohort.sequences if not sequence.drop_abandoned())
-            if cohort.sequences:
-                self._advance(cohort)
-        self.cohorts = [cohort for cohort in self.cohorts if cohort.sequences]
+        for batch in self.batches:
+            batch.drop(sequence for sequence in batch.sequences if not sequence.drop_abandoned())
+            if batch.sequences:
+                self._advance(batch)
+        self.batches = [batch for batch in self.batches if batch.sequences]
 
     def release_memory(self) -> None:
-        """A cohort's cache ends with it, so an idle engine holds none."""
+        """A batch's cache ends with it, so an idle engine holds none."""
         if not self.busy and self.decoder.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def shrink(self) -> bool:
-        before, running = (self._seats, self._prefill), sum(_width(cohort.sequences) for cohort in self.cohorts)
+        before, running = (self._seats, self._prefill), sum(_width(batch.sequences) for batch in self.batches)
         self._seats = max(min(self._seats, running) // 2, 1)
         self._prefill = min(self._prefill, max(self._prefill // 2, FEWEST_PREFILL_TOKENS))
-        self.waiting, self.cohorts = self._sequences(), []
+        self.waiting, self.batches = self._sequences(), []
         return_memory(self.decoder.device)
         return (self._seats, self._prefill) != before
 
     def abort(self, error: BaseException) -> None:
         for sequence in self._sequences():
             sequence.fail(error)
-        self.waiting, self.cohorts = [], []
+        self.waiting, self.batches = [], []
 
     def _sequences(self) -> list[Sequence]:
-        return [*(sequence for cohort in self.cohorts for sequence in cohort.sequences), *self.waiting]
+        return [*(sequence for batch in self.batches for sequence in batch.sequences), *self.waiting]
 
     def _has_seats(self, sequence: Sequence, request: Request) -> bool:
         """A sequence draws in the step that admits it, so one that has not drawn is waiting, and has no seat yet."""
@@ -116,10 +116,10 @@ class CohortEngine(BaseEngine[HfModel]):
     def _admit(self) -> None:
         self.waiting = [sequence for sequence in self.waiting if sequence.drop_abandoned()]
         for adapter in dict.fromkeys(sequence.params.adapter for sequence in self.waiting):
-            if sum(cohort.adapter == adapter for cohort in self.cohorts) >= MOST_COHORTS:
+            if sum(batch.adapter == adapter for batch in self.batches) >= MOST_BATCHES:
                 continue
-            seats = self._seats - sum(_width(cohort.sequences) for cohort in self.cohorts)
-            room = self._room - sum(_width(each.sequences) * _final_length(each.sequences) for each in self.cohorts)
+            seats = self._seats - sum(_width(batch.sequences) for batch in self.batches)
+            room = self._room - sum(_width(each.sequences) * _final_length(each.sequences) for each in self.batches)
             chosen: list[Sequence] = []
             for at, sequence in enumerate(self.waiting):
                 if sequence.params.adapter != adapter or (chosen and not self._can_join(chosen, sequence)):
@@ -133,7 +133,7 @@ class CohortEngine(BaseEngine[HfModel]):
                     break
             if not chosen:
                 return  # The oldest has no room yet, and others must not keep taking it.
-            self.cohorts.append(Cohort(chosen))
+            self.batches.append(StaticBatch(chosen))
             taken = set(chosen)
             self.waiting = [sequence for sequence in self.waiting if sequence not in taken]
 
@@ -142,9 +142,9 @@ class CohortEngine(BaseEngine[HfModel]):
             return len(sequence.tokens) == len(chosen[0].tokens)
         return _final_length([*chosen, sequence]) <= sequence.request.chat.context
 
-    def _advance(self, cohort: Cohort) -> None:
-        sequences = cohort.sequences
-        hidden = self._read(cohort) if cohort.memory.cache is None else self._extend(cohort)
+    def _advance(self, batch: StaticBatch) -> None:
+        sequences = batch.sequences
+        hidden = self._read(batch) if batch.memory.cache is None else self._extend(batch)
         rows = [row for row, each in enumerate(sequences) if each.computed == len(each.tokens) and not each.finish]
         draws = draw_next(self.decoder, self.adapters, [sequences[row] for row in rows], hidden[rows])
         advanced()
@@ -154,53 +154,53 @@ class CohortEngine(BaseEngine[HfModel]):
                 row_of[branch], branch.computed = row, sequences[row].computed
         for sequence in row_of:
             if sequence.finish:
-                sequence.deliver(self.versions[cohort.adapter])
-        cohort.sequences = [sequence for sequence in row_of if not sequence.finish]
-        cohort.keep([row_of[sequence] for sequence in cohort.sequences])
+                sequence.deliver(self.versions[batch.adapter])
+        batch.sequences = [sequence for sequence in row_of if not sequence.finish]
+        batch.keep([row_of[sequence] for sequence in batch.sequences])
 
-    def _extend(self, cohort: Cohort) -> Tensor:
+    def _extend(self, batch: StaticBatch) -> Tensor:
         """Every row reads as many tokens, so forced ones go several at once only while each row has some."""
-        sequences, device = cohort.sequences, self.decoder.device
+        sequences, device = batch.sequences, self.decoder.device
         count = min(len(each.tokens) - each.computed for each in sequences) if self.decoder.arch.chunks else 1
         tokens = torch.tensor([each.tokens[each.computed : each.computed + count] for each in sequences], device=device)
         positions = torch.tensor([range(each.computed, each.computed + count) for each in sequences], device=device)
-        cohort.mask = torch.nn.functional.pad(cohort.mask, (0, count), value=1)
-        hidden = self._run(cohort, tokens, positions, cohort.mask, [])
+        batch.mask = torch.nn.functional.pad(batch.mask, (0, count), value=1)
+        hidden = self._run(batch, tokens, positions, batch.mask, [])
         for sequence in sequences:
             sequence.computed += count
         return hidden[:, -1]
 
-    def _read(self, cohort: Cohort) -> Tensor:
+    def _read(self, batch: StaticBatch) -> Tensor:
         """Computes each distinct sequence from its start, and gives its cache to all that are like it."""
         distinct: dict[Hashable, Sequence] = {}
-        twins = [distinct.setdefault(_identity(sequence), sequence) for sequence in cohort.sequences]
+        twins = [distinct.setdefault(_identity(sequence), sequence) for sequence in batch.sequences]
         row_of = {sequence: row for row, sequence in enumerate(distinct.values())}
         arch, device, width = self.decoder.arch, self.decoder.device, max(len(each.tokens) for each in row_of)
         tokens = torch.tensor([[0] * (width - len(each.tokens)) + each.tokens for each in row_of], device=device)
         positions = torch.stack([torch.arange(len(each.tokens) - width, len(each.tokens)) for each in row_of]).to(
             device
         )
-        cohort.mask, positions = (positions >= 0).long(), positions.clamp(min=0)
-        scoring = [pair for pair in zip(cohort.sequences, twins, strict=True) if pair[0].scores_prompt]
+        batch.mask, positions = (positions >= 0).long(), positions.clamp(min=0)
+        scoring = [pair for pair in zip(batch.sequences, twins, strict=True) if pair[0].scores_prompt]
         chunk, pieces = max(1, self._prefill // len(row_of)) if arch.chunks else width, []
         for start in range(0, width, chunk):
             end = min(start + chunk, width)
             images = [each for sequence, row in row_of.items() for each in _placed(sequence, row, width, start, end)]
-            hidden = self._run(cohort, tokens[:, start:end], positions[:, start:end], cohort.mask[:, :end], images)
+            hidden = self._run(batch, tokens[:, start:end], positions[:, start:end], batch.mask[:, :end], images)
             pieces += [hidden] if scoring else []
         for sequence, twin in scoring:
             own = torch.cat([piece[row_of[twin]] for piece in pieces])[-len(sequence.tokens) :]
-            score_prompt(self.decoder, sequence, own, self.adapters.get(cohort.adapter))
-        for sequence in cohort.sequences:
+            score_prompt(self.decoder, sequence, own, self.adapters.get(batch.adapter))
+        for sequence in batch.sequences:
             sequence.computed = len(sequence.tokens)
         rows = [row_of[twin] for twin in twins]
-        cohort.keep(rows)
+        batch.keep(rows)
         return hidden[rows, -1]
 
-    def _run(self, cohort: Cohort, tokens: Tensor, positions: Tensor, mask: Tensor, images: list[Placed]) -> Tensor:
+    def _run(self, batch: StaticBatch, tokens: Tensor, positions: Tensor, mask: Tensor, images: list[Placed]) -> Tensor:
         self.computed_tokens += tokens.numel()
         self.counts["passes"] += 1
-        adapter, memory = self.adapters.get(cohort.adapter, {}), cohort.memory if self.decoder.arch.caches else None
+        adapter, memory = self.adapters.get(batch.adapter, {}), batch.memory if self.decoder.arch.caches else None
         seen = mask if self.decoder.arch.pads else None
         return self.decoder(
             Grid(tokens=tokens, positions=positions, mask=seen, adapter=adapter, images=images, memory=memory)

@@ -1,7 +1,7 @@
-"""Decodes several tokens for every running sequence, with one wait for the device at the end.
+"""Multi-step decoding: a run of several tokens for every running sequence, with one wait for the device at the end.
 
 All that a step reads and writes lies in tensors that never move, and the step advances them itself. So it can be a CUDA
-graph, replayed for each token. What a sequence draws after its stop token is thrown away. The next burst can go
+graph, replayed for each token. What a sequence draws after its stop token is thrown away. The next run can go
 on from those tensors, so it is planned while this one runs, and queued before the host works through this one's tokens.
 """
 
@@ -51,7 +51,7 @@ def length_bucket(tokens: int) -> int:
 
 
 def is_special(sequence: Sequence) -> bool:
-    """Whether the host must see the logits of each of its tokens, so that it cannot be in a burst."""
+    """Whether the host must see the logits of each of its tokens, so that it cannot be in a multi-step run."""
     params = sequence.params
     return bool(sequence.matcher or params.top_logprobs or (params.temperature and params.top_k > CANDIDATES))
 
@@ -67,10 +67,10 @@ def only_decodes(sequence: Sequence) -> bool:
 
 
 class Plan:
-    """One burst's inputs, already on the device."""
+    """One multi-step run's inputs, already on the device."""
 
     def __init__(self, decoder: Decoder, sequences: list[Sequence], ahead: list[int], steps: list[int]) -> None:
-        """Each sequence has pages for its own `steps`, after the tokens `ahead` that an earlier burst is drawing."""
+        """Each sequence has pages for its own `steps`, after the tokens `ahead` that an earlier run is drawing."""
         self.sequences, self.steps, self.rows = sequences, steps, bucket(len(sequences))
         live, device = len(sequences), decoder.device
         pages = np.zeros((live, max(len(sequence.pages) for sequence in sequences)), np.int32)
@@ -93,7 +93,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Drawn:
-    """What a burst drew, on the host. The axes begin [steps, sequences]."""
+    """What a multi-step run drew, on the host. The axes begin [steps, sequences]."""
 
     tokens: np.ndarray
     logprobs: np.ndarray
@@ -107,7 +107,7 @@ class Drawn:
             yield CommonTokens(tokens[:end], logprobs[:end]), end < count
 
 
-class Burst:
+class MultiStepDecoder:
     def __init__(self, decoder: Decoder, store: KvStore, sequences: int, context: int) -> None:
         self.decoder, self._store, rows, arch = decoder, store, bucket(sequences), decoder.arch
         zeros = partial(torch.zeros, dtype=torch.int64, device=decoder.device)
@@ -131,7 +131,7 @@ class Burst:
         self._stop_ids = np.empty((0, 0), np.int64)
 
     def start(self, plan: Plan, adapters: Mapping[str | None, Mapping[str, LowRank]]) -> bool:
-        """Queues a burst, and does not wait for it. False if the adapters do not allow one."""
+        """Queues a multi-step run, and does not wait for it. False if the adapters do not allow one."""
         sequences, rows = plan.sequences, plan.rows
         params = [sequence.params for sequence in sequences]
         names = [each.adapter for each in params]
@@ -166,7 +166,7 @@ class Burst:
         return True
 
     def read(self, plan: Plan) -> Drawn:
-        """Waits for the burst that was queued last."""
+        """Waits for the multi-step run that was queued last."""
 
         def fetch(outputs: Tensor) -> np.ndarray:
             return outputs[: plan.length, : len(plan.sequences)].to("cpu", copy=True).numpy()
@@ -176,7 +176,7 @@ class Burst:
         return Drawn(fetch(self._drawn), fetch(self._logprobs), routes, kept)
 
     def go_on(self, last: Plan, drawn: Drawn, plan: Plan, all_or_none: bool) -> bool:
-        """Queues the burst that follows, for the rows that did not stop. False if the batch should be made anew."""
+        """Queues the run that follows, for the rows that did not stop. False if the batch should be made anew."""
         stopped = (drawn.tokens[:, :, None] == self._stop_ids).any((0, 2))
         steps = np.where(stopped, 0, plan.steps)
         live = np.count_nonzero(steps)
