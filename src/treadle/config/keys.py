@@ -4,6 +4,7 @@ import re
 import typing
 from collections.abc import Iterator
 from enum import Enum
+from functools import cache
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -20,16 +21,20 @@ def config_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str,
         yield from config_keys(section, _inside(model, name, prefix))
 
 
-def keys_with(model: type[BaseModel], *marks: Enum, prefix: str = "") -> Iterator[str]:
+@cache
+def keys_with(model: type[BaseModel], *marks: Enum, prefix: str = "") -> tuple[str, ...]:
     """The keys that have any of these annotations, on themselves or on a section above."""
+    keys: list[str] = []
     for name, field in model.model_fields.items():
-        marked, section = any(mark in field.metadata for mark in marks), _section(field)
+        marked = any(mark in field.metadata for mark in marks)
+        section = _section(field)
         if section and marked:
-            yield from (key for key, _ in config_keys(section, _inside(model, name, prefix)))
+            keys.extend(key for key, _ in config_keys(section, _inside(model, name, prefix)))
         elif section:
-            yield from keys_with(section, *marks, prefix=_inside(model, name, prefix))
+            keys.extend(keys_with(section, *marks, prefix=_inside(model, name, prefix)))
         elif marked:
-            yield prefix + name
+            keys.append(prefix + name)
+    return tuple(keys)
 
 
 def general(key: str) -> str:
