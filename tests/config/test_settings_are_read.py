@@ -1,61 +1,78 @@
-"""No config key is accepted and then ignored."""
+"""No config key is accepted and then ignored: each is read while Treadle does real work."""
 
-import ast
-import functools
-import typing
-from pathlib import Path
+from contextlib import closing
 
-from pydantic import BaseModel
+import pydantic
+import servers
+import settings_read
+import tiny
+import tiny_environments
+from vllm_sampler import peers
 
 import treadle
+from treadle.config.cluster import ClusterConfig
+from treadle.recipes import arithmetic
 from treadle.server.config import ServerConfig
+from treadle.types.settings import Settings
 
-ALIASES = "config", "self", "settings"
-# Read through getattr or model_dump. Tests of their own show the effect of each.
-BY_NAME = {"tracking.tensorboard", "sandbox.memory_mb", "sandbox.processes", "sandbox.output_kb", "sandbox.disk_mb"}
-BY_NAME |= {
-    f"mix.{key}" for key in ("train", "prompt_column", "answer_column", "system_prompt", "prompt_suffix", "weight")
+# Read through model_dump, or only beside a program that these runs do without. Tests of their own show each effect.
+ELSEWHERE = {
+    "mix": "reward prompt_column answer_column show_columns encoding system_prompt prompt_suffix choices json_schema "
+    "pattern",
+    "rollout": "choices json_schema pattern",
+    "environment": "mcp_shared mcp_processes limit_reward",
+    "environment.limits": "output_characters bad_turns",
+    "sandbox": "use memory_mb processes output_kb disk_mb concurrency",
+    "queue": "address run_id",
+    "vllm": "python tensor_parallel devices options start_seconds",
+    "limits": "results_mb checkpoints",
+    "cluster": " ".join(ClusterConfig.model_fields),  # tests/workers/test_cluster.py records a run on Ray.
 }
-BY_NAME |= {"mix.show_columns", "mix.encoding"}
-BY_NAME |= {f"{section}.{key}" for section in ("rollout", "mix") for key in ("choices", "json_schema", "pattern")}
 
 
-def loads(node):
-    """Each `owner.name` that is read, outside validators: checking a value is not using it."""
-    if any("validator" in ast.unparse(decorator) for decorator in getattr(node, "decorator_list", ())):
-        return
-    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
-        yield getattr(node.value, "attr", getattr(node.value, "id", "")).lstrip("_"), node.attr
-    for child in ast.iter_child_nodes(node):
-        yield from loads(child)
+def test_every_config_key_is_read(run_config, tiny_folder, tiny_model, tmp_path):
+    rows = run_config["data"]["train"]
+    shown = tiny.write_lines(tmp_path / "shown.jsonl", [{"prompt": "question", "answer": "answer"}])
+    long = tiny.make_model(tmp_path / "long", max_position_embeddings=4096)
+    letters = {"use": f"{tiny_environments.__file__}:Letters"}
+
+    def train(name, changes):
+        treadle.train(run_config, {"steps": 1, "out": tmp_path / name, "rollout.prompts": 2} | changes, quiet=True)
+
+    with settings_read.recording() as read:
+        train("warmed", {"data.eval": {"dev": f"{rows}@[:2]"}, "warmup": {"data": shown, "steps": 1}})
+        train("critic", {"algorithm": {"advantage": "gae", "kl_coef": 0.1, "reject": "token"}})
+        train("taught", {"algorithm": {"teacher": tiny_folder, "overlong_penalty": 1, "overlong_buffer": 2}})
+        train(
+            "chosen",
+            {"rollout.choices": ["a", "12"], "rollout.check_golds": False, "algorithm.off_policy": "decoupled"},
+        )
+        train("mixed", {"mix": {"plain": {}, "turns": {"environment": letters}}, "rollout.max_staleness": 1})
+        train("tools", {"model": long, "environment.tools": [f"{arithmetic.__file__}:calculate"]})
+        with closing(treadle.NativeSampler(tiny_model)) as sampler, peers.serving(peers.Computing(sampler)) as url:
+            train("vllm", {"vllm.urls": [url]})
+        with servers.in_thread(tiny_folder, tmp_path / "state") as server:
+            train("served", {"server": server.url, "device": "auto"})
+
+    unread = settings_read.unread(treadle.Config, read) | settings_read.unread(ServerConfig, read)
+    unread = {key.replace("mix.environment.", "environment.") for key in unread}
+    elsewhere = {f"{section}.{name}" for section, names in ELSEWHERE.items() for name in names.split()}
+    assert unread <= elsewhere | {"port", "datasets"}
+    # Something that walked over all keys would make each of them look used.
+    assert {"sandbox.disk_mb", "vllm.python", "queue.run_id"} <= unread
 
 
-@functools.cache
-def modules():
-    texts = (path.read_text() for path in Path(treadle.__file__).parent.rglob("*.py"))
-    return [(text, set(loads(ast.parse(text)))) for text in texts]
+def test_a_key_that_is_only_checked_or_has_a_namesake_is_found():
+    class Invented(Settings):
+        used: int = 1
+        checked: int = 1
+        steps: int = 1
 
+        @pydantic.model_validator(mode="after")
+        def check(self):
+            assert self.checked
+            return self
 
-def unread(model, section="config"):
-    """A key is read as `section.key`, or as `config.key` and the like in a module that names its class or section."""
-    for name, field in model.model_fields.items():
-        kinds = typing.get_args(field.annotation) or (field.annotation,)
-        if inner := next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None):
-            yield from unread(inner, name)
-        elif f"{section}.{name}" not in BY_NAME and not any(
-            (owner, name) in read
-            for text, read in modules()
-            for owner in ([section, *ALIASES] if model.__name__ in text or f"config.{section}" in text else [section])
-        ):
-            yield f"{section}.{name}"
-
-
-def test_every_config_key_is_read_by_some_code():
-    assert [*unread(treadle.Config), *unread(ServerConfig)] == []
-
-
-def test_a_key_that_only_another_section_reads_is_found():
-    class Invented(BaseModel):
-        max_turns: int = 1
-
-    assert list(unread(Invented, "checkpoint")) == ["checkpoint.max_turns"]
+    with settings_read.recording() as read:
+        assert Invented().used and treadle.Config.model_construct(steps=1).steps
+    assert settings_read.unread(Invented, read) == {"checked", "steps"}

@@ -14,11 +14,13 @@ import ray  # As a user's program may have, before Treadle could set Ray's varia
 import ray_fixtures
 import runs
 import servers
+import settings_read
 import tiny
 import torch
 
 import treadle
 from treadle import TreadleError
+from treadle.config.cluster import ClusterConfig
 from treadle.queue.transfer_service import LocalService
 
 ENVIRONMENTS = Path(tiny.__file__).with_name("tiny_environments.py")
@@ -43,7 +45,9 @@ def test_two_ranks_and_two_samplers_match_one_process_and_resume_on_it(run_confi
     config["data"] |= {"eval": {"test": config["data"]["train"]}}
     cluster = {"address": address, "learners": 2, "samplers": 2, "environments": 2, "bucket_mb": 0.02}
     alone = treadle.train(config, {"out": tmp_path / "alone", "steps": 2})
-    placed = treadle.train(config, {"cluster": cluster, "steps": 2})
+    with settings_read.recording() as read:
+        placed = treadle.train(config, {"cluster": cluster, "steps": 2})
+    assert settings_read.unread(ClusterConfig, read) == set()
     runs.assert_same_run(placed.path, alone.path)
     assert max(step["gap/mean_abs"] for step in runs.steps(placed)) < 1e-4
     assert placed.metrics[-1]["eval/test/score"] == alone.metrics[-1]["eval/test/score"]
