@@ -8,11 +8,9 @@ import threading
 from dataclasses import dataclass
 
 import runs
-import uvicorn
 
-from treadle.server.app import create_app
+from treadle.server.app import create_server
 from treadle.server.config import ServerConfig
-from treadle.server.connections import PatientServer, most_connections
 from treadle.server.service import Service
 
 os.environ["TINKER_TELEMETRY"] = "0"
@@ -30,11 +28,11 @@ class Served:
 def in_thread(model, state, **settings):
     """Quick to start, and the test can look inside."""
     service = Service(ServerConfig(model=model, state=str(state), device="cpu", **settings))
-    settings = uvicorn.Config(create_app(service), log_level="warning", timeout_graceful_shutdown=1)
+    server = create_server(service)
+    server.config.timeout_graceful_shutdown = 1
     with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.closing(service):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = PatientServer(settings, listener, most_connections())
-        thread = threading.Thread(target=server.run, daemon=True)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         runs.wait_until(lambda: server.started)
         try:

@@ -6,8 +6,6 @@ import shlex
 import shutil
 import socket
 import subprocess
-from collections import Counter
-from http.client import HTTPResponse
 
 import httpx
 import pytest
@@ -24,7 +22,8 @@ from treadle import TreadleError
 from treadle.chat_api.anthropic import MessagesBody
 from treadle.chat_api.bodies import ChatBody, TextBody
 from treadle.chat_api.responses import ResponsesBody
-from treadle.server import connections
+from treadle.client import connection
+from treadle.server import app
 from treadle.server.keys import Keys
 from treadle.server.sampler_api.sampling import SampleRequest
 from treadle.server.sampler_api.training import TrainRequest
@@ -115,9 +114,8 @@ def test_no_body_makes_the_server_fail(server, route):
     check()
 
 
-def test_a_crowd_larger_than_the_files_allow_is_answered_and_leaves_room_for_others(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(connections, "allow_more_files", lambda: 40)  # Which leaves ten connections.
-    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.3)
+def test_one_keys_crowd_is_told_to_retry_and_leaves_room_for_others(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(app, "MOST_REQUESTS", 10)
 
     async def post(url, key):
         async with httpx.AsyncClient(headers={"x-api-key": key}, timeout=60, verify=False) as client:
@@ -128,14 +126,25 @@ def test_a_crowd_larger_than_the_files_allow_is_answered_and_leaves_room_for_oth
         return await asyncio.gather(*(post(url, "tml-few" if at == 60 else "tml-many") for at in range(100)))
 
     with servers.in_thread(tiny_folder, tmp_path) as served:
-        silent = [socket.create_connection(("127.0.0.1", httpx.URL(served.url).port)) for _ in range(10)]
-        replies = Counter(asyncio.run(crowd(f"{served.url}/samplers/{served.model}/sample")))
+        replies = set(asyncio.run(crowd(f"{served.url}/samplers/{served.model}/sample")))
+    assert replies == {("tml-few", 200, None), ("tml-many", 200, None), ("tml-many", 429, "1")}
+
+
+def test_a_client_waits_for_a_server_that_has_no_connection_to_spare(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(app, "allow_more_files", lambda _: 40)  # Which leaves ten connections.
+    statuses, is_busy = [], connection._is_busy
+
+    def leave_once_refused(response):
+        statuses.append(response.status_code)
         for each in silent:
-            with each, HTTPResponse(each) as reply:
-                reply.begin()
-                assert (reply.status, reply.getheader("retry-after")) == (429, "1")
-                assert json.load(reply)["error"]["code"] == "rate_limit_exceeded" and each.recv(1) == b""
-    assert replies.keys() == {("tml-few", 200, None), ("tml-many", 200, None), ("tml-many", 429, "1")}
+            each.close()
+        return is_busy(response)
+
+    monkeypatch.setattr(connection, "_is_busy", leave_once_refused)
+    with servers.in_thread(tiny_folder, tmp_path) as served:
+        silent = [socket.create_connection(("127.0.0.1", httpx.URL(served.url).port)) for _ in range(10)]
+        connection.Connection(served.url, served.model).close()
+    assert statuses[0] == 503 and statuses[-1] == 200
 
 
 def test_an_update_after_a_failed_pass_fails_and_drops_the_gradient(server):

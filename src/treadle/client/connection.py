@@ -20,7 +20,6 @@ T = TypeVar("T")
 
 KEY_VARIABLE = "TREADLE_API_KEY"
 CONNECTIONS = 256
-BUSY = 429
 SHORT_SECONDS, LONG_SECONDS = 10, 3600
 _ERRORS = {kind.__name__: kind for kind in (Diverged, GradientNotFinite)}
 
@@ -86,8 +85,10 @@ class Connection:
             timeout = httpx.Timeout(seconds, connect=SHORT_SECONDS)
             post = partial(self._client.post, self.url + PREFIX + route, content=encode(message), timeout=timeout)
             deadline = time.monotonic() + seconds
-            while (response := await post()).status_code == BUSY and time.monotonic() < deadline:
+            response = await post()
+            while _is_busy(response) and time.monotonic() < deadline:
                 await asyncio.sleep(random.SystemRandom().uniform(0.5, 1.5))
+                response = await post()
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise Unreachable(f"The server at {self.url} did not answer: {error or type(error).__name__}") from error
         if response.is_success:
@@ -95,6 +96,14 @@ class Connection:
         detail = response.json().get("detail") if "json" in response.headers.get("content-type", "") else response.text
         kind = _ERRORS.get(response.headers.get(ERROR_HEADER, ""), TreadleError)
         raise kind(f"The server at {self.url} answered {response.status_code}: {detail}")
+
+
+def _is_busy(response: httpx.Response) -> bool:
+    """Whether the server did nothing, for want of room: in the key's share, or under uvicorn's limit on connections."""
+    if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
+        # The exact words, since a proxy may send this status for a request that did reach the server.
+        return response.text == "Service Unavailable"
+    return response.status_code == httpx.codes.TOO_MANY_REQUESTS
 
 
 def _host_of(url: str) -> str:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import shlex
 import socket
+import sys
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,11 +18,12 @@ from treadle.chat_api.replies import error_response, shape_faults
 from treadle.client.wire import ERROR_HEADER
 from treadle.errors import TreadleError
 from treadle.runtime.claims import claim
+from treadle.runtime.open_files import OPEN_FILES, allow_more_files
 from treadle.server import monitoring, openai_api, remote_api, sampler_api, tinker_api
 from treadle.server.bounded_body import BoundedBody
 from treadle.server.callers import Callers
 from treadle.server.config import ServerConfig
-from treadle.server.connections import FairShare, PatientServer, most_connections
+from treadle.server.fair_share import FairShare
 from treadle.server.keys import Keys
 from treadle.server.pacing import Turnstile, tune_interpreter
 from treadle.server.sampler_api.training import FailedPasses
@@ -31,6 +33,13 @@ from treadle.server.state import open_state
 log = logging.getLogger(__name__)
 
 SHUTDOWN_SECONDS = 10
+KEEP_ALIVE_SECONDS = 120
+WANTED_FILES = 65536 if sys.platform == "linux" else OPEN_FILES
+"""Room to accept a crowd, and tell it to retry. macOS may refuse more than the usual number."""
+OWN_FILES = 192
+"""The files that are kept for the model, checkpoints and workers."""
+MOST_REQUESTS = 10_000
+"""The open requests that all keys share."""
 THREADS = 64
 BACKLOG = 16384
 """The kernel may allow fewer: on Linux, net.core.somaxconn."""
@@ -41,6 +50,12 @@ ROUTERS = [
     remote_api.router,
     tinker_api.router,
 ]
+
+
+def most_connections() -> int:
+    """How many connections the process has files for, once it has raised its limit."""
+    files = allow_more_files(WANTED_FILES)
+    return max(files - OWN_FILES, files // 4)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -57,11 +72,12 @@ def create_app(service: Service) -> FastAPI:
             log.warning("Stopping while training requests are still running.")
 
     app = FastAPI(title="Treadle", lifespan=lifespan, openapi_url=None)
-    app.state.service, app.state.keys = service, Keys(Path(service.config.state).expanduser())
+    app.state.service = service
+    app.state.keys = Keys(Path(service.config.state).expanduser())
     app.add_middleware(BoundedBody, limits=service.limits)
     app.add_middleware(FailedPasses)
     app.add_middleware(Turnstile, exempt=monitoring.HEALTH_PATHS)
-    app.add_middleware(FairShare, places=most_connections())
+    app.add_middleware(FairShare, places=min(MOST_REQUESTS, most_connections()))
     app.add_middleware(Callers, issued_only=service.config.needs_issued_keys)
     for router in ROUTERS:
         app.include_router(router)
@@ -79,6 +95,18 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
+def create_server(service: Service) -> uvicorn.Server:
+    settings = uvicorn.Config(
+        create_app(service),
+        log_level="warning",
+        backlog=BACKLOG,
+        limit_concurrency=most_connections(),
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    return uvicorn.Server(settings)
+
+
 def serve(config: ServerConfig) -> None:
     """Runs until Ctrl-C or SIGTERM, then lets the requests under way finish."""
     state = Path(config.state).expanduser()
@@ -93,13 +121,11 @@ def serve(config: ServerConfig) -> None:
         for name in sorted(service.checkpoints.named_owners() - names):
             command = shlex.join(["treadle", "issue-key", name, "--state", str(state)])
             log.warning("%s has checkpoints but no key. If it was not revoked, run: %s", name, command)
-        settings = uvicorn.Config(
-            create_app(service), log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS, timeout_keep_alive=120
-        )
+        server = create_server(service)
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("Serving %s at http://%s:%d", config.model, host, listener.getsockname()[1])
         tune_interpreter()
-        PatientServer(settings, listener, most_connections()).run()
+        server.run([listener])
 
 
 def _listen(config: ServerConfig) -> socket.socket:
