@@ -103,7 +103,7 @@ def choose_dtype(
         log.warning("%s Leave --dtype out to keep the whole update.", finding)
         return dtype, f"The weights are {name}, as was asked for, and may not answer as the run did. {finding}"
     said = f"The weights are float32, to keep what was learned. {finding}"
-    log.warning("%s For half the size, add --dtype %s.", said, name)
+    log.info("%s For half the size, add --dtype %s.", said, name)
     return torch.float32, f"{said} {_IN_VLLM}"
 
 
