@@ -11,9 +11,10 @@ from treadle.chat import Chat
 from treadle.checks.probes import play_one_turn, try_reward
 from treadle.config.run import Config
 from treadle.errors import TreadleError
-from treadle.inputs.loading import Inputs, load_inputs, resolved
+from treadle.inputs.loading import Inputs, load_inputs
 from treadle.inputs.preflight import framed
 from treadle.loop.callbacks.tracking import check_trackers
+from treadle.loop.spec import RunSpec, check_start
 from treadle.model.config import LoraConfig
 from treadle.model.files.policy_files import MANIFEST
 from treadle.model.peft_files import read_plain_config
@@ -23,16 +24,8 @@ from treadle.planning.layouts import describe_split
 from treadle.planning.plan import make_plan
 from treadle.queue.transfer_service import check_installed
 from treadle.run.assembly import check_workers, make_algorithm
-from treadle.run.determinism import check_promises
 from treadle.run.folder import RunFolder
-from treadle.run.resume import (
-    has_trained,
-    keeping_revisions,
-    starting_step,
-    with_fingerprints,
-    with_stored_pins,
-    with_stored_rate,
-)
+from treadle.run.resume import has_trained, load_run_inputs, with_stored_pins
 from treadle.run.targets import find_target
 from treadle.run.teacher import checked_chat
 from treadle.run.warmup import warmup_config
@@ -54,27 +47,29 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool, card:
         check_installed("[cluster]" if config.cluster else "TransferQueue")
     _check_adapter(config.lora)
     folder = RunFolder(config.out)
-    config = with_stored_pins(with_stored_rate(folder, config))
-    with keeping_revisions(folder, config), load_inputs(config) as inputs:
-        config = resolved(config, inputs)
-        check_promises(config, inputs.chat, folder.config() if has_trained(folder) else None)
+    with load_run_inputs(folder, config) as inputs:
+        folder.check_usable()
+        spec = check_start(folder, inputs, from_step, accept_changes)
+        config = spec.config
         make_algorithm(config)
-        check_workers(config, inputs)
+        check_workers(inputs)
         _check_vllm(config, here=not (card or _elsewhere(config)))
         name = config.algorithm.teacher
-        teacher = checked_chat(find_target(name), config, inputs) if name else None
-        yield _start(config, inputs, from_step, accept_changes)
-        yield from _data(config, inputs)
+        teacher = checked_chat(find_target(name), inputs) if name else None
+        yield _start(spec)
+        yield from _data(inputs)
         yield from _constraints(inputs)
         yield from _rewards(inputs)
-        opening, failure = 0, None
+        opening = 0
+        failure = None
         if config.algorithm.supervised:
             yield from _demonstration(inputs)
         else:
             for source in inputs.sources.values():
-                added, error = yield from _episode(config, inputs, source.tasks[0])
-                opening, failure = max(opening, added), failure or error
-        yield from _memory(config, inputs, opening, teacher, card)
+                added, error = yield from _episode(inputs, source.tasks[0])
+                opening = max(opening, added)
+                failure = failure or error
+        yield from _memory(inputs, opening, teacher, card)
     if failure:
         raise TreadleError(f"The episode that was tried failed, and a run stops if all of its first do. {failure}")
     yield "\nNothing was written. Leave --dry-run" + (" and --gpu" if card else "") + " out to train."
@@ -83,11 +78,13 @@ def check_run(config: Config, from_step: int | None, accept_changes: bool, card:
 def _check_adapter(lora: LoraConfig) -> None:
     if not lora.init:
         return
-    if (Path(lora.init).expanduser() / MANIFEST).is_file():
+    folder = Path(lora.init).expanduser()
+    if (folder / MANIFEST).is_file():
         return
-    if not (file := Path(lora.init).expanduser() / ADAPTER_CONFIG).is_file():
+    if not (folder / ADAPTER_CONFIG).is_file():
         raise TreadleError(f"lora.init is {lora.init}, which has no {ADAPTER_CONFIG}. Name a PEFT adapter.")
-    rank, alpha = map(read_plain_config(file.parent).get, ("r", "lora_alpha"))
+    adapter = read_plain_config(folder)
+    rank, alpha = adapter.get("r"), adapter.get("lora_alpha")
     if (rank, alpha) != (lora.rank, lora.alpha or lora.rank):
         raise TreadleError(f"lora.init has rank {rank} and alpha {alpha}. Set lora.rank and lora.alpha to its own.")
 
@@ -106,11 +103,8 @@ def _elsewhere(config: Config) -> bool:
     return bool(cluster and (cluster.address or (config.device == "cuda" and not torch.cuda.is_available())))
 
 
-def _start(config: Config, inputs: Inputs, from_step: int | None, accept_changes: bool) -> str:
-    folder = RunFolder(config.out)
-    folder.check_usable()
-    inputs = with_fingerprints(folder, config, inputs, accept_changes)
-    start = starting_step(folder, config, inputs, from_step, accept_changes)
+def _start(spec: RunSpec) -> str:
+    config, folder, start = spec.config, spec.folder, spec.start
     if start >= config.steps:
         return f"Run: {folder.path} is already at step {start}, so nothing would train. Raise --steps to train on."
     if start:
@@ -119,12 +113,14 @@ def _start(config: Config, inputs: Inputs, from_step: int | None, accept_changes
     return f"Run: it would start in {folder.path}{again}, and train to step {config.steps}."
 
 
-def _data(config: Config, inputs: Inputs) -> Iterator[str]:
+def _data(inputs: Inputs) -> Iterator[str]:
+    config = inputs.config
     draws = config.steps * config.rollout.prompts
     yield f"Data: {len(inputs.tasks)} training rows. The run draws {draws}, or {draws / len(inputs.tasks):.3g} passes."
     total = sum(source.weight for source in inputs.sources.values())
     for name in config.mix:
-        rows, share = len(inputs.sources[name].tasks), inputs.sources[name].weight / total
+        rows = len(inputs.sources[name].tasks)
+        share = inputs.sources[name].weight / total
         yield f"  {rows} rows in mix.{name}, which has {share:.0%} of the draws, or {draws * share / rows:.3g} passes."
     yield from (f"  {len(own.tasks)} rows in the evaluation set {name!r}." for name, own in inputs.evaluations.items())
     if config.warmup.data:
@@ -144,10 +140,10 @@ def _rewards(inputs: Inputs) -> Iterator[str]:
             yield from try_reward(title, source.grader, inputs.chat, source.tasks)
 
 
-def _episode(config: Config, inputs: Inputs, task: Task) -> Generator[str, None, tuple[int, str | None]]:
+def _episode(inputs: Inputs, task: Task) -> Generator[str, None, tuple[int, str | None]]:
     """Returns how many tokens the environment adds to a row's prompt, and its error if it failed."""
     prompt, episode = play_one_turn(inputs, task)
-    if config.of_source(task.source).environment.kind:
+    if inputs.config.of_source(task.source).environment.kind:
         reply = "the row's answer" if task.answer else "a stock reply"
         result = f"earned {episode.reward:.3g}" if episode.reward is not None else f"got no reward: {episode.error}"
         yield f"Environment: an episode of one turn, with {reply}, ended as {episode.reason!r} and {result}"
@@ -164,7 +160,8 @@ def _demonstration(inputs: Inputs) -> Iterator[str]:
     yield framed(f"The {row.mask.sum()} of them that train", inputs.chat.decode(row.tokens[row.mask].tolist()))
 
 
-def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None, card: Card | None) -> Iterator[str]:
+def _memory(inputs: Inputs, opening: int, teacher: Chat | None, card: Card | None) -> Iterator[str]:
+    config = inputs.config
     if config.server:
         yield f"\nMemory: the model lives on {config.server}, which was not contacted."
         return
@@ -175,7 +172,8 @@ def _memory(config: Config, inputs: Inputs, opening: int, teacher: Chat | None, 
         place = Place.on(card, exact=config.deterministic) if card else Place.here(config)
     plan = make_plan(Job.of(config, inputs, teacher, opening), place.unbounded() if unknown else place)
     yield "\n" + "\n".join(summary.sizes(plan))
-    yield from (f"  {line}" for line in (describe_split(plan) if card else ()))
+    if card:
+        yield from (f"  {line}" for line in describe_split(plan))
     if config.vllm.enabled:
         yield "  vLLM's weights and cache must fit in its own share: see `gpu_memory_utilization` in vllm.options."
     if not plan.job.shape.native:

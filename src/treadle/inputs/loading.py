@@ -8,14 +8,13 @@ import json
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from treadle.chat import Chat
 from treadle.config.run import Config
 from treadle.data.demonstrations import Demonstrator
-from treadle.data.pins import Pin
 from treadle.data.repeats import without_repeats
 from treadle.errors import TreadleError
 from treadle.inputs.constraints import (
@@ -38,8 +37,6 @@ from treadle.protocols import Sampler
 from treadle.rewards import Grader, RewardConfig
 from treadle.rewards.grader import group_rewards, tell_facts
 from treadle.rewards.reward import RunFacts
-from treadle.rollout.config import RolloutConfig
-from treadle.rollout.constraint_keys import ConstraintSetting
 from treadle.rollout.episode import EpisodeRunner
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.environ import DETERMINISTIC, with_variables
@@ -51,9 +48,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Inputs:
+    """A run's resolved config, with its tokenizer, rows, rewards and environments."""
+
+    config: Config
+    """As a run stores it: its length in steps, its constraints written out and its data pinned."""
     chat: Chat
     sources: dict[str | None, Source]
-    rollout: RolloutConfig
     evaluations: dict[str, Source]
     demonstrator: Demonstrator
     lengths: list[int]
@@ -61,13 +61,10 @@ class Inputs:
     eval_lengths: list[int]
     digest: str
     """Identifies the training rows, wherever their file lies."""
-    resolved_constraints: Sequence[ConstraintSetting] = ()
-    """What each `choices = true` and each schema's file stands for."""
-    pins: Sequence[Pin] = ()
     leaks: Metrics = field(default_factory=dict)
     """`eval/SET/leaked`, for each set that shares prompts with the training rows."""
     fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
-    """Of all else that the run reads, by config key. `with_fingerprints` fills them in."""
+    """Digests of all else that the run reads, by config key. `with_fingerprints` fills them in."""
 
     @cached_property
     def tasks(self) -> list[Task]:
@@ -82,25 +79,18 @@ class Inputs:
         return self.sources[task.source]
 
     def runner(self, sampler: Sampler) -> EpisodeRunner:
-        return EpisodeRunner.from_config(self.rollout, BySource(self.source_of), sampler)
+        return EpisodeRunner.from_config(self.config.rollout, BySource(self.source_of), sampler)
 
-    def schedule(self, config: Config) -> Schedule:
+    def schedule(self) -> Schedule:
         sources = [(len(source.tasks), source.weight) for source in self.sources.values()]
-        return Schedule(self.tasks, config.seed, config.data.shuffle, sources)
+        return Schedule(self.tasks, self.config.seed, self.config.data.shuffle, sources)
 
 
-def resolved(config: Config, inputs: Inputs) -> Config:
-    """The config as a run stores it: its length in steps, its constraints written out and its data pinned."""
-    config = with_pins(config.with_constraints(inputs.resolved_constraints), inputs.pins)
-    return (
-        config.model_copy(update={"steps": _steps(config, len(inputs.tasks)), "passes": None})
-        if config.passes
-        else config
-    )
-
-
-def _steps(config: Config, rows: int) -> int:
-    return math.ceil(round(config.passes * rows / config.rollout.prompts, 6)) if config.passes else config.steps
+def _with_length_in_steps(config: Config, rows: int) -> Config:
+    if not config.passes:
+        return config
+    steps = math.ceil(round(config.passes * rows / config.rollout.prompts, 6))
+    return config.model_copy(update={"steps": steps, "passes": None})
 
 
 def digest_of(tasks: Iterable[Task]) -> str:
@@ -113,12 +103,11 @@ def digest_of(tasks: Iterable[Task]) -> str:
 
 @contextlib.contextmanager
 def load_inputs(config: Config, *, training: bool = True, evaluation: bool = True) -> Iterator[Inputs]:
-    """The flags say which data to read."""
+    """Reads and checks the data, starts the rewards and resolves the config. The flags say which data to read."""
     held_out = not config.grades_evaluations
     if held_out and not training:
         raise TreadleError("The run has no reward to score answers with. Name one with --reward.")
-    pins = pins_for(config, training=training, evaluation=evaluation)
-    config = with_pins(config, pins)
+    config = with_pins(config, pins_for(config, training=training, evaluation=evaluation))
     with contextlib.ExitStack() as stack:
         stack.enter_context(with_variables(DETERMINISTIC if config.deterministic else {}))
         stack.enter_context(sharing_workers(while_waiting=_import_tokenizers))
@@ -137,34 +126,36 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         for name, source in (*sources.items(), *evaluations.items()):
             check_template(config.of_source(name), chat, source.tasks)
         warn_of_unused_options(chat)
-        demonstrator, lengths, eval_lengths = Demonstrator(chat), list[int](), list[int]()
+        demonstrator = Demonstrator(chat)
+        eval_lengths: list[int] = []
         for source in evaluations.values():
             eval_lengths += _eval_lengths(config, source.tasks, demonstrator, held_out)
+        lengths: list[int] = []
         for name, source in sources.items():
-            tasks, own = _usable(config, source.tasks, demonstrator)
-            sources[name], lengths = replace(source, tasks=tasks), lengths + own
-        for name, source in () if config.algorithm.supervised else sources.items():
-            sources[name] = _constrained(config, name, source, chat, evaluating=False)
+            tasks, own_lengths = _usable(config, source.tasks, demonstrator)
+            sources[name] = replace(source, tasks=tasks)
+            lengths += own_lengths
+        if not config.algorithm.supervised:
+            for name, source in sources.items():
+                sources[name] = _constrained(config, name, source, chat, evaluating=False)
         for name, source in evaluations.items():
             evaluations[name] = _constrained(config, name, source, chat, evaluating=True)
         tasks = [task for source in sources.values() for task in source.tasks]
+        config = _with_length_in_steps(config, len(tasks))
         steps_in_pass = len(tasks) / config.rollout.prompts or 1.0
-        facts = RunFacts(_steps(config, len(tasks)), steps_in_pass, _stripper(chat), chat.tokenizer)
+        facts = RunFacts(config.steps, steps_in_pass, _stripper(chat), chat.tokenizer)
         for grader in opener.graders.values():
             tell_facts(grader, facts)
-        digest, leaks = digest_of(tasks), count_leaks(config, sources, evaluations)
         yield Inputs(
-            chat,
-            sources,
-            config.rollout,
-            evaluations,
-            demonstrator,
-            lengths,
-            eval_lengths,
-            digest,
-            written_out,
-            pins,
-            leaks,
+            config=config,
+            chat=chat,
+            sources=sources,
+            evaluations=evaluations,
+            demonstrator=demonstrator,
+            lengths=lengths,
+            eval_lengths=eval_lengths,
+            digest=digest_of(tasks),
+            leaks=count_leaks(config, sources, evaluations),
         )
 
 
@@ -173,7 +164,7 @@ def _import_tokenizers() -> None:
 
 
 class _Opener(contextlib.ExitStack):
-    """Sources with one reward share its grader, and so its limits. The same goes for environments."""
+    """Opens a run's sources. Those with one reward share its grader and its limits. The same goes for environments."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -210,7 +201,8 @@ class _Opener(contextlib.ExitStack):
             self._sandboxes.check_wanted()
 
     def _load(self, config: Config, source: str, supervised: bool) -> list[Task]:
-        if (key := id(config.environment)) not in self._environments:
+        key = id(config.environment)
+        if key not in self._environments:
             self._environments[key] = self.enter_context(Environments(config.environment, self._sandboxes))
         with _no_collection():
             tasks = config.data.load(source, supervised=supervised)
@@ -219,7 +211,7 @@ class _Opener(contextlib.ExitStack):
             return self._environments[key].offer_tools(tasks)
 
     def _open_grader(self, reward: RewardConfig | None) -> None:
-        """Before the data is read, so that a function that gives it can join the reward's worker."""
+        """Starts a reward. That comes first, so that a function that gives the data can join the reward's worker."""
         if reward is not None and id(reward) not in self.graders:
             self.graders[id(reward)] = self.enter_context(Grader(reward))
 
@@ -271,7 +263,7 @@ def _stripper(chat: Chat) -> Callable[[str], str]:
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """Rows hold no cycles, and the collector would walk all of them again and again."""
+    """Pauses the garbage collector, which would walk all of the rows again and again. They hold no cycles."""
     enabled = gc.isenabled()
     gc.disable()
     try:

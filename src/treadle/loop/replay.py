@@ -109,7 +109,7 @@ def _before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> 
         if start < step - 1:
             log.info("Step %d has no checkpoint, so the replay begins with step %d.", step - 1, start + 1)
             replayed = {}
-            with teaching(config, _without_data(config, chat), None) as teacher:
+            with teaching(_without_data(config, chat), None) as teacher:
                 for each in range(start + 1, step):
                     stored = _trajectories(folder, groups[each])
                     earlier = Replay(each, config, chat, learner, reference, teacher, stored, rates.get(each))
@@ -122,7 +122,7 @@ def _before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> 
                     restore_policy(learner, config, folder, 0, needs_reference)
                     learner.load(scratch)
         lr = None if {"optimizer.lr", "optimizer.warmup", "optimizer.schedule"} & overrides.keys() else rates.get(step)
-        with teaching(changed, _without_data(changed, chat), None) as teacher:
+        with teaching(_without_data(changed, chat), None) as teacher:
             yield Replay(step, changed, chat, learner, reference, teacher, _trajectories(folder, groups[step]), lr)
 
 
@@ -174,9 +174,9 @@ def _without_data(config: Config, chat: Chat) -> Inputs:
     """Enough to load a teacher, whose scores are not stored. The data and the reward may be long gone."""
     source = Source([Task("?")], None, PromptEnvironment)
     return Inputs(
+        config=config,
         chat=chat,
         sources={None: source},
-        rollout=config.rollout,
         evaluations={},
         demonstrator=Demonstrator(chat),
         lengths=[],

@@ -115,10 +115,10 @@ class Trainer:
         sampler, local = self.workers.sampler, self.config.queue.source == "local"
         on_card = self.workers.hardware.get("device", "cpu") != "cpu"
         limit = gap_limit(self.config, self.workers.dtype, on_card=on_card, has_experts=bool(sampler.chat.routing))
-        if local and self.config.rollout.max_staleness:
+        if local and not self.config.rollout.synchronous:
             metrics |= self.state.wait(GapProbe(sampler, self.workers.learner, limit).measure(trajectories))
         # Another process or an earlier start may have had another dtype, and an update may have split a prefill.
-        if not local or self._inherits_rows or self.config.rollout.max_staleness:
+        if not local or self._inherits_rows or not self.config.rollout.synchronous:
             limit = LOOSEST
         self._inherits_rows = False
         return metrics | learn(

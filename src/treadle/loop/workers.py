@@ -25,10 +25,9 @@ def run_workers(
     policy: dict[str, Any] = {"seed": config.seed, "value_head": value_head}
     if config.server is None:
         plays = config.queue.source == "local" and not config.algorithm.supervised
-        setup = Setup.of(config, config.lora.rank, sleep_mode=not config.rollout.max_staleness)
-        setup = replace(
-            setup, longest=min(longest, chat.context) if (longest := config.rollout.max_episode_tokens) else None
-        )
+        setup = Setup.of(config, config.lora.rank, sleep_mode=config.rollout.synchronous)
+        if config.rollout.max_episode_tokens:
+            setup = replace(setup, longest=min(config.rollout.max_episode_tokens, chat.context))
         setup = planned_setup(setup, plan) if plan else setup
         workers = start_workers(setup, chat, config.lora, environments=plays, **policy)
         try:

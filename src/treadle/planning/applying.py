@@ -65,9 +65,9 @@ def planned_setup(setup: Setup, plan: MemoryPlan) -> Setup:
     return replace(setup, engine=engine, pass_limits=process.limits)
 
 
-def with_episodes_cut(config: Config, inputs: Inputs, plan: MemoryPlan | None) -> tuple[Config, Inputs]:
-    """For those who play the episodes. The run's own config stays as its user wrote it."""
+def with_episodes_cut(inputs: Inputs, plan: MemoryPlan | None) -> Inputs:
+    """The inputs for sampling episodes, within the plan's limit on their length. The run stores its config uncut."""
     if not (plan and plan.job.cap):
-        return config, inputs
-    rollout = config.rollout.model_copy(update={"max_episode_tokens": plan.job.cap})
-    return config.model_copy(update={"rollout": rollout}), replace(inputs, rollout=rollout)
+        return inputs
+    rollout = inputs.config.rollout.model_copy(update={"max_episode_tokens": plan.job.cap})
+    return replace(inputs, config=inputs.config.model_copy(update={"rollout": rollout}))

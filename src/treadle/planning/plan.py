@@ -114,7 +114,7 @@ def make_plan(job: Job, place: Place) -> MemoryPlan:
 def trains_in_place(job: Job) -> bool:
     """Whether one copy of the weights can serve the learner and the sampler, and nobody needs them as they were."""
     config = job.config
-    alone = not (config.cluster or config.rollout.max_staleness or make_algorithm(config).needs_reference)
+    alone = config.rollout.synchronous and not (config.cluster or make_algorithm(config).needs_reference)
     return not config.lora.rank and alone and job.shape.native and not job.shape.quantized
 
 
@@ -160,7 +160,7 @@ class _Sizes:
         lasting |= {} if config.cluster else {"teacher's weights": self.teacher}
         gradients = ranks and FLOAT32 * (self.shape.adapter or self._held())
         vllm, room, taken = self._vllm() if ranks else 0, self.place.room * share, sum(lasting.values())
-        turns = bool(both or vllm) and not config.rollout.max_staleness
+        turns = bool(both or vllm) and config.rollout.synchronous
         process = Process(
             name=name, count=max(ranks, replicas), lasting=lasting, gradients=gradients, vllm=vllm, takes_turns=turns
         )

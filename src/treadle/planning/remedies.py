@@ -52,7 +52,7 @@ def _changes(plan: MemoryPlan) -> Iterator[Change]:
             yield {"engine.cache_mb": int(max(process.cache for process in free) / 2**20) + 1}
     if config.engine.dtype != "auto":
         yield {"engine.dtype": "auto"}
-    if config.rollout.max_staleness:
+    if not config.rollout.synchronous:
         yield {"rollout.max_staleness": 0}
     if place.dtype(plan.job) == torch.float32 and (place.card or not config.deterministic):
         yield {"dtype": "auto" if place.card else "bfloat16"}

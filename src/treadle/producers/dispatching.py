@@ -49,9 +49,9 @@ def fill_orders(config: Config, inputs: Inputs, transport: Transport, sampler: S
 
     follower, schedule = (
         WeightFollower(transport, sampler, config.steps),
-        inputs.schedule(config),
+        inputs.schedule(),
     )
-    digest, deadline = orders_digest(config, inputs), config.queue.deadline
+    digest, deadline = orders_digest(inputs), config.queue.deadline
     previous, last_news = None, time.monotonic()
     producer: LocalProducer | None = None
     log.info("Waiting for orders from the trainer of %s.", config.out)

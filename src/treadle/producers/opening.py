@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from typing import Any
 
-from treadle.config.run import Config
 from treadle.inputs.loading import Inputs
 from treadle.producers.base import Producer
 from treadle.producers.local import LocalProducer
@@ -18,9 +17,10 @@ from treadle.workers.starting import Workers
 
 
 def open_rollouts(
-    stack: ExitStack, config: Config, inputs: Inputs, workers: Workers[Any, Any], queue: SqliteQueue, start: int
+    stack: ExitStack, inputs: Inputs, workers: Workers[Any, Any], queue: SqliteQueue, start: int
 ) -> RolloutManager:
     """It returns the queue to how the checkpoint of `start` knows it. `stack` closes what it opens."""
+    config = inputs.config
     rollout, store, local = config.rollout, RunStore(queue), config.queue.source == "local"
     on_cluster = None
     if workers.cluster and workers.cluster.plan.environments:
@@ -32,9 +32,9 @@ def open_rollouts(
         on_cluster.transport if on_cluster else closed_with(stack, trainer_transport(config.queue, queue, *defaults))
     )
     # What came after the checkpoint will be made again to the bit, so the run need show no trace of the break.
-    repeats = config.deterministic and local and not rollout.max_staleness
+    repeats = config.deterministic and local and rollout.synchronous
     restart = store.erase_after(start) if repeats else store.roll_back(start)
-    schedule = inputs.schedule(config)
+    schedule = inputs.schedule()
     producer: Producer
     if config.algorithm.supervised:
         producer = RowProducer(inputs.demonstrator, schedule, transport.put)

@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.02
 
 
-def orders_digest(config: Config, inputs: Inputs) -> str:
+def orders_digest(inputs: Inputs) -> str:
     """A hash of all that decides a graded episode. Of a path only the last part counts, as machines differ."""
     rollout = {"temperature", "max_tokens", "stop", "max_turns", "max_episode_tokens", "top_k", "top_p", "keep_stop"}
     rollout |= set(CONSTRAINT_KEYS)
-    config = config.with_constraints(inputs.resolved_constraints)
+    config = inputs.config
     keys: Any = {"data": {"shuffle"}, "rollout": rollout} | dict.fromkeys(
         ("model", "quantize", "seed", "deterministic", "reward", "environment", "chat", *["mix"] * bool(config.mix)),
         True,
@@ -44,7 +44,7 @@ class RemoteProducers(Producer):
         """A cluster's `workers` need no weights, since they sample on the trainer's own replicas."""
         self._transport, self._model, self._workers = transport, config.model, workers
         self._folder = Path(config.out).expanduser().resolve() / "published"
-        self._status = TrainerStatus(restart=restart, version=0, digest=orders_digest(config, inputs))
+        self._status = TrainerStatus(restart=restart, version=0, digest=orders_digest(inputs))
 
     def publish(self, weights: Weights) -> None:
         if self._workers:

@@ -167,6 +167,11 @@ class RolloutConfig(Settings):
         check_one_constraint(dict(self))
         return self
 
+    @property
+    def synchronous(self) -> bool:
+        """Whether sampling and training take turns, so that every trained token is from the latest weights."""
+        return self.max_staleness == 0
+
     def sampling(self) -> SamplingParams:
         top_k = self.top_k or MOST_KEPT * (self.top_p < 1)
         return SamplingParams(

@@ -3,34 +3,31 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from treadle.algorithms.algorithm import Algorithm
 from treadle.chat.images import images_in
 from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.inputs.loading import Inputs
+from treadle.model.loading import why_transformers
 from treadle.protocols import Learner, Sampler
 from treadle.run.folder import RunFolder
 from treadle.run.teacher import Teacher, check_teacher, load_teacher
 from treadle.run.warmup import warmed_up
 from treadle.runtime.hub import model_folder, read_json
 
-if TYPE_CHECKING:
-    from treadle.algorithms.algorithm import Algorithm
-
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
-def make_algorithm(config: Config) -> "Algorithm":
-    from treadle.algorithms.algorithm import Algorithm
-
-    return Algorithm(config.algorithm, stale=config.rollout.max_staleness > 0, max_tokens=config.rollout.max_tokens)
+def make_algorithm(config: Config) -> Algorithm:
+    return Algorithm(config.algorithm, stale=not config.rollout.synchronous, max_tokens=config.rollout.max_tokens)
 
 
 def restore_policy(learner: Learner, config: Config, folder: RunFolder, step: int, needs_reference: bool) -> str | None:
-    """Makes a new learner what it was after `step`. Returns the adapter of the step-0 policy, if that needs one."""
+    """Loads the policy of `step` into a new learner. Returns the adapter of the reference model, if that needs one."""
     origin = warmed_up(config, folder)
     reference = "reference" if needs_reference and (config.lora.init or origin) else None
     if reference:
@@ -45,18 +42,20 @@ def restore_policy(learner: Learner, config: Config, folder: RunFolder, step: in
 
 
 @contextlib.contextmanager
-def teaching(config: Config, inputs: Inputs, sampler: Sampler | None) -> Iterator[Teacher | None]:
+def teaching(inputs: Inputs, sampler: Sampler | None) -> Iterator[Teacher | None]:
+    """The run's teacher, if it has one: `sampler`, or else the model that `algorithm.teacher` names."""
+    config = inputs.config
     with contextlib.ExitStack() as stack:
         if sampler is not None:
-            check_teacher(sampler.chat, config, inputs)
+            check_teacher(sampler.chat, inputs)
         elif config.algorithm.teacher:
-            sampler = load_teacher(config.algorithm.teacher, config, inputs)
+            sampler = load_teacher(config.algorithm.teacher, inputs)
             closed_with(stack, sampler)
         yield None if sampler is None else Teacher(inputs.runner(sampler), config.rollout.concurrency)
 
 
 def closed_with(stack: contextlib.ExitStack, thing: T) -> T:
-    """A failure to close is only a warning: it must not hide an error that is already on its way up."""
+    """Has `stack` close `thing`. A failure to close is only a warning, so it cannot hide an error on its way up."""
 
     def close() -> None:
         try:
@@ -68,10 +67,9 @@ def closed_with(stack: contextlib.ExitStack, thing: T) -> T:
     return thing
 
 
-def check_workers(config: Config, inputs: Inputs) -> None:
-    """What the chosen sampler or layout cannot do, before anything is started."""
-    from treadle.model.loading import why_transformers
-
+def check_workers(inputs: Inputs) -> None:
+    """Refuses what the chosen sampler or layout cannot do, before anything is started."""
+    config = inputs.config
     sampled = [] if config.algorithm.supervised else [source.tasks for source in inputs.sources.values()]
     sampled += [source.tasks for source in inputs.evaluations.values() if config.grades_evaluations]
     if config.vllm.enabled and any(images_in(task.prompt) for tasks in sampled for task in tasks):

@@ -1,6 +1,5 @@
 """What a run reads besides its config: the fingerprint of each thing by its config key, and what has changed."""
 
-import ast
 import logging
 import shlex
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,6 @@ from treadle.config.loading import SCRIPTS, flatten
 from treadle.config.run import Config
 from treadle.errors import NeedsFlags
 from treadle.inputs.loading import Inputs, digest_of
-from treadle.rewards.config import read_parts
 from treadle.run.fingerprints import (
     REVISION,
     Fingerprint,
@@ -39,7 +37,7 @@ _CODE = (PathTo.CODE, PathTo.CODE_LIST, PathTo.CODE_TABLE, PathTo.COMMAND, PathT
 
 
 def of_base(config: Config) -> Fingerprints:
-    """The model's weights, tokenizer and template."""
+    """The fingerprints of the model's weights, tokenizer and template."""
     found = {"model": model_fingerprint(config.model, code=config.remote_code)}
     template = Path(config.chat.template).expanduser()
     if config.chat.template not in ("model", "none") and is_users_file(template):
@@ -48,8 +46,9 @@ def of_base(config: Config) -> Fingerprints:
 
 
 def of_code(config: Config) -> Fingerprints:
-    """Rewards, tools, environments, agents, losses and whatever else a key names as code."""
-    keys, lines = set(keys_with(Config, *_CODE)), set(keys_with(Config, PathTo.COMMAND_LINES))
+    """The fingerprints of rewards, tools, environments, agents, losses and whatever else a key names as code."""
+    keys = set(keys_with(Config, *_CODE))
+    lines = set(keys_with(Config, PathTo.COMMAND_LINES))
     found: Fingerprints = {}
     for key, value in flatten(config.model_dump()).items():
         if general(key) in keys and value:
@@ -60,7 +59,7 @@ def of_code(config: Config) -> Fingerprints:
 
 
 def of_rows(inputs: Inputs) -> Fingerprints:
-    """The training prompts and answers have a digest of their own."""
+    """The fingerprints of the rows, but for the training prompts and answers, which have a digest of their own."""
     found = {"data.train": {"the other columns": columns_digest(inputs.tasks)}} if inputs.sources else {}
     for name, source in inputs.evaluations.items():
         found[f"data.eval.{name}"] = {"the rows": text_digest(digest_of(source.tasks) + columns_digest(source.tasks))}
@@ -101,8 +100,8 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def recorded(folder: RunFolder) -> Fingerprints:
-    """A run of an earlier release has none until it is resumed."""
-    return folder.record().get("fingerprints", {}) if folder.exists else {}
+    """The fingerprints that the run has stored."""
+    return folder.record()["fingerprints"] if folder.exists else {}
 
 
 def differences(before: Fingerprints, now: Fingerprints) -> list[str]:
@@ -118,21 +117,8 @@ def differences(before: Fingerprints, now: Fingerprints) -> list[str]:
     return said
 
 
-def changed_rewards(folder: RunFolder, config: Config) -> list[str]:
-    """Of a record that has only its rewards' digests, which are of one file each."""
-    stored, said = folder.record().get("rewards", {}), []
-    for source, own in config.sources.items():
-        for part in read_parts(own.reward) if stored and own.reward is not None else ():
-            name = f"{source}/{part.name}" if source else part.name
-            if name in stored and isinstance(part.use, str) and is_reference(part.use):
-                path = Path(part.use.rpartition(":")[0]).expanduser()
-                if is_users_file(path) and text_digest(ast.dump(ast.parse(path.read_bytes()))) != stored[name]:
-                    said.append(f"reward has changed ({path.name})")
-    return said
-
-
 def refuse_changes(folder: RunFolder, now: Fingerprints, accept_changes: bool) -> None:
-    """For a command that uses a run without training it. `now` is what that command reads."""
+    """Refuses to use a run, outside training, if what it depends on has changed. `now` is what the command reads."""
     if changed := "; ".join(differences(recorded(folder), now)):
         if not accept_changes:
             problem = f"Since {folder.path} was trained, {changed}. Put back what the run had."

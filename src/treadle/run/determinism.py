@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from treadle.chat import Chat
 from treadle.config.run import Config
 from treadle.errors import TreadleError
+from treadle.model.loading import why_transformers
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +28,11 @@ def check_promises(config: Config, chat: Chat, begun_with: Config | None = None)
 
 
 def broken_promises(config: Config, chat: Chat) -> Iterator[tuple[tuple[str, ...], str]]:
-    from treadle.model.loading import why_transformers
-
     if config.server:
         yield ALL, "a server has no bit-exact mode"
     elif why_transformers(chat):
         yield ALL, "the model runs through transformers, whose operators are not batch-invariant"
-    if config.rollout.max_staleness:
+    if not config.rollout.synchronous:
         yield ALL, "with rollout.max_staleness above 0, timing decides which weights draw each token"
     if config.queue.source == "outside":
         yield ALL, "outside producers sample in their own way and time"

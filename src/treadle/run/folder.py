@@ -21,8 +21,7 @@ from treadle.protocols import Learner
 from treadle.queue.progress import Progress
 from treadle.run.best import best_of, merits
 from treadle.run.checksums import checkpoint_fault, write_checksums
-from treadle.run.data_migration import with_data_pinned
-from treadle.run.old_defaults import without_old_defaults
+from treadle.run.migrations import migrated
 from treadle.runtime.claims import HOLDER, LOCK, claim
 from treadle.runtime.files import UNFINISHED, close_to_others, is_private, new_folder, remove_folder, write_atomically
 from treadle.runtime.hub import read_json
@@ -64,7 +63,7 @@ class RunFolder:
         return RunFolder(self.path / "warmup")
 
     def check_readable(self) -> None:
-        """Another account's run must not pass for one that has lost its config."""
+        """Refuses another account's run, which must not pass for one that has lost its config."""
         try:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 self._config_path.open("rb").close()
@@ -94,7 +93,10 @@ class RunFolder:
             yield
 
     def record(self, *, copies: bool = False) -> dict[str, Any]:
-        """Paths in its config follow the folder if they have moved with it. With `copies`, also if they were copied."""
+        """The contents of `config.json`, migrated.
+
+        Paths in it follow the folder if they have moved with it. With `copies`, also if they were copied.
+        """
         self.check_readable()
         if self.lost_config:
             raise TreadleError(
@@ -105,8 +107,7 @@ class RunFolder:
             raise TreadleError(f"{self.path} is not a run folder.")
         record = read_json(self._config_path)
         check_format(self._config_path, record["format"], FORMAT)
-        record = with_data_pinned(record)
-        record["config"] = without_old_defaults(record["config"])
+        record = migrated(record)
         return record | {"config": relocated(record["config"], record.get("path"), self.path.resolve(), copies=copies)}
 
     def config(self, *, copies: bool = False) -> Config:
@@ -170,7 +171,8 @@ class RunFolder:
         chosen = self.choose_checkpoint(step)
         if fault := self.fault(chosen, optimizer=False):
             others = (each for each in reversed(self.checkpoint_steps()) if not self.fault(each, optimizer=False))
-            if (whole := next(others, None)) is None:
+            whole = next(others, None)
+            if whole is None:
                 raise TreadleError(f"{fault}, and the run has no other checkpoint that is whole.")
             raise NeedsFlags(f"{fault}.", {"--step": whole}, "use the latest checkpoint that is whole")
         return self.checkpoint(chosen)
@@ -179,7 +181,7 @@ class RunFolder:
         return checkpoint_fault(self.checkpoint(step), step, optimizer=optimizer)
 
     def begin_checkpoint(self, learner: Learner, progress: Progress) -> Callable[[], None]:
-        """What it returns makes the checkpoint appear. It may be called on another thread, while training goes on."""
+        """Starts to save a step. The function that it returns finishes that, on any thread, while training goes on."""
         with contextlib.ExitStack() as stack:
             draft = stack.enter_context(new_folder(self.checkpoint(progress.step)))
             written = getattr(learner, "begin_save", learner.save)(draft)
@@ -199,7 +201,8 @@ class RunFolder:
 
     def set_aside(self, paths: Iterable[Path]) -> Path:
         """Moves damaged files to a new folder under `damaged/`, in case something can be saved from them."""
-        (root := self.path / DAMAGED).mkdir(exist_ok=True)
+        root = self.path / DAMAGED
+        root.mkdir(exist_ok=True)
         aside = next(root / str(number) for number in count(1) if not (root / str(number)).exists())
         aside.mkdir()
         for path in paths:
@@ -207,19 +210,22 @@ class RunFolder:
         return aside
 
     def queue_files(self) -> list[Path]:
-        """The database comes last, so that a crash cannot leave its log behind to be taken for a new one's."""
+        """The queue's files. The database is last, so that a crash cannot leave its log to be taken for a new one's."""
         paths = (Path(f"{self.queue_path}{suffix}") for suffix in ("-wal", "-shm", "-journal", ""))
         return [path for path in paths if path.exists()]
 
     def _best(self, steps: list[int]) -> int:
-        if not (config := self.config()).checkpoint.best:
+        config = self.config()
+        if not config.checkpoint.best:
             raise TreadleError(
                 f"{self.path} was run without checkpoint.best, so it kept no best. Give a step's number."
             )
         by_step = merits(config, self.metrics.read())
-        if (best := best_of(by_step, steps)) is None:
+        best = best_of(by_step, steps)
+        if best is None:
             raise TreadleError(f"No checkpoint of {self.path} has been scored on {config.checkpoint.best!r} yet.")
-        if by_step[better := best_of(by_step, [*by_step]) or 0] > by_step[best]:
+        better = best_of(by_step, [*by_step]) or 0
+        if by_step[better] > by_step[best]:
             log.warning("Step %d is the best checkpoint, but step %d, which has none, scored better.", best, better)
         return best
 
@@ -246,11 +252,12 @@ class RunFolder:
 
 
 def refuse_runs_files(path: str | Path, flag: str) -> None:
-    """For a path that a command is about to write."""
+    """Refuses to let a command write to a path that is one of a run's own files."""
     target = Path(path).expanduser().resolve()
     for inner in (target, *target.parents):
         name = re.sub(r"-(wal|shm|journal)$", "", inner.name.lower())
-        if name in OWN and ((run := RunFolder(inner.parent)).exists or run.lost_config):
+        run = RunFolder(inner.parent)
+        if name in OWN and (run.exists or run.lost_config):
             raise TreadleError(f"{inner} belongs to the run in {run.path}. Give {flag} another place.")
 
 

@@ -11,13 +11,11 @@ from treadle.config.loading import flatten
 from treadle.config.run import Config
 from treadle.errors import NeedsFlags, TreadleError
 from treadle.inputs.data_pins import with_pins
-from treadle.inputs.loading import Inputs
-from treadle.learner.config import LORA_LR
+from treadle.inputs.loading import Inputs, load_inputs
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
 from treadle.run.dependencies import (
     Fingerprints,
-    changed_rewards,
     checked_config,
     differences,
     of_base,
@@ -27,6 +25,7 @@ from treadle.run.dependencies import (
 )
 from treadle.run.fingerprints import REVISION, adapter_fingerprint
 from treadle.run.folder import RunFolder
+from treadle.run.migrations import changed_rewards, with_old_default_rate
 from treadle.run.recovery import check_queue, mend_folder, whole_checkpoint
 from treadle.run.targets import Target, find_target
 from treadle.run.teacher import GIVEN_IN_PYTHON
@@ -36,7 +35,18 @@ from treadle.types.settings import Role
 
 log = logging.getLogger(__name__)
 
-MAY_CHANGE, FIXED = (set(keys_with(Config, role)) for role in (Role.MAY_CHANGE, Role.FIXED))
+MAY_CHANGE = set(keys_with(Config, Role.MAY_CHANGE))
+FIXED = set(keys_with(Config, Role.FIXED))
+
+
+@contextmanager
+def load_run_inputs(folder: RunFolder, config: Config) -> Iterator[Inputs]:
+    """Loads a run's inputs. One that resumes gets the same data and the same hub revisions as it began with."""
+    if has_trained(folder):
+        config = with_old_default_rate(config, folder.config())
+    config = with_stored_pins(config)
+    with keeping_revisions(folder, config), load_inputs(config) as inputs:
+        yield inputs
 
 
 def with_stored_pins(config: Config) -> Config:
@@ -46,16 +56,6 @@ def with_stored_pins(config: Config) -> Config:
         return config
     pins = [*folder.config(copies=True).data.pinned, *folder.config().data.pinned, *config.data.pinned]
     return with_pins(config, {pin.source: pin for pin in pins}.values())
-
-
-def with_stored_rate(folder: RunFolder, config: Config) -> Config:
-    """A run that began when every way of training had LoRA's default rate keeps that."""
-    if "lr" in config.optimizer.model_fields_set or config.optimizer.lr == LORA_LR:
-        return config
-    if not has_trained(folder) or folder.config().optimizer.lr != LORA_LR:
-        return config
-    log.info("%s keeps the rate of %g that it began with. Set optimizer.lr for another.", folder.path, LORA_LR)
-    return config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"lr": LORA_LR})})
 
 
 @contextmanager
@@ -72,8 +72,9 @@ def keeping_revisions(folder: RunFolder, config: Config) -> Iterator[None]:
         yield
 
 
-def with_fingerprints(folder: RunFolder, config: Config, inputs: Inputs, accept_changes: bool = False) -> Inputs:
-    """They are taken before any weight is loaded, so that a file which is edited meanwhile counts as changed."""
+def with_fingerprints(folder: RunFolder, inputs: Inputs, accept_changes: bool = False) -> Inputs:
+    """The inputs with their fingerprints, taken before weights load so that an edit meanwhile counts as a change."""
+    config = inputs.config
     teacher = _teacher(config)
     if teacher and teacher.run and not has_trained(folder):  # From then on, this run's own record covers its base.
         checked_config(teacher.run, accept_changes)
@@ -95,10 +96,9 @@ def _teacher(config: Config) -> Target | None:
     return find_target(name) if name and not name.startswith(GIVEN_IN_PYTHON) else None
 
 
-def starting_step(
-    folder: RunFolder, config: Config, inputs: Inputs, from_step: int | None, accept_changes: bool
-) -> int:
+def starting_step(folder: RunFolder, inputs: Inputs, from_step: int | None, accept_changes: bool) -> int:
     """The step whose checkpoint to start from, or 0. It changes nothing on disk."""
+    config = inputs.config
     if folder.lost_config and folder.checkpoint_steps() and not accept_changes:
         raise NeedsFlags(
             f"The config.json of {folder.path} is missing or damaged, so nothing says that this is the same run.",
@@ -106,17 +106,18 @@ def starting_step(
             "go on, if the data, the seed and the other settings are as they were",
         )
     if has_trained(folder):
-        _check_same_run(folder, config, inputs, accept_changes)
+        _check_same_run(folder, inputs, accept_changes)
         _warn_of_stretched_schedule(folder, config)
     start = whole_checkpoint(folder, from_step)
     check_queue(folder, config, start, accept_changes)
     return start
 
 
-def prepare_folder(folder: RunFolder, config: Config, inputs: Inputs, start: int) -> None:
+def prepare_folder(folder: RunFolder, inputs: Inputs, start: int) -> None:
     """Removes what came after `start`, and whatever was sampled under settings that no longer hold."""
+    config = inputs.config
     known = folder.exists or folder.lost_config
-    changed = folder.lost_config or (folder.exists and _all_changes(folder, config, inputs))
+    changed = folder.lost_config or (folder.exists and _all_changes(folder, inputs))
     mend_folder(folder, config, start)
     if changed and not (has_trained(folder) or start):
         folder.clear()
@@ -137,12 +138,14 @@ def has_trained(folder: RunFolder) -> bool:
 
 def changes(folder: RunFolder, config: Config, digest: str) -> dict[str, str]:
     """The keys that would make this another run than the folder's, each with a description."""
-    stored = folder.config(), folder.config(copies=True), config
-    before, copied, now = (flatten(each.model_dump(mode="json")) for each in stored)
+    before = flatten(folder.config().model_dump(mode="json"))
+    copied = flatten(folder.config(copies=True).model_dump(mode="json"))
+    now = flatten(config.model_dump(mode="json"))
     differing = [key for key in before | now if now.get(key) not in (before.get(key), copied.get(key))]
     changed = [key for key in differing if general(key) not in MAY_CHANGE]
     described = {key: f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed}
-    if (names := [*folder.config().mix]) != [*config.mix]:
+    names = [*folder.config().mix]
+    if names != [*config.mix]:
         described = {key: text for key, text in described.items() if not key.startswith("mix.")}
         described["mix"] = f"the mix's sources were {names} and are now {[*config.mix]}"
     if folder.record()["data_digest"] != digest:
@@ -150,18 +153,18 @@ def changes(folder: RunFolder, config: Config, digest: str) -> dict[str, str]:
     return described
 
 
-def _all_changes(folder: RunFolder, config: Config, inputs: Inputs) -> dict[str, str]:
-    """With those of the files that the keys name."""
-    described = changes(folder, config, inputs.digest)
+def _all_changes(folder: RunFolder, inputs: Inputs) -> dict[str, str]:
+    """The changes to the config, and those to the files that it names."""
+    described = changes(folder, inputs.config, inputs.digest)
     told = {"data.train" if key == "data" else key for key in described}
     now = {key: each for key, each in inputs.fingerprints.items() if key not in told}
-    if files := differences(recorded(folder), now) + changed_rewards(folder, config):
+    if files := differences(recorded(folder), now) + changed_rewards(folder.record(), inputs.config):
         described["files"] = "; ".join(files)
     return described
 
 
-def _check_same_run(folder: RunFolder, config: Config, inputs: Inputs, accept_changes: bool) -> None:
-    changed = _all_changes(folder, config, inputs)
+def _check_same_run(folder: RunFolder, inputs: Inputs, accept_changes: bool) -> None:
+    changed = _all_changes(folder, inputs)
     if not changed:
         return
     summary = "; ".join(changed.values())
@@ -176,9 +179,14 @@ def _check_same_run(folder: RunFolder, config: Config, inputs: Inputs, accept_ch
 def _warn_of_stretched_schedule(folder: RunFolder, config: Config) -> None:
     before = folder.config()
     step = min(max(folder.checkpoint_steps(), default=0) + 1, config.steps)
-    rates = [config.optimizer.at(min(step, steps), steps).lr for steps in (before.steps, config.steps)]
+    old_rate = config.optimizer.at(min(step, before.steps), before.steps).lr
+    new_rate = config.optimizer.at(step, config.steps).lr
     if before.steps != config.steps and config.optimizer.schedule != "constant":
         log.warning(
             "steps was %d and is now %d, which stretches the %s schedule: the rate goes from %.3g to %.3g.",
-            *(before.steps, config.steps, config.optimizer.schedule, *rates),
+            before.steps,
+            config.steps,
+            config.optimizer.schedule,
+            old_rate,
+            new_rate,
         )

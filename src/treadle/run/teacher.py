@@ -8,7 +8,6 @@ import numpy as np
 
 from treadle.chat import Chat, ChatConfig
 from treadle.chat.images import images_in
-from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.inputs.loading import Inputs
 from treadle.monitor.metrics import Metrics
@@ -30,7 +29,7 @@ class Teacher:
     concurrency: int
 
     async def logprobs(self, trajectories: Sequence[Trajectory]) -> list[np.ndarray]:
-        """Aligned with each trajectory's tokens, and 0 where it is masked."""
+        """The teacher's log-prob of each token of each trajectory, and 0 where it is masked."""
         slots = asyncio.Semaphore(self.concurrency)
         scores = await asyncio.gather(*(self._score(trajectory, slots) for trajectory in trajectories))
         self.runner.sampler.release_memory()
@@ -59,29 +58,31 @@ def teacher_metrics(trajectories: Sequence[Trajectory], logprobs: Sequence[np.nd
     return {"teacher/kl": float(np.concatenate(excess).mean())}
 
 
-def load_teacher(name: str, config: Config, inputs: Inputs) -> Sampler:
+def load_teacher(name: str, inputs: Inputs) -> Sampler:
     if name.startswith(GIVEN_IN_PYTHON):
         raise TreadleError(f"The teacher was {name}. Pass it again, as in treadle.train(config, teacher=sampler).")
     target = find_target(name)
-    chat = checked_chat(target, config, inputs)
-    return target.sampler(config.model_copy(update={"server": None, "vllm": VllmConfig()}), chat)
+    chat = checked_chat(target, inputs)
+    return target.sampler(inputs.config.model_copy(update={"server": None, "vllm": VllmConfig()}), chat)
 
 
-def chat_to_load(config: Config, inputs: Inputs) -> Chat | None:
-    """Of the teacher that the run is to load, if there is one."""
-    name = config.algorithm.teacher
-    return checked_chat(find_target(name), config, inputs) if name and not name.startswith(GIVEN_IN_PYTHON) else None
+def chat_to_load(inputs: Inputs) -> Chat | None:
+    """The tokenizer and template of the teacher that the run is to load, if there is one."""
+    name = inputs.config.algorithm.teacher
+    return checked_chat(find_target(name), inputs) if name and not name.startswith(GIVEN_IN_PYTHON) else None
 
 
-def checked_chat(teacher: Target, config: Config, inputs: Inputs) -> Chat:
+def checked_chat(teacher: Target, inputs: Inputs) -> Chat:
+    config = inputs.config
     chat = Chat(teacher.settings["model"], ChatConfig(image_options=config.chat.image_options), config.remote_code)
-    check_teacher(chat, config, inputs)
+    check_teacher(chat, inputs)
     return chat
 
 
-def check_teacher(teacher: Chat, config: Config, inputs: Inputs) -> None:
-    """Every id that the student can write must be the same token to the teacher, which may know more."""
-    student, theirs = inputs.chat, teacher.tokenizer.get_vocab()
+def check_teacher(teacher: Chat, inputs: Inputs) -> None:
+    """Refuses a teacher that cannot score the student. It may know more tokens, but the student's must be the same."""
+    student = inputs.chat
+    theirs = teacher.tokenizer.get_vocab()
     differing = [
         (index, token)
         for token, index in student.tokenizer.get_vocab().items()
@@ -93,10 +94,12 @@ def check_teacher(teacher: Chat, config: Config, inputs: Inputs) -> None:
             f"The teacher {teacher.model} has another vocabulary than {student.model}: {len(differing)} ids differ, "
             f"the first being {index} ({token!r}). Choose a teacher with the student's tokenizer."
         )
-    if (seen := next((task for task in inputs.tasks if images_in(task.prompt)), None)) is not None:
+    seen = next((task for task in inputs.tasks if images_in(task.prompt)), None)
+    if seen is not None:
         teacher.locate_images(student.encode(seen.prompt, seen.tools), images_in(seen.prompt))
     if teacher.context < student.context:
-        longest = config.rollout.max_tokens + max(len(student.encode(t.prompt, t.tools)) for t in inputs.tasks)
+        longest_prompt = max(len(student.encode(t.prompt, t.tools)) for t in inputs.tasks)
+        longest = longest_prompt + inputs.config.rollout.max_tokens
         if longest > teacher.context:
             raise TreadleError(
                 f"An episode may reach {longest} tokens, but the teacher's context is {teacher.context}. "

@@ -37,7 +37,7 @@ class Display(contextlib.ExitStack, Callback):
 
     def __init__(self, quiet: bool) -> None:
         super().__init__()
-        self._quiet, self._steps = quiet, 0
+        self.quiet, self._steps = quiet, 0
         self._output: Any = None
         self._seconds: list[float] = []
         self._lines: list[Metrics] = []
@@ -46,7 +46,7 @@ class Display(contextlib.ExitStack, Callback):
         self._bar = Progress(*columns, console=console, refresh_per_second=1, disable=quiet or not console.is_terminal)
 
     def __enter__(self) -> Self:
-        self.enter_context(showing_log(logging.WARNING if self._quiet else logging.INFO))
+        self.enter_context(showing_log(logging.WARNING if self.quiet else logging.INFO))
         return self
 
     def start(self, step: int, steps: int, history: list[Metrics]) -> None:
@@ -56,7 +56,7 @@ class Display(contextlib.ExitStack, Callback):
         self._task = self._bar.add_task("", total=steps, completed=step)
 
     def on_metrics(self, metrics: Metrics) -> None:
-        if not self._quiet:
+        if not self.quiet:
             self._show(metrics)
         self._lines.append(metrics)
         del self._lines[2 * WINDOW : -REACH]  # The first and the latest steps are all that findings rest on.
@@ -101,7 +101,7 @@ class Display(contextlib.ExitStack, Callback):
             self._output.update({"text/plain": text, "text/html": bar}, raw=True)
 
     def finish(self, folder: RunFolder) -> None:
-        if self._quiet:
+        if self.quiet:
             return
         if not self._bar.disable:
             self._bar.stop()

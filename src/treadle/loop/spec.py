@@ -1,0 +1,38 @@
+"""What a run is built from. Training and a dry run both get it here, so they pass the same checks."""
+
+from dataclasses import dataclass
+
+from treadle.config.run import Config
+from treadle.inputs.loading import Inputs
+from treadle.planning.plan import MemoryPlan
+from treadle.run.determinism import check_promises
+from treadle.run.folder import RunFolder
+from treadle.run.resume import has_trained, starting_step, with_fingerprints
+from treadle.run.teacher import Teacher
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """Everything that a run's workers, callbacks and trainer are built from."""
+
+    folder: RunFolder
+    inputs: Inputs
+    start: int
+    """The step whose checkpoint the run goes on from, or 0."""
+    plan: MemoryPlan | None = None
+    """None if the model lives on a server, or on a cluster whose cards are not known yet."""
+    teacher: Teacher | None = None
+    value_head: bool = False
+    """Whether the policy has a value head even though this run's algorithm needs none."""
+
+    @property
+    def config(self) -> Config:
+        return self.inputs.config
+
+
+def check_start(folder: RunFolder, inputs: Inputs, from_step: int | None, accept_changes: bool) -> RunSpec:
+    """Checks the inputs against the run that the folder holds, and finds the step to start from. It writes nothing."""
+    begun_with = folder.config() if has_trained(folder) else None
+    check_promises(inputs.config, inputs.chat, begun_with)
+    inputs = with_fingerprints(folder, inputs, accept_changes)
+    return RunSpec(folder, inputs, starting_step(folder, inputs, from_step, accept_changes))
