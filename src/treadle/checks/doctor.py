@@ -130,7 +130,8 @@ def _operators(ops: Resolved, remedy: str) -> Iterator[Check]:
 def _graphs(device: torch.device, ops: Resolved) -> Check:
     if not ops.graphs:
         return Check("graphs", "slow", "decoding cannot be a CUDA graph without its kernels", TRITON)
-    graphs, x = Graphs(device), torch.ones(4, SIZES.width, device=device)
+    graphs = Graphs(device)
+    x = torch.ones(4, SIZES.width, device=device)
 
     def step() -> None:
         x.copy_(ops.rms_norm(2 * x, x[0], 1e-5))
@@ -147,16 +148,18 @@ def _graphs(device: torch.device, ops: Resolved) -> Check:
 
 @on_device_thread
 def _training(ops: Resolved, device: torch.device, dtype: torch.dtype) -> Check:
-    """The plain operators have no twin, and the optimizer is torch's. So a few updates must lower a loss."""
+    """Checks that a few updates lower a loss. That covers the plain operators and the optimizer, which have no twin."""
     x = torch.eye(4, 16, device=device, dtype=dtype)
-    weight, targets, losses = torch.zeros(16, 16, device=device, dtype=dtype), torch.arange(4, device=device), []
+    weight = torch.zeros(16, 16, device=device, dtype=dtype)
+    targets = torch.arange(4, device=device)
+    losses = []
     try:
         optimizer = MasterAdamW([weight])
         for _ in range(3):
-            logprobs, _ = ops.score(
-                ops.linear(x, ops.matrix(weight), None, ()), targets, torch.ones(4, device=device), 16
-            )
-            (loss := -logprobs.mean()).backward()
+            logits = ops.linear(x, ops.matrix(weight), None, ())
+            logprobs, _ = ops.score(logits, targets, torch.ones(4, device=device), 16)
+            loss = -logprobs.mean()
+            loss.backward()
             optimizer.step(AdamStep(lr=0.1))
             losses.append(loss.item())
     except Exception as error:  # Whatever it is, saying so is this command's job.

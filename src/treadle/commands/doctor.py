@@ -21,7 +21,8 @@ def doctor(*, json: bool = False, device: str = "auto") -> None:
     """
     from treadle.checks.doctor import examine
 
-    checks, told = [], {""}
+    checks = []
+    told = {""}
     for check in examine(device):
         checks.append(check)
         if not json:
@@ -32,7 +33,7 @@ def doctor(*, json: bool = False, device: str = "auto") -> None:
     if json:
         print(dumps({"format": JSON_FORMAT, "can_train": can_train, "checks": [*map(asdict, checks)]}, indent=2))
     else:
-        slowly = ", but not at full speed" * any(check.status == "slow" for check in checks)
+        slowly = ", but not at full speed" if any(check.status == "slow" for check in checks) else ""
         print(f"\nTraining can run{slowly}." if can_train else "\nTraining cannot run.")
     if not can_train:
         sys.exit(1)

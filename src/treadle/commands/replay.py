@@ -62,9 +62,8 @@ def _worst_gaps(ready: Replay) -> Iterator[str]:
         return
     yield f"Of {len(rows)} rows, these have the largest gaps between the sampler's log-probs and the learner's:"
     for largest, mean, at, t, logprobs in worst:
-        before, token = (
-            ready.chat.decode(t.tokens[a:b].tolist()) for a, b in ((max(0, at - CONTEXT_TOKENS), at), (at, at + 1))
-        )
+        before = ready.chat.decode(t.tokens[max(0, at - CONTEXT_TOKENS) : at].tolist())
+        token = ready.chat.decode([int(t.tokens[at])])
         yield f"  group {t.group!r}, episode {t.episode}, row {t.row}: {largest:.2g} at most, {mean:.2g} on average"
         yield (
             f"    token {at}, {token!r} after {before!r}: sampler {t.logprobs[at]:.7g} (version {t.versions[at]}), "
@@ -76,12 +75,14 @@ def _comparison(step: int, replayed: Metrics, recorded: Metrics | None) -> Itera
     def shown(value: float | None) -> str:
         return f"{'-' if value is None else format(value, '.8g'):>16}"
 
-    width, differing = max(map(len, replayed)), 0
+    width = max(map(len, replayed))
+    differing = 0
     yield f"{f'Step {step}':{width}}{'recorded':>16}{'replayed':>16}{'difference':>16}"
     for key, value in replayed.items():
         then = (recorded or {}).get(key)
         same = then == value or (then is None and not math.isfinite(value))
-        differing += not same
+        if not same:
+            differing += 1
         yield f"{key:{width}}{shown(then)}{shown(value)}{'' if same or then is None else f'{value - then:>16.2g}'}"
     if recorded is None:
         yield f"Step {step} ended before it was logged, so there is nothing to compare with."

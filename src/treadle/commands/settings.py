@@ -1,12 +1,12 @@
 """`treadle settings`."""
 
+import json
+
 SOURCE_ENVIRONMENT = "mix.NAME.environment."
 
 
 def settings() -> None:
     """List every config key with its default and meaning, as a Markdown table."""
-    import json
-
     from treadle.config.keys import config_keys
     from treadle.config.run import Config
 
@@ -15,6 +15,8 @@ def settings() -> None:
         if key.startswith(SOURCE_ENVIRONMENT):
             continue
         default = field.get_default(call_default_factory=True)
-        shown = "required" if field.is_required() else "" if default is None else f"`{json.dumps(default)}`"
+        shown = "" if default is None else f"`{json.dumps(default)}`"
+        if field.is_required():
+            shown = "required"
         print(f"| `{key}` | {shown} | {' '.join((field.description or '').split())} |")
     print(f"| `{SOURCE_ENVIRONMENT}*` |  | Any key of `[environment]`, for one source of a mix. |")

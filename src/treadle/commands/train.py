@@ -2,6 +2,7 @@
 
 from treadle.config.flags import Overrides, parse_overrides
 from treadle.errors import TreadleError
+from treadle.monitor.terminal import plain
 
 
 def train(
@@ -48,7 +49,6 @@ def train(
     else:
         from treadle.checks.dry_run import check_run
         from treadle.config.loading import load_config
-        from treadle.monitor.terminal import plain
         from treadle.runtime.cards import find_card
 
         card = None if gpu is None else find_card(gpu)

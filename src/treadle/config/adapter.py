@@ -12,7 +12,7 @@ from treadle.runtime.hub import ADAPTER_CONFIG, QUANTIZED_BASE, read_json
 
 
 def with_adapters_shape(values: dict[str, Any]) -> dict[str, Any]:
-    """A run's folder stands for its latest checkpoint."""
+    """The values with `[lora]` filled in from `lora.init`. A run's folder there stands for its latest checkpoint."""
     lora = values.get("lora")
     if not (isinstance(lora, Mapping) and isinstance(lora.get("init"), str)):
         return values
@@ -20,12 +20,14 @@ def with_adapters_shape(values: dict[str, Any]) -> dict[str, Any]:
     if saved := sorted(folder.glob(f"checkpoints/step-*[0-9]/{MANIFEST}")):
         folder = saved[-1].parent.resolve()
         lora = {**lora, "init": str(folder)}
-    base = {"quantize": quantize} if (quantize := _quantized_base(folder)) else {}
-    return base | values | {"lora": {**(_of_resumed_run(values, lora["init"]) or _shape(folder)), **lora}}
+    if quantize := _quantized_base(folder):
+        values = {"quantize": quantize} | values
+    shape = _of_resumed_run(values, lora["init"]) or _shape(folder)
+    return values | {"lora": {**shape, **lora}}
 
 
 def _quantized_base(folder: Path) -> str | None:
-    """Of an export, or of a run's checkpoint."""
+    """How the base of an export or of a run's checkpoint was quantized."""
     return _stored(folder / QUANTIZED_BASE).get("quantize") or _run_config(folder.parent.parent).get("quantize")
 
 
@@ -40,14 +42,16 @@ def _run_config(run: Path) -> dict[str, Any]:
 
 
 def _of_resumed_run(values: dict[str, Any], init: str) -> dict[str, Any] | None:
-    """The same adapter can be written in more than one way, and a run keeps the way that it began with."""
-    lora = _run_config(run := Path(str(values.get("out", "runs/treadle"))).expanduser()).get("lora", {})
+    """The `[lora]` of the run in `out`. One adapter can be written in several ways, and a run keeps its first."""
+    run = Path(str(values.get("out", "runs/treadle"))).expanduser()
+    lora = _run_config(run).get("lora", {})
     return lora if lora.get("init") == init and any(run.glob("checkpoints/step-*")) else None
 
 
 def _shape(folder: Path) -> dict[str, Any]:
     if (folder / MANIFEST).is_file():
-        if not (lora := read_manifest(folder)[0]).rank:
+        lora = read_manifest(folder)[0]
+        if not lora.rank:
             raise TreadleError("lora.init names a run that trained every weight. Export it, and set model to that.")
         return lora.model_dump(exclude={"init"})
     if not (folder / ADAPTER_CONFIG).is_file():

@@ -20,14 +20,16 @@ SAMPLING: tuple[str, ...] = (
     "engine.",
     "data.system_prompt",
     "data.prompt_suffix",
+    "rollout.choices",
+    "rollout.json_schema",
+    "rollout.pattern",
 )
-SAMPLING += ("rollout.choices", "rollout.json_schema", "rollout.pattern")
 EVALUATING = (*SAMPLING, "seed", "reward", "eval.", "data.", "rollout.", "environment.", "sandbox.", "mix.")
 _FLAG = re.compile(r"--(?P<key>[A-Za-z][^=]*)(=(?P<value>.*))?", re.DOTALL)
 
 
 def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -> dict[str, Any]:
-    """Values stay text for the config to convert, except TOML arrays and tables. A bare flag is true."""
+    """Flags by their dotted keys. Values stay text, except TOML arrays and tables. A bare flag is true."""
     from treadle.config.keys import config_keys, general
     from treadle.config.run import Config
 
@@ -35,7 +37,9 @@ def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -
     overrides: dict[str, Any] = {}
     rest = list(words)
     while rest:
-        if not (flag := _FLAG.fullmatch(word := rest.pop(0))):
+        word = rest.pop(0)
+        flag = _FLAG.fullmatch(word)
+        if not flag:
             raise TreadleError(f"{word!r} is not a flag. Settings are written like --rollout.group-size 4.")
         written, text = flag["key"], flag["value"]
         source = re.match(r"mix\.[^.]+", written)
@@ -61,10 +65,13 @@ def parse_overrides(words: Sequence[str], applicable: tuple[str, ...] = ("",)) -
 
 def with_flags(words: Sequence[str], flags: Mapping[str, object]) -> list[str]:
     """A command line with these flags in place of any that it had. A value of None is a bare flag."""
-    kept, rest = [], list(words)
+    kept = []
+    rest = list(words)
     while rest:
-        name, joined, _ = (word := rest.pop(0)).partition("=")
-        if (name := name.replace("_", "-")) not in flags:
+        word = rest.pop(0)
+        name, joined, _ = word.partition("=")
+        name = name.replace("_", "-")
+        if name not in flags:
             kept.append(word)
         elif flags[name] is not None and not joined:
             del rest[:1]
@@ -77,7 +84,8 @@ def _convert(text: str, kind: Any) -> Any:
 
     if kind in (str, str | None, str | Literal[False] | None, Code | None, DataSource | None):
         return text
-    if text.startswith(("[", "{")) and not isinstance(value := toml_or_text(text), str):
+    value = toml_or_text(text) if text.startswith(("[", "{")) else text
+    if not isinstance(value, str):
         return value
     return [text] if getattr(kind, "__origin__", None) is tuple else text
 

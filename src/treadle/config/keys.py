@@ -15,7 +15,8 @@ NAME = "NAME"
 
 def config_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every dotted key, a section's own after those of the level above."""
-    sections = {name: section for name, field in model.model_fields.items() if (section := _section(field))}
+    found = {name: _section(field) for name, field in model.model_fields.items()}
+    sections = {name: section for name, section in found.items() if section}
     yield from ((prefix + name, field) for name, field in model.model_fields.items() if name not in sections)
     for name, section in sections.items():
         yield from config_keys(section, _inside(model, name, prefix))

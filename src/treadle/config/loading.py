@@ -36,7 +36,8 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     """
     if isinstance(source, str | Path):
         path = find_config(str(source))
-        config, name = read_toml(path), str(source)
+        name = str(source)
+        config = read_toml(path)
         config.setdefault("out", str(Path("runs", path.stem)))
         values = _anchored(config, path.parent)
     elif not isinstance(source, Config | Mapping):
@@ -44,22 +45,26 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     else:
         values = source.model_dump(exclude_unset=True) if isinstance(source, Config) else _paths_as_text(source)
         name = "The config"
-    for key, value in (overrides or {}).items():
-        if key in LENGTHS and not all(each in (overrides or {}) for each in LENGTHS):
+    overrides = overrides or {}
+    for key, value in overrides.items():
+        if key in LENGTHS and not all(each in overrides for each in LENGTHS):
             values = {each: item for each, item in values.items() if each not in LENGTHS}
         values = with_value(values, key.split("."), value)
     try:
         return Config.model_validate(with_adapters_shape(_anchored(values, Path.cwd())))
     except ValidationError as error:
         faults = [*map(explain, error.errors()[:SHOWN_FAULTS])]
-        more = [f"And {excess} more."] if (excess := error.error_count() - SHOWN_FAULTS) > 0 else []
-        raise TreadleError(f"{name}: {' '.join(faults + more)}") from None
+        if error.error_count() > SHOWN_FAULTS:
+            faults.append(f"And {error.error_count() - SHOWN_FAULTS} more.")
+        raise TreadleError(f"{name}: {' '.join(faults)}") from None
 
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     """A dumped config by dotted keys."""
-    flat, known = {}, [key for key, _ in config_keys(Config)]
-    sources = [str(name) for name in mix] if isinstance(mix := config.get("mix"), Mapping) else []
+    flat = {}
+    known = [key for key, _ in config_keys(Config)]
+    mix = config.get("mix")
+    sources = [str(name) for name in mix] if isinstance(mix, Mapping) else []
     of_sources = [key.replace(NAME, name, 1) for name in sources for key in known if key.startswith("mix.")]
     for key in [*(key for key in known if not key.startswith("mix.")), *of_sources]:
         value: Any = config
@@ -84,13 +89,16 @@ def _paths_as_text(value: Any) -> Any:
 
 
 def with_value(values: Any, path: list[str], value: Any) -> Any:
+    """A copy of nested `values` that has `value` at `path`."""
     if not path:
         return _paths_as_text(value)
     # A reward's name and a part's weight are short forms of tables, and keep their meaning when a key is added.
-    short: dict[str, Any] = (
-        {values: 1.0} if isinstance(values, str) else {"weight": values} if isinstance(values, int | float) else {}
-    )
-    if callable(values) or isinstance(values, list | tuple):
+    short: dict[str, Any] = {}
+    if isinstance(values, str):
+        short = {values: 1.0}
+    elif isinstance(values, int | float):
+        short = {"weight": values}
+    elif callable(values) or isinstance(values, list | tuple):
         with contextlib.suppress(ValueError):  # It is no list of rewards.
             short = {part.name: {"use": part.use} for part in read_parts(values)}
     table = dict(values) if isinstance(values, Mapping) else short
@@ -103,7 +111,10 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
     def source(text: Any) -> Any:
         if isinstance(text, Mapping):
             return {name: source(item) for name, item in text.items()}
-        return anchored if isinstance(text, str) and source_exists(anchored := resolve_source(text, base)) else text
+        if not isinstance(text, str):
+            return text
+        anchored = resolve_source(text, base)
+        return anchored if source_exists(anchored) else text
 
     def file(name: str) -> Any:
         return lambda text: (
@@ -126,10 +137,12 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
         return file("")(word) if isinstance(word, str) and word.endswith(SCRIPTS) else word
 
     def line(text: Any) -> Any:
-        """Quotes that do not match are left for whoever runs it."""
-        with contextlib.suppress(ValueError):
-            if isinstance(text, str) and (words := shlex.split(text)) != (anchored := [*map(script, words)]):
-                return shlex.join(anchored)
+        if isinstance(text, str):
+            with contextlib.suppress(ValueError):  # Quotes that do not match are left for whoever runs it.
+                words = shlex.split(text)
+                anchored = [script(word) for word in words]
+                if anchored != words:
+                    return shlex.join(anchored)
         return text
 
     def each(anchor: Callable[[Any], Any]) -> Any:
@@ -161,11 +174,14 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
 
 
 def explain(error: Any, model: type[BaseModel] = Config) -> str:
+    """One of pydantic's errors as a sentence that names the key."""
     key = ".".join(map(str, error["loc"]))[:200]
     if error["type"] == "extra_forbidden":
         keys = [known for known, _ in config_keys(model)]
         in_mix = error["loc"][0] == "mix"
-        keys = [known for known in keys if known.startswith("mix.") == in_mix] + ["mix"] * (not in_mix)
+        keys = [known for known in keys if known.startswith("mix.") == in_mix]
+        if not in_mix:
+            keys.append("mix")
         elsewhere = sorted(known for known in keys if known.rpartition(".")[2] == error["loc"][-1])
         sections = {known.partition(".")[0] for known in keys}
         beside = {known for known in keys if len(error["loc"]) > 1 and known.startswith(f"{error['loc'][0]}.")}

@@ -17,7 +17,7 @@ RECIPES = "/treadle/recipes/"
 
 
 def relocated(values: dict[str, Any], was: str | None, now: Path, *, copies: bool) -> dict[str, Any]:
-    """With each path that is gone replaced by the one that lies beside the run folder as it did then.
+    """A stored config in which each path that is gone is replaced by the one that has moved with the run folder.
 
     `was` is where the folder was. With `copies`, a path is replaced even though it is still there.
     """
@@ -31,9 +31,11 @@ def relocated(values: dict[str, Any], was: str | None, now: Path, *, copies: boo
         if not isinstance(line, str):  # A table, which gives a URL.
             return line
         words = shlex.split(line)
-        return line if (moved := [*map(move, words)]) == words else shlex.join(moved)
+        moved = [move(word) for word in words]
+        return line if moved == words else shlex.join(moved)
 
-    paths, lines = set(keys_with(Config, *PathTo)), set(keys_with(Config, PathTo.COMMAND_LINES))
+    paths = set(keys_with(Config, *PathTo))
+    lines = set(keys_with(Config, PathTo.COMMAND_LINES))
     for key, value in flatten(values).items():
         if general(key) in paths and value is not None:
             moved = [*map(move_words, value)] if general(key) in lines else _mapped(move, value)
@@ -43,10 +45,13 @@ def relocated(values: dict[str, Any], was: str | None, now: Path, *, copies: boo
 
 def _candidates(text: str, was: str | None, now: Path, out: str | None) -> list[str]:
     installed = [str(Path(recipes.__file__).parent / text.rpartition(RECIPES)[2])] if RECIPES in text else []
-    if was := was or (out if out and Path(out).is_absolute() else None):
+    if not was and out and Path(out).is_absolute():
+        was = out
+    if was:
         return [*installed, os.path.normpath(now / os.path.relpath(text, was))]
     # The first release did not store where it was. `out` still says how deep in its project the folder lies.
-    depth, parts = len(Path(out or "").parts), Path(text).parts
+    depth = len(Path(out or "").parts)
+    parts = Path(text).parts
     if not 0 < depth <= len(now.parents) or _exists(text):
         return installed
     return [*installed, *(str(now.parents[depth - 1].joinpath(*parts[at:])) for at in range(1, len(parts)))]

@@ -30,6 +30,6 @@ def check_placement(config: Any) -> None:
 
 
 def asked_dtype(config: Any) -> str:
-    """`fastest` goes by this machine's processor, which decides nothing for other machines, vLLM or exact runs."""
+    """The dtype to load in. `fastest` goes by this processor, so it is `auto` for a cluster, vLLM or an exact run."""
     elsewhere = config.cluster or config.vllm.enabled or config.deterministic
     return "auto" if config.dtype == "fastest" and elsewhere else config.dtype

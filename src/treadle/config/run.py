@@ -173,7 +173,9 @@ class Config(Settings):
         return {name: self.of_source(name) for name in self.mix} or {None: self}
 
     def of_source(self, name: str | None) -> "Config":
-        if name is None or (source := self.mix.get(name)) is None:
+        """The config of a run that had only this source of the mix. For any other name, it is this config."""
+        source = None if name is None else self.mix.get(name)
+        if source is None:
             return self
         own = {key: value for key, value in source if value is not None}
         data = self.data.model_copy(update={key: own[key] for key in DATA_KEYS if key in own})
@@ -265,7 +267,8 @@ class Config(Settings):
     @model_validator(mode="after")
     def _check_algorithm(self) -> Self:
         algorithm, rollout = self.algorithm, self.rollout
-        if algorithm.supervised and (unused := list(self._unused_in_sft())):
+        unused = list(self._unused_in_sft()) if algorithm.supervised else []
+        if unused:
             raise ValueError(f"supervised training samples no episodes, so it has no use for {', '.join(unused)}")
         algorithm.check_run(
             group_size=self.group_size,
@@ -273,7 +276,8 @@ class Config(Settings):
             max_tokens=rollout.max_tokens,
             max_staleness=rollout.max_staleness,
         )
-        if rollout.adaptive and (reason := self._why_not_adaptive()):
+        reason = self._why_not_adaptive() if rollout.adaptive else None
+        if reason:
             raise ValueError(f"rollout.adaptive {reason}")
         if rollout.max_flat_groups and not algorithm.dynamic_sampling:
             raise ValueError("rollout.max_flat_groups needs algorithm.dynamic_sampling")
@@ -337,7 +341,8 @@ class Config(Settings):
         return None
 
     def _unused_in_sft(self) -> Iterator[str]:
-        for key in keys_with(type(self), Role.RL_ONLY, *([] if self.grades_evaluations else [Role.GRADING])):
+        roles = [Role.RL_ONLY] if self.grades_evaluations else [Role.RL_ONLY, Role.GRADING]
+        for key in keys_with(type(self), *roles):
             section, name = key.split(".")
             settings = getattr(self, section)
             if name in CONSTRAINT_KEYS:

@@ -24,8 +24,9 @@ SHOWN_CHARACTERS = 300
 
 
 def announce_evaluation(config: Config, inputs: Inputs, run: RunFolder | None, given: Collection[str]) -> None:
-    """`run` is where the settings came from, and `given` has the keys that the user set instead."""
-    if run and (taken := _taken(config, given)):
+    """Shows the settings that came from `run`, but for the keys in `given`, and each set's first prompt."""
+    taken = _taken(config, given) if run else []
+    if run and taken:
         log.info("From %s, unless a flag of the same name says otherwise:\n  %s", run.path, "\n  ".join(taken))
     for name, source in inputs.evaluations.items():
         if not config.of_source(name).environment.makes_prompts:
@@ -42,7 +43,8 @@ def _taken(config: Config, given: Collection[str]) -> list[str]:
         if not key.startswith("mix.") or key.split(".")[1] in config.data.eval
     }
     for name in config.data.eval:  # By name alone, since their options may hold keys.
-        if (reward := config.eval_reward(name)) and "eval.reward" not in given:
+        reward = config.eval_reward(name)
+        if reward and "eval.reward" not in given:
             values[f"eval.rewards.{name}"] = ", ".join(part.name for part in read_parts(reward))
         if kind := config.of_source(name).environment.kind:
             values[f"environment.{kind}"] = "the run's"

@@ -48,7 +48,7 @@ class Evaluation:
         return summary if self.why_unscored(name) else self._scores(name) | summary
 
     def why_unscored(self, name: str) -> str | None:
-        """Failures are seldom random, so a mean over the rest is a measurement only while they are few."""
+        """Why a set has no score, if so. Failures are seldom random, so a mean over the rest needs them to be few."""
         episodes = self._episodes(name)
         failed = [episode for episode in episodes if episode.unusable]
         if not too_many_failures(len(failed), len(episodes), self.max_failures):
@@ -72,11 +72,15 @@ class Evaluation:
         low, high = _stretched(interval(means), _rewards(episodes), len(episodes))
         scores = {"score": fmean(mean for _, mean in means), "score_low": low, "score_high": high}
         for part in sorted({part for episode in episodes for part in episode.rewards}):
-            if own := [score for episode in episodes if (score := episode.rewards.get(part)) is not None]:
+            found = [episode.rewards.get(part) for episode in episodes]
+            if own := [score for score in found if score is not None]:
                 scores[f"part/{part}/mean"] = fmean(own)
         samples = len(episodes) // len(by_task)
         passes = [(len(rewards), sum(reward >= self.pass_reward for reward in rewards)) for _, rewards in graded]
-        for k in sorted({*(2**power for power in range(samples.bit_length())), samples}) if samples > 1 else ():
+        if samples <= 1:
+            return scores
+        powers_of_two = [2**power for power in range(samples.bit_length())]
+        for k in sorted({*powers_of_two, samples}):
             if chances := [pass_at_k(count, passed, k) for count, passed in passes if count >= k]:
                 scores[f"pass@{k}"] = fmean(chances)
         return scores
@@ -86,7 +90,7 @@ class Evaluation:
             json.dumps(
                 {"set": name, "row": task.row, "prompt": episode.prompt, "answer": task.answer}
                 | {key: getattr(episode, key) for key in ("completion", "status", "reason", "reward", "error")}
-                | {key: value for key in ("rewards", "notes") if (value := getattr(episode, key))}
+                | {key: getattr(episode, key) for key in ("rewards", "notes") if getattr(episode, key)}
                 | self._earlier_rows(episode),
                 default=str,
             )

@@ -11,7 +11,7 @@ Z = NormalDist().inv_cdf(0.975)
 
 
 def interval(row_means: Iterable[tuple[Task, float]]) -> tuple[float, float]:
-    """Over distinct problems, since neither the samples of a row nor its copies are independent.
+    """The interval over distinct problems, since neither the samples of a row nor its copies are independent.
 
     It is Wilson's where every row passes or fails, and otherwise the normal one.
     """
@@ -25,7 +25,8 @@ def interval(row_means: Iterable[tuple[Task, float]]) -> tuple[float, float]:
         count = len(scores) ** 2 / sum(len(copies) ** 2 for copies in problems.values())
         centre = mean + Z**2 / (2 * count)
         spread = Z * math.sqrt(mean * (1 - mean) / count + (Z / (2 * count)) ** 2)
-        return max(0.0, (centre - spread) / (1 + Z**2 / count)), min(1.0, (centre + spread) / (1 + Z**2 / count))
+        scale = 1 + Z**2 / count
+        return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
     if len(problems) == 1:
         return mean, mean
     squares = sum((sum(copies) - mean * len(copies)) ** 2 for copies in problems.values())

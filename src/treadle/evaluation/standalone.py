@@ -67,7 +67,8 @@ def score_target(
     accept_changes: bool = False,
 ) -> Evaluation:
     found = find_target(target, step)
-    found = found.on_task_of(like) if like else found
+    if like:
+        found = found.on_task_of(like)
     for_training = dict.fromkeys(("checkpoint.best", "eval.stop_at", "eval.patience"))
     own = found.settings.get("eval", {}).get("rewards", {}) if "eval.reward" not in given else {}
     rewards = {name: reward for name, reward in own.items() if name in given.get("data.eval", own)}

@@ -8,8 +8,11 @@ from urllib.parse import quote
 from treadle.config.run import Config
 from treadle.rollout.constraint_keys import ConstraintSetting
 
-_FOR_VLLM = {"choices": '{"choice": schema["enum"]}', "json_schema": '{"json": schema}'}
-_FOR_VLLM["pattern"] = '{"regex": schema["pattern"]}'
+_FOR_VLLM = {
+    "choices": '{"choice": schema["enum"]}',
+    "json_schema": '{"json": schema}',
+    "pattern": '{"regex": schema["pattern"]}',
+}
 _WHAT = {
     "choices": "one of the texts that `{}` lists, written bare and without quotes",
     "json_schema": "JSON that fits `{}`, on one line, with its properties in that order and a space after `:` and `,`",

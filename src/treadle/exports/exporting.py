@@ -56,7 +56,8 @@ def export(
     Without `dtype` it is float32, or for a whole model its base's type if rounding to that keeps what was learned.
     `push` is a repository on the Hugging Face hub to upload it to. One that is new is private, unless `public` is set.
     """
-    folder, to = RunFolder(run), Path(to).expanduser().absolute()
+    folder = RunFolder(run)
+    to = Path(to).expanduser().absolute()
     config = checked_config(folder, accept_changes)
     refuse_runs_files(to, "--to")
     if to.exists() and (to.is_file() or any(to.iterdir())):
@@ -108,7 +109,7 @@ def _base_dtype(chat: Chat) -> str:
 
 
 def _write_wrapped(weights: Weights, chat: Chat, dtype: torch.dtype, to: Path) -> None:
-    """transformers writes it, since only it knows the checkpoint's own names. A vision tower goes along."""
+    """Writes a model through transformers, which alone knows its checkpoint's names. A vision tower goes along."""
     with replacing_weights(partial(on_disk, to)):
         decoder = wrap(chat, torch.device("cpu"), torch.float32)
     if weights.lora_alpha is None:
@@ -120,7 +121,8 @@ def _write_wrapped(weights: Weights, chat: Chat, dtype: torch.dtype, to: Path) -
         config = decoder.model.config
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     decoder.model.generation_config = type(decoder.model.generation_config)()  # An invalid one would stop the save.
-    files, parameters = ModelFiles(chat.model), dict(decoder.model.named_parameters())
+    files = ModelFiles(chat.model)
+    parameters = dict(decoder.model.named_parameters())
     for name, weight in with_tower_merged(parameters.items(), weights):
         if weight is not parameters[name] or dtype != torch.float32:
             parameters[name].data = on_disk(to, rounded(name, weight.data, dtype, files))
@@ -133,7 +135,8 @@ def _write_wrapped(weights: Weights, chat: Chat, dtype: torch.dtype, to: Path) -
 
 def _write_model(weights: Weights, chat: Chat, quantize: str | None, dtype: torch.dtype, to: Path) -> None:
     base = model_folder(chat.model)
-    shape, arch = read_json(base / "config.json"), read_architecture(base, chat.vocab_size)
+    shape = read_json(base / "config.json")
+    arch = read_architecture(base, chat.vocab_size)
     tensors = iter(weights.tensors.items()) if weights.lora_alpha is None else merged(weights, chat, quantize)
     files = ModelFiles(chat.model)
     tensors = with_tower_merged(files.rewritten(tensors, arch), weights) if arch.names.as_loaded else tensors
@@ -147,7 +150,7 @@ def _write_model(weights: Weights, chat: Chat, quantize: str | None, dtype: torc
 
 
 def _write_config(shape: dict[str, Any], dtype: torch.dtype, to: Path) -> None:
-    """transformers loads each part of a model in the type that its config names, whatever the files hold."""
+    """Writes `config.json` with the dtype in each part, since transformers loads by that, whatever the files hold."""
     parts = [shape.get(key) for key in ("text_config", "vision_config", "audio_config")]
     for part in filter(None, [shape, *parts]):
         part.pop("torch_dtype", None)

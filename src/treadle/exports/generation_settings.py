@@ -21,7 +21,7 @@ _KEPT = (
     "use_cache",
     "cache_implementation",
 )
-"""Of the base's settings. Its penalties and cut-offs were not in force in the run."""
+"""The base's settings that an export keeps. Its penalties and cut-offs were not in force in the run."""
 
 
 def write_generation_settings(config: Config, chat: Chat, to: Path) -> None:
@@ -55,4 +55,6 @@ def write_generation_settings(config: Config, chat: Chat, to: Path) -> None:
 
 
 def _listed(ids: Any) -> list[int]:
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]

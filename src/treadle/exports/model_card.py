@@ -1,6 +1,7 @@
 """An export's README.md: what it was made from, how it learnt and what it scored."""
 
 import json
+import math
 import re
 from importlib import metadata
 from pathlib import Path
@@ -23,14 +24,17 @@ WIDTH, HEIGHT, MARGIN, POINTS = 640, 240, 44, 200
 
 
 def write_card(run: RunFolder, step: int, to: Path, use: list[str], *, is_adapter: bool) -> None:
-    """`use` is the paragraphs that say how to load and prompt it."""
-    config, lines = run.config(), [line for line in run.metrics.read() if line["step"] <= step]
+    """Writes the model card. `use` is the paragraphs that say how to load and prompt the model."""
+    config = run.config()
+    lines = [line for line in run.metrics.read() if line["step"] <= step]
     on_hub = not Path(config.model).is_absolute()
     front = {"library_name": "peft" if is_adapter else "transformers", "tags": ["treadle"]}
-    front |= {"base_model": split_revision(config.model)[0]} if on_hub else {}
+    if on_hub:
+        front["base_model"] = split_revision(config.model)[0]
     what = "A LoRA adapter for" if is_adapter else "A model made from"
     how = "supervised training" if config.algorithm.supervised else "reinforcement learning"
-    base, version = _code(shared_name(config.model)), metadata.version("treadle")
+    base = _code(shared_name(config.model))
+    version = metadata.version("treadle")
     parts = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---",
         f"# {_code(Path(config.out).name)}",
@@ -53,21 +57,19 @@ def write_card(run: RunFolder, step: int, to: Path, use: list[str], *, is_adapte
 def _scores(config: Config, lines: list[Metrics], step: int) -> list[str]:
     rows = []
     for key in dict.fromkeys(key for line in lines for key in line if re.fullmatch(r"eval/.*/(score|loss)", key)):
-        name, _, measure = key[5:].rpartition("/")
+        name, _, measure = key.removeprefix("eval/").rpartition("/")
         scored = [line for line in measured(config, lines, name) if key in line]
         for line in scored[:1] + scored[1:][-1:]:
             low, high, count = (line.get(f"eval/{name}/{each}") for each in ("score_low", "score_high", "episodes"))
             interval = "" if low is None else f"{low:.3f} to {high:.3f}"
-            own = " (these weights)" * (line["step"] == step)
+            own = " (these weights)" if line["step"] == step else ""
             rows.append(
                 f"| {_code(name)} | {line['step']}{own} | {measure} {line[key]:.3f} | {interval} | {count or ''} |"
             )
+    if not rows:
+        return []
     header = ["| Set | Step | Result | 95% interval | Answers |", "|---|---|---|---|---|"]
-    return (
-        ["## Scores", "They were measured during the run, before any rounding.", "\n".join(header + rows)]
-        if rows
-        else []
-    )
+    return ["## Scores", "They were measured during the run, before any rounding.", "\n".join(header + rows)]
 
 
 def _settings(config: Config) -> list[str]:
@@ -91,10 +93,11 @@ def _code(text: str) -> str:
 
 
 def _curve(points: list[tuple[float, float]], name: str) -> str:
-    size = -(-len(points) // POINTS)
+    size = math.ceil(len(points) / POINTS)
     spans = (points[at : at + size] for at in range(0, len(points), size))
     steps, values = zip(*((span[-1][0], fmean(value for _, value in span)) for span in spans), strict=True)
-    low, high, bottom = min(0, *values), max(values), HEIGHT - MARGIN
+    low, high = min(0, *values), max(values)
+    bottom = HEIGHT - MARGIN
     places = (
         (
             MARGIN + (WIDTH - 2 * MARGIN) * step / steps[-1],

@@ -55,7 +55,7 @@ class Trained:
 
     @property
     def start(self) -> Path | None:
-        """A large update from a warm-up or from `lora.init` must not hide the loss of a small one after it."""
+        """The weights that the run began with. A large update in those must not hide the loss of a small later one."""
         start = warmed_up(self.config, self.run) or self.config.lora.init
         return Path(start).expanduser() if start else None
 
@@ -122,7 +122,7 @@ def _obstacle(policy: Trained, scratch: Path) -> str | None:
 
 @torch.no_grad()
 def _try(policy: Trained, dtype: torch.dtype, scratch: Path, is_adapter: bool) -> Trial:
-    """One float32 model takes each set of weights in turn."""
+    """Scores some rows under the starting, the trained and the rounded weights, which one model takes in turn."""
     chat, weights = policy.chat, policy.weights
     base = ModelFiles(chat.model)
     decoder = load_on_disk(chat, policy.config.quantize, scratch)

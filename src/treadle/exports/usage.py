@@ -18,7 +18,7 @@ _DEFAULT_SYSTEM = (
 
 
 def write_default_system_prompt(config: Config, to: Path) -> None:
-    """The templates in `to` give it to a chat that has no system message. Sources that differ have no default."""
+    """Makes the templates in `to` give the run's system prompt to a chat that has none, if all sources share it."""
     system, *others = {source.data.system_prompt for source in config.sources.values()}
     if not system or others:
         return
@@ -45,19 +45,21 @@ def usage(config: Config, chat: Chat, adapter_dtype: str | None) -> list[str]:
 def _loading(chat: Chat, adapter_dtype: str | None) -> list[str]:
     # `AutoModelForCausalLM` would refuse a model with a tower, or load its text alone under other names.
     loader = "AutoModelForImageTextToText" if chat.has_vision else "AutoModelForCausalLM"
-    trust = ", trust_remote_code=True" * chat.remote_code
+    trust = ", trust_remote_code=True" if chat.remote_code else ""
     tokenizer = f"tokenizer = AutoTokenizer.from_pretrained(FOLDER_OR_ID{trust})"
     if adapter_dtype is None:
         model = f"model = {loader}.from_pretrained(FOLDER_OR_ID{trust})"
         return [f"from transformers import {loader}, AutoTokenizer", "", tokenizer, model]
-    is_folder = Path(chat.model).is_absolute()
+    remarks = []
+    if Path(chat.model).is_absolute():
+        remarks.append("# The base is a folder. A copy of this adapter on the hub does not name it, so give your own.")
     return [
         "from peft import PeftConfig, PeftModel",
         f"from transformers import {loader}, AutoTokenizer, GenerationConfig",
         "",
         tokenizer,
         "adapter = PeftConfig.from_pretrained(FOLDER_OR_ID)",
-        *["# The base is a folder. A copy of this adapter on the hub does not name it, so give your own."] * is_folder,
+        *remarks,
         f"base = {loader}.from_pretrained(",
         f'    adapter.base_model_name_or_path, revision=adapter.revision, dtype="{adapter_dtype}"{trust}',
         ")",
@@ -67,7 +69,8 @@ def _loading(chat: Chat, adapter_dtype: str | None) -> list[str]:
 
 
 def _answering(config: Config, chat: Chat) -> list[str]:
-    data, stops = next(iter(config.sources.values())).data, list(config.rollout.stop)
+    data = next(iter(config.sources.values())).data
+    stops = list(config.rollout.stop)
     system, suffix = _quoted(data.system_prompt or ""), _quoted(data.prompt_suffix)
     if chat.templated:
         content = '[{{"type": "text", "text": {}}}]' if chat.has_vision else "{}"

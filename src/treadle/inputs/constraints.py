@@ -32,7 +32,8 @@ class RowConstraints:
     setting: ConstraintSetting
 
     def of(self, task: Task) -> Constraint:
-        if (column := self.setting.column) is None:
+        column = self.setting.column
+        if column is None:
             return self.shared
         try:
             return _constraint(self.setting.kind, column_of(task, column, self.setting.key))
@@ -41,7 +42,7 @@ class RowConstraints:
 
     @cached_property
     def shared(self) -> Constraint:
-        """That of every row, for a setting that names no column."""
+        """The constraint of every row, for a setting that names no column."""
         return _constraint(self.setting.kind, self.setting.value)
 
     def describe(self) -> str:
@@ -81,9 +82,11 @@ def training_rows(config: Config, source: str | None) -> list[Task]:
 
 
 def constraint_for_prompt(config: Config, source: str | None, *, is_given: bool) -> Constraint | None:
-    """For a prompt that is no row of the run's. With `is_given`, the user has just set that of `[rollout]`."""
+    """The constraint for a prompt that is no row of the run's. With `is_given`, the user has just set `[rollout]`'s."""
     config = config.with_constraints(resolve_constraints(config, partial(training_rows, config)))
-    names = [None] if is_given else [source] if source else [*config.sources]
+    names: list[str | None] = [source] if source else [*config.sources]
+    if is_given:
+        names = [None]
     setting, *others = map(config.constraint, names)
     if any((other and other[1:]) != (setting and setting[1:]) for other in others):
         raise TreadleError(f"The mix's sources differ in their constraints. Choose one with --source: {names}.")
@@ -105,7 +108,7 @@ def _read_schema(setting: ConstraintSetting) -> dict[str, Any]:
 def _distinct_golds(
     config: Config, setting: ConstraintSetting, rows_of: Callable[[str | None], list[Task]]
 ) -> tuple[str, ...]:
-    """Of the sources that have this setting; or else of the evaluation set's own source; or else of all."""
+    """The gold answers of the sources that have this setting, or else of the set's own source, or else of all."""
     names = [name for name in config.sources if config.constraint(name) == setting]
     names = names or [name for name in config.mix if setting.table == f"eval.constraints.{name}"] or [*config.sources]
     if not all(config.of_source(name).data.train for name in names):
@@ -115,7 +118,8 @@ def _distinct_golds(
         )
     golds = set()
     for task in (task for name in names for task in rows_of(name)):
-        if not (gold := _gold(task, config.algorithm.supervised)):
+        gold = _gold(task, config.algorithm.supervised)
+        if not gold:
             raise TreadleError(
                 f"{task.where}: the row has no answer, and {setting.key} = true takes the rows' answers. "
                 "Give it one, set data.answer_column, or list the choices."
@@ -135,10 +139,12 @@ def check_constraints(
     constraints: RowConstraints, tasks: list[Task], chat: Chat, params: SamplingParams, limit_key: str
 ) -> None:
     """Raises unless every row's constraint can be enforced within the `max_tokens` that `limit_key` sets."""
-    setting, checked = constraints.setting, set[Constraint]()
+    setting = constraints.setting
+    checked: set[Constraint] = set()
     prompt = chat.encode(tasks[0].prompt, tasks[0].tools)
     for task in tasks if setting.column else tasks[:1]:
-        if (constraint := constraints.of(task)) not in checked:
+        constraint = constraints.of(task)
+        if constraint not in checked:
             checked.add(constraint)
             try:
                 constraint.check(chat, prompt, params, limit_key)
@@ -156,7 +162,8 @@ def check_golds_fit(constraints: RowConstraints, tasks: list[Task], chat: Chat, 
     faulty = []
     for task in (task for task in tasks if task.answer.strip()):
         constraint = constraints.of(task)
-        if (key := (constraint, task.answer)) not in fits:
+        key = constraint, task.answer
+        if key not in fits:
             fits[key] = any(constraint.allows(chat, text) for text in _wordings(constraint, task.answer, uses))
         if not fits[key]:
             faulty.append(task)
@@ -200,7 +207,7 @@ def _property_orders(schema: Any) -> Iterator[list[str]]:
 
 
 def _reordered(value: Any, orders: list[list[str]]) -> Any:
-    """With each object's keys in the order of the schema's object that is most like it."""
+    """The value with each object's keys in the order of the schema's object that is most like it."""
     if isinstance(value, list):
         return [_reordered(item, orders) for item in value]
     if not isinstance(value, dict):

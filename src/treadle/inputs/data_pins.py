@@ -12,7 +12,7 @@ def with_pins(config: Config, pins: Iterable[Pin]) -> Config:
 
 
 def pins_for(config: Config, *, training: bool, evaluation: bool) -> list[Pin]:
-    """The flags say which data will be read."""
+    """The pins of the config's sources. The flags say which data will be read, and so may get a new one."""
     known = {pin.source: pin for pin in config.data.pinned}
     trained = [*(each.data.train for each in config.sources.values()), config.warmup.data or ""]
     read = [*(trained if training else ()), *(config.data.eval.values() if evaluation else ())]

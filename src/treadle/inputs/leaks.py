@@ -38,7 +38,10 @@ def count_leaks(config: Config, sources: Mapping[str | None, Source], sets: Mapp
             log.warning(
                 "%d of the %d prompts of the evaluation set %r are also trained on, so it overstates what the model "
                 "has learned. The first: %s.",
-                *(len(leaked), len(source.tasks), name, leaked[0].where),
+                len(leaked),
+                len(source.tasks),
+                name,
+                leaked[0].where,
             )
     return leaks
 
@@ -77,5 +80,5 @@ def _asked(task: Task, suffix: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    """Some systems store an accent as a character of its own."""
+    """The words in one case and one Unicode form, since some systems store an accent as a character of its own."""
     return unicodedata.normalize("NFC", text).casefold().split()

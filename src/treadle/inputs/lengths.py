@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 ALL_MEASURED = 2000
 """The most rows that are all tokenized."""
 SAMPLED = 500
-"""Of more rows, this many of the largest are, and as many from all over."""
+"""Of a larger data set, this many of the longest prompts are tokenized, and as many more at even intervals."""
 
 
 def room_for_prompt(chat: Chat, max_tokens: int) -> int:
@@ -26,14 +26,15 @@ def room_for_prompt(chat: Chat, max_tokens: int) -> int:
 
 def fitting(tasks: list[Task], chat: Chat, limit: int, remedy: str, *, skip: bool) -> tuple[list[Task], list[int]]:
     """The tasks whose prompts are within `limit`, and their lengths. Without `skip`, a longer one is an error."""
-    lengths = (
-        _lengths(tasks, chat, limit) if len(tasks) > ALL_MEASURED else [_length(task, chat, limit) for task in tasks]
-    )
+    if len(tasks) > ALL_MEASURED:
+        lengths = _lengths(tasks, chat, limit)
+    else:
+        lengths = [_length(task, chat, limit) for task in tasks]
     long = [at for at, length in enumerate(lengths) if length > limit]
     if not long:
         return tasks, lengths
     if not skip or len(long) == len(tasks):
-        about = "about " * bool(overlong(chat, tasks[long[0]].prompt, limit))
+        about = "about " if overlong(chat, tasks[long[0]].prompt, limit) else ""
         raise TreadleError(
             f"{tasks[long[0]].where}: the prompt is {about}{lengths[long[0]]} tokens with its chat template, and "
             f"the limit is {limit}. Rows over it: {len(long)}. {remedy}"
@@ -44,21 +45,24 @@ def fitting(tasks: list[Task], chat: Chat, limit: int, remedy: str, *, skip: boo
 
 
 def _lengths(tasks: Sequence[Task], chat: Chat, limit: int) -> list[int]:
-    """Exact wherever a prompt could be over `limit`, and otherwise perhaps an estimate.
+    """The prompts' lengths: exact wherever one could be over `limit`, and otherwise perhaps an estimate.
 
     A token holds at least one byte, so a prompt is at most its bytes longer than another with the same markup.
     """
-    sizes, shapes = np.zeros(len(tasks), np.int64), dict[object, list[int]]()
+    sizes = np.zeros(len(tasks), np.int64)
+    shapes: dict[object, list[int]] = {}
     for at, task in enumerate(tasks):
         shape, sizes[at] = _outline(task)
         shapes.setdefault(shape, []).append(at)
     lengths = np.zeros(len(tasks), np.int64)
     for shape, members in shapes.items():
         by_size = np.array(members)[np.argsort(sizes[members], kind="stable")]
-        own, markup = sizes[by_size], _length(tasks[by_size[0]], chat, limit)
+        own = sizes[by_size]
+        markup = _length(tasks[by_size[0]], chat, limit)
         share = max(1, SAMPLED * len(members) // len(tasks))
         measured = (own + markup > limit) | (shape is None)
-        measured[:: len(members) // share] = measured[-share:] = True
+        measured[:: len(members) // share] = True
+        measured[-share:] = True
         exact = [_length(tasks[at], chat, limit) for at in by_size[measured]]
         lengths[by_size] = np.minimum(np.interp(own, own[measured], exact), limit)
         lengths[by_size[measured]] = exact

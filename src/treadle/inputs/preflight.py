@@ -71,7 +71,8 @@ def framed(title: str, text: str) -> str:
 
 def show_prompt(where: str, chat: Chat, tokens: Sequence[int]) -> None:
     text = chat.decode(tokens)
-    if (excess := len(text) - SHOWN_CHARACTERS) > 0:
+    excess = len(text) - SHOWN_CHARACTERS
+    if excess > 0:
         half = SHOWN_CHARACTERS // 2
         text = f"{text[:half]}[{excess} characters, which --dry-run shows]{text[-half:]}"
     log.info("%s", framed(f"{where}, as the model gets it: {len(tokens)} tokens", text).lstrip())
@@ -88,7 +89,8 @@ def check_golds(title: str, reward: RewardConfig, grader: Grader, chat: Chat, ta
     judges = [part.name for part in parts if part.use in _COMPARE_WITH_GOLD] or [part.name for part in parts]
 
     async def shortfall(task: Task) -> str | None:
-        golds, first = listed_golds(task.answer), None
+        golds = listed_golds(task.answer)
+        first = None
         for gold in dict.fromkeys([task.answer, ", ".join(golds) or task.answer, *golds[:1]]):
             for reply in (way.format(gold) for way in WAYS_TO_ANSWER):
                 grade = await grader.grade(reply, task, tokens=chat.encode_text(reply), format=chat.response_format)
@@ -110,5 +112,10 @@ def check_golds(title: str, reward: RewardConfig, grader: Grader, chat: Chat, ta
         log.warning(
             "%s: %d of the %d gold answers that were tried do not earn full reward. %s: %r gets %s. Check "
             "data.answer_column and the reward, unless that wants more than the answer or has another scale.",
-            *(title, len(short), len(tried), task.where, task.answer[:QUOTED_CHARACTERS], got),
+            title,
+            len(short),
+            len(tried),
+            task.where,
+            task.answer[:QUOTED_CHARACTERS],
+            got,
         )

@@ -26,18 +26,19 @@ def check_columns_used(
 
 
 def check_columns_named(config: Config, sources: Mapping[str | None, Source], sets: Mapping[str, Source]) -> None:
-    """One source may lack a column that is to be shown. If all do, its name is wrong."""
+    """Refuses a column to show that no source has. Any one of them may lack it."""
     tasks = [task for source in (*sources.values(), *sets.values()) for task in source.tasks]
     for each in config.sources.values():
         check_present(tasks, each.data.show_columns or ())
 
 
 def _check_template_options(task: Task, options: Mapping[str, object]) -> None:
-    """TRL and verl give each row's own to the template."""
+    """Refuses a row whose template options are not the run's. TRL and verl give each row's own to the template."""
     own = task.columns.get("chat_template_kwargs") or {}
     own = parse_cell(own, task.where) if isinstance(own, str) else own
     wanted = dict(own) if isinstance(own, dict) else {}
-    if (thinks := truth_of(task.columns.get("enable_thinking"))) is not None:
+    thinks = truth_of(task.columns.get("enable_thinking"))
+    if thinks is not None:
         wanted["enable_thinking"] = thinks
     for name, value in wanted.items():
         if value is not None and options.get(name) != value:

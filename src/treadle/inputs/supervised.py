@@ -15,7 +15,10 @@ def usable_rows(
     tasks: list[Task], demonstrator: Demonstrator, limit: int, remedy: str, skip_long: bool
 ) -> tuple[list[Task], list[int]]:
     """Renders every row, so that none can fail in the middle of a run. Returns them and their lengths."""
-    usable, lengths, faults, long = [], [], [], []
+    usable: list[Task] = []
+    lengths: list[int] = []
+    faults: list[str] = []
+    long: list[str] = []
     for task in tasks:
         written = [*as_messages(task.prompt), {"role": "user", "content": task.answer}]
         if estimate := overlong(demonstrator.chat, written, limit):
@@ -26,7 +29,8 @@ def usable_rows(
         except TreadleError as error:
             faults.append(f"{task.where}: {error}")
             continue
-        if (length := max(len(part.tokens) for part in parts)) > limit:
+        length = max(len(part.tokens) for part in parts)
+        if length > limit:
             long.append(f"{task.where}: the row is {length} tokens with its replies, and the limit is {limit}.")
         else:
             usable.append(task)

@@ -27,7 +27,7 @@ def warmup_data(config: Config) -> DataConfig:
 
 
 def _is_same(first: str, second: str) -> bool:
-    """Rows that are given from Python are named only by their type."""
+    """Whether two sources are one. Rows that are given from Python are named only by their type."""
     same_object = getattr(first, "value", None) is getattr(second, "value", None)
     return same_object and location_of(first) == location_of(second)
 

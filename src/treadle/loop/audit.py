@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def audit_ledger(ledger: dict[str, int], trained: int) -> Metrics:
-    """`trained` is the trainer's own count, of the episodes that reached it. The ledger goes by the queue's records."""
+    """Checks the queue's ledger against itself, and against `trained`, which is the trainer's own count of episodes."""
     if ledger["trained"] != trained:
         raise ProofFailed(f"The trainer has trained on {trained} episodes, which the queue's ledger denies: {ledger}")
     dropped = sum(count for key, count in ledger.items() if key.startswith("dropped/"))
@@ -22,11 +22,15 @@ def audit_ledger(ledger: dict[str, int], trained: int) -> Metrics:
 
 
 def audit_step(metrics: Metrics, trajectories: Sequence[Trajectory], dtype: str) -> None:
-    if (gap := metrics.get("gap/on_policy", 0)) > GAP_LIMITS[dtype]:
+    gap = metrics.get("gap/on_policy", 0)
+    if gap > GAP_LIMITS[dtype]:
         log.warning(
             "Step %d: the sampler's and the learner's log-probs differ by %.2g on average, where %s usually gives less "
             "than %g. Rounding can still explain that, and the run stops if it no longer can.",
-            *(metrics["step"], gap, dtype, GAP_LIMITS[dtype]),
+            metrics["step"],
+            gap,
+            dtype,
+            GAP_LIMITS[dtype],
         )
     if skipped := metrics.get("train/skipped_updates"):
         log.warning("Step %d: skipped %d updates, as their gradients were not finite.", metrics["step"], skipped)

@@ -24,19 +24,19 @@ PROBE_PROMPT, PROBE_ANSWER, LONG_PROBE_ANSWER = 24, 4, 64
 
 
 def gap_limit(config: Config, dtype: str, *, on_card: bool, has_experts: bool) -> float:
-    """For tokens that the run's own sampler drew, under one version of the weights."""
+    """The largest mean gap for tokens that the run's own sampler drew, under one version of the weights."""
     may_be_tf32 = dtype == "float32" and (on_card or config.server is not None)
     limits = OTHER_KERNELS if config.vllm.enabled or has_experts or may_be_tf32 else SAME_KERNELS
     return limits[dtype]
 
 
 def scaled_gaps(learned: np.ndarray, sampled: Sequence[float] | np.ndarray, temperature: float) -> np.ndarray:
-    """A low temperature magnifies the logits' rounding, and this undoes that. At 0, log-probs are those of 1."""
+    """Each token's gap, without the magnifying effect of a low temperature. At 0, log-probs are those of 1."""
     return abs(learned - np.asarray(sampled)) * min(temperature or 1.0, 1.0)
 
 
 def prove_gap(gaps: np.ndarray, limit: float) -> None:
-    """Log-probs that are not finite are divergence, which the update itself refuses."""
+    """Raises if the gaps are more than rounding explains. Any that are not finite are left for the update to refuse."""
     if np.minimum(gaps, TOKEN_CAP * limit).sum() > limit * (len(gaps) + SPARE_TOKENS):
         raise ProofFailed(
             f"The sampler and the learner disagree. Under the same weights, their log-probs of {len(gaps)} tokens "
@@ -46,7 +46,7 @@ def prove_gap(gaps: np.ndarray, limit: float) -> None:
 
 
 def prove_rows(learned: Mapping[Trajectory, np.ndarray], version: int, limit: float) -> None:
-    """`learned` has the learner's log-probs under `version`. Rows that other versions drew prove nothing."""
+    """Proves the gap on the rows that `version` drew. `learned` has the learner's log-probs under that version."""
     fresh = [t for t in learned if t.version_range == (version, version)]
     gaps = [scaled_gaps(learned[t][t.mask], t.logprobs[t.mask], t.temperature) for t in fresh]
     if not gaps or np.concatenate(gaps).mean() <= limit:

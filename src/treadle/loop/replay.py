@@ -58,7 +58,10 @@ class Replay:
         adam = self.config.optimizer.at(self.step, max(self.step, self.config.steps))
         theirs = asyncio.run(self.teacher.logprobs(self.trajectories)) if self.teacher else None
         return teacher_metrics(self.trajectories, theirs) | learn(
-            *(self.learner, make_algorithm(self.config), None, self.trajectories),
+            self.learner,
+            make_algorithm(self.config),
+            None,
+            self.trajectories,
             version=self.step - 1,
             adam=adam if self.lr is None else replace(adam, lr=self.lr),
             reference=self.reference,
@@ -71,7 +74,10 @@ class Replay:
 def before_step(
     folder: RunFolder, step: int, overrides: Mapping[str, Any], accept_changes: bool = False
 ) -> Iterator[Replay]:
-    """The overrides hold for that step alone. Any steps since the last checkpoint are made again as the run was set."""
+    """Rebuilds the learner as it was before `step`, making again any steps since the last checkpoint.
+
+    The overrides hold for `step` alone.
+    """
     config = folder.config()
     with keeping_revisions(folder, config):
         own_code = {key: each for key, each in of_code(config).items() if key.startswith("algorithm.")}
@@ -95,7 +101,8 @@ def _before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> 
 
     with with_variables(DETERMINISTIC if config.deterministic else {}):
         setup = Setup.of(config, config.lora.rank)
-        model = setup.load_model(chat := setup.open_chat())
+        chat = setup.open_chat()
+        model = setup.load_model(chat)
         model.decoder.prepare()  # As the sampler would have, which changes how the learner's products round.
         planned = folder.planned_pass_tokens(str(model.decoder.device))
 
@@ -127,14 +134,17 @@ def _before_step(folder: RunFolder, step: int, overrides: Mapping[str, Any]) -> 
 
 
 def _warn_of_drift(replayed: dict[int, Metrics], recorded: dict[int, Metrics], goal: int) -> None:
-    """The folder holds only the latest settings. A gap that comes of other weights would pass for the run's fault."""
+    """Warns if an earlier step did not repeat. A gap that comes of other weights would pass for the run's fault."""
     for step, metrics in replayed.items():
         now, then = metrics["train/grad_norm"], recorded.get(step, metrics)["train/grad_norm"]
         if then is not None and not math.isclose(now, then, rel_tol=SAME_NORM):
             log.warning(
                 "Step %d did not repeat: its gradient's norm was %.4g and is now %.4g. So step %d starts from other "
                 "weights than it did in the run. Have the settings changed since, or the device or dtype?",
-                *(step, then, now, goal),
+                step,
+                then,
+                now,
+                goal,
             )
             return
 
@@ -149,7 +159,7 @@ def _overridden(saved: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
 
 
 def _groups(folder: RunFolder, step: int, goal: int) -> list[int]:
-    """In the order in which the step trained on them."""
+    """The numbers of a step's groups, in the order in which it trained on them."""
     found = []
     if folder.queue_path.exists():
         with closing(Database(folder.queue_path, read_only=True)) as db:
@@ -171,7 +181,7 @@ def _trajectories(folder: RunFolder, groups: list[int]) -> list[Trajectory]:
 
 
 def _without_data(config: Config, chat: Chat) -> Inputs:
-    """Enough to load a teacher, whose scores are not stored. The data and the reward may be long gone."""
+    """Inputs that suffice to load a teacher, whose scores are not stored. The data and reward may be long gone."""
     source = Source([Task("?")], None, PromptEnvironment)
     return Inputs(
         config=config,

@@ -34,6 +34,8 @@ SKIPPED_STEPS = 3
 
 @dataclass(kw_only=True)
 class Trainer:
+    """The loop. Each step gathers rollouts, updates the learner, and publishes its weights to the sampler."""
+
     config: Config
     algorithm: Algorithm
     workers: Workers[ProvableSampler, Learner]
@@ -46,8 +48,10 @@ class Trainer:
     state: RunState
 
     def run(self) -> None:
-        start, callbacks = self.state.finished or 0, self.state.callbacks
-        self._trained, self._skipped = self.store.ledger()["trained"], 0
+        start = self.state.finished or 0
+        callbacks = self.state.callbacks
+        self._trained = self.store.ledger()["trained"]
+        self._skipped = 0
         self._inherits_rows = self.store.ledger()["pending"] > 0
         with self.state.interrupts.deferred(), self.state.stalls.watching(users_places):
             try:
@@ -66,7 +70,7 @@ class Trainer:
                 raise
 
     def _train(self, start: int) -> int:
-        """Returns the last step that was made."""
+        """Makes the steps after `start`, and returns the last one that was made."""
         for step in range(start + 1, self.config.steps + 1):
             if self.state.stop:
                 log.info("Ending at step %d, as %s.", step - 1, self.state.stop)
@@ -97,22 +101,29 @@ class Trainer:
             metrics |= self._learn(step, trajectories, teacher_logprobs)
         with self.stopwatch.phase("publish"), waiting_for("the sampler to take the new weights"):
             self._publish(step)
-        if math.isnan(norm := metrics["train/grad_norm"]):
-            self._skipped += 1
-        else:
-            self._skipped *= not norm  # A step of flat groups does not show that the weights are sound.
-            self._trained += sum(t.part == 0 and not self.algorithm.left_out(t) for t in trajectories)
+        self._count(trajectories, metrics["train/grad_norm"])
         progress = self.store.close_step(step)
         metrics |= audit_ledger(progress.ledger, self._trained) | self.workers.usage() | self.stopwatch.metrics()
         self.state.log(metrics)
-        self.state.finished, self.state.progress = step, progress
+        self.state.finished = step
+        self.state.progress = progress
         audit_step(metrics, trajectories, self.workers.dtype)
         if self._skipped == SKIPPED_STEPS:
             raise Diverged(f"The gradient was not finite in {SKIPPED_STEPS} steps in a row.")
 
+    def _count(self, trajectories: list[Trajectory], grad_norm: float) -> None:
+        """Counts the episodes that were trained on, and the steps in a row that made no update."""
+        if math.isnan(grad_norm):
+            self._skipped += 1
+            return
+        if grad_norm:  # A step of flat groups does not show that the weights are sound.
+            self._skipped = 0
+        self._trained += sum(t.part == 0 and not self.algorithm.left_out(t) for t in trajectories)
+
     def _learn(self, step: int, trajectories: list[Trajectory], teacher_logprobs: list[np.ndarray] | None) -> Metrics:
         metrics = teacher_metrics(trajectories, teacher_logprobs)
-        sampler, local = self.workers.sampler, self.config.queue.source == "local"
+        sampler = self.workers.sampler
+        local = self.config.queue.source == "local"
         on_card = self.workers.hardware.get("device", "cpu") != "cpu"
         limit = gap_limit(self.config, self.workers.dtype, on_card=on_card, has_experts=bool(sampler.chat.routing))
         if local and not self.config.rollout.synchronous:
@@ -135,10 +146,12 @@ class Trainer:
         )
 
     def _publish(self, version: int) -> None:
+        """Syncs the learner's weights to the sampler, and to any producers in other processes."""
         weights = self.workers.learner.publish(version)
         self.workers.sampler.update_weights(weights)
         prove_published(self.workers.sampler, weights)
         self.rollouts.producer.publish(weights)
 
     def _leave_step(self) -> None:
+        """Notes that the weights belong to no whole step, so that they are not saved."""
         self.state.finished = None

@@ -42,7 +42,8 @@ def learn(
     if store:
         pairs = zip(trajectories, plan.rows, strict=True)
         store.settle({t: (_mean_advantage(row), algorithm.left_out(t)) for t, row in pairs})
-    scored, computed = _scored(*plan.before) if plan.before else {}, plan.computed_tokens
+    scored = _scored(*plan.before) if plan.before else {}
+    computed = plan.computed_tokens
     results: list[PassResult] = []
     norms: list[float] = []
     informed = any(plan.updates) or _has_whole_group(algorithm, trajectories)
@@ -69,14 +70,12 @@ def learn(
         "tokens/computed": computed + sum(result.computed_tokens for result in results),
     }
     if scored:
-        metrics["train/entropy"] = float(
-            np.concatenate([e[trajectories[i].mask] for i, (_, e) in scored.items()]).mean()
-        )
+        entropies = [entropy[trajectories[index].mask] for index, (_, entropy) in scored.items()]
+        metrics["train/entropy"] = float(np.concatenate(entropies).mean())
     if algorithm.config.supervised:
         return metrics
-    metrics["train/zero_advantages"] = fmean(
-        [not r.inputs["advantages"].any() for r in plan.rows if r.mask.any()] or [np.nan]
-    )
+    is_zero = [not row.inputs["advantages"].any() for row in plan.rows if row.mask.any()]
+    metrics["train/zero_advantages"] = fmean(is_zero or [np.nan])
     return metrics | _agreement(trajectories, scored, version) | _staleness(trajectories, version)
 
 
@@ -99,7 +98,9 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
         if episode.reward is not None and not episode.unusable:
             groups[episode.group].append(episode.reward)
         for name, score in episode.rewards.items():
-            parts[name] += [] if score is None else [score]
+            scores = parts[name]  # Made even if it stays empty, which keeps the parts in their order.
+            if score is not None:
+                scores.append(score)
     rewards = [reward for group in groups.values() for reward in group] or [np.nan]
     faulty = {episode.group for episode in episodes if episode.unusable}
     flat = [len(set(group)) == 1 and name not in faulty for name, group in groups.items()]
@@ -168,7 +169,7 @@ def _probe(learner: Learner, trajectories: list[Trajectory]) -> tuple[Scored, in
 
 
 def score(learner: Learner, members: dict[int, Trajectory]) -> tuple[Scored, int]:
-    """The learner's view of these trajectories, and how many tokens it computed."""
+    """The learner's log-probs and entropies of these trajectories, and how many tokens it computed."""
     result = learner.forward([row_of(t) for t in members.values()])
     return _scored(members, result), result.computed_tokens
 
@@ -192,5 +193,6 @@ def _agreement(trajectories: list[Trajectory], scored: Scored, version: int) -> 
 
 
 def _staleness(trajectories: Sequence[Trajectory], version: int) -> Metrics:
-    ages = [version - drawn_by[0] for t in trajectories if (drawn_by := t.version_range)] or [0]
+    ranges = [t.version_range for t in trajectories]
+    ages = [version - oldest for oldest, _ in filter(None, ranges)] or [0]
     return {"staleness/mean": fmean(ages), "staleness/max": max(ages)}

@@ -33,7 +33,7 @@ def deciding_sets(config: Config) -> list[str]:
 
 
 def merits(config: Config, lines: Sequence[Metrics]) -> dict[int, float]:
-    """By step: the score on the set of `checkpoint.best`, or the mean of all sets'. A loss counts as its negative."""
+    """Each step's score on the set of `checkpoint.best`, or its mean over all sets. A loss counts as its negative."""
     sets = deciding_sets(config)
     measure, sign = ("score", 1) if config.grades_evaluations else ("loss", -1)
     by_set = [
@@ -44,13 +44,15 @@ def merits(config: Config, lines: Sequence[Metrics]) -> dict[int, float]:
 
 
 def best_of(by_step: dict[int, float], steps: Sequence[int]) -> int | None:
-    """The earliest of those with the highest merit."""
+    """The earliest of `steps` with the highest merit."""
     return max(sorted(step for step in steps if step in by_step), key=by_step.__getitem__, default=None)
 
 
 def reason_to_stop(config: Config, lines: Sequence[Metrics]) -> str | None:
-    by_step, stop_at, patience = merits(config, lines), config.eval.stop_at, config.eval.patience
-    if (best := best_of(by_step, [*by_step])) is None:
+    stop_at, patience = config.eval.stop_at, config.eval.patience
+    by_step = merits(config, lines)
+    best = best_of(by_step, [*by_step])
+    if best is None:
         return None
     if stop_at is not None and by_step[best] >= (stop_at if config.grades_evaluations else -stop_at):
         return f"the evaluation of step {best} has reached eval.stop_at = {stop_at:g}"

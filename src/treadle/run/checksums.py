@@ -30,7 +30,7 @@ def write_checksums(checkpoint: Path, progress: Progress) -> None:
 
 
 def read_checksums(checkpoint: Path, step: int | None) -> Checksums | None:
-    """None if it is lost, or is another step's. The first release wrote none."""
+    """A checkpoint's checksums. None if the file is lost, or is another step's. The first release wrote none."""
     try:
         data = (checkpoint / CHECKSUMS).read_bytes()
         check_format(checkpoint / CHECKSUMS, msgspec.json.decode(data, type=_Versioned).format, FORMAT)
@@ -41,18 +41,13 @@ def read_checksums(checkpoint: Path, step: int | None) -> Checksums | None:
 
 
 def checkpoint_fault(checkpoint: Path, step: int, *, optimizer: bool) -> str | None:
+    """What is wrong with a checkpoint's files, if anything. With `optimizer`, its state must be whole too."""
     recorded = read_checksums(checkpoint, step)
-    kinds = WEIGHTS, *[OPTIMIZER] * optimizer
-    listed = [
-        checkpoint / name
-        for name in (recorded.sha256 if recorded else ())
-        if name.startswith(tuple(Path(k).stem for k in kinds))
-    ]
-    paths = [
-        *dict.fromkeys(
-            [checkpoint / MANIFEST, *listed, *(path for kind in kinds for path in files_of(checkpoint, kind))]
-        )
-    ]
+    kinds = (WEIGHTS, OPTIMIZER) if optimizer else (WEIGHTS,)
+    prefixes = tuple(Path(kind).stem for kind in kinds)
+    listed = [checkpoint / name for name in recorded.sha256 if name.startswith(prefixes)] if recorded else []
+    present = [path for kind in kinds for path in files_of(checkpoint, kind)]
+    paths = list(dict.fromkeys([checkpoint / MANIFEST, *listed, *present]))
     for path in paths:
         if fault := file_fault(path):
             return f"{path} {fault}"
@@ -66,7 +61,6 @@ def checkpoint_fault(checkpoint: Path, step: int, *, optimizer: bool) -> str | N
 
 
 def _checksums(checkpoint: Path, paths: list[Path]) -> dict[str, str]:
+    names = [path.relative_to(checkpoint).as_posix() for path in paths]
     with ThreadPoolExecutor() as threads:
-        return dict(
-            zip((p.relative_to(checkpoint).as_posix() for p in paths), threads.map(checksum, paths), strict=True)
-        )
+        return dict(zip(names, threads.map(checksum, paths), strict=True))

@@ -73,16 +73,16 @@ def _sampled_blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 def model_fingerprint(name: str, *, code: bool) -> Fingerprint:
-    """A commit stands for all the files of a hub model, so none is read."""
+    """The digests of a model's files. For a hub model, its commit stands for them all."""
     folder = Path(name).expanduser()
     if commit := hub_commit(name):
         return {REVISION: commit}
-    files = _matching(folder, MODEL_FILES + ("*.py",) * code)
+    files = _matching(folder, [*MODEL_FILES, "*.py"] if code else MODEL_FILES)
     return _of_files(folder, [*files, *weight_files(folder)])
 
 
 def adapter_fingerprint(folder: Path) -> Fingerprint:
-    """Of a PEFT adapter, or of a run's checkpoint."""
+    """The digests of a PEFT adapter, or of a run's checkpoint."""
     return _of_files(folder, _matching(folder, ADAPTER_FILES))
 
 
@@ -95,15 +95,16 @@ def _of_files(folder: Path, files: Iterable[Path]) -> Fingerprint:
 
 
 def columns_digest(tasks: Sequence[Task]) -> str:
-    """Of the columns that rewards and environments get, besides the prompt and the answer."""
-    digest, encode = hashlib.sha256(), json.JSONEncoder(default=_as_json, skipkeys=True).encode
+    """The digest of the columns that rewards and environments get, besides the prompt and the answer."""
+    digest = hashlib.sha256()
+    encode = json.JSONEncoder(default=_as_json, skipkeys=True).encode
     for first in range(0, len(tasks), ROWS_AT_ONCE):
         digest.update(encode([task.columns for task in tasks[first : first + ROWS_AT_ONCE]]).encode())
     return digest.hexdigest()[:16]
 
 
 def _as_json(value: Any) -> Any:
-    """The same in every process."""
+    """A form of `value` that JSON can hold, and that is the same in every process."""
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
     if isinstance(value, bytes) or hasattr(value, "tobytes"):  # An image or an array.
@@ -112,23 +113,25 @@ def _as_json(value: Any) -> Any:
 
 
 def is_users_file(path: Path) -> bool:
-    """A recipe's files change with Treadle, as its built-in rewards do."""
+    """Whether it is a file outside Treadle. A recipe's files change with Treadle, as its built-in rewards do."""
     exists = os.path.isfile(path)  # noqa: PTH113 (a word of a command may be too long for a path)
     return exists and not path.resolve().is_relative_to(_OWN_PACKAGE)
 
 
 def code_fingerprint(script: Path) -> Fingerprint:
-    """Of a file and all that it imports from beside it. Comments and layout never count."""
+    """The digests of a file and all that it imports from beside it. Comments and layout never count."""
     if not is_users_file(script):
         return {}
     script = script.resolve()
-    root, waiting = script.parent, [script]
+    root = script.parent
+    waiting = [script]
     found: Fingerprint = {}
     while waiting:
         path = waiting.pop()
-        if not path.is_relative_to(root) or (name := path.relative_to(root).as_posix()) in found:
+        if not path.is_relative_to(root):
             continue
-        if not is_users_file(path):
+        name = path.relative_to(root).as_posix()
+        if name in found or not is_users_file(path):
             continue
         try:
             tree = ast.parse(path.read_bytes())
@@ -158,12 +161,12 @@ def _imported_files(tree: ast.AST, path: Path, root: Path) -> Iterator[Path]:
 
 
 def object_digest(thing: Any) -> str:
-    """Of a function or a class that was given from Python."""
+    """The digest of a function or a class that was given from Python."""
     return text_digest(_outline(thing, set()))
 
 
 def _outline(thing: Any, seen: set[int]) -> str:
-    """From compiled code, as a notebook's function may have no source file."""
+    """A callable as text. It comes from compiled code, as a notebook's function may have no source file."""
     if inspect.iscode(thing):
         return f"{thing.co_code.hex()} {thing.co_names} {[_outline(each, seen) for each in thing.co_consts]}"
     if not callable(thing):
@@ -200,15 +203,16 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 def _settings(thing: Any, function: Any) -> list[object]:
     """The numbers and text that a partial, a closure or a default gives the function."""
-    values = (
-        [*getattr(thing, "args", ()), *getattr(thing, "keywords", {}).items()] if isinstance(thing, partial) else []
-    )
+    values: list[object] = []
+    if isinstance(thing, partial):
+        values += [*thing.args, *thing.keywords.items()]
     if inspect.isfunction(function):
         values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
         counters = {each.argval for each in _instructions(function.__code__) if each.opname == "STORE_DEREF"}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It has no value yet.
-                values += [] if name in counters else [cell.cell_contents]
+            if name not in counters:
+                with contextlib.suppress(ValueError):  # It has no value yet.
+                    values.append(cell.cell_contents)
     return [value for value in values if _is_constant(value)]
 
 

@@ -32,7 +32,8 @@ def whole_checkpoint(folder: RunFolder, from_step: int | None) -> int:
             raise NeedsFlags(f"{folder.path} reached step {last}, but its checkpoints are missing.", *FROM_SCRATCH)
         return 0
     wanted = folder.choose_checkpoint(from_step)
-    if not (fault := folder.fault(wanted)):
+    fault = folder.fault(wanted)
+    if not fault:
         if from_step is None and last > wanted:
             log.info("Steps %d to %d have no checkpoint, so they are made again.", wanted + 1, last)
         return wanted
@@ -68,32 +69,38 @@ def mend_folder(folder: RunFolder, config: Config, start: int) -> None:
     fault, progress = _queue_state(folder, start)
     if not fault:
         return
-    kept = f" It is now in {folder.set_aside(files)}." if (files := folder.queue_files()) else ""
+    files = folder.queue_files()
+    kept = f" It is now in {folder.set_aside(files)}." if files else ""
     if start:
         rebuild(folder.queue_path, progress or Progress(start))
     known = not start or (progress and config.queue.source != "outside")
     outcome = "with the prompts that were due" if known else "and may train on prompts for a second time"
     log.warning(
         "%s %s.%s The run goes on from step %d without its earlier rollouts, %s.",
-        *(folder.queue_path, fault, kept, start, outcome),
+        folder.queue_path,
+        fault,
+        kept,
+        start,
+        outcome,
     )
 
 
 def discard_unsaved(folder: RunFolder) -> None:
-    """After a failed proof: a resume samples again whatever the latest checkpoint has not been trained on."""
+    """Discards the rollouts that the latest checkpoint has not been trained on, so that a resume samples them again."""
     if folder.queue_path.exists():
         with closing(SqliteQueue(folder.queue_path)) as queue:
             RunStore(queue).discard_after(max(folder.checkpoint_steps(), default=0))
 
 
 def way_back(folder: RunFolder, config: Config, cause: Exception) -> NeedsFlags:
-    """After divergence: to a checkpoint whose weights went on to make a healthy step, with a lower rate."""
+    """The error for a run that diverged. It names a lower rate, and a checkpoint that went on to a healthy step."""
     steps = [line for line in folder.metrics.read() if "time/step" in line]
     in_float16 = folder.latest_dtype() == "float16"
     if in_float16 and not any(line.get("train/grad_norm") for line in steps):
         problem = "The model overflows float16: its results are not finite, and no update has been made yet."
         return NeedsFlags(problem, {"--dtype": "float32"}, "compute in float32")
-    usual = median([norm for line in steps if (norm := line.get("train/grad_norm"))] or [0.0])
+    norms = [line["train/grad_norm"] for line in steps if line.get("train/grad_norm")]
+    usual = median(norms or [0.0])
     while steps and not _healthy(steps[-1], usual):
         steps.pop()
     good = max((step for step in folder.checkpoint_steps() if steps and step < steps[-1]["step"]), default=0)
@@ -107,7 +114,7 @@ def way_back(folder: RunFolder, config: Config, cause: Exception) -> NeedsFlags:
 
 
 def _healthy(line: Metrics, usual: float) -> bool:
-    """A norm of 0 says nothing: a model that has collapsed gives only flat groups."""
+    """Whether a step had an ordinary gradient. A norm of 0 says nothing: a collapsed model gives only flat groups."""
     norm = line.get("train/grad_norm")
     return norm is not None and 0 < norm <= SPIKE * usual and not line.get("train/skipped_updates")
 

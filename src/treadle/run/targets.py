@@ -25,6 +25,8 @@ TASK = ("data", "mix", "reward", "environment", "sandbox", "rollout", "algorithm
 
 @dataclass(frozen=True)
 class Target:
+    """Weights to sample or export, and the settings that come with them."""
+
     settings: dict[str, Any]
     """Config values that come with it: a run's whole config, or else just the model."""
     checkpoint: Path | None = None
@@ -44,7 +46,7 @@ class Target:
             refuse_changes(self.run, _not_given(of_base(config), given), accept_changes)
 
     def check_task(self, config: Config, inputs: Inputs, given: Collection[str], accept_changes: bool) -> None:
-        """The same for the sets and the code that an evaluation takes from a run."""
+        """Refuses changes to the sets and the code that an evaluation takes from a run."""
         if self.task_run:
             reads_alike = not any(key.startswith(("data", "mix", "environment")) for key in given)
             code = {key: each for key, each in of_code(config).items() if not key.startswith("algorithm.")}
@@ -63,6 +65,7 @@ class Target:
         return replace(self, settings=own | task, task_run=RunFolder(run))
 
     def sampler(self, config: Config, chat: Chat) -> Sampler:
+        """Starts a sampler with these weights. Only now is torch imported, so bad input is reported without it."""
         from treadle.learner.policy import read_weights
         from treadle.model.peft_files import read_peft
         from treadle.workers.weight_proof import prove_published
@@ -103,13 +106,15 @@ def find_target(name: str, step: StepChoice = None) -> Target:
     if step is not None:
         raise TreadleError(f"--step chooses among a run's checkpoints, and {name} is not a run folder.")
     if (folder.path / ADAPTER_CONFIG).is_file():
-        base, revision = map(read_json(folder.path / ADAPTER_CONFIG).get, ("base_model_name_or_path", "revision"))
+        adapter = read_json(folder.path / ADAPTER_CONFIG)
+        base, revision = adapter.get("base_model_name_or_path"), adapter.get("revision")
         on_hub = base and not Path(base).expanduser().is_dir()
         settings = {"model": at_revision(str(base), revision) if on_hub and revision else base}
         if quantize := quantized_base(folder.path):
             settings["quantize"] = quantize
         tokenizer = folder.path / "tokenizer_config.json"
-        if (template := folder.path / "chat_template.jinja").is_file():
+        template = folder.path / "chat_template.jinja"
+        if template.is_file():
             settings["chat"] = {"template": str(template)}
         elif tokenizer.is_file() and "chat_template" not in read_json(tokenizer):
             settings["chat"] = {"template": "none"}

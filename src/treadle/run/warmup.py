@@ -13,14 +13,16 @@ from treadle.types.settings import Role
 
 
 def warmup_config(config: Config) -> Config:
-    """It is scored as the run is, so its step 0 is the model before the warm-up."""
+    """The config of a run's warm-up. It is scored as the run is, so its step 0 is the model before the warm-up."""
     data = warmup_data(config)
     # Its sets are the run's own, so a reward here only makes it count as a run that grades them.
     graded = bool(config.data.eval) and config.grades_evaluations
-    alone = config.model_copy(update={"mix": {}})
-    config = alone.model_copy(update={"reward": "exact"}) if graded and not alone.grades_evaluations else alone
+    config = config.model_copy(update={"mix": {}})
+    if graded and not config.grades_evaluations:
+        config = config.model_copy(update={"reward": "exact"})
     roles = (Role.WARMUP, Role.WARMUP_EVAL, Role.GRADING) if config.data.eval else (Role.WARMUP,)
-    warmup, kept = config.warmup, tuple(keys_with(Config, *roles))
+    warmup = config.warmup
+    kept = tuple(keys_with(Config, *roles))
     if config.environment.kind == "tools":  # They are set up even where they are only shown.
         kept += ("environment.limits.", "sandbox.")
     values = {
@@ -47,18 +49,22 @@ def warmup_config(config: Config) -> Config:
 
 
 def discard_outdated(folder: RunFolder, config: Config) -> None:
-    """A run that has made no step of RL may change freely, as any other that has not trained."""
+    """Removes a warm-up that had other settings, if the run has made no step of RL and so may change freely."""
     if folder.warmup.exists and not has_trained(folder):
-        before, digest = folder.warmup.config(), folder.warmup.record()["data_digest"]
+        before = folder.warmup.config()
+        digest = folder.warmup.record()["data_digest"]
         if changes(folder.warmup, config, digest) or before.steps > config.steps:
             remove_folder(folder.warmup.path)
 
 
 def needs_warming(folder: RunFolder, config: Config, start: int, needs_reference: bool) -> bool:
-    """A run that has trained needs the warm-up's weights only to start again, or as its reference."""
-    if not config.warmup.data or not has_trained(folder):
-        return bool(config.warmup.data) and not start
-    return (not start or needs_reference) and bool(folder.warmup.fault(config.warmup.steps, optimizer=False))
+    """Whether the warm-up must run. A run that has trained needs its weights only to start again, or as reference."""
+    if not config.warmup.data:
+        return False
+    if not has_trained(folder):
+        return start == 0
+    needs_weights = start == 0 or needs_reference
+    return needs_weights and bool(folder.warmup.fault(config.warmup.steps, optimizer=False))
 
 
 def warmed_up(config: Config, folder: RunFolder) -> Path | None:

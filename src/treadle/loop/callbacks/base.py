@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Callback:
-    """Callbacks are called in order, on the trainer's thread. Each overrides what it needs."""
+    """Hooks into the training loop. Callbacks are called in order, on the trainer's thread."""
 
     def on_start(self, step: int) -> None:
         """The sampler has the weights of `step`, from which the run goes on."""
@@ -47,12 +47,12 @@ class RunState:
 
     metrics: MetricsLog
     evaluations: list[Metrics]
-    """Their lines of the metrics, so that no step has to read the file."""
+    """The evaluations' lines of the metrics, so that no step has to read the file."""
     background: LoopThread
     finished: int | None
     """The step that the learner's weights belong to. None while they belong to no whole step."""
     progress: Progress | None = None
-    """Of the last step that was made since the run started."""
+    """The queue's progress after the last step that was made since the run started."""
     callbacks: list[Callback] = field(default_factory=list)
     interrupts: Interrupts = field(default_factory=Interrupts)
     stalls: StallWatch = field(default_factory=StallWatch)

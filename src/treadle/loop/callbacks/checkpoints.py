@@ -63,7 +63,8 @@ class Checkpointer(Callback):
             self._save()
         except Exception as unsaved:  # The failure that brought us here is the one to raise.
             log.warning("Step %s could not be saved: %s", self.state.finished, unsaved)
-        if (steps := self.folder.checkpoint_steps()) and not isinstance(error, Diverged):
+        steps = self.folder.checkpoint_steps()
+        if steps and not isinstance(error, Diverged):
             log.info("Step %d is saved. Run the same command to resume, without any --from-step.", steps[-1])
 
     def _save(self, *, background: bool = False) -> None:
@@ -73,18 +74,21 @@ class Checkpointer(Callback):
             self.store.sync()  # A checkpoint must never be on disk before the record of what it consumed.
             with self.state.stalls.waiting_for(f"the checkpoint of step {step} to be written"):
                 finish = self.folder.begin_checkpoint(self.learner, self.state.progress)
-            self._writing = step, self.state.background.submit(in_thread(finish))
+            written = self.state.background.submit(in_thread(finish))
+            self._writing = step, written
         if not background:
             self._await_writing()
 
     def _await_writing(self) -> None:
         if self._writing is None:
             return
-        (step, written), self._writing = self._writing, None
+        step, written = self._writing
+        self._writing = None
         with self.state.stalls.waiting_for(f"the checkpoint of step {step} to be written"):
             written.result()
         self._prune()
-        if (keep := self.config.queue.keep_steps) is not None:
+        keep = self.config.queue.keep_steps
+        if keep is not None:
             self.store.purge(step - keep)
         for callback in self.state.callbacks:
             callback.on_checkpoint(step, self.folder.checkpoint(step))

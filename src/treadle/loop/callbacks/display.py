@@ -37,7 +37,8 @@ class Display(contextlib.ExitStack, Callback):
 
     def __init__(self, quiet: bool) -> None:
         super().__init__()
-        self.quiet, self._steps = quiet, 0
+        self.quiet = quiet
+        self._steps = 0
         self._output: Any = None
         self._seconds: list[float] = []
         self._lines: list[Metrics] = []
@@ -50,7 +51,8 @@ class Display(contextlib.ExitStack, Callback):
         return self
 
     def start(self, step: int, steps: int, history: list[Metrics]) -> None:
-        self._steps, self._lines = steps, history
+        self._steps = steps
+        self._lines = history
         if not self._bar.disable:
             self.enter_context(self._bar)
         self._task = self._bar.add_task("", total=steps, completed=step)
@@ -79,7 +81,8 @@ class Display(contextlib.ExitStack, Callback):
             progress = f"reward {reward:.3f}  gap {metrics['gap/mean_abs']:.0e}"
             tokens = metrics["tokens/sampled"] + metrics.get("tokens/dropped", 0)
         else:
-            progress, tokens = f"loss {metrics['train/loss']:.3f}", metrics["tokens/trained"]
+            progress = f"loss {metrics['train/loss']:.3f}"
+            tokens = metrics["tokens/trained"]
         progress += "".join(f"  {words.format(metrics[key])}" for key, words in EXTRAS.items() if key in metrics)
         seconds = metrics["time/step"]
         status = f"{progress}  {seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s  {left} left"
@@ -105,32 +108,43 @@ class Display(contextlib.ExitStack, Callback):
             return
         if not self._bar.disable:
             self._bar.stop()
-        before, after = folder.evaluation(0), folder.evaluation(max(folder.checkpoint_steps(), default=-1))
+        before = folder.evaluation(0)
+        after = folder.evaluation(max(folder.checkpoint_steps(), default=-1))
         if before.exists() and after.exists():
             console.print(_before_and_after(_answers(before), _answers(after)))
-        stages = {"Before the warm-up": (folder.warmup, 0), "After it": (folder, 0), "After RL": (folder, -1)}
-        for stage, (source, which) in stages.items() if folder.warmup.exists else ():
-            if evaluations := [line for line in source.metrics.read() if "time/eval" in line]:
-                say(f"{stage}: {describe_evaluation(evaluations[which])}", "cyan")
+        if folder.warmup.exists:
+            _show_stages(folder)
         lines = folder.metrics.read()
         for finding in diagnose(lines):
             say(f"At the end: {describe_finding(finding)}", "yellow")
         if _has_not_risen(lines):
             say('No score has risen beyond its first interval. The manual\'s "A run that is not learning" may help.')
-        run = shlex.quote(str(folder.path))
-        if not folder.checkpoint_steps():
-            return
-        config = folder.config()
-        weights, target = run + " --step best" * bool(config.checkpoint.best), shlex.quote(f"{folder.path}-export")
-        steps = {
-            f"treadle watch {run}": "see its curves and answers",
-            f'treadle sample {weights} "Your prompt"': "ask it something",
-            f"treadle export {weights} --to {target}": "write it for transformers",
-        }
-        if RECIPES in config.data.train:
-            steps["treadle init my-project"] = "start on a task of your own"
-        width = max(map(len, steps))
-        say("Done. To try next:\n" + "\n".join(f"  {step:{width}}  # {why}" for step, why in steps.items()), "bold")
+        if folder.checkpoint_steps():
+            _suggest_commands(folder)
+
+
+def _show_stages(folder: RunFolder) -> None:
+    stages = {"Before the warm-up": (folder.warmup, 0), "After it": (folder, 0), "After RL": (folder, -1)}
+    for stage, (source, which) in stages.items():
+        if evaluations := [line for line in source.metrics.read() if "time/eval" in line]:
+            say(f"{stage}: {describe_evaluation(evaluations[which])}", "cyan")
+
+
+def _suggest_commands(folder: RunFolder) -> None:
+    config = folder.config()
+    run = shlex.quote(str(folder.path))
+    weights = f"{run} --step best" if config.checkpoint.best else run
+    target = shlex.quote(f"{folder.path}-export")
+    commands = {
+        f"treadle watch {run}": "see its curves and answers",
+        f'treadle sample {weights} "Your prompt"': "ask it something",
+        f"treadle export {weights} --to {target}": "write it for transformers",
+    }
+    if RECIPES in config.data.train:
+        commands["treadle init my-project"] = "start on a task of your own"
+    width = max(map(len, commands))
+    lines = [f"  {command:{width}}  # {why}" for command, why in commands.items()]
+    say("\n".join(["Done. To try next:", *lines]), "bold")
 
 
 def _has_not_risen(lines: list[Metrics]) -> bool:
@@ -172,7 +186,7 @@ def _answers(path: Path) -> list[dict[str, Any]]:
 
 
 def _question(answer: dict[str, Any]) -> str:
-    """Prompts that show images may differ in nothing else, so there the row counts too."""
+    """What identifies an answer's prompt. Prompts with images may differ in nothing else, so there the row counts."""
     has_images = map_images(answer["prompt"], lambda _: None) != answer["prompt"]
     return json.dumps([answer["prompt"], has_images and (answer["set"], answer["row"])])
 

@@ -62,7 +62,7 @@ class Evaluator(Callback):
         return {line["step"] for line in measured(self.config, self.state.evaluations, name)}
 
     def _check_scored(self, step: int, evaluation: Evaluation, *, last: bool) -> None:
-        """A run neither begins blind nor ends well without its result. In between, it goes on with no score."""
+        """Raises if the first or the last evaluation lacks a score that the run needs. Any other only warns."""
         settings = self.config.eval
         decides = self.config.checkpoint.best or settings.stop_at is not None or settings.patience
         for name, results in evaluation.sets.items():
@@ -76,7 +76,8 @@ class Evaluator(Callback):
                 log.warning("Step %d: %s", step, why)
 
     def _evaluate(self, step: int, *, last: bool) -> Metrics:
-        began, sets = time.perf_counter(), self.inputs.evaluations
+        began = time.perf_counter()
+        sets = self.inputs.evaluations
         if self.config.grades_evaluations:
             evaluation = self.state.wait(score_sets(self.config, sets, self.sampler))
             self._check_scored(step, evaluation, last=last)

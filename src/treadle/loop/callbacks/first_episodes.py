@@ -22,7 +22,8 @@ class FirstEpisodes(Callback):
         if self._owes_prompt and played:
             self._owes_prompt = False
             show_prompt("The first prompt", self._chat, played[0].tokens[: played[0].turns[0].start].tolist())
-        if self._hidden_stops and (graded := [each for each in played if each.reward is not None]):
+        graded = [each for each in played if each.reward is not None]
+        if self._hidden_stops and graded:
             self._hint_at_keep_stop(graded)
 
     def _hint_at_keep_stop(self, graded: list[Trajectory]) -> None:
@@ -36,5 +37,6 @@ class FirstEpisodes(Callback):
             log.warning(
                 "Every score%s is 0, and answers end at the stop string %r, which rewards do not see. If one looks for "
                 "it, set rollout.keep_stop = true.",
-                *(f" from {unearned[0]}" if unearned else "", stop),
+                f" from {unearned[0]}" if unearned else "",
+                stop,
             )

@@ -38,11 +38,13 @@ class Trace(msgspec.Struct, rename="camel"):
 
 
 class Profiler(Stopwatch):
-    """torch records only the thread that starts it, so every call to it is made on the device thread."""
+    """A stopwatch that traces one step. torch records only the thread that starts it, so that is the device thread."""
 
     def __init__(self, config: Config, folder: RunFolder, start: int) -> None:
         super().__init__()
-        self._config, self._recording, self._done = config, False, False
+        self._config = config
+        self._recording = False
+        self._done = False
         self._step = min(start + UNSTEADY_STEPS + 1, config.steps)
         self._steady = self._step > start + 1
         self._path = folder.path / f"profile-step-{self._step:06d}.json"
@@ -64,7 +66,8 @@ class Profiler(Stopwatch):
 
     @contextlib.contextmanager
     def _recorded(self) -> Iterator[None]:
-        recorder, self._recording = profile(acc_events=False), True
+        recorder = profile(acc_events=False)
+        self._recording = True
         try:
             with _on_device(recorder):
                 yield
@@ -102,7 +105,7 @@ class Profiler(Stopwatch):
 
 
 def read_events(path: Path) -> list[Event]:
-    """torch's own summary makes a Python tree of every event, which takes far longer than the step did."""
+    """The events of a trace. torch's own summary makes a Python tree of them, which takes far longer than the step."""
     return msgspec.json.decode(path.read_bytes(), type=Trace, strict=False).trace_events
 
 

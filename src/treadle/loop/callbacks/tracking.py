@@ -34,7 +34,7 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """It writes its events anew at each start, so none is left of a step that was rolled back."""
+    """Writes TensorBoard's events, anew at each start, so that none is left of a step that was rolled back."""
 
     held = 0
 
@@ -62,12 +62,13 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """Its history can only grow. So a W&B run goes on only if it ended in order and all that it has still stands."""
+    """Logs to W&B, whose history only grows. So its run goes on only if it ended in order and was not rolled back."""
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
         import wandb
 
-        self._metrics, self._note = folder.metrics, folder.path / "wandb.json"
+        self._metrics = folder.metrics
+        self._note = folder.path / "wandb.json"
         self._project = config.tracking.wandb
         run_id, self.held = self._earlier()
         self._note.unlink(missing_ok=True)
@@ -113,7 +114,7 @@ class WeightsAndBiases:
 
 
 TRACKERS: dict[str, Callable[[Config, RunFolder], Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
-"""By the name of their config key, their package and their extra."""
+"""The trackers, by the name of their config key, their package and their extra."""
 
 
 def check_trackers(config: TrackingConfig) -> None:
@@ -123,7 +124,7 @@ def check_trackers(config: TrackingConfig) -> None:
 
 
 class Trackers(Callback):
-    """Those that the config asks for. One that fails is given up with a warning, and the run goes on."""
+    """The trackers that the config asks for. One that fails is given up with a warning, and the run goes on."""
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._opened: dict[str, Tracker] = {}
@@ -154,7 +155,9 @@ class Trackers(Callback):
                 log.warning(
                     "tracking.%s failed, and gets no more metrics (%s: %s). They are all in metrics.jsonl, and the "
                     "same command sends them once this is mended.",
-                    *(name, type(error).__name__, error),
+                    name,
+                    type(error).__name__,
+                    error,
                 )
             self._failed.add(name)
 

@@ -38,7 +38,7 @@ STOP = _Signal.STOP
 
 
 class UsersCallbacks(Callback):
-    """One that raises or runs out of time is reported, and the run goes on."""
+    """Calls the user's callbacks. One that raises or runs out of time is reported, and the run goes on."""
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
         if isinstance(callbacks, str) or not isinstance(callbacks, Iterable):
@@ -61,9 +61,11 @@ class UsersCallbacks(Callback):
 
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:
-            if not callable(method := getattr(callback, hook, None)):
+            method = getattr(callback, hook, None)
+            if not callable(method):
                 continue
-            name, seconds = f"{type(callback).__name__}.{hook}", getattr(callback, "timeout", TIMEOUT)
+            name = f"{type(callback).__name__}.{hook}"
+            seconds = getattr(callback, "timeout", TIMEOUT)
             try:
                 with self.state.stalls.waiting_for(f"the callback {name}") if self.state else nullcontext():
                     result = _call(method, arguments, seconds)
@@ -95,10 +97,12 @@ def _checked(callback: Any) -> Any:
         raise TreadleError(f"The callback {callback.__name__} is a class. Pass an instance: {callback.__name__}().")
     name = getattr(callback, "__name__", type(callback).__name__)
     hooks = [each for each in dir(callback) if each.startswith("on_") and callable(getattr(callback, each))]
-    if not hooks or (unknown := [hook for hook in hooks if hook not in HOOKS]):
+    unknown = [hook for hook in hooks if hook not in HOOKS]
+    if not hooks or unknown:
         has = f"has {unknown[0]}, which is never called" if hooks else "has no method to call"
         raise TreadleError(f"The callback {name} {has}. A callback has some of {wanted}.")
-    if not isinstance(seconds := getattr(callback, "timeout", TIMEOUT), int | float) or not seconds > 0:
+    seconds = getattr(callback, "timeout", TIMEOUT)
+    if not isinstance(seconds, int | float) or not seconds > 0:
         raise TreadleError(f"{name}.timeout must be the seconds that one call may take, not {seconds!r:.40}.")
     for hook in hooks:
         try:
