@@ -125,12 +125,12 @@ def test_the_others_go_on_when_the_first_is_cancelled_and_each_has_its_own_strea
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_no_shortage_of_seats_or_pages_and_no_order_of_arrival_changes_a_sample(model, seed):
+def test_no_shortage_of_rows_or_pages_and_no_order_of_arrival_changes_a_sample(model, seed):
     generator, roomy = random.Random(seed), new_engine(model)
     paged = hasattr(roomy, "store")
     cache_mb = generator.randint(5, 7) * roomy.store.page_bytes / 2**20 if paged else None
-    seats = [3, 5, 16][seed]
-    tight = new_engine(model, max_sequences=seats, cache_mb=cache_mb, prefill_tokens=generator.choice([7, 100]))
+    most_rows = [3, 5, 16][seed]
+    tight = new_engine(model, max_sequences=most_rows, cache_mb=cache_mb, prefill_tokens=generator.choice([7, 100]))
     for _ in range(2000 * paged):  # Answers used to be short, so too many of these start.
         tight.scheduler.forecast.record(1, stopped=True)
     pairs = members(replace(PARAMS, n=2, max_tokens=24 if paged else 6))[:4:2]
@@ -142,11 +142,11 @@ def test_no_shortage_of_seats_or_pages_and_no_order_of_arrival_changes_a_sample(
         for _ in range(generator.choice([0, 0, 1, 3])):
             tight.step()
             running = tight.scheduler.running if paged else [s for each in tight.batches for s in each.sequences]
-            assert len(running) <= seats
+            assert len(running) <= most_rows
     samples = finish(tight, *futures)
     assert_same(samples, [each for prompt, params in requests for each in alone(model, prompt, [params])])
     assert not paged or tight.cache.pool.available == tight.cache.pool.size
-    assert not paged or seats < 16 or tight.scheduler.preemptions > 0
+    assert not paged or most_rows < 16 or tight.scheduler.preemptions > 0
 
 
 def test_guesses_are_checked_for_a_whole_tree_at_once(tiny_model):

@@ -29,8 +29,10 @@ class AdapterSlot:
 
     def take(self, adapter: Adapter) -> None:
         if adapter is not self.source:
-            torch._foreach_copy_(own := _factors(self._own), _factors(adapter))
-            self.source, self.finite = adapter, bool(torch.nn.utils.get_total_norm(own, torch.inf).isfinite())
+            factors = _factors(self._own)
+            torch._foreach_copy_(factors, _factors(adapter))
+            self.finite = bool(torch.nn.utils.get_total_norm(factors, torch.inf).isfinite())
+            self.source = adapter
 
     @property
     def scale(self) -> float:
@@ -38,13 +40,15 @@ class AdapterSlot:
         return next(iter(self.source.values())).scale
 
     def updates(self, rows: int, scale: float | None) -> Adapter:
-        """With a `scale`, every row takes the update."""
+        """The slot as an adapter, gated by row. With a `scale`, every row takes the update."""
         if scale is not None:
             return {name: replace(lora, scale=scale) for name, lora in self._own.items()}
         return {name: replace(lora, gate=self.gate[:rows]) for name, lora in self._own.items()}
 
 
 class AdapterSlots:
+    """The LoRA slots that the graphs read."""
+
     def __init__(self, rows: int, device: torch.device) -> None:
         self._rows, self._device = rows, device
         self._slots: list[AdapterSlot] = []
@@ -62,7 +66,8 @@ class AdapterSlots:
             slot.take(adapter)
             if not slot.finite:
                 return None
-            slot.gate[: len(of_row), 0] = upload([slot.scale * (own == name) for own in of_row], self._device)
+            gates = [slot.scale if own == name else 0.0 for own in of_row]
+            slot.gate[: len(of_row), 0] = upload(gates, self._device)
             taken.append(slot)
         return sorted(taken, key=id)
 

@@ -26,12 +26,13 @@ FEWEST_PREFILL_TOKENS = 64
 
 
 class BaseEngine(ABC, Generic[D]):
-    """A plain state machine: add requests, call `step`. It knows nothing of threads."""
+    """An inference engine as a plain state machine: add requests, call `step`. It knows nothing of threads."""
 
     def __init__(self, decoder: D, config: EngineConfig) -> None:
         self.decoder: D = decoder
         self._owns_decoder = False
-        if config.dtype != "auto" and (dtype := choose_dtype(config.dtype, None)) != decoder.dtype:
+        dtype = decoder.dtype if config.dtype == "auto" else choose_dtype(config.dtype, None)
+        if dtype != decoder.dtype:
             self.decoder = decoder.clone(dtype)
         self.adapters: dict[str | None, dict[str, LowRank]] = {}
         self._layouts: dict[str, dict[str, ModuleSlice]] = {}
@@ -67,12 +68,12 @@ class BaseEngine(ABC, Generic[D]):
     def _sequences(self) -> Iterable[Sequence]: ...
 
     @abstractmethod
-    def _has_seats(self, sequence: Sequence, request: Request) -> bool:
+    def _has_room(self, sequence: Sequence, request: Request) -> bool:
         """Whether there is room for the request's answers to join this sequence, and later to part from it."""
 
     @abstractmethod
     def _forget(self, adapters: list[str | None]) -> None:
-        """Nothing that was computed under these adapters' old weights may serve a new answer."""
+        """Resets the prefix cache of these adapters, so that nothing from their old weights serves a new answer."""
 
     def check(self, request: Request) -> None:
         """Refuses a request that could never run, so that none fails once it is accepted."""
@@ -121,14 +122,15 @@ class BaseEngine(ABC, Generic[D]):
         if all(view.untyped_storage() is tensors[name].untyped_storage() for name, view in views.items()):
             return  # The learner trains these very weights.
         if not self._owns_decoder:
-            self.decoder, self._owns_decoder = self.decoder.clone(), True
+            self.decoder = self.decoder.clone()
+            self._owns_decoder = True
         fill(self.decoder.checkpoint_views(), tensors.items(), "The published model")
 
     def _sequences_for(self, request: Request) -> list[Sequence]:
         """A new sequence, or none if the request's answers could join one of their group that has yet to draw."""
         key = request.group_key()
         newest = self._newest.get(key)
-        if newest and newest.joinable and self._has_seats(newest, request):
+        if newest and newest.joinable and self._has_room(newest, request):
             newest.join(request)
             return []
         sequence = self._newest[key] = Sequence(request)
@@ -148,5 +150,5 @@ class BaseEngine(ABC, Generic[D]):
 
     @staticmethod
     def _diverge(sequence: Sequence) -> None:
-        """Only its own requests fail: the others in the batch may have healthy adapters."""
+        """Fails one sequence's requests. The others in the batch may have healthy adapters."""
         sequence.fail(Diverged("The logits are not finite, as after training at too high a rate."))

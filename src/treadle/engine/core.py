@@ -24,11 +24,14 @@ from treadle.runtime.device import is_card, make_current, return_memory
 from treadle.runtime.stalls import advanced
 
 GRAPH_STEPS = 6
+"""How many steps in a CUDA graph take as long as one step without."""
 CHAIN_SECONDS = 0.5
 """How long multi-step runs may follow one another within a step, while a learner or new weights may be waiting."""
 
 
 class Engine(BaseEngine[Decoder]):
+    """Runs the scheduler's batches through the decoder: a step at a time, multi-step, or with speculation."""
+
     def __init__(self, model: Model, config: EngineConfig, sleep_mode: bool = False) -> None:
         assert isinstance(model.decoder, Decoder)
         super().__init__(model.decoder, config)
@@ -37,10 +40,11 @@ class Engine(BaseEngine[Decoder]):
         self.cache = PrefixCache(self.store, self.decoder.arch)
         prefill = prefill_chunk(config, is_card(self.decoder.device))
         self.scheduler = Scheduler(self.cache, config.max_sequences, prefill)
-        self._context, self._sleep_mode, self._asleep = model.chat.context, sleep_mode, sleep_mode
+        self._context = model.chat.context
+        self._sleep_mode = self._asleep = sleep_mode
         self._most_pages = self._most_states = sys.maxsize  # Lowered for good whenever memory runs out.
         self.multi_step: MultiStepDecoder | None = None
-        self._reach = MOST_STEPS
+        self._run_length = MOST_STEPS
         if config.speculate and self.store.states:
             raise TreadleError(
                 "engine.speculate is set, but this model's recurrent layers cannot take a wrong guess back."
@@ -53,7 +57,8 @@ class Engine(BaseEngine[Decoder]):
 
     def check(self, request: Request) -> None:
         super().check(request)
-        if (pages := pages_for(request.max_length)) > self.store.pages:
+        pages = pages_for(request.max_length)
+        if pages > self.store.pages:
             room = self.store.pages * PAGE_TOKENS
             raise ExceedsCache(
                 f"A sequence of {request.max_length} tokens exceeds the KV cache of {room}. "
@@ -78,13 +83,16 @@ class Engine(BaseEngine[Decoder]):
     @torch.inference_mode()
     def step(self) -> None:
         make_current(self.decoder.device)
-        preemptions, work = self.scheduler.preemptions, self.scheduler.schedule()
+        preemptions = self.scheduler.preemptions
+        work = self.scheduler.schedule()
         if work and not self._run_ahead(work):
             self._run_once(work)
         self.counts["preemptions"] += self.scheduler.preemptions - preemptions
 
     def shrink(self) -> bool:
-        scheduler, pages, prefill = self.scheduler, self.cache.pool.size, self.scheduler.prefill_tokens
+        scheduler = self.scheduler
+        pages = self.cache.pool.size
+        prefill = scheduler.prefill_tokens
         longest = max((pages_for(sequence.request.max_length) for sequence in self._sequences()), default=1)
         self._most_pages = min(pages, max(pages * 3 // 4, longest))
         scheduler.prefill_tokens = min(prefill, max(prefill // 2, FEWEST_PREFILL_TOKENS))
@@ -154,13 +162,15 @@ class Engine(BaseEngine[Decoder]):
 
     def _decode_multi_step(self, sequences: list[Sequence], special: Work) -> None:
         """Multi-step runs for `sequences`, each queued before the last is worked through. One step for `special`."""
-        if (
-            self.multi_step is None or self.multi_step.decoder is not self.decoder
-        ):  # The first whole model goes into a copy.
+        # The decoder changes when the first whole model is published, since that goes into a copy.
+        if self.multi_step is None or self.multi_step.decoder is not self.decoder:
             self.multi_step = MultiStepDecoder(self.decoder, self.store, self.scheduler.max_sequences, self._context)
-        multi_step, waiting, until = self.multi_step, len(self.scheduler.waiting), time.monotonic() + CHAIN_SECONDS
+        multi_step = self.multi_step
+        waiting = len(self.scheduler.waiting)
+        until = time.monotonic() + CHAIN_SECONDS
         # A sequence that ends keeps its place until the run does, so runs are short while others wait.
-        length = max(min(MOST_STEPS // 4 if waiting or special else MOST_STEPS, self._reach), 1)
+        longest = MOST_STEPS // 4 if waiting or special else MOST_STEPS
+        length = max(min(longest, self._run_length), 1)
         first = self._plan(sequences, [0] * len(sequences), self.scheduler.make_room(sequences, length))
         if not multi_step.start(first, self.adapters):
             self._run_once([*((sequence, 1) for sequence in sequences), *special])
@@ -187,22 +197,28 @@ class Engine(BaseEngine[Decoder]):
 
     def _take_drawn(self, multi_step: MultiStepDecoder, plan: Plan, drawn: Drawn, following: Plan | None) -> None:
         advanced()
-        before, overflowed = self.counts["drawn"], []
+        before = self.counts["drawn"]
+        overflowed = []
         for row, (sequence, (run, overflows)) in enumerate(zip(plan.sequences, drawn.runs(plan.steps), strict=True)):
             if not plan.steps[row]:
                 continue
             if not sequence.drop_abandoned():
                 sequence.state_is_ahead = True
                 continue
-            multi_step.record(sequence, drawn, row, len(run.tokens) + overflows)
+            steps = len(run.tokens) + 1 if overflows else len(run.tokens)
+            multi_step.record(sequence, drawn, row, steps)
             if self._take(sequence, run, overflows):
                 overflowed.append(row)
-            sequence.state_is_ahead |= bool(following and following.steps[row])
-        self.counts["in_graphs"] += (self.counts["drawn"] - before) * multi_step.graphs.enabled
+            if following and following.steps[row]:
+                sequence.state_is_ahead = True
+        if multi_step.graphs.enabled:
+            self.counts["in_graphs"] += self.counts["drawn"] - before
         self.counts["multi_step_runs"] += 1
         # A row whose nucleus overflows idles for the rest of its run, so runs shorten where most rows do.
-        mostly = 2 * len(overflowed) > len(plan.sequences)
-        self._reach = max(self._reach // 2, 1) if mostly else min(self._reach * 2, MOST_STEPS)
+        if 2 * len(overflowed) > len(plan.sequences):
+            self._run_length = max(self._run_length // 2, 1)
+        else:
+            self._run_length = min(self._run_length * 2, MOST_STEPS)
         if overflowed:
             ready = [plan.sequences[row] for row in overflowed]
             draws = draw_next(self.decoder, self.adapters, ready, multi_step.last_hidden(overflowed))
@@ -226,8 +242,10 @@ class Engine(BaseEngine[Decoder]):
         if count < len(run.tokens) and not sequence.finish:
             self._diverge(sequence)
         draws_again = one_more and count == len(run.tokens) and not sequence.finish
-        sequence.state_is_ahead = count + draws_again < len(run.tokens) + one_more
-        self._commit(sequence, count + draws_again)
+        read = len(run.tokens) + 1 if one_more else len(run.tokens)
+        kept = count + 1 if draws_again else count
+        sequence.state_is_ahead = kept < read
+        self._commit(sequence, kept)
         return draws_again
 
     def _commit(self, sequence: Sequence, count: int) -> None:
@@ -257,11 +275,11 @@ class Engine(BaseEngine[Decoder]):
             self.scheduler.forecast.record(len(sequence.logprobs), sequence.finish == "stop")
         sequence.deliver(self.versions[sequence.params.adapter])
 
-    def _has_seats(self, sequence: Sequence, request: Request) -> bool:
+    def _has_room(self, sequence: Sequence, request: Request) -> bool:
         if not (sequence.pages and request.params.temperature):  # Admission takes as many of a waiting one's as fit.
             return True
         spare_pages = self.cache.pool.available - len(self.scheduler.running) - sequence.width
-        return request.params.n <= min(self.scheduler.free_seats, spare_pages)
+        return request.params.n <= min(self.scheduler.free_rows, spare_pages)
 
     def _sequences(self) -> list[Sequence]:
         return [*self.scheduler.running, *self.scheduler.waiting]

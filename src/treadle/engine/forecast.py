@@ -29,11 +29,13 @@ class Growth:
 
 
 class Forecast:
+    """Remembers the lengths of recent answers, and estimates from them the demand for pages."""
+
     def __init__(self) -> None:
         self._ended: deque[tuple[int, bool]] = deque(maxlen=REMEMBERED)
 
     def record(self, length: int, stopped: bool) -> None:
-        """An answer that met its limit only tells that it would have been longer."""
+        """Notes an answer's length. One that met its limit only tells that it would have been longer."""
         self._ended.append((length, stopped))
 
     def demand(self, running: list[Growth]) -> "Demand":
@@ -59,7 +61,9 @@ class Demand:
         new = [growth]
         if not len(self._times) or growth.horizon > self._times[-1]:
             self._times = np.linspace(0, max(each.horizon for each in self._growths), INTERVALS + 1)
-            self._mean, self._variance, new = np.zeros(INTERVALS), np.zeros(INTERVALS), self._growths
+            self._mean = np.zeros(INTERVALS)
+            self._variance = np.zeros(INTERVALS)
+            new = self._growths
         drawn, left, pages = np.array([(each.drawn, each.left, each.pages) for each in new]).T[:, :, None]
         # A sequence that is alive at the start of an interval counts with its size at the end of it.
         alive = self._alive(drawn + self._times[:-1]) / self._alive(drawn) * (self._times[:-1] <= left)

@@ -19,6 +19,8 @@ Step = Callable[[], None]
 
 
 class Graphs:
+    """Captures a CUDA graph for each key, and keeps those that were used last."""
+
     def __init__(self, device: torch.device) -> None:
         self.enabled = device.type == "cuda"
         self._graphs: OrderedDict[Hashable, Step] = OrderedDict()
@@ -56,7 +58,8 @@ class Graphs:
         # Graphs never run at the same time and keep nothing in their pool, so they can all share it.
         # torch's own stream for captures stays on the first GPU that used it, and ties cuBLAS's workspace to one pool.
         self._shared = self._shared or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
-        (pool, stream), graph = self._shared, torch.cuda.CUDAGraph()
+        pool, stream = self._shared
+        graph = torch.cuda.CUDAGraph()
         # A capture that fails does not put the thread's stream back, so the outer context does.
         with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             step()

@@ -36,14 +36,18 @@ OVERFLOW = -1
 """In place of a token: the row's nucleus is wider than a graph ranks, so the host draws this one."""
 
 
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
 def bucket(rows: int) -> int:
     """The next power of two, or from 32 on one and a half times a power of two."""
-    power = 1 << (rows - 1).bit_length()
+    power = _power_of_two(rows)
     return power * 3 // 4 if 32 < rows <= power * 3 // 4 else power
 
 
 def length_bucket(tokens: int) -> int:
-    """Coarse, since each needs graphs of its own."""
+    """The context length that a graph is captured for. The buckets are coarse, since each needs graphs of its own."""
     longest = SHORT_CONTEXT
     while longest < tokens:
         longest *= 4
@@ -71,7 +75,8 @@ class Plan:
 
     def __init__(self, decoder: Decoder, sequences: list[Sequence], ahead: list[int], steps: list[int]) -> None:
         """Each sequence has pages for its own `steps`, after the tokens `ahead` that an earlier run is drawing."""
-        self.sequences, self.steps, self.rows = sequences, steps, bucket(len(sequences))
+        self.sequences, self.steps = sequences, steps
+        self.rows = bucket(len(sequences))
         live, device = len(sequences), decoder.device
         pages = np.zeros((live, max(len(sequence.pages) for sequence in sequences)), np.int32)
         state = np.zeros((4, self.rows), np.int64)  # A row that only fills the bucket has a limit of 0.
@@ -108,24 +113,33 @@ class Drawn:
 
 
 class MultiStepDecoder:
+    """Owns the tensors that a graph reads and writes, and queues runs of its steps."""
+
     def __init__(self, decoder: Decoder, store: KvStore, sequences: int, context: int) -> None:
-        self.decoder, self._store, rows, arch = decoder, store, bucket(sequences), decoder.arch
+        self.decoder, self._store = decoder, store
+        arch = decoder.arch
+        rows = bucket(sequences)
         zeros = partial(torch.zeros, dtype=torch.int64, device=decoder.device)
-        self._pages, self._step = zeros(rows, pages_for(context), dtype=torch.int32), zeros(1)
-        self._rows, self._tokens, self._how = zeros(4, rows), zeros(rows), zeros(rows)
+        self._pages = zeros(rows, pages_for(context), dtype=torch.int32)
+        self._step = zeros(1)
+        self._rows = zeros(4, rows)
+        self._tokens = zeros(rows)
+        self._how = zeros(rows)
         self._positions, self._limits, self._states, self._rope_shifts = self._rows
         self._in_earnest = zeros(1, dtype=torch.bool)
-        """A graph is tried out by running its step. Keys can be written twice, but a state must move on only once."""
+        """False while a graph is tried out. Keys can be written twice, but a state must move on only once."""
         self._scales = zeros(rows, dtype=torch.float32)
         self._truncation = Cutoffs(zeros(rows), zeros(rows, dtype=torch.float32))
         self._randomness = zeros(MOST_STEPS, rows, 2, dtype=torch.float64)
-        self._drawn, self._logprobs = zeros(MOST_STEPS, rows), zeros(MOST_STEPS, rows, dtype=torch.float32)
+        self._drawn = zeros(MOST_STEPS, rows)
+        self._logprobs = zeros(MOST_STEPS, rows, dtype=torch.float32)
         self._routes = zeros(MOST_STEPS, rows, arch.layers, arch.top_k)
         self._hidden = zeros(rows, arch.width, dtype=decoder.dtype)
         """Each row's hidden state at its last step, from which the host draws if its nucleus overflows."""
         self._kept: dict[int, Tensor] = {}
         """Room for the kept tokens of each step, by the most that a row can have."""
-        self._slots, self.graphs = AdapterSlots(rows, decoder.device), Graphs(decoder.device)
+        self._slots = AdapterSlots(rows, decoder.device)
+        self.graphs = Graphs(decoder.device)
         self._replay: Step = lambda: None
         self._most_kept = 0
         self._stop_ids = np.empty((0, 0), np.int64)
@@ -136,7 +150,10 @@ class MultiStepDecoder:
         params = [sequence.params for sequence in sequences]
         names = [each.adapter for each in params]
         used = {name: adapters[name] for name in names if name is not None and name in adapters}
-        if len(used) > MOST_ADAPTERS or (slots := self._slots.load(used, names)) is None:
+        if len(used) > MOST_ADAPTERS:
+            return False
+        slots = self._slots.load(used, names)
+        if slots is None:
             return False
         self._set_sampling(params)
         tokens = upload([sequence.tokens[-1] for sequence in sequences], self.decoder.device)
@@ -210,8 +227,8 @@ class MultiStepDecoder:
         if any(map(truncates, params)):
             for own, given in zip(self._truncation, Cutoffs.of(params, arch.vocab, device), strict=True):
                 own[:live] = given
-        most = max(each.top_k * reports_kept(each) for each in params)
-        self._most_kept = most and 1 << (most - 1).bit_length()
+        most = max(each.top_k if reports_kept(each) else 0 for each in params)
+        self._most_kept = _power_of_two(most) if most else 0
         if self._most_kept and self._most_kept not in self._kept:
             self._kept[self._most_kept] = self._drawn.new_zeros(*self._drawn.shape, self._most_kept, dtype=torch.int32)
 
@@ -224,8 +241,12 @@ class MultiStepDecoder:
         self._logprobs.fill_(torch.nan)  # What a step fails to write must not pass for its result.
 
     def _one_step(self, rows: int, longest: int, truncating: bool, most_kept: int, adapters: Adapters) -> None:
-        decoder, arch, tokens, positions = self.decoder, self.decoder.arch, self._tokens[:rows], self._positions[:rows]
-        active, router = positions < self._limits[:rows], Router(arch, decoder.device, None)
+        """What a graph captures: a forward pass, a draw, and the advance of each row."""
+        decoder, arch = self.decoder, self.decoder.arch
+        tokens = self._tokens[:rows]
+        positions = self._positions[:rows]
+        active = positions < self._limits[:rows]
+        router = Router(arch, decoder.device, None)
         state = Decoding(
             pages=self._pages[:rows],
             page_tokens=PAGE_TOKENS,
@@ -273,8 +294,11 @@ class MultiStepDecoder:
         return overflows
 
     def _recurrence(self, active: Tensor) -> Recurrence | None:
-        if (store := self._store.states) is None:
+        store = self._store.states
+        if store is None:
             return None
-        slots, writes, taps = self._states[: len(active)], active & self._in_earnest, self.decoder.arch.taps
+        slots = self._states[: len(active)]
+        writes = active & self._in_earnest
+        taps = self.decoder.arch.taps
         states = DecodingStates(slots=slots, writes=writes, taps=taps, anchor=store.anchor, shifts=store.shifts)
         return self.decoder.ops.decoding_recurrence(states)

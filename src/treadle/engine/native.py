@@ -32,11 +32,9 @@ log = logging.getLogger(__name__)
 
 @on_device_thread
 def _start_engine(model: Model, config: EngineConfig, sleep_mode: bool) -> BaseEngine[Any]:
-    return (
-        StaticBatchEngine(model.decoder, config)
-        if isinstance(model.decoder, HfModel)
-        else Engine(model, config, sleep_mode)
-    )
+    if isinstance(model.decoder, HfModel):
+        return StaticBatchEngine(model.decoder, config)
+    return Engine(model, config, sleep_mode)
 
 
 def _receive(inbox: deque[Request], engine: BaseEngine[Any]) -> None:
@@ -151,7 +149,7 @@ class NativeSampler:
 
 
 def sampler_kernels(sampler: object) -> dict[str, Any] | None:
-    """None for a sampler whose kernels are not Treadle's."""
+    """A report of the sampler's kernels, or None if they are not Treadle's."""
     return kernel_report(sampler._engine.decoder.ops) if isinstance(sampler, NativeSampler) else None
 
 
@@ -159,9 +157,12 @@ def sampler_usage(sampler: NativeSampler) -> dict[str, float]:
     """Metrics of the steps since the last call."""
     counts = sampler._engine.counts.copy()
     sampler._engine.counts.subtract(counts)
-    return {
+    metrics = {
         "engine/in_graphs": counts["in_graphs"] / max(counts["drawn"], 1),
         "engine/shared": (counts["drawn"] - counts["rows"]) / max(counts["drawn"], 1),
         "engine/preemptions": counts["preemptions"],
         "engine/retries": counts["retries"],
-    } | ({"engine/guessed_right": counts["guessed_right"] / counts["guessed"]} if counts["guessed"] else {})
+    }
+    if counts["guessed"]:
+        metrics["engine/guessed_right"] = counts["guessed_right"] / counts["guessed"]
+    return metrics

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from treadle.engine.cache.pages import PAGE_TOKENS, Match, PagePool, pages_for, slots_of
+from treadle.engine.cache.pages import PAGE_TOKENS, Match, PagePool, pages_for
 from treadle.engine.cache.snapshots import Prefix, SlotPool
 from treadle.engine.cache.states import BLANK
 from treadle.engine.cache.store import KvStore
@@ -16,9 +16,14 @@ WORTH_A_SNAPSHOT = 32
 
 
 class PrefixCache:
+    """The block manager: it gives sequences their pages and recurrent states, and shares their prefixes."""
+
     def __init__(self, store: KvStore, arch: Architecture) -> None:
-        self.store, self.pool, self.slots = store, PagePool(store.pages), SlotPool(0)
-        self.short_until, self._whole_images = arch.short_until, any(kind.sees_whole_images for kind in arch.kinds)
+        self.store = store
+        self.pool = PagePool(store.pages)
+        self.slots = SlotPool(0)
+        self.short_until = arch.short_until
+        self._whole_images = any(kind.sees_whole_images for kind in arch.kinds)
         self.resize(store.pages)
 
     @property
@@ -26,7 +31,7 @@ class PrefixCache:
         return self.pool.available > 0 and (not self.store.states or self.slots.available > 0)
 
     def most_sequences(self, limit: int) -> int:
-        """Each running sequence needs a slot for its recurrent state."""
+        """How many sequences can run at once, since each needs a slot for its recurrent state."""
         return min(limit, self.slots.size) if self.store.states else limit
 
     def is_long(self, sequence: Sequence) -> bool:
@@ -40,14 +45,17 @@ class PrefixCache:
             match = match.shortened(image.start)
         if not (self.store.states and match.length):
             return match
-        history = self._history(sequence, slots_of([*match.pages, *filter(None, [match.partial])])[: match.length])
+        history = self._history(sequence, match.slots())
         length, snapshot = self.slots.longest(self.pool.root(sequence.cache_key), history)
         return replace(match.shortened(length), snapshot=snapshot, passed_over=match.length - length)
 
     def stops(self, sequence: Sequence, match: Match) -> list[int]:
         """Where others will want its recurrent state: where its prompt forks from a cached one, and at its end."""
-        fork = [match.length + match.passed_over] * (match.passed_over >= WORTH_A_SNAPSHOT)
-        wanted = {*fork, len(sequence.request.prompt) - 1} if self.store.states and not sequence.begun else ()
+        if not self.store.states or sequence.begun:
+            return []
+        wanted = {len(sequence.request.prompt) - 1}
+        if match.passed_over >= WORTH_A_SNAPSHOT:
+            wanted.add(match.length + match.passed_over)
         return sorted(stop for stop in wanted if stop > match.length)
 
     def chunk(self, sequence: Sequence, start: int, budget: int) -> int:
@@ -63,11 +71,13 @@ class PrefixCache:
         self.grow(sequence, match.length + count)
         if match.partial is not None:
             # Growing may have evicted the source, but nothing writes to a page before this copy.
-            target, tokens = sequence.pages[len(match.pages)], match.length - sequence.computed
+            target = sequence.pages[len(match.pages)]
+            tokens = match.length - sequence.computed
             self.store.copy_slots(match.partial.index * PAGE_TOKENS, target.index * PAGE_TOKENS, tokens)
             self.commit(sequence, tokens)
         if self.store.states:
-            sequence.state, sequence.state_is_ahead = self.slots.allocate(), False
+            sequence.state = self.slots.allocate()
+            sequence.state_is_ahead = False
             self.store.states.copy(BLANK if match.snapshot is None else match.snapshot, sequence.state)
         if self.store.routes is not None:
             sequence.routes += list(self.store.routes[sequence.slots[len(sequence.routes) : match.length]])
@@ -108,18 +118,20 @@ class PrefixCache:
         if sequence.stops[:1] == [end]:
             del sequence.stops[0]
             if self.store.states and self.slots.available and sequence.state is not None:
-                self.store.states.copy(sequence.state, snapshot := self.slots.allocate())
+                snapshot = self.slots.allocate()
+                self.store.states.copy(sequence.state, snapshot)
                 self.slots.keep(self._prefix(sequence), snapshot)
 
     def release(self, sequence: Sequence) -> None:
-        """Its recurrent state stays as a snapshot, for its next turn or its own return."""
+        """Frees a sequence's pages. Its recurrent state stays as a snapshot, for its next turn or its own return."""
         if sequence.state is not None and sequence.computed and not sequence.state_is_ahead:
             self.slots.keep(self._prefix(sequence), sequence.state)
         elif sequence.state is not None:
             self.slots.free(sequence.state)
         self.pool.release(sequence.pages)
         sequence.hold([])
-        sequence.state, sequence.stops = None, []
+        sequence.state = None
+        sequence.stops = []
 
     def forget(self, adapter: str | None) -> None:
         self.pool.forget(adapter)
@@ -142,7 +154,7 @@ class PrefixCache:
             if self.store.routes is None or not known:
                 return match
             # The same tokens through other experts are another prefix.
-            cached = self.store.routes[slots_of([*match.pages, *filter(None, [match.partial])])[:known]]
+            cached = self.store.routes[match.slots()[:known]]
             differing = np.flatnonzero((cached != np.array(sequence.routes[:known])).any((1, 2)))
             if not len(differing):
                 return match

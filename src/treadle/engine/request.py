@@ -35,6 +35,8 @@ class Answer:
 
 
 class Request:
+    """A prompt with its sampling parameters, and the future that gets its samples."""
+
     def __init__(
         self,
         prompt: Sequence[int],

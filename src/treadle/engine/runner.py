@@ -1,4 +1,4 @@
-"""Runs the decoder over one step's work."""
+"""The model runner: it builds one step's batch, runs the decoder over it, and samples from the logits."""
 
 from collections.abc import Mapping
 from itertools import accumulate, groupby, pairwise
@@ -59,9 +59,8 @@ def check_drafts(
     decoder: Decoder, store: KvStore, adapters: Mapping[str | None, Adapter], sequences: list[Sequence]
 ) -> dict[Sequence, tuple[CommonTokens, Draws]]:
     """For each sequence, as much of its draft as all its answers' draws agree with, and their draws after that."""
-    work, spans, router, hidden = _forward(
-        decoder, store, adapters, [(each, 1 + len(each.draft)) for each in sequences]
-    )
+    work = [(sequence, 1 + len(sequence.draft)) for sequence in sequences]
+    work, spans, router, hidden = _forward(decoder, store, adapters, work)
     rows = [(sequence, ahead) for sequence, count in work for ahead in range(count)]
     draws = draw_rows(decoder, decoder.logits(hidden, _adapter_runs(work, adapters)), rows)
     _record_routes(store, work, spans, router)
@@ -70,7 +69,8 @@ def check_drafts(
         own = draws[span.start : span.start + count]
         wrong = (at for at, guess in enumerate(sequence.draft) if set(own[at].tokens) != {guess})
         right = next(wrong, count - 1)
-        drawn[sequence] = CommonTokens(sequence.draft[:right], [each.logprobs[0] for each in own[:right]]), own[right]
+        accepted = CommonTokens(sequence.draft[:right], [each.logprobs[0] for each in own[:right]])
+        drawn[sequence] = accepted, own[right]
         del sequence.routes[sequence.computed + right + 1 :]
     return drawn
 
@@ -84,14 +84,16 @@ def _forward(
         spans.append(Span(start, count, sequence.slots[: sequence.computed + count]))
         start += count
     router = _router(decoder, work, spans)
-    return work, spans, router, decoder(_batch(decoder, store, work, spans, router, _adapter_runs(work, adapters)))
+    batch = _batch(decoder, store, work, spans, router, _adapter_runs(work, adapters))
+    return work, spans, router, decoder(batch)
 
 
 def _record_routes(store: KvStore, work: Work, spans: list[Span], router: Router) -> None:
     if store.routes is not None:
         used = router.used().cpu().numpy().astype(store.routes.dtype)
         for (sequence, count), span in zip(work, spans, strict=True):
-            own = store.routes[span.slots[-count:]] = used[span.start : span.start + count]
+            own = used[span.start : span.start + count]
+            store.routes[span.slots[-count:]] = own
             sequence.routes[sequence.computed : sequence.computed + count] = list(own)
 
 
@@ -121,21 +123,24 @@ class _Report(NamedTuple):
 
 
 def draw_rows(decoder: LanguageModel, logits_TV: Tensor, rows: list[tuple[Sequence, int]]) -> list[Draws]:
-    """Each row of logits is of a sequence, and so many tokens ahead of its next one."""
+    """Samples from each row of logits. `rows` has each one's sequence, and how far it is ahead of its next token."""
     streams, positions, widths = [], [], []
     for sequence, ahead in rows:
         own = sequence.streams
         streams += own
         positions += [len(sequence.tokens) + ahead] * len(own)
         widths.append(len(own))
-    params, randomness = [sequence.params for sequence, _ in rows], uniforms(streams, positions)
+    params = [sequence.params for sequence, _ in rows]
+    randomness = uniforms(streams, positions)
     drawn = draw(decoder.ops, logits_TV, decoder.arch.logit_scale, params, randomness, _Report(rows), widths)
     tokens, logprobs = drawn[0].tolist(), drawn[1].tolist()
     return [Draws(tokens[start:stop], logprobs[start:stop]) for start, stop in pairwise([0, *accumulate(widths)])]
 
 
 def _router(decoder: Decoder, work: Work, spans: list[Span]) -> Router:
-    arch, replayed = decoder.arch, None
+    """The pass's router. A token that already has its experts replays them."""
+    arch = decoder.arch
+    replayed = None
     for (sequence, count), span in zip(work, spans, strict=True):
         if known := sequence.routes[sequence.computed : sequence.computed + count]:
             if replayed is None:
@@ -148,19 +153,21 @@ def _batch(
     decoder: Decoder, store: KvStore, work: Work, spans: list[Span], router: Router, adapters: Adapters
 ) -> Batch:
     store.reserve(max(int(span.slots[-span.length :].max()) for span in spans) + 1)
-    arch, device, ops, counts = decoder.arch, decoder.device, decoder.ops, [count for _, count in work]
+    arch, device, ops = decoder.arch, decoder.device, decoder.ops
+    counts = [count for _, count in work]
     tokens = [
         token for sequence, count in work for token in (sequence.tokens[sequence.computed :] + sequence.draft)[:count]
     ]
     positions = [at for sequence, count in work for at in range(sequence.computed, sequence.computed + count)]
     new_slots = upload(np.concatenate([span.slots[-span.length :] for span in spans]), device)
-    images, recurrence = ImagesInBatch(arch, decoder.tower, np.array(positions)), None
+    images = ImagesInBatch(arch, decoder.tower, np.array(positions))
     for (sequence, _), span in zip(work, spans, strict=True):
         if sequence.params.images:
             rows = np.r_[np.full(sequence.computed, -1), span.start : span.start + span.length]
             images.add(
                 sequence.params.images, sequence.request.image_positions, rows, span.slots, sequence.request.scope
             )
+    recurrence = None
     if store.states:
         slots = [sequence.state or 0 for sequence, _ in work]
         recurrence = CachedRecurrence(ops, counts, slots, arch.taps, device, store.states.layers)
@@ -192,12 +199,15 @@ def _adapter_runs(work: Work, adapters: Mapping[str | None, Adapter]) -> Adapter
 
 
 def score_prompt(decoder: LanguageModel, sequence: Sequence, hidden: Tensor, adapter: Adapter | None) -> None:
+    """Adds to a request's prompt log-probs those that the hidden states of this chunk give."""
     scored = sequence.request.prompt_logprobs
     assert scored is not None
     targets = sequence.request.prompt[len(scored) : sequence.computed + len(hidden) + 1]
     if targets:
-        first, device = len(scored) - 1 - sequence.computed, decoder.device
-        own, allowed = hidden[first : first + len(targets)], sequence.params.prompt_allowed
+        device = decoder.device
+        first = len(scored) - 1 - sequence.computed
+        own = hidden[first : first + len(targets)]
+        allowed = sequence.params.prompt_allowed
         inputs = own, upload(targets, device), torch.ones(len(targets), device=device), adapter
         sets: list[TokenSet | None] = [None] * len(targets)
         if allowed is not None:

@@ -25,7 +25,7 @@ def uniforms(streams: Sequence[int] | np.ndarray, positions: Sequence[int] | np.
 
 
 def likeliest(logits_TV: Tensor, count: int) -> list[TopLogprobs]:
-    """Fewer than `count` where truncation left fewer."""
+    """Each row's top log-probs: `count` of them, or fewer where truncation left fewer."""
     best = logits_TV.log_softmax(-1).topk(min(count, logits_TV.shape[1]))
     rows = zip(best.indices.tolist(), best.values.tolist(), strict=True)
     return [[pair for pair in zip(*row, strict=True) if pair[1] > -torch.inf] for row in rows]
@@ -53,13 +53,15 @@ def draw(
     Each row gives one token, or as many as its `repeats`. `randomness` has a row for each token.
     """
     device = logits_TV.device
-    scale, how = scales(logit_scale, params, device), choices(params, device)
+    scale = scales(logit_scale, params, device)
+    how = choices(params, device)
     if truncated := [i for i, row in enumerate(params) if truncates(row)]:
         rows = upload(truncated, device)
         own = logits_TV[rows]
         kept = kept_tokens(own, scale[rows], [params[i] for i in truncated])
         logits_TV.index_copy_(0, rows, own.masked_fill_(~kept, -torch.inf))
-        if report and (most := max(params[i].top_k * params[i].report_kept for i in truncated)):
+        most = max(params[i].top_k if params[i].report_kept else 0 for i in truncated)
+        if report and most:
             for row, tokens in zip(truncated, listed(kept, most).cpu().numpy(), strict=True):
                 if params[row].report_kept:
                     report.kept(row, tokens[tokens < logits_TV.shape[1]])
@@ -82,7 +84,7 @@ def _repeated(logits_TV: Tensor, rows: Tensor) -> Tensor:
 
 
 def scales(logit_scale: float, params: Sequence[SamplingParams], device: torch.device) -> Tensor:
-    """Worked out as the learner does it, to the bit."""
+    """The factor on each row's logits, from its temperature. It is worked out as the learner does it, to the bit."""
     return logit_scale / upload([row.temperature or 1.0 for row in params], device, torch.float32)
 
 

@@ -20,6 +20,8 @@ WORTH_WAITING = 8  # Tokens in common that make a sequence wait a step for anoth
 
 
 class Scheduler:
+    """Continuous batching with chunked prefill: it admits, preempts and gives pages to sequences."""
+
     def __init__(self, cache: PrefixCache, max_sequences: int, prefill_tokens: int) -> None:
         self.cache, self.max_sequences, self.prefill_tokens = cache, max_sequences, prefill_tokens
         self.forecast = Forecast()
@@ -32,7 +34,8 @@ class Scheduler:
         for sequence in [each for each in self.running[::-1] if each.long != self.cache.is_long(each)]:
             self.restart(sequence)  # LongRoPE now turns all its keys another way.
         work: Work = []
-        budget, preemptions = self.prefill_tokens, self.preemptions
+        budget = self.prefill_tokens
+        preemptions = self.preemptions
         while len(work) < len(self.running):
             sequence = self.running[len(work)]
             count = self.cache.chunk(sequence, sequence.computed, budget)
@@ -53,7 +56,7 @@ class Scheduler:
         return self.room_after(sequences, [0] * len(sequences), steps) or [1] * len(sequences)
 
     def room_after(self, sequences: list[Sequence], ahead: list[int], steps: int) -> list[int] | None:
-        """The same beyond the tokens that each is still drawing, or None. One that has ended gets no more."""
+        """Gives pages for up to `steps` tokens beyond those that each is still drawing. None if pages are short."""
         counts, ends, needed = [], [], 0
         for sequence, drawing in zip(sequences, ahead, strict=True):
             left = self._longest_as_it_is(sequence) - len(sequence.tokens) - drawing if sequence.answers else 0
@@ -67,8 +70,8 @@ class Scheduler:
         return counts
 
     @property
-    def free_seats(self) -> int:
-        """A running sequence has a seat for each that it can become, so that parting never overfills a batch."""
+    def free_rows(self) -> int:
+        """The batch's free rows. A sequence holds one for each that it can become, so forks never overfill it."""
         return self.cache.most_sequences(self.max_sequences) - sum(sequence.width for sequence in self.running)
 
     def spread(self, sequences: list[Sequence]) -> list[Sequence]:
@@ -109,13 +112,14 @@ class Scheduler:
             self.remove(sequence)
 
     def _admit(self, work: Work, budget: int) -> None:
+        """Starts waiting sequences while there is room. One whose prefix another is computing waits for that."""
         being_read = {self._start(sequence, sequence.computed + WORTH_WAITING) for sequence, count in work if count > 1}
         promised = {(stop, self._start(each, stop)) for each in self.running for stop in each.stops}
         deferred: list[Sequence] = []
         demand: Demand | None = None
         owed = sum(max(pages_for(len(each.tokens)) - len(each.pages), 0) for each in self.running)  # For prompts.
-        seats = self.free_seats
-        while self.waiting and budget > 0 and seats > 0:
+        free_rows = self.free_rows
+        while self.waiting and budget > 0 and free_rows > 0:
             sequence = self.waiting.popleft()
             if not sequence.drop_abandoned():
                 continue
@@ -126,21 +130,21 @@ class Scheduler:
             awaits_state = any((stop, self._start(sequence, stop)) in promised for stop in stops)
             if awaits_state or (remaining > 1 and upcoming in being_read):
                 deferred.append(sequence)
-                seats -= sequence.width
+                free_rows -= sequence.width
                 continue
             needed = pages_for(len(sequence.tokens)) - sum(page.users > 0 for page in match.pages)
-            demand = demand or self.forecast.demand(
-                [one for each in self.running for one in _growths(each, _own_pages(each))]
-            )
-            growths = _growths(sequence, pages_for(len(sequence.tokens)) - len(match.pages))[:seats]
+            if demand is None:
+                running = [growth for each in self.running for growth in _growths(each, _own_pages(each))]
+                demand = self.forecast.demand(running)
+            growths = _growths(sequence, pages_for(len(sequence.tokens)) - len(match.pages))[:free_rows]
             fitting = self._fitting(growths, demand, self.cache.pool.available - needed - owed)
             if not fitting:
                 deferred.append(sequence)
                 break
-            seats -= fitting
+            free_rows -= fitting
             if fitting < sequence.width:
                 deferred.append(sequence.branch(sequence.answers[fitting:]))
-                seats = 0
+                free_rows = 0
             sequence.stops = self.cache.stops(sequence, match)
             promised |= {(stop, self._start(sequence, stop)) for stop in sequence.stops}
             count = self.cache.chunk(sequence, match.length, budget)
@@ -155,7 +159,8 @@ class Scheduler:
     def _fitting(self, growths: list[Growth], demand: Demand, pages: int) -> int:
         """How many of a sequence's answers can start, with these free pages. One always can in an idle engine."""
         for count, growth in enumerate(growths):
-            later, others = demand.add(growth), len(self.running) + count
+            later = demand.add(growth)
+            others = len(self.running) + count
             # The forecast may count on pages that others free. A spare one for each keeps the next steps safe too.
             if others and max(later, others) > pages:
                 return count
@@ -167,12 +172,14 @@ class Scheduler:
 
 
 def _growths(sequence: Sequence, pages: int) -> list[Growth]:
-    """One for each sequence that it can become. A branch starts with a copy of the last page."""
+    """A Growth for each sequence that this one can become. A branch starts with a copy of the last page."""
     held = max(len(sequence.pages), pages_for(len(sequence.tokens)))
-    drawn, left = len(sequence.logprobs), max(sequence.request.max_length - held * PAGE_TOKENS, 0)
-    return [Growth(drawn, left, pages), *[Growth(drawn, left + PAGE_TOKENS, 0)] * (sequence.width - 1)]
+    drawn = len(sequence.logprobs)
+    left = max(sequence.request.max_length - held * PAGE_TOKENS, 0)
+    branches = [Growth(drawn, left + PAGE_TOKENS, 0)] * (sequence.width - 1)
+    return [Growth(drawn, left, pages), *branches]
 
 
 def _own_pages(sequence: Sequence) -> int:
-    """The pages that it shares all come first."""
+    """How many pages the sequence alone holds. Those that it shares all come first."""
     return len(sequence.pages) - bisect_left(sequence.pages, True, key=lambda page: page.users == 1)

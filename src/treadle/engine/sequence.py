@@ -23,6 +23,8 @@ class Draws(NamedTuple):
 
 
 class Sequence:
+    """The tokens and cache pages of one row of a batch. It forks when its answers draw different tokens."""
+
     def __init__(self, request: Request) -> None:
         self.request, self.params = request, request.params
         """The request that began it. It speaks for those that joined, even once it is cancelled."""
@@ -30,7 +32,7 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.logprobs: list[float] = []
         self.versions: list[int] = []
-        """Forced tokens at its start get theirs with its first draw, since new weights may come before that."""
+        """Each new token's policy version. Forced tokens at the start get theirs with the first draw."""
         self.top_logprobs: list[TopLogprobs] = []
         self.matcher = request.matcher and request.matcher.copy()
         self._kept: list[np.ndarray] = []
@@ -41,9 +43,11 @@ class Sequence:
         """How many tokens have their keys and values in the cache."""
         self.cached_tokens = 0
         self.pages: list[Page] = []
+        """Its block table."""
         self.draft: list[int] = []
         """Guesses at its next tokens, while a step checks them."""
         self.long = False
+        """Whether its cached keys have LongRoPE's long frequencies."""
         self.state: int | None = None
         """The slot of its recurrent state."""
         self.state_is_ahead = False
@@ -100,7 +104,9 @@ class Sequence:
 
     def hold(self, pages: list[Page]) -> None:
         """Starts again from these pages, which are whole."""
-        self.pages, self.computed, self._slots = pages, len(pages) * PAGE_TOKENS, None
+        self.pages = pages
+        self.computed = len(pages) * PAGE_TOKENS
+        self._slots = None
 
     @property
     def scores_prompt(self) -> bool:
@@ -112,7 +118,8 @@ class Sequence:
     def reusable_tokens(self) -> list[int]:
         """The prefix that may come from the cache: all but the tokens whose logits are needed."""
         scored = self.request.prompt_logprobs
-        return self.keys(0, len(scored if scored and self.scores_prompt else self.tokens) - 1)
+        known = scored if scored and self.scores_prompt else self.tokens
+        return self.keys(0, len(known) - 1)
 
     def join(self, request: Request) -> None:
         """Takes on the answers of a request of its own group."""
@@ -143,7 +150,8 @@ class Sequence:
         twin.routes = self.routes.copy()
         twin._kept = self._kept.copy()
         twin.matcher = self.matcher and self.matcher.copy()
-        twin.state, twin.stops = None, []
+        twin.state = None
+        twin.stops = []
         twin.hold([])
         return twin
 

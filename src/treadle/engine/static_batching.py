@@ -27,6 +27,8 @@ MOST_BATCHES = 4  # For each adapter. Later sequences wait, and so gather into a
 
 
 class StaticBatch:
+    """Sequences of one adapter that started together, and their cache."""
+
     def __init__(self, sequences: list[Sequence]) -> None:
         self.sequences, self.adapter = sequences, sequences[0].params.adapter
         self.memory = Memory()
@@ -53,7 +55,8 @@ class StaticBatchEngine(BaseEngine[HfModel]):
         if config.state_mb or config.speculate:
             key = "state_mb" if config.state_mb else "speculate"
             raise TreadleError(f"engine.{key} is set, but transformers runs this model, with a cache of its own.")
-        self._seats, self._prefill = config.max_sequences, prefill_chunk(config, is_card(decoder.device))
+        self._max_sequences = config.max_sequences
+        self._prefill_tokens = prefill_chunk(config, is_card(decoder.device))
         budget = config.cache_mb * 2**20 if config.cache_mb else free_memory(decoder.device) * DEFAULT_SHARE
         self._room = int(budget // max(decoder.arch.cache_bytes, 1))
         self.waiting: list[Sequence] = []
@@ -91,12 +94,14 @@ class StaticBatchEngine(BaseEngine[HfModel]):
             torch.cuda.empty_cache()
 
     def shrink(self) -> bool:
-        before, running = (self._seats, self._prefill), sum(_width(batch.sequences) for batch in self.batches)
-        self._seats = max(min(self._seats, running) // 2, 1)
-        self._prefill = min(self._prefill, max(self._prefill // 2, FEWEST_PREFILL_TOKENS))
-        self.waiting, self.batches = self._sequences(), []
+        before = self._max_sequences, self._prefill_tokens
+        running = sum(_width(batch.sequences) for batch in self.batches)
+        self._max_sequences = max(min(self._max_sequences, running) // 2, 1)
+        self._prefill_tokens = min(self._prefill_tokens, max(self._prefill_tokens // 2, FEWEST_PREFILL_TOKENS))
+        self.waiting = self._sequences()
+        self.batches = []
         return_memory(self.decoder.device)
-        return (self._seats, self._prefill) != before
+        return (self._max_sequences, self._prefill_tokens) != before
 
     def abort(self, error: BaseException) -> None:
         for sequence in self._sequences():
@@ -106,8 +111,8 @@ class StaticBatchEngine(BaseEngine[HfModel]):
     def _sequences(self) -> list[Sequence]:
         return [*(sequence for batch in self.batches for sequence in batch.sequences), *self.waiting]
 
-    def _has_seats(self, sequence: Sequence, request: Request) -> bool:
-        """A sequence draws in the step that admits it, so one that has not drawn is waiting, and has no seat yet."""
+    def _has_room(self, sequence: Sequence, request: Request) -> bool:
+        """Always: a sequence draws in the step that admits it, so one that can be joined is still waiting."""
         return True
 
     def _forget(self, adapters: list[str | None]) -> None:
@@ -118,13 +123,13 @@ class StaticBatchEngine(BaseEngine[HfModel]):
         for adapter in dict.fromkeys(sequence.params.adapter for sequence in self.waiting):
             if sum(batch.adapter == adapter for batch in self.batches) >= MOST_BATCHES:
                 continue
-            seats = self._seats - sum(_width(batch.sequences) for batch in self.batches)
+            free_rows = self._max_sequences - sum(_width(batch.sequences) for batch in self.batches)
             room = self._room - sum(_width(each.sequences) * _final_length(each.sequences) for each in self.batches)
             chosen: list[Sequence] = []
             for at, sequence in enumerate(self.waiting):
                 if sequence.params.adapter != adapter or (chosen and not self._can_join(chosen, sequence)):
                     continue
-                fitting = min(seats, room // _final_length([*chosen, sequence])) - _width(chosen)
+                fitting = min(free_rows, room // _final_length([*chosen, sequence])) - _width(chosen)
                 if fitting <= 0:
                     break
                 chosen.append(sequence)
@@ -144,22 +149,23 @@ class StaticBatchEngine(BaseEngine[HfModel]):
 
     def _advance(self, batch: StaticBatch) -> None:
         sequences = batch.sequences
-        hidden = self._read(batch) if batch.memory.cache is None else self._extend(batch)
+        hidden = self._prefill_batch(batch) if batch.memory.cache is None else self._decode(batch)
         rows = [row for row, each in enumerate(sequences) if each.computed == len(each.tokens) and not each.finish]
         draws = draw_next(self.decoder, self.adapters, [sequences[row] for row in rows], hidden[rows])
         advanced()
         row_of = {sequence: row for row, sequence in enumerate(sequences)}
         for row, own in zip(rows, draws, strict=True):
             for branch in self._part(sequences[row], own):
-                row_of[branch], branch.computed = row, sequences[row].computed
+                row_of[branch] = row
+                branch.computed = sequences[row].computed
         for sequence in row_of:
             if sequence.finish:
                 sequence.deliver(self.versions[batch.adapter])
         batch.sequences = [sequence for sequence in row_of if not sequence.finish]
         batch.keep([row_of[sequence] for sequence in batch.sequences])
 
-    def _extend(self, batch: StaticBatch) -> Tensor:
-        """Every row reads as many tokens, so forced ones go several at once only while each row has some."""
+    def _decode(self, batch: StaticBatch) -> Tensor:
+        """Decodes. Every row reads as many tokens, so forced ones go several at once only while each row has some."""
         sequences, device = batch.sequences, self.decoder.device
         count = min(len(each.tokens) - each.computed for each in sequences) if self.decoder.arch.chunks else 1
         tokens = torch.tensor([each.tokens[each.computed : each.computed + count] for each in sequences], device=device)
@@ -170,24 +176,27 @@ class StaticBatchEngine(BaseEngine[HfModel]):
             sequence.computed += count
         return hidden[:, -1]
 
-    def _read(self, batch: StaticBatch) -> Tensor:
-        """Computes each distinct sequence from its start, and gives its cache to all that are like it."""
+    def _prefill_batch(self, batch: StaticBatch) -> Tensor:
+        """Prefills each distinct sequence from its start, and gives its cache to all that are like it."""
         distinct: dict[Hashable, Sequence] = {}
         twins = [distinct.setdefault(_identity(sequence), sequence) for sequence in batch.sequences]
         row_of = {sequence: row for row, sequence in enumerate(distinct.values())}
-        arch, device, width = self.decoder.arch, self.decoder.device, max(len(each.tokens) for each in row_of)
+        arch, device = self.decoder.arch, self.decoder.device
+        width = max(len(each.tokens) for each in row_of)
         tokens = torch.tensor([[0] * (width - len(each.tokens)) + each.tokens for each in row_of], device=device)
-        positions = torch.stack([torch.arange(len(each.tokens) - width, len(each.tokens)) for each in row_of]).to(
-            device
-        )
-        batch.mask, positions = (positions >= 0).long(), positions.clamp(min=0)
-        scoring = [pair for pair in zip(batch.sequences, twins, strict=True) if pair[0].scores_prompt]
-        chunk, pieces = max(1, self._prefill // len(row_of)) if arch.chunks else width, []
+        ranges = [torch.arange(len(each.tokens) - width, len(each.tokens)) for each in row_of]
+        positions = torch.stack(ranges).to(device)
+        batch.mask = (positions >= 0).long()
+        positions = positions.clamp(min=0)
+        scoring = [(each, twin) for each, twin in zip(batch.sequences, twins, strict=True) if each.scores_prompt]
+        chunk = max(1, self._prefill_tokens // len(row_of)) if arch.chunks else width
+        pieces = []
         for start in range(0, width, chunk):
             end = min(start + chunk, width)
             images = [each for sequence, row in row_of.items() for each in _placed(sequence, row, width, start, end)]
             hidden = self._run(batch, tokens[:, start:end], positions[:, start:end], batch.mask[:, :end], images)
-            pieces += [hidden] if scoring else []
+            if scoring:
+                pieces.append(hidden)
         for sequence, twin in scoring:
             own = torch.cat([piece[row_of[twin]] for piece in pieces])[-len(sequence.tokens) :]
             score_prompt(self.decoder, sequence, own, self.adapters.get(batch.adapter))
@@ -200,7 +209,8 @@ class StaticBatchEngine(BaseEngine[HfModel]):
     def _run(self, batch: StaticBatch, tokens: Tensor, positions: Tensor, mask: Tensor, images: list[Placed]) -> Tensor:
         self.computed_tokens += tokens.numel()
         self.counts["passes"] += 1
-        adapter, memory = self.adapters.get(batch.adapter, {}), batch.memory if self.decoder.arch.caches else None
+        adapter = self.adapters.get(batch.adapter, {})
+        memory = batch.memory if self.decoder.arch.caches else None
         seen = mask if self.decoder.arch.pads else None
         return self.decoder(
             Grid(tokens=tokens, positions=positions, mask=seen, adapter=adapter, images=images, memory=memory)
@@ -226,5 +236,6 @@ def _placed(sequence: Sequence, row: int, width: int, start: int, end: int) -> I
     """The sequence's images among columns `start` to `end` of its row."""
     for image, positions in zip(sequence.params.images, sequence.request.image_positions, strict=True):
         columns = positions + width - len(sequence.tokens)
-        if (inside := (start <= columns) & (columns < end)).any():
+        inside = (start <= columns) & (columns < end)
+        if inside.any():
             yield Placed(image, np.where(inside, row * (end - start) + columns - start, -1), sequence.request.scope)

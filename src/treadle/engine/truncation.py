@@ -61,7 +61,8 @@ def kept_among(logits_TV: Tensor, scale_T: Tensor, limits: Cutoffs, candidates: 
 
     It never waits for the device. With the whole vocabulary as candidates it is the plain twin.
     """
-    vocab, top_k, top_p = logits_TV.shape[1], limits.top_k_T[:, None], limits.top_p_T[:, None]
+    vocab = logits_TV.shape[1]
+    top_k, top_p = limits.top_k_T[:, None], limits.top_p_T[:, None]
     best, order = logits_TV.topk(min(candidates, vocab), -1)
     ranks = torch.arange(best.shape[1], device=best.device)
     within_k = ((ranks < top_k) | (top_k == 0)) & (best > -torch.inf)

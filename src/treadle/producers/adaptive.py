@@ -21,12 +21,14 @@ RECENT_GROUPS, LEAST_SHARE = 32, 0.1
 
 
 class Allocator:
-    """All that it knows comes from the queue's record of rewards, so it has no state to save."""
+    """Decides each group's size. All that it knows comes from the queue's rewards, so it has no state to save."""
 
     def __init__(self, schedule: Schedule, config: Config) -> None:
         self._schedule, self._group_size = schedule, config.group_size
-        self._by_prompt, self._sources = config.rollout.adaptive, [*config.mix] if config.data.reweight else []
+        self._by_prompt = config.rollout.adaptive
+        self._sources = list(config.mix) if config.data.reweight else []
         self._seen: dict[int, dict[float, float]] = {}
+        """For each task, the decayed count of each reward that it has had."""
         self._recent: list[list[tuple[int, bool]]] = [[] for _ in config.sources]
         """Each source's latest group indices, and whether their rewards differed."""
         self._skipped = 0
@@ -36,9 +38,9 @@ class Allocator:
         for group_index, rewards in outcomes:
             if len(rewards) < min(2, self._group_size):  # The others failed, which does not show that they were equal.
                 continue
-            bisect.insort(
-                recent := self._recent[self._schedule.source(group_index)], (group_index, len(set(rewards)) > 1)
-            )
+            recent = self._recent[self._schedule.source(group_index)]
+            differed = len(set(rewards)) > 1
+            bisect.insort(recent, (group_index, differed))
             del recent[:-RECENT_GROUPS]
             if self._by_prompt:
                 index = self._schedule.index(group_index)
@@ -49,7 +51,8 @@ class Allocator:
         """The episodes to begin with. 0 passes the prompt over, which one that is drawn `again` never is."""
         counts = self._seen.get(self._schedule.index(group_index))
         promise = _promise(counts.values()) if counts else 1.0
-        chance = promise * (self._shares()[self._schedule.source(group_index)] if self._sources else 1.0)
+        share = self._shares()[self._schedule.source(group_index)] if self._sources else 1.0
+        chance = promise * share
         if not again and derive_seed(self._schedule.seed(group_index), "visit") % 2**32 >= chance * 2**32:
             self._skipped += 1
             return 0
@@ -57,7 +60,7 @@ class Allocator:
         return self._group_size if whole else math.ceil(self._group_size / 3)
 
     def metrics(self, sizes: Sequence[int]) -> Metrics:
-        """Of a step whose groups had these sizes."""
+        """The metrics of a step whose groups had these sizes."""
         skipped, self._skipped = self._skipped, 0
         stopped = {"adaptive/stopped": fmean(size < self._group_size for size in sizes)} if self._by_prompt else {}
         shares = {f"mix/{name}/reweight": share for name, share in zip(self._sources, self._shares(), strict=False)}

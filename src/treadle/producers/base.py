@@ -8,6 +8,8 @@ from treadle.types import Weights
 
 
 class Producer(ABC):
+    """Makes the episodes that a trainer orders, and puts them in its queue."""
+
     immediate = False
     """Whether `fill` has filled the orders when it returns."""
 

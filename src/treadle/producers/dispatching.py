@@ -8,11 +8,12 @@ from dataclasses import replace
 from treadle.config.run import Config
 from treadle.errors import TreadleError
 from treadle.inputs.loading import Inputs, load_inputs
+from treadle.producers.digest import orders_digest
 from treadle.producers.local import LocalProducer
 from treadle.producers.weight_follower import WeightFollower
 from treadle.protocols import Sampler
 from treadle.queue.opening import producer_transport
-from treadle.queue.transport import Transport
+from treadle.queue.transport import TrainerStatus, Transport
 from treadle.rollout.collector import Collector
 from treadle.run.folder import RunFolder
 from treadle.run.resume import with_stored_pins
@@ -34,9 +35,8 @@ def dispatch(
     if groups is not None and (config.queue.source == "dispatch" or groups < 1):
         raise TreadleError('--groups must be 1 or more, and needs queue.source = "outside".')
     with load_inputs(with_stored_pins(config), evaluation=False) as inputs, ExitStack() as stack:
-        transport = stack.enter_context(
-            closing(producer_transport(config.queue, RunFolder(config.out).queue_path, config.model))
-        )
+        transport = producer_transport(config.queue, RunFolder(config.out).queue_path, config.model)
+        stack.callback(transport.close)
         sampler = sampler or stack.enter_context(closing(Target({}).sampler(config, inputs.chat)))
         if config.queue.source == "dispatch":
             fill_orders(config, inputs, transport, sampler, shard)
@@ -45,18 +45,21 @@ def dispatch(
 
 
 def fill_orders(config: Config, inputs: Inputs, transport: Transport, sampler: Sampler, shard: tuple[int, int]) -> None:
-    from treadle.producers.remote import orders_digest
-
-    follower, schedule = (
-        WeightFollower(transport, sampler, config.steps),
-        inputs.schedule(),
-    )
-    digest, deadline = orders_digest(inputs), config.queue.deadline
-    previous, last_news = None, time.monotonic()
+    """Plays this shard's share of the episodes that the trainer orders, until the run has finished."""
+    shard_index, shards = shard
+    follower = WeightFollower(transport, sampler, config.steps)
+    schedule = inputs.schedule()
+    digest = orders_digest(inputs)
+    deadline = config.queue.deadline
+    previous = None
+    last_news = time.monotonic()
     producer: LocalProducer | None = None
     log.info("Waiting for orders from the trainer of %s.", config.out)
     try:
-        while not ((status := follower.catch_up()) and status.finished):
+        while True:
+            status = follower.catch_up()
+            if status and status.finished:
+                break
             if status != previous or (producer and producer.busy):
                 last_news = time.monotonic()
             elif time.monotonic() - last_news > deadline:
@@ -71,7 +74,7 @@ def fill_orders(config: Config, inputs: Inputs, transport: Transport, sampler: S
                     producer.close()  # Its episodes may hold tokens from weights that were abandoned.
                 runner, concurrency = inputs.runner(sampler), config.rollout.concurrency
                 producer = LocalProducer(runner, schedule, transport.put, concurrency, status.restart)
-            producer.fill([order for order in status.orders if order.group_index % shard[1] == shard[0]])
+            producer.fill([order for order in status.orders if order.group_index % shards == shard_index])
             producer.wait(POLL_SECONDS)
             previous = status
     finally:
@@ -83,11 +86,11 @@ def fill_orders(config: Config, inputs: Inputs, transport: Transport, sampler: S
 def _sample_freely(
     config: Config, inputs: Inputs, transport: Transport, sampler: Sampler, shard: tuple[int, int], groups: int | None
 ) -> None:
-    rollout, tasks, follower = (
-        config.rollout,
-        inputs.tasks[shard[0] :: shard[1]],
-        WeightFollower(transport, sampler, config.steps),
-    )
+    """Sends groups that nobody ordered, as an outside producer does."""
+    shard_index, shards = shard
+    rollout = config.rollout
+    tasks = inputs.tasks[shard_index::shards]
+    follower = WeightFollower(transport, sampler, config.steps)
     collector = Collector(
         inputs.runner(sampler).environment,
         sampler,
@@ -102,24 +105,17 @@ def _sample_freely(
         timeout=rollout.timeout,
         episode_timeout=rollout.episode_timeout,
         retries=rollout.retries,
-        seed=config.seed * shard[1] + shard[0],
+        seed=config.seed * shards + shard_index,
         shuffle=config.data.shuffle,
     )
-    first = status = follower.catch_up()
-    sent, restart = 0, first.restart if first else 0
+    status = follower.catch_up()
+    restart = status.restart if status else 0
+    sent = 0
     with collector:
         for group in collector:
             # What was sent before a restart may have been dropped, and a dropped group takes nothing more.
             name = f"{group[0].group}.{restart}" if restart else group[0].group
-            waiting_since = time.monotonic()
-            while not ((status := follower.catch_up()) and status.finished):
-                if transport.open_group(name, rollout.group_size):
-                    break
-                if time.monotonic() - waiting_since > config.queue.deadline:
-                    raise TreadleError(
-                        f"The queue has been full for {config.queue.deadline:g} s. Is the trainer running?"
-                    )
-                time.sleep(POLL_SECONDS)
+            status = _open_when_there_is_room(config, transport, follower, name)
             if status and status.finished:
                 break
             if status and status.restart != restart:
@@ -129,3 +125,19 @@ def _sample_freely(
             else:
                 log.warning("The queue has the group %s already. Give this producer another --seed for new ones.", name)
     log.info("Sent %d groups.", sent)
+
+
+def _open_when_there_is_room(
+    config: Config, transport: Transport, follower: WeightFollower, group: str
+) -> TrainerStatus | None:
+    """Opens the group, unless the run finishes first. Returns the trainer's latest status."""
+    waiting_since = time.monotonic()
+    while True:
+        status = follower.catch_up()
+        if status and status.finished:
+            return status
+        if transport.open_group(group, config.rollout.group_size):
+            return status
+        if time.monotonic() - waiting_since > config.queue.deadline:
+            raise TreadleError(f"The queue has been full for {config.queue.deadline:g} s. Is the trainer running?")
+        time.sleep(POLL_SECONDS)

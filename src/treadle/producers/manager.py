@@ -21,12 +21,16 @@ from treadle.types import Trajectory
 log = logging.getLogger(__name__)
 
 UNGRADED_STEPS, UNGRADED_GROUPS = 3, 16
+"""How much may go without any grade before the run stops."""
 STALE_ATTEMPTS = 8
 POLLING_SHARE = 0.1
 FLAT_BATCHES, FLAT_GROUPS = 16, 64
+"""By default a step may drop this many batches of flat groups, or this many groups if that is more."""
 
 
 class RolloutManager:
+    """Orders groups from a producer, drops the stale and the flat ones, and gathers each step's batch."""
+
     def __init__(
         self,
         config: Config,
@@ -36,7 +40,8 @@ class RolloutManager:
         producer: Producer,
         schedule: Schedule,
     ) -> None:
-        self._config, self._store, self._transport, self.producer = config, store, transport, producer
+        self.producer = producer
+        self._config, self._store, self._transport = config, store, transport
         self._allocator = Allocator(schedule, config) if config.rollout.adaptive or config.data.reweight else None
         if self._allocator:
             self._allocator.note(store.outcomes())
@@ -69,7 +74,9 @@ class RolloutManager:
                 continue
             # An outside producer may send stale groups for ever, so there only a group that is taken counts.
             outside = self._config.queue.source == "outside"
-            if progress != (progress := len(groups) if outside else self._store.arrivals()):
+            arrived = len(groups) if outside else self._store.arrivals()
+            if arrived != progress:
+                progress = arrived
                 last_progress = time.monotonic()
                 advanced()
             elif began - last_progress > self._config.queue.deadline:
@@ -93,7 +100,9 @@ class RolloutManager:
         return trajectories, metrics
 
     def _poll(self, step: int, held: int) -> list[Group]:
-        config, rollout, version = self._config, self._config.rollout, step - 1
+        """Takes the ready groups that the step needs beyond the `held` ones, and orders new groups in their place."""
+        config, rollout = self._config, self._config.rollout
+        version = step - 1
         oldest_allowed = version - rollout.max_staleness
         self._transport.receive()
         with self._store.transaction():  # As one, so that no stale group can become ready in between.
@@ -159,7 +168,10 @@ class RolloutManager:
     def _check_graded(self, step: int, trajectories: list[Trajectory]) -> None:
         if all(t.unusable == "invalid" for t in trajectories):
             return
-        self._patience = self._patience - 1 if all(t.unusable for t in trajectories) else UNGRADED_STEPS
+        if all(t.unusable for t in trajectories):
+            self._patience -= 1
+        else:
+            self._patience = UNGRADED_STEPS
         if not self._patience:
             self._redo_outage(sorted({t.group for t in trajectories}))
             cause = first_cause([trajectories])

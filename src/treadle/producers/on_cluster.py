@@ -23,6 +23,8 @@ from treadle.workers.ray.variables import inherit
 
 
 class EnvironmentWorker:
+    """The Ray actor that plays one shard of a run's episodes."""
+
     def __init__(self, variables: dict[str, str]) -> None:
         inherit(variables)
 
@@ -40,11 +42,12 @@ class EnvironmentWorker:
 
 
 class EnvironmentWorkers:
-    """Ray starts a dead worker again, and it takes up the orders that are still open."""
+    """The trainer's handle on the actors. Ray starts a dead one again, and it takes up the orders still open."""
 
     def __init__(self, config: Config, cluster: Cluster, sampler: ReplicaClient, record: SqliteQueue) -> None:
-        self._sampler, slots, restarts = sampler, cluster.plan.environments, cluster.config.restarts
-        self._cluster = cluster
+        self._sampler, self._cluster = sampler, cluster
+        slots = cluster.plan.environments
+        restarts = cluster.config.restarts
         run_id = uuid.uuid4().hex  # Its own, so that nothing of an earlier start can reach this one.
         self.transport = TransferQueue(
             run_id, config.model, cluster.endpoints, record=record, group_size=config.group_size
@@ -76,7 +79,10 @@ class EnvironmentWorkers:
 
 
 def _functions_in(value: Any) -> list[Any]:
-    if isinstance(value, dict | list | tuple):
-        return [each for item in (value.values() if isinstance(value, dict) else value) for each in _functions_in(item)]
-    value = value.value if isinstance(value, Given) else value
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [function for item in value for function in _functions_in(item)]
+    if isinstance(value, Given):
+        value = value.value
     return [value] if callable(value) else []

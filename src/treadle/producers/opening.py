@@ -12,6 +12,7 @@ from treadle.producers.rows import RowProducer
 from treadle.queue.opening import trainer_transport
 from treadle.queue.sqlite import SqliteQueue
 from treadle.queue.store import RunStore
+from treadle.queue.transport import Transport
 from treadle.run.assembly import closed_with
 from treadle.workers.starting import Workers
 
@@ -19,18 +20,21 @@ from treadle.workers.starting import Workers
 def open_rollouts(
     stack: ExitStack, inputs: Inputs, workers: Workers[Any, Any], queue: SqliteQueue, start: int
 ) -> RolloutManager:
-    """It returns the queue to how the checkpoint of `start` knows it. `stack` closes what it opens."""
+    """Starts the producers, on the queue as the checkpoint of `start` knows it. `stack` closes what it opens."""
     config = inputs.config
-    rollout, store, local = config.rollout, RunStore(queue), config.queue.source == "local"
+    rollout = config.rollout
+    store = RunStore(queue)
+    local = config.queue.source == "local"
     on_cluster = None
+    transport: Transport
     if workers.cluster and workers.cluster.plan.environments:
         from treadle.producers.on_cluster import EnvironmentWorkers
 
         on_cluster = closed_with(stack, EnvironmentWorkers(config, workers.cluster, workers.sampler, queue))
-    defaults = config.model, config.group_size, rollout.temperature
-    transport = (
-        on_cluster.transport if on_cluster else closed_with(stack, trainer_transport(config.queue, queue, *defaults))
-    )
+        transport = on_cluster.transport
+    else:
+        transport = trainer_transport(config.queue, queue, config.model, config.group_size, rollout.temperature)
+        closed_with(stack, transport)
     # What came after the checkpoint will be made again to the bit, so the run need show no trace of the break.
     repeats = config.deterministic and local and rollout.synchronous
     restart = store.erase_after(start) if repeats else store.roll_back(start)

@@ -1,22 +1,21 @@
 """The trainer's side of producers in other processes: it publishes weights and orders for them."""
 
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from treadle.config.run import Config
 from treadle.inputs.loading import Inputs
 from treadle.model.files.weights import write_tensors
 from treadle.model.peft_files import write_peft
 from treadle.producers.base import Producer
+from treadle.producers.digest import orders_digest
 from treadle.producers.weight_follower import WHOLE_MODEL
 from treadle.queue.transport import Order, TrainerStatus, Transport
-from treadle.rollout.constraint_keys import CONSTRAINT_KEYS
 from treadle.runtime.files import UNFINISHED, new_folder, remove_folder
-from treadle.types import Weights, derive_seed
+from treadle.types import Weights
 
 if TYPE_CHECKING:
     from treadle.producers.on_cluster import EnvironmentWorkers
@@ -24,20 +23,9 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.02
 
 
-def orders_digest(inputs: Inputs) -> str:
-    """A hash of all that decides a graded episode. Of a path only the last part counts, as machines differ."""
-    rollout = {"temperature", "max_tokens", "stop", "max_turns", "max_episode_tokens", "top_k", "top_p", "keep_stop"}
-    rollout |= set(CONSTRAINT_KEYS)
-    config = inputs.config
-    keys: Any = {"data": {"shuffle"}, "rollout": rollout} | dict.fromkeys(
-        ("model", "quantize", "seed", "deterministic", "reward", "environment", "chat", *["mix"] * bool(config.mix)),
-        True,
-    )
-    settings = re.sub(r'"[^"]*/', '"', config.model_dump_json(include=keys))
-    return f"{derive_seed(inputs.digest, settings):x}"
-
-
 class RemoteProducers(Producer):
+    """Stands for every producer in another process, and reaches them through the trainer's status."""
+
     def __init__(
         self, config: Config, inputs: Inputs, transport: Transport, restart: int, workers: "EnvironmentWorkers | None"
     ) -> None:
@@ -50,7 +38,8 @@ class RemoteProducers(Producer):
         if self._workers:
             self._post(replace(self._status, version=weights.version))
             return
-        folder, previous = self._folder / f"{self._status.restart}.{weights.version}", self._status.weights
+        folder = self._folder / f"{self._status.restart}.{weights.version}"
+        previous = self._status.weights
         if folder.exists():
             remove_folder(folder)
         with new_folder(folder) as draft:

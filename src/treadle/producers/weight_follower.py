@@ -13,6 +13,8 @@ WHOLE_MODEL = "model.safetensors"
 
 
 class WeightFollower:
+    """The producer's side of a weight sync: it loads each version that the trainer publishes."""
+
     def __init__(self, transport: Transport, sampler: Sampler, steps: int) -> None:
         self._transport, self._sampler, self._steps = transport, sampler, steps
         self._loaded: tuple[int, int] | None = None

@@ -37,6 +37,8 @@ class BadRecord(TreadleError):
 
 @dataclass(frozen=True)
 class Artifact:
+    """One row of a TransferQueue: a tag of plain values, and arrays."""
+
     partition: str
     key: str
     tag: dict[str, Any]
@@ -97,7 +99,7 @@ def escaped(name: object) -> str:
 
 
 def partition_prefix(run_id: str) -> str:
-    """Other runs' partitions may begin with it too, since `-` is not escaped."""
+    """How the names of a run's partitions begin. Other runs' may begin so too, since `-` is not escaped."""
     return f"rollout-{escaped(run_id)}-"
 
 
@@ -128,7 +130,9 @@ def write_artifact(t: Trajectory, run_id: str, model: str, group_size: int | Non
         fields["treadle_kept"] = t.kept
     if t.allowed is not None:
         fields["treadle_allowed"] = np.frombuffer(t.allowed.to_bytes(), np.uint8)
-    version, request = policy_version(t.restart, (t.version_range or (0,))[0]), f"{t.group}/{t.part}"
+    oldest, _ = t.version_range or (0, 0)
+    version = policy_version(t.restart, oldest)
+    request = f"{t.group}/{t.part}"
     tag = SCHEMA | {
         "status": "complete",
         "run_id": run_id,
@@ -149,7 +153,7 @@ def write_artifact(t: Trajectory, run_id: str, model: str, group_size: int | Non
 
 
 def read_slot(tag: dict[str, Any]) -> Slot:
-    """Needs little of the tag, so that a bad record can still be charged to its group."""
+    """A record's place. It needs little of the tag, so that a bad record can still be charged to its group."""
     place = _parse_tag(tag, _SlotTag)
     group = place.group_id or place.request_id
     if not place.treadle_format:
@@ -159,10 +163,16 @@ def read_slot(tag: dict[str, Any]) -> Slot:
 
 
 def read_artifact(record: Artifact, model: str, temperature: float, restart_at: Callable[[float], int]) -> Trajectory:
-    """Raises BadRecord. `temperature` and `restart_at`, which takes a Unix time, supply what a record leaves unsaid."""
-    if (schema := [record.tag.get(name) for name in SCHEMA]) != list(SCHEMA.values()):
+    """The trajectory in a record. Raises BadRecord.
+
+    `temperature` and `restart_at`, which takes a Unix time, supply what a record leaves unsaid.
+    """
+    schema = [record.tag.get(name) for name in SCHEMA]
+    if schema != list(SCHEMA.values()):
         raise BadRecord(f"its schema is {schema[0]!r} {schema[1]!r}, not {' '.join(SCHEMA.values())}")
-    tag, slot, fields = _parse_tag(record.tag, _Tag), read_slot(record.tag), record.fields
+    tag = _parse_tag(record.tag, _Tag)
+    slot = read_slot(record.tag)
+    fields = record.fields
     if tag.status != "complete":
         raise BadRecord(f"its status is {tag.status!r}, not 'complete'")
     if _last_component(tag.model_id) != _last_component(model):
@@ -177,7 +187,8 @@ def read_artifact(record: Artifact, model: str, temperature: float, restart_at: 
     mask = _numbers(fields, "loss_mask", "fiub", len(response)) if "loss_mask" in fields else np.ones(len(response))
     if ((mask != 0) & (mask != 1)).any():
         raise BadRecord("loss_mask has a value other than 0 and 1")
-    tokens, unsampled = np.concatenate([prompt, response]), np.zeros(len(prompt))
+    tokens = np.concatenate([prompt, response])
+    unsampled = np.zeros(len(prompt))
     t = Trajectory(
         tokens=tokens,
         mask=np.concatenate([unsampled, mask]),
@@ -196,8 +207,10 @@ def read_artifact(record: Artifact, model: str, temperature: float, restart_at: 
 
     restart, version = _split_version(tag.policy_version)
     t.restart = restart_at(tag.created_at_ns / 1e9) if restart is None else restart
-    t.versions[t.mask], t.logprobs[~t.mask] = version, 0
-    t.turns, t.temperature = (Turn(len(prompt), len(tokens)),), temperature
+    t.versions[t.mask] = version
+    t.logprobs[~t.mask] = 0
+    t.turns = (Turn(len(prompt), len(tokens)),)
+    t.temperature = temperature
     t.status, t.reason = ENDINGS.get(tag.finish_reason, ("failed", "error"))
     if t.status == "failed":
         t.error = f"Its finish_reason is {tag.finish_reason!r}."
@@ -233,7 +246,9 @@ def _parse_tag(tag: dict[str, Any], kind: type[T]) -> T:
 
 
 def _split_version(text: int | str) -> tuple[int | None, int]:
-    if not (match := re.fullmatch(r"(?:([0-9]{1,9})\.)?([0-9]{1,9})", str(text))):
+    """The restart, if it names one, and the version."""
+    match = re.fullmatch(r"(?:([0-9]{1,9})\.)?([0-9]{1,9})", str(text))
+    if not match:
         raise BadRecord(f"its policy_version is {text!r}, neither a whole number nor RESTART.VERSION")
     return int(match[1]) if match[1] else None, int(match[2])
 
@@ -248,7 +263,9 @@ def _array(fields: dict[str, np.ndarray], name: str, kinds: str, axes: int = 1) 
     array = fields[name]
     if array.dtype.kind not in kinds:
         raise BadRecord(f"{name} holds {array.dtype}, not {'floats' if 'f' in kinds else 'integers'}")
-    array = np.atleast_1d(array[0] if array.ndim == axes + 1 and len(array) == 1 else array)  # A batch axis.
+    if array.ndim == axes + 1 and len(array) == 1:  # A batch axis.
+        array = array[0]
+    array = np.atleast_1d(array)
     if array.ndim != axes:
         raise BadRecord(f"{name} has {array.ndim} axes, not {axes}")
     return array

@@ -17,11 +17,12 @@ _ARRAYS = {"tokens": "<i4", "logprobs": "<f4"}
 
 
 def encode(trajectory: Trajectory, digests: Mapping[bytes, bytes] | None = None) -> bytes:
-    """With the `digests` of its images, it holds those in their place."""
+    """The trajectory's bytes. Given the `digests` of its images, they hold those in the images' place."""
     fields = dict(vars(trajectory), mask=np.packbits(trajectory.mask).data, versions=_runs(trajectory.versions))
     for name, dtype in _ARRAYS.items():
         fields[name] = np.ascontiguousarray(fields[name], dtype).data
-    if (routes := trajectory.routes) is not None:
+    routes = trajectory.routes
+    if routes is not None:
         fields["routes"] = [routes.dtype.str, routes.shape, routes.tobytes()]
     for name in ("images", "notes", "source", "allowed"):
         if not fields[name]:
@@ -35,7 +36,7 @@ def encode(trajectory: Trajectory, digests: Mapping[bytes, bytes] | None = None)
 
 
 def decode(payload: bytes, image_of: Callable[[bytes], bytes] | None = None) -> Trajectory:
-    """`image_of` gives the image that has a digest."""
+    """The trajectory in these bytes. `image_of` gives the image that has a digest."""
     try:
         return _decoded(payload, image_of)
     except (ValueError, TypeError, LookupError, OverflowError, SyntaxError) as error:
@@ -67,8 +68,13 @@ def _decoded(payload: bytes, image_of: Callable[[bytes], bytes] | None) -> Traje
 
 def _runs(array: np.ndarray) -> tuple[list[int], list[int]]:
     """The value and the length of each run."""
-    lasts = [*(array[1:] != array[:-1]).nonzero()[0].tolist(), len(array) - 1] if len(array) else []
-    return [array.item(last) for last in lasts], [last - before for before, last in pairwise([-1, *lasts])]
+    if not len(array):
+        return [], []
+    (changes,) = (array[1:] != array[:-1]).nonzero()
+    lasts = [*changes.tolist(), len(array) - 1]
+    values = [array.item(last) for last in lasts]
+    lengths = [last - before for before, last in pairwise([-1, *lasts])]
+    return values, lengths
 
 
 def _plain_number(value: Any) -> Any:

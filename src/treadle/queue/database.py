@@ -50,6 +50,8 @@ class DamagedQueue(TreadleError):
 
 
 class Database:
+    """One connection to a queue's file, which any thread may use."""
+
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
         """Open it `read_only` for one task at a time: it may not see a writer that starts later."""
         self.path, self._lock = path, threading.RLock()
@@ -61,12 +63,10 @@ class Database:
             self._connection = sqlite3.connect(
                 address, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
-            if read_only:
-                if self.created:
-                    check_format(path, self._format(), FORMAT)
-                return
             if self.created:
                 check_format(path, self._format(), FORMAT)
+            if read_only:
+                return
             # A log needs shared memory, so across machines only a rollback journal is safe.
             self._connection.execute(f"PRAGMA journal_mode = {'DELETE' if network else 'WAL'}")
             # With a log, a commit then survives any crash of the process. `sync` makes it survive the machine's too.
@@ -78,7 +78,7 @@ class Database:
 
     @property
     def created(self) -> bool:
-        """A reader can come between the making of the file and of its tables."""
+        """Whether the file has its tables. A reader can come between the making of the file and of those."""
         return bool(self._format())
 
     @contextlib.contextmanager
@@ -133,7 +133,7 @@ class Database:
 
 
 def raise_format(db: sqlite3.Connection, needed: int) -> bool:
-    """Returns whether the format was lower."""
+    """Raises the file's format to at least `needed`. Returns whether it was lower."""
     was_lower = db.execute("PRAGMA user_version").fetchone()[0] < needed
     if was_lower:
         db.execute(f"PRAGMA user_version = {needed}")

@@ -22,9 +22,9 @@ class Progress(msgspec.Struct, frozen=True):
 
 
 def progress_after(db: Database, step: int, ledger: dict[str, int], first_group: int) -> Progress:
-    """Just after the step. No group below `first_group` was in play during it."""
+    """The progress just after a step, during which no group below `first_group` was in play."""
     names = db.query("SELECT name FROM groups WHERE number >= ? AND step = ? ORDER BY name", first_group, step)
-    ((last,),) = db.query("SELECT MAX(ticket) FROM groups WHERE ticket IS NOT NULL")
+    last = db.query("SELECT MAX(ticket) FROM groups WHERE ticket IS NOT NULL")[0][0]
     owed = db.query(f"SELECT ticket FROM groups WHERE redo UNION ALL SELECT ticket FROM groups WHERE {PENDING}")
     indices = sorted({group_index for (group_index,) in owed if group_index is not None})
     return Progress(step, [name for (name,) in names], last, indices, ledger)

@@ -17,6 +17,8 @@ FATE = "step, advantage, COALESCE(reason, left_out)"
 
 @dataclass(frozen=True)
 class Record:
+    """A stored trajectory, with the step that took it and its advantage, or the reason why it was dropped."""
+
     trajectory: Trajectory
     step: int | None
     advantage: float | None
@@ -42,7 +44,7 @@ class Record:
 
 
 def read_records(queue: SqliteQueue, step: int | None = None) -> Iterator[Record]:
-    """All of them, or those of one step, group by group. It holds no transaction open, so a run can go on."""
+    """Every record, or those of one step, group by group. It holds no transaction open, so a run can go on."""
     last = (0, 0, 0)
     while True:
         with queue.db.transaction(write=False) as db:

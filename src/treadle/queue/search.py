@@ -23,7 +23,7 @@ Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class Search(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A group is found if one of its trajectories meets every condition."""
+    """The conditions of a search. A group is found if one of its trajectories meets them all."""
 
     text: str = ""
     """Part of the prompt, the completion, the error or a note, in either case."""
@@ -40,7 +40,7 @@ class Search(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _Texts(msgspec.Struct):
-    """Decoding only these fields skips the arrays."""
+    """The text fields of a stored trajectory. Decoding only these skips the arrays."""
 
     prompt: Any
     completion: str
@@ -67,7 +67,8 @@ def find_groups(db: Database, search: Search) -> Iterator[int]:
     meets = " AND ".join([STATUSES[search.status], *given])
     mixed = "(SELECT MIN(reward) < MAX(reward) FROM trajectories WHERE grp = number)" if search.mixed else "1"
     beyond, order, start = (">", "ASC", -1) if search.oldest_first else ("<", "DESC", 2**62)
-    last, text = start if search.after is None else search.after, search.text.lower()
+    last = start if search.after is None else search.after
+    text = search.text.lower()
     while rows := db.query(
         f"SELECT number FROM groups WHERE number {beyond} ? AND {KEPT.format(meets)} AND {mixed} "
         f"ORDER BY 1 {order} LIMIT {GROUPS_AT_ONCE}",

@@ -63,11 +63,12 @@ class SqliteQueue:
     def set_aside(self, key: str, error: str) -> None:
         """Counts a record that belongs to no group of this run, and keeps the reason."""
         with self.db.transaction() as db:
-            self.admit([Trajectory.failed(name := f"set-aside/{key}", 0, "invalid", error)], 1)
+            name = f"set-aside/{key}"
+            self.admit([Trajectory.failed(name, 0, "invalid", error)], 1)
             db.execute(DROP + "name = ?", ("invalid", False, name))
 
     def receive(self) -> None:
-        """What is put is already here."""
+        """Does nothing, since producers put their trajectories in this very file."""
 
     def post(self, status: TrainerStatus) -> None:
         self._write_note("bulletin", msgspec.json.encode(status))
@@ -181,7 +182,8 @@ def _version_ranges(trajectories: list[Trajectory]) -> dict[int, tuple[int, int]
     ranges = {}
     for restart in {t.restart for t in trajectories}:
         versions = np.concatenate([t.versions for t in trajectories if t.restart == restart])
-        if len(sampled := versions[versions != UNSAMPLED]):
+        sampled = versions[versions != UNSAMPLED]
+        if len(sampled):
             ranges[restart] = int(sampled.min()), int(sampled.max())
     return ranges
 

@@ -24,44 +24,53 @@ class Sizing(Protocol):
 
 
 class RunStore:
+    """The trainer's operations on its queue: ordering groups, dropping them, and rolling back to a checkpoint."""
+
     def __init__(self, queue: SqliteQueue) -> None:
         self._queue, self._db = queue, queue.db
-        self.take, self.amend, self.settle, self.ledger = queue.take, queue.amend, queue.settle, queue.ledger
-        self.transaction, self.sync = queue.db.transaction, queue.db.sync
+        self.take = queue.take
+        self.amend = queue.amend
+        self.settle = queue.settle
+        self.ledger = queue.ledger
+        self.transaction = queue.db.transaction
+        self.sync = queue.db.sync
         self._closed: Counter[str] = Counter()
         """The ledger of the groups below `_horizon`, which no later step can change."""
         self._horizon = self._unpurged = 0
 
     def close_step(self, step: int) -> Progress:
-        """Once the step has trained. It reads only the groups that were in play, so its cost does not grow."""
+        """The progress once a step has trained. It reads only the groups in play, so its cost does not grow."""
         with self._db.transaction(write=False):
-            first, ((horizon,),) = (
-                self._horizon,
-                self._db.query(
-                    f"""SELECT COALESCE((SELECT MIN(+number) FROM groups WHERE {PENDING}),
+            first = self._horizon
+            horizon = self._db.query(
+                f"""SELECT COALESCE((SELECT MIN(+number) FROM groups WHERE {PENDING}),
                 (SELECT MAX(number) + 1 FROM groups), 0)"""
-                ),
-            )
+            )[0][0]
             self._closed.update(count_episodes(self._db, "number >= ? AND number < ?", first, horizon))
-            self._horizon, ledger = horizon, self._closed.copy()
+            self._horizon = horizon
+            ledger = self._closed.copy()
             ledger.update(count_episodes(self._db, "number >= ?", horizon))
             return progress_after(self._db, step, dict(ledger), first)
 
     def top_up(self, pending: int, sizing: Sizing, version: int) -> None:
         """Opens groups until `pending` of them wait to be consumed."""
         with self._db.transaction() as db:
-            for _ in range(pending - db.execute(f"SELECT COUNT(*) FROM groups WHERE {PENDING}").fetchone()[0]):
+            (waiting,) = db.execute(f"SELECT COUNT(*) FROM groups WHERE {PENDING}").fetchone()
+            for _ in range(pending - waiting):
                 (group_index,) = db.execute(
                     """SELECT COALESCE((SELECT MIN(ticket) FROM groups WHERE redo),
                     (SELECT MAX(ticket) + 1 FROM groups WHERE ticket IS NOT NULL), 0)"""
                 ).fetchone()
                 attempt = db.execute("UPDATE groups SET redo = 0 WHERE ticket = ?", (group_index,)).rowcount
-                while not (size := sizing(group_index, again=attempt > 0)):
+                size = sizing(group_index, again=attempt > 0)
+                while not size:
                     group_index += 1
+                    size = sizing(group_index, again=attempt > 0)
+                name = f"{group_index}.{attempt}" if attempt else str(group_index)
                 urgent = bool(self._db.query("SELECT 1 FROM groups WHERE ticket = ? AND reason = 'stale'", group_index))
                 db.execute(
                     "INSERT INTO groups (name, size, ticket, floor, urgent) VALUES (?, ?, ?, ?, ?)",
-                    (f"{group_index}.{attempt}" if attempt else str(group_index), size, group_index, version, urgent),
+                    (name, size, group_index, version, urgent),
                 )
 
     def grow(self, size: int) -> None:
@@ -81,11 +90,11 @@ class RunStore:
             WHERE ({among}) AND part = 0 AND reward IS NOT NULL ORDER BY ticket, episode""",
             *([] if names is None else [json.dumps(names)]),
         )
-        return [
-            (group_index, [reward for _, reward in own]) for group_index, own in groupby(rows, key=lambda row: row[0])
-        ]
+        by_group = groupby(rows, key=lambda row: row[0])
+        return [(group_index, [reward for _, reward in members]) for group_index, members in by_group]
 
     def unfilled(self) -> tuple[Order, ...]:
+        """An order for the missing episodes of each group that the trainer has opened."""
         with self._db.transaction(write=False) as db:
             groups = "SELECT number, name, ticket, size FROM groups WHERE state = 'open' AND ticket IS NOT NULL"
             return tuple(
@@ -148,7 +157,7 @@ class RunStore:
             return restart
 
     def erase_after(self, step: int) -> int:
-        """`roll_back`, as if the groups that were opened after `step` had never been. It is always restart 0."""
+        """Rolls back as if the groups that were opened after `step` had never been. It is always restart 0."""
         with self._db.transaction() as db:
             later = "SELECT number FROM groups WHERE floor >= :step"
             for statement in (

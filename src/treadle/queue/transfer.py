@@ -70,12 +70,13 @@ class TransferQueue:
             return self._record.open_group(group, size)
         if group not in self._opened and sum(map(len, self._backlog().values())) >= BACKLOG_ROWS:
             return False
-        if (known := self._opened.setdefault(group, size)) != size:
+        known = self._opened.setdefault(group, size)
+        if known != size:
             raise TreadleError(f"The group {group!r} was opened with {known} episodes, not {size}.")
         return True
 
     def put(self, trajectories: Sequence[Trajectory]) -> int:
-        """A producer cannot see the record, so it counts a key as new again once the trainer has received it."""
+        """Returns how many were new. To a producer, which cannot see the record, a received key is new again."""
         records = []
         for t in trajectories:
             size = self._size(t.group)
@@ -117,7 +118,8 @@ class TransferQueue:
 
     def bulletin(self) -> TrainerStatus | None:
         tags = self._client.tags(self._status_partition).get(self._status_partition, {})
-        if not (tag := tags.get(STATUS_KEY)):
+        tag = tags.get(STATUS_KEY)
+        if not tag:
             return None
         check_format(f"The bulletin at {self.address}", tag.get("format"), STATUS_FORMAT)
         return msgspec.convert(tag, TrainerStatus)
@@ -143,21 +145,23 @@ class TransferQueue:
 
     def _backlog(self) -> dict[str, dict[str, dict[str, Any]]]:
         """The tags of this run's rows, by partition and key."""
+        key_prefix = f"{artifact.escaped(self.run_id)}:"
+        partition_prefix = artifact.partition_prefix(self.run_id)
 
         def is_ours(key: str, tag: dict[str, Any]) -> bool:
             named = tag.get("run_id")
             return named == self.run_id if isinstance(named, str) else key.startswith(key_prefix)
 
-        key_prefix, prefix = f"{artifact.escaped(self.run_id)}:", artifact.partition_prefix(self.run_id)
         return {
             partition: {key: tag for key, tag in tags.items() if is_ours(key, tag)}
             for partition, tags in self._client.tags().items()
-            if tags and partition.startswith(prefix)
+            if tags and partition.startswith(partition_prefix)
         }
 
     def _may_be_unfinished(self, row: Artifact) -> bool:
-        """A row may be put in several calls. One that stays unfinished is at last read, and found bad."""
-        since = self._unfinished_since.pop((row.partition, row.key), now := time.monotonic())
+        """Whether to wait for a row, which may be put in several calls. One that stays unfinished is found bad."""
+        now = time.monotonic()
+        since = self._unfinished_since.pop((row.partition, row.key), now)
         whole = row.tag and all(name in row.fields for name in artifact.REQUIRED_FIELDS)
         if whole or now - since >= UNFINISHED_SECONDS:
             return False
@@ -170,18 +174,24 @@ class TransferQueue:
         sizes: dict[str, int] = {}
         by_size: dict[int, list[Trajectory]] = defaultdict(list)
         for row in rows:
-            slot, key = None, ascii(row.key)[1:-1]
+            slot = None
+            key = ascii(row.key)[1:-1]
             try:
                 slot = self._place(row.tag, sizes)
                 trajectory = artifact.read_artifact(row, self._model, self._temperature, restart_at)
             except BadRecord as error:
-                logger.warning(reason := f"The record {key} was set aside: {error}.")
+                reason = f"The record {key} was set aside: {error}."
+                logger.warning(reason)
                 if slot is None:
                     record.set_aside(key, reason)
                     continue
                 trajectory = Trajectory.failed(slot.group, slot.episode, "invalid", reason)
             by_size[sizes[slot.group]].append(trajectory)
-        if repeats := sum(len(members) - record.admit(members, size) for size, members in by_size.items()):
+        repeats = 0
+        for size, members in by_size.items():
+            admitted = record.admit(members, size)
+            repeats += len(members) - admitted
+        if repeats:
             logger.info("Ignored %d records whose group and sample_index had arrived before.", repeats)
 
     def _place(self, tag: dict[str, Any], sizes: dict[str, int]) -> artifact.Slot:

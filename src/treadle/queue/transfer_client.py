@@ -42,7 +42,7 @@ class TransferClient:
             raise TreadleError(f"The TransferQueue at {self._address} does not answer: {error}") from error
 
     def tags(self, partition: str | None = None) -> dict[str, dict[str, dict[str, Any]]]:
-        """By partition and key. A row that is still being put has an empty one."""
+        """The rows' tags, by partition and key. A row that is still being put has an empty one."""
         return self._call(self._client.async_kv_list(partition))
 
     def set_tag(self, partition: str, key: str, tag: dict[str, Any]) -> None:
@@ -74,7 +74,10 @@ class TransferClient:
         }
 
     def clear(self, partition: str, keys: list[str]) -> None:
-        if keys and (rows := self._rows(partition, keys)).size:
+        if not keys:
+            return
+        rows = self._rows(partition, keys)
+        if rows.size:
             self._call(self._client.async_clear_samples(rows))
 
     def close(self) -> None:
@@ -91,9 +94,11 @@ class TransferClient:
 
     def _put_alike(self, records: list[Artifact]) -> int:
         rows = self._rows(records[0].partition, [record.key for record in records], create=True)
-        if not (new := [position for position, tag in enumerate(rows.custom_meta) if not tag]):
+        new = [position for position, tag in enumerate(rows.custom_meta) if not tag]
+        if not new:
             return 0
-        rows, records = rows.select_samples(new), [records[position] for position in new]
+        rows = rows.select_samples(new)
+        records = [records[position] for position in new]
         columns = {
             name: torch.nested.as_nested_tensor([torch.tensor(r.fields[name]) for r in records], layout=torch.jagged)
             for name in records[0].fields

@@ -40,7 +40,8 @@ class LocalService:
                 socket.create_server((LOOPBACK, port)).close()
             except (OSError, OverflowError) as error:
                 raise TreadleError(f"TransferQueue cannot use port {port}: {error}.") from error
-        request, what = {"port": port, "cpus": cpus, "queue": queue}, "Ray" if cpus else "TransferQueue"
+        request = {"port": port, "cpus": cpus, "queue": queue}
+        what = "Ray" if cpus else "TransferQueue"
         self.process, self.endpoints = _ask_child(request, START_SECONDS, f"{what} did not start")
         self.address: str = self.endpoints["address"]
 
@@ -67,7 +68,7 @@ def check_reachable(address: str, failure: str, remedy: str) -> None:
 
 
 def queue_endpoints(*, start: bool) -> Endpoints | None:
-    """Of the TransferQueue in the cluster that this process has joined. One that it starts ends with it."""
+    """The endpoints of the TransferQueue in the cluster that this process has joined. One it starts ends with it."""
     import ray
 
     try:
@@ -79,10 +80,12 @@ def queue_endpoints(*, start: bool) -> Endpoints | None:
 
         transfer_queue.init()
         return queue_endpoints(start=False)
-    config: Any
-    while (config := ray.get(controller.get_config.remote())) is None:
+    config: Any = ray.get(controller.get_config.remote())
+    while config is None:
         time.sleep(0.1)
-    if (backend := config.backend.storage_backend) != "SimpleStorage":
+        config = ray.get(controller.get_config.remote())
+    backend = config.backend.storage_backend
+    if backend != "SimpleStorage":
         raise TreadleError(f"The TransferQueue stores rows in {backend}, and Treadle reads only SimpleStorage.")
     sockets = [config.controller.zmq_info, *config.backend.SimpleStorage.zmq_info.values()]
     first, *rest = ({"id": each.id, "ip": each.ip, "ports": dict(each.ports)} for each in sockets)
@@ -90,7 +93,7 @@ def queue_endpoints(*, start: bool) -> Endpoints | None:
 
 
 def end_queue() -> None:
-    """The one that this process started. Its library would otherwise take it to be there still."""
+    """Closes the TransferQueue that this process started. Its library would otherwise take it to be there still."""
     import transfer_queue
 
     transfer_queue.close()
@@ -113,7 +116,8 @@ def _ask_child(request: dict[str, Any], seconds: float, failure: str) -> tuple[s
             assert process.stdout is not None
             if not select.select([process.stdout], [], [], seconds)[0]:
                 raise TreadleError(f"{failure}: Ray gave no answer in {seconds:g} s.")
-            if not (answer := process.stdout.readline()):
+            answer = process.stdout.readline()
+            if not answer:
                 log.seek(0)
                 raise TreadleError(f"{failure}: {log.read()[-1500:].strip()}")
             return process, json.loads(answer)

@@ -23,11 +23,13 @@ def announce(kernels: Kernels, on_card: bool) -> None:
     else:
         said = " ".join(f"Kernels of the {role}: {'; '.join(own)}." for role, own in used.items())
     graphs = all(each["graphs"] for each in kernels["samplers"])
-    log.info("%s%s", said, f" CUDA graphs are {'on' if graphs else 'off'}." * (on_card and "samplers" in used))
+    if on_card and "samplers" in used:
+        said += f" CUDA graphs are {'on' if graphs else 'off'}."
+    log.info("%s", said)
 
 
 def usage(sampler: object, learner: PlannedLearner, device: torch.device, exact: bool) -> Metrics:
-    """Since the last call, of workers in this process. An exact run's metrics repeat, so none may depend on timing."""
+    """Metrics of this process's workers since the last call. An exact run's repeat, so none may depend on timing."""
     if exact:
         return learner.usage()
     metrics = learner.usage() | (sampler_usage(sampler) if isinstance(sampler, NativeSampler) else {})

@@ -55,7 +55,7 @@ class Setup:
         )
 
     def start_sampler(self, chat: Chat, model: "Model | None" = None, time_slice: float = 0.0) -> "SharedSampler":
-        """The native sampler shares `model`, if one is given."""
+        """Starts vLLM or the native sampler. The native one shares `model`, if one is given."""
         from treadle.engine.native import NativeSampler
 
         if self.vllm.enabled:
@@ -69,7 +69,7 @@ class Setup:
         )
 
     def _vllm(self) -> VllmConfig:
-        """With the options that follow from the run, under the user's own."""
+        """vLLM's settings, with the options that follow from the run. The user's own options override those."""
         if not self.vllm.launch:
             return self.vllm
         # Left alone, vLLM refuses to start unless its cache can hold the model's whole context.

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Workers(Generic[S, L]):
+    """A running sampler and learner, and how to stop them."""
+
     sampler: S
     learner: L
     dtype: str
@@ -71,14 +73,17 @@ def start_workers(
             learner = sharded = ClusterLearner(ranks, cluster.setup, chat, lora, seed=seed, value_head=value_head)
             with cluster.blaming_nodes():
                 sampler = replicated = stack.enter_context(closing(ClusterSampler(replicas, cluster.setup, chat)))
-            dtype, place = sharded.dtype, cluster.setup.device
-            learners, samplers = sharded.kernels(), [each.get("kernels") for each in replicated.described]
+            dtype = sharded.dtype
+            place = cluster.setup.device
+            learners = sharded.kernels()
+            samplers = [each.get("kernels") for each in replicated.described]
             for role, described in (("Learner", ranks.described), ("Sampler", replicated.described)):
                 for index, worker in enumerate(described):
                     log.info("%s %d is process %d on %s.", role, index, worker["pid"], worker["host"])
         else:
             model = setup.load_model(chat)
-            dtype, place = dtype_name(model.decoder.dtype), str(model.decoder.device)
+            dtype = dtype_name(model.decoder.dtype)
+            place = str(model.decoder.device)
             learner = local = PlannedLearner(
                 model,
                 lora,
@@ -89,7 +94,8 @@ def start_workers(
                 in_place=setup.in_place,
             )
             sampler = stack.enter_context(closing(setup.start_sampler(chat, model, time_slice)))
-            learners, samplers = [kernel_report(model.decoder.ops)], [sampler_kernels(sampler)]
+            learners = [kernel_report(model.decoder.ops)]
+            samplers = [sampler_kernels(sampler)]
             usage = partial(hardware.usage, sampler, local, model.decoder.device, setup.deterministic)
         # A full collection would walk all of torch and transformers, which takes as long as a GPU's whole rollout.
         if freeze_collector():

@@ -23,6 +23,8 @@ CacheKey = tuple[str | None, str, bool]
 
 @dataclass(eq=False)
 class Page:
+    """One block of the KV cache, and a node of the prefix tree. `users` is its reference count."""
+
     index: int
     parent: Page | None = None
     root: Page | None = None
@@ -45,6 +47,11 @@ class Match:
     passed_over: int = 0
     """How many more tokens have keys and values, but no such state."""
 
+    def slots(self) -> np.ndarray:
+        """Where each matched token lies in the cache."""
+        pages = self.pages if self.partial is None else [*self.pages, self.partial]
+        return slots_of(pages)[: self.length]
+
     def shortened(self, length: int) -> Match:
         whole, rest = divmod(length, PAGE_TOKENS)
         return Match(self.pages[:whole], [*self.pages, self.partial][whole] if rest else None, length)
@@ -59,6 +66,8 @@ def slots_of(pages: list[Page]) -> np.ndarray:
 
 
 class PagePool:
+    """Allocates pages, finds cached prefixes, and evicts the page that has been idle longest."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         # Pages that were given back are used before new ones, so that the store grows no further than it must.
@@ -86,10 +95,12 @@ class PagePool:
             whole = [page for page in candidates if page.tokens == wanted] if len(wanted) == PAGE_TOKENS else []
             if not whole:
                 break
-            frontier, length = whole, length + PAGE_TOKENS
+            frontier = whole
+            length += PAGE_TOKENS
         partial, shared = None, 0
         for page in candidates:
-            if (common := _common_prefix(page.tokens, wanted)) > shared:
+            common = _common_prefix(page.tokens, wanted)
+            if common > shared:
                 partial, shared = page, common
                 if shared == len(wanted):
                     break
@@ -102,7 +113,8 @@ class PagePool:
 
     def allocate(self, parent: Page) -> Page:
         if not self._unused and self.touched < self.size:
-            self._unused, self.touched = [self.touched], self.touched + 1
+            self._unused.append(self.touched)
+            self.touched += 1
         elif not self._unused:
             self._discard(next(iter(self._idle)))
         return Page(self._unused.pop(), parent, parent.root, users=1)

@@ -13,6 +13,8 @@ from treadle.engine.cache.pages import Page
 
 
 class Prefix(NamedTuple):
+    """The key of a snapshot: a hash of the tokens that led to it, under one policy."""
+
     root: Page
     length: int
     digest: bytes
@@ -24,6 +26,8 @@ class Prefix(NamedTuple):
 
 
 class SlotPool:
+    """Allocates state slots, and evicts the snapshot that has been unused longest."""
+
     def __init__(self, size: int) -> None:
         self.size, self._touched = size, 0
         self._unused: list[int] = []
@@ -36,7 +40,8 @@ class SlotPool:
 
     def allocate(self) -> int:
         if not self._unused and self._touched < self.size:
-            self._unused, self._touched = [self._touched], self._touched + 1
+            self._unused.append(self._touched)
+            self._touched += 1
         elif not self._unused:
             self._discard(next(iter(self._snapshots)))
         return self._unused.pop()
@@ -53,11 +58,15 @@ class SlotPool:
 
     def longest(self, root: Page, history: np.ndarray) -> tuple[int, int | None]:
         """The length of the longest prefix that has a snapshot, and its slot."""
-        found, digest, read = None, hashlib.blake2b(), 0
+        found = None
+        digest = hashlib.blake2b()
+        read = 0
         for length in sorted(length for length in self._lengths if length <= len(history)):
             digest.update(history[read:length].tobytes())
-            prefix, read = Prefix(root, length, digest.digest()), length
-            found = prefix if prefix in self._snapshots else found
+            read = length
+            prefix = Prefix(root, length, digest.digest())
+            if prefix in self._snapshots:
+                found = prefix
         if found is None:
             return 0, None
         self._snapshots.move_to_end(found)

@@ -26,7 +26,7 @@ class StateStore:
         self.release()
 
     def copy(self, source: int, target: int) -> None:
-        """It follows at `finish_copies`, with the source as it is now."""
+        """Queues a copy of the source as it is now. `finish_copies` makes it."""
         self._copies[target] = self._copies.get(source, source)
 
     def finish_copies(self) -> None:
@@ -34,7 +34,7 @@ class StateStore:
         if not copies:
             return
         self._reserve(max(copies) + 1)
-        moves = [pair for pair in copies.items() if pair[1] not in (BLANK, pair[0])]
+        moves = [(target, source) for target, source in copies.items() if source not in (BLANK, target)]
         blanks = [target for target, source in copies.items() if source == BLANK]
         targets, sources = upload(moves, self.anchor.device, torch.long).view(-1, 2).T
         cleared = upload(blanks, self.anchor.device, torch.long)
@@ -47,12 +47,14 @@ class StateStore:
     def release(self) -> None:
         self.layers = {at: [self.anchor.new_empty(0, *shape) for shape in own] for at, own in self._shapes.items()}
         self._copies = {}
-        self._last_size, self.size = self.size or self._last_size, 0
+        self._last_size = self.size or self._last_size
+        self.size = 0
 
     def _reserve(self, slots: int) -> None:
         if slots <= self.size:
             return
-        size = max(min(self._last_size if slots <= self._last_size else int(slots * GROWTH), self.slots), slots)
+        wanted = self._last_size if slots <= self._last_size else int(slots * GROWTH)
+        size = max(min(wanted, self.slots), slots)
         places = torch.zeros_like(self.shifts, device="cpu")
         for layer, own in self.layers.items():
             for at, states in enumerate(own):

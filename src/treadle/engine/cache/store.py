@@ -14,7 +14,10 @@ from treadle.model.decoder import Decoder
 from treadle.model.layers.parts import KvState
 from treadle.runtime.device import free_memory, is_card, return_memory, total_memory, upload
 
-DEFAULT_SHARE, SLEEP_MODE_SHARE, LARGE_SHARE = 0.25, 0.7, 0.125
+DEFAULT_SHARE, SLEEP_MODE_SHARE = 0.25, 0.7
+"""How much of the free memory a cache may take."""
+LARGE_SHARE = 0.125
+"""A released cache that held more of the GPU than this goes back to the driver."""
 
 
 class KvStore:
@@ -22,14 +25,14 @@ class KvStore:
 
     def __init__(self, decoder: Decoder, config: EngineConfig, chat: Chat, sleep_mode: bool = False) -> None:
         """A store in `sleep_mode` is released before each training pass, so on a GPU it may take most of the memory."""
-        arch, self._config, self._chat = decoder.arch, config, chat
+        self._config, self._chat = config, chat
+        arch = decoder.arch
         self._share = SLEEP_MODE_SHARE if sleep_mode and is_card(decoder.device) else DEFAULT_SHARE
         self.anchor = torch.empty(1, dtype=decoder.dtype, device=decoder.device)
         paged = {layer: state for layer, state in enumerate(decoder.states) if isinstance(state, KvState)}
         self._empty = [self.anchor.new_empty(2, 0, state.heads, state.width) for state in paged.values()]
-        self.page_bytes = (
-            sum(2 * PAGE_TOKENS * state.heads * state.width for state in paged.values()) * decoder.dtype.itemsize
-        )
+        numbers_per_token = sum(2 * state.heads * state.width for state in paged.values())
+        self.page_bytes = PAGE_TOKENS * numbers_per_token * decoder.dtype.itemsize
         self.layers = list(self._empty)
         self.place_of = [list(paged).index(spec.source) if spec.heads else 0 for spec in arch.specs]
         """Which of `layers` each of the model's layers reads."""
@@ -71,7 +74,7 @@ class KvStore:
             self.shifts.copy_(upload((places - self.anchor.data_ptr()) // self.anchor.itemsize, self.anchor.device))
 
     def copy_slots(self, source: int, target: int, count: int) -> None:
-        """The keys and values follow at `finish_copies`, since a group's copies are many and small."""
+        """Queues a copy of keys and values for `finish_copies`, since a group's copies are many and small."""
         if self.routes is not None:
             self.routes[target : target + count] = self.routes[source : source + count]
         self._copies |= {target + at: self._copies.get(source + at, source + at) for at in range(count)}
@@ -87,8 +90,10 @@ class KvStore:
                 layer.index_copy_(1, targets, layer.index_select(1, sources))
 
     def release(self) -> None:
-        device, size = self.anchor.device, self.layers[0].shape[1]
-        self.layers, self._copies = list(self._empty), {}
+        device = self.anchor.device
+        size = self.layers[0].shape[1]
+        self.layers = list(self._empty)
+        self._copies = {}
         held = size // PAGE_TOKENS * self.page_bytes
         if self.states:
             held += self.states.size * self.states.slot_bytes

@@ -13,9 +13,10 @@ def cause(error: BaseException) -> BaseException:
 
 
 def send_code_along(function: Any = None) -> None:
-    """A user's file has no name that another process could import it by, so its functions travel whole."""
+    """Has users' modules pickled by value, since they have no name that another process could import them by."""
     names = [name for name in list(sys.modules) if name.startswith("treadle_user_")]
-    if (own := getattr(function, "__module__", None)) in sys.modules and not str(own).startswith("treadle."):
-        names.append(str(own))
+    module = getattr(function, "__module__", None)
+    if module in sys.modules and not str(module).startswith("treadle."):
+        names.append(str(module))
     for name in names:
         ray.cloudpickle.register_pickle_by_value(sys.modules[name])

@@ -38,9 +38,10 @@ class Ranks:
         self._lost: str | None = None
         placed = self.each(lambda _, actor: actor.describe.remote())
         self.gpus: list[str] = [each["gpus"] for each in placed]
-        """By slot. Ranks are numbered by node instead, since neighbours exchange the most."""
+        """Each slot's GPUs. Ranks are numbered by node instead, since neighbours exchange the most."""
         order = sorted(range(len(placed)), key=lambda slot: placed[slot]["node"])
-        self.actors, self.described = [self.actors[slot] for slot in order], [placed[slot] for slot in order]
+        self.actors = [self.actors[slot] for slot in order]
+        self.described = [placed[slot] for slot in order]
         (meeting,) = self.results([self.actors[0].listen.remote()])
         self.each(lambda rank, actor: actor.join.remote(meeting, rank, self.config, cluster.setup.device))
 
@@ -51,7 +52,7 @@ class Ranks:
             return self.results([call(rank, actor) for rank, actor in enumerate(self.actors)])
 
     def results(self, calls: list[Any]) -> list[Any]:
-        """A rank that dies or falls out of step takes the group with it, since the others wait for it."""
+        """Waits for the calls. A rank that dies or falls out of step ends the group, since the others wait for it."""
         errors: list[BaseException] = []
         pending, deadline = calls, time.monotonic() + self.config.deadline
         while pending:
@@ -81,7 +82,7 @@ class Ranks:
 
 
 class ClusterLearner:
-    """The folders that it saves to and loads from must be on a file system that every rank sees."""
+    """A Learner over several ranks. Every rank must see the folders that it saves to and loads from."""
 
     def __init__(
         self, ranks: Ranks, setup: Setup, chat: Chat, lora: LoraConfig, *, seed: int = 0, value_head: bool = False
@@ -112,9 +113,11 @@ class ClusterLearner:
             updates, alpha = ranks.each(lambda _, actor: actor.start_publishing.remote(*settings))[0]
             while True:
                 calls = [actor.next_bucket.options(num_returns=2).remote() for actor in ranks.actors]
-                if (label := ranks.results([label for label, _ in calls])[0]) is None:
+                label = ranks.results([label for label, _ in calls])[0]
+                if label is None:
                     break
-                buckets.append((label, calls[0][1]))
+                _, data = calls[0]
+                buckets.append((label, data))
         version = updates if version is None else version
         return Weights(tensors=WeightBuckets(buckets), version=version, lora_alpha=alpha, adapter=adapter)
 
@@ -122,9 +125,11 @@ class ClusterLearner:
         self.begin_save(Path(folder), adapter=adapter)()
 
     def begin_save(self, folder: Path, *, adapter: str = DEFAULT_ADAPTER) -> Callable[[], None]:
-        """The ranks write in the background. What it returns waits for them, on any thread."""
-        (folder := folder.absolute()).mkdir(parents=True, exist_ok=True)
-        (mark := folder / f"{self._key}{UNFINISHED}").touch()
+        """Has the ranks write a checkpoint in the background. What it returns waits for them, on any thread."""
+        folder = folder.absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        mark = folder / f"{self._key}{UNFINISHED}"
+        mark.touch()
         try:
             seen = self._ranks.each(lambda _, actor: actor.sees.remote(mark))
         finally:

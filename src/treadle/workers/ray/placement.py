@@ -15,6 +15,8 @@ Resources = Mapping[str, float]
 
 @dataclass(frozen=True)
 class WorkerSlot:
+    """One worker's place in Ray's placement group."""
+
     bundle: int
     gpus: int = 0
     borrows: tuple[int, ...] = ()
@@ -23,7 +25,7 @@ class WorkerSlot:
 
 @dataclass
 class Placement:
-    """A bundle lies on one node."""
+    """The bundles of a placement group, each of which lies on one node, and every worker's slot in them."""
 
     bundles: list[dict[str, float]] = field(default_factory=list)
     learners: list[WorkerSlot] = field(default_factory=list)
@@ -41,16 +43,16 @@ def make_plan(config: ClusterConfig, *, learner_gpus: int, sampler_gpus: int, en
         plan.bundles.append({"CPU": workers * config.cpus} | ({"GPU": gpus} if gpus else {}))
         return len(plan.bundles) - 1
 
-    for _ in range(config.samplers if config.share_gpus and sampler_gpus else 0):
-        shared, first = bundle(sampler_gpus + 1, sampler_gpus), len(plan.learners)
-        plan.learners += [WorkerSlot(shared, 1)] * sampler_gpus
-        plan.samplers.append(WorkerSlot(shared, 0, tuple(range(first, len(plan.learners)))))
-    plan.learners += [
-        WorkerSlot(bundle(1, learner_gpus), learner_gpus) for _ in range(config.learners - len(plan.learners))
-    ]
-    plan.samplers += [
-        WorkerSlot(bundle(1, sampler_gpus), sampler_gpus) for _ in range(config.samplers - len(plan.samplers))
-    ]
+    if config.share_gpus and sampler_gpus:  # Each sampler is colocated with one learner rank for each of its GPUs.
+        for _ in range(config.samplers):
+            shared = bundle(sampler_gpus + 1, sampler_gpus)
+            first = len(plan.learners)
+            plan.learners += [WorkerSlot(shared, 1)] * sampler_gpus
+            plan.samplers.append(WorkerSlot(shared, 0, tuple(range(first, len(plan.learners)))))
+    while len(plan.learners) < config.learners:
+        plan.learners.append(WorkerSlot(bundle(1, learner_gpus), learner_gpus))
+    while len(plan.samplers) < config.samplers:
+        plan.samplers.append(WorkerSlot(bundle(1, sampler_gpus), sampler_gpus))
     plan.environments += [WorkerSlot(bundle(1, 0)) for _ in range(environments)]
     return plan
 
@@ -58,7 +60,7 @@ def make_plan(config: ClusterConfig, *, learner_gpus: int, sampler_gpus: int, en
 def check_room(
     plan: Placement, free: Resources, nodes: Sequence[Resources], extra_cpus: int = 0, remedy: Callable[[], str] = str
 ) -> None:
-    """Ray itself would wait for ever. `nodes` are the resources that each has in all."""
+    """Raises NoRoom for a plan that Ray would wait for ever to place. `nodes` are each node's resources in all."""
     asked = {"GPU": plan.total("GPU"), "CPU": plan.total("CPU") + extra_cpus}
     workers = f"{len(plan.learners)} learners, {len(plan.samplers)} samplers and {len(plan.environments)} environments"
     workers += f", and TransferQueue's {extra_cpus} CPUs," if extra_cpus else ""
@@ -84,7 +86,8 @@ def smaller_layout(config: ClusterConfig, plan: Callable[[ClusterConfig], Placem
         for samplers, environments in product(range(config.samplers, 0, -1), (config.environments, 1)):
             wanted = layout | {"samplers": samplers, "environments": environments}
             with contextlib.suppress(NoRoom):
-                check_room(placed := plan(config.model_copy(update=wanted)), *room)
+                placed = plan(config.model_copy(update=wanted))
+                check_room(placed, *room)
                 if len(placed.learners) == learners:
                     changed = {key: value for key, value in wanted.items() if value != getattr(config, key)}
                     flags = (f"--cluster.{key.replace('_', '-')} {value}" for key, value in changed.items())

@@ -32,7 +32,8 @@ class Rank:
         self._buckets: Iterator[tuple[BucketIndex, np.ndarray]] = iter(())
 
     def describe(self) -> dict[str, Any]:
-        gpus, node = os.environ.get("CUDA_VISIBLE_DEVICES", ""), ray.get_runtime_context().get_node_id()
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        node = ray.get_runtime_context().get_node_id()
         return {"host": ray.util.get_node_ip_address(), "pid": os.getpid(), "gpus": gpus, "node": node}
 
     def sees(self, path: Path) -> bool:
@@ -46,8 +47,11 @@ class Rank:
 
     @on_device_thread
     def join(self, meeting: tuple[str, int], rank: int, config: ClusterConfig, device: str) -> None:
-        ranks, seconds = config.learners, config.deadline
-        self._device, timeout, host = choose_device(device), timedelta(seconds=seconds), ray.util.get_node_ip_address()
+        """Joins the process group."""
+        self._device = choose_device(device)
+        ranks = config.learners
+        timeout = timedelta(seconds=config.deadline)
+        host = ray.util.get_node_ip_address()
         for interface, addresses in psutil.net_if_addrs().items():
             if any(address.address == host for address in addresses):  # gloo would go by the host's name.
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -59,7 +63,7 @@ class Rank:
 
     @on_device_thread
     def create(self, key: str, setup: Setup, lora: LoraConfig, seed: int, value_head: bool) -> str:
-        """Returns the precision."""
+        """Loads this rank's shard of a learner. Returns its precision."""
         chat = setup.open_chat()
         dtype = choose_dtype(asked_dtype(setup), card_of(self._device), model_type=chat.model_type)
         self._learners[key] = ShardedLearner(

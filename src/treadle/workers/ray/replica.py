@@ -22,7 +22,7 @@ from treadle.workers.setup import Setup
 
 
 class Replica:
-    """Ray starts it again empty after a death, and it serves nobody until it has been given the weights again."""
+    """One copy of the sampler. Ray restarts a dead one empty, and it serves nobody until it has the weights again."""
 
     def __init__(self, variables: dict[str, str]) -> None:
         inherit(variables)
@@ -36,7 +36,8 @@ class Replica:
         kernels = sampler_kernels(self._samplers[key])
         return {"host": ray.util.get_node_ip_address(), "pid": os.getpid(), "dtype": dtype, "kernels": kernels}
 
-    async def stock(self, key: str, published: list[Weights]) -> None:
+    async def load_weights(self, key: str, published: list[Weights]) -> None:
+        """Loads all that has been published, and then begins to serve."""
         for weights in published:
             await asyncio.to_thread(self._samplers[key].update_weights, weights)
         self._ready.add(key)

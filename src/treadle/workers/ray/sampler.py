@@ -1,4 +1,4 @@
-"""The Sampler whose replicas are Ray actors. It sends them weights, watches them, and restocks their replacements."""
+"""The Sampler whose replicas are Ray actors. It sends them weights, watches them, and replaces those that die."""
 
 import contextlib
 import logging
@@ -49,11 +49,12 @@ class ClusterSampler(ReplicaClient):
         super().__init__(actors, uuid.uuid4().hex, chat, self._config.deadline)
         self._published: dict[tuple[str, bool], Weights] = {}
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._serving, self._deaths = set(range(len(actors))), [0] * len(actors)
+        self._serving = set(range(len(actors)))
+        self._deaths = [0] * len(actors)
         self._failure: TreadleError | None = None
         try:
             self.described = self._get([actor.start.remote(self.key, setup) for actor in actors])
-            self._get([actor.stock.remote(self.key, []) for actor in actors])
+            self._get([actor.load_weights.remote(self.key, []) for actor in actors])
         except ConnectionError as error:
             raise TreadleError(f"A sampler died while it started. Is there enough memory? {error}") from error
         self.dtype: str = self.described[0]["dtype"]
@@ -71,7 +72,7 @@ class ClusterSampler(ReplicaClient):
             self._deaths = [0 if index in self._serving else deaths for index, deaths in enumerate(self._deaths)]
 
     def weight_excerpts(self, adapter: str = DEFAULT_ADAPTER) -> list[dict[str, Tensor]]:
-        """Of the replicas that serve. A replacement is asked from its first step on."""
+        """Excerpts from each replica that serves. A replacement is asked from its first step on."""
         held: list[dict[str, Tensor]] = []
         with self._lock:
             self.check()
@@ -165,12 +166,12 @@ class ClusterSampler(ReplicaClient):
                         raise ConnectionError
                 (self.described[index],) = self._get([starting])
                 with self._lock:
-                    self._get([self.actors[index].stock.remote(self.key, list(self._published.values()))])
+                    self._get([self.actors[index].load_weights.remote(self.key, list(self._published.values()))])
                     self._serving.add(index)
                 return
 
     def _get(self, calls: list[Any], seconds: float | None = None) -> list[Any]:
-        """Raises ConnectionError for a replica that is dead or silent."""
+        """The calls' results. Raises ConnectionError for a replica that is dead or silent."""
         try:
             return ray.get(calls, timeout=seconds or self._config.deadline)
         except RayError as error:

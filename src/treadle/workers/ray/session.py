@@ -36,7 +36,7 @@ NODES_SECONDS, NOTICE_SECONDS = 1.0, 30.0
 
 
 class Cluster(ExitStack):
-    """Closing it ends every actor that it placed, and Ray too if it is private."""
+    """A run's share of a Ray cluster. Closing it ends every actor that it placed, and Ray too if it is private."""
 
     def __init__(self, setup: Setup, *, environments: bool) -> None:
         super().__init__()
@@ -85,16 +85,14 @@ class Cluster(ExitStack):
 
     @contextlib.contextmanager
     def blaming_nodes(self) -> Iterator[None]:
-        """A worker or the queue falls silent some time before Ray calls its node dead."""
+        """Turns a failure into NodeLost if a node has died. A worker falls silent some time before Ray says so."""
         from ray.exceptions import RayError
 
         try:
             yield
         except TreadleError as error:
-            if (
-                isinstance(error.__cause__, TimeoutError | RuntimeError | ConnectionError | RayError)
-                and len(self._nodes) > 1
-            ):
+            fell_silent = isinstance(error.__cause__, TimeoutError | RuntimeError | ConnectionError | RayError)
+            if fell_silent and len(self._nodes) > 1:
                 self._looked = 0.0
                 self.check_nodes(seconds=NOTICE_SECONDS)
             raise
@@ -122,7 +120,8 @@ class Cluster(ExitStack):
         gpus = self.setup.device == "cuda" or (self.setup.device == "auto" and "GPU" in ray.cluster_resources())
         if self.config.share_gpus and not gpus:
             log.info("cluster.share_gpus has no effect, since this run uses no GPU.")
-        self.setup, self.plan = replace(self.setup, device="cuda" if gpus else "cpu"), self._plan(gpus=gpus)
+        self.plan = self._plan(gpus=gpus)
+        self.setup = replace(self.setup, device="cuda" if gpus else "cpu")
         starts_queue = self._environments and queue_endpoints(start=False) is None
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         room = self._free(), nodes, QUEUE_CPUS if starts_queue else 0
@@ -137,22 +136,22 @@ class Cluster(ExitStack):
         self._nodes = self._needed_nodes()
 
     def _needed_nodes(self) -> set[str]:
-        """All but those with only samplers, so long as a sampler is elsewhere: the others take their requests."""
+        """The nodes that the run cannot lose. One with only samplers can go, so long as a sampler is elsewhere."""
         import ray
         from ray.util import placement_group_table
 
         placed = placement_group_table(self._group)["bundles_to_node_id"]
         needed = {placed[slot.bundle] for slot in (*self.plan.learners, *self.plan.environments)}
-        if len(sampling := {placed[slot.bundle] for slot in self.plan.samplers}) == 1:
+        sampling = {placed[slot.bundle] for slot in self.plan.samplers}
+        if len(sampling) == 1:
             needed |= sampling
         ends = [self.endpoints["controller"], *self.endpoints["storage"]] if self.endpoints else []
         hosts = {end["ip"] for end in ends}
-        return needed | {
-            node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] in hosts
-        }
+        needed |= {node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] in hosts}
+        return needed
 
     def _free(self) -> dict[str, float]:
-        """Ray takes a moment to count what a run that has just ended gave back."""
+        """The cluster's free resources. Ray takes a moment to count what a run that has just ended gave back."""
         import ray
 
         for _ in range(10):
@@ -163,7 +162,8 @@ class Cluster(ExitStack):
         return free
 
     def _plan(self, config: ClusterConfig | None = None, *, gpus: bool) -> Placement:
-        sampler_gpus = 0 if self.setup.vllm.urls else self.setup.vllm.tensor_parallel * gpus
+        learner_gpus = 1 if gpus else 0
+        sampler_gpus = self.setup.vllm.tensor_parallel if gpus and not self.setup.vllm.urls else 0
         config = config or self.config
-        environments = self._environments and config.environments
-        return make_plan(config, learner_gpus=int(gpus), sampler_gpus=sampler_gpus, environments=environments)
+        environments = config.environments if self._environments else 0
+        return make_plan(config, learner_gpus=learner_gpus, sampler_gpus=sampler_gpus, environments=environments)

@@ -17,6 +17,8 @@ from treadle.runtime.buckets import in_buckets
 
 @dataclass(frozen=True)
 class BucketIndex:
+    """What one bucket holds. It is small, so it travels apart from the bucket's bytes."""
+
     names: tuple[str, ...]
     checksum: int
     size: int
@@ -57,7 +59,8 @@ class WeightBuckets(Mapping[str, Tensor]):
         return {name: loaded[self._bucket_of[name]][name] for name in names}
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in (opened := self._open):
+        opened = self._open  # Another thread may open another bucket meanwhile.
+        if name not in opened:
             label, reference = self._buckets[self._bucket_of[name]]
             data = ray.get(reference).tobytes()
             if zlib.crc32(data) != label.checksum:
