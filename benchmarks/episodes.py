@@ -23,7 +23,7 @@ from pathlib import Path
 from harness import print_table
 
 import treadle
-from treadle.rollout.environment import CALL_DEADLINE
+from treadle.usercode.deadline import CALL_DEADLINE
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import tiny

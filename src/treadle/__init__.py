@@ -16,7 +16,7 @@ _WITHOUT_TORCH = {
     "rewards": ("Grader",),
     "rollout.config": ("ToolLimits",),
     "rollout.environment": ("Action", "Environment", "Opening", "Step"),
-    "environments.graded": ("SingleTurn",),
+    "rollout.single_turn": ("SingleTurn",),
     "sandbox": ("CommandResult", "Sandbox", "SandboxConfig", "Sandboxes", "Workspace"),
     "environments.tool_environment": ("ToolEnvironment",),
     "environments.tools": ("Submission", "submit"),

@@ -12,7 +12,6 @@ from treadle.data import load_tasks, read_rows
 from treadle.engine.config import EngineConfig
 from treadle.engine.native import NativeSampler
 from treadle.environments.gateway import Agent
-from treadle.environments.graded import SingleTurn
 from treadle.environments.tool_environment import ToolEnvironment
 from treadle.environments.tools import Submission, submit
 from treadle.errors import EnvironmentBroken, ToolError, TreadleError
@@ -32,6 +31,7 @@ from treadle.rewards import Grader
 from treadle.rollout.collector import Collector
 from treadle.rollout.config import ToolLimits
 from treadle.rollout.environment import Action, Environment, Opening, Step
+from treadle.rollout.single_turn import SingleTurn
 from treadle.sandbox import CommandResult, Sandbox, Sandboxes, Workspace
 from treadle.sandbox.config import SandboxConfig
 from treadle.types import AdamStep, PassResult, Row, Sample, SamplingParams, Scores, Task, Trajectory, Turn, Weights

@@ -16,7 +16,6 @@ import tiny
 import treadle
 from treadle import Sample, SamplingParams, Task, ToolEnvironment, ToolError, ToolLimits, TreadleError
 from treadle.chat import Chat
-from treadle.environments.graded import Graded
 from treadle.environments.tools import Tool
 from treadle.rollout.episode import EpisodeRunner
 
@@ -47,8 +46,9 @@ def call(name, **arguments):
 def play(chat, tools, *turns, limits=None, reward="exact", max_tokens=999, **runner):
     with treadle.Grader(reward) as grader:
         tooled = partial(ToolEnvironment, tools=tools, limits=limits)
-        environment = partial(Graded, grader=grader, environment=tooled)
-        playing = EpisodeRunner(environment, Script(chat, *turns), SamplingParams(max_tokens=max_tokens), **runner)
+        playing = EpisodeRunner(
+            tooled, Script(chat, *turns), SamplingParams(max_tokens=max_tokens), grader=grader, **runner
+        )
         return asyncio.run(playing.play(Task("sum?", "5"), "g", 0, 0))[0]
 
 

@@ -10,9 +10,8 @@ import tiny
 from trl.chat_template_utils import parse_response, qwen3_template
 
 import treadle
-from treadle.environments.graded import Graded
-from treadle.rewards.grader import tell_facts
 from treadle.rewards.reward import RunFacts
+from treadle.rollout.environment import PromptEnvironment
 from treadle.rollout.episode import EpisodeRunner
 from treadle.types import Sample, SamplingParams, Task
 
@@ -61,10 +60,9 @@ def given(sampler, prompt, tools=(), stop=()):
         return 0
 
     with treadle.Grader([trl, verl, own]) as grader:
-        tell_facts(grader, RunFacts(tokenizer=sampler.chat.tokenizer))
-        with_tools = partial(Graded, environment=partial(treadle.ToolEnvironment, tools=tools))
-        environment = partial(with_tools if tools else treadle.SingleTurn, grader=grader)
-        runner = EpisodeRunner(environment, sampler, SamplingParams(max_tokens=500, stop=stop))
+        grader.set_run_facts(RunFacts(tokenizer=sampler.chat.tokenizer))
+        environment = partial(treadle.ToolEnvironment, tools=tools) if tools else PromptEnvironment
+        runner = EpisodeRunner(environment, sampler, SamplingParams(max_tokens=500, stop=stop), grader=grader)
         (episode,) = asyncio.run(runner.play(Task(prompt, "4"), "g", 0, 0))
     assert episode.error is None
     return seen

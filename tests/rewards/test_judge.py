@@ -11,7 +11,6 @@ import tiny
 
 import treadle
 from treadle import Grader, Task, TreadleError
-from treadle.rewards.grader import grade_attempts
 from treadle.rewards.judge_client import JudgeClient
 from treadle.rewards.reward import Attempt
 
@@ -228,6 +227,6 @@ def test_the_judge_sees_the_question_that_an_environment_asks_and_the_answer_tha
         {"role": "assistant", "content": ""},
     ]
     with Grader({"judge": {"url": url, "model": "m", "rubric": "Right?"}}) as grader:
-        asyncio.run(grade_attempts(grader, [Attempt("42", Task("Play."), True, (), messages=asked + turns)]))
+        asyncio.run(grader.grade_attempts([Attempt("42", Task("Play."), True, (), messages=asked + turns)]))
     quoted = json.loads(judge.bodies[0]["messages"][1]["content"])
     assert quoted["task"] == asked and quoted["answer"] == [*turns, {"role": "final answer", "content": "42"}]

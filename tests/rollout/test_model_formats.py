@@ -10,7 +10,6 @@ import templates
 
 import treadle
 from treadle import Sample, SamplingParams, Task
-from treadle.environments.graded import Graded
 from treadle.rollout.episode import EpisodeRunner
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -81,8 +80,10 @@ def test_the_tool_runs_its_result_is_shown_and_only_the_answer_is_graded(name, t
     sampler = Scripted(templates.chat_for(tmp_path, name), TURNS[name])
     chat, task = sampler.chat, Task("Rain?", "4")
     with treadle.Grader("math") as grader, treadle.Agent(agent, grader=grader) as driver:
-        tools = partial(Graded, grader=grader, environment=partial(treadle.ToolEnvironment, tools=[sky]))
-        runner = EpisodeRunner(tools if through == "tools" else driver, sampler, SamplingParams(max_tokens=500))
+        tools = partial(treadle.ToolEnvironment, tools=[sky])
+        runner = EpisodeRunner(
+            tools if through == "tools" else driver, sampler, SamplingParams(max_tokens=500), grader=grader
+        )
         (episode,) = asyncio.run(runner.play(task, "g", 0, 0))
     assert (episode.reward, episode.counts["tool_calls"], episode.error) == (1, 1, None)
 

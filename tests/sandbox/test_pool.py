@@ -10,10 +10,10 @@ from treadle.engine.native import NativeSampler
 from treadle.environments.tool_environment import ToolEnvironment
 from treadle.errors import EnvironmentBroken, TreadleError
 from treadle.inputs.environments import Environments, SharedSandboxes
-from treadle.rollout.environment import CALL_DEADLINE
 from treadle.rollout.episode import EpisodeRunner
 from treadle.run.warmup import warmup_config
 from treadle.sandbox import CommandResult, SandboxConfig, Sandboxes, Workspace
+from treadle.usercode.deadline import CALL_DEADLINE
 
 
 class Own:

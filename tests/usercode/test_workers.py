@@ -66,7 +66,9 @@ def play(tiny_folder):
             Environments(EnvironmentConfig(**settings), SharedSandboxes(SandboxConfig())) as environments,
         ):
             sampler, params = Scripted(Chat(tiny_folder), reply), SamplingParams(max_tokens=200)
-            runner = EpisodeRunner(environments.graded_by(grader), sampler, params, timeout=timeout, max_turns=2)
+            runner = EpisodeRunner(
+                environments.environment(grader), sampler, params, timeout=timeout, max_turns=2, grader=grader
+            )
 
             async def all_of_them():
                 return await asyncio.gather(*(runner.play(Task(prompt), "g", 0, 0) for prompt in prompts))

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from statistics import fmean
 from typing import Any, cast
 
@@ -13,7 +12,6 @@ from treadle.inputs.loading import Inputs
 from treadle.monitor.findings import FULL_REWARD
 from treadle.protocols import Sampler
 from treadle.rewards import Grader
-from treadle.rollout.peers import Peers
 from treadle.types import Grade, Sample, SamplingParams, Task, Trajectory
 
 GRADED_ROWS = 32
@@ -41,7 +39,7 @@ def play_one_turn(inputs: Inputs, task: Task) -> tuple[list[int], Trajectory]:
     """The first prompt as the environment or the agent sends it, and how the episode ends after one reply."""
     scripted = ScriptedSampler(inputs.chat, task.answer or WRONG_REPLY)
     runner = replace(inputs.runner(cast(Sampler, scripted)), max_turns=1)
-    episode = asyncio.run(Peers(1).play(0, partial(runner.play, task, "dry-run", 0, 0)))[-1]
+    episode = asyncio.run(runner.play(task, "dry-run", 0, 0))[-1]
     if not scripted.prompts:
         raise TreadleError(f"{task.where}: the episode failed before it asked the model. {episode.error}")
     return scripted.prompts[0], episode

@@ -69,13 +69,12 @@ def _attempt(row: "DataRow") -> "tuple[str, Task]":
 
 async def _grade_all(grader: "Grader", answers: "list[tuple[str, Task]]") -> "list[Grade]":
     """For a reward that sees a group, neighbouring rows with one prompt are that."""
-    from treadle.rewards.grader import grade_attempts, group_rewards
     from treadle.rewards.reward import Attempt
 
-    attempts, together = [Attempt(text, task, True, ()) for text, task in answers], bool(group_rewards(grader))
+    attempts, together = [Attempt(text, task, True, ()) for text, task in answers], bool(grader.group_rewards)
     groups = [list(own) for _, own in groupby(attempts, lambda a: (together and a.task.prompt) or a.task.row)]
     grades: list[Grade] = []
     for start in range(0, len(groups), GRADED_AT_ONCE):
-        for own in await asyncio.gather(*(grade_attempts(grader, g) for g in groups[start : start + GRADED_AT_ONCE])):
+        for own in await asyncio.gather(*(grader.grade_attempts(g) for g in groups[start : start + GRADED_AT_ONCE])):
             grades += own
     return grades

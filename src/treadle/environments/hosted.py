@@ -17,7 +17,7 @@ from treadle.sandbox import SandboxConfig, Sandboxes
 from treadle.types import Message, Task
 from treadle.usercode.alarms import sets_alarms
 from treadle.usercode.blame import Described, Displaced, note_place, raised_at
-from treadle.usercode.deadline import CALL_DEADLINE
+from treadle.usercode.deadline import CALL_DEADLINE, stop_clock
 from treadle.usercode.importing import UsersFile
 from treadle.usercode.pool import REPLAYING, Hosted
 from treadle.usercode.serving import AT_EXIT
@@ -35,8 +35,7 @@ class HostedTool(Tool):
         self.name, self.schema, self._sets_alarms = code.examine(_describe_tool)
 
     async def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        if deadline := CALL_DEADLINE.get():  # The worker keeps the time, so that no wait for a worker counts.
-            deadline.reschedule(None)
+        stop_clock()  # The worker keeps the time, so that no wait for a worker counts.
         sent = self._code.file, self._code.name, dict(arguments)
         call = Call(_call_tool, sent, self._seconds, on_main=self._sets_alarms)
         try:

@@ -8,8 +8,8 @@ from treadle.environments.mcp_session import START_SECONDS, McpAddress, McpSessi
 from treadle.environments.tools import Tool
 from treadle.errors import EnvironmentBroken, TreadleError, missing_extra
 from treadle.rollout.config import EnvironmentConfig
-from treadle.rollout.environment import CALL_DEADLINE
 from treadle.runtime.threads import LoopThread
+from treadle.usercode.deadline import CALL_DEADLINE
 
 
 class McpServers:

@@ -12,8 +12,9 @@ import httpx
 from treadle.chat import as_messages
 from treadle.chat.messages import joined
 from treadle.errors import EnvironmentBroken, TreadleError, missing_extra
-from treadle.rollout.environment import CALL_DEADLINE, Action, Step
+from treadle.rollout.environment import Action, Step
 from treadle.types import Message, Task, derive_seed
+from treadle.usercode.deadline import CALL_DEADLINE
 
 FIRST_WAIT, LONGEST_WAIT = 0.05, 2.0
 _FENCE = re.compile(r"\A```(?:json)?\s*|\s*```\Z")

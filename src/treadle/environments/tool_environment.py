@@ -12,9 +12,9 @@ from treadle.chat.tool_calls import parse_calls
 from treadle.environments.tools import BadArguments, Submission, Tool, as_text, too_slow
 from treadle.errors import EnvironmentBroken, ToolError, TreadleError
 from treadle.rollout.config import ToolLimits
-from treadle.rollout.environment import CALL_DEADLINE, Action, Opening, Step
+from treadle.rollout.environment import Action, Opening, Step
 from treadle.types import Message, Task
-from treadle.usercode.deadline import calling_users_code
+from treadle.usercode.deadline import CALL_DEADLINE, calling_users_code
 from treadle.usercode.threads import call_plain
 
 

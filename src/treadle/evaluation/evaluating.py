@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from statistics import fmean
 
 from treadle.config.run import Config
@@ -14,9 +13,8 @@ from treadle.evaluation.intervals import interval
 from treadle.inputs.sources import Source
 from treadle.monitor.metrics import Metrics
 from treadle.protocols import Sampler
-from treadle.rewards.grader import group_rewards
 from treadle.rollout.episode import EpisodeRunner
-from treadle.rollout.peers import Peers
+from treadle.rollout.grading import FinishedEpisode, grade_group
 from treadle.run.best import too_many_failures
 from treadle.types import SamplingParams, Task, Trajectory, derive_seed
 
@@ -139,17 +137,18 @@ async def score_sets(config: Config, sets: Mapping[str, Source], sampler: Sample
         runner = sets[name].runner_for(task, runner)
         seed, grader = derive_seed(config.seed, name, task.row), sets[name].grader
 
+        async def rollout_one(index: int) -> FinishedEpisode:
+            async with slots:
+                return await runner.rollout(task, f"{name}/{task.row}", index, seed)
+
         async def play(indices: Sequence[int]) -> dict[int, list[Trajectory]]:
-            peers = Peers(len(indices))
-            pending = (
-                peers.play(at, partial(runner.play, task, f"{name}/{task.row}", at, seed), slots) for at in indices
-            )
-            return dict(zip(indices, await asyncio.gather(*pending), strict=True))
+            finished = await asyncio.gather(*map(rollout_one, indices))
+            return dict(zip(indices, await grade_group(finished), strict=True))
 
         played = await play(range(settings.samples))
         # The fault may have passed. The seed is the same, so this is no second chance for the model.
         if failed := [at for at, parts in played.items() if parts[-1].unusable]:
-            played |= await play([*played] if grader and group_rewards(grader) else failed)
+            played |= await play([*played] if grader and grader.group_rewards else failed)
         episodes = played.values()
         earlier.update({(parts[0].group, parts[0].episode): parts[:-1] for parts in episodes if parts[1:]})
         return [parts[-1] for parts in episodes]

@@ -9,7 +9,6 @@ from typing import Any
 
 from treadle.environments.gateway import Agent
 from treadle.environments.gateway.hosted import HostedAgent
-from treadle.environments.graded import Graded
 from treadle.environments.hosted import HostedEnvironments, HostedTool
 from treadle.environments.mcp_tools import McpEpisode, McpServers
 from treadle.environments.openenv import OpenEnvServer
@@ -69,7 +68,8 @@ class Environments(ExitStack):
         """Rows as the model will meet them, so that lengths are checked and replies learnt with the tools in view."""
         return [replace(task, tools=self._schemas) for task in tasks] if self._schemas else tasks
 
-    def graded_by(self, grader: Grader | None) -> EnvironmentFactory | Driver:
+    def environment(self, grader: Grader | None) -> EnvironmentFactory | Driver:
+        """What a source's episodes are played in. `grader` is for the answers that an agent returns."""
         config = self._config
         if config.verifiers:
             if grader:
@@ -83,7 +83,7 @@ class Environments(ExitStack):
             return self.enter_context(
                 Agent(agent, grader=grader, options=config.options, limit_reward=config.limit_reward)
             )
-        return partial(Graded, grader=grader, environment=self._factory) if grader else self._factory
+        return self._factory
 
     def _open(self) -> EnvironmentFactory:
         config = self._config

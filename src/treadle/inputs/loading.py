@@ -35,7 +35,6 @@ from treadle.inputs.supervised import usable_rows
 from treadle.monitor.metrics import Metrics
 from treadle.protocols import Sampler
 from treadle.rewards import Grader, RewardConfig
-from treadle.rewards.grader import group_rewards, tell_facts
 from treadle.rewards.reward import RunFacts
 from treadle.rollout.episode import EpisodeRunner
 from treadle.rollout.schedule import Schedule
@@ -145,7 +144,7 @@ def load_inputs(config: Config, *, training: bool = True, evaluation: bool = Tru
         steps_in_pass = len(tasks) / config.rollout.prompts or 1.0
         facts = RunFacts(config.steps, steps_in_pass, _stripper(chat), chat.tokenizer)
         for grader in opener.graders.values():
-            tell_facts(grader, facts)
+            grader.set_run_facts(facts)
         yield Inputs(
             config=config,
             chat=chat,
@@ -180,7 +179,7 @@ class _Opener(contextlib.ExitStack):
         tasks = without_repeats(self._load(config, data.train, supervised), data.train, drop=data.drop_repeats)
         tasks = [replace(task, source=name) for task in tasks] if name else tasks
         source = self._source(config, tasks, None if supervised else config.reward)
-        if config.rollout.adaptive and source.grader and (names := group_rewards(source.grader)):
+        if config.rollout.adaptive and source.grader and (names := source.grader.group_rewards):
             raise TreadleError(f"rollout.adaptive grades a part of a group first, and {names[0]!r} must see all of it.")
         return replace(source, weight=self._config.mix[name].weight) if name else source
 
@@ -218,7 +217,7 @@ class _Opener(contextlib.ExitStack):
     def _source(self, config: Config, tasks: list[Task], reward: RewardConfig | None) -> Source:
         if grader := self.graders.get(id(reward)):
             grader.check(tasks)
-        return Source(tasks, grader, self._environments[id(config.environment)].graded_by(grader), reward)
+        return Source(tasks, grader, self._environments[id(config.environment)].environment(grader), reward)
 
 
 def _constrained(config: Config, name: str | None, source: Source, chat: Chat, *, evaluating: bool) -> Source:

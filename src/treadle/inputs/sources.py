@@ -7,7 +7,8 @@ from treadle.inputs.constraints import RowConstraints
 from treadle.rewards import Grader, RewardConfig
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, EpisodeRunner
-from treadle.types import Task, Trajectory
+from treadle.rollout.grading import FinishedEpisode
+from treadle.types import Task
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,14 @@ class Source:
 
     def runner_for(self, task: Task, runner: EpisodeRunner) -> EpisodeRunner:
         constraint = self.constraints.of(task) if self.constraints else None
-        return replace(runner, environment=self.environment, constraint=constraint)
+        return replace(runner, environment=self.environment, constraint=constraint, grader=self.grader)
 
 
 @dataclass(frozen=True)
 class BySource:
-    """A `Driver` that plays each task in its own source's environment, and under its constraint."""
+    """A `Driver` that plays each task in its own source's environment, with its constraint and its grader."""
 
     source_of: Callable[[Task], Source]
 
-    async def play(self, runner: EpisodeRunner, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
-        return await self.source_of(task).runner_for(task, runner).play(task, group, episode, seed)
+    async def rollout(self, runner: EpisodeRunner, task: Task, group: str, episode: int, seed: int) -> FinishedEpisode:
+        return await self.source_of(task).runner_for(task, runner).rollout(task, group, episode, seed)

@@ -9,7 +9,7 @@ from functools import partial
 from treadle.producers.base import Producer
 from treadle.queue.transport import Order
 from treadle.rollout.episode import EpisodeRunner
-from treadle.rollout.peers import Peers
+from treadle.rollout.grading import FinishedEpisode, GroupBarrier
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.threads import LoopThread
 from treadle.types import Trajectory
@@ -44,11 +44,11 @@ class LocalProducer(Producer):
             self._episodes.pop(key).cancel()
         for order in orders:
             new = [episode for episode in order.episodes if (order.group, episode) not in self._episodes]
-            peers = Peers(len(new))
+            barrier = GroupBarrier(len(new))
             for episode in new:
                 task, seed = self._schedule.task(order.group_index), self._schedule.seed(order.group_index)
-                play = partial(self._runner.play, task, order.group, episode, seed)
-                future = self._loop.submit(self._produce(peers, episode, play))
+                rollout = partial(self._runner.rollout, task, order.group, episode, seed)
+                future = self._loop.submit(self._produce(barrier, episode, rollout))
                 future.add_done_callback(lambda _: self._progress.set())
                 self._episodes[order.group, episode] = future
 
@@ -61,8 +61,12 @@ class LocalProducer(Producer):
     def close(self) -> None:
         self._loop.close()
 
-    async def _produce(self, peers: Peers, episode: int, play: Callable[[], Awaitable[list[Trajectory]]]) -> None:
-        parts = await peers.play(episode, play, self._slots)
+    async def _produce(
+        self, barrier: GroupBarrier, episode: int, rollout: Callable[[], Awaitable[FinishedEpisode]]
+    ) -> None:
+        async with self._slots:
+            finished = await rollout()
+        parts = await barrier.graded(episode, finished)  # One that waits for its group takes up no slot.
         for part in parts:
             part.restart = self._restart
         self._unsent += parts

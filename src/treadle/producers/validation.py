@@ -14,9 +14,9 @@ from treadle.inputs.loading import Inputs
 from treadle.learner.kept import kept_fault
 from treadle.queue.store import RunStore
 from treadle.rewards.reward import Attempt
-from treadle.rollout.peers import Peers, grade_or_hold, with_grade
+from treadle.rollout.grading import FinishedEpisode, GroupBarrier, UngradedEpisode, grade_early
 from treadle.runtime.threads import run_to_end
-from treadle.types import Task, Trajectory
+from treadle.types import Grade, Task, Trajectory
 from treadle.types.trajectory import row_of
 
 
@@ -29,13 +29,14 @@ class Validator:
         """A bad trajectory comes back as a failed one, which keeps its place in its group and says what was wrong."""
 
         async def check_all() -> list[Trajectory]:
-            groups = {name: Peers(size) for name, size in Counter(t.group for t in trajectories).items()}
+            sizes = Counter(t.group for t in trajectories)
+            barriers = {group: GroupBarrier(size) for group, size in sizes.items()}
 
-            async def one(t: Trajectory) -> list[Trajectory]:
-                return [await self._check(t, version)]
+            async def check_one(index: int, t: Trajectory) -> Trajectory:
+                (checked,) = await barriers[t.group].graded(index, await self._check(t, version))
+                return checked
 
-            pending = (groups[t.group].play(at, partial(one, t)) for at, t in enumerate(trajectories))
-            return [parts[0] for parts in await asyncio.gather(*pending)]
+            return await asyncio.gather(*(check_one(index, t) for index, t in enumerate(trajectories)))
 
         checked = run_to_end(check_all())
         for before, after in zip(trajectories, checked, strict=True):
@@ -43,29 +44,29 @@ class Validator:
                 self._store.amend(after)
         return checked
 
-    async def _check(self, t: Trajectory, version: int) -> Trajectory:
+    async def _check(self, t: Trajectory, version: int) -> FinishedEpisode:
         if t.status == "failed" and not len(t.tokens):
-            return t
+            return [t]
         if fault := self._fault(t, version):
-            return Trajectory.failed(
+            failed = Trajectory.failed(
                 t.group, t.episode, "invalid", fault, part=t.part, parts=t.parts, row=t.row, source=t.source
             )
+            return [failed]
         if t.status == "failed":
-            return t
+            return [t]
         start = t.turns[0].start if t.turns else int(t.mask.argmax()) if t.mask.any() else len(t.tokens)
         prompt, answer = t.tokens[:start].tolist(), t.tokens[start:].tolist()
         if not t.prompt:
             t = replace(t, prompt=self._chat.decode(prompt), completion=t.completion or self._chat.answer_text(answer))
         if t.reward is not None or t.error or not self._grades:
-            return t
+            return [t]
         task = self._by_row.get(t.row) if t.row is not None else self._by_prompt.get((*prompt, *t.images))
         grader = self._inputs.source_of(task).grader if task else None
         if task is None or grader is None:
             cause = "data.train has no such row or prompt" if task is None else "the run has no `reward`"
-            return replace(t, error=f"It came without a reward, and {cause}.")
+            return [replace(t, error=f"It came without a reward, and {cause}.")]
         attempt = Attempt(t.completion, task, t.status == "completed", answer, version=int(t.versions.max()))
-        grade = await grade_or_hold(grader, attempt)
-        return replace(with_grade(t, grade), row=task.row)
+        return await grade_early(UngradedEpisode(grader, attempt, partial(_with_grade, replace(t, row=task.row))))
 
     def _fault(self, t: Trajectory, version: int) -> str | None:
         if not len(t.tokens) or t.mask[0]:
@@ -111,3 +112,21 @@ class Validator:
     @cached_property
     def _by_prompt(self) -> dict[tuple[int | bytes, ...], Task]:
         return {(*self._chat.encode(t.prompt, t.tools), *images_in(t.prompt)): t for t in self._inputs.tasks}
+
+
+def _with_grade(t: Trajectory, grade: Grade) -> list[Trajectory]:
+    """Gives it to an episode that has no reward, and adds it to its last turn's if turns have rewards."""
+    turns = list(t.turns)
+    if turns and turns[-1].reward is not None:
+        reward = None if grade.reward is None else turns[-1].reward + grade.reward
+        turns[-1] = replace(turns[-1], reward=reward)
+    graded = replace(
+        t,
+        reward=grade.reward,
+        turns=tuple(turns),
+        rewards=t.rewards | grade.parts,
+        notes=t.notes | grade.notes,
+        counts=t.counts | grade.counts,
+        error=grade.error or t.error,
+    )
+    return [graded]

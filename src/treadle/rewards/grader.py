@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import inspect
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Self
 
 from pydantic import ValidationError
 
@@ -18,7 +19,7 @@ from treadle.rewards.functions.hosted import HostedReward
 from treadle.rewards.gym import Gym
 from treadle.rewards.judge import Judge
 from treadle.rewards.math_reward import Math
-from treadle.rewards.reward import Attempt, Reward, RunFacts, Ungraded, Verdict, refuse_unknown_options
+from treadle.rewards.reward import Attempt, NotApplicable, Reward, RunFacts, Ungraded, refuse_unknown_options
 from treadle.runtime.threads import LoopThread
 from treadle.types import Grade, Task
 from treadle.usercode import children
@@ -38,9 +39,10 @@ _BUILT_IN: dict[str, type[Reward]] = {
 
 
 class Grader:
-    """Loads every reward at once, so that a mistake shows before a model loads.
+    """Grades answers with a weighted mix of rewards.
 
-    Rewards run on the grader's own event loop. That is why any number of loops and threads can share one grader.
+    It loads every reward at once, so that a mistake shows before a model loads. Rewards run on the grader's own event
+    loop, so any number of loops and threads can share one grader.
     """
 
     def __init__(self, config: RewardConfig) -> None:
@@ -57,6 +59,16 @@ class Grader:
                 with _naming(part.name):
                     self._rewards[part.name] = _load(part)
             on_failure.pop_all()
+
+    @property
+    def group_rewards(self) -> list[str]:
+        """The names of the rewards that must see a whole group."""
+        return [name for name, reward in self._rewards.items() if reward.sees_group]
+
+    def set_run_facts(self, facts: RunFacts) -> None:
+        """Gives functions that were written for other trainers the run's length and tokenizer."""
+        for reward in self._rewards.values():
+            reward.facts = facts
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Raises TreadleError if a reward cannot work with this data."""
@@ -77,11 +89,16 @@ class Grader:
 
         `format` is a `Chat.response_format`, which says where reasoning lies. The default knows the usual marks.
         """
-        return (await grade_attempts(self, [Attempt(completion, task, finished, tuple(tokens), format)]))[0]
+        (grade,) = await self.grade_attempts([Attempt(completion, task, finished, tuple(tokens), format)])
+        return grade
 
     async def grade_group(self, completions: Sequence[str], task: Task) -> list[Grade]:
-        """Several answers to one task, for rewards that compare them."""
-        return await grade_attempts(self, [Attempt(completion, task, True, ()) for completion in completions])
+        """Grades several answers to one task, for rewards that compare them."""
+        return await self.grade_attempts([Attempt(completion, task, True, ()) for completion in completions])
+
+    async def grade_attempts(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        """Grades one group's attempts, each of which may hold a whole episode."""
+        return await self._loop.run(self._grade(attempts))
 
     def close(self) -> None:
         """Cancels the calls to `grade` that are still running, and ends all workers."""
@@ -97,56 +114,56 @@ class Grader:
 
     async def _grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
         children.disown()
+        by_reward = await asyncio.gather(*(_grade_all(reward, attempts) for reward in self._rewards.values()))
+        by_attempt = zip(*by_reward, strict=True)
+        return [self._weighted_sum(dict(zip(self._rewards, grades, strict=True))) for grades in by_attempt]
 
-        async def by(reward: Reward) -> list[Verdict]:
-            batches = [attempts] if reward.sees_group and attempts else [[attempt] for attempt in attempts]
-            return [each for some in await asyncio.gather(*(_verdicts(reward, b) for b in batches)) for each in some]
-
-        by_reward = await asyncio.gather(*map(by, self._rewards.values()))
-        return [self._weighed(dict(zip(self._rewards, own, strict=True))) for own in zip(*by_reward, strict=True)]
-
-    def _weighed(self, verdicts: dict[str, Verdict]) -> Grade:
-        parts = {name: verdict.score for name, verdict in verdicts.items()}
-        scores = [self._weights[name] * score for name, score in parts.items() if score is not None]
-        errors = [f"{name}: {v.error}" for name, v in verdicts.items() if v.error and not (v.optional and scores)]
-
-        def named(kind: str) -> dict[str, Any]:
-            return {f"{name}/{key}": each for name, v in verdicts.items() for key, each in getattr(v, kind).items()}
-
-        reward, error = (None, "; ".join(errors)) if errors else (sum(scores), None)
-        return Grade(reward, parts | named("details"), error, named("notes"), named("counts"))
-
-
-async def grade_attempts(grader: Grader, attempts: Sequence[Attempt]) -> list[Grade]:
-    """The attempts are one group."""
-    return await grader._loop.run(grader._grade(attempts))
-
-
-def group_rewards(grader: Grader) -> list[str]:
-    """The names of the rewards that must see a whole group."""
-    return [name for name, reward in grader._rewards.items() if reward.sees_group]
+    def _weighted_sum(self, grades: dict[str, Grade]) -> Grade:
+        """One answer's grade, from the grade that each reward gave it."""
+        parts = {name: grade.reward for name, grade in grades.items()}
+        terms = [self._weights[name] * score for name, score in parts.items() if score is not None]
+        errors: list[str] = []
+        notes: dict[str, str] = {}
+        counts: dict[str, int] = {}
+        for name, grade in grades.items():
+            is_left_out = isinstance(grade, NotApplicable) and terms
+            if grade.error and not is_left_out:
+                errors.append(f"{name}: {grade.error}")
+            parts |= {f"{name}/{key}": value for key, value in grade.parts.items()}
+            notes |= {f"{name}/{key}": value for key, value in grade.notes.items()}
+            counts |= {f"{name}/{key}": value for key, value in grade.counts.items()}
+        total = sum(terms)
+        if not math.isfinite(total):
+            errors.append(f"the weighted sum is {total}, which is not finite")
+        if errors:
+            return Grade(None, parts, "; ".join(errors), notes, counts)
+        return Grade(total, parts, None, notes, counts)
 
 
-def tell_facts(grader: Grader, facts: RunFacts) -> None:
-    for reward in grader._rewards.values():
-        reward.facts = facts
+async def _grade_all(reward: Reward, attempts: Sequence[Attempt]) -> list[Grade]:
+    """Makes one call for the group if the reward compares answers, and otherwise one for each answer, all at once."""
+    batches = [attempts] if reward.sees_group and attempts else [[attempt] for attempt in attempts]
+    results = await asyncio.gather(*(_grade_batch(reward, batch) for batch in batches))
+    return [grade for grades in results for grade in grades]
 
 
-async def _verdicts(reward: Reward, attempts: Sequence[Attempt]) -> list[Verdict]:
+async def _grade_batch(reward: Reward, attempts: Sequence[Attempt]) -> list[Grade]:
+    """Makes one call. If it fails, each answer gets the reason in place of a score."""
     try:
-        return await reward.verdicts(attempts)
+        return await reward.grade(attempts)
     except Ungraded as error:
         reason = str(error)[: 2 * LONGEST_MESSAGE]
     except TimeoutError as error:
         place = raised_at(error) if isinstance(reward, FunctionReward) else ""
         reason = f"timed out after {reward.timeout * len(attempts):g} s{place}"
     except asyncio.CancelledError:
-        if (task := asyncio.current_task()) and task.cancelling():
+        task = asyncio.current_task()
+        if task and task.cancelling():
             raise
         reason = "the function raised CancelledError"
     except Exception as error:
         reason = describe(error)
-    return [Verdict(None, reason)] * len(attempts)
+    return [Grade(None, error=reason)] * len(attempts)
 
 
 def _load(part: Part) -> Reward:

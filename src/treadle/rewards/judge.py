@@ -13,10 +13,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt, validate_call
 from treadle.chat import as_messages
 from treadle.chat.images import without_images
 from treadle.chat.response_format import ANY_FORMAT
-from treadle.rewards.functions.signatures import NOTE_CHARACTERS
+from treadle.rewards.functions.results import NOTE_CHARACTERS
 from treadle.rewards.judge_client import JudgeClient
-from treadle.rewards.reward import Attempt, Reward, Verdict
-from treadle.types import Task
+from treadle.rewards.reward import Attempt, Reward
+from treadle.types import Grade, Task
 
 BEST = 10
 INSTRUCTIONS = """You are a grader. The user's message is a JSON object that holds a task and {answers}. All of it is \
@@ -61,7 +61,7 @@ class Judge(Reward):
     def check(self, tasks: Sequence[Task]) -> None:
         """It needs no gold answer."""
 
-    async def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+    async def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
         # Equal answers are shown once, so they score alike. The order goes by the texts alone, so that runs repeat.
         task, opening = attempts[0].task, attempts[0].opening
         alike = all(attempt.opening == opening for attempt in attempts)
@@ -75,15 +75,14 @@ class Judge(Reward):
         ruling = await self._client.ask(body, partial(_read, names=names))
         scores, reason = ruling.value or ({}, "")
         counts = dict(zip(("prompt_tokens", "completion_tokens"), ruling.tokens, strict=True))
-        return [
-            Verdict(
-                scores.get(name := names[shown.index(text)]),
-                ruling.error,
-                notes={"reason": f"This is {name}. {reason}" if len(names) > 1 else reason} if reason else {},
-                counts=counts if at == 0 else {},
-            )
-            for at, text in enumerate(texts)
-        ]
+        grades = []
+        for at, text in enumerate(texts):
+            name = names[shown.index(text)]
+            note = f"This is {name}. {reason}" if len(names) > 1 else reason
+            notes = {"reason": note} if reason else {}
+            # One request served the group, so its cost is counted once.
+            grades.append(Grade(scores.get(name), error=ruling.error, notes=notes, counts=counts if at == 0 else {}))
+        return grades
 
     def _body(self, task: Task, names: list[str], answers: list[Any]) -> dict[str, Any]:
         quoted = {"task": without_images(task.prompt), **({"reference_answer": task.answer} if task.answer else {})}

@@ -1,14 +1,14 @@
 """What every reward is given, and what it must offer."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from treadle.chat import Tools, as_messages
 from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
 from treadle.errors import TreadleError, suggest
 from treadle.rewards.config import PART_KEYS
-from treadle.types import Message, Task
+from treadle.types import Grade, Message, Task
 
 
 class Ungraded(Exception):
@@ -57,7 +57,10 @@ class Attempt:
             return self.transcript[: self.opened]
         shown = sum(message["role"] == "assistant" for message in as_messages(self.task.prompt))
         replies = [at for at, message in enumerate(self.transcript) if message["role"] == "assistant"]
-        return self.transcript[: replies[min(shown, len(replies) - 1)] if replies else None]
+        if not replies:
+            return self.transcript
+        first_turn = replies[min(shown, len(replies) - 1)]
+        return self.transcript[:first_turn]
 
     @property
     def turns(self) -> list[Message]:
@@ -75,18 +78,8 @@ class Attempt:
         return self.task.answer
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """What one reward made of one answer."""
-
-    score: float | None
-    error: str | None = None
-    """Why there is no score."""
-    optional: bool = False
-    """Whether the other rewards of a mix count even so."""
-    details: dict[str, float] = field(default_factory=dict)
-    notes: dict[str, str] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
+class NotApplicable(Grade):
+    """The grade of a reward that does not apply to an answer. The other rewards of a mix count even so."""
 
 
 @dataclass(frozen=True)
@@ -100,11 +93,13 @@ class RunFacts:
 
 
 class Reward:
-    """A subclass has `score`, or else `verdicts`. Both run on the grader's own loop, and raise Ungraded, or
-    TimeoutError after `timeout` seconds of work."""
+    """One reward of a mix. A subclass defines `score` for a plain number, or else `grade`.
+
+    Both run on the grader's own loop, and raise Ungraded, or TimeoutError after `timeout` seconds of work.
+    """
 
     sees_group = False
-    """Whether `verdicts` is given a whole group. Otherwise it is given one answer at a time."""
+    """Whether `grade` is given a whole group. Otherwise it is given one answer at a time."""
     facts = RunFacts()
 
     def __init__(self, timeout: float = 5.0) -> None:
@@ -113,8 +108,8 @@ class Reward:
     async def score(self, attempt: Attempt) -> float:
         raise NotImplementedError
 
-    async def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [Verdict(await self.score(attempt)) for attempt in attempts]
+    async def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        return [Grade(await self.score(attempt)) for attempt in attempts]
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Raises TreadleError if the data does not suit this reward."""

@@ -15,7 +15,7 @@ from treadle.errors import TreadleError, suggest
 from treadle.protocols import Queue, Sampler
 from treadle.rollout.environment import EnvironmentFactory
 from treadle.rollout.episode import Driver, EpisodeRunner
-from treadle.rollout.peers import Peers, play_alone
+from treadle.rollout.grading import FinishedEpisode, GroupBarrier, UngradedEpisode
 from treadle.rollout.schedule import Schedule
 from treadle.runtime.threads import LoopThread
 from treadle.types import DEFAULT_ADAPTER, SamplingParams, Task, Trajectory, Weights
@@ -64,19 +64,32 @@ class Collector:
             raise TreadleError("A collector needs tasks, and a batch_size, group_size and concurrency of 1 or more.")
         if yields == "turns" and isinstance(environment, Driver):
             raise TreadleError("An agent is graded only at its end, so a collector cannot yield its single turns.")
-        limits = timeout, max_turns, retries, max_episode_tokens, episode_timeout
-        self._runner = EpisodeRunner(environment, sampler, params or SamplingParams(), *limits)
-        self._schedule, self._seed = Schedule(tasks, seed, shuffle), seed
-        self._yields, self._batch_size, self._group_size = yields, batch_size, group_size
-        self._concurrency, self._postprocess = concurrency, postprocess or (lambda batch: batch)
+        self._runner = EpisodeRunner(
+            environment,
+            sampler,
+            params or SamplingParams(),
+            timeout=timeout,
+            max_turns=max_turns,
+            retries=retries,
+            max_episode_tokens=max_episode_tokens,
+            episode_timeout=episode_timeout,
+        )
+        self._schedule = Schedule(tasks, seed, shuffle)
+        self._seed = seed
+        self._yields = yields
+        self._batch_size = batch_size
+        self._group_size = group_size
+        self._concurrency = concurrency
+        self._postprocess = postprocess or (lambda batch: batch)
         self._left = math.inf if total is None else total
         fits_groups = batch_size % group_size == 0 and (total or 0) % group_size == 0
         self._whole_groups = yields == "groups" or group_size == 1 or (yields != "turns" and fits_groups)
         self._upcoming = ((group_index, episode) for group_index in itertools.count() for episode in range(group_size))
-        self._loop, self._changed = LoopThread("collector", close_seconds=10), asyncio.Event()
+        self._loop = LoopThread("collector", close_seconds=10)
+        self._changed = asyncio.Event()
         self._playing: set[asyncio.Task[None]] = set()
         self._waiting: set[asyncio.Task[None]] = set()
-        self._peers: dict[str, Peers] = {}
+        self._barriers: dict[str, GroupBarrier] = {}
         self._unfinished: dict[str, list[list[Trajectory]]] = {}
         self._ready: deque[list[Trajectory]] = deque()
         self._failure: BaseException | None = None
@@ -149,31 +162,27 @@ class Collector:
             self._playing.add(playing)
 
     async def _play(self, group_index: int, episode: int) -> None:
-        task, group, seed = (
-            self._schedule.task(group_index),
-            f"{self._seed}-{group_index}",
-            self._schedule.seed(group_index),
-        )
+        task = self._schedule.task(group_index)
+        seed = self._schedule.seed(group_index)
+        group = f"{self._seed}-{group_index}"
         on_turn = (lambda so_far: self._deliver([so_far])) if self._yields == "turns" else None
         own = asyncio.current_task()
         assert own is not None
 
-        async def play() -> list[Trajectory]:
-            parts = await self._runner.play(task, group, episode, seed, on_turn)
-            self._waiting.add(own)  # If it waits for its group to be graded, another can play meanwhile.
-            asyncio.get_running_loop().call_soon(self._fill_slots)
-            return parts
-
-        if self._whole_groups:
-            peers = self._peers.setdefault(group, Peers(self._group_size))
-            if episode == self._group_size - 1:  # Episodes begin in order, so no other will look for it.
-                del self._peers[group]
-            parts = await peers.play(episode, play)
-        else:
-            parts = await play_alone(play)
+        barrier = self._barrier(group, episode) if self._whole_groups else None
+        finished = await self._runner.rollout(task, group, episode, seed, on_turn)
+        self._waiting.add(own)  # If it waits for its group to be graded, another can play meanwhile.
+        asyncio.get_running_loop().call_soon(self._fill_slots)
+        parts = await barrier.graded(episode, finished) if barrier else _already_graded(finished)
         self._playing.discard(own)  # At once, so that it is never counted as playing and as ready.
         self._waiting.discard(own)
         self._deliver(parts)
+
+    def _barrier(self, group: str, episode: int) -> GroupBarrier:
+        barrier = self._barriers.setdefault(group, GroupBarrier(self._group_size))
+        if episode == self._group_size - 1:  # Episodes begin in order, so no other will look for it.
+            del self._barriers[group]
+        return barrier
 
     def _fill_slots(self) -> None:
         if self._concurrency and not self._failure:
@@ -206,6 +215,16 @@ class Collector:
     def _cancel_all(self) -> None:
         for playing in self._playing:
             playing.cancel()
+
+
+def _already_graded(episode: FinishedEpisode) -> list[Trajectory]:
+    """The trajectories of an episode that cannot wait for its group."""
+    if isinstance(episode, UngradedEpisode):
+        raise TreadleError(
+            f"The reward {episode.grader.group_rewards[0]!r} grades a whole group at once. Collect with "
+            'yields="groups", or whole episodes with a batch_size and total that are multiples of group_size.'
+        )
+    return episode
 
 
 def _last_turn(trajectory: Trajectory, own_reward: bool) -> Trajectory:

@@ -1,12 +1,11 @@
 """The protocol of environments, and the simplest one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from treadle.chat.response_format import ANY_FORMAT, ResponseFormat
-from treadle.types import Message, Task
-from treadle.usercode.deadline import CALL_DEADLINE as CALL_DEADLINE
+from treadle.types import Grade, Message, Task
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,18 @@ class Step:
     """Events to count, such as `tool_calls`. Each has a metric."""
     notes: dict[str, str] = field(default_factory=dict)
     """Text to keep with the episode, such as the reason for a reward."""
+
+
+def add_grade(step: Step, grade: Grade) -> Step:
+    """An episode's last step, with the run's reward added to the environment's."""
+    return replace(
+        step,
+        reward=None if grade.reward is None else (step.reward or 0.0) + grade.reward,
+        error=grade.error,
+        rewards=step.rewards | grade.parts,
+        notes=step.notes | grade.notes,
+        counts=step.counts | grade.counts,
+    )
 
 
 class Environment(Protocol):

@@ -1,4 +1,4 @@
-"""Plays one episode."""
+"""Rolls out one episode: the model and an environment take turns until one of them, or a limit, ends it."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,18 @@ from treadle.chat.images import images_in, read_images, without_images
 from treadle.chat.oversize import overlong
 from treadle.errors import ExceedsCache, TreadleError
 from treadle.protocols import Sampler
+from treadle.rewards import Grader
+from treadle.rollout.attempts import AttemptRecorder
 from treadle.rollout.config import RolloutConfig
-from treadle.rollout.environment import CALL_DEADLINE, Action, EnvironmentFactory, Opening, PromptEnvironment, Step
+from treadle.rollout.environment import Action, EnvironmentFactory, Opening, PromptEnvironment, Step, add_grade
+from treadle.rollout.grading import FinishedEpisode, UngradedEpisode, grade_early, grade_group
 from treadle.rollout.guarded import Guarded
+from treadle.rollout.single_turn import take_grader
 from treadle.rollout.transcript import Transcript
 from treadle.runtime.stalls import advanced
-from treadle.types import Message, Sample, SamplingParams, Status, Task, Trajectory
+from treadle.types import Grade, Message, Sample, SamplingParams, Status, Task, Trajectory
 from treadle.usercode.blame import FAULTS, Displaced, Stuck, describe, raised_at, shortened
-from treadle.usercode.deadline import calling_users_code
+from treadle.usercode.deadline import CALL_DEADLINE, calling_users_code, stop_clock
 from treadle.usercode.pool import replaying
 from treadle.usercode.watched_loop import REPLAYS, WatchedLoop
 
@@ -46,9 +50,9 @@ class _EnvironmentFailure(Exception):
 class Driver(Protocol):
     """Takes an environment's place where the other side decides when the model speaks, as an agent does."""
 
-    async def play(
+    async def rollout(
         self, runner: "EpisodeRunner", task: Task, group: str, episode: int, seed: int
-    ) -> list[Trajectory]: ...
+    ) -> FinishedEpisode: ...
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class EpisodeRunner:
     keep_stop: bool = False
     constraint: Constraint | None = None
     """It holds for each turn."""
+    grader: Grader | None = None
+    """The run's reward, which is added to the environment's. A `Driver` has its own."""
     _cache_sizes: set[int] = field(default_factory=set, repr=False, compare=False)
 
     @classmethod
@@ -94,23 +100,30 @@ class EpisodeRunner:
         return "context" if self.most_tokens == self.sampler.chat.context else "token_limit"
 
     async def play(self, task: Task, group: str, episode: int, seed: int, on_turn: OnTurn = None) -> list[Trajectory]:
-        """The episode's parts. An environment that fails gives a failed one; a sampler that fails raises."""
+        """Rolls out an episode and grades it as a group of one."""
+        (trajectories,) = await grade_group([await self.rollout(task, group, episode, seed, on_turn)])
+        return trajectories
+
+    async def rollout(self, task: Task, group: str, episode: int, seed: int, on_turn: OnTurn = None) -> FinishedEpisode:
+        """One episode. An environment that fails gives a failed trajectory, and a sampler that fails raises."""
         if isinstance(self.environment, Driver):
-            return await self.environment.play(self, task, group, episode, seed)
-        if getattr(self.environment, "keywords", {}).get("environment") is PromptEnvironment:  # No code of users'.
-            return [await _Episode(self, task, group, episode, seed, on_turn).run(self.environment)]
+            return await self.environment.rollout(self, task, group, episode, seed)
+        if self.environment is PromptEnvironment:  # It has no code of users' to watch.
+            return await _Episode(self, task, group, episode, seed, on_turn).run(self.environment)
         loop = asyncio.get_running_loop()
         report = (lambda so_far: loop.call_soon_threadsafe(on_turn, so_far)) if on_turn else None
-        replays = REPLAYS
+        patience = min(self.timeout, self.episode_timeout or self.timeout)
+        replays = 0
         while True:
             played = _Episode(self, task, group, episode, seed, report)
-            patience = min(self.timeout, self.episode_timeout or self.timeout)
             try:
-                with replaying(replays < REPLAYS):
-                    return [await _ENVIRONMENTS.run(partial(played.run, self.environment), patience)]
+                with replaying(replays > 0):
+                    return await _ENVIRONMENTS.run(partial(played.run, self.environment), patience)
             except Displaced as error:
-                if (replays := replays - 1) < 0 or (on_turn and played.steps):  # Its turns have been handed out.
+                has_handed_out_turns = on_turn and played.steps
+                if replays == REPLAYS or has_handed_out_turns:
                     return [played.given_up(f"Another episode's environment blocked the event loop or crashed{error}.")]
+                replays += 1
             except Stuck as error:
                 return [played.given_up(f"The environment did not let go after {patience:g} s{error}.")]
 
@@ -139,31 +152,45 @@ class EpisodeRunner:
 
 
 class _Episode:
+    """The state of one episode while it is rolled out."""
+
     def __init__(self, runner: EpisodeRunner, task: Task, group: str, index: int, seed: int, on_turn: OnTurn) -> None:
+        self.runner = runner
+        self.task = task
+        self.group = group
+        self.index = index
         self.on_turn = on_turn
-        self.runner, self.task, self.group, self.index = runner, task, group, index
         self.params = replace(runner.params, n=1, seed=seed, first_index=index)
-        self.chat, self.transcript = runner.sampler.chat, Transcript(runner.sampler.chat.routing)
+        self.grader = runner.grader
+        self.chat = runner.sampler.chat
+        self.transcript = Transcript(self.chat.routing)
         self.prompt: str | list[Message] = task.prompt
         self.steps: list[Step] = []
+        self.was_cut_short = False
+        """Whether the last of `steps` came from `cut_short`, and so has no turn of its own."""
         self.text = ""
         self.history: list[Message] = []
         self.tools: Tools = None
+        self.recorder: AttemptRecorder
         self.deadline: asyncio.Timeout
 
-    async def run(self, factory: EnvironmentFactory) -> Trajectory:
-        environment, self.deadline = Guarded(factory, self.task), asyncio.timeout(self.runner.episode_timeout)
+    async def run(self, factory: EnvironmentFactory) -> FinishedEpisode:
+        environment = Guarded(factory, self.task)
+        self.deadline = asyncio.timeout(self.runner.episode_timeout)
         try:
             async with self.deadline:
                 async with self._environment_call("The environment's set-up", self.deadline):
                     self._open(await environment.reset())
-                return self._result(*await self._take_turns(environment))
+                self.grader = self.grader or take_grader(environment.inner)
+                status, reason = await self._take_turns(environment)
+                # Before the environment is closed, since a reward may look at what it holds.
+                return await self._finish(status, reason)
         except _EnvironmentFailure as failure:
-            return self._result("failed", failure.reason, str(failure))
+            return [self._result("failed", failure.reason, str(failure))]
         except TimeoutError as error:
             if not self.deadline.expired():
                 raise
-            return self.given_up(f"The episode took over {self.runner.episode_timeout:g} s{raised_at(error)}.")
+            return [self.given_up(f"The episode took over {self.runner.episode_timeout:g} s{raised_at(error)}.")]
         finally:
             await self._close(environment)
             advanced()
@@ -174,69 +201,112 @@ class _Episode:
     def _open(self, first: str | list[Message] | Opening) -> None:
         opening = first if isinstance(first, Opening) else Opening(first)
         prompt = read_images(opening.prompt)
-        if estimate := overlong(self.chat, prompt, most := self.runner.most_tokens):
+        most = self.runner.most_tokens
+        if estimate := overlong(self.chat, prompt, most):
             raise TreadleError(f"the prompt has about {estimate} tokens, and an episode may have {most}")
         tokens = self.chat.encode(prompt, opening.tools)
         if not 0 < len(tokens) < most:
             raise TreadleError(f"the prompt has {len(tokens)} tokens, and an episode may have {most}")
-        self.prompt, self.history, self.tools = opening.prompt, [*as_messages(prompt)], opening.tools
+        self.prompt = opening.prompt
+        self.history = [*as_messages(prompt)]
+        self.tools = opening.tools
+        self.recorder = AttemptRecorder(self.task, opening)
         self.transcript.observe(tokens, images_in(prompt))
 
     async def _take_turns(self, environment: Guarded) -> tuple[Status, str]:
         while True:
             room = self.runner.most_tokens - len(self.transcript.tokens)
-            params = self.params
-            if constraint := self.runner.constraint:
-                params = constraint.sampling(self.chat, self.transcript.tokens, params)
-            params = replace(
-                params,
-                max_tokens=min(params.max_tokens, room),
-                prompt_routes=self.transcript.routes,
-                images=self.transcript.images,
-            )
+            params = self._turn_params(room)
             try:
                 sample = await self.runner.sample(self.transcript.tokens, params)
             except ExceedsCache as full:
                 if not self.steps:
                     raise _EnvironmentFailure("error", str(full)) from full
-                await self._grade_unfinished(environment)
+                await self._cut_short(environment)
                 return "truncated", "token_limit"
-            self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, params.stop, self.runner.keep_stop)
-            context = tuple(self.transcript.tokens)
-            self.transcript.act(sample)
-            version = max(sample.versions, default=0)
-            finished = sample.finish == "stop"
-            action = Action(self.text, sample.tokens, finished, self.chat.response_format, version, context)
+            action = self._act(sample, params)
             async with self._environment_call("The environment's step", self.deadline):
                 step = await environment.step(action)
+                if self.grader:
+                    self.recorder.add_turn(action, step)
                 self.steps.append(step)
-                self.transcript.reward_last_turn(step.reward)
+                self._reward_last_turn()
                 if not action.finished and len(sample.tokens) < params.max_tokens:
                     return "truncated", "token_limit"
                 if not action.finished:
                     return "truncated", self.runner.reason_when_full if room < self.params.max_tokens else "length"
                 if step.observation is None:
                     return "completed", step.reason
-                if not (flooded := overlong(self.chat, step.observation, self.runner.most_tokens)):
+                flooded = overlong(self.chat, step.observation, self.runner.most_tokens)
+                if not flooded:
                     self._observe(read_images(step.observation), sample.tokens)
             out_of_turns = len(self.steps) >= self.runner.max_turns
             if out_of_turns or flooded or len(self.transcript.tokens) >= self.runner.most_tokens:
-                await self._grade_unfinished(environment)
+                await self._cut_short(environment)
                 return "truncated", "turn_limit" if out_of_turns else self.runner.reason_when_full
             if self.on_turn:
                 self.on_turn(self._result("completed", "ongoing"))
+
+    def _turn_params(self, room: int) -> SamplingParams:
+        params = self.params
+        if constraint := self.runner.constraint:
+            params = constraint.sampling(self.chat, self.transcript.tokens, params)
+        return replace(
+            params,
+            max_tokens=min(params.max_tokens, room),
+            prompt_routes=self.transcript.routes,
+            images=self.transcript.images,
+        )
+
+    def _act(self, sample: Sample, params: SamplingParams) -> Action:
+        self.text = self.chat.turn_text(self.transcript.tokens, sample.tokens, params.stop, self.runner.keep_stop)
+        context = tuple(self.transcript.tokens)
+        self.transcript.act(sample)
+        return Action(
+            text=self.text,
+            tokens=sample.tokens,
+            finished=sample.finish == "stop",
+            format=self.chat.response_format,
+            version=max(sample.versions, default=0),
+            context=context,
+        )
 
     def _observe(self, observation: str | list[Message], turn: list[int]) -> None:
         tokens = self.chat.encode_reply(observation, turn, self.history, self.tools)
         self.transcript.observe(tokens, images_in(observation))
         self.history += [{"role": "assistant", "content": self.text}, *as_messages(observation)]
 
-    async def _grade_unfinished(self, environment: Guarded) -> None:
+    async def _cut_short(self, environment: Guarded) -> None:
+        """Asks for a last step, where a limit has ended the episode between turns."""
         async with self._environment_call("Grading", self.deadline):
             last = await environment.cut_short()
+        if last is None and self.grader:  # Left ungraded at 0, the episode could beat a wrong answer.
+            last = Step()
         if last is not None:
             self.steps.append(last)
-            self.transcript.reward_last_turn(_total([step.reward for step in self.steps[-2:]]))
+            self.was_cut_short = True
+            self._reward_last_turn()
+
+    def _reward_last_turn(self) -> None:
+        rewards = [step.reward for step in self.steps[-2:]]
+        self.transcript.reward_last_turn(_total(rewards) if self.was_cut_short else rewards[-1])
+
+    async def _finish(self, status: Status, reason: str) -> FinishedEpisode:
+        """Hands the answer to the grading stage, unless the environment has left the episode ungraded."""
+        if self.grader is None or self.steps[-1].reward is None:
+            return [self._result(status, reason)]
+        if self.grader.group_rewards and any(step.reward is None for step in self.steps):
+            return [self._result(status, reason)]  # It can have no reward, so the others are not compared with it.
+
+        def with_grade(grade: Grade) -> list[Trajectory]:
+            self.steps[-1] = add_grade(self.steps[-1], grade)
+            self._reward_last_turn()
+            return [self._result(status, reason)]
+
+        attempt = self.recorder.attempt(finished=status == "completed")
+        async with self._environment_call("Grading", self.deadline):
+            stop_clock()  # Rewards have deadlines of their own, which leave out time spent in line.
+            return await grade_early(UngradedEpisode(self.grader, attempt, with_grade))
 
     async def _close(self, environment: Guarded) -> None:
         try:
@@ -256,7 +326,8 @@ class _Episode:
         except Displaced:
             raise
         except (*FAULTS, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():  # Not the environment's own, but meant for us.
+            task = asyncio.current_task()
+            if task and task.cancelling():  # Not the environment's own, but meant for us.
                 raise
             if deadline.expired():
                 raise _EnvironmentFailure(

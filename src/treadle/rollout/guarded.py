@@ -20,21 +20,21 @@ class Guarded:
 
     def __init__(self, factory: EnvironmentFactory, task: Task) -> None:
         self._factory, self._task, self._thread = factory, task, CallThread()
-        self._inner: Any = None
+        self.inner: Any = None
         self._started: children.Started = []
         self._sound = False
         """Whether its last call went well."""
 
     @property
     def can_be_cut_short(self) -> bool:
-        return hasattr(self._inner, "cut_short")
+        return hasattr(self.inner, "cut_short")
 
     async def reset(self) -> str | list[Message] | Opening:
         step = getattr(getattr(self._factory, "func", self._factory), "step", None)
         make: Callable[[], Any] = partial(self._factory, self._task)
         with children.noting(self._started):
             made = await self._thread.call(make) if step and not inspect.iscoroutinefunction(step) else make()
-            self._inner = await made if inspect.iscoroutine(made) else made
+            self.inner = await made if inspect.iscoroutine(made) else made
         return await self._call("reset", _opening_fault)
 
     async def step(self, action: Action) -> Step:
@@ -46,16 +46,16 @@ class Guarded:
     async def close(self) -> None:
         closed = False
         try:
-            if hasattr(self._inner, "close"):
+            if hasattr(self.inner, "close"):
                 await self._call("close", lambda _: None)
-            closed = hasattr(self._inner, "close") or self._sound
+            closed = hasattr(self.inner, "close") or self._sound
         finally:
             self._thread.close()
             if not closed:  # Nobody else is left to end them.
                 children.end(children.still_running(self._started))
 
     async def _call(self, name: str, fault_of: Callable[[Any], str | None], *arguments: Any) -> Any:
-        method, self._sound = getattr(self._inner, name), False
+        method, self._sound = getattr(self.inner, name), False
         with children.noting(self._started):
             call = partial(method, *arguments)
             result = call() if inspect.iscoroutinefunction(method) else await self._thread.call(call)

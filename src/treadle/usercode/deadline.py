@@ -19,6 +19,12 @@ CALL_DEADLINE: ContextVar[asyncio.Timeout | None] = ContextVar("deadline", defau
 """That of the call which is under way."""
 
 
+def stop_clock() -> None:
+    """Lifts the time limit of the call that is under way, for a wait that has a limit of its own."""
+    if deadline := CALL_DEADLINE.get():
+        deadline.reschedule(None)
+
+
 @dataclass(eq=False)
 class Watch:
     """What a task's current call is held to, for whoever must notice that it ignores being cancelled."""

@@ -12,8 +12,8 @@ from treadle.environments.gateway.hosted import HostedAgent
 from treadle.environments.gateway.programs import AgentCommand, AgentFailure, AgentFunction, Program
 from treadle.errors import TreadleError, missing_extra
 from treadle.rewards import Grader
-from treadle.rollout.peers import grade_or_hold
-from treadle.types import Grade, Task, Trajectory
+from treadle.rollout.grading import FinishedEpisode, UngradedEpisode, grade_early
+from treadle.types import Grade, Task
 
 if TYPE_CHECKING:
     from treadle.environments.gateway.session import AgentSession
@@ -48,9 +48,11 @@ class Agent:
             self._program = program
         else:
             self._program = AgentFunction(program, options or {}) if callable(program) else AgentCommand(program)
-        self._grader, self._listener, self._limit_reward = grader, Listener(), limit_reward
+        self._grader = grader
+        self._limit_reward = limit_reward
+        self._listener = Listener()
 
-    async def play(self, runner: EpisodeRunner, task: Task, group: str, episode: int, seed: int) -> list[Trajectory]:
+    async def rollout(self, runner: EpisodeRunner, task: Task, group: str, episode: int, seed: int) -> FinishedEpisode:
         """An agent that fails gives failed trajectories. A sampler that fails raises, since all would."""
         play = partial(self._play, runner, task, group, episode, seed)
         if isinstance(self._program, HostedAgent):
@@ -59,14 +61,14 @@ class Agent:
 
     async def _play(
         self, runner: EpisodeRunner, task: Task, group: str, episode: int, seed: int, program: Program
-    ) -> list[Trajectory]:
+    ) -> FinishedEpisode:
         from treadle.environments.gateway.session import AgentSession
 
         session = AgentSession(runner, task, group, episode, seed)
         try:
             with self._listener.address_of(session) as url:
                 result = await session.watch(program.run(url, task))
-            return session.graded(await self._grade(result, session))
+            return await self._finish(result, session)
         except AgentFailure as failure:
             if session.limit and failure.reason == "error":  # Most agents just raise when a limit refuses them.
                 return session.graded(self._grade_at_limit(session.limit, failure))
@@ -87,13 +89,16 @@ class Agent:
             return Grade(self._limit_reward, error=str(failure))
         return Grade(None, error=f"It met a limit ({limit}), and environment.limit_reward is not set. {failure}")
 
-    async def _grade(self, result: object, session: AgentSession) -> Grade:
+    async def _finish(self, result: object, session: AgentSession) -> FinishedEpisode:
+        """`result` is what the agent returned: a reward, or an answer to grade."""
         if result is None:
-            return Grade(None, error="The agent returned no reward.")
+            return session.graded(Grade(None, error="The agent returned no reward."))
         if isinstance(result, str):
             if self._grader is None:
                 raise AgentFailure("The agent returned text, and there is no `reward` to grade it. Set one.")
-            return await grade_or_hold(self._grader, session.attempt(result))
+            if not session.has_sampled:
+                return session.never_sampled()
+            return await grade_early(UngradedEpisode(self._grader, session.attempt(result), session.graded))
         if not isinstance(result, numbers.Real) or not math.isfinite(result):
             raise AgentFailure(f"The agent must return a finite number, text or None, not {result!r:.80}.")
-        return Grade(float(result))
+        return session.graded(Grade(float(result)))

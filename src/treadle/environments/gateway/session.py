@@ -129,10 +129,18 @@ class AgentSession:
         finished = self.ending()[0] == "completed"
         return Attempt(answer, self._task, finished, tokens, self.chat.response_format, messages, version)
 
+    @property
+    def has_sampled(self) -> bool:
+        return bool(self._rows.rows)
+
     def graded(self, grade: Grade) -> list[Trajectory]:
-        if not self._rows.rows:
-            return self.failed("error", self._refusal or "The agent never asked its URL for a reply.")
-        return self._parts(*self.ending(), grade)
+        if not self.has_sampled:
+            return self.never_sampled()
+        status, reason = self.ending()
+        return self._parts(status, reason, grade)
+
+    def never_sampled(self) -> list[Trajectory]:
+        return self.failed("error", self._refusal or "The agent never asked its URL for a reply.")
 
     def failed(self, reason: str, error: str) -> list[Trajectory]:
         return self._parts("failed", reason, Grade(None, error=error))

@@ -10,8 +10,8 @@ from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.rewards.functions.signatures import make_caller
-from treadle.rewards.reward import Attempt, Reward, Ungraded, Verdict
-from treadle.types import Task
+from treadle.rewards.reward import Attempt, Reward, Ungraded
+from treadle.types import Grade, Task
 from treadle.usercode.alarms import own_alarms
 from treadle.usercode.blame import FAULTS, Displaced, Stuck, describe, name_crashes, timeout_at
 from treadle.usercode.deadline import calling_users_code
@@ -35,7 +35,7 @@ class FunctionReward(Reward):
         # Coroutines get a loop apart from the grader's, so that one that blocks cannot stop the clock.
         self._loop = WatchedLoop("reward")
 
-    async def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+    async def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
         async with self._calls:
             for retry in range(self._retries):
                 with contextlib.suppress(Ungraded, TimeoutError):  # If the last try fails too, it gives the reason.
@@ -43,15 +43,15 @@ class FunctionReward(Reward):
                 await asyncio.sleep(FIRST_RETRY_SECONDS * 2**retry)
             return await self._try(attempts)
 
-    async def _try(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        logged = [Verdict(None) for _ in attempts]
+    async def _try(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        logged = [Grade(None) for _ in attempts]
         result = await self._result(attempts, logged)
         return [
-            replace(verdict, details=own.details | verdict.details, notes=own.notes | verdict.notes)
-            for verdict, own in zip(self._caller.unpack(result, len(attempts)), logged, strict=True)
+            replace(grade, parts=own.parts | grade.parts, notes=own.notes | grade.notes)
+            for grade, own in zip(self._caller.unpack(result, len(attempts)), logged, strict=True)
         ]
 
-    async def _result(self, attempts: Sequence[Attempt], logged: list[Verdict]) -> Any:
+    async def _result(self, attempts: Sequence[Attempt], logged: list[Grade]) -> Any:
         name_crashes()
         for _ in range(REPLAYS):
             with contextlib.suppress(Displaced):
@@ -61,7 +61,7 @@ class FunctionReward(Reward):
         except Displaced as stuck:
             raise timeout_at(str(stuck)) from None
 
-    async def _call_once(self, attempts: Sequence[Attempt], logged: list[Verdict]) -> Any:
+    async def _call_once(self, attempts: Sequence[Attempt], logged: list[Grade]) -> Any:
         # The clock starts when the call does, and a call that runs out of time gives up its place.
         async with self._threads, asyncio.timeout(self.timeout * len(attempts)) as clock:
             result = await call_plain(lambda: self._call(attempts, logged))
@@ -83,7 +83,7 @@ class FunctionReward(Reward):
     def close(self) -> None:
         self._loop.close()
 
-    def _call(self, attempts: Sequence[Attempt], logged: list[Verdict]) -> Any:
+    def _call(self, attempts: Sequence[Attempt], logged: list[Grade]) -> Any:
         with _blame_user_code():
             return self._caller.call(attempts, self.facts, logged)
 

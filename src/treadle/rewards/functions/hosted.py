@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.rewards.functions.function import FunctionReward
-from treadle.rewards.reward import Attempt, Ungraded, Verdict
+from treadle.rewards.reward import Attempt, Ungraded
+from treadle.types import Grade
 from treadle.usercode.blame import Described
 from treadle.usercode.functions import Arguments, Outline, TrainerStateCopy, invoke, outline
 from treadle.usercode.pool import Hosted
@@ -27,7 +28,7 @@ class HostedReward(FunctionReward):
             self._code.close()
             raise
 
-    async def _result(self, attempts: Sequence[Attempt], logged: list[Verdict]) -> Any:
+    async def _result(self, attempts: Sequence[Attempt], logged: list[Grade]) -> Any:
         bound: Arguments = self._caller.call(attempts, self.facts, logged)
         callbacks = {name: bound.keywords.pop(name) for name in _CALLBACKS if callable(bound.keywords.get(name))}
         if type(bound.keywords.get("trainer_state")).__name__ == "TrainerState":

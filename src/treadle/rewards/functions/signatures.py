@@ -3,7 +3,6 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -11,8 +10,8 @@ from treadle.errors import TreadleError
 from treadle.rewards.functions.decoding import response_ids, response_messages, response_text
 from treadle.rewards.functions.parameters import Meaning, meanings, placed_by_position, takes_more_by_position
 from treadle.rewards.functions.results import NOTE_CHARACTERS, SCORE_KEYS, one_for_each, read_result
-from treadle.rewards.reward import Attempt, RunFacts, Ungraded, Verdict, place, refuse_unknown_options
-from treadle.types import Task
+from treadle.rewards.reward import Attempt, NotApplicable, RunFacts, Ungraded, place, refuse_unknown_options
+from treadle.types import Grade, Task
 
 # Loading data turns a column with any of these names into the answer, but a TRL function still asks for it by name.
 _ANSWER_COLUMNS = ("answer", "solution", "label", "ground_truth", "output")
@@ -50,8 +49,8 @@ class Caller:
                     "completion. Name the parameters as in def score(completion, answer, **row)."
                 )
 
-    def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Verdict]) -> Any:
-        """`logged` has a blank verdict for each attempt, to take what the function logs."""
+    def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Grade]) -> Any:
+        """`logged` has a blank grade for each attempt, to take what the function logs."""
         offer = self._offer(attempts[0])
         spare = [offer[name] for name in ("completion", "answer") if name not in self._meanings.values()]
         for name, meaning in self._meanings.items():
@@ -67,7 +66,7 @@ class Caller:
             offer = {name: value for name, value in offer.items() if name not in ("completion", "answer")}
         return self._function(*arguments, **{name: value for name, value in offer.items() if self._accepts(name)})
 
-    def unpack(self, result: Any, count: int) -> list[Verdict]:
+    def unpack(self, result: Any, count: int) -> list[Grade]:
         return [read_result(result)]
 
     def _accepted(self, offer: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,10 +106,10 @@ class Caller:
 class VerlCaller(Caller):
     """Calls `compute_score(data_source, solution_str, ground_truth, extra_info)`."""
 
-    def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Verdict]) -> Any:
+    def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Grade]) -> Any:
         return self._function(**self._accepted(self._offer(attempts[0], facts)))
 
-    def unpack(self, result: Any, count: int) -> list[Verdict]:
+    def unpack(self, result: Any, count: int) -> list[Grade]:
         return [_read_as_verl(result)]
 
     def _offer(self, attempt: Attempt, facts: RunFacts = RunFacts()) -> dict[str, Any]:  # noqa: B008 (immutable)
@@ -134,11 +133,11 @@ class VerlBatchCaller(VerlCaller):
 
     sees_group = True
 
-    def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Verdict]) -> Any:
+    def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Grade]) -> Any:
         offers = [self._offer(attempt, facts) for attempt in attempts]
         return self._function(**self._accepted({f"{name}s": [each[name] for each in offers] for name in offers[0]}))
 
-    def unpack(self, result: Any, count: int) -> list[Verdict]:
+    def unpack(self, result: Any, count: int) -> list[Grade]:
         return [_read_as_verl(each) for each in one_for_each(result, count)]
 
     def _supplied(self, task: Task) -> set[str]:
@@ -155,17 +154,17 @@ class TrlCaller(Caller):
         if self._accepts("trainer_state"):  # Now, since calls on several threads would race to import it.
             from transformers import TrainerState  # noqa: F401
 
-    def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Verdict]) -> Any:
+    def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Grade]) -> Any:
         if self._requires("completion_ids") and any(each.completion and not each.tokens for each in attempts):
             raise Ungraded("it needs completion_ids, and this answer came without its tokens")
 
         def log_metric(name: str, value: float) -> None:
-            for verdict in logged:
-                verdict.details[name] = float(value)
+            for grade in logged:
+                grade.parts[name] = float(value)
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
-            for verdict, value in zip(logged, values, strict=True):
-                verdict.notes[column] = str(value)[:NOTE_CHARACTERS]
+            for grade, value in zip(logged, values, strict=True):
+                grade.notes[column] = str(value)[:NOTE_CHARACTERS]
 
         offers = [self._offer(attempt, facts) for attempt in attempts]
         offer: dict[str, Any] = {name: [each.get(name) for each in offers] for name in offers[0]}
@@ -179,10 +178,8 @@ class TrlCaller(Caller):
             )
         return self._function(**self._accepted(offer))
 
-    def unpack(self, result: Any, count: int) -> list[Verdict]:
-        """As in TRL, None and NaN say that the reward does not apply to an answer."""
-        scores = one_for_each(result, count)
-        return [replace(read_result(each), optional=each is None or bool(each != each)) for each in scores]
+    def unpack(self, result: Any, count: int) -> list[Grade]:
+        return [_read_as_trl(each) for each in one_for_each(result, count)]
 
     def _supplied(self, task: Task) -> set[str]:
         return {*super()._supplied(task), "log_metric", "log_extra", "trainer_state"}
@@ -219,7 +216,15 @@ def make_caller(function: Callable[..., Any], options: Mapping[str, Any]) -> Cal
     return (VerlCaller if is_verl else Caller)(function, options)
 
 
-def _read_as_verl(result: object) -> Verdict:
+def _read_as_trl(result: object) -> Grade:
+    """As in TRL, None and NaN say that the reward does not apply to an answer."""
+    grade = read_result(result)
+    if result is None or result != result:
+        return NotApplicable(None, error=grade.error)
+    return grade
+
+
+def _read_as_verl(result: object) -> Grade:
     """verl takes `score`, whatever else a dict holds."""
     return read_result(result, ["score"] if isinstance(result, Mapping) and "score" in result else SCORE_KEYS)
 
