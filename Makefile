@@ -8,23 +8,25 @@ WHEELS ?= wheels
 WHEEL_PYTHON ?= 3.12
 REPORT ?= gpu-check
 
-.PHONY: demo test test-quick test-lowest test-newest test-card test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients test-gguf soak lint docs site install
+.PHONY: demo test test-quick test-slow test-all bytecode test-lowest test-newest test-card test-kernels wheels gpu-check test-vllm record-vllm test-cookbook test-clients test-gguf soak lint docs site install
 
 demo: .venv/installed
 	$(BIN)/treadle train demo
 
 install: .venv/installed
 
-test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/cookbook --ignore tests/clients --ignore tests/card
+# The tiers are pytest's markers. The folders that are left out have targets of their own.
+test: TIER = not slow
+test-quick: TIER = quick and not slow
+test-slow: TIER = slow
+test-all: TIER =
+test test-quick test-slow test-all: bytecode
+	$(BIN)/pytest -m '$(TIER)' --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+		--ignore tests/cookbook --ignore tests/clients --ignore tests/card
 
-QUICK = tests/algorithms/test_advantages.py tests/algorithms/test_gradients.py tests/chat/test_tool_calls.py tests/config tests/data/test_tasks.py \
-	tests/engine/test_memory.py tests/learner/test_parts.py tests/loop/test_training.py tests/model/test_families.py \
-	tests/ops/test_cpu_twins.py tests/promises/test_surface.py tests/rewards/test_text.py tests/rollout/test_episodes.py \
-	tests/test_docs.py tests/test_names.py
-
-test-quick: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --quiet -k 'not real_model' $(QUICK)
+# Tests start hundreds of interpreters. Where PYTHONDONTWRITEBYTECODE is set, each would compile the source again.
+bytecode: .venv/installed-dev
+	$(BIN)/python -m compileall -q src
 
 # Where Treadle meets each dependency.
 BOUNDARY = tests/model/test_families.py tests/model/test_current_families.py::test_samples_and_packed_rows_have_the_log_probs_of_transformers \
@@ -47,10 +49,10 @@ test-lowest test-newest: test-%:
 	.venv-$*/bin/python -m pytest --quiet -k 'not real_model' $(BOUNDARY)
 
 # The CUDA branches, on a simulated card.
-test-card: .venv/installed-dev
+test-card: bytecode
 	$(BIN)/pytest --numprocesses 2 tests/card
 
-# Every kernel variant for every architecture and dtype. `make test` takes a few cells of this matrix.
+# Every kernel variant for every architecture and dtype. `make test-slow` takes a few cells of this matrix.
 test-kernels: .venv/installed-dev
 	TRITON_INTERPRET=0 $(BIN)/python tests/ops/compile_kernels.py
 

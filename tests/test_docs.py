@@ -13,6 +13,8 @@ from treadle.model.families.table import FAMILIES
 from treadle.recipes import recipe_names
 from treadle.server.config import ServerConfig
 
+pytestmark = pytest.mark.quick
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -80,6 +82,7 @@ def test_every_public_name_that_the_docs_use_exists():
     assert used and used <= set(treadle.__all__)
 
 
+@pytest.mark.slow
 def test_the_site_builds_with_every_page_listed_and_every_public_name_described(tmp_path):
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, check=True)
     commands, api = ((tmp_path / f"{name}.html").read_text() for name in ("commands", "api"))

@@ -7,6 +7,8 @@ from algorithms.steps import algorithm, group
 
 from treadle import Algorithm, Turn
 
+pytestmark = pytest.mark.quick
+
 CENTRED = algorithm(advantage="dr_grpo")
 
 

@@ -9,6 +9,8 @@ import treadle
 from treadle import Algorithm, LearnerConfig
 from treadle.algorithms.losses import LOSSES
 
+pytestmark = pytest.mark.quick
+
 SETTINGS = [
     {},
     {"preset": "dr_grpo", "entropy_coef": 0.1, "kl_coef": 0.1},

@@ -6,6 +6,8 @@ from treadle.chat.call_syntaxes import ToolCall
 from treadle.chat.tool_calls import parse_calls, plain_length, write_call
 from treadle.chat_api.calls import CallStream
 
+pytestmark = pytest.mark.quick
+
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]
 JSON = '{"name": "weather", "arguments": {"city": "12", "days": 3}}'

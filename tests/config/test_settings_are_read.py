@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import pydantic
+import pytest
 import servers
 import settings_read
 import tiny
@@ -14,6 +15,8 @@ from treadle.config.cluster import ClusterConfig
 from treadle.recipes import arithmetic
 from treadle.server.config import ServerConfig
 from treadle.types.settings import Settings
+
+pytestmark = pytest.mark.quick
 
 # Read through model_dump, or only beside a program that these runs do without. Tests of their own show each effect.
 ELSEWHERE = {

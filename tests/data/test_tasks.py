@@ -9,6 +9,8 @@ from treadle.data import DataConfig, answer_text, load_tasks, read_rows
 from treadle.errors import TreadleError
 from treadle.types import Task
 
+pytestmark = pytest.mark.quick
+
 
 def says(role, content):
     return {"role": role, "content": content}

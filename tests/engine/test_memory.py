@@ -14,6 +14,8 @@ from treadle.ops.resolving import Resolution, Resolved
 from treadle.ops.sdpa import SdpaOps
 from treadle.runtime.device import on_device_thread
 
+pytestmark = pytest.mark.quick
+
 PARAMS = SamplingParams(max_tokens=20, n=3, seed=1, stop_ids=(), top_logprobs=2, prompt_logprobs=True)
 
 

@@ -169,6 +169,7 @@ def test_experts_their_routes_and_their_adapters_are_in_the_graph(tmp_path, capt
     assert len(captures) == 1 and samplers[0]._engine.multi_step.graphs.enabled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3.5", "lfm2", "gemma 4", "gpt-oss", "deepseek-v3"])
 def test_each_kind_of_layer_decodes_in_a_graph_and_trains(name, tmp_path, captures):
     fewer_heads = {"num_attention_heads": 2, "num_key_value_heads": 2 if "deepseek" in name else 1}
@@ -213,6 +214,7 @@ def test_the_learners_gradient_is_the_plain_one(folder, lora, budget):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", gpu.HALVES, ids=str)
 @pytest.mark.parametrize("rank", [2, 0])
 def test_a_whole_step_in_16_bits(tmp_path, captures, rank, dtype):

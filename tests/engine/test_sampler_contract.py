@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import servers
 import tiny
+from tiers import slow
 
 import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError
@@ -24,7 +25,7 @@ def server(tiny_folder, tmp_path_factory):
         yield served
 
 
-@pytest.fixture(params=["native", "remote", "cluster", "transformers"])
+@pytest.fixture(params=["native", "remote", slow("cluster"), "transformers"])
 def new_sampler(request, tiny_model):
     def make():
         if request.param == "native":

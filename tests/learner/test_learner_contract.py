@@ -10,6 +10,7 @@ import pytest
 import servers
 import tiny
 import torch
+from tiers import slow
 
 import treadle
 from treadle import AdamStep, LearnerConfig, LoraConfig, Row, TreadleError
@@ -24,7 +25,7 @@ POLICIES = {
 PLAIN_DESCENT = AdamStep(lr=1e6, betas=(0.0, 0.0), eps=1e6, clip=0)
 
 
-@pytest.fixture(params=["local", "remote", "cluster", "transformers"])
+@pytest.fixture(params=["local", "remote", slow("cluster"), "transformers"])
 def new_learner(request, tmp_path_factory):
     def make(model, lora=None, config=None):
         if request.param == "local":
@@ -134,7 +135,7 @@ def test_the_gradient_is_that_of_unpacked_rows(new_learner, family, shape, polic
     assert norm == pytest.approx(float(torch.nn.utils.get_total_norm(expected.values())), rel=1e-4)
 
 
-@pytest.mark.parametrize("new_learner", ["remote", "cluster"], indirect=True)
+@pytest.mark.parametrize("new_learner", ["remote", slow("cluster")], indirect=True)
 @pytest.mark.parametrize("rank", [2, 0])
 @pytest.mark.parametrize("name", ["qwen3.5 with experts", "gemma 4", "gpt-oss", "deepseek-v3", "lfm2"])
 def test_each_kind_of_layer_trains_on_a_server_and_in_shards_as_it_does_here(new_learner, name, rank, tmp_path):

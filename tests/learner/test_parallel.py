@@ -11,6 +11,7 @@ import tiny
 import torch
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks
+from tiers import slow_but
 
 import treadle
 from treadle import LearnerConfig, LoraConfig, TreadleError
@@ -63,8 +64,9 @@ def assert_same(result, learner, norms):
     torch.testing.assert_close(result[1], dict(learner.publish().tensors), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("layout", slow_but(LAYOUTS, "2, split"))
 def test_ranks_reach_the_weights_of_one_process_and_save_them(models, tmp_path, layout):
+    layout = LAYOUTS[layout]
     cases = []
     for name, folder in models.items():
         rows = batches(treadle.load_model(folder, device="cpu"))
@@ -84,6 +86,7 @@ def test_ranks_reach_the_weights_of_one_process_and_save_them(models, tmp_path, 
             torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["one name for each expert", "turned stacks with biases"])
 def test_a_checkpoint_opens_at_any_other_number_of_ranks(models, tmp_path, name):
     folder, config = models[name], LearnerConfig()

@@ -14,6 +14,8 @@ from treadle.learner.config import OptimizerConfig
 from treadle.learner.optimizer import MasterAdamW
 from treadle.learner.packing import pack_rows
 
+pytestmark = pytest.mark.quick
+
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=12), max_size=12), st.integers(1, 40))

@@ -16,6 +16,8 @@ import tiny
 import treadle
 from treadle.run.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 KILLS, STEPS, PROMPTS, GROUP = 20, 150, 2, 4
 
 # Forked from a server that has done the slow imports, a process starts in a fraction of a second.

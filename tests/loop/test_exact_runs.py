@@ -24,6 +24,7 @@ def everything(out):
     return metrics, runs.records(out), weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

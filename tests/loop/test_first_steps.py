@@ -4,12 +4,14 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
 import runs
 import tiny
 
 TUTORIAL = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_tutorial_as_typed_teaches_a_real_model_and_exports_it(command, tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.chdir(tmp_path)
     for line in "".join(re.findall(r"```sh\n(.*?)```", TUTORIAL, re.DOTALL)).splitlines():

@@ -147,6 +147,7 @@ def test_evaluate_gives_parts_and_an_interval(tiny_folder):
     assert {key: scores[f"eval/test/{key}"] for key in wanted} == pytest.approx(wanted, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_it_trains_in_a_jupyter_kernel_with_one_line_of_progress(run_config):
     cell = f"""
 import treadle

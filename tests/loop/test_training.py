@@ -10,6 +10,8 @@ from treadle import TreadleError
 from treadle.evaluation.evaluating import pass_at_k
 from treadle.loop.audit import audit_ledger
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("rank", [4, 0])
 def test_a_run_learns_and_proves_itself(run_config, rank):

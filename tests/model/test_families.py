@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 import treadle
 from treadle import SamplingParams, TreadleError
 
+pytestmark = pytest.mark.quick
+
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 2.0}
 WINDOW_FROM_LAYER_1 = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
@@ -54,6 +56,7 @@ def test_family_matches_transformers(name, plain, tmp_path):
     assert_matches_transformers(tiny.make_model(tmp_path, family, **shape), tiny.random_tokens(40), 5e-5, plain=plain)
 
 
+@pytest.mark.slow
 def test_real_model_matches_transformers():
     from treadle.chat import Chat
 

@@ -141,6 +141,7 @@ def test_longrope_gives_each_token_the_log_prob_that_generating_it_would(tmp_pat
             np.testing.assert_allclose([sampled, own[row.mask]], [expected, expected], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_real_granite_4_matches_transformers():
     model = treadle.load_model(name := "ibm-granite/granite-4.0-350m", device="cpu")
     prompt, params = model.chat.encode("What is the capital of France?"), SamplingParams(max_tokens=8, temperature=0)

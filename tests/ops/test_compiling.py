@@ -8,6 +8,8 @@ from pathlib import Path
 import gpu  # noqa: F401 (it skips these tests where there is no Triton)
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "cell",

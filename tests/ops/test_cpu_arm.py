@@ -16,11 +16,14 @@ CALLS = Path(__file__).with_name("arm") / "calls.c"
 GCC, CLANG = ["aarch64-linux-gnu-gcc", "-static"], ["clang", "--target=aarch64-linux-gnu", "-static"]
 WITH_BFLOAT16 = "-march=armv8.6-a"
 
-pytestmark = pytest.mark.skipif(
-    platform.machine() != "x86_64"
-    or not (os.environ.get("CI") or all(map(shutil.which, (GCC[0], CLANG[0], "qemu-aarch64")))),
-    reason="It needs gcc-aarch64-linux-gnu, libc6-dev-arm64-cross, clang and qemu-user.",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        platform.machine() != "x86_64"
+        or not (os.environ.get("CI") or all(map(shutil.which, (GCC[0], CLANG[0], "qemu-aarch64")))),
+        reason="It needs gcc-aarch64-linux-gnu, libc6-dev-arm64-cross, clang and qemu-user.",
+    ),
+]
 
 
 @pytest.fixture(scope="module")

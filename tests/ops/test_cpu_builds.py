@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from tiers import slow_but
 
 import treadle
 from treadle.learner.packing import pack_rows
@@ -34,7 +35,7 @@ BUILDS = {
 }
 
 
-@pytest.fixture(params=BUILDS)
+@pytest.fixture(params=slow_but(BUILDS, "this processor, float32", "this processor, bfloat16"))
 def dtype(request, monkeypatch):
     flags, dtype = BUILDS[request.param]
     if flags and platform.machine() != "x86_64":

@@ -17,6 +17,8 @@ from treadle.ops.cpu.matrices import PackedMatrix
 from treadle.ops.gating import GELU, SIGMOID, Gating
 from treadle.ops.sdpa import SdpaOps
 
+pytestmark = pytest.mark.quick
+
 CPU = torch.device("cpu")
 
 

@@ -80,6 +80,7 @@ def test_the_exact_operators_are_the_plain_ones_twins(exact, monkeypatch):
         assert trial.disagreement(choice.ops, operator, sizes, torch.device("cpu"), torch.float32) is None
 
 
+@pytest.mark.slow
 def test_a_real_model_is_exact_and_the_plain_operators_are_not():
     prompt, differences = tiny.random_tokens(20), []
     for deterministic in (True, False):

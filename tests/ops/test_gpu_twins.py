@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from tiers import slow
 
 from treadle.learner.packing import pack_rows
 from treadle.ops import Ops, Sizes, Span, Tree, trial
@@ -27,13 +28,13 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
     ("sizes", "dtype", "options"),
     [
         (SIZES, torch.float32, {}),
-        (
+        slow(
             replace(SIZES, heads=3, kv_heads=3, head_width=24, windows=(7,), padding=0, sinks=True),
             torch.float32,
             {"exact": True},
         ),
-        (NARROW, torch.float16, {"card": CARDS["T4"]}),
-        (replace(NARROW, windows=(None,)), gpu.HALVES[0], {}),
+        slow(NARROW, torch.float16, {"card": CARDS["T4"]}),
+        slow(replace(NARROW, windows=(None,)), gpu.HALVES[0], {}),
     ],
     ids=["float32", "exact", "float16 in a T4's tiles", "the card's own dtype"],
 )

@@ -96,15 +96,16 @@ def test_a_missing_compiler_is_said_and_survived(monkeypatch, caplog):
     assert "need a C compiler" in caplog.text
 
 
-@pytest.mark.parametrize("exact", [False, True])
-def test_the_c_kernels_build_without_openmp(monkeypatch, tmp_path, exact):
+@pytest.mark.slow
+def test_the_c_kernels_build_without_openmp(monkeypatch, tmp_path):
     compiler = tmp_path / "cc"
     compiler.write_text('#!/bin/sh\nfor flag; do [ "$flag" = -fopenmp ] && exit 1; done\nexec cc "$@"\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CC", str(compiler))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    chosen = describe(choose_ops(CPU, torch.float32, replace(SIZES, vocab=261), exact=exact))
-    assert set(chosen.values()) == {"exact " * exact + "C"}
+    for exact, name in ((False, "C"), (True, "exact C")):
+        chosen = describe(choose_ops(CPU, torch.float32, replace(SIZES, vocab=261), exact=exact))
+        assert set(chosen.values()) == {name}
     (library,) = tmp_path.glob("treadle/*.so")
     assert b"GOMP" not in library.read_bytes()
     ops, x, weight = CompiledOps(build_kernels()), torch.ones(500, 500), torch.ones(500, 500)

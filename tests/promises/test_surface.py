@@ -5,6 +5,8 @@ import json
 import pytest
 from promises import surface
 
+pytestmark = pytest.mark.quick
+
 RECORDED = json.loads(surface.RECORD.read_text())
 
 

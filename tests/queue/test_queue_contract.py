@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny
+from tiers import slow
 
 import treadle
 from treadle import TreadleError, Turn
@@ -34,7 +35,7 @@ link.close()
 """
 
 
-@pytest.fixture(params=["sqlite", "transfer_queue"])
+@pytest.fixture(params=["sqlite", slow("transfer_queue")])
 def config(request, run_id):
     if request.param == "sqlite":
         return QueueConfig()

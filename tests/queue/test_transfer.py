@@ -30,6 +30,8 @@ from treadle.queue.store import RunStore
 from treadle.queue.transport import TrainerStatus
 from treadle.runtime import zmq_gate
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def record(tmp_path):

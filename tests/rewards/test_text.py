@@ -6,6 +6,8 @@ from treadle.errors import TreadleError
 from treadle.rewards import Grader
 from treadle.types import Grade, Task
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("completion", "answer", "reward"),

@@ -10,6 +10,8 @@ from treadle import Sample, SamplingParams, Step, Task
 from treadle.chat import Chat
 from treadle.rollout.episode import EpisodeRunner
 
+pytestmark = pytest.mark.quick
+
 
 def play(environment, sampler, params=None, **limits):
     runner = EpisodeRunner(environment, sampler, params or SamplingParams(max_tokens=6), **limits)

@@ -24,7 +24,7 @@ from treadle.config.cluster import ClusterConfig
 from treadle.queue.transfer_service import LocalService
 
 ENVIRONMENTS = Path(tiny.__file__).with_name("tiny_environments.py")
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")

@@ -36,7 +36,7 @@ node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **po
 print("It will block forever.")
 time.sleep(3600)
 """
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def free_port():
