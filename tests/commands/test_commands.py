@@ -9,6 +9,7 @@ import pytest
 import runs
 import tiny
 import tiny_vision
+from tiers import slow_but
 
 import treadle
 from treadle.recipes import orders, recipe_names
@@ -160,7 +161,7 @@ def test_text_is_shown_as_text(command, tmp_path):
     assert "[bold]\\x1b[2J.jsonl" in messages
 
 
-@pytest.mark.parametrize("name", recipe_names())
+@pytest.mark.parametrize("name", slow_but(recipe_names(), "demo", "extract", "gsm8k", "moe"))
 def test_every_recipe_trains(name, run_config, tmp_path, request):
     changes = {key: run_config[key] for key in ("model", "out")} | {
         "steps": 1,

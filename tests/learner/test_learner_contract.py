@@ -112,7 +112,7 @@ def trainable(model):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize(("budget", "recompute"), [(1, False), (45, True), (10_000, False)])
+@pytest.mark.parametrize(("budget", "recompute"), [slow(1, False), (45, True), (10_000, False)])
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize(
     ("family", "shape"),

@@ -167,6 +167,7 @@ def test_every_family_proves_its_weights_in_a_coarser_dtype(tmp_path, family):
                 prove_published(sampler, tiny.disturb(learner).publish())
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("fault", ["stale", "zeros"])
 def test_one_replica_of_a_cluster_that_lacks_the_weights_is_found(placed, tiny_model, fault):

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from engines import inner_nodes
+from tiers import slow_but
 
 import treadle
 from treadle import EngineConfig, LearnerConfig, LoraConfig, SamplingParams
@@ -27,7 +28,10 @@ ROWS = [
 ]
 
 
-@pytest.fixture(scope="module", params=families.SHAPES)
+@pytest.fixture(
+    scope="module",
+    params=slow_but(families.SHAPES, "qwen3.5 with experts", "gemma 4", "gpt-oss", "deepseek-v3", "lfm2"),
+)
 def folder(request, tmp_path_factory):
     return families.make(tmp_path_factory.mktemp("model"), request.param)
 

@@ -40,6 +40,7 @@ def too_large(*arguments, **options):
     raise OutOfResources(131072, 101376, "shared memory")
 
 
+@pytest.mark.slow
 def test_only_the_kernels_that_fail_are_replaced(on_a_card, monkeypatch, caplog, tiny_folder):
     monkeypatch.setattr(gpu.FusedOps, "rms_norm_forward", lambda self, x, *_: x * 1.1)
     monkeypatch.setattr(gpu.FusedOps, "tree_attention", too_large)

@@ -7,6 +7,7 @@ import model_shapes
 import numpy as np
 import pytest
 import torch
+from tiers import slow_but
 
 from treadle import AdamStep, Row, SamplingParams
 from treadle.config.loading import load_config
@@ -45,7 +46,7 @@ class Step:
     trial_variants: set
 
 
-@pytest.fixture(scope="module", params=JOBS)
+@pytest.fixture(scope="module", params=slow_but(JOBS, "0.5B on a T4"))
 def step(request, tmp_path_factory):
     shape, card, prompt, settings = JOBS[request.param]
     folder = tmp_path_factory.mktemp("shape")

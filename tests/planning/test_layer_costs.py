@@ -5,6 +5,7 @@ import model_shapes
 import numpy as np
 import pytest
 import torch
+from tiers import slow
 
 from treadle import Chat, LearnerConfig, LocalLearner, LoraConfig, Row
 from treadle.learner.activations import pass_cost
@@ -26,7 +27,7 @@ WIDTHS = {
 }
 
 
-@pytest.mark.parametrize("rank", [16, 0])
+@pytest.mark.parametrize("rank", [16, slow(0)])
 @pytest.mark.parametrize("family", WIDTHS)
 def test_a_pass_takes_within_a_tenth_of_its_cost(family, rank, tmp_path, monkeypatch):
     shape = {"model_type": family, "num_hidden_layers": 12, "vocab_size": 4096, **WIDTHS[family]}
@@ -49,6 +50,7 @@ def count_pass(chat, lora):
     return held[0], TOKENS * pass_cost(model.decoder.arch, lora, counting.META, CARDS["H100"], 2).kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [False, True])
 @on_device_thread
 def test_so_does_a_long_recomputed_pass_whether_or_not_it_is_offloaded(offload, tmp_path, monkeypatch):

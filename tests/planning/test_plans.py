@@ -54,6 +54,7 @@ def device_record(config):
     return json.loads(Path(config["out"], "device.json").read_text())
 
 
+@pytest.mark.slow
 def test_an_8b_model_with_16k_rows_is_planned_into_80_gb_in_little_memory(large):
     flags = ["train", large, "--dry-run", "--gpu", "A100-80", "--rollout.max-tokens", "16000"]
     said = subprocess.run([sys.executable, "-c", PEAK, *flags], capture_output=True, text=True, check=True).stdout

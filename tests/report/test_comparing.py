@@ -3,6 +3,7 @@
 import shutil
 from urllib.parse import urlsplit
 
+import pytest
 import tiny
 from browser import both, chart, settled, texts
 from playwright.sync_api import expect
@@ -10,6 +11,8 @@ from stored_runs import add_evaluation, add_step, new_run, watching
 from stored_runs import episode as make_episode
 
 from treadle.chat import Chat
+
+pytestmark = pytest.mark.slow
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

@@ -12,6 +12,7 @@ import pytest
 import runs
 import tiny
 import torch
+from tiers import slow_but
 
 import treadle
 from treadle.learner.optimizer import MasterAdamW
@@ -89,7 +90,7 @@ def test_these_are_all_the_files(history):
     )
 
 
-@pytest.mark.parametrize("how", ["emptied", "cut short", "stale", "missing"])
+@pytest.mark.parametrize("how", slow_but(["emptied", "cut short", "stale", "missing"], "cut short"))
 @pytest.mark.parametrize("name", FILES)
 def test_a_damaged_run_goes_on_as_if_it_had_been_whole(history, project, command, caplog, name, how):
     damage(project / "run" / name, how, history / "after-2" / name.replace("step-000004", "step-000002"))

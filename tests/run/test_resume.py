@@ -65,6 +65,7 @@ def test_a_half_written_checkpoint_is_never_loaded(run_config, unbroken):
     runs.assert_same_run(folder.path, unbroken().path)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_a_second_run_cannot_share_the_folder(run_config, unbroken, tmp_path):
     out = run_config["out"]
     process = runs.start(

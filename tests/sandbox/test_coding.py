@@ -135,6 +135,7 @@ def test_every_bug_fails_the_hidden_tests_and_test_bugs_are_unseen():
     assert len(seen) > 150 and not seen & set(map(buggy_function, test))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("bubblewrap")
 def test_the_recipe_trains(roomy_folder, tmp_path):
     changes = {"model": roomy_folder, "out": str(tmp_path), "steps": 1, "data.eval": {}, "dtype": "float32"}

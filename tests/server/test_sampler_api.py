@@ -368,6 +368,7 @@ def test_every_route_keeps_tenants_apart(client, server):
                 assert client.http.request(method, path, json=body).is_success, route
 
 
+@pytest.mark.slow
 def test_the_examples_train_an_adapter_and_sample_it(server):
     def run(example, *arguments):
         command = [sys.executable, EXAMPLES / example, server.url, *arguments]

@@ -258,6 +258,7 @@ def test_a_latecomer_does_not_wait_behind_a_flood():
     assert order[:9].count("b") == 3 and len(order) == 22 and not running
 
 
+@pytest.mark.slow
 def test_sigterm_lets_a_request_finish_and_a_second_server_cannot_share_the_state(tiny_folder, tmp_path, command):
     with (
         servers.in_process(tiny_folder, tmp_path) as server,

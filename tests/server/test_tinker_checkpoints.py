@@ -17,6 +17,7 @@ from treadle.server.tinker_api import records
 served, user = clients.served, clients.user
 
 
+@pytest.mark.slow
 def test_a_checkpoint_survives_sigkill_and_resumes_exactly(tiny_folder, tmp_path):
     with clients.serving(tiny_folder, tmp_path, servers.in_process) as served:
         user = User(served)

@@ -278,6 +278,7 @@ def test_score_grades_every_prompt_with_a_function_for_trl_and_its_worker_needs_
     assert [json.loads(line)["reward"] for line in shown.splitlines()] == [1] * 6
 
 
+@pytest.mark.slow
 def test_calls_that_race_to_import_transformers_all_get_it(own, tmp_path):
     replacing = """
 import sys, time, types

@@ -11,6 +11,7 @@ import pytest
 import tiny
 import torch
 import towers
+from tiers import slow_but
 from tiny_vision import asking, picture
 
 import treadle
@@ -22,7 +23,7 @@ WIDE, TALL, OTHER = picture(0, (16, 40)), picture(1, (32, 16)), picture(2, (16, 
 PARAMS = SamplingParams(n=2, max_tokens=4, seed=1, temperature=1.0, stop_ids=())
 
 
-@pytest.fixture(scope="module", params=towers.SHAPES)
+@pytest.fixture(scope="module", params=slow_but(towers.SHAPES, "qwen3_vl", "gemma3"))
 def folder(request, tmp_path_factory):
     return towers.make(tmp_path_factory.mktemp("model"), request.param)
 
