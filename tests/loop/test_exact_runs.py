@@ -57,7 +57,8 @@ def test_a_run_repeats_to_the_bit_even_if_it_is_killed(run_config, tmp_path, cha
     process.wait()
     treadle.train(config, {"out": killed, "engine.max_sequences": 3}, from_step=5)
     assert everything(killed) == everything(whole.path)
-    assert everything(treadle.train(config, {"out": tmp_path / "other", "seed": 1}).path)[2] != everything(killed)[2]
+    other = treadle.train(config, {"out": tmp_path / "other", "seed": 1, "steps": 1})
+    assert not all(episode in runs.consumed(killed) for episode in runs.consumed(other.path))
 
 
 def test_the_setting_arrives_in_an_agents_process(run_config, monkeypatch):
