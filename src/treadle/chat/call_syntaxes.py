@@ -70,7 +70,7 @@ def checked_call(name: str, arguments: Any) -> ToolCall:
 
 
 def _any(text: Scanner, known: Known) -> list[ToolCall]:
-    """What several families put inside the same tags."""
+    """Reads calls in any of the forms that several families put inside the same tags."""
     if text.take("<function="):
         return _qwen(text, known)
     if text.peek(r"<[^<>]*?invoke name="):
@@ -105,10 +105,13 @@ def _invocations(text: Scanner, known: Known) -> list[ToolCall]:
 
 
 def _tagged(text: Scanner, known: Known, name: str, opener: str, closer: str) -> ToolCall:
-    """Arguments in tags have only text, so the tag or the schema says whether a value is JSON."""
-    properties, arguments = (known.get(name, {}).get("parameters") or {}).get("properties") or {}, {}
+    """Reads a call whose arguments are in tags. Those hold text, so the tag or the schema says what is JSON."""
+    properties = (known.get(name, {}).get("parameters") or {}).get("properties") or {}
+    arguments = {}
     while found := text.take(f"{opener}(?P<value>.*?){closer}"):
-        key, value, said = found["key"].strip(), found["value"], found.groupdict().get("string")
+        key = found["key"].strip()
+        value = found["value"]
+        said = found.groupdict().get("string")
         is_text = said == "true" if said else _takes_text(properties.get(key), value)
         arguments[key] = value if is_text else _typed(value)
     return checked_call(name, arguments)
@@ -125,7 +128,7 @@ def _takes_text(schema: Any, value: str) -> bool:
 
 
 def _typed(value: str) -> Any:
-    """One that is no literal stays text, for the tool to refuse."""
+    """The literal that an argument spells. Any other stays text, for the tool to refuse."""
     text = Scanner(value)
     try:
         typed = text.literal()
@@ -152,7 +155,7 @@ def _gemma(text: Scanner, known: Known) -> list[ToolCall]:
 
 
 def _harmony(text: Scanner, known: Known) -> list[ToolCall]:
-    """gpt-oss names the function before the channel, as its template does, or after it."""
+    """Reads a call of gpt-oss, which names the function before the channel or after it."""
     header = text.take(rf"({NAME})(?:[\w ]|<\|channel\|>|<\|constrain\|>){{0,60}}<\|message\|>")
     return [checked_call(header[1], text.json())] if header else []
 
@@ -174,7 +177,7 @@ def _deepseek(text: Scanner, known: Known) -> list[ToolCall]:
 
 
 def learnt_syntax(opener: str, before_name: str, after_name: str, between: str, closer: str) -> Syntax:
-    """For a template that writes a name, then JSON arguments. The three in the middle are patterns."""
+    """The syntax of a template that writes a name, then JSON arguments. The middle three are patterns."""
 
     def read(text: Scanner, known: Known) -> list[ToolCall]:
         name = text.expect(f"{before_name}({NAME}?){after_name}", "a call must begin with the function's name")

@@ -23,7 +23,7 @@ REMEMBERED_LISTS = 256
 
 @dataclass(frozen=True)
 class Constraint:
-    """One of the three fields is set."""
+    """The form that an answer must have. One of the three fields is set."""
 
     choices: tuple[str, ...] = ()
     schema: str | None = None
@@ -46,15 +46,18 @@ class Constraint:
             return replace(params, grammar=_grammar(chat, self, opening, start))
         choices = _tokenized(chat, self.choices, start)
         # The stop token takes none of the room that a choice needs.
-        fills_room = max(map(len, choices)) == params.max_tokens
-        return replace(params, choices=choices, max_tokens=params.max_tokens + fills_room)
+        max_tokens = params.max_tokens
+        if max(map(len, choices)) == max_tokens:
+            max_tokens += 1
+        return replace(params, choices=choices, max_tokens=max_tokens)
 
     def check(self, chat: Chat, prompt: Sequence[int], params: SamplingParams, limit_key: str) -> None:
         """Raises BadGrammar unless it can be enforced within `params`, whose `max_tokens` came from `limit_key`."""
         for choice in self.choices:
             if stop := next((stop for stop in params.stop if stop in choice), None):
                 raise BadGrammar(f"The choice {choice!r:.80} holds the stop string {stop!r}. Remove one of them.")
-        limit, params = params.max_tokens, self.sampling(chat, prompt, params)
+        limit = params.max_tokens
+        params = self.sampling(chat, prompt, params)
         for choice, tokens in zip(self.choices, params.choices, strict=False):
             if len(tokens) > limit:
                 needed = max(map(len, params.choices))
@@ -99,11 +102,12 @@ def _tokenized(chat: Chat, choices: tuple[str, ...], start: str) -> tuple[tuple[
 
 @lru_cache(REMEMBERED_CHOICES)
 def _tokens_of(chat: Chat, text: str) -> tuple[int, ...]:
-    """The one spelling that the model has seen, and that supervised training teaches."""
+    """A choice's tokens, in the one spelling that the model has seen and that supervised training teaches."""
     tokens = _as_reply(chat, text) if _spells_replies_apart(chat) else chat.encode_text(text)
     if stop := set(tokens) & set(chat.stop_ids):
         raise BadGrammar(f"The choice {text!r:.80} holds the stop token {chat.decode([*stop])}. Remove it.")
-    if (written := chat.decode(tokens)).strip() != text.strip():
+    written = chat.decode(tokens)
+    if written.strip() != text.strip():
         raise BadGrammar(f"The model's tokenizer cannot write the choice {text!r:.80}: it becomes {written!r:.80}.")
     return tuple(tokens)
 

@@ -47,7 +47,9 @@ class Chat:
         from transformers import CONFIG_MAPPING, AutoTokenizer
 
         config = config or ChatConfig()
-        self.model, self.config, self.remote_code = model, config, remote_code
+        self.model = model
+        self.config = config
+        self.remote_code = remote_code
         folder = model_folder(model, code=remote_code)
         shape = read_json(folder / "config.json")
         if "auto_map" in shape and shape.get("model_type") not in CONFIG_MAPPING and not remote_code:
@@ -76,7 +78,8 @@ class Chat:
         sizes: dict[str, int] = {
             key: defaults[key] for key in ("vocab_size", "max_position_embeddings") if key in defaults
         }
-        outer, shape = shape, {**shape, **sizes, **shape.get("text_config", {})}
+        outer = shape
+        shape = {**shape, **sizes, **shape.get("text_config", {})}
         known = max(self.tokenizer.get_vocab().values()) + 1
         # Heads are often padded past the tokenizer. Those rows are not tokens, so nothing samples or scores them.
         self.vocab_size: int = min(known, shape.get("vocab_size", known))
@@ -155,7 +158,9 @@ class Chat:
             if not isinstance(observation, str):
                 raise TreadleError(f"Messages need a chat template, and {self.model} is used without one.")
             return self.encode_text(observation)
-        endings, said, new = self._dialect.endings, self.answer_text(turn), as_messages(observation)
+        endings = self._dialect.endings
+        said = self.answer_text(turn)
+        new = as_messages(observation)
         earlier, later = (as_messages(without_images(each)) for each in (history or [ASKED], self._defused(new)))
         rest = after_turn(self._dialect, earlier, said, later, tools)
         ended = len(turn) > 0 and turn[-1] in self.stop_ids
@@ -172,7 +177,7 @@ class Chat:
         return list(self._tokenize(text, False))
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt_model: bool = True) -> str:
-        """What the template would leave out of tools and their calls is written into the messages' text."""
+        """Messages as the template writes them. What it would leave out of tools and calls is put in their text."""
         return self._render(plain_messages(messages), tools, prompt_model)
 
     def exchanges(
@@ -182,13 +187,16 @@ class Chat:
         dialect = self._dialect
         messages = dialect.one_turn_each(self._defused(messages))
         # A greeting that opens the chat answers nothing, and templates cannot prompt for one.
-        for end in (at for at, message in enumerate(messages, 1) if message["role"] == "assistant" and at > 1):
-            before, whole = self._render(messages[: end - 1], tools, True), self._render(messages[:end], tools, False)
+        ends = [at for at, message in enumerate(messages, 1) if message["role"] == "assistant" and at > 1]
+        for end in ends:
+            before = self._render(messages[: end - 1], tools, True)
+            whole = self._render(messages[:end], tools, False)
             try:
                 text = reply_text(dialect, before, whole, messages[end - 1])
             except TreadleError as error:
                 raise TreadleError(f"message {end}: {error}") from error
-            prompt, both = self._encode_pieces(before), self._encode_pieces(before + text)
+            prompt = self._encode_pieces(before)
+            both = self._encode_pieces(before + text)
             # Encoded alone, text may gain a leading space. That is needed only where a token would span the join.
             reply = both[len(prompt) :] if both[: len(prompt)] == prompt else self.encode_text(text)
             yield messages[:end], prompt, self._ended(reply, "tool_calls" in messages[end - 1])
@@ -239,7 +247,8 @@ class Chat:
     def _render(self, messages: list[Message], tools: Tools, prompt_model: bool) -> str:
         first = messages[0]["content"] if messages and messages[0]["role"] == "user" else None
         alone = len(messages) == 1 and prompt_model and not tools
-        if alone and isinstance(first, str) and (rendered := as_rendered(self._dialect, first)):
+        rendered = as_rendered(self._dialect, first) if alone and isinstance(first, str) else None
+        if rendered:
             return rendered
         text = self._dialect.render(as_messages(without_images(messages)), tools, prompt_model=prompt_model)
         return self._with_images(text, messages)
@@ -249,16 +258,17 @@ class Chat:
         return self.vision.expand(text, images) if images else text
 
     def _ended(self, reply: list[int], calls: bool) -> list[int]:
-        """What a template puts after the end of a turn is not the model's to write. Some leave the end itself out."""
-        if end := next((at + 1 for at, token in enumerate(reply) if token in self.stop_ids), 0):
-            return reply[:end]
+        """A reply up to its first stop token. If the template leaves that out, one is added."""
+        for at, token in enumerate(reply):
+            if token in self.stop_ids:
+                return reply[: at + 1]
         dialect = self._dialect
         endings = [dialect.calls.stop if calls and dialect.calls else None, *dialect.endings.stops]
         return reply + [token for token in endings if token in self.stop_ids][:1]
 
     @cached_property
     def _tokenize(self) -> Callable[[str, bool], list[int]]:
-        """It remembers the last few texts, since every episode of a group starts with the same one."""
+        """The tokenizer, with a cache of the last few texts. Every episode of a group starts with the same one."""
         encode = self.tokenizer.encode
         return lru_cache(REMEMBERED_TEXTS)(lambda text, start: encode(text, add_special_tokens=start, verbose=False))
 
@@ -293,7 +303,9 @@ class Chat:
                 raise TreadleError(
                     f"{self.model} has the chat templates {', '.join(own)}, but no default. Set chat.template."
                 )
-            return own if isinstance(own, dict) else {"default": own} if own else {}
+            if isinstance(own, dict):
+                return own
+            return {"default": own} if own else {}
         if not Path(choice).is_file():
             raise TreadleError(f"chat.template is {choice!r}, which is neither `model`, `none` nor a file.")
         try:

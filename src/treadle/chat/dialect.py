@@ -32,6 +32,8 @@ Shape = tuple[tuple[str, int], ...]
 
 
 class Dialect:
+    """What probes have learnt of one chat template: its reasoning marks, stop tokens and tool calls."""
+
     def __init__(self, template: Template, declared_stops: Set[int]) -> None:
         self.template = template
         self.reasoning = learn_reasoning(template)
@@ -39,19 +41,23 @@ class Dialect:
         own = replace(self.reasoning.marks or THINK, answer_end=self.endings.answer_end)
         # Any model may be asked to think in `<think>` tags.
         format = ResponseFormat(tuple(dict.fromkeys((own, THINK))))
-        self.calls = calls = learn_calls(template, format, {*declared_stops, *self.endings.stops}, self.endings.inside)
+        calls = learn_calls(template, format, {*declared_stops, *self.endings.stops}, self.endings.inside)
+        self.calls = calls
         self.format = replace(
             format,
             syntaxes=(calls.syntax, *SYNTAXES) if calls and calls.syntax else SYNTAXES,
             unreadable_call=calls.example if calls and not calls.readable else "",
         )
-        self.stops = {*self.endings.stops, *([] if calls is None or calls.stop is None else [calls.stop])}
+        self.stops = set(self.endings.stops)
+        if calls is not None and calls.stop is not None:
+            self.stops.add(calls.stop)
         self._left_out = lru_cache(REMEMBERED_SHAPES)(self._find_left_out)
 
     def render(self, messages: list[Message], tools: Tools, *, prompt_model: bool) -> str:
-        """Of plain messages. It is an error if the template would drop one."""
+        """The text of plain messages. It is an error if the template would drop one."""
         text = self.write(messages, tools, prompt_model=prompt_model)
-        for call in (call for message in messages for call in message.get("tool_calls", ()) if is_broken(call)):
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
+        for call in filter(is_broken, calls):
             name, given = call["function"]["name"], call["function"]["arguments"]
             if given.strip() not in text and json.dumps(given, ensure_ascii=False) not in text:
                 raise TreadleError(
@@ -59,7 +65,8 @@ class Dialect:
                     "Mend or remove the call."
                 )
         shape = tuple((message["role"], len(message.get("tool_calls", ()))) for message in messages)
-        if (at := self._left_out(shape, bool(tools))) is not None:
+        at = self._left_out(shape, bool(tools))
+        if at is not None:
             raise TreadleError(
                 f"The chat template leaves out message {at + 1}, whose role is {shape[at][0]!r}. "
                 "Put its text in another message, or set chat.template."
@@ -73,13 +80,15 @@ class Dialect:
         messages = [self._with_reasoning(each) if each["role"] == "assistant" else each for each in messages]
         if tools and not self._lists_tools:
             example = self.calls.example if self.calls else HERMES_EXAMPLE
-            messages, tools = describe_tools(messages, tools, example, "system" if self._systems else "user"), None
+            messages = describe_tools(messages, tools, example, "system" if self._systems else "user")
+            tools = None
         elif tools and not all("function" in tool for tool in tools) and not self._lists_bare_tools:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
         try:
             return self.template.apply(messages, tools, prompt_model=prompt_model)
         except TreadleError:
-            if not tools or (filled := [_with_optional_keys(tool) for tool in tools]) == tools:
+            filled = [_with_optional_keys(tool) for tool in tools or ()]
+            if not tools or filled == tools:
                 raise
             return self.template.apply(messages, filled, prompt_model=prompt_model)
 
@@ -150,14 +159,16 @@ class Dialect:
         return self.reasoning.given(rest, message[REASONING]) if self.reasoning.key else rest
 
     def _find_left_out(self, shape: Shape, with_tools: bool) -> int | None:
+        """The index of the first message that the template drops from a chat of this shape, if any."""
         messages: list[Message] = []
         for at, (role, count) in enumerate(shape):
             calls = [make_call(f"call{index:05d}", "f", {"city": mark(f"{at}c{index}")}) for index in range(count)]
-            messages.append({"role": role, "content": "", "tool_calls": calls} if calls else {"role": role})
-            if not calls:
-                messages[-1] |= {"content": mark(at)} | (
-                    {"name": "f", "tool_call_id": "call00000"} if role == "tool" else {}
-                )
+            if calls:
+                messages.append({"role": role, "content": "", "tool_calls": calls})
+            elif role == "tool":
+                messages.append({"role": role, "content": mark(at), "name": "f", "tool_call_id": "call00000"})
+            else:
+                messages.append({"role": role, "content": mark(at)})
         try:
             text = self.write(messages, TOOLS if with_tools else None, prompt_model=False)
         except TreadleError:  # It has just taken the real messages, so it minds only their stand-ins.
@@ -175,7 +186,9 @@ class Dialect:
 
     @cached_property
     def _shows_results(self) -> bool:
-        """A template that knows nothing of tools may still write any role. Its model has never seen that one."""
+        """Whether the template has a place for tools' results. One without tools may write any role, unseen in
+        training.
+        """
         result = {"role": "tool", "name": CALLS[0].name, "content": RESULTS[0]}
         return self._lists_tools and RESULTS[0] in self.template.tried([ASKED, ANSWERED, result], TOOLS)
 
@@ -191,7 +204,9 @@ class Dialect:
             text = self.template.tried([*({"role": "system", "content": mark(at)} for at in range(count)), ASKED])
             return all(mark(at) in text for at in range(count))
 
-        return shows(1) + (shows(1) and shows(2))
+        if not shows(1):
+            return 0
+        return 2 if shows(2) else 1
 
     @cached_property
     def _reads_think_tags(self) -> bool:
@@ -207,7 +222,7 @@ class Dialect:
 
 
 def _with_optional_keys(tool: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI lets a function leave these out, and some templates do not."""
+    """A tool with a description and parameters. OpenAI lets it leave those out, and some templates do not."""
     if isinstance(tool.get("function"), dict):
         return tool | {"function": _with_optional_keys(tool["function"])}
     defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
@@ -217,7 +232,8 @@ def _with_optional_keys(tool: dict[str, Any]) -> dict[str, Any]:
 def _in_turn(messages: list[Message]) -> Iterator[Message]:
     at = 0
     while at < len(messages):
-        message, results = messages[at], results_after(messages, at)
+        message = messages[at]
+        results = results_after(messages, at)
         calls = message.get("tool_calls", ())
         if len(calls) < 2:
             yield message

@@ -62,7 +62,7 @@ def _with_reasoning(chat: Chat, opening: str, lines: list[str]) -> str:
 
 
 def literal_rule(chat: Chat, text: str) -> str:
-    """A token that was added to the vocabulary is named by its id, as no text would match it."""
+    """A Lark rule for exactly this text. An added token is named by its id, as no text would match it."""
     added = {token: id for token, id in chat.tokenizer.get_added_vocab().items() if token.strip() and token in text}
     pieces = re.split(f"({'|'.join(map(re.escape, sorted(added, key=len, reverse=True)))})", text) if added else [text]
     return " ".join(f"<[{added[p]}]>" if p in added else json.dumps(p, ensure_ascii=False) for p in pieces if p)

@@ -17,7 +17,8 @@ from treadle.types import Message
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MOST_BYTES, MOST_PIXELS = 20 * 2**20, 25_000_000
+MOST_BYTES = 20 * 2**20
+MOST_PIXELS = 25_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # Pillow knows others, some of which start other programs.
 PART_TYPES = ("image", "image_url", "input_image")
 
@@ -63,22 +64,24 @@ def read_images(prompt: str | list[Message]) -> str | list[Message]:
 
 
 def data_url(image: bytes) -> str:
-    """The image is checked on the way."""
+    """An image as a data URL. It is checked on the way."""
     return f"data:image/{str(open_image(image).format).lower()};base64,{base64.b64encode(image).decode()}"
 
 
 def image_bytes(source: Any, folder: Path | None = None) -> bytes:
-    """From bytes, a data URL, a Pillow image or `{bytes, path}`. From a path too, if it has a `folder` to start in."""
+    """An image's file, from bytes, a data URL, a Pillow image or `{bytes, path}`. A path needs a `folder`."""
     if isinstance(source, dict):
         source = source.get("bytes") or source.get("path")
     if isinstance(source, bytes):
         return source
     if type(source).__module__.startswith("PIL."):
-        source.save(buffer := io.BytesIO(), "PNG")
+        buffer = io.BytesIO()
+        source.save(buffer, "PNG")
         return buffer.getvalue()
     if not isinstance(source, str | Path) or not source:
         raise TreadleError("An image is missing: its place holds no path, bytes or data URL.")
-    if (text := str(source)).startswith("data:"):
+    text = str(source)
+    if text.startswith("data:"):
         try:
             return base64.b64decode(text.partition(";base64,")[2], validate=True)
         except (binascii.Error, ValueError) as error:
@@ -113,7 +116,7 @@ def rgb_image(image: bytes) -> Image:
 
 
 def open_image(image: bytes) -> Image:
-    """Decodes all of it, once its header has shown that it is not too large."""
+    """Decodes a whole image, once its header has shown that it is not too large."""
     try:
         from PIL import Image
     except ImportError as error:

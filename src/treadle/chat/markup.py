@@ -30,7 +30,8 @@ def as_rendered(dialect: Dialect, text: str) -> str | None:
         after = after.partition(marks.start)[0]
         after = after.rstrip().removesuffix(marks.end) if TAG.fullmatch(marks.end) else after
     opening = tuple(filter(None, (*TAG.findall(before), before.strip()[:OPENING_CHARACTERS])))
-    if not TAG.search(after) or (header := after.strip()) not in text:
+    header = after.strip()
+    if not TAG.search(after) or header not in text:
         return None
     if not text.lstrip().startswith(opening) and not text.rstrip().endswith(header):
         return None

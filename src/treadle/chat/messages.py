@@ -45,7 +45,7 @@ def make_call(id: str, name: str, arguments: Any) -> dict[str, Any]:
 
 
 def arguments_of(call: dict[str, Any]) -> dict[str, Any]:
-    """A plain call's arguments stay as they were given, since some templates want JSON text and others an object."""
+    """A plain call's arguments as an object. The call keeps them as given, since some templates want JSON text."""
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     if is_broken(call):
         raise TreadleError(f"the arguments of {name} must be a JSON object, not {arguments!r:.80}.")

@@ -12,10 +12,12 @@ def overlong(chat: Chat, prompt: str | list[Message], limit: int) -> int | None:
     """An estimate of its tokens, if they are surely over `limit`. Templates may drop parts of the model's own turns."""
     contents = [prompt] if isinstance(prompt, str) else [m.get("content") for m in prompt if m["role"] != "assistant"]
     parts = [part for content in contents for part in (content if isinstance(content, list) else [content])]
-    texts = [text for part in parts if isinstance(text := part.get("text") if isinstance(part, dict) else part, str)]
+    values = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    texts = [value for value in values if isinstance(value, str)]
     if sum(map(len, texts)) <= max(PIECE, limit):
         return None
-    whole, tokens = " ".join(text.strip() for text in texts), -SEAM_TOKENS * len(texts)
+    whole = " ".join(text.strip() for text in texts)
+    tokens = -SEAM_TOKENS * len(texts)
     for start in range(0, len(whole), PIECE):
         tokens += len(chat.encode_text(whole[start : start + PIECE])) - SEAM_TOKENS
         if tokens > limit and start + PIECE < len(whole):

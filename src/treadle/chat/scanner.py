@@ -21,10 +21,11 @@ JSON = json.JSONDecoder(parse_constant=_refuse_constant, strict=False)
 
 
 class Scanner:
-    """White space before anything is skipped. What is not as expected raises ValueError, in words for the model."""
+    """A cursor in a model's text, which skips white space. A surprise raises ValueError, in words for the model."""
 
     def __init__(self, text: str, at: int = 0) -> None:
-        self.text, self.at = text, at
+        self.text = text
+        self.at = at
 
     def peek(self, pattern: str) -> re.Match[str] | None:
         return re.compile(pattern, re.DOTALL).match(self.text, self._after_space())
@@ -35,12 +36,13 @@ class Scanner:
         return match
 
     def expect(self, pattern: str, fault: str) -> re.Match[str]:
-        if (match := self.take(pattern)) is None:
+        match = self.take(pattern)
+        if match is None:
             raise ValueError(fault)
         return match
 
     def close(self, closer: str) -> None:
-        """A closer may be missing at the very end, where a stop string has taken it."""
+        """Takes a closing tag. It may be missing at the very end, where a stop string has taken it."""
         self.expect(rf"{re.escape(closer)}|\Z", f"{closer} must follow it")
 
     def json(self) -> Any:
@@ -49,7 +51,8 @@ class Scanner:
 
     def literal(self) -> Any:
         """A value as Python, JSON or Gemma writes it. Templates mix the three."""
-        if (text := self._string()) is not None:
+        text = self._string()
+        if text is not None:
             return text
         if bracket := self.take(r"[\[(]"):
             return [self.literal() for _ in self.items(r"\]" if bracket[0] == "[" else r"\)")]

@@ -21,7 +21,9 @@ def mark(name: str | int) -> str:
     return f"z{_SECRET}{name}z"
 
 
-QUESTION, ANSWER, NEXT_QUESTION = mark("question"), mark("answer"), mark("next")
+QUESTION = mark("question")
+ANSWER = mark("answer")
+NEXT_QUESTION = mark("next")
 ASKED: Message = {"role": "user", "content": QUESTION}
 ANSWERED: Message = {"role": "assistant", "content": ANSWER}
 
@@ -29,7 +31,9 @@ ANSWERED: Message = {"role": "assistant", "content": ANSWER}
 class Template:
     def __init__(self, tokenizer: Any, sources: Mapping[str, str], options: Mapping[str, Any]) -> None:
         """`sources` has a `default`, and for some models a `tool_use`."""
-        self.tokenizer, self.sources, self.options = tokenizer, sources, options
+        self.tokenizer = tokenizer
+        self.sources = sources
+        self.options = options
 
     def apply(self, messages: list[Message], tools: Tools = None, *, prompt_model: bool = False) -> str:
         if not self._reads_strings:
@@ -37,7 +41,7 @@ class Template:
         return self._run(messages, tools, prompt_model)
 
     def tried(self, messages: list[Message], tools: Tools = None, *, prompt_model: bool = False) -> str:
-        """What it writes, or nothing if it refuses."""
+        """What the template writes for these messages, or nothing if it refuses them."""
         try:
             return self.apply(messages, tools, prompt_model=prompt_model)
         except TreadleError:
@@ -90,7 +94,7 @@ class Template:
 
     @cached_property
     def _reads_strings(self) -> bool:
-        """Many vision models' templates loop over a message's parts, and would drop plain text without a word."""
+        """Whether content may be plain text. Many vision templates loop over parts, and would drop text in silence."""
 
         def shows(content: Any) -> bool:
             try:

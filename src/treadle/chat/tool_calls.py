@@ -37,17 +37,20 @@ class Parsed:
 
 
 def parse_calls(text: str, tools: Schemas = None, format: ResponseFormat = ANY_FORMAT) -> Parsed:
-    """With `tools`, a call to any other is a fault. A call inside reasoning is only a thought."""
+    """Splits text into tool calls and the rest. One not in `tools` is a fault; one inside reasoning is no call."""
     known = {function["name"]: function for function in (tool.get("function", tool) for tool in tools or ())}
     at = format.after_reasoning(text)
-    parsed, found = Parsed(text[:at]), _bare_call(text, at, known) or _next_call(text, at, format)
+    parsed = Parsed(text[:at])
+    found = _bare_call(text, at, known) or _next_call(text, at, format)
     while found:
         start, syntax = found
         attempts, end = _read(text, start, syntax, known)
         parsed.text += text[at : start if attempts else end]
         if attempts:
-            parsed.attempts, parsed.end = parsed.attempts + attempts, end
-        at, found = end, _next_call(text, end, format)
+            parsed.attempts = parsed.attempts + attempts
+            parsed.end = end
+        at = end
+        found = _next_call(text, end, format)
     parsed.text += text[at:]
     if parsed.attempts:
         parsed.text = parsed.text.strip()
@@ -72,12 +75,12 @@ def call_json(call: ToolCall) -> str:
 
 
 def write_call(call: ToolCall) -> str:
-    """In the Hermes form."""
+    """A call as text, in the Hermes form."""
     return f"<tool_call>{call_json(call)}</tool_call>"
 
 
 def _bare_call(text: str, at: int, known: Known) -> tuple[int, Syntax] | None:
-    """Llama's calls have no opener, and are the whole of a reply."""
+    """Where a call with no opener starts, and its syntax. Llama's are so, and are the whole of a reply."""
     if _BARE_JSON.match(text, at):
         return at, Syntax("", read_json_calls)
     python = _BARE_PYTHON.match(text, at)
@@ -104,9 +107,10 @@ def _read(text: str, start: int, syntax: Syntax, known: Known) -> tuple[list[Too
         closer = syntax.closer or "</function>"
         end = text.find(closer, start + len(syntax.opener))
         return [f"The tool call is malformed: {error}."], len(text) if end < 0 else end + len(closer)
-    return [
-        call
-        if not known or call.name in known
-        else f"There is no tool {call.name[:80]!r}. {suggest(call.name[:80], known)}"
-        for call in calls
-    ], scanner.at
+    return [_known_or_fault(call, known) for call in calls], scanner.at
+
+
+def _known_or_fault(call: ToolCall, known: Known) -> ToolCall | str:
+    if not known or call.name in known:
+        return call
+    return f"There is no tool {call.name[:80]!r}. {suggest(call.name[:80], known)}"

@@ -33,7 +33,7 @@ def write_hermes(calls: list[ToolCall]) -> str:
 
 
 def own_call_writer(template: Template) -> CallWriter:
-    """For a template that offers tools, and expects calls in the assistant's text. Its tokens tell the model's form."""
+    """The writer of calls for a template that expects them in the assistant's text. Its tokens tell the form."""
     tokens = template.tokenizer.get_added_vocab()
     if "<|tool_call_start|>" in tokens or template.mentions("<|tool_list_start|>"):
         return _write_python

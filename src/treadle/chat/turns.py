@@ -20,8 +20,9 @@ def after_turn(dialect: Dialect, history: list[Message], turn: str, observation:
     The turn is rendered as a mark, since a template would not write it back as it was sampled.
     """
     messages = plain_messages([*history, {"role": "assistant", "content": turn}, *observation])
-    for at in (at for at, message in enumerate(messages[: len(history) + 1]) if message["role"] == "assistant"):
-        messages[at] = _stand_in(dialect, messages[at], results_after(messages, at), marked=at == len(history))
+    for at, message in enumerate(messages[: len(history) + 1]):
+        if message["role"] == "assistant":
+            messages[at] = _stand_in(dialect, message, results_after(messages, at), marked=at == len(history))
     calling = "tool_calls" in messages[len(history)]
     text = dialect.render(plain_messages(messages), tools or (TOOLS if calling else None), prompt_model=True)
     _, found, rest = text.rpartition(VALUE)
@@ -62,7 +63,8 @@ def _answer_alone(dialect: Dialect, reply: Message) -> str:
     tools = TOOLS if "tool_calls" in reply else None
     prompt = dialect.write([ASKED], tools, prompt_model=True)
     whole = dialect.write([ASKED, reply], tools, prompt_model=False)
-    shared, marks = shared_start(prompt, whole), dialect.format.marks[0]
+    shared = shared_start(prompt, whole)
+    marks = dialect.format.marks[0]
     text = whole[shared:]
     if prompt[shared:].replace(marks.start, "").replace(marks.end, "").strip() or not text.strip():
         raise TreadleError(

@@ -30,7 +30,8 @@ class Vision:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
         kind: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
         taken = inspect.signature(kind.forward).parameters if kind else ()
-        self._model, self._folder = model, folder
+        self._model = model
+        self._folder = folder
         self._special = next((name for name in _SPECIAL_INPUTS if name in taken), None)
         self._in_decoder = config.model_type in WITH_TOWERS
         if not self._in_decoder:
@@ -89,14 +90,17 @@ class Vision:
 
     def locate(self, tokens: Sequence[int] | np.ndarray, images: Sequence[bytes]) -> list[np.ndarray]:
         """The positions of each image's placeholders. Only a whole run counts, so a stray one is a plain token."""
-        ids, found, start = np.asarray(tokens), [], 0
+        ids = np.asarray(tokens)
+        found = []
+        start = 0
         candidates = np.flatnonzero(ids == self._placeholder)
         for index, image in enumerate(images):
             block = self.tokens(image)
             slots = np.flatnonzero(block == self._placeholder)
             run = block[slots[0] : slots[-1] + 1]
             matches = (at for at in candidates[candidates >= start] if np.array_equal(ids[at : at + len(run)], run))
-            if (at := next(matches, None)) is None:
+            at = next(matches, None)
+            if at is None:
                 raise TreadleError(f"The tokens lack the {len(slots)} placeholders of image {index}.")
             found.append(slots - slots[0] + at)
             start = at + len(run)
@@ -108,13 +112,17 @@ class Vision:
             return
         copy_processor_files(self._folder, folder)
         self._processor.image_processor.save_pretrained(folder)
-        if (whole := folder / "processor_config.json").is_file():  # Its own copy of the settings comes first.
+        whole = folder / "processor_config.json"
+        if whole.is_file():  # Its own copy of the settings comes first.
             settings = read_json(whole) | {"image_processor": read_json(folder / "preprocessor_config.json")}
             whole.write_text(json.dumps(settings, indent=2) + "\n")
 
     def _layout(self, image: bytes) -> tuple[np.ndarray, tuple[int, int]]:
-        if (layout := self._layouts.get(key := hashlib.sha256(image).digest())) is None:
-            inputs, grid = self.inputs(image), (0, 0)
+        key = hashlib.sha256(image).digest()
+        layout = self._layouts.get(key)
+        if layout is None:
+            inputs = self.inputs(image)
+            grid = (0, 0)
             block = inputs["input_ids"][0].numpy().astype(np.int32)
             if self._in_decoder and (np.diff(np.flatnonzero(block == self._placeholder)) > 1).any():
                 raise TreadleError("An image was cut into crops. Set chat.image_options.do_pan_and_scan = false.")
@@ -137,7 +145,8 @@ def _for_images_alone(config: Any, folder: Path) -> Any:
 
     whole: Any = transformers.PROCESSOR_MAPPING[type(config)]
     lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
-    written, taken = whole.get_processor_dict(folder)[0], inspect.signature(whole.__init__).parameters
+    written = whole.get_processor_dict(folder)[0]
+    taken = inspect.signature(whole.__init__).parameters
     parts = dict.fromkeys(whole.get_attributes()) | {
         "image_processor": transformers.AutoImageProcessor.from_pretrained(folder),
         "tokenizer": transformers.AutoTokenizer.from_pretrained(folder),

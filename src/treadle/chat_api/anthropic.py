@@ -105,8 +105,9 @@ class _ToolChoice(Shape):
     disable_parallel_tool_use: bool = False
 
     def as_chat(self) -> str | Json:
-        named = {"type": "function", "function": {"name": self.name}}
-        return named if self.type == "tool" else "required" if self.type == "any" else self.type
+        if self.type == "tool":
+            return {"type": "function", "function": {"name": self.name}}
+        return "required" if self.type == "any" else self.type
 
 
 class _OutputConfig(Shape):
@@ -143,14 +144,19 @@ class MessagesBody(Shape):
 def whole_message(
     model: str, prompt_tokens: int, sample: Sample, reply: Reply, stopped_by: str | None, id: str
 ) -> Json:
-    """`stopped_by` is the client's stop string, if one ended the turn."""
+    """A finished turn as a message. `stopped_by` is the client's stop string, if one ended it."""
     text = [{"type": "text", "text": reply.text}] if reply.text or not reply.calls else []
     thinking = [{"type": "thinking", "thinking": reply.reasoning, "signature": id}] if reply.reasoning else []
     calls = [
         {"type": "tool_use", "id": call_id(id, at), "name": call.name, "input": call.arguments}
         for at, call in enumerate(reply.calls)
     ]
-    ended = "tool_use" if calls else "stop_sequence" if stopped_by else "end_turn"
+    if calls:
+        ended = "tool_use"
+    elif stopped_by:
+        ended = "stop_sequence"
+    else:
+        ended = "end_turn"
     return {
         "id": f"msg_{id}",
         "type": "message",
@@ -169,13 +175,13 @@ async def message_events(message: Json) -> AsyncGenerator[Json, None]:
     begun: Json = message | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
     yield {"type": "message_start", "message": begun}
     for index, block in enumerate(message["content"]):
-        if (kind := block["type"]) in ("text", "thinking"):
-            empty, delta = block | {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
+        kind = block["type"]
+        if kind in ("text", "thinking"):
+            empty = block | {kind: ""}
+            delta = {"type": f"{kind}_delta", kind: block[kind]}
         else:
-            empty, delta = (
-                block | {"input": {}},
-                {"type": "input_json_delta", "partial_json": json.dumps(block["input"])},
-            )
+            empty = block | {"input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
         yield {"type": "content_block_start", "index": index, "content_block": empty}
         yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}

@@ -18,14 +18,17 @@ class Reply:
     reasoning: str = ""
 
     def message(self) -> Message:
-        """As a chat template takes it."""
+        """The reply as a message for a chat template."""
         calls = [{"function": {"name": call.name, "arguments": call.arguments}} for call in self.calls]
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         return message | {"tool_calls": calls} if calls else message
 
 
 class CallStream:
-    """Holds back whatever may belong to a call, and the space around the rest. With no tools, it holds no text."""
+    """Splits streamed text into reasoning, text and tool calls.
+
+    It holds back whatever may belong to a call, and the space around the rest. With no tools, it holds no text.
+    """
 
     def __init__(
         self,
@@ -37,8 +40,11 @@ class CallStream:
         reasons: bool = False,
     ) -> None:
         """With `reasons`, reasoning is set apart. `opening` is a `<think>` that the template wrote."""
-        self._tools, self._most, self._marks = tools, None if parallel else 1, format.marks if reasons else ()
-        self._written, self._format = opening, format
+        self._tools = tools
+        self._most = None if parallel else 1
+        self._marks = format.marks if reasons else ()
+        self._written = opening
+        self._format = format
         self._sent = self._thought = 0
 
     def add(self, text: str) -> tuple[str, str]:
@@ -59,7 +65,7 @@ class CallStream:
         return *self._unsent(reasoning, reply.text), reply
 
     def _split(self, *, ended: bool) -> tuple[str, str]:
-        """Until the text has ended, neither part has what may yet turn out to be a mark."""
+        """The reasoning and the answer so far. Until the text ends, neither has what may yet become a mark."""
         text = self._written.lstrip()
         for marks in self._marks:
             if not ended and any(mark.startswith(text) for mark in (marks.start, marks.answer_start)):
@@ -77,5 +83,6 @@ class CallStream:
 
     def _unsent(self, reasoning: str, text: str) -> tuple[str, str]:
         new = reasoning[self._thought :], text[self._sent :]
-        self._thought, self._sent = self._thought + len(new[0]), self._sent + len(new[1])
+        self._thought += len(new[0])
+        self._sent += len(new[1])
         return new

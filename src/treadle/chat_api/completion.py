@@ -15,11 +15,10 @@ from treadle.chat_api.calls import CallStream, Reply
 from treadle.chat_api.formats import ChatFormat, Format, Json, Piece, Scored, TextFormat, call_id, chat_call
 from treadle.chat_api.text import Detokenizer, TextStream
 from treadle.types import Sample, SamplingParams
-from treadle.types.sampling import TopLogprobs
+from treadle.types.sampling import OnToken, TopLogprobs
 
 INLINE_TOKENS = 1024
 
-OnToken = Callable[[int, int, float, TopLogprobs], None]
 SampleCall = Callable[[list[int], SamplingParams, OnToken | None], Coroutine[Any, Any, list[Sample]]]
 Drawn = tuple[int, float, TopLogprobs]
 
@@ -34,7 +33,9 @@ def read_reply(body: Body, chat: Chat, prompt: list[int], tokens: Iterable[int])
 class Completion:
     def __init__(self, body: Body, prompt: list[int], chat: Chat, max_tokens: int, id: str | None = None) -> None:
         """`max_tokens` is the limit on the prompt and an answer together. The ids of calls follow from `id`."""
-        self._body, self._prompt, self._chat = body, prompt, chat
+        self._body = body
+        self._prompt = prompt
+        self._chat = chat
         self._params = replace(body.params(max_tokens - len(prompt)), grammar=body.grammar(chat, prompt))
         self._format: Format = ChatFormat() if isinstance(body, ChatBody) else TextFormat()
         self._decoder = Detokenizer(chat)
@@ -47,13 +48,14 @@ class Completion:
     async def whole(self, sample: SampleCall) -> Json:
         samples = await sample(self._prompt, self._params, None)
         tokens = sum(len(each.tokens) + len(each.prompt_logprobs or ()) for each in samples)
-        tokens += len(self._prompt) if isinstance(self._body, TextBody) and self._body.echo else 0
+        if isinstance(self._body, TextBody) and self._body.echo:
+            tokens += len(self._prompt)
         if tokens * (1 + self._params.top_logprobs) <= INLINE_TOKENS:
             return self._reply(samples)
         return await asyncio.to_thread(self._reply, samples)
 
     async def chunks(self, sample: SampleCall) -> AsyncGenerator[Json, None]:
-        """A refusal is raised before the first chunk. Closing the generator ends the sampling."""
+        """The reply as a stream. A refusal is raised before the first chunk. Closing the stream ends the sampling."""
         loop = asyncio.get_running_loop()
         drawn: asyncio.Queue[tuple[int, Drawn] | None] = asyncio.Queue()
         reported: set[int] = set()
@@ -82,7 +84,8 @@ class Completion:
             yield self._head | {"object": self._format.chunk_object, "choices": [], "usage": self._usage(samples)}
 
     def _reply(self, samples: list[Sample]) -> Json:
-        echo, choices = self._echo(samples[0]), []
+        echo = self._echo(samples[0])
+        choices = []
         for index, each in enumerate(samples):
             text = self._texts[index]
             text.decoded = len(echo.text)
@@ -126,7 +129,8 @@ class Completion:
         return {"index": index, "logprobs": logprobs, "finish_reason": reason}
 
     def _usage(self, samples: list[Sample]) -> Json:
-        read, written = len(self._prompt), sum(len(each.tokens) for each in samples)
+        read = len(self._prompt)
+        written = sum(len(each.tokens) for each in samples)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 

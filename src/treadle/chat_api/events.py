@@ -17,12 +17,13 @@ HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cach
 
 
 class EventStream(Response):
-    """Sends nothing until the first chunk is ready, so that a refusal still has its HTTP status."""
+    """A streamed response. It sends nothing until the first chunk is ready, so a refusal keeps its status."""
 
     def __init__(self, chunks: AsyncGenerator[Json, None], *, named: bool = False) -> None:
         """`named` is Anthropic's way: each event is named by its type, and none marks the end."""
         super().__init__()
-        self._chunks, self._named = chunks, named
+        self._chunks = chunks
+        self._named = named
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with contextlib.suppress(Disconnected):

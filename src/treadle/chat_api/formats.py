@@ -33,7 +33,7 @@ class Piece:
 
 
 def call_id(*parts: int | str) -> str:
-    """Nine letters and digits, since Mistral's templates accept nothing else."""
+    """A tool call's id. It has nine letters and digits, since Mistral's templates accept nothing else."""
     return f"{derive_seed(*parts):016x}"[-9:]
 
 
@@ -54,13 +54,15 @@ class Format(Protocol):
 
 
 class ChatFormat:
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def whole(self, piece: Piece) -> Json:
         message: Json = {"role": "assistant", "content": piece.text} | _reasoning(piece)
-        return {
-            "message": message | ({"content": piece.text or None, "tool_calls": piece.calls} if piece.calls else {})
-        }
+        if piece.calls:
+            message |= {"content": piece.text or None, "tool_calls": piece.calls}
+        return {"message": message}
 
     def chunk(self, piece: Piece, *, first: bool) -> Json:
         delta: Json = {"role": "assistant", "content": piece.text} if first else {"content": piece.text}
@@ -86,7 +88,9 @@ def _reasoning(piece: Piece) -> Json:
 
 
 class TextFormat:
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def whole(self, piece: Piece) -> Json:
         return {"text": piece.text}

@@ -21,7 +21,7 @@ BYTES_PER_TOKEN = 64
 
 
 def _plain_call(call: Any) -> dict[str, Any]:
-    """Clients send arguments as JSON text, and templates take them as an object."""
+    """A client's tool call with its arguments as an object, which is how templates take them."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError("a tool call needs a function with a name")
@@ -34,8 +34,9 @@ def _plain_call(call: Any) -> dict[str, Any]:
 
 
 def _plain_message(message: Message) -> Message:
-    """Text parts are joined. Any other field is the chat template's business."""
-    role, content = message.get("role"), message.get("content")
+    """A client's message with its text parts joined. Any other field is the chat template's business."""
+    role = message.get("role")
+    content = message.get("content")
     if isinstance(content, list):
         if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content):
             raise ValueError("only text parts are supported in content")
@@ -73,7 +74,8 @@ StopStrings = tuple[Annotated[str, Field(min_length=1)], ...]
 
 
 async def chat_tokens(chat: Chat, prompt: str | list[Message], tools: Tools, max_tokens: int) -> list[int]:
-    if not (images := images_in(prompt)):
+    images = images_in(prompt)
+    if not images:
         return await tokenized(chat.encode, prompt, tools, max_tokens=max_tokens)
     await read_ahead(chat, images, max_tokens)
     # The limit in bytes is for the text alone.

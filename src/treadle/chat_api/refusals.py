@@ -23,13 +23,13 @@ class Unauthorized(Refusal):
 
 
 class NotFound(Refusal):
-    """Also the answer about another key's things, so that nobody learns whether they exist."""
+    """No such thing. It is also the answer about another key's things, so nobody learns whether they exist."""
 
     status = 404
 
 
 class Disconnected(Refusal):
-    """Nobody will read this one."""
+    """The client went away, so nobody will read this refusal."""
 
 
 class TooLarge(Refusal):
@@ -44,6 +44,6 @@ class Busy(Refusal):
 
 
 class Unavailable(Refusal):
-    """Until the server's operator acts."""
+    """The server cannot work until its operator acts."""
 
     status = 503

@@ -19,13 +19,14 @@ RETRY_SECONDS = 1
 
 
 def json_reply(content: object) -> Response:
-    """Spares FastAPI's walk over every token id."""
+    """A JSON response that spares FastAPI's walk over every token id."""
     return Response(to_json(content, inf_nan_mode="null"), media_type="application/json")
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     """Cancels the work if the client goes away. The request's body must have been read."""
-    task, gone = asyncio.create_task(work), asyncio.ensure_future(receive())
+    task = asyncio.create_task(work)
+    gone = asyncio.ensure_future(receive())
     try:
         await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
@@ -37,9 +38,14 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
 
 
 def error_response(status: int, message: str, code: str | None = None) -> JSONResponse:
-    """In a shape that the Tinker, OpenAI and Anthropic clients all show to their users."""
+    """An error, in a shape that the Tinker, OpenAI and Anthropic clients all show to their users."""
     message = shortened(message)
-    kind = "server_error" if status >= 500 else "not_found_error" if status == 404 else "invalid_request_error"
+    if status >= 500:
+        kind = "server_error"
+    elif status == 404:
+        kind = "not_found_error"
+    else:
+        kind = "invalid_request_error"
     body = {"type": "error", "detail": message, "error": {"message": message, "type": kind, "code": code}}
     advice = {"retry-after": str(RETRY_SECONDS)} if status == Busy.status else {"x-should-retry": "false"}
     return JSONResponse(body, status, advice)

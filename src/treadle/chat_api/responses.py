@@ -110,11 +110,12 @@ class ResponsesBody(Shape):
 
     @property
     def hosted_tools(self) -> list[str]:
-        """Those that OpenAI would run itself, such as its web search. The model is not offered them."""
+        """The tools that OpenAI would run itself, such as its web search. The model is not offered them."""
         return [tool.type for tool in self._tools if tool.type not in ("function", "custom", "namespace")]
 
     def as_chat(self) -> Json:
-        style, choice = self.text or _Style(), self.tool_choice
+        style = self.text or _Style()
+        choice = self.tool_choice
         wanted = style.format or {"type": "text"}
         schema = {"json_schema": {"schema": wanted.get("schema")}} if wanted.get("type") == "json_schema" else {}
         if isinstance(choice, dict):
@@ -130,7 +131,9 @@ class ResponsesBody(Shape):
         }
 
     def response(self, completion: Json) -> Json:
-        (choice,), usage, id = completion["choices"], completion["usage"], completion["id"].partition("-")[2]
+        (choice,) = completion["choices"]
+        usage = completion["usage"]
+        id = completion["id"].partition("-")[2]
         cut = choice["finish_reason"] == "length"
         return {
             "id": f"resp_{id}",
@@ -157,7 +160,7 @@ class ResponsesBody(Shape):
         return [*(self.tools or ()), *(t for item in self.input if isinstance(item, _MoreTools) for t in item.tools)]
 
     def _offered(self) -> dict[str, tuple[str | None, _Tool]]:
-        """By the name that the model sees, each with its namespace."""
+        """The tools on offer, by the name that the model sees, each with its namespace."""
         spaced = [(t.name, own) if t.tools else (None, t) for t in self._tools for own in t.tools or [t]]
         return {_full_name(space, t.name): (space, t) for space, t in spaced if t.type in ("function", "custom")}
 
@@ -182,9 +185,11 @@ class ResponsesBody(Shape):
             parts = [{"type": "output_text", "text": message["content"], "annotations": []}]
             yield {"type": "message", "id": f"msg_{id}", "role": "assistant", "status": "completed", "content": parts}
         for call in message.get("tool_calls", ()):
-            (space, tool), arguments = self._offered()[call["function"]["name"]], call["function"]["arguments"]
+            space, tool = self._offered()[call["function"]["name"]]
+            arguments = call["function"]["arguments"]
             item = {"id": f"fc_{call['id']}", "call_id": call["id"], "name": tool.name, "status": "completed"}
-            item |= {"namespace": space} if space else {}
+            if space:
+                item["namespace"] = space
             if tool.type == "custom":
                 yield item | {"type": "custom_tool_call", "input": str(json.loads(arguments).get("input", ""))}
             else:
@@ -205,7 +210,8 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
     blanks: dict[str, Json] = {"message": {"content": []}, "function_call": {"arguments": ""}}
     yield "output_item.added", {"item": item | blanks.get(item["type"], {})}
     if item["type"] == "message":
-        (part,), place = item["content"], {"item_id": item["id"], "content_index": 0}
+        (part,) = item["content"]
+        place = {"item_id": item["id"], "content_index": 0}
         yield "content_part.added", place | {"part": part | {"text": ""}}
         yield "output_text.delta", place | {"delta": part["text"], "logprobs": []}
         yield "output_text.done", place | {"text": part["text"], "logprobs": []}
@@ -224,7 +230,7 @@ def _full_name(namespace: str | None, name: str) -> str:
 
 
 def _as_function(name: str, tool: _Tool) -> Json:
-    """A custom tool takes free text, which here is its one argument."""
+    """A tool as a chat request's function. A custom tool takes free text, which becomes its one argument."""
     described = {"description": tool.description} if tool.description else {}
     parameters = _FREE_TEXT if tool.type == "custom" else tool.parameters or {"type": "object", "properties": {}}
     return {"type": "function", "function": {"name": name, **described, "parameters": parameters}}

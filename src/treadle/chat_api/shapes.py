@@ -20,7 +20,7 @@ def _stop_at_first_fault(node: Any) -> None:
 
 
 class Shape(BaseModel):
-    """Left alone, pydantic describes every wrong item of a list, at a kilobyte each."""
+    """A body whose lists stop at their first fault. Pydantic would describe every one, at a kilobyte each."""
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
@@ -37,4 +37,4 @@ class Shape(BaseModel):
 
 
 class StrictShape(Shape, Settings):
-    """It refuses fields that it does not know."""
+    """A body that refuses fields that it does not know."""

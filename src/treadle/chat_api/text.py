@@ -12,7 +12,8 @@ class Detokenizer:
     """Decodes tokens as the middle of a text, since some tokenizers drop a space from the start of one."""
 
     def __init__(self, chat: Chat) -> None:
-        self._chat, self._anchor = chat, chat.encode_text("a")
+        self._chat = chat
+        self._anchor = chat.encode_text("a")
         self._skip = len(chat.decode(self._anchor))
         self._known: dict[int, str] = {}
 
@@ -26,12 +27,14 @@ class Detokenizer:
 
 
 class TextStream:
-    """Holds back half a character, and whatever may turn out to begin a stop string."""
+    """An incremental detokenizer. It holds back half a character, and whatever may begin a stop string."""
 
     def __init__(self, decoder: Detokenizer, stop: Sequence[str] = ()) -> None:
-        self._decoder, self._stop = decoder, stop
+        self._decoder = decoder
+        self._stop = stop
         self._undecoded: list[int] = []
-        self._held, self._stopped = "", False
+        self._held = ""
+        self._stopped = False
         self.decoded = 0
         """Characters so far, held ones included: where the next token's text starts."""
 

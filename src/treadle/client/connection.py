@@ -20,21 +20,27 @@ T = TypeVar("T")
 
 KEY_VARIABLE = "TREADLE_API_KEY"
 CONNECTIONS = 256
-SHORT_SECONDS, LONG_SECONDS = 10, 3600
+SHORT_SECONDS = 10
+LONG_SECONDS = 3600
 _ERRORS = {kind.__name__: kind for kind in (Diverged, GradientNotFinite)}
 
 
 class Unreachable(TreadleError, ConnectionError):
-    """It may pass, so a producer tries again."""
+    """The server did not answer. That may pass, so a producer tries again."""
 
 
 class Connection:
-    """The key is `TREADLE_API_KEY` unless it is given. A server on loopback takes any from its own account."""
+    """A session on a Treadle server.
+
+    The key is `TREADLE_API_KEY` unless it is given. A server on loopback takes any from its own account.
+    """
 
     def __init__(self, url: str, model: str, key: str | None = None) -> None:
-        self.url, self.model = url.rstrip("/"), model
+        self.url = url.rstrip("/")
+        self.model = model
         local = is_loopback(_host_of(url))
-        self._loop, self._slots = LoopThread("connection"), asyncio.Semaphore(CONNECTIONS)
+        self._loop = LoopThread("connection")
+        self._slots = asyncio.Semaphore(CONNECTIONS)
         self._client = httpx.AsyncClient(
             headers={"x-api-key": key or os.environ.get(KEY_VARIABLE) or "tml-treadle"},
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=CONNECTIONS),
@@ -47,8 +53,11 @@ class Connection:
         except BaseException:
             self._loop.close()
             raise
-        self.dtype, self._session, self._closed = welcome.dtype, f"/sessions/{welcome.session}", False
-        self.body_mb, self.quantize = welcome.body_mb, welcome.quantize
+        self.dtype = welcome.dtype
+        self._session = f"/sessions/{welcome.session}"
+        self._closed = False
+        self.body_mb = welcome.body_mb
+        self.quantize = welcome.quantize
         self._loop.submit(self._keep_alive(min(SHORT_SECONDS, welcome.session_seconds / 4)))
 
     def call(self, route: str, message: object, reply: type[T]) -> T:

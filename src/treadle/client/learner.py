@@ -29,10 +29,11 @@ log = logging.getLogger(__name__)
 
 
 class RemoteTensors(Mapping[str, Tensor]):
-    """Downloaded only if they are read. A sampler on the same connection takes them without."""
+    """An adapter's tensors on a server, downloaded only if read. A sampler on that connection needs no copy."""
 
     def __init__(self, connection: Connection, policy: str) -> None:
-        self.connection, self.policy = connection, policy
+        self.connection = connection
+        self.policy = policy
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
@@ -52,7 +53,10 @@ class RemoteTensors(Mapping[str, Tensor]):
 
 
 class RemoteLearner:
-    """A loss is Python, so it runs here: the server scores the rows, and then backpropagates the loss's gradient."""
+    """A Learner whose adapters are on a Treadle server.
+
+    A loss is Python, so it runs here: the server scores the rows, and then backpropagates the loss's gradient.
+    """
 
     def __init__(
         self, connection: Connection, lora: LoraConfig | None = None, *, seed: int = 0, value_head: bool = False
@@ -70,14 +74,15 @@ class RemoteLearner:
         request = Create(lora=lora.model_dump(mode="json"), seed=seed, value_head=value_head)
         self._ids[name] = self._connection.call("policies", request, str)
         self._failed.discard(name)
-        self._shapes[name], self._updates[name] = (lora, value_head), 0
+        self._shapes[name] = (lora, value_head)
+        self._updates[name] = 0
 
     def forward(self, rows: Sequence[Row], *, adapter: str | None = DEFAULT_ADAPTER) -> PassResult:
         request = Score(policy=adapter and self._id(adapter), rows=[replace(row, inputs={}) for row in rows])
         return self._connection.call("score", request, PassResult)
 
     def forward_backward(self, rows: Sequence[Row], loss: Loss, *, adapter: str = DEFAULT_ADAPTER) -> PassResult:
-        """If it fails, so does the adapter's next `optim_step`, which would otherwise apply a part of the batch."""
+        """Adds the gradient of `loss`. If that fails, so does the next `optim_step`, which would apply a part."""
         try:
             return self._forward_backward(rows, loss, adapter)
         except BaseException:
@@ -86,13 +91,15 @@ class RemoteLearner:
 
     def _forward_backward(self, rows: Sequence[Row], loss: Loss, adapter: str) -> PassResult:
         result = self.forward(rows, adapter=adapter)
-        if not (scored := [index for index, row in enumerate(rows) if row.mask.any()]):
+        scored = [index for index, row in enumerate(rows) if row.mask.any()]
+        if not scored:
             return result
 
         def joined(arrays: Sequence[np.ndarray]) -> Tensor:
             return torch.from_numpy(np.concatenate([arrays[index][rows[index].mask] for index in scored])).float()
 
-        names = ["logprobs", "entropy", *["values"] * self._shapes[adapter][1]]
+        _, value_head = self._shapes[adapter]
+        names = ["logprobs", "entropy", "values"] if value_head else ["logprobs", "entropy"]
         leaves = {name: joined(getattr(result, name)).requires_grad_() for name in names}
         counts = [int(rows[index].mask.sum()) for index in scored]
         inputs = {name: joined([row.inputs[name] for row in rows]) for name in rows[0].inputs}
@@ -102,7 +109,9 @@ class RemoteLearner:
 
         weighted = [replace(rows[index], inputs={}) for index in scored]
         for name, leaf in leaves.items():
-            for row, gradient in zip(weighted, () if leaf.grad is None else leaf.grad.split(counts), strict=False):
+            if leaf.grad is None:
+                continue
+            for row, gradient in zip(weighted, leaf.grad.split(counts), strict=True):
                 row.inputs[name] = np.zeros(len(row.tokens), np.float32)
                 row.inputs[name][row.mask] = gradient.numpy()
         self._connection.call("score", Score(policy=self._id(adapter), rows=weighted, backward=True), object)
@@ -120,13 +129,16 @@ class RemoteLearner:
         return norm
 
     def publish(self, version: int | None = None, *, adapter: str = DEFAULT_ADAPTER) -> Weights:
-        tensors, (lora, _) = RemoteTensors(self._connection, self._id(adapter)), self._shapes[adapter]
+        tensors = RemoteTensors(self._connection, self._id(adapter))
+        (lora, _) = self._shapes[adapter]
         version = self._updates[adapter] if version is None else version
         return Weights(tensors=tensors, version=version, lora_alpha=lora.alpha or lora.rank, adapter=adapter)
 
     def save(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER) -> None:
-        saved, folder = self._connection.call(f"policies/{self._id(adapter)}/save", None, Saved), Path(folder)
-        if (size := (len(saved.weights) + len(saved.optimizer or b"")) / 2**20) > self._connection.body_mb:
+        saved = self._connection.call(f"policies/{self._id(adapter)}/save", None, Saved)
+        folder = Path(folder)
+        size = (len(saved.weights) + len(saved.optimizer or b"")) / 2**20
+        if size > self._connection.body_mb:
             log.warning("To resume from this checkpoint there, the server needs limits.body_mb above %.0f.", size + 1)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / WEIGHTS).write_bytes(saved.weights)
@@ -136,7 +148,8 @@ class RemoteLearner:
             note_quantized_base(folder, self._connection.quantize)
 
     def load(self, folder: str | Path, *, adapter: str = DEFAULT_ADAPTER, optimizer: bool = True) -> None:
-        lora, value_head, updates = read_manifest(folder := Path(folder))
+        folder = Path(folder)
+        lora, value_head, updates = read_manifest(folder)
         quantize = quantized_base(folder)
         if quantize not in (None, self._connection.quantize):
             raise TreadleError(

@@ -16,12 +16,14 @@ from treadle.types import DEFAULT_ADAPTER, Sample, SamplingParams, Weights
 class RemoteSampler:
     def __init__(self, connection: Connection, chat: Chat | None = None) -> None:
         """The tokenizer is loaded here, by the model's name."""
-        self._connection, self.chat = connection, chat or Chat(connection.model)
+        self._connection = connection
+        self.chat = chat or Chat(connection.model)
         self._snapshots: dict[str | None, str | None] = {None: None, DEFAULT_ADAPTER: None}
         self._versions: dict[str, int] = {}
 
     async def sample(self, prompt: Sequence[int], params: SamplingParams) -> list[Sample]:
-        if (adapter := params.adapter) not in self._snapshots:
+        adapter = params.adapter
+        if adapter not in self._snapshots:
             hint = suggest(str(adapter), filter(None, self._snapshots))
             raise TreadleError(f"No weights were published as {adapter!r}. {hint}")
         request = Draw(snapshot=self._snapshots[adapter], prompt=list(prompt), params=params)
@@ -44,7 +46,8 @@ class RemoteSampler:
         self._versions[weights.adapter] = weights.version
 
     def weight_excerpts(self, adapter: str = DEFAULT_ADAPTER) -> list[dict[str, Tensor]]:
-        if (snapshot := self._snapshots.get(adapter)) is None:
+        snapshot = self._snapshots.get(adapter)
+        if snapshot is None:
             return [{}]
         held = self._connection.call(f"snapshots/{snapshot}/excerpts", None, list[bytes])
         return [safetensors.torch.load(excerpts) for excerpts in held]
@@ -53,7 +56,7 @@ class RemoteSampler:
         return self._versions.get(adapter, 0)
 
     def release_memory(self) -> None:
-        """The server looks after its own."""
+        """Does nothing, since the server looks after its own memory."""
 
     def close(self) -> None:
-        """The connection is its owner's to close."""
+        """Does nothing, since the connection is its owner's to close."""

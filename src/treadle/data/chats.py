@@ -21,7 +21,7 @@ _EXAMPLE = '{"role": "user", "content": "..."}'
 
 
 def is_message(value: Any) -> bool:
-    """Other records have a `role` or a `from` too, such as a person's or a payment's."""
+    """Whether a value is a chat message. Other records have a `role` or a `from` too, such as a payment's."""
     if not isinstance(value, dict):
         return False
     if "role" in value:
@@ -44,11 +44,14 @@ def read_history(pairs: Any) -> list[Message]:
     is_pairs = isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)
     if not is_pairs or not all(isinstance(text, str) for pair in pairs for text in pair):
         return []
-    return [{"role": role, "content": text} for pair in pairs for role, text in zip(_ROLES[2:4], pair, strict=True)]
+    messages: list[Message] = []
+    for question, answer in pairs:
+        messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return messages
 
 
 def _unpaired(item: Any) -> list[Any]:
-    """ms-swift's ShareGPT files hold a question and its reply in one object."""
+    """An item's messages. ms-swift's ShareGPT files hold a question and its reply in one object."""
     if isinstance(item, dict) and item.keys() == {"human", "assistant"}:
         return [{"role": "user", "content": item["human"]}, {"role": "assistant", "content": item["assistant"]}]
     return [item]
@@ -63,14 +66,16 @@ def _message(item: Any, where: str) -> Message:
     if not isinstance(item, dict) or not isinstance(item.get("role"), str):
         raise TreadleError(f"{where}: a message must look like {_EXAMPLE}, not {item!r:.60}.")
     written = item["role"].strip().lower().replace("-", "_")
-    role, content = _OTHER_NAMES.get(written, written), item.get("content")
+    role = _OTHER_NAMES.get(written, written)
+    content = item.get("content")
     if role not in _ROLES:
         raise TreadleError(f"{where}: unknown role {item['role']!r}. {suggest(item['role'], _ROLES)}")
     message = item | {"role": role}
     if written in _CALLING:
         calls = parse_cell(content, where) if isinstance(content, str) else content
         return message | {"content": "", "tool_calls": plain(calls if isinstance(calls, list) else [calls])}
-    if isinstance(calls := item.get("tool_calls"), str):  # Kept as text, so that a table's column has one type.
+    calls = item.get("tool_calls")
+    if isinstance(calls, str):  # Kept as text, so that a table's column has one type.
         message["tool_calls"] = plain(parse_cell(calls, where)) if calls.strip() else None
     is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
     if role == "tool" and content is not None and not isinstance(content, str) and not (is_parts and _is_text(content)):
@@ -82,11 +87,11 @@ def _message(item: Any, where: str) -> Message:
 
 
 def _is_text(parts: list[dict[str, Any]]) -> bool:
-    """A tool's own list of records may have a `type` too."""
+    """Whether these are text and image parts. A tool's own list of records may have a `type` too."""
     return bool(parts) and all("text" in str(part["type"]) or "image" in str(part["type"]) for part in parts)
 
 
 def _unwrapped(result: str) -> str:
-    """Hermes's sets store a result inside the tags that the template adds."""
+    """A tool's result without the tags that the template adds, inside which Hermes's sets store it."""
     inside = result.strip().removeprefix("<tool_response>").removesuffix("</tool_response>")
     return inside.strip() if "tool_response>" not in inside and inside != result.strip() else result

@@ -25,7 +25,7 @@ USUAL_NAMES = ROLE_NAMES | {"reward_model", "completion", "conversations", "conv
 
 @dataclass(slots=True)
 class Cell:
-    """A value found in a row."""
+    """A value found in a row, with the name of its column."""
 
     column: str
     """Its key as the row spells it, or its dotted path when it is nested."""
@@ -70,7 +70,8 @@ def recognise(rows: Sequence[DataRow], usual: Sequence[str]) -> tuple[list[str],
 
     A name that is passed over is never read, so a row that lacks its answer cannot borrow its label.
     """
-    present, passed_over = set(), set()
+    present = set()
+    passed_over = set()
     for row in rows:
         names = [name for name in usual if find(row, name)]
         present.update(names)

@@ -42,7 +42,8 @@ def schema_in(value: Any) -> dict[str, Any]:
 def column_of(task: Task, name: str, key: str) -> Any:
     """The row's value in the column that the config's `key` names."""
     values = {"answer": task.answer, **(task.written or {}), **task.columns}
-    if (cell := find(DataRow(values, task.row, task.where), name)) is None:
+    cell = find(DataRow(values, task.row, task.where), name)
+    if cell is None:
         raise TreadleError(f"{task.where}: there is no column {name!r}, which {key} names. {suggest(name, values)}")
     return cell.value
 
@@ -50,7 +51,9 @@ def column_of(task: Task, name: str, key: str) -> Any:
 def _parsed(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's arrays, from a DataFrame.
         return value.tolist()
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
             return parse(value.strip())
     return value

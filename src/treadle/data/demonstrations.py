@@ -19,7 +19,10 @@ Exchange = tuple[list[int], list[int], tuple[bytes, ...]]
 
 @dataclass(frozen=True)
 class Demonstrator:
-    """Each reply trains after exactly the ids that would prompt it, so a template needs no `generation` marks."""
+    """Makes supervised trajectories of tasks.
+
+    Each reply trains after exactly the ids that would prompt it, so a template needs no `generation` marks.
+    """
 
     chat: Chat
 

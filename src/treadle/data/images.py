@@ -39,7 +39,7 @@ def holds_images(cell: Cell | None, folder: Path | None) -> bool:
 
 
 def check_no_lost_image(row: DataRow, prompt: Cell) -> None:
-    """An `image` column may hold something else, such as a container's name, unless the row plainly means a picture."""
+    """Refuses a row that plainly means a picture and has none. An `image` may also be a container's name."""
     for cell in filter(None, (find(row, "images"), find(row, "image"))):
         values = _listed(cell)
         if values and (MARK in str(prompt.value) or _BASE64_IMAGE.match(str(values[0]))):
@@ -52,7 +52,7 @@ def check_no_lost_image(row: DataRow, prompt: Cell) -> None:
 
 
 def with_images(prompt: Prompt, column: Cell | None, folder: Path | None, where: str) -> Prompt:
-    """The column's images go where the prompt marks places for them, or else before the first user message's text."""
+    """The prompt with the column's images: at its marks for them, or else before the first user message's text."""
     sources = list(column.value) if column else []
     if sources:
         prompt = [_marks_as_parts(message) for message in as_messages(prompt)]
@@ -78,7 +78,9 @@ def with_images(prompt: Prompt, column: Cell | None, folder: Path | None, where:
 
 def _listed(cell: Cell) -> list[Any]:
     value = unpacked(cell.value)
-    return value if isinstance(value, list) else [value] if value else []
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
 
 
 def _marks_as_parts(message: Message) -> Message:

@@ -50,7 +50,7 @@ def trains(message: Message) -> bool:
 
 
 def in_whole_turns(messages: list[Message]) -> list[Message]:
-    """ms-swift writes one turn as several messages: its text, in pieces that have marks, and then each call."""
+    """Joins the messages of each turn. ms-swift writes its text in pieces that have marks, and then each call."""
     turns: list[Message] = []
     for message in messages:
         last = turns[-1] if turns else {}
@@ -79,10 +79,12 @@ def with_mask(messages: list[Message], mask: Any, where: str) -> list[Message]:
 
 
 def name_unread_keys(tasks: Iterable[Task]) -> None:
-    """Logs have many keys that mean nothing here, so these are no reason to stop."""
+    """Warns of messages' keys that nothing reads. Logs have many, so they are no reason to stop."""
     named = set(_READ)
     for task in tasks:
-        for message in () if isinstance(task.prompt, str) else task.prompt:
+        if isinstance(task.prompt, str):
+            continue
+        for message in task.prompt:
             if message.keys() <= named:
                 continue
             if keys := [key for key, value in message.items() if key not in named and value not in (None, "", [])]:
@@ -90,7 +92,8 @@ def name_unread_keys(tasks: Iterable[Task]) -> None:
                 log.warning(
                     "%s: a message has %s, which Treadle does not read and only passes to the chat template. "
                     'To keep a reply out of training, give it "weight": 0.',
-                    *(task.where, ", ".join(map(repr, keys))),
+                    task.where,
+                    ", ".join(map(repr, keys)),
                 )
 
 

@@ -37,7 +37,10 @@ class Chosen:
 class Recogniser:
     def __init__(self, rows: list[DataRow], taken: Set[str], supervised: bool, pin: Pin) -> None:
         """`taken` are the columns that the user has given a role."""
-        self._rows, self._taken, self._supervised, self._pin = rows, taken, supervised, pin
+        self._rows = rows
+        self._taken = taken
+        self._supervised = supervised
+        self._pin = pin
         self.shapes = one_of_each_shape(rows)
 
     def prompts(self, has_answer_column: bool) -> Chosen:
@@ -75,8 +78,8 @@ class Recogniser:
         names, passed_over = recognise(self.shapes, usual)
         if not names:
             return Chosen(())
-        peers = {peer for rank in ranks if not set(rank).isdisjoint(names) for peer in rank}
-        rivals = [name for name in passed_over if name in peers and not any(n.startswith(f"{name}.") for n in names)]
+        tied = {name for rank in ranks if not set(rank).isdisjoint(names) for name in rank}
+        rivals = [name for name in passed_over if name in tied and not any(n.startswith(f"{name}.") for n in names)]
         stand_ins = [name for name in rivals if name != "label"]
         if names[0] in FINAL_ANSWERS and not self._supervised:  # A worked solution holds the final answer too.
             stand_ins += recognise(self.shapes, [name for name in usual if name in _WORKED])[0]
@@ -91,7 +94,8 @@ class Recogniser:
     def _holds_replies(self, name: str) -> bool:
         for row in self._rows:
             with contextlib.suppress(TreadleError):  # A column of that name may hold something else.
-                chat = read_prompt(cell, row.where) if (cell := find(row, name)) else ""
+                cell = find(row, name)
+                chat = read_prompt(cell, row.where) if cell else ""
                 if isinstance(chat, list) and any(message["role"] == "assistant" for message in chat):
                     return True
         return False

@@ -23,7 +23,10 @@ def without_repeats(tasks: list[Task], source: str, *, drop: bool) -> list[Task]
         log.warning(
             "%s: its %d rows hold only %d different prompts, so one pass repeats each about %.3g times. "
             "data.drop_repeats = true keeps one of each.",
-            *(source, len(tasks), len(firsts), len(tasks) / len(firsts)),
+            source,
+            len(tasks),
+            len(firsts),
+            len(tasks) / len(firsts),
         )
     return list(firsts.values()) if drop else tasks
 

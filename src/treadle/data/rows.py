@@ -60,7 +60,11 @@ def plain(value: Any) -> Any:
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [plain(item) for item in value]
-    return float(value) if isinstance(value, WrittenFloat) else int(value) if isinstance(value, ClassIndex) else value
+    if isinstance(value, WrittenFloat):
+        return float(value)
+    if isinstance(value, ClassIndex):
+        return int(value)
+    return value
 
 
 def checked_row(values: Any, index: int, where: str) -> DataRow:
@@ -73,7 +77,7 @@ def checked_row(values: Any, index: int, where: str) -> DataRow:
 
 
 def _is_flat_and_small(values: dict[Any, Any]) -> bool:
-    """The usual row, which is passed without a call for each value."""
+    """Whether a row holds only valid text and integers. That usual kind is passed without a call for each value."""
     size = 1
     for key, value in values.items():
         if type(key) is not str or not key.isascii():

@@ -27,10 +27,12 @@ _PICTURE = re.compile(r"(\w+_)?(image|img|picture|photo)s?(_?(path|url|file|name
 
 
 def with_columns(prompt: Prompt, row: DataRow, names: Sequence[str]) -> Prompt:
-    """Passages go before the question. Choices go after it, a line each, under their own labels or else letters."""
-    passages, choices = list[str](), list[tuple[str | None, str]]()
+    """The prompt with the named columns: passages before the question, and labelled choices after it."""
+    passages: list[str] = []
+    choices: list[tuple[str | None, str]] = []
     for cell in filter(None, (find(row, name) for name in names)):
-        name, items = fold(cell.column), _items(cell.value)
+        name = fold(cell.column)
+        items = _items(cell.value)
         is_text = not isinstance(unpacked(cell.value), list | dict)
         if is_text and name in ("choices", "options"):  # Laid out already.
             prompt = around_question(prompt, after="".join(f"\n\n{text}" for _, text in items))
@@ -69,7 +71,9 @@ def check_shown(tasks: Sequence[Task], names: Sequence[str] | None, read_elsewhe
         if _PASSAGE.fullmatch(fold(column)) or _CHOICES.fullmatch(fold(column)) or fold(column) in lettered
     )
     pictures = sorted(column for column in columns if _PICTURE.fullmatch(fold(column)))
-    for task in tasks if texts or pictures else ():
+    if not (texts or pictures):
+        return
+    for task in tasks:
         shown = words_of(task.prompt)
         hidden = [column for column in texts if not _is_within(task.columns.get(column), shown)]
         if not _has_image(task.prompt):

@@ -33,7 +33,8 @@ _SLICED = re.compile(r"(?P<location>.*?)(?P<slice>@\[[^/\]]*\]?)?", re.DOTALL)
 _BOUNDS = re.compile(r"@\[(-?\d+)?:(-?\d+)?(?::(-?[1-9]\d*)?)?\]")
 _STDIN = "-"
 _HUB = "hf:"
-MEMORY_SHARE, MEMORY_CHECK_SECONDS = 0.4, 0.02
+MEMORY_CHECK_SECONDS = 0.02
+MEMORY_SHARE = 0.4
 """Rows may take this much of free memory. The tasks that are made from them take as much again."""
 
 
@@ -46,7 +47,7 @@ def read_rows(source: str, *, encoding: str | None = None) -> list[DataRow]:
 
 
 def read_rows_expecting(source: str, expected: Set[str], encoding: str | None, pin: Pin) -> list[DataRow]:
-    """Column names that are `expected` tell a header from a title, and a lone row from an object that wraps rows."""
+    """The rows of `source`. The `expected` column names tell a header from a title, and a row from a wrapper."""
     location, written_slice = (source, "") if source.startswith(FROM_PYTHON) else _split_slice(source)
     if not location.strip():
         raise TreadleError("The data source is empty. Name a file, a folder, file.py:function or hf:owner/name:split.")
@@ -76,10 +77,14 @@ def read_rows_expecting(source: str, expected: Set[str], encoding: str | None, p
 
 
 def _gathered(records: Records, wanted: slice | None, name: str) -> list[tuple[Any, str]]:
-    """Rows that the slice leaves out only hold their place."""
-    kept, gathered, unwanted = range(sys.maxsize)[wanted or slice(None)], [], (None, "")
-    process, due = psutil.Process(), 0.0
-    before, room = process.memory_info().rss, MEMORY_SHARE * free_host_memory()
+    """The records as a list, or an error if they fill memory. Those outside the slice only hold their place."""
+    kept = range(sys.maxsize)[wanted or slice(None)]
+    gathered = []
+    unwanted = (None, "")
+    process = psutil.Process()
+    due = 0.0
+    before = process.memory_info().rss
+    room = MEMORY_SHARE * free_host_memory()
     with contextlib.suppress(MemoryError):
         for index, record in enumerate(records):
             gathered.append(record if index in kept else unwanted)
@@ -120,8 +125,10 @@ def resolve_source(source: str, base: Path) -> str:
 
 def source_folder(source: str) -> Path | None:
     """Where the paths in the source's rows start. Rows from the hub may name none of this machine's files."""
+    if source.startswith(_HUB):
+        return None
     path = _expand(_split_path(source)[0])
-    return None if source.startswith(_HUB) else path if path.is_dir() else path.parent
+    return path if path.is_dir() else path.parent
 
 
 def source_exists(source: str) -> bool:
@@ -140,15 +147,18 @@ def _read(location: str, expected: Set[str], encoding: str | None, pin: Pin) -> 
         return read_hub(location, pin)
     if location.startswith(_GYM):
         return read_gym(location)
-    if location.startswith(FROM_PYTHON) and not callable(rows := given_object(location)):
-        return read_given(rows)
+    if location.startswith(FROM_PYTHON):
+        rows = given_object(location)
+        if not callable(rows):
+            return read_given(rows)
     if is_reference(location):
         return _call(location)
     return read_path(_expand(location), expected, encoding)
 
 
 def _call(reference: str) -> Records:
-    function, count = load_rows_function(reference), 0
+    function = load_rows_function(reference)
+    count = 0
     try:
         rows = function()
         if not isinstance(rows, Iterable) or isinstance(rows, (str, Mapping)):

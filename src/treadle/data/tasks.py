@@ -82,7 +82,9 @@ def load_tasks(
 
 
 def read_tasks(source: str, reading: Reading) -> list[Task]:
-    prompt_column, answer_column, pin = reading.prompt_column, reading.answer_column, reading.pin
+    prompt_column = reading.prompt_column
+    answer_column = reading.answer_column
+    pin = reading.pin
     chosen = {fold(part) for name in (prompt_column, answer_column) if name for part in (name, name.partition(".")[0])}
     rows = read_rows_expecting(source, USUAL_NAMES | chosen, reading.encoding, pin)
     shown = [name for name in reading.show_columns or () if any(find(row, name) for row in rows)]
@@ -108,7 +110,7 @@ def read_tasks(source: str, reading: Reading) -> list[Task]:
         folder=source_folder(source),
     )
     tasks = list(_tasks(rows, layout))
-    for task, row in zip(tasks, rows, strict=True) if prompts.rivals or answers.rivals else ():
+    for task, row in zip(tasks, rows, strict=True):
         if prompts.rivals:
             check_one_prompt(task, row, prompts.names, prompts.rivals)
         if answers.rivals and not (reading.supervised and _ends_with_reply(task)):
@@ -135,24 +137,29 @@ def with_added_text(tasks: list[Task], system_prompt: str | None, prompt_suffix:
 
 
 def _noting_text(task: Task) -> Task:
-    """A TRL function gets text for a row whose prompt is text, even once a system prompt has made messages of it."""
+    """The task with its text prompt noted, which a TRL reward gets even once a system prompt has made it a chat."""
     if not isinstance(task.prompt, str):
         return task
-    written = task.written if task.written is not None else {"answer": task.answer} if task.answer else {}
+    written = task.written
+    if written is None:
+        written = {"answer": task.answer} if task.answer else {}
     return replace(task, written=written | {"prompt": task.prompt})
 
 
 def _tasks(rows: list[DataRow], layout: _Layout) -> Iterator[Task]:
-    """Most large sets have a text and its answer in each row. Those need only one look at their columns."""
+    """A task for each row. Most large sets have only a text and its answer, and need one look at their columns."""
     simple: dict[tuple[str, ...], tuple[str, str, list[str]] | None] = {}
     for row in rows:
-        if (keys := tuple(values := row.values)) not in simple:
+        values = row.values
+        keys = tuple(values)
+        if keys not in simple:
             simple[keys] = _simple_columns(row, layout)
         if found := simple[keys]:
-            prompt, answer = values[found[0]], values[found[1]]
+            prompt_key, answer_key, other_keys = found
+            prompt, answer = values[prompt_key], values[answer_key]
             if type(prompt) is str and prompt.lstrip()[:1] not in "[" and type(answer) in (str, int) and answer != "":
-                others = {key: plain(values[key]) for key in found[2]}
-                usual = type(answer) is str and found[:2] == ("prompt", "answer")
+                others = {key: plain(values[key]) for key in other_keys}
+                usual = type(answer) is str and prompt_key == "prompt" and answer_key == "answer"
                 written = None if usual else _written(row, others)
                 yield Task(prompt, str(answer), others, None, row.index, row.where, None, written)
                 continue
@@ -161,7 +168,8 @@ def _tasks(rows: list[DataRow], layout: _Layout) -> Iterator[Task]:
 
 def _simple_columns(row: DataRow, layout: _Layout) -> tuple[str, str, list[str]] | None:
     """The columns of the prompt, the answer and the rest, if no other column of such a row can change its task."""
-    prompt, answer = _first(row, layout.prompts), _first(row, layout.answers)
+    prompt = _first(row, layout.prompts)
+    answer = _first(row, layout.answers)
     if layout.stand_ins or layout.shown:
         return None
     if not (prompt and answer and {prompt.column, answer.column} <= row.values.keys()):
@@ -175,7 +183,9 @@ def _simple_columns(row: DataRow, layout: _Layout) -> tuple[str, str, list[str]]
 
 
 def _task(row: DataRow, layout: _Layout) -> Task:
-    prompt, answer, tools = _first(row, layout.prompts), _first(row, layout.answers), _tools(row, layout)
+    prompt = _first(row, layout.prompts)
+    answer = _first(row, layout.answers)
+    tools = _tools(row, layout)
     if layout.stand_ins and is_blank(answer):
         stand_ins = (find(row, name) for name in layout.stand_ins)
         answer = next((cell for cell in stand_ins if not is_blank(cell)), answer)
@@ -185,8 +195,8 @@ def _task(row: DataRow, layout: _Layout) -> Task:
         raise TreadleError(f"{row.where}, column {answer.column!r}: the answer is binary. Store it as text.")
     # In the layouts of Alpaca and Dolly, the instruction and what it refers to make one prompt.
     extra = _first(row, layout.inputs) if fold(prompt.column) == "instruction" else None
-    if extra and isinstance(prompt.value, str) and (text := answer_text(extra.value)).strip():
-        prompt = Cell(prompt.column, f"{prompt.value}\n\n{text}")
+    if extra and isinstance(prompt.value, str) and not is_blank(extra):
+        prompt = Cell(prompt.column, f"{prompt.value}\n\n{answer_text(extra.value)}")
     pictures = [name for name in layout.shown if is_picture(find(row, name))]
     images = find_images(row, pictures, layout.folder)
     if not (images or layout.pin.settles_columns):
@@ -230,7 +240,7 @@ def _tools(row: DataRow, layout: _Layout) -> Cell | None:
 
 
 def _with_earlier_messages(prompt: Prompt, column: str, row: DataRow, pin: Pin) -> Prompt:
-    """The columns `system` and `history` count only in the layouts that define them: Alpaca's and ms-swift's."""
+    """The prompt after the row's `system` and `history`, in the layouts that define them: Alpaca's and ms-swift's."""
     is_defined = fold(column) == "instruction" or (fold(column) == "query" and not pin.settles_columns)
     history = find(row, "history") if is_defined else None
     if history and (earlier := read_history(history.value if pin.settles_columns else unpacked(history.value))):
@@ -250,7 +260,7 @@ def _first(row: DataRow, names: Sequence[str]) -> Cell | None:
 
 
 def _with_replies(task: Task, row: DataRow, layout: _Layout, reading: Reading) -> Task:
-    """The answer of a chat that already has its reply is there for a grader, not to be trained on."""
+    """The task with the replies to train on. If its chat has one already, its answer is only for a grader."""
     reply = _first(row, layout.answers)
     replies = read_replies(reply, row.where)
     if not (reading.answer_column or reading.pin.settles_columns):
@@ -277,7 +287,7 @@ def _with_replies(task: Task, row: DataRow, layout: _Layout, reading: Reading) -
 
 
 def _check_not_marked_bad(task: Task, row: DataRow, reply: Cell | None) -> None:
-    """Unpaired preferences, as for KTO, hold bad replies beside good ones."""
+    """Refuses a reply that is labelled bad. Unpaired preferences, as for KTO, hold such beside good ones."""
     has_own_reply = _ends_with_reply(task) or (reply and fold(reply.column) in (*WRITTEN_REPLIES, "output"))
     label = _first(row, ["kto_tag", "label"] if has_own_reply else ["kto_tag"])
     if label and truth_of(label.value) is False:
@@ -288,7 +298,7 @@ def _check_not_marked_bad(task: Task, row: DataRow, reply: Cell | None) -> None:
 
 
 def _check_label_is_reply(tasks: list[Task]) -> None:
-    """Beside a chat that has its reply, a label may as well be a topic or a rating."""
+    """Refuses a label that differs from its chat's reply, since it may as well be a topic or a rating."""
     for task in filter(_ends_with_reply, tasks):
         if _without_reply(task, is_answer=True).answer.strip() != task.answer.strip():
             raise TreadleError(

@@ -84,9 +84,11 @@ def _unused_tools(steps: Steps) -> Said:
 
 
 def _flat_groups(steps: Steps) -> Said:
-    if not (share := _lasting(steps, _flat_share, 0.9, 0.75)):
+    share = _lasting(steps, _flat_share, 0.9, 0.75)
+    if not share:
         return
-    reward, first = _mean(steps[-WINDOW:], _reward), _mean(steps[:WINDOW], _reward)
+    reward = _mean(steps[-WINDOW:], _reward)
+    first = _mean(steps[:WINDOW], _reward)
     flat = f"In {share:.0%} of the groups in {_span(steps)} every answer got the same reward, which teaches nothing."
     easier = (
         "Check with `treadle train --dry-run` that a right answer earns a reward. Then use easier prompts in "
@@ -148,7 +150,9 @@ def _growing_gap(steps: Steps) -> Said:
     rounding = GAP_LIMITS["float32" if exact else "bfloat16"]
     # Stale samples differ from the learner by design, so theirs has to be large before it means anything.
     for key, limit in (("gap/on_policy", rounding), ("gap/mean_abs", max(GAP_LIMITS.values()))):
-        for size in (size for size in (WINDOW, 5 * WINDOW, 25 * WINDOW, 125 * WINDOW) if 3 * size <= len(steps)):
+        for size in (WINDOW, 5 * WINDOW, 25 * WINDOW, 125 * WINDOW):
+            if 3 * size > len(steps):
+                break
             spans = steps[-3 * size : -2 * size], steps[-2 * size : -size], steps[-size:], steps[-WINDOW:]
             first, second, third, now = (median(_values(span, _key(key)) or [math.nan]) for span in spans)
             if 1.3 * first < second and 1.3 * second < min(third, now) and now > limit:
@@ -182,8 +186,12 @@ def _flat_share(line: Metrics) -> float | None:
 
 
 def _share_of_episodes(line: Metrics, key: str) -> float:
-    count, length = line.get(key) or 0, line.get("episodes/length")
-    return count / ((line.get("tokens/sampled") or 0) / length or count or 1) if length else float(count > 0)
+    count = line.get(key) or 0
+    length = line.get("episodes/length")
+    if not length:
+        return 1.0 if count > 0 else 0.0
+    episodes = (line.get("tokens/sampled") or 0) / length
+    return count / (episodes or count or 1)
 
 
 def _best_reward(steps: Steps) -> float:
@@ -205,7 +213,7 @@ def _values(steps: Steps, measure: Measure) -> list[float]:
 
 
 def _mean(steps: Steps, measure: Measure) -> float:
-    """NaN, for which no comparison holds, if there are no values."""
+    """The mean of a measure. With no values it is NaN, for which no comparison holds."""
     return fmean(_values(steps, measure) or [math.nan])
 
 

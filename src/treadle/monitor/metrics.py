@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 class MetricsLog:
     def __init__(self, path: Path) -> None:
-        self.path, self._warned = path, False
+        self.path = path
+        self._warned = False
 
     def read(self) -> list[Metrics]:
         """Every whole line. A crash or a live writer may leave the last one unfinished."""
@@ -35,10 +36,12 @@ class MetricsLog:
 
 
 class MetricsFollower:
-    """Reads only what has been added since it last looked."""
+    """A reader of a growing `metrics.jsonl`, which reads only what was added since it last looked."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._offset, self._last = path, 0, b""
+        self._path = path
+        self._offset = 0
+        self._last = b""
         self.lines: list[Metrics] = []
         self.generation = 0
         """It changes whenever earlier lines have."""
@@ -47,11 +50,17 @@ class MetricsFollower:
         with self._path.open("rb") if self._path.exists() else io.BytesIO() as file:
             file.seek(self._offset - len(self._last))
             if file.read(len(self._last)) != self._last:
-                self.lines, self._offset, self._last, self.generation = [], file.seek(0), b"", self.generation + 1
+                self.lines = []
+                file.seek(0)
+                self._offset = 0
+                self._last = b""
+                self.generation += 1
             for text in file:
                 if text.endswith(b"\n"):
-                    self._offset, self._last = self._offset + len(text), text
-                    self.lines += filter(None, [_parsed(text)])
+                    self._offset += len(text)
+                    self._last = text
+                    if line := _parsed(text):
+                        self.lines.append(line)
 
 
 def _parsed(text: bytes) -> Metrics | None:

@@ -39,7 +39,8 @@ class _Handler(logging.Handler):
 @contextlib.contextmanager
 def showing_log(level: int = logging.INFO) -> Iterator[None]:
     """Shows Treadle's log here, unless the program has set up logging of its own."""
-    logger, handler = logging.getLogger("treadle"), _Handler()
+    logger = logging.getLogger("treadle")
+    handler = _Handler()
     if logger.hasHandlers() and not any(isinstance(each, _Handler) for each in logger.handlers):
         yield
         return

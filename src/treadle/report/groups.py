@@ -86,10 +86,13 @@ def _written(t: Trajectory) -> np.ndarray:
 
 def _spans(t: Trajectory, speller: Speller) -> list[Json]:
     """What the model read, as text, and what it wrote, as pieces: [text, log-prob, trained, tokens]."""
-    written, tokens = _written(t), t.tokens.tolist()
+    written = _written(t)
+    tokens = t.tokens.tolist()
     rewards = {turn.start: turn.reward for turn in t.turns if 0 <= turn.start < len(tokens)}
     changes = (np.flatnonzero(written[1:] != written[:-1]) + 1).tolist()
-    logprobs, mask, sampled = t.logprobs.tolist(), t.mask.tolist(), (t.versions != UNSAMPLED).tolist()
+    logprobs = t.logprobs.tolist()
+    mask = t.mask.tolist()
+    sampled = (t.versions != UNSAMPLED).tolist()
     spans: list[Json] = []
     for start, end in pairwise(sorted({0, *changes, *rewards, len(tokens)})):
         if not written[start]:

@@ -25,8 +25,11 @@ REMEMBERED_STATES = 64
 
 
 class Watcher(ThreadingHTTPServer):
+    """The HTTP server of `treadle watch`."""
+
     def __init__(self, runs: Runs, port: int) -> None:
-        self.runs, self._lock = runs, threading.Lock()
+        self.runs = runs
+        self._lock = threading.Lock()
         self._sent: dict[str, dict[str, Seen]] = {}
         self._start = secrets.token_hex(8)
         self.token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(24)
@@ -44,7 +47,7 @@ class Watcher(ThreadingHTTPServer):
         return f"http://{LOOPBACK}:{self.server_address[1]}/?token={quote(self.token, safe='')}"
 
     def state(self, known: str | None = None) -> Json:
-        """The runs are left out if the page already has them as they are."""
+        """What the page shows of every run. The runs are left out if it has the stamp `known` of this state."""
         with self._lock:
             runs = list(self.runs)
             seen = {run.name: run.look() for run in runs}
@@ -52,7 +55,8 @@ class Watcher(ThreadingHTTPServer):
             if stamp == known:
                 return {"stamp": stamp}
             before = self._sent.get(known or "", {})
-            self._sent = dict([*self._sent.items(), (stamp, seen)][-REMEMBERED_STATES:])
+            states = [*self._sent.items(), (stamp, seen)]
+            self._sent = dict(states[-REMEMBERED_STATES:])
             return {"stamp": stamp, "runs": [run.overview(before.get(run.name)) for run in runs]}
 
 
@@ -76,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
         """The page asks every few seconds, and shows any refusal itself."""
 
     def _admits(self, token: str) -> bool:
-        """The token is in every request and never in a cookie, which a browser would send to every port."""
+        """Whether the request is local and has the token. That is no cookie, which would go to every port."""
         host = self.headers.get("Host", "")
         if not names_this_machine(host) or is_foreign_origin(self.headers.get("Origin"), host):
             return False

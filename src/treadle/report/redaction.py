@@ -10,8 +10,9 @@ from treadle.config.sharing import WITHHELD, withheld_texts
 
 ERRORS = ("error", "notes")
 CONVERSATION = ("prompt", "completion", "text", "preview", "gold", "earlier", "calls", "faults")
-SHORTEST_IN_ERROR, SHORTEST_IN_CONVERSATION = 4, 8
-"""A shorter value is too likely to be an ordinary word there."""
+# A shorter value is too likely to be an ordinary word there.
+SHORTEST_IN_ERROR = 4
+SHORTEST_IN_CONVERSATION = 8
 
 _KEY_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|DSN)(_|$)", re.IGNORECASE)
 _ADDRESS = re.compile(r"(?<=\w://)[^\s'\"<>]+")
@@ -24,7 +25,7 @@ _PARTS = re.compile(
 
 
 class Redactor:
-    """It knows the values that a config withholds, and the keys in this process's environment."""
+    """Removes from text the values that a config withholds, and the keys in this process's environment."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         values = set(withheld_texts(config))
@@ -34,14 +35,14 @@ class Redactor:
         self._in_conversation = _any_of(each for each in secrets if len(each) >= SHORTEST_IN_CONVERSATION)
 
     def error(self, text: str) -> str:
-        """Every address goes too, since a user's code may have its own."""
+        """An error's text without secrets. Every address goes too, since a user's code may have its own."""
         return _ADDRESS.sub(WITHHELD, self._in_error.sub(WITHHELD, text))
 
     def conversation(self, text: str) -> str:
         return _LOGIN.sub(WITHHELD, self._in_conversation.sub(WITHHELD, text))
 
     def apply(self, shown: Any, *, to_share: bool) -> Any:
-        """For groups or answers as the page gets them. Only a page that is handed on has its conversations changed."""
+        """Redacts the page's groups or answers. Conversations are changed only in a page that is `to_share`."""
         if isinstance(shown, list):
             return [self.apply(each, to_share=to_share) for each in shown]
         if not isinstance(shown, dict):
@@ -59,7 +60,7 @@ class Redactor:
         return redacted
 
     def _pieces(self, pieces: list[tuple[str, float | None, int, int]]) -> list[tuple[str, float | None, int, int]]:
-        """A turn that repeats a secret spells it over several tokens, so it becomes one piece."""
+        """A turn's pieces without secrets. One that spells a secret over several tokens becomes a single piece."""
         text = "".join(piece[0] for piece in pieces)
         redacted = self.conversation(text)
         if redacted == text:

@@ -31,15 +31,17 @@ from treadle.runtime.claims import LOCK, is_claimed
 log = logging.getLogger(__name__)
 
 PAGE_GROUPS = 40
-SAMPLE_GROUPS, SAMPLE_BYTES = 256, 8_000_000
-SAMPLE_EVALUATIONS, SAMPLE_PROMPTS = 6, 50
+SAMPLE_GROUPS = 256
+SAMPLE_BYTES = 8_000_000
+SAMPLE_EVALUATIONS = 6
+SAMPLE_PROMPTS = 50
 EARLY = (LOCK, "queue.sqlite", "warmup", "config.json.")
 """What a run's folder may hold before its config."""
 ZERO_WHEN_ABSENT = ("episodes/ended/", "ledger/dropped/")
 
 
 class Seen(NamedTuple):
-    """It changes whenever a run's overview would."""
+    """A run's state when it was looked at. It changes whenever the run's overview would."""
 
     state: str
     written: int
@@ -48,27 +50,38 @@ class Seen(NamedTuple):
 
 
 class RunReader:
+    """Reads one run folder for the page."""
+
     def __init__(
         self, folder: RunFolder, name: str, parent: "RunReader | None" = None, settings: SharedSettings | None = None
     ) -> None:
         """A warm-up is a run of its own, with a `parent`. Runs on one page have the same `settings`."""
         self._settings = settings or SharedSettings()
-        self.folder, self.name, self.parent = folder, name, parent
-        self._metrics, self._existed = MetricsFollower(folder.metrics.path), False
+        self.folder = folder
+        self.name = name
+        self.parent = parent
+        self._metrics = MetricsFollower(folder.metrics.path)
+        self._existed = False
         self._spelling: tuple[object, Speller | None, str | None] = None, None, None
 
     def look(self) -> Seen:
         self._metrics.refresh()
-        claimed, exists = is_claimed(self.folder.path), self.folder.exists
+        claimed = is_claimed(self.folder.path)
+        exists = self.folder.exists
         self._existed |= exists
-        absent = "starting" if claimed else "deleted" if self._existed else "not begun"
-        state = ("training" if claimed else "ended") if exists else absent
+        if exists:
+            state = "training" if claimed else "ended"
+        elif claimed:
+            state = "starting"
+        else:
+            state = "deleted" if self._existed else "not begun"
         written = (self.folder.path / "config.json").stat().st_mtime_ns if exists else 0
         return Seen(state, written, self._metrics.generation, len(self._metrics.lines))
 
     def overview(self, known: Seen | None = None) -> Json:
-        """If the page has its metrics up to `known`, only those `since` a step are sent."""
-        now, lines = self.look(), self._metrics.lines
+        """The run's state, settings and metrics. If the page has those up to `known`, only later steps are sent."""
+        now = self.look()
+        lines = self._metrics.lines
         goes_on = known and known.generation == now.generation and 0 < known.lines <= now.lines
         since = min(line["step"] for line in lines[known.lines - 1 :]) if known and goes_on else None
         config: Json = self._config() if now.written else {"model": "", "steps": 0}
@@ -92,8 +105,9 @@ class RunReader:
         return self._redactor().apply(answers, to_share=to_share)
 
     def sample_answers(self) -> Json:
-        """Of evaluations spread evenly over the run, the first prompts of each set."""
-        steps, sample = self.folder.evaluation_steps(), {}
+        """The first prompts of each evaluation set, at steps that are spread evenly over the run."""
+        steps = self.folder.evaluation_steps()
+        sample = {}
         for step in sorted(steps[index] for index in islice(_spread(len(steps)), SAMPLE_EVALUATIONS)):
             try:
                 sets = groupby(self.answers(step, to_share=True), key=lambda entry: entry["set"])
@@ -104,7 +118,8 @@ class RunReader:
 
     def find(self, search: Search) -> Json:
         """One page of the list."""
-        groups, supervised = [], self.folder.exists and self._supervised()
+        groups = []
+        supervised = self.folder.exists and self._supervised()
         with self._queue() as db:
             numbers = list(islice(find_groups(db, search), PAGE_GROUPS + 1)) if db else []
             for number in numbers[:PAGE_GROUPS]:
@@ -113,7 +128,8 @@ class RunReader:
         return {"groups": groups, "more": len(numbers) > PAGE_GROUPS}
 
     def group(self, number: int) -> Json:
-        if (group := self._group(number)) is None:
+        group = self._group(number)
+        if group is None:
             raise TreadleError(f"{self.name} does not hold that group. `queue.keep_steps` deletes old ones.")
         return self._redactor().apply(group, to_share=False)
 
@@ -124,11 +140,13 @@ class RunReader:
         groups, room = {}, SAMPLE_BYTES
         redactor = self._redactor()
         for index in islice(_spread(len(numbers)), SAMPLE_GROUPS):
-            if (group := self._group(numbers[index])) is None:  # The trainer has just deleted it.
+            group = self._group(numbers[index])
+            if group is None:  # The trainer has just deleted it.
                 continue
             encoded = msgspec.json.encode(redactor.apply(group, to_share=True))
             if len(encoded) <= room:
-                groups[index], room = msgspec.Raw(encoded), room - len(encoded)
+                groups[index] = msgspec.Raw(encoded)
+                room -= len(encoded)
             elif groups:
                 break
         return {"groups": [groups[index] for index in sorted(groups)], "total": len(numbers)}
@@ -142,7 +160,7 @@ class RunReader:
         return whole_group(number, records, self._supervised(), speller) | {"note": note}
 
     def _config(self) -> Json:
-        """As stored, so that a run with settings that this Treadle does not know can still be seen."""
+        """The config as stored, so that a run with settings that this Treadle does not know can still be seen."""
         return self.folder.record()["config"]
 
     def _redactor(self) -> Redactor:
@@ -152,7 +170,7 @@ class RunReader:
         return self._config()["algorithm"]["loss"] == "sft"
 
     def _speller(self) -> tuple[Speller | None, str | None]:
-        """The folder may have been replaced by another model's run."""
+        """The run's tokenizer, or a note on why there is none. It is loaded again if the run was replaced."""
         model = self._config()["model"]
         key = model, (self.folder.path / "config.json").stat().st_mtime_ns
         if self._spelling[0] != key:
@@ -197,12 +215,14 @@ class Runs:
         inside = {path: [] if _has_begun(path) else _runs_in(path) for path in self._named}
         paths = [*dict.fromkeys(each for path, runs in inside.items() for each in runs or [path])]
         for path, name in zip(paths, _names(paths), strict=True):
-            (run := self._reader(path, None)).name = name
+            run = self._reader(path, None)
+            run.name = name
             warms_up = run.folder.warmup.exists and run.folder.warmup.path not in paths
             if run.folder.exists or not warms_up:
                 yield run
             if warms_up:
-                (warmup := self._reader(run.folder.warmup.path, run)).name = f"{name} (warm-up)"
+                warmup = self._reader(run.folder.warmup.path, run)
+                warmup.name = f"{name} (warm-up)"
                 yield warmup
 
     def _reader(self, path: Path, parent: RunReader | None) -> RunReader:
@@ -252,5 +272,6 @@ def _spread(count: int) -> Iterator[int]:
     gaps = [(0, count - 1)]
     for low, high in gaps:
         if high - low > 1:
-            yield (middle := (low + high) // 2)
+            middle = (low + high) // 2
+            yield middle
             gaps += [(low, middle), (middle, high)]

@@ -35,7 +35,8 @@ class Speller:
 
     def _text_after(self, before: Ids, piece: Ids) -> str:
         """Alone, a token may lose the space that it starts with."""
-        start, whole = self.decode(before), self.decode(before + piece)
+        start = self.decode(before)
+        whole = self.decode(before + piece)
         return whole[len(start) :] if whole.startswith(start) else self.decode(piece)
 
 

@@ -24,11 +24,13 @@ BYTES_PER_CONTAINER = 24
 
 
 class BoundedBody:
-    """Reads and decompresses the body before any route does."""
+    """The middleware that reads and decompresses a body, within limits, before any route does."""
 
     def __init__(self, app: ASGIApp, limits: Limits) -> None:
-        self._app, self._limit = app, int(limits.body_mb * 2**20)
-        self._most_held, self._held = max(limits.queue_mb * 2**20, 2 * self._limit), Counter[str]()
+        self._app = app
+        self._limit = int(limits.body_mb * 2**20)
+        self._most_held = max(limits.queue_mb * 2**20, 2 * self._limit)
+        self._held = Counter[str]()
         self._rested_at: dict[str, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,21 +56,31 @@ class BoundedBody:
 
     async def _body(self, headers: Headers, receive: Receive, tenant: str, held: Counter[str]) -> bytes:
         def hold(size: int) -> bool:
-            if fits := self._held[tenant] + size <= self._most_held:
-                self._held[tenant] += size
-                held[tenant] += size
-            return fits
+            """Counts the bytes against the tenant, if they fit."""
+            if self._held[tenant] + size > self._most_held:
+                return False
+            self._held[tenant] += size
+            held[tenant] += size
+            return True
 
-        chunks, size, more, fits = [], 0, True, True
+        chunks = []
+        size = 0
+        more = True
+        fits = True
         # An oversized body is read on, unkept and within reason: a client that is cut off sees no refusal, and retries.
         while more and size <= 8 * self._limit:
             message = await receive()
-            more, size = message.get("more_body", False), size + len(chunk := message.get("body", b""))
-            if size <= self._limit and (fits := fits and hold(len(chunk))):
-                chunks.append(chunk)
+            more = message.get("more_body", False)
+            chunk = message.get("body", b"")
+            size += len(chunk)
+            if size <= self._limit and fits:
+                fits = hold(len(chunk))
+                if fits:
+                    chunks.append(chunk)
         self._check(size)
         body = b"".join(chunks)
-        if body and fits and (encoding := headers.get("content-encoding", "identity")) != "identity":
+        encoding = headers.get("content-encoding", "identity")
+        if body and fits and encoding != "identity":
             body = await asyncio.to_thread(self._decompress, body, encoding)
             fits = hold(len(body))
         if not fits:
@@ -82,10 +94,14 @@ class BoundedBody:
         return body
 
     async def _take_turn(self, tenant: str) -> None:
-        """The route parses the body before it next yields, so the time until then is what the body has cost."""
+        """Waits until the tenant has rested from its last large body.
+
+        The route parses the body before it next yields, so the time until then is what the body has cost.
+        """
         while (wait := self._rested_at.get(tenant, 0.0) - time.monotonic()) > 0:
             await asyncio.sleep(min(wait, 0.05))
-        began, self._rested_at[tenant] = time.thread_time(), float("inf")
+        began = time.thread_time()
+        self._rested_at[tenant] = float("inf")
 
         def rest() -> None:
             seconds = REST * (time.thread_time() - began)

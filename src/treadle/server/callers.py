@@ -13,8 +13,11 @@ PROXY_HEADERS = ("x-forwarded-for", "forwarded")
 
 
 class Callers:
+    """The middleware that refuses other sites' pages, and notes whether the caller needs an issued key."""
+
     def __init__(self, app: ASGIApp, issued_only: bool) -> None:
-        self._app, self._issued_only = app, issued_only
+        self._app = app
+        self._issued_only = issued_only
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -59,7 +59,10 @@ def check_name(name: str) -> None:
 
 
 class CheckpointStore:
-    """`write` and `erase` block and touch no shared state, so they suit a thread. The rest is for the event loop."""
+    """Every tenant's checkpoints, on disk and indexed in memory.
+
+    `write` and `erase` block and touch no shared state, so they suit a thread. The rest is for the event loop.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -74,7 +77,7 @@ class CheckpointStore:
         return self._root / checkpoint.id
 
     def whole_folder(self, checkpoint: Checkpoint) -> Path:
-        """It reads every file, so it suits a thread."""
+        """The checkpoint's folder, once its checksums match. It reads every file, so it suits a thread."""
         folder = self.folder(checkpoint)
         files = [file for file in folder.glob("*") if file.name != MANIFEST and file.suffix != UNFINISHED]
         sums = {file.name: checksum(file) for file in files if file.name in checkpoint.sha256}
@@ -99,20 +102,20 @@ class CheckpointStore:
         raise NotFound(f"This key has no checkpoint {uri!r}. A save returns one, as {form}.")
 
     def with_id(self, id: str) -> Checkpoint | None:
-        """Whoever owns it: for a link that proves its own right."""
+        """The checkpoint with this id, whoever owns it. It is for signed links."""
         return next((checkpoint for checkpoint in self._known.values() if checkpoint.id == id), None)
 
     def expired(self) -> list[Checkpoint]:
         return [each for each in self._known.values() if each.expires is not None and each.expires < time.time()]
 
     def add(self, checkpoint: Checkpoint) -> Checkpoint | None:
-        """Returns the checkpoint that this one replaces."""
+        """Puts a checkpoint in the index, and returns the one that it replaces."""
         replaced = self._known.pop((checkpoint.tenant, checkpoint.uri), None)
         self._known[checkpoint.tenant, checkpoint.uri] = checkpoint
         return replaced
 
     def forget(self, checkpoint: Checkpoint) -> bool:
-        """False if it had been deleted or replaced already."""
+        """Drops a checkpoint from the index. Returns False if it had been deleted or replaced already."""
         known = self.find(checkpoint.tenant, checkpoint.uri) is checkpoint
         if known:
             del self._known[checkpoint.tenant, checkpoint.uri]

@@ -26,6 +26,8 @@ PREFIX = "tml-"  # The Tinker SDK sends no other keys.
 
 
 class Keys:
+    """The API keys that were issued for a state folder."""
+
     def __init__(self, state: Path) -> None:
         self._path = state / "keys.json"
         self._revoked = state / "revoked"
@@ -39,9 +41,9 @@ class Keys:
         try:
             name = self._listed().get(_digest(key))
         except TreadleError as error:
-            if self._reported != (complaint := str(error)):
-                self._reported = complaint
-                log.error("%s", complaint)
+            if self._reported != str(error):
+                self._reported = str(error)
+                log.error("%s", error)
             raise Unavailable("The server cannot read its keys. Its log says how to mend that.") from error
         if self._is_revoked(_digest(key)):
             raise Unauthorized("This key was revoked, and is not issued any more. The operator can issue another.")
@@ -59,12 +61,14 @@ class Keys:
         return (self._revoked / digest).exists()
 
     def _listed(self) -> dict[str, str]:
-        """The file is read again when it changes, so a running server sees new keys."""
+        """The names in `keys.json`, by key hash. It is read again when it changes, so new keys work at once."""
         if not self._path.exists():
             return {}
         status = self._path.stat()
-        if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
-            self._names, self._stamp = self._read(), stamp
+        stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
+        if stamp != self._stamp:
+            self._names = self._read()
+            self._stamp = stamp
         return self._names
 
     def issue(self, name: str) -> str:

@@ -21,7 +21,8 @@ async def health() -> dict[str, str]:
 async def metrics(service: TheService, request: Request) -> Response:
     if not (service.config.needs_issued_keys or request.scope[ANY_KEY]):
         tenant_of(request.scope)  # A server that was not set up for others shows them nothing without an issued key.
-    registry, policies = CollectorRegistry(), service.policies.live.values()
+    registry = CollectorRegistry()
+    policies = service.policies.live.values()
     ProcessCollector(registry=registry)
     Counter("treadle_sampled_tokens", "Tokens in finished samples", registry=registry).inc(service.sampled_tokens)
     gauges = {

@@ -15,7 +15,9 @@ class Turnstile:
     """Lets a few requests start in each turn of the loop. Otherwise a health check waits behind a whole burst."""
 
     def __init__(self, app: ASGIApp, exempt: Collection[str]) -> None:
-        self._app, self._exempt, self._places = app, exempt, asyncio.Semaphore(AT_ONCE)
+        self._app = app
+        self._exempt = exempt
+        self._places = asyncio.Semaphore(AT_ONCE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] not in self._exempt:
@@ -25,6 +27,6 @@ class Turnstile:
 
 
 def tune_interpreter() -> None:
-    """For a process that does nothing but serve, once it has loaded all that it keeps."""
+    """Sets the collector and the GIL for a process that only serves. Call it once everything is loaded."""
     gc.freeze()  # A full collection would otherwise walk every object of torch and transformers, and stall all.
     sys.setswitchinterval(SWITCH_SECONDS)  # The loop waits this long for the engine's thread after every system call.

@@ -28,6 +28,8 @@ CONCURRENT_PASSES = 3  # They take turns on the device.
 
 @dataclass(eq=False)
 class HostedPolicy:
+    """One adapter that a tenant is training."""
+
     id: str
     session: Session
     lora: LoraConfig
@@ -65,10 +67,12 @@ def checked_lora(fields: Any) -> Any:
 
 
 class Policies:
-    """Calls on one policy run one at a time, in the order that they were made."""
+    """The adapters in training. Calls on one of them run one at a time, in the order that they were made."""
 
     def __init__(self, learner: SharedLearner, limits: Limits, spill: Path) -> None:
-        self._learner, self._limits, self._spill = learner, limits, spill
+        self._learner = learner
+        self._limits = limits
+        self._spill = spill
         self._gate = FairGate(CONCURRENT_PASSES)
         self.live: dict[str, HostedPolicy] = {}
 
@@ -93,7 +97,7 @@ class Policies:
         value_head: bool = False,
         peft_folder: Path | None = None,
     ) -> HostedPolicy:
-        """`id` must start with the session's own, so that no tenant can take or probe another's."""
+        """Adds an adapter. `id` must start with the session's, so that no tenant can take or probe another's."""
         if not id.startswith(session.id) or id in self.live:
             raise Refusal(f"The model id {id!r} is taken, or is not this session's.")
         if not 1 <= lora.rank <= self._limits.rank or lora.init:
@@ -144,7 +148,7 @@ class Policies:
             await self._drop_gradient(policy, place)
 
     async def weights(self, policy: HostedPolicy, version: int | None = None) -> Weights:
-        """A copy, which later updates leave alone."""
+        """A copy of the policy's weights, which later updates leave alone."""
         async with self._using(policy):
             return await asyncio.to_thread(lambda: _copied(self._learner.publish(version, adapter=policy.name)))
 
@@ -177,7 +181,9 @@ class Policies:
     async def _drop_gradient(self, policy: HostedPolicy, place: float) -> None:
         if policy.has_gradient:
             await self._evict(policy)
-        policy.has_gradient, policy.settled = False, max(policy.settled, place if place < math.inf else 0)
+        policy.has_gradient = False
+        if place < math.inf:
+            policy.settled = max(policy.settled, place)
         policy.failed_passes = {failed for failed in policy.failed_passes if failed > place}
 
     async def _evict(self, policy: HostedPolicy) -> None:

@@ -48,7 +48,8 @@ def _reply(message: object = None) -> Response:
 @router.post("")
 async def open_session(service: TheService, tenant: Tenant, body: Body) -> Response:
     service.check_model(decode(body, str))
-    session, config = service.sessions.open(tenant), service.config
+    session = service.sessions.open(tenant)
+    config = service.config
     return _reply(Welcome(session.id, service.dtype, config.session_seconds, service.limits.body_mb, config.quantize))
 
 
@@ -88,7 +89,8 @@ async def publish(service: TheService, session: Own, body: Body) -> Response:
             raise Refusal(f"The tensors are not safetensors: {error}") from error
         weights = Weights(tensors=tensors, version=message.version, lora_alpha=message.lora_alpha)
         await asyncio.to_thread(service.check_adapter, weights)
-    return _reply((await service.snapshots.publish(session, weights, into)).id)
+    snapshot = await service.snapshots.publish(session, weights, into)
+    return _reply(snapshot.id)
 
 
 @router.post("/{session_id}/policies")
@@ -99,9 +101,8 @@ async def create(service: TheService, session: Own, body: Body) -> Response:
     except ValidationError as error:
         raise Refusal(f"lora.{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from error
     id = f"{session.id}-{uuid.uuid4().hex}"
-    return _reply(
-        (await service.policies.create(session, id, lora, seed=message.seed, value_head=message.value_head)).id
-    )
+    policy = await service.policies.create(session, id, lora, seed=message.seed, value_head=message.value_head)
+    return _reply(policy.id)
 
 
 @router.post("/{session_id}/score")
@@ -110,10 +111,11 @@ async def score(service: TheService, session: Own, body: Body) -> Response:
     policy = service.policies.get(session.tenant, message.policy) if message.policy else None
     with policy.adding_gradient() if policy and message.backward else contextlib.nullcontext():
         service.check_length(max((row.tokens.size for row in message.rows), default=0))
-        scores = {"logprobs", "entropy", *["values"] * bool(policy and policy.value_head)}
-        if message.backward and not (
-            policy and all(row.inputs and row.inputs.keys() <= scores for row in message.rows)
-        ):
+        scores = {"logprobs", "entropy"}
+        if policy and policy.value_head:
+            scores.add("values")
+        has_gradients = all(row.inputs and row.inputs.keys() <= scores for row in message.rows)
+        if message.backward and not (policy and has_gradients):
             raise Refusal(f"A backward pass needs a policy, and rows with gradients for some of {sorted(scores)}.")
         with service.queued(session.tenant):
             loss = _linear_loss if message.backward else None
@@ -161,7 +163,8 @@ async def save(service: TheService, session: Own, policy_id: str) -> Response:
 
 @router.post("/{session_id}/policies/{policy_id}/load")
 async def load(service: TheService, session: Own, policy_id: str, body: Body) -> Response:
-    policy, saved = service.policies.get(session.tenant, policy_id), decode(body, Saved)
+    policy = service.policies.get(session.tenant, policy_id)
+    saved = decode(body, Saved)
     with tempfile.TemporaryDirectory(dir=service.spill) as scratch:
         folder = Path(scratch)
         write_manifest(folder, policy.lora, policy.value_head, saved.updates)  # Ours, so the shape stays within limits.
@@ -178,5 +181,6 @@ async def remove(service: TheService, session: Own, policy_id: str) -> Response:
 
 
 def _linear_loss(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss whose gradient by each score is the one that the client sent."""
     first, *others = ((getattr(scores, name) * gradient).sum() for name, gradient in scores.inputs.items())
     return sum(others, first), {}

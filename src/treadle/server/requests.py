@@ -15,7 +15,8 @@ async def _service(request: Request) -> Service:
 
 
 def tenant_of(scope: Scope) -> str:
-    headers, state = Headers(scope=scope), scope["app"].state
+    headers = Headers(scope=scope)
+    state = scope["app"].state
     key = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
     return state.keys.tenant(key, issued_only=not scope.get(ANY_KEY))
 

@@ -36,18 +36,25 @@ log = logging.getLogger(__name__)
 
 SAMPLING_SLICE_SECONDS = 1.0
 TIDY_SECONDS = 0.25
-MOST_STOPS, LONGEST_STOP = 16, 256
+MOST_STOPS = 16
+LONGEST_STOP = 256
 MOST_CHOICE_TOKENS = 65_536
 
 
 class Service:
+    """The sampler, the learner and all that tenants hold on them."""
+
     def __init__(self, config: ServerConfig) -> None:
-        self.config, self.limits, state = config, config.limits, Path(config.state).expanduser()
+        self.config = config
+        self.limits = config.limits
+        state = Path(config.state).expanduser()
         setup = Setup.of(config, config.limits.rank)
         self.chat = setup.open_chat()
         self.max_tokens = min(self.chat.context, config.limits.tokens or self.chat.context)
         self._workers = start_workers(setup, self.chat, LoraConfig(rank=1), time_slice=SAMPLING_SLICE_SECONDS)
-        self._sampler, learner, self.dtype = self._workers.sampler, self._workers.learner, self._workers.dtype
+        self._sampler = self._workers.sampler
+        learner = self._workers.learner
+        self.dtype = self._workers.dtype
         learner.remove_adapter(DEFAULT_ADAPTER)
 
         self.spill = state / "idle"  # Nothing in it outlives its session, so nothing in it outlives the server.
@@ -71,12 +78,9 @@ class Service:
             raise TooLong(f"A sequence of {tokens} tokens is over the limit of {self.max_tokens} (limits.tokens).")
 
     def check_adapter(self, weights: Weights) -> None:
-        """Of weights that a client sent. It blocks, while the sampler tries them."""
-        if (
-            not 1
-            <= peft_rank(weights.tensors, self.chat.routing.experts if self.chat.routing else 0)
-            <= self.limits.rank
-        ):
+        """Refuses weights from a client that the sampler cannot load. It blocks while the sampler tries them."""
+        experts = self.chat.routing.experts if self.chat.routing else 0
+        if not 1 <= peft_rank(weights.tensors, experts) <= self.limits.rank:
             raise Refusal(f"An adapter's rank must be from 1 to {self.limits.rank} (limits.rank).")
         trial = uuid.uuid4().hex
         self._sampler.update_weights(replace(weights, adapter=trial))
@@ -122,7 +126,7 @@ class Service:
         *,
         queued: bool = False,
     ) -> list[Sample]:
-        """With no snapshot, the base model samples. Cancelling the call ends the work."""
+        """Samples from a snapshot, or with none from the base model. Cancelling the call ends the work."""
         self.check_sampling(prompt, params)
         with contextlib.nullcontext() if queued else self.queued(tenant):
             async with self.gate.admitted(tenant, params.n), contextlib.AsyncExitStack() as stack:
@@ -149,7 +153,7 @@ class Service:
         ttl_seconds: float | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> Checkpoint:
-        """Once this returns, the checkpoint survives any crash."""
+        """Writes a checkpoint of the policy. Once this returns, it survives any crash."""
         check_name(name)
         tenant = policy.session.tenant
         checkpoint = Checkpoint(
@@ -228,7 +232,8 @@ class Service:
         """Returns once no training request is running. One may have been accepted with nobody waiting for it."""
         quiet = 0
         while quiet < 3:  # Between two requests of one model, its lock is free for a moment.
-            quiet = 0 if any(policy.lock.locked() for policy in self.policies.live.values()) else quiet + 1
+            is_training = any(policy.lock.locked() for policy in self.policies.live.values())
+            quiet = 0 if is_training else quiet + 1
             await asyncio.sleep(0.02)
 
     def close(self) -> None:

@@ -50,7 +50,7 @@ class Sessions:
         return session
 
     def get(self, tenant: str, id: str) -> Session:
-        """Asking for a session counts as a heartbeat."""
+        """The tenant's session with this id. Asking for it counts as a heartbeat."""
         session = self._open.get(id)
         if session is None or session.tenant != tenant:
             raise NotFound(f"This key has no session {id!r}. It may have been closed, or silent for too long.")

@@ -21,6 +21,8 @@ from treadle.types import Weights
 
 @dataclass(eq=False)
 class Snapshot:
+    """One published version of an adapter's weights."""
+
     tenant: str
     session: Session | None = None
     """The session that it ends with. One that reads a checkpoint ends with that instead."""
@@ -35,10 +37,14 @@ class Snapshot:
 
 
 class Snapshots:
+    """Every tenant's snapshots, which move between the engine, host memory and the disk."""
+
     def __init__(self, sampler: SharedSampler, limit: int, keep: int, spill: Path) -> None:
-        """A tenant may have `limit` unnamed snapshots. Of everybody's unused ones, `keep` stay in memory."""
+        """A tenant may have `limit` unnamed snapshots. Of all tenants' unused ones, `keep` stay in memory."""
         self._keep = keep
-        self._sampler, self._limit, self._spill = sampler, limit, spill
+        self._sampler = sampler
+        self._limit = limit
+        self._spill = spill
         self.live: dict[str, Snapshot] = {}
 
     def get(self, tenant: str, id: str) -> Snapshot:
@@ -48,10 +54,12 @@ class Snapshots:
         return snapshot
 
     async def publish(self, session: Session, weights: Weights, into: Snapshot | None = None) -> Snapshot:
-        """A frozen snapshot; or `into` with new weights, which its running requests take up."""
+        """Makes a frozen snapshot, or gives `into` new weights, which its running requests take up."""
         if into is not None and into.id in self.live:
             async with into.lock:
-                into.weights, into.read, into.last_used = weights, None, time.monotonic()
+                into.weights = weights
+                into.read = None
+                into.last_used = time.monotonic()
                 if into.in_engine:
                     await asyncio.to_thread(self._sampler.update_weights, replace(weights, adapter=into.id))
             return into
@@ -122,7 +130,8 @@ class Snapshots:
     def _unload(self, snapshot: Snapshot) -> None:
         if snapshot.in_engine:
             self._sampler.remove_adapter(snapshot.id)
-        snapshot.weights, snapshot.in_engine = None, False
+        snapshot.weights = None
+        snapshot.in_engine = False
 
 
 def _read_back(empty: Weights, path: Path) -> Weights:

@@ -118,8 +118,9 @@ class Sample:
 
 
 def replay_tokens(samples: Sequence[Sample], on_token: OnToken | None) -> None:
-    """For a sampler that learns of its tokens only once they are all drawn."""
+    """Calls `on_token` for every token, for a sampler that learns of them only once they are all drawn."""
+    if on_token is None:
+        return
     for index, sample in enumerate(samples):
-        for at, (token, logprob) in enumerate(zip(sample.tokens, sample.logprobs, strict=True)) if on_token else ():
-            assert on_token is not None
+        for at, (token, logprob) in enumerate(zip(sample.tokens, sample.logprobs, strict=True)):
             on_token(index, token, logprob, sample.top_logprobs[at] if sample.top_logprobs else [])

@@ -6,13 +6,13 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Settings(BaseModel):
-    """Immutable and strict about unknown keys. The docstring under a field is its documentation."""
+    """A table of a config: immutable, and strict about unknown keys. A field's docstring documents it."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
 class Role(Enum):
-    """On a section, it holds for all of its keys."""
+    """How a run treats a config key. On a section, it holds for all of its keys."""
 
     MAY_CHANGE = auto()
     """A run resumes with another value. A change to any other key needs `--accept-changes`."""

@@ -15,11 +15,12 @@ from treadle.types import SamplingParams, Weights
 from treadle.vllm.checks import PROBE, PROBE_TOKENS
 
 NAME = "probe"
-NOISE_MARGIN, LEAST_CHANGE = 3, 1e-5
+NOISE_MARGIN = 3
+LEAST_CHANGE = 1e-5
 
 
 def prove_adapter(sampler: SharedSampler, adapter: Weights) -> None:
-    """A large update to the first layer of each kind must change the next token's log-probs."""
+    """Checks that a large adapter update to the first layer of each kind changes the next token's log-probs."""
     chance = torch.Generator().manual_seed(0)
 
     def logprobs(tensors: Mapping[str, Tensor], size: float) -> Tensor:
@@ -41,7 +42,7 @@ def prove_adapter(sampler: SharedSampler, adapter: Weights) -> None:
 
 
 def prove_model(sampler: SharedSampler, model: Weights) -> None:
-    """A whole model with one tensor upset must change them too. The caller publishes the real one afterwards."""
+    """Checks that a whole model with one tensor upset changes them too. The caller then publishes the real one."""
     base, again = (_top_logprobs(sampler, model.adapter) for _ in range(2))
     sampler.update_weights(replace(model, tensors=_Upset(model.tensors)))
     least = NOISE_MARGIN * (base - again).abs().max() + LEAST_CHANGE
@@ -50,10 +51,11 @@ def prove_model(sampler: SharedSampler, model: Weights) -> None:
 
 
 class _Upset(Mapping[str, Tensor]):
-    """The first tensor, which is the embedding, is negated and upside down. It reads one tensor at a time."""
+    """A model's tensors with the first, the embedding, negated and upside down. It reads one at a time."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors, self._first = tensors, next(iter(tensors))
+        self._tensors = tensors
+        self._first = next(iter(tensors))
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self._tensors[name]

@@ -18,22 +18,24 @@ PREFIX_TOKENS = 256
 
 
 def group_of(prompt: Sequence[int], params: SamplingParams) -> Hashable:
-    """Every turn of every episode of a group has the group's seed."""
+    """What a group's requests have in common: its seed, or without one the start of the prompt."""
     return hash(tuple(prompt[:PREFIX_TOKENS])) if params.seed is None else params.seed
 
 
 class Balancer:
-    """A new group goes to the least busy replica, and stays there for its prefix. Any thread's loop may call."""
+    """A load balancer that keeps each group on one replica, for its prefix. Any thread's loop may call it."""
 
     def __init__(self, replicas: int, patience: float = 0.0, first: int = 0) -> None:
         """With none left, a request waits `patience` seconds for a replacement. Ties go to `first` and onwards."""
         self._order = [(first + step) % replicas for step in range(replicas)]
-        self._patience, self._lock = patience, threading.Lock()
-        self._busy, self._resting_until = [0] * replicas, [0.0] * replicas
+        self._patience = patience
+        self._lock = threading.Lock()
+        self._busy = [0] * replicas
+        self._resting_until = [0.0] * replicas
         self._homes: OrderedDict[Hashable, int] = OrderedDict()
 
     async def run(self, group: Hashable, call: Callable[[int], Awaitable[T]]) -> T:
-        """`call` raises ConnectionError if its replica is dead or not ready. No other error is tried again."""
+        """Runs `call` on a replica, and on another if it raises ConnectionError. No other error is tried again."""
         failed: set[int] = set()
         deadline = None
         while True:
@@ -58,7 +60,8 @@ class Balancer:
             untried = [replica for replica in self._order if replica not in failed]
             choices = [replica for replica in untried if self._resting_until[replica] <= time.monotonic()] or untried
             home = self._homes.pop(group, None)
-            self._homes[group] = replica = home if home in choices else min(choices, key=self._busy.__getitem__)
+            replica = home if home in choices else min(choices, key=self._busy.__getitem__)
+            self._homes[group] = replica
             if len(self._homes) > REMEMBERED_GROUPS:
                 self._homes.popitem(last=False)
             self._busy[replica] += 1

@@ -20,8 +20,10 @@ log = logging.getLogger(__name__)
 
 PROBE = "A treadle turns the wheel, and 17 spools of thread become 3 yards of cloth."
 PROBE_TOKENS = 32
-FINE_GAP, COARSE_GAP = 2e-3, 0.15
-"""The mean difference in log-prob that rounding explains: in float32 on both sides, and otherwise."""
+FINE_GAP = 2e-3
+"""The mean difference in log-prob that rounding explains, with float32 on both sides."""
+COARSE_GAP = 0.15
+"""The same in any lower precision."""
 FLOAT32_BYTES = 2**31
 """Larger checkpoints are scored in their own precision."""
 MOST_BANNED = 1024
@@ -48,8 +50,11 @@ class Facts:
 
 class Expectations:
     def __init__(self, chat: Chat, config: VllmConfig, lora_rank: int, dtype: str, deterministic: bool) -> None:
-        self._chat, self._config = chat, config
-        self._lora_rank, self._dtype, self._deterministic = lora_rank, dtype, deterministic
+        self._chat = chat
+        self._config = config
+        self._lora_rank = lora_rank
+        self._dtype = dtype
+        self._deterministic = deterministic
         self._probe = [token for token in chat.encode_text(PROBE) if token < chat.vocab_size][:PROBE_TOKENS]
         # A launched server reads the very files that the learner does.
         self._reference = _score_here(chat, self._probe) if config.urls and config.check_weights else None
@@ -64,7 +69,8 @@ class Expectations:
         card = (await client.get("/v1/models"))["data"][0]  # Adapters come after the model.
         info = await client.get("/server_info?config_format=json")
         settings, chat = info["vllm_config"], self._chat
-        model, lora = settings["model_config"], settings["lora_config"] or {}
+        model = settings["model_config"]
+        lora = settings["lora_config"] or {}
         dtype = model["dtype"].removeprefix("torch.")
         on_cpu = settings["device_config"]["device"] == "cpu"
         offers_nccl = (settings["weight_transfer_config"] or {}).get("backend") == "nccl"

@@ -23,10 +23,12 @@ class Refused(TreadleError):
 
 
 class VllmClient:
-    """Raises ConnectionError if the server is gone, unhealthy or late."""
+    """An HTTP client of one vLLM server. It raises ConnectionError if that is gone, unhealthy or late."""
 
     def __init__(self, url: str, key: str | None, seconds: float) -> None:
-        self.url, self.seconds, self.short_seconds = url.rstrip("/"), seconds, min(seconds, SHORT_SECONDS)
+        self.url = url.rstrip("/")
+        self.seconds = seconds
+        self.short_seconds = min(seconds, SHORT_SECONDS)
         try:
             host = httpx.URL(url).host
         except httpx.InvalidURL as error:

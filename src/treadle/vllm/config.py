@@ -11,8 +11,10 @@ from treadle.errors import TreadleError
 from treadle.types.settings import Settings
 
 KEY_VARIABLE = "VLLM_API_KEY"
-SHARED_GPU, OWN_GPU = 0.4, 0.9
-"""The share of a GPU that vLLM takes if the learner is on it too, and if it is not."""
+SHARED_GPU = 0.4
+"""The share of a GPU that vLLM takes if the learner is on it too."""
+OWN_GPU = 0.9
+"""The share that it takes of a GPU of its own."""
 
 _LAUNCH_KEYS = {"python", "tensor_parallel", "devices", "options", "start_seconds"}
 _OURS = "Treadle sets it"

@@ -23,8 +23,11 @@ TRIES = 3
 
 
 class Fleet:
+    """The vLLM replicas of one sampler, and the weights that they should hold."""
+
     def __init__(self, chat: Chat, clients: Sequence[VllmClient], expectations: Expectations, seconds: float) -> None:
-        self._chat, self._seconds = chat, seconds
+        self._chat = chat
+        self._seconds = seconds
         self.replicas = [VllmReplica(client, expectations, lambda: self._models[-1]) for client in clients]
         self.versions = {DEFAULT_ADAPTER: 0}
         self._balancer = Balancer(len(clients))
@@ -93,7 +96,7 @@ class Fleet:
         await asyncio.gather(*(replica.close() for replica in self.replicas))
 
     async def _prepare_all(self, adapter: WeightCopy | None) -> None:
-        """A server that is down catches up when it is back."""
+        """Brings every replica up to date. One that is down catches up when it is back."""
         outcomes = await asyncio.gather(*(each.prepare(adapter) for each in self.replicas), return_exceptions=True)
         for outcome in outcomes:
             if outcome is not None and not isinstance(outcome, ConnectionError):
@@ -109,7 +112,7 @@ class Fleet:
         await self._sweep()
 
     async def _sweep(self) -> None:
-        """vLLM may read an adapter's files again for as long as a request uses it."""
+        """Deletes the retired adapters that no request uses. Until then, vLLM may read their files again."""
         unused = {adapter for adapter in self._retired if not adapter.users}
         self._retired -= unused
         for adapter in unused:
@@ -124,7 +127,8 @@ class Fleet:
             raise TreadleError(f"No weights were published as {params.adapter!r}. {hint}")
         if replica.facts.greedy_only and params.temperature and params.max_tokens > 1:
             raise TreadleError("On a CPU, vLLM's speculative decoding is right only at temperature 0. Turn it off.")
-        if len(prompt) > (context := replica.facts.context):
+        context = replica.facts.context
+        if len(prompt) > context:
             raise ExceedsCache(f"The prompt has {len(prompt)} tokens, but vLLM's max_model_len is {context}.", context)
         if context < min(len(prompt) + params.max_tokens, self._chat.context):
             _warn_of_cuts(context)
@@ -152,7 +156,8 @@ class Fleet:
     ) -> list[Sample]:
         if not params.max_tokens:
             return [Sample(tokens=[], logprobs=[], versions=[], finish="length") for _ in range(params.n)]
-        params, first = replace(params, prompt_logprobs=False, prompt_top_logprobs=0), params.first_index
+        params = replace(params, prompt_logprobs=False, prompt_top_logprobs=0)
+        first = params.first_index
         samples: list[Sample] = []
         for start in range(0, params.n, batch):
             samples += await draw(replace(params, n=min(batch, params.n - start), first_index=first + start))
@@ -169,7 +174,7 @@ class Fleet:
     async def _draw(
         self, replica: VllmReplica, adapter: WeightCopy | None, prompt: list[int], scope: str, params: SamplingParams
     ) -> list[Sample]:
-        """A server can restart between two health checks. Its reply then shows that it has lost the policy."""
+        """Sends one request, and again if the reply shows that the server has restarted and lost the policy."""
         for _ in range(TRIES):
             since = len(self._models) - 1
             await replica.prepare(adapter)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 import torch
 
 from treadle.chat import Chat
@@ -25,7 +26,8 @@ from treadle.vllm.tied_head import is_tied, untied_copy
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The values that vLLM takes for its largest rank."""
-LOG_LINES, STOP_SECONDS = 40, 5
+LOG_LINES = 40
+STOP_SECONDS = 5
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 """`vllm serve` fails in a build that is installed under another name."""
 
@@ -33,10 +35,12 @@ ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 def server_flags(chat: Chat, config: VllmConfig, lora_rank: int, dtype: str, cuda: bool) -> list[str]:
     if lora_rank > RANKS[-1]:
         raise TreadleError(f"vLLM takes adapters up to rank {RANKS[-1]}, not {lora_rank}.")
+    if dtype == "auto":
+        dtype = "bfloat16" if cuda else "float32"
     flags: dict[str, Any] = {
         "served-model-name": "base",
         "host": "127.0.0.1",
-        "dtype": dtype if dtype != "auto" else "bfloat16" if cuda else "float32",
+        "dtype": dtype,
         "tensor-parallel-size": config.tensor_parallel,
         "generation-config": "vllm",
         "logprobs-mode": "processed_logprobs",
@@ -50,7 +54,8 @@ def server_flags(chat: Chat, config: VllmConfig, lora_rank: int, dtype: str, cud
     if lora_rank:
         # Answers under way keep the adapter that they began with, so a batch can hold several versions.
         flags |= {"enable-lora": True, "max-lora-rank": next(r for r in RANKS if r >= lora_rank), "max-loras": 4}
-        flags |= {"enable-mixed-moe-lora-format": True} if chat.routing else {}
+        if chat.routing:
+            flags["enable-mixed-moe-lora-format"] = True
     if not cuda:
         # There, a seeded request crashes the engine if its prompt is read in chunks.
         flags |= {"enforce-eager": True, "enable-chunked-prefill": False}
@@ -86,7 +91,9 @@ class Launched:
         python = config.interpreter()
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self.url, self.key, self._log = f"http://127.0.0.1:{port}", secrets.token_hex(16), scratch / "vllm.log"
+        self.url = f"http://127.0.0.1:{port}"
+        self.key = secrets.token_hex(16)
+        self._log = scratch / "vllm.log"
         cuda = torch.cuda.is_available() or bool(config.devices)
         if dtype == "auto" and torch.cuda.is_available():
             dtype = dtype_name(choose_dtype(dtype, card_of(torch.device("cuda")), model_type=chat.model_type))
@@ -115,14 +122,12 @@ class Launched:
             raise
 
     def log_tail(self) -> str:
-        """The engine's own error comes long before the end, where the API server only reports that it failed."""
+        """The log's last lines and its first errors. The engine's own error comes long before the end."""
         lines = self._log.read_text(errors="replace").splitlines()
         causes = [line for line in lines[:-LOG_LINES] if "Error: " in line][:3]
         return "Its log ends:\n" + "\n".join(line[:400] for line in (*causes, *lines[-LOG_LINES:]))
 
     def close(self) -> None:
-        import psutil
-
         if self.process.poll() is not None:
             return
         with suppress(psutil.NoSuchProcess):

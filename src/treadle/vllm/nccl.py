@@ -35,8 +35,10 @@ class Communicator:
         except OSError as error:
             raise TreadleError(f"NCCL cannot be loaded: {error}. {_REMEDY}") from error
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
+        self._id = _UniqueId()
+        self._handle = ctypes.c_void_p()
         # Only on the device's thread is the learner's GPU the current one.
-        self._id, self._handle, self._stream = _UniqueId(), ctypes.c_void_p(), on_device_thread(torch.cuda.Stream)()
+        self._stream = on_device_thread(torch.cuda.Stream)()
         self._call("ncclGetUniqueId", ctypes.byref(self._id))
         self.unique_id = bytes(self._id)
 
@@ -56,7 +58,8 @@ class Communicator:
 
     def _collective(self, name: str, tensor: Tensor, operation_or_root: int) -> None:
         tensor = tensor.to(self._stream.device)
-        data, stream = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_void_p(self._stream.cuda_stream)
+        data = ctypes.c_void_p(tensor.data_ptr())
+        stream = ctypes.c_void_p(self._stream.cuda_stream)
         count = ctypes.c_size_t(tensor.numel())
         self._call(name, data, data, count, _TYPES[tensor.dtype], operation_or_root, self._handle, stream)
         self._stream.synchronize()
@@ -93,7 +96,8 @@ class NcclSender:
             raise
 
     def close(self) -> None:
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         if group is not None:
             _in_thread(group.abort)
 

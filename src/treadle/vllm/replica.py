@@ -19,8 +19,10 @@ log = logging.getLogger(__name__)
 
 OURS = "treadle-"
 """How the label of a server's weights starts once a run has replaced them."""
-UNTRAINED, HALF_LOADED = "default", OURS + "loading"
-WATCH_SECONDS, RESUME_TRIES = 2.0, 3
+UNTRAINED = "default"
+HALF_LOADED = OURS + "loading"
+WATCH_SECONDS = 2.0
+RESUME_TRIES = 3
 
 
 def plain_label(label: str | None) -> str:
@@ -32,11 +34,14 @@ class VllmReplica:
 
     def __init__(self, client: VllmClient, expectations: Expectations, latest: Callable[[], WeightCopy | None]) -> None:
         """`latest` gives the whole model that the server should hold, or None for the one that it started with."""
-        self.client, self._expectations, self._latest = client, expectations, latest
+        self.client = client
+        self._expectations = expectations
+        self._latest = latest
         self.live = 0
         self.fault: str | None = None
         """Why it is out of use."""
-        self._control, self._nccl = asyncio.Lock(), NcclSender(client)
+        self._control = asyncio.Lock()
+        self._nccl = NcclSender(client)
         self._label: str | None = None
         """The weights that it holds. None if we cannot be sure of anything about it."""
         self._adapters: set[str] = set()
@@ -56,7 +61,7 @@ class VllmReplica:
                 raise
 
     async def generate(self, body: dict[str, Any], seconds: float) -> Any:
-        """Follows `prepare` with no pause between them."""
+        """Sends a generation request. Call it straight after `prepare`, with no await between them."""
         if not (self.facts.scores_alone and "prompt_logprobs" in body["sampling_params"]):
             return await self._generate(body, seconds)
         async with self._control:
@@ -80,7 +85,7 @@ class VllmReplica:
             self._requests.discard(request)
 
     def doubt(self) -> None:
-        """It may have restarted, so it is examined again before it serves."""
+        """Has the server examined again before it serves, since it may have restarted."""
         self._label = None
 
     async def unload(self, adapter: WeightCopy) -> None:
@@ -94,7 +99,7 @@ class VllmReplica:
                 log.warning(f"An old adapter was not unloaded. {error}")
 
     async def sleep(self) -> None:
-        """Level 1 keeps the weights in host memory. Level 2 would lose the policy."""
+        """Puts an idle server to sleep at level 1, which keeps its weights in host memory. Level 2 would lose them."""
         async with self._control:
             if self.facts.sleeps and not (self.live or self._asleep or self.fault):
                 self._asleep = True
@@ -122,7 +127,7 @@ class VllmReplica:
             await self.check()
 
     async def close(self) -> None:
-        """Others may use the server after us."""
+        """Disconnects, and leaves the server awake, since others may use it after us."""
         async with self._control:
             if self._asleep or self._paused:
                 try:
@@ -148,7 +153,8 @@ class VllmReplica:
             torch.cuda.empty_cache()  # It maps its memory again, and fails if the learner's allocator still has it.
             await self.client.post("/wake_up")
             self._asleep = False
-        if (model := self._latest()) is not None and self._label != model.name:
+        model = self._latest()
+        if model is not None and self._label != model.name:
             await self._load_model(model)
         elif model is None and self._label != UNTRAINED:
             await self._load_model(None)
@@ -169,14 +175,16 @@ class VllmReplica:
         if label != UNTRAINED and self._latest() is None:
             log.warning(f"vLLM at {self.client.url} holds another run's weights, so it reloads {self.facts.source}.")
             await self._load_model(None)
-            label, self._label = UNTRAINED, None
+            label = UNTRAINED
+            self._label = None
         if label == UNTRAINED:
             await self._expectations.check_behaviour(self.client, self.facts)
         self._label = label
 
     async def _load_model(self, model: WeightCopy | None) -> None:
         label = model.name if model else UNTRAINED
-        self._label, self._paused = None, True
+        self._label = None
+        self._paused = True
         try:
             await self.client.post("/pause?mode=keep&clear_cache=false")
             # If the load breaks off, tokens drawn afterwards carry a label that nobody accepts.

@@ -42,7 +42,9 @@ class VllmSampler:
         """`lora_rank` is the largest rank that will be sent, or 0 if only whole models will."""
         if not config.enabled:
             raise TreadleError("Sampling through vLLM needs vllm.urls or vllm.launch.")
-        self.chat, self._loop, self._updating = chat, LoopThread("vllm"), threading.Lock()
+        self.chat = chat
+        self._loop = LoopThread("vllm")
+        self._updating = threading.Lock()
         self._launched: Launched | None = None
         self._closed = False
         with ExitStack() as stack:
@@ -50,7 +52,8 @@ class VllmSampler:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self._snapshots = WeightCopies(chat, folder, lora_rank)
             expectations = Expectations(chat, config, lora_rank, dtype, deterministic)
-            urls, key = config.urls, os.environ.get(KEY_VARIABLE)
+            urls = config.urls
+            key = os.environ.get(KEY_VARIABLE)
             if config.launch:
                 self._launched = Launched(
                     chat, config, folder, lora_rank=lora_rank, dtype=dtype, deterministic=deterministic
@@ -83,7 +86,7 @@ class VllmSampler:
         return samples
 
     def update_weights(self, weights: Weights) -> None:
-        """A whole model takes effect from the next token, and an adapter from the next request."""
+        """Sends weights to the servers. A whole model counts from the next token, an adapter from the next request."""
         with self._updating:
             facts = [replica.facts for replica in self._fleet.replicas]
             at_risk = weights.lora_alpha is None and not self._snapshots.with_head and any(f.on_cpu for f in facts)
@@ -98,12 +101,12 @@ class VllmSampler:
             self._submit(publish(weights.adapter, snapshot)).result()
 
     def weight_excerpts(self, adapter: str = DEFAULT_ADAPTER) -> list[dict[str, Tensor]]:
-        """vLLM hands no weights back, so these are of the copy that it loaded."""
+        """Excerpts of the copy that vLLM loaded, since it hands no weights back."""
         copy = self._submit(self._fleet.in_use(adapter)).result()
         return [copy.excerpts if copy else {}]
 
     def remove_adapter(self, name: str) -> None:
-        """Answers under way finish with it."""
+        """Unloads an adapter. Answers under way finish with it."""
         self._submit(self._fleet.remove_adapter(name)).result()
 
     def version(self, adapter: str = DEFAULT_ADAPTER) -> int:
@@ -138,7 +141,7 @@ class VllmSampler:
 
 
 def _make_folder(config: VllmConfig) -> Path:
-    """A folder that the user chose may be read by servers under other accounts. A temporary one is private."""
+    """Makes the folder for weights. A temporary one is private; other accounts may read one that a user chose."""
     parent = Path(config.weights_folder or tempfile.gettempdir()).expanduser().absolute()
     folder = parent / f"{OURS}{secrets.token_hex(6)}"
     try:

@@ -48,16 +48,19 @@ class WeightCopy:
 
 
 class WeightCopies:
-    """vLLM only logs a missing tensor and keeps the old one, so weights are checked here, before it sees them."""
+    """Makes the copies of weights that vLLM loads, and checks them: vLLM only logs a missing tensor."""
 
     def __init__(self, chat: Chat, folder: Path, lora_rank: int) -> None:
-        self._chat, self._folder, self._lora_rank, self._serials = chat, folder, lora_rank, count(1)
+        self._chat = chat
+        self._folder = folder
+        self._lora_rank = lora_rank
+        self._serials = count(1)
         self.with_head = False
         """Whether the server holds a tied head apart from the embedding."""
         self._first_model: Mapping[str, Tensor] | None = None
 
     def take(self, weights: Weights, dtype: torch.dtype, *, on_disk: bool, in_memory: bool) -> WeightCopy:
-        """`dtype` and the choice of place are for a whole model. An adapter goes to disk as it is."""
+        """Copies the weights. `dtype` and the place are for a whole model; an adapter goes to disk as it is."""
         name = f"{self._folder.name}-{next(self._serials)}"
         snapshot = WeightCopy(name, weights.version, self._folder / name)
         try:
@@ -75,7 +78,7 @@ class WeightCopies:
 
     @cached_property
     def _decoder(self) -> Decoder | None:
-        """Shapes without storage. An architecture that our decoder lacks has none."""
+        """The model's shapes without storage, or None for an architecture that our decoder lacks."""
         try:
             return empty_decoder(self._chat, torch.device("cpu"), torch.float32, plain=True)
         except TreadleError:

@@ -10,7 +10,8 @@ from pathlib import Path
 from treadle.model.files.weights import read_tensors, write_tensors
 from treadle.runtime.hub import SMALL_FILES, WEIGHT_INDEX, model_folder, read_json, weight_files
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 def is_tied(model: str) -> bool:

@@ -80,11 +80,13 @@ def read_sample(
         _likeliest(chat, ((top["token_id"], top["logprob"]) for top in entry["top_logprobs"]), params.top_logprobs)
         for entry in (entries if params.top_logprobs else ())
     ]
-    scores, prompt_tops = [math.nan], list[TopLogprobs]([[]])
-    for token, row in zip(prompt[1:], reply["prompt_logprobs"][1:], strict=True) if params.prompt_logprobs else ():
-        scores.append(row[str(token)]["logprob"])
-        pairs = ((int(other), entry["logprob"]) for other, entry in row.items())
-        prompt_tops.append(_likeliest(chat, pairs, params.prompt_top_logprobs))
+    scores = [math.nan]
+    prompt_tops: list[TopLogprobs] = [[]]
+    if params.prompt_logprobs:
+        for token, row in zip(prompt[1:], reply["prompt_logprobs"][1:], strict=True):
+            scores.append(row[str(token)]["logprob"])
+            pairs = ((int(other), entry["logprob"]) for other, entry in row.items())
+            prompt_tops.append(_likeliest(chat, pairs, params.prompt_top_logprobs))
     return Sample(
         tokens=tokens,
         logprobs=[entry["logprob"] for entry in entries],

@@ -31,7 +31,8 @@ TOOLS = [
     }
     for call in CALLS
 ]
-_SHORT_ID, _LONG_ID = "call0000", "call_" + "0" * 23
+_SHORT_ID = "call0000"
+_LONG_ID = "call_" + "0" * 23
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,9 @@ def _learn_syntax(
         before, _, after = turn[at : arguments.start()].rpartition(call.name)
         gaps.append((before, after))
         at = arguments.end()
-    before, after_name, rest = gaps[0][0].rpartition(reasoning_end)[2], gaps[0][1], turn[at:]
+    before = gaps[0][0].rpartition(reasoning_end)[2]
+    after_name = gaps[0][1]
+    rest = turn[at:]
     if (opener := TAG.search(before)) is None:
         return None
     stop_texts = [text for stop in stops if (text := template.tokenizer.decode([stop]).strip()) in rest]

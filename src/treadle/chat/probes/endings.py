@@ -26,7 +26,8 @@ def learn_endings(template: Template, declared: Set[int], marks: Marks | None) -
         for messages in ([ASKED, ANSWERED], [ASKED, ANSWERED, following])
     )
     inside = frozenset(template.control_tokens(marks.end) if marks else ())
-    after_last, after_earlier = template.control_tokens(last), template.control_tokens(earlier)
+    after_last = template.control_tokens(last)
+    after_earlier = template.control_tokens(earlier)
     always = [token for token in after_last if token in after_earlier]
     stop = next((token for token in always if token in declared), None)
     if stop is None:

@@ -28,7 +28,8 @@ def read_arrow(path: Path, name: str) -> Records:
 def read_batches(batches: Iterable[pa.RecordBatch], name: str) -> Records:
     number = 0
     for batch in batches:
-        restore, labels = _struct_restorer(batch.schema, name), _labels(batch.schema)
+        restore = _struct_restorer(batch.schema, name)
+        labels = _labels(batch.schema)
         for values in batch.to_pylist():
             number += 1
             where = f"{name}, row {number}"
@@ -84,7 +85,7 @@ def _restorer(kind: pa.DataType, name: str) -> _Restorer:
 
 
 def _mixed_value(text: str, where: str) -> Any:
-    """`datasets` leaves a text without quotes if its own parser takes it for a number, as it does 007."""
+    """A value of a mixed column. `datasets` leaves text unquoted if it looks like a number, as 007 does."""
     try:
         return parse_cell(text, where)
     except TreadleError:

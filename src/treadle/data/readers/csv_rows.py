@@ -38,7 +38,8 @@ def read_csv(blocks: Iterator[str], name: str, expected: Set[str], *, usual_sepa
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     separators = usual_separator + _SEPARATORS.replace(usual_separator, "")
     if declared := _SEPARATOR_LINE.match(text):
-        separators, text = declared[1], "\n" + text[declared.end() :]
+        separators = declared[1]
+        text = "\n" + text[declared.end() :]
     if not text.strip(separators + " \n"):
         return
     header = _find_header(text, name, separators, expected)
@@ -106,7 +107,8 @@ def _possible_headers(text: str, separator: str, expected: Set[str]) -> Iterator
     with contextlib.suppress(TreadleError):
         for line, cells in islice(_parse([text], "", separator, padded=True), _HEADER_SEARCH_ROWS):
             names = [cell.strip() for cell in cells]
-            known, width = sum(fold(name) in expected for name in names), sum(map(bool, names))
+            known = sum(fold(name) in expected for name in names)
+            width = sum(map(bool, names))
             is_comment = names[0].startswith("#") and not known
             if width > widest and not is_comment:
                 widest = width

@@ -84,7 +84,8 @@ def _checked(text: str, name: str, first_line: int, unicode: str, code_page: str
         unicode = code_page
         text = text.encode("utf-8", "surrogateescape").decode(code_page, "surrogateescape")
         misfit = _first_misfit(text)
-    if (position := text.find("\0")) >= 0:
+    position = text.find("\0")
+    if position >= 0:
         raise TreadleError(f"{place(position)}: found a NUL byte. The file is binary or damaged; export it again.")
     if misfit is not None:
         encoding = unicode.removesuffix("-sig").upper()
@@ -101,7 +102,8 @@ def _first_misfit(text: str) -> int | None:
 
 
 def _joined(blocks: Iterable[str], name: str) -> str:
-    most, gathered = max(free_host_memory() // PARSED_GROWTH, BLOCK_BYTES), list[str]()
+    most = max(free_host_memory() // PARSED_GROWTH, BLOCK_BYTES)
+    gathered: list[str] = []
     for block in blocks:
         gathered.append(block)
         if sum(map(len, gathered)) > most:

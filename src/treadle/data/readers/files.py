@@ -35,7 +35,8 @@ def read_path(path: Path, expected: Set[str], encoding: str | None) -> Records:
 
 
 def _read_file(path: Path, expected: Set[str], encoding: str | None) -> Records:
-    name, extension = str(path), format_of(path.name)
+    name = str(path)
+    extension = format_of(path.name)
     if extension in _TEXT_READERS:
         return _TEXT_READERS[extension](_blocks(path, name, encoding, whole=extension == ".json"), name, expected)
     if extension is not None:

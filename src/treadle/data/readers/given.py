@@ -21,7 +21,8 @@ DataSource: TypeAlias = Annotated[str, text_or_object(given_rows), KEEPS_OBJECTS
 
 
 def read_given(rows: Any) -> Records:
-    name, features = f"The {type(rows).__name__} of rows", getattr(rows, "features", None)
+    name = f"The {type(rows).__name__} of rows"
+    features = getattr(rows, "features", None)
     features = features if isinstance(features, Mapping) else {}
     labels = {key: kind.names for key, kind in features.items() if hasattr(kind, "int2str")}
     if hasattr(type(rows), "to_dicts"):  # polars
@@ -30,8 +31,8 @@ def read_given(rows: Any) -> Records:
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     for index, row in enumerate(rows):
         row = _built_in(row)
-        for key in labels if isinstance(row, dict) else ():
-            if isinstance(row.get(key), int):
+        for key in labels:
+            if isinstance(row, dict) and isinstance(row.get(key), int):
                 row[key] = ClassIndex.among(labels[key], row[key])
         yield row, f"{name}, index {index}"
 

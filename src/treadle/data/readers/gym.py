@@ -18,7 +18,7 @@ DEFAULTS = {"seed": 0, "size": 2000}  # The library's own default seed is random
 
 
 def read_gym(location: str) -> Records:
-    """The `gym` column says how to make the task again, for the `gym` reward."""
+    """The rows of a generated task. The `gym` column says how to make each again, for the `gym` reward."""
     if importlib.util.find_spec("reasoning_gym") is None:
         raise missing_extra(location, "gym")
     name, _, query = location.removeprefix(PREFIX).partition("?")
@@ -39,7 +39,7 @@ def read_gym(location: str) -> Records:
 
 @functools.lru_cache(maxsize=8)  # Training and evaluation often take slices of one source.
 def _generated(name: str, options: str) -> Any:
-    """Some generators walk over sets. Only with a fixed hash seed do the scorer and a resumed run get the same rows."""
+    """Generates rows in a process with a fixed hash seed, since some generators walk over sets."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("gym_main.py")), name, options]
     child = subprocess.run(command, env=os.environ | {"PYTHONHASHSEED": "0"}, capture_output=True, check=False)
     if child.returncode:

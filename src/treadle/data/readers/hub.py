@@ -81,7 +81,7 @@ def _parsed(source: str) -> _Name:
 
 
 def _commit(repo: str, revision: str) -> _Commit | None:
-    """From the hub, or else from the local cache. None if that lacks it."""
+    """The commit of a revision, from the hub or else from the local cache. None if that lacks it."""
     try:
         info = HfApi().dataset_info(repo, revision=revision, timeout=_TIMEOUT_S)
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
@@ -104,7 +104,8 @@ def _load(source: str, name: _Name, commit: str, **options: Any) -> Any:
     # `datasets` would take a folder of the same name for the data set.
     path = f"hf://datasets/{name.repo}" if Path(name.repo).exists() else name.repo
     # It would also report the name, even a private one, to a counter that is not on the hub's host.
-    counted, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
+    counted = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         rows = datasets.load_dataset(path, name.config, split=name.split, revision=commit, **options)
     finally:
@@ -124,7 +125,8 @@ def _as_written(rows: Any, load: Callable[..., Any], split: str) -> Any:
     kept: dict[str, Any] = {}
     options = {}
     if rows.info.builder_name == "csv":
-        kept, options = dict.fromkeys(kinds, datasets.Value("string")), {"na_filter": False}
+        kept = dict.fromkeys(kinds, datasets.Value("string"))
+        options = {"na_filter": False}
     elif rows.info.builder_name == "json":
         kept = {column: datasets.Json() for column, dtype in kinds.items() if _is_altered(rows.data[column], dtype)}
     if not kept:
@@ -145,7 +147,7 @@ def _is_altered(values: Any, dtype: str) -> bool:
 
 
 def _converted_files(source: str, name: _Name, sha: str) -> dict[str, Path]:
-    """A conversion has no card, and keeps each split in CONFIG/SPLIT/. `datasets` would pour its configs together."""
+    """A split's files in the hub's Parquet conversion, under CONFIG/SPLIT/. `datasets` would mix its configs."""
     commit = _commit(name.repo, sha)
     if commit is None:
         raise _not_cached(source)

@@ -57,15 +57,23 @@ def parse_cell(text: str, where: str) -> Any:
 
 
 def _values(blocks: Iterator[str], name: str) -> Records:
-    text, line, start, end = "", 1, 0, 0
+    text = ""
+    line = 1
+    start = 0
+    end = 0
     while True:
-        if not (found := _VALUE_START.search(text, end)):
-            line, start, end = line + text.count("\n", start), 0, 0
-            if not (text := next(blocks, "")):
+        found = _VALUE_START.search(text, end)
+        if not found:
+            line += text.count("\n", start)
+            start = 0
+            end = 0
+            text = next(blocks, "")
+            if not text:
                 return
             continue
         line += text.count("\n", start, found.start())
-        start, where = found.start(), f"{name}, line {line}"
+        start = found.start()
+        where = f"{name}, line {line}"
         try:
             value, end = _DECODER.raw_decode(text, start)
         except RecursionError as error:
@@ -74,7 +82,9 @@ def _values(blocks: Iterator[str], name: str) -> Records:
             if not _VALUE_START.search(text, error.pos) and (more := next(blocks, "")):  # The row goes on there.
                 if len(text) - start > LONGEST_LINE:
                     raise TreadleError(f"{where}: {TOO_LARGE}") from error
-                text, start, end = text[start:] + more, 0, 0
+                text = text[start:] + more
+                start = 0
+                end = 0
                 continue
             line += text.count("\n", start, error.pos)
             near = text[max(start, error.pos - 20) : error.pos + 20]

@@ -10,7 +10,7 @@ Labels = Mapping[str, list[str]]
 
 
 def labels_in_features(features: Mapping[str, Any]) -> Labels:
-    """From features as an Arrow or Parquet file stores them."""
+    """The names of class labels, from features as an Arrow or Parquet file stores them."""
     inner = {column: kind.get("feature", kind) for column, kind in features.items() if isinstance(kind, dict)}
     return {
         column: kind["names"]

@@ -7,7 +7,7 @@ SNAPSHOT = "snapshot://"
 
 
 def snapshot_at(service: Service, tenant: str, uri: str) -> Snapshot:
-    """Sampling a published snapshot counts as a heartbeat of its session."""
+    """The snapshot that a URI names. Asking for a published one counts as a heartbeat of its session."""
     if not uri.startswith(SNAPSHOT):
         return service.snapshot_of(tenant, uri)
     snapshot = service.snapshots.get(tenant, uri.removeprefix(SNAPSHOT))

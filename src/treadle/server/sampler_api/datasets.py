@@ -44,7 +44,8 @@ async def register_dataset(id: str, body: NewDataset, tenant: Tenant, service: T
     session = service.sessions.get(tenant, id)
     if sum(len(_held(each)) for each in service.sessions.of(tenant)) >= MAX_DATASETS:
         raise Refusal(f"This key has {MAX_DATASETS} data sets, which is the limit. Delete one.")
-    held, dataset_id = _held(session), f"{session.id}:{uuid.uuid4().hex[:12]}"
+    held = _held(session)
+    dataset_id = f"{session.id}:{uuid.uuid4().hex[:12]}"
     held[dataset_id] = None  # Takes the place first, so that requests made at once cannot pass the limit together.
     try:
         dataset = held[dataset_id] = await asyncio.to_thread(GradedTasks, body, service.config.datasets)

@@ -30,7 +30,7 @@ class UploadedRow(StrictShape):
 
 
 class RewardOptions(StrictShape):
-    """Listed one by one, since a run's own table of options can also name code, or lift the time limit."""
+    """The reward options that a client may set. A run's own table can also name code, or lift the time limit."""
 
     pattern: str | None = Field(None, max_length=4096)
     strict: bool | None = None
@@ -55,7 +55,7 @@ class NewDataset(StrictShape):
 
 class GradedTasks:
     def __init__(self, wanted: NewDataset, offered: Mapping[str, str]) -> None:
-        """Reads files, so it belongs on a thread."""
+        """Loads the tasks and starts their grader. That reads files, so it belongs on a thread."""
         if wanted.name is None:
             tasks = [Task(row.prompt, row.answer, row=index) for index, row in enumerate(wanted.rows or [])]
         else:
@@ -76,7 +76,7 @@ class GradedTasks:
         return self.tasks[index]
 
     def batch(self, step: int, size: int, seed: int | None) -> list[int]:
-        """Steps go through every row before any comes again: in order, or with a seed shuffled anew for each pass."""
+        """The row indices of a step. Every row comes once in an epoch: in order, or shuffled if there is a seed."""
         count = len(self.tasks)
         if size > count:
             raise Refusal(f"A batch of {size} is larger than the data set, which has {count} rows.")
@@ -89,7 +89,7 @@ class GradedTasks:
 
 
 def _load(name: str, offered: Mapping[str, str]) -> list[Task]:
-    """Where a data set is kept is the operator's business, so no message to a client says it."""
+    """The tasks of a data set that the server offers. No message to a client says where it is kept."""
     if name not in offered:
         hint = suggest(name, offered) if offered else "It offers none, so upload rows."
         raise NotFound(f"This server offers no data set {name!r}. {hint}")

@@ -43,11 +43,13 @@ class SampledRow(StrictShape):
 
     @cached_property
     def sets(self) -> Allowed | None:
+        if self.allowed is None:
+            return None
         try:
-            sets = None if self.allowed is None else Allowed.from_bytes(base64.b64decode(self.allowed, validate=True))
+            sets = Allowed.from_bytes(base64.b64decode(self.allowed, validate=True))
         except ValueError as error:
             raise Refusal(f"A row's `allowed` must be as a sample gave it: {error}.") from error
-        if sets and (fault := sets.fault(self.tokens, LARGEST_VOCABULARY)):
+        if fault := sets.fault(self.tokens, LARGEST_VOCABULARY):
             raise Refusal(f"A row cannot be scored: {fault}.")
         return sets
 
@@ -74,7 +76,8 @@ class SampledRow(StrictShape):
             raise Refusal(f"A row's `kept` must be as a sample gave it: {error}.") from error
 
     def for_learner(self, advantage: float, weight: float) -> Row:
-        mask, logprobs = self.mask, np.pad(self.logprobs, (len(self.tokens) - len(self.logprobs), 0))
+        mask = self.mask
+        logprobs = np.pad(self.logprobs, (len(self.tokens) - len(self.logprobs), 0))
         inputs = {"sampler_logprobs": logprobs, "advantages": mask * advantage, "weights": mask * weight}
         try:
             routes = None if self.routes is None else np.array(self.routes)

@@ -85,7 +85,9 @@ class SampleRequest(StrictShape):
 @router.post("/samplers/{model:path}/sample")
 async def sample(model: str, body: SampleRequest, request: Request, tenant: Tenant, service: TheService) -> Response:
     service.check_model(model)
-    chat, params, prompt = service.chat, _reporting_kept(body.params(), service), body.token_ids
+    chat = service.chat
+    params = _reporting_kept(body.params(), service)
+    prompt = body.token_ids
     snapshot = None if body.adapter_uri is None else snapshot_at(service, tenant, body.adapter_uri)
     if prompt is None:
         prompt = await chat_tokens(chat, body.messages or body.prompt or "", body.tools, service.max_tokens)
@@ -104,7 +106,10 @@ async def sample(model: str, body: SampleRequest, request: Request, tenant: Tena
 
 
 def _reporting_kept(params: SamplingParams, service: Service) -> SamplingParams:
-    """A row must be scored over the tokens that it was drawn from. As in a run, `top_p` chooses among `MOST_KEPT`."""
+    """`params`, asking for the tokens that truncation kept wherever those can be recorded.
+
+    A row must be scored over the tokens that it was drawn from. As in a run, `top_p` chooses among `MOST_KEPT`.
+    """
     if params.top_k >= service.chat.vocab_size:
         params = replace(params, top_k=0)
     top_k = params.top_k or MOST_KEPT

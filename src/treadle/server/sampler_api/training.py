@@ -15,6 +15,7 @@ from treadle.algorithms.config import AlgorithmConfig
 from treadle.chat_api.refusals import Busy, Refusal
 from treadle.chat_api.shapes import StrictShape
 from treadle.model.config import LoraConfig
+from treadle.server.checkpoints import Kind
 from treadle.server.policies import checked_lora
 from treadle.server.requests import Tenant, TheService, tenant_of
 from treadle.server.sampler_api.adapter_uris import SNAPSHOT
@@ -99,7 +100,8 @@ class FailedPasses:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not (route := re.fullmatch(r"/adapters/([^/]+)/forward_backward", scope.get("path", ""))):
+        route = re.fullmatch(r"/adapters/([^/]+)/forward_backward", scope.get("path", ""))
+        if not route:
             return await self._app(scope, receive, send)
 
         def note() -> None:
@@ -153,10 +155,9 @@ async def publish(id: str, tenant: Tenant, service: TheService) -> dict[str, str
 async def save(id: str, body: SaveRequest, tenant: Tenant, service: TheService) -> dict[str, str]:
     policy = service.policies.get(tenant, id)
     with service.queued(tenant):
-        saving = service.save(
-            policy, "weights" if body.optimizer else "sampler_weights", body.name, overwrite=body.overwrite
-        )
-        return {"adapter_uri": (await saving).uri}
+        kind: Kind = "weights" if body.optimizer else "sampler_weights"
+        checkpoint = await service.save(policy, kind, body.name, overwrite=body.overwrite)
+        return {"adapter_uri": checkpoint.uri}
 
 
 @router.delete("/adapters/{id}", status_code=204)

@@ -48,18 +48,14 @@ def read_batch(request: pb.ForwardBackwardRequest, service: Service) -> TinkerBa
                 raise Refusal("It has no tokens.")
             service.check_length(len(tokens))
             shape = _shape(datum, len(tokens), request.loss_fn, batch.loss, service.limits.top_logprobs)
-            if (room := room - 4 * math.prod(shape) * len(datum.loss_fn_inputs)) < 0:
+            room -= 4 * math.prod(shape) * len(datum.loss_fn_inputs)
+            if room < 0:
                 raise Refusal("With its sparse tensors filled in, the batch is over limits.body_mb.")
             if len(batch.rows) >= service.limits.rows:
                 raise Refusal(f"The chunk is over {service.limits.rows} rows (limits.rows).")
             inputs = {name: _dense(each, shape) for name, each in datum.loss_fn_inputs.items()}
             batch.rows.extend(_rows(tokens, images, inputs))
-        except (
-            Refusal,
-            TreadleError,
-            ValueError,
-            IndexError,
-        ) as error:  # NumPy raises the last two when sizes disagree.
+        except (TreadleError, ValueError, IndexError) as error:  # NumPy raises the last two when sizes disagree.
             raise Refusal(f"Datum {index} of its chunk cannot be used: {error}") from error
         batch.shapes.append(shape)
     return batch
@@ -67,7 +63,8 @@ def read_batch(request: pb.ForwardBackwardRequest, service: Service) -> TinkerBa
 
 def write_output(batch: TinkerBatch, result: PassResult) -> bytes:
     columns = [logprobs[1:] for logprobs in result.logprobs]
-    if (loss := result.metrics.get("loss")) is None:
+    loss = result.metrics.get("loss")
+    if loss is None:
         loss = sum(_forward_loss(batch.loss, row, scored) for row, scored in zip(batch.rows, columns, strict=True))
     output = pb.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics={"loss:sum": loss})
     unread = iter(columns)
@@ -80,7 +77,7 @@ def write_output(batch: TinkerBatch, result: PassResult) -> bytes:
 
 
 def _forward_loss(loss: TinkerLoss, row: Row, scored: np.ndarray) -> float:
-    """A pass with no backward half has not computed it."""
+    """One row's loss, which a pass with no backward half has not computed."""
     logprobs = torch.from_numpy(scored)
     inputs = {name: torch.from_numpy(values[1:]) for name, values in row.inputs.items()}
     zeros = torch.zeros_like(logprobs)
@@ -88,7 +85,8 @@ def _forward_loss(loss: TinkerLoss, row: Row, scored: np.ndarray) -> float:
 
 
 def _chunk(chunk: pb.Chunk) -> np.ndarray | Picture:
-    if (kind := chunk.WhichOneof("chunk")) == "encoded_text":
+    kind = chunk.WhichOneof("chunk")
+    if kind == "encoded_text":
         return np.frombuffer(chunk.encoded_text.tokens, np.int32)
     if kind != "image":
         raise unknown_chunk(kind)
@@ -98,7 +96,8 @@ def _chunk(chunk: pb.Chunk) -> np.ndarray | Picture:
 
 
 def _shape(datum: pb.Datum, length: int, name: str, loss: TinkerLoss, most_targets: int) -> tuple[int, ...]:
-    tensors, wanted = datum.loss_fn_inputs, sorted({"target_tokens", *loss.inputs})
+    tensors = datum.loss_fn_inputs
+    wanted = sorted({"target_tokens", *loss.inputs})
     if sorted(tensors) != wanted:
         raise Refusal(f"Its loss_fn_inputs are {sorted(tensors)}, but {name} takes {wanted}.")
     if tensors["target_tokens"].dtype not in (pb.DTYPE_INT64, pb.DTYPE_INT32):
@@ -113,24 +112,31 @@ def _shape(datum: pb.Datum, length: int, name: str, loss: TinkerLoss, most_targe
 
 
 def _dense(tensor: pb.Tensor, shape: tuple[int, ...]) -> np.ndarray:
-    """Of shape [N, K], where K may be 1."""
-    if (dtype := DTYPES.get(tensor.dtype)) is None:
+    """A dense or sparse tensor as an array of shape [N, K], where K may be 1."""
+    dtype = DTYPES.get(tensor.dtype)
+    if dtype is None:
         raise Refusal("This server takes tensors of float32, int32 and int64.")
     shape = shape[0], math.prod(shape[1:])
     if not tensor.HasField("sparse_csr"):
         return np.frombuffer(tensor.dense, dtype).reshape(shape)
-    sparse, dense = tensor.sparse_csr, np.zeros(shape, dtype)
-    values, columns = np.frombuffer(sparse.values, dtype), np.frombuffer(sparse.col_indices, np.int64)
+    sparse = tensor.sparse_csr
+    dense = np.zeros(shape, dtype)
+    values = np.frombuffer(sparse.values, dtype)
+    columns = np.frombuffer(sparse.col_indices, np.int64)
     starts = np.frombuffer(sparse.crow_indices, np.int64)
     dense[np.searchsorted(starts, np.arange(len(values)), side="right") - 1, columns] = values
     return dense
 
 
 def _rows(tokens: np.ndarray, images: tuple[bytes, ...], inputs: dict[str, np.ndarray]) -> list[Row]:
-    """A datum's entry i is about what follows token i, and a row's is about token i itself: so all moves along one."""
+    """A datum as the learner's rows, one for each column of its targets.
+
+    A datum's entry i is about what follows token i, and a row's is about token i itself, so all moves along one.
+    """
     padded = np.append(tokens, 0).astype(np.int64)
     mask = np.arange(len(padded)) > 0
     shifted = {name: np.pad(values.T, ((0, 0), (1, 0))) for name, values in inputs.items()}
+    all_targets = shifted.pop("target_tokens")
     return [
         Row(
             tokens=padded,
@@ -139,5 +145,5 @@ def _rows(tokens: np.ndarray, images: tuple[bytes, ...], inputs: dict[str, np.nd
             targets=targets.astype(np.int64),
             inputs={name: values[column].astype(np.float32) for name, values in shifted.items()},
         )
-        for column, targets in enumerate(shifted.pop("target_tokens"))
+        for column, targets in enumerate(all_targets)
     ]

@@ -17,7 +17,9 @@ class Picture:
 
 def join_chunks(chunks: Iterable[np.ndarray | Picture], service: Service) -> tuple[np.ndarray, tuple[bytes, ...]]:
     """The tokens and the images. It decodes the images, so it suits a thread."""
-    pieces, images, length = [np.empty(0, np.int32)], [], 0
+    pieces = [np.empty(0, np.int32)]
+    images = []
+    length = 0
     for chunk in chunks:
         if isinstance(chunk, Picture):
             service.check_length(length)

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 30.0  # The SDK gives up on a poll after 45.
 # A reply may be lost, so a result outlives its first reading.
-MOST_READ, READ_SECONDS = 256, 120.0
+MOST_READ = 256
+READ_SECONDS = 120.0
 UNREAD_SECONDS = 3600.0
 
 Result = dict[str, Any] | bytes
@@ -26,17 +27,18 @@ Result = dict[str, Any] | bytes
 
 
 class Gone(Refusal):
-    """On this status the SDK submits a sample again, or stops a heartbeat."""
+    """A result or session that is no longer kept. The SDK then submits a sample again, or stops a heartbeat."""
 
     status = 410
 
 
 class Futures:
-    """One session's. An id is made of its request's sequence numbers, so a repeated request finds the first one."""
+    """One session's futures. An id is made of sequence numbers, so a repeated request finds the first one."""
 
     def __init__(self, most_unfinished: int, make_room: Callable[[], None] = lambda: None) -> None:
         """`make_room` is called whenever a result is added."""
-        self.bytes, self._make_room = 0, make_room
+        self.bytes = 0
+        self._make_room = make_room
         self._most_unread = most_unfinished + MOST_READ  # A whole queue may finish at once, with refusals besides.
         self._tasks: dict[str, asyncio.Task[Result]] = {}
         self._cancellable: set[str] = set()
@@ -57,9 +59,10 @@ class Futures:
         cancellable: bool = False,
         within: AbstractContextManager[None] | None = None,
     ) -> dict[str, Any]:
-        """`within` is entered at once, and left when the work has ended."""
+        """Starts the work, unless its id is known. `within` is entered at once, and left when the work has ended."""
         if id not in self._tasks:
-            (stack := ExitStack()).enter_context(within or nullcontext())
+            stack = ExitStack()
+            stack.enter_context(within or nullcontext())
             self._tasks[id] = asyncio.create_task(_outcome(work))
             self._tasks[id].add_done_callback(lambda _: stack.close())
             self._tasks[id].add_done_callback(lambda _: self._finished(id))
@@ -68,8 +71,9 @@ class Futures:
         return {"request_id": id}
 
     async def result(self, id: str) -> Result | None:
-        """None if there is none yet."""
-        if (task := self._tasks.get(id)) is None:
+        """The result of a request, or None if there is none within one poll."""
+        task = self._tasks.get(id)
+        if task is None:
             raise Gone(f"The result of {id} is no longer kept. It may have waited too long, or past limits.results_mb.")
         done, _ = await asyncio.wait([task], timeout=POLL_SECONDS)  # Even if it is done, `_finished` must run first.
         if not done:
@@ -99,7 +103,8 @@ class Futures:
         self._forget_first(self._read or self._unread)
 
     def _forget_first(self, since: OrderedDict[str, float]) -> None:
-        self.bytes -= _size(self._tasks.pop(since.popitem(last=False)[0]))
+        id, _ = since.popitem(last=False)
+        self.bytes -= _size(self._tasks.pop(id))
 
     def _finished(self, id: str) -> None:
         self._cancellable.discard(id)
@@ -110,11 +115,12 @@ class Futures:
 
 
 def _size(task: asyncio.Task[Result]) -> int:
-    return len(result) if not task.cancelled() and isinstance(result := task.result(), bytes) else 0
+    result = None if task.cancelled() else task.result()
+    return len(result) if isinstance(result, bytes) else 0
 
 
 async def _outcome(work: Callable[[], Awaitable[Result]]) -> Result:
-    """A failure is a result too: the SDK would poll an error status again, without pause or end."""
+    """The work's result or failure. On an error status, the SDK would poll again without pause or end."""
     try:
         return await work()
     except TreadleError as error:

@@ -10,7 +10,8 @@ from treadle.chat_api.refusals import Refusal
 from treadle.errors import suggest
 from treadle.types import Scores
 
-LOW, HIGH = "clip_low_threshold", "clip_high_threshold"
+LOW = "clip_low_threshold"
+HIGH = "clip_high_threshold"
 POLICY_INPUTS = ("logprobs", "advantages")
 MOST_RATIO = 4.0
 Config = Mapping[str, float]
@@ -70,7 +71,7 @@ def _log_ratio(scores: Scores) -> Tensor:
 
 
 def _sampled(scores: Scores) -> Tensor:
-    """A datum has no mask. Its prompt is where both of these are 0, and a penalty there would train on the prompt."""
+    """The mask of sampled tokens, which a datum lacks. Its prompt is where log-prob and advantage are both 0."""
     return (scores.inputs["logprobs"] != 0) | (scores.inputs["advantages"] != 0)
 
 

@@ -5,7 +5,8 @@ import asyncio
 from treadle.chat_api.refusals import Refusal
 
 # The SDK sends the first chunk of a batch last, but it sends an update or a save only after all that comes before.
-CHUNK_GAP_SECONDS, GAP_SECONDS = 60.0, 2.0
+CHUNK_GAP_SECONDS = 60.0
+GAP_SECONDS = 2.0
 
 
 class Gap(Refusal):
@@ -41,7 +42,8 @@ class RequestOrder:
             self._next += 1
         if self._timer:
             self._timer.cancel()
-        if (turn := self._turns.get(self._next)) is not None:
+        turn = self._turns.get(self._next)
+        if turn is not None:
             if not turn.done():
                 turn.set_result(None)
         elif self._turns:

@@ -117,7 +117,7 @@ async def set_ttl(
 
 @router.get(CHECKPOINT + "/external_weights_urls")
 async def download_links(checkpoint: TheCheckpoint, request: Request, service: TheService) -> dict[str, Any]:
-    """The SDK fetches these with no key, so each carries its own proof."""
+    """Signed links to an adapter's files. The SDK fetches them with no key."""
     if checkpoint.kind == "weights":
         raise Refusal(f"{checkpoint.uri} is not a PEFT adapter. Load it, then call save_weights_external.")
     if service.config.quantize:
@@ -125,7 +125,8 @@ async def download_links(checkpoint: TheCheckpoint, request: Request, service: T
             f"This server rounds its model to {service.config.quantize}. PEFT would put the adapter on the unrounded "
             "one, which answers differently. To download it all the same, start the server without quantize."
         )
-    expires, urls = int(time.time()) + LINK_SECONDS, {}
+    expires = int(time.time()) + LINK_SECONDS
+    urls = {}
     for file in ADAPTER_CONFIG, ADAPTER_WEIGHTS:
         url = request.url_for("download_checkpoint_file", id=checkpoint.id, file=file)
         urls[file] = str(url.include_query_params(expires=expires, signature=_signature(checkpoint.id, file, expires)))
@@ -149,7 +150,7 @@ def check_ttl(seconds: int | None) -> int | None:
 
 
 def _runs(service: Service, tenant: str) -> dict[str, dict[str, Any]]:
-    """Those in training, and those that have left a checkpoint."""
+    """The tenant's training runs: those under way, and those that have left a checkpoint."""
     runs: dict[str, dict[str, Any]] = {}
 
     def note(id: str, model: str, rank: int, metadata: dict[str, Any], used: float) -> dict[str, Any]:

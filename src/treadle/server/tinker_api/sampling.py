@@ -23,7 +23,8 @@ router = APIRouter()
 
 @router.post("/create_sampling_session")
 async def create_sampler(body: CreateSampler, service: TheService, tenant: Tenant) -> dict[str, Any]:
-    client, path = client_of(service, tenant, body.session_id), body.model_path
+    client = client_of(service, tenant, body.session_id)
+    path = body.model_path
     body.refuse_unsupported()
     if body.base_model is not None:
         service.check_model(body.base_model)
@@ -53,7 +54,8 @@ async def asample(body: TinkerSampleRequest, service: TheService, tenant: Tenant
     else:
         tokens, images = join_chunks(chunks, service)
     prompt = tokens.tolist()
-    params = replace(_params(body, service.chat.stop_ids, room=max(service.max_tokens - len(prompt), 0)), images=images)
+    room = max(service.max_tokens - len(prompt), 0)
+    params = replace(_params(body, service.chat.stop_ids, room), images=images)
     service.check_sampling(prompt, params)
 
     async def run() -> bytes:
@@ -63,9 +65,8 @@ async def asample(body: TinkerSampleRequest, service: TheService, tenant: Tenant
     id = f"{body.sampling_session_id}:{body.seq_id}"
     sequence_ids = [f"{id}:{index}" for index in range(params.n)]
     # A full queue must be this request's answer: the SDK sends it again, but takes a future's failure as final.
-    return client.futures.start(id, run, cancellable=True, within=service.queued(tenant)) | {
-        "sample_sequence_ids": sequence_ids
-    }
+    future = client.futures.start(id, run, cancellable=True, within=service.queued(tenant))
+    return future | {"sample_sequence_ids": sequence_ids}
 
 
 def _params(body: TinkerSampleRequest, ends: tuple[int, ...], room: int) -> SamplingParams:
@@ -106,7 +107,8 @@ def _response(body: TinkerSampleRequest, samples: list[Sample]) -> bytes:
 
 
 def _top(positions: list[TopLogprobs], k: int) -> pb.TopkLogprobs:
-    ids, logprobs = np.zeros((len(positions), k), np.int32), np.full((len(positions), k), NO_LOGPROB, np.float32)
+    ids = np.zeros((len(positions), k), np.int32)
+    logprobs = np.full((len(positions), k), NO_LOGPROB, np.float32)
     for at, likeliest in enumerate(positions):
         if possible := [pair for pair in likeliest if pair[1] > -math.inf]:
             ids[at, : len(possible)], logprobs[at, : len(possible)] = zip(*possible, strict=True)

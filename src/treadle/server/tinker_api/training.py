@@ -54,14 +54,16 @@ async def load_weights(body: bodies.LoadWeights, service: TheService, tenant: Te
 
 @router.post("/get_info")
 async def get_info(model_id: BodyField, service: TheService, tenant: Tenant) -> dict[str, Any]:
-    rank, name = service.policies.get(tenant, model_id).lora.rank, service.config.model
+    rank = service.policies.get(tenant, model_id).lora.rank
+    name = service.config.model
     model = {"model_name": name, "tokenizer_id": name}
     return {"model_id": model_id, "model_name": name, "model_data": model, "is_lora": True, "lora_rank": rank}
 
 
 @router.post("/forward_backward")
 async def forward_backward(request: Request, service: TheService, tenant: Tenant) -> dict[str, Any]:
-    message = await asyncio.to_thread(batches.parse, body := await request.body())
+    body = await request.body()
+    message = await asyncio.to_thread(batches.parse, body)
 
     async def run(policy: HostedPolicy) -> Result:
         batch = await asyncio.to_thread(batches.read_batch, message, service)
@@ -101,11 +103,13 @@ async def save_weights_external(body: bodies.Save, service: TheService, tenant: 
 
 @router.post("/save_weights_for_sampler")
 async def save_weights_for_sampler(body: bodies.SaveForSampler, service: TheService, tenant: Tenant) -> dict[str, Any]:
-    if (sampler_seq_id := body.sampling_session_seq_id) is None:
+    sampler_seq_id = body.sampling_session_seq_id
+    if sampler_seq_id is None:
         return _save(service, tenant, body, "sampler_weights")
 
     async def publish(policy: HostedPolicy) -> Result:
-        client, moving = client_of(service, tenant, policy.id), body.kind == "inflight"
+        client = client_of(service, tenant, policy.id)
+        moving = body.kind == "inflight"
         into = client.in_flight.get(policy.id) if moving else None
         snapshot = await service.snapshots.publish(policy.session, await service.policies.weights(policy), into)
         if moving:
@@ -117,7 +121,8 @@ async def save_weights_for_sampler(body: bodies.SaveForSampler, service: TheServ
 
 def _save(service: Service, tenant: str, body: bodies.Save, kind: Kind) -> dict[str, Any]:
     async def save(policy: HostedPolicy) -> Result:
-        ttl, name = check_ttl(body.ttl_seconds), body.path or ""
+        ttl = check_ttl(body.ttl_seconds)
+        name = body.path or ""
         saved = await service.save(
             policy, kind, name, overwrite=body.overwrite, ttl_seconds=ttl, metadata=body.user_metadata
         )
@@ -151,7 +156,8 @@ def _in_order(
     backward: bool = False,
 ) -> dict[str, Any]:
     """Accepts the request at once, even a bad one: its `seq_id` is spent either way, and must not leave a gap."""
-    policy, client = service.policies.get(tenant, body.model_id), client_of(service, tenant, body.model_id)
+    policy = service.policies.get(tenant, body.model_id)
+    client = client_of(service, tenant, body.model_id)
     order = client.orders[policy.id]
 
     async def run() -> Result:
