@@ -34,8 +34,8 @@ def start(contender, options):
         import treadle
 
         return treadle.NativeSampler(treadle.load_model(options.model, device="cpu", dtype=dtype))
-    from treadle.vllm import VllmSampler
     from treadle.vllm.config import VllmConfig
+    from treadle.vllm.sampler import VllmSampler
 
     os.environ |= {"OMP_NUM_THREADS": str(options.threads), "CUDA_VISIBLE_DEVICES": ""}
     if (openmp := Path(options.python).absolute().parents[1] / "lib" / "libiomp5.so").is_file():

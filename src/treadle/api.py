@@ -35,8 +35,8 @@ from treadle.rollout.single_turn import SingleTurn
 from treadle.sandbox import CommandResult, Sandbox, Sandboxes, Workspace
 from treadle.sandbox.config import SandboxConfig
 from treadle.types import AdamStep, PassResult, Row, Sample, SamplingParams, Scores, Task, Trajectory, Turn, Weights
-from treadle.vllm import VllmSampler
 from treadle.vllm.config import VllmConfig
+from treadle.vllm.sampler import VllmSampler
 
 __all__ = [
     "STOP",

@@ -18,7 +18,7 @@ from treadle.engine.base import BaseEngine
 from treadle.errors import ProofFailed
 from treadle.loop.gap import SAME_KERNELS, prove_rows
 from treadle.run.folder import RunFolder
-from treadle.vllm import VllmSampler
+from treadle.vllm.sampler import VllmSampler
 from treadle.workers.weight_proof import prove_published
 
 DEFAULT_RATE = {"optimizer": {}, "checkpoint": {"every": 1, "keep": 1}}

@@ -9,8 +9,8 @@ import tiny
 
 import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError
-from treadle.vllm import VllmSampler
 from treadle.vllm.config import VllmConfig
+from treadle.vllm.sampler import VllmSampler
 
 PROMPT = tiny.random_tokens(300)
 """Longer than two of vLLM's cache blocks, so that a stale prefix would show."""

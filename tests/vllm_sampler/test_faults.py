@@ -24,8 +24,9 @@ import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError
 from treadle.chat import Chat
 from treadle.errors import Diverged
-from treadle.vllm import VllmSampler, nccl, replica, snapshots
+from treadle.vllm import nccl, replica, snapshots
 from treadle.vllm.config import VllmConfig
+from treadle.vllm.sampler import VllmSampler
 
 
 @pytest.fixture

@@ -20,9 +20,9 @@ from vllm_sampler.session import PROMPT, assert_drawn_by, draw, run_session
 import treadle
 from treadle import LoraConfig, SamplingParams, TreadleError
 from treadle.chat import Chat
-from treadle.vllm import VllmSampler
 from treadle.vllm.config import KEY_VARIABLE, VllmConfig
 from treadle.vllm.launch import Launched
+from treadle.vllm.sampler import VllmSampler
 
 PYTHON = os.environ.get("VLLM_PYTHON")
 pytestmark = [pytest.mark.skipif(not PYTHON, reason="needs vLLM: run `make test-vllm`"), pytest.mark.timeout(900)]

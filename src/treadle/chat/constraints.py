@@ -65,7 +65,8 @@ class Constraint:
                     f"The choice {choice!r:.80} takes {len(tokens)} tokens, so it would always be cut off. "
                     f"Raise {limit_key} from {limit} to {needed}."
                 )
-        if params.grammar and (matcher := matcher_for(chat, params)):
+        matcher = matcher_for(chat, params) if params.grammar else None
+        if matcher:
             forced = matcher.take_forced(limit)
             if len(forced) == limit and forced[-1] not in chat.stop_ids:
                 raise BadGrammar(f"Every answer is over {limit} tokens, so it would be cut off. Raise {limit_key}.")

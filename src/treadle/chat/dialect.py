@@ -186,8 +186,9 @@ class Dialect:
 
     @cached_property
     def _shows_results(self) -> bool:
-        """Whether the template has a place for tools' results. One without tools may write any role, unseen in
-        training.
+        """Whether the template has a place for tools' results.
+
+        One that knows nothing of tools may still write any role, but its model has never seen that one.
         """
         result = {"role": "tool", "name": CALLS[0].name, "content": RESULTS[0]}
         return self._lists_tools and RESULTS[0] in self.template.tried([ASKED, ANSWERED, result], TOOLS)

@@ -106,8 +106,8 @@ def _content(content: Any) -> tuple[Any, list[str]]:
             parts.append(part)
         elif kind in _REASONING_PARTS:
             reasoning += _content(part.get(kind) or part.get("text") or "")[0]
-        elif kind in _TEXT_PARTS and isinstance(text := part.get(_TEXT_PARTS[kind]), str):
-            parts.append({"type": "text", "text": text})
+        elif kind in _TEXT_PARTS and isinstance(part.get(_TEXT_PARTS[kind]), str):
+            parts.append({"type": "text", "text": part[_TEXT_PARTS[kind]]})
         else:
             raise ValueError(f"its content has a part that is neither text nor an image: {part!r:.80}.")
     return parts if any(map(is_image, parts)) else "".join(part["text"] for part in parts), [reasoning]

@@ -59,7 +59,8 @@ class Body(StrictShape):
     def _drop_what_asks_for_nothing(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        if isinstance(cache := body.get("prompt_cache_options"), dict) and cache.get("prewarm"):
+        cache = body.get("prompt_cache_options")
+        if isinstance(cache, dict) and cache.get("prewarm"):
             raise ValueError("this server does not support prompt_cache_options.prewarm")
         given = {name: value for name, value in body.items() if value not in (None, *cls.neutral.get(name, ()))}
         given = {name: value for name, value in given.items() if name not in LABELS}
@@ -196,14 +197,16 @@ class ChatBody(Body):
             return call_grammar(chat, chat.opening(prompt), tools)
         if self.response_format is None:
             return None
-        schema = given.schema_ if (given := self.response_format.json_schema) else {"type": "object"}
+        given = self.response_format.json_schema
+        schema = given.schema_ if given else {"type": "object"}
         return json_grammar(chat, chat.opening(prompt), schema, self.tools if self.tool_choice == "auto" else None)
 
     @property
     def _required_tools(self) -> list[dict[str, Any]]:
-        if isinstance(choice := self.tool_choice, _NamedTool):
-            return [tool for tool in self.tools or () if tool["function"]["name"] == choice.function.name]
-        return self.tools or [] if choice == "required" else []
+        tools = self.tools or []
+        if isinstance(self.tool_choice, _NamedTool):
+            return [tool for tool in tools if tool["function"]["name"] == self.tool_choice.function.name]
+        return tools if self.tool_choice == "required" else []
 
     def params(self, room: int) -> SamplingParams:
         params = super().params(room)

@@ -50,7 +50,7 @@ class Create(Message):
 
 
 class Score(Message):
-    """With `backward`, each row's inputs are the loss's gradient with respect to the scores of those names."""
+    """A request to score rows. With `backward`, their inputs are the loss's gradient by the scores of those names."""
 
     policy: str | None
     rows: list[Row]

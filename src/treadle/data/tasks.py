@@ -122,7 +122,8 @@ def read_tasks(source: str, reading: Reading) -> list[Task]:
     name_unread_keys(tasks)
     if "label" in answers.names and answer_column is None and not pin.settles_columns:
         _check_label_is_reply(tasks)
-    if answers.names and (count := sum(map(_ends_with_reply, tasks))):
+    count = sum(map(_ends_with_reply, tasks))
+    if answers.names and count:
         message = "%s: %d chat(s) end with an assistant message. It is left out, and the answer is read from %r."
         log.warning(message, source, count, answers.names[0])
     return [_without_reply(task, is_answer=not answers.names) if _ends_with_reply(task) else task for task in tasks]
@@ -243,8 +244,10 @@ def _with_earlier_messages(prompt: Prompt, column: str, row: DataRow, pin: Pin) 
     """The prompt after the row's `system` and `history`, in the layouts that define them: Alpaca's and ms-swift's."""
     is_defined = fold(column) == "instruction" or (fold(column) == "query" and not pin.settles_columns)
     history = find(row, "history") if is_defined else None
-    if history and (earlier := read_history(history.value if pin.settles_columns else unpacked(history.value))):
-        prompt = [*earlier, *as_messages(prompt)]
+    if history:
+        earlier = read_history(history.value if pin.settles_columns else unpacked(history.value))
+        if earlier:
+            prompt = [*earlier, *as_messages(prompt)]
     system = _first(row, ["system_prompt", "system"] if is_defined or isinstance(prompt, list) else ["system_prompt"])
     if system and isinstance(system.value, str) and system.value.strip():
         has_its_own = as_messages(prompt)[0]["role"] in ("system", "developer")

@@ -123,7 +123,8 @@ class RunReader:
         with self._queue() as db:
             numbers = list(islice(find_groups(db, search), PAGE_GROUPS + 1)) if db else []
             for number in numbers[:PAGE_GROUPS]:
-                if db and (records := read_group(db, number)):
+                records = read_group(db, number) if db else []
+                if records:
                     groups.append(summary(number, records, supervised))
         return {"groups": groups, "more": len(numbers) > PAGE_GROUPS}
 

@@ -34,7 +34,7 @@ class Speller:
                 before, piece = piece, ()
 
     def _text_after(self, before: Ids, piece: Ids) -> str:
-        """Alone, a token may lose the space that it starts with."""
+        """A piece's text where it follows `before`. Alone, a token may lose the space that it starts with."""
         start = self.decode(before)
         whole = self.decode(before + piece)
         return whole[len(start) :] if whole.startswith(start) else self.decode(piece)

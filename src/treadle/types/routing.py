@@ -9,7 +9,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Routing:
-    """Routes are [tokens - 1, layers, top_k]. Row t holds the experts that token t went through as an input."""
+    """The size of a model's expert routing.
+
+    Routes are [tokens - 1, layers, top_k]. Row t holds the experts that token t went through as an input.
+    """
 
     layers: int
     """All of the model's layers. A dense one has filler."""
@@ -33,7 +36,7 @@ class Routing:
 
 
 def read_routing(config: Mapping[str, Any]) -> Routing | None:
-    """From a model's config.json. None for a dense model."""
+    """The routing that a model's config.json describes, or None for a dense model."""
     config = {**config, **config.get("text_config", {})}
     experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts")
     top_k = config.get("top_k_experts") if config.get("enable_moe_block") else config.get("num_experts_per_tok")

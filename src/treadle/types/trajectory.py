@@ -109,7 +109,7 @@ class Trajectory:
 
 
 def row_of(t: Trajectory) -> Row:
-    """For a learner to score just as it was sampled."""
+    """The row in which a learner scores a trajectory just as it was sampled."""
     return Row(
         tokens=t.tokens,
         mask=t.mask,

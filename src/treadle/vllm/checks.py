@@ -31,6 +31,8 @@ MOST_BANNED = 1024
 
 @dataclass(frozen=True)
 class Facts:
+    """What a vLLM server says about its own settings."""
+
     model: str
     source: str
     """The folder or hub id that it was started from."""
@@ -49,6 +51,8 @@ class Facts:
 
 
 class Expectations:
+    """What a run needs of a vLLM server, and the checks of it."""
+
     def __init__(self, chat: Chat, config: VllmConfig, lora_rank: int, dtype: str, deterministic: bool) -> None:
         self._chat = chat
         self._config = config
@@ -111,7 +115,7 @@ class Expectations:
         )
 
     async def check_behaviour(self, client: VllmClient, facts: Facts) -> None:
-        """The server must hold the model as it was loaded."""
+        """Checks a server's log-probs against the temperature and our own. It must hold the untrained model."""
         warm, cold = [await self._draw(client, facts, temperature) for temperature in (1.0, 0.5)]
         wide, narrow = (top[0][1] - top[-1][1] for top in (cold, warm))
         if abs(wide - 2 * narrow) > 0.25 * wide + 1e-3:

@@ -79,7 +79,8 @@ class VllmSampler:
         try:
             samples = await asyncio.wrap_future(self._submit(self._fleet.sample(tokens, params, scope)))
         except asyncio.CancelledError:
-            if self._closed and (caller := asyncio.current_task()) and not caller.cancelling():
+            caller = asyncio.current_task()
+            if self._closed and caller and not caller.cancelling():
                 raise TreadleError("The sampler was closed.") from None
             raise
         replay_tokens(samples, on_token)

@@ -97,7 +97,8 @@ class WeightCopies:
             check_complete(Adapter(self._decoder, rank, 1, adapts, torch.float32).peft_views(), tensors, "The adapter")
         snapshot.excerpts = {name: excerpt(tensors[name]) for name in excerpted_names(tensors)}
         snapshot.stacked_experts = any(target_of(name) == "experts" for name in tensors)
-        if self._decoder is not None and (names := self._decoder.arch.names.experts):
+        names = None if self._decoder is None else self._decoder.arch.names.experts
+        if names:
             # vLLM knows a block by its name in the checkpoint, and ignores an update under PEFT's.
             ours, theirs = (f".{block}.experts." for block in (names.peft_block, names.block))
             tensors = {name.replace(ours, theirs): tensor for name, tensor in tensors.items()}

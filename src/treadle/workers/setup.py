@@ -59,7 +59,7 @@ class Setup:
         from treadle.engine.native import NativeSampler
 
         if self.vllm.enabled:
-            from treadle.vllm import VllmSampler
+            from treadle.vllm.sampler import VllmSampler
 
             return VllmSampler(
                 chat, self._vllm(), lora_rank=self.lora_rank, dtype=asked_dtype(self), deterministic=self.deterministic

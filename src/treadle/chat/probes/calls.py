@@ -37,7 +37,7 @@ _LONG_ID = "call_" + "0" * 23
 
 @dataclass(frozen=True)
 class CallForm:
-    """Of a template that writes calls itself."""
+    """How a template writes tool calls, if it writes them itself."""
 
     text_arguments: bool
     """Whether it wants arguments as JSON text."""
@@ -54,7 +54,7 @@ class CallForm:
 
 
 def learn_calls(template: Template, format: ResponseFormat, stops: Set[int], inside: Set[int]) -> CallForm | None:
-    """None if the template leaves calls or their results out."""
+    """Probes how the template writes calls. Returns None if it leaves calls or their results out."""
     unreadable = None
     for several, text_arguments in product((True, False), (False, True)):
         calls = CALLS if several else CALLS[1:]
@@ -104,7 +104,7 @@ def _turn(template: Template, calls: list[ToolCall], text_arguments: bool, id: s
 def _learn_syntax(
     template: Template, turn: str, calls: list[ToolCall], stops: Set[int], reasoning_end: str
 ) -> Syntax | None:
-    """From the text around each name and its JSON arguments."""
+    """The syntax of a turn's calls, from the text around each name and its JSON arguments."""
     gaps, at = [], 0
     for call in calls:
         arguments = re.compile(_loosely(json.dumps(call.arguments, separators=(",", ":")))).search(turn, at)
@@ -116,9 +116,11 @@ def _learn_syntax(
     before = gaps[0][0].rpartition(reasoning_end)[2]
     after_name = gaps[0][1]
     rest = turn[at:]
-    if (opener := TAG.search(before)) is None:
+    opener = TAG.search(before)
+    if opener is None:
         return None
-    stop_texts = [text for stop in stops if (text := template.tokenizer.decode([stop]).strip()) in rest]
+    decoded = [template.tokenizer.decode([stop]).strip() for stop in stops]
+    stop_texts = [text for text in decoded if text in rest]
     first_tag = TAG.search(rest)
     end = min(map(rest.index, stop_texts), default=first_tag.end() if first_tag else 0)
     between = _loosely(gaps[1][0]) if gaps[1:] else ""

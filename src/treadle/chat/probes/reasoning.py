@@ -44,7 +44,9 @@ def learn_reasoning(template: Template) -> ReasoningForm:
     for candidate in filter(template.mentions, REASONING_KEYS):
         for place in (candidate, AS_PART) if candidate == "thinking" else (candidate,):
             shown = template.tried([ASKED, ReasoningForm(None, place).given(ANSWERED, THOUGHT)])
-            if "'thinking'" not in shown and '"thinking"' not in shown and (form := _read(template, shown, plain)):
+            if "'thinking'" in shown or '"thinking"' in shown:  # It has printed the list of parts as text.
+                continue
+            if form := _read(template, shown, plain):
                 return replace(form, key=place)
         if not key and THOUGHT in template.tried([ASKED, calling | {candidate: THOUGHT}]):
             key = candidate  # Some show reasoning only beside calls.
@@ -53,7 +55,7 @@ def learn_reasoning(template: Template) -> ReasoningForm:
 
 
 def _read(template: Template, shown: str, plain: str) -> ReasoningForm | None:
-    """From a reply with reasoning, and one without."""
+    """The form of reasoning, from a rendered reply that has some and one that has none."""
     head, found, rest = shown.partition(THOUGHT)
     between, answered, _ = rest.partition(ANSWER)
     tags = list(TAG.finditer(head))
@@ -74,7 +76,7 @@ def _read(template: Template, shown: str, plain: str) -> ReasoningForm | None:
 
 
 def _named_marks(template: Template, plain: str) -> Marks | None:
-    """Where a template never writes reasoning, its source or its tokenizer may still name the marks."""
+    """The marks that the source or the tokenizer names, for a template that never writes reasoning."""
     tokens = template.tokenizer.get_added_vocab()
     for is_named in (template.mentions, tokens.__contains__):
         for marks in KNOWN_MARKS:

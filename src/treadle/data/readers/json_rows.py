@@ -79,7 +79,8 @@ def _values(blocks: Iterator[str], name: str) -> Records:
         except RecursionError as error:
             raise TreadleError(f"{where}: {TOO_DEEP}") from error
         except json.JSONDecodeError as error:
-            if not _VALUE_START.search(text, error.pos) and (more := next(blocks, "")):  # The row goes on there.
+            more = "" if _VALUE_START.search(text, error.pos) else next(blocks, "")
+            if more:  # The row goes on in the next block.
                 if len(text) - start > LONGEST_LINE:
                     raise TreadleError(f"{where}: {TOO_LARGE}") from error
                 text = text[start:] + more

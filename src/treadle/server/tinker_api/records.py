@@ -138,7 +138,8 @@ async def download_checkpoint_file(
     id: str, file: str, service: TheService, expires: int = 0, signature: str = ""
 ) -> FileResponse:
     valid = hmac.compare_digest(signature.encode(), _signature(id, file, expires).encode()) and time.time() < expires
-    if valid and (checkpoint := service.checkpoints.with_id(id)):
+    checkpoint = service.checkpoints.with_id(id) if valid else None
+    if checkpoint:
         return FileResponse(await asyncio.to_thread(service.checkpoints.whole_folder, checkpoint) / file)
     raise NotFound("This link is wrong or has expired, or its checkpoint was deleted.")
 
