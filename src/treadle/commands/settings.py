@@ -15,8 +15,11 @@ def settings() -> None:
         if key.startswith(SOURCE_ENVIRONMENT):
             continue
         default = field.get_default(call_default_factory=True)
-        shown = "" if default is None else f"`{json.dumps(default)}`"
         if field.is_required():
             shown = "required"
+        elif default is None:
+            shown = ""
+        else:
+            shown = f"`{json.dumps(default)}`"
         print(f"| `{key}` | {shown} | {' '.join((field.description or '').split())} |")
     print(f"| `{SOURCE_ENVIRONMENT}*` |  | Any key of `[environment]`, for one source of a mix. |")
