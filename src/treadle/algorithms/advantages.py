@@ -18,13 +18,14 @@ TOKEN_ARGUMENTS = ("token_rewards", "values", "config")
 
 
 def centred(rewards: Tensor) -> Tensor:
+    """Each reward less its group's mean, which is Dr. GRPO's advantage."""
     # Measured from a member first, so that equal rewards give exactly 0 and their rows can be skipped.
     offsets = rewards - rewards[0]
     return offsets - offsets.mean()
 
 
 def grpo(rewards: Tensor) -> Tensor:
-    """A group of one has nothing to be compared with, so its advantage is 0."""
+    """Each reward less its group's mean, over the group's standard deviation. A group of one gets 0."""
     return centred(rewards) / (rewards.std() + 1e-6) if len(rewards) > 1 else centred(rewards)
 
 
@@ -34,23 +35,26 @@ def rloo(rewards: Tensor) -> Tensor:
 
 
 def returns(token_rewards: np.ndarray, config: AlgorithmConfig) -> np.ndarray:
+    """The discounted sum of the rewards from each token on."""
     return _sums_to_go(token_rewards, config.gamma)
 
 
 def gae(token_rewards: np.ndarray, values: np.ndarray, config: AlgorithmConfig) -> np.ndarray:
-    surprises = token_rewards + config.gamma * np.append(values[1:], 0.0) - values
-    return _sums_to_go(surprises, config.gamma * config.gae_lambda)
+    """Generalised advantage estimation."""
+    td_errors = token_rewards + config.gamma * np.append(values[1:], 0.0) - values
+    return _sums_to_go(td_errors, config.gamma * config.gae_lambda)
 
 
 def overlong_share(length: int, limit: int, buffer: float) -> float:
-    """0 up to `buffer` tokens before the limit, rising to 1 at it."""
+    """DAPO's soft length penalty: 0 up to `buffer` tokens before the limit, rising to 1 at it."""
     return min(max(1 - (limit - length) / buffer, 0.0), 1.0)
 
 
 def _sums_to_go(terms: np.ndarray, decay: float) -> np.ndarray:
     if decay == 1:
         return terms[::-1].cumsum()[::-1]
-    return np.array(list(accumulate(terms[::-1].tolist(), lambda later, term: term + decay * later)))[::-1]
+    from_the_end = accumulate(terms[::-1].tolist(), lambda later, term: term + decay * later)
+    return np.array(list(from_the_end))[::-1]
 
 
 ADVANTAGES: dict[str, Callable[..., Any]] = {

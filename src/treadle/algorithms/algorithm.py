@@ -36,12 +36,16 @@ class UpdatePlan:
 
 
 class Algorithm:
+    """An RL algorithm: its advantage estimator, its loss, and how a step is cut into mini-batches."""
+
     def __init__(
         self, config: AlgorithmConfig | None = None, *, stale: bool = False, max_tokens: int | None = None
     ) -> None:
         """With `stale`, rows may come from older weights. `max_tokens` is the limit on an answer's length."""
-        self.config = config = config or AlgorithmConfig()
-        self._bypass, self._max_tokens = config.bypasses(stale=stale), max_tokens
+        config = config or AlgorithmConfig()
+        self.config = config
+        self._bypass = config.bypasses(stale=stale)
+        self._max_tokens = max_tokens
         self._credit = Credit(config, max_tokens)
         self._objective = Objective(config, self._bypass)
         self._reducer = Method("reducer", config.reducer, REDUCERS, REDUCER_ARGUMENTS)
@@ -81,9 +85,10 @@ class Algorithm:
         reference: str | None = None,
         teacher_logprobs: Sequence[np.ndarray] | None = None,
     ) -> UpdatePlan:
-        """Scores what must be known before the first update, and deals the episodes into mini-batches.
+        """Scores what must be known before the first update, and splits the episodes into mini-batches.
 
-        `reference` is the learner's adapter for KL; None is the model as loaded. `seed` decides the deal.
+        The reference log-probs for KL are computed here. `reference` is the learner's adapter that gives them, and None
+        is the model as loaded. `seed` decides the shuffle.
         """
         config = self.config
         plan = UpdatePlan([self._blank_row(trajectory) for trajectory in trajectories])
@@ -104,16 +109,18 @@ class Algorithm:
         old_logprobs = "learner_logprobs" if plan.before and not self._bypass else "sampler_logprobs"
         episodes = self._assign_credit(trajectories, plan.rows, old_logprobs)
 
-        batches = self._deal([episode for episode in episodes if episode.length], seed)
+        batches = self._mini_batches([episode for episode in episodes if episode.length], seed)
         if not (plan.before or self._bypass or config.supervised):
             later = {index for batch in batches[1:] for episode in batch for index in episode.indices}
             if needed := [index for index in sorted(later) if self.has_gradient(plan.rows[index])]:
                 self._score_before(learner, plan, needed)
-        plan.updates = [{i: row for i, row in self._weighted(b).items() if self.has_gradient(row)} for b in batches]
+        for batch in batches:
+            weighted = self._weighted(batch)
+            plan.updates.append({index: row for index, row in weighted.items() if self.has_gradient(row)})
         return plan
 
     def has_gradient(self, row: Row) -> bool:
-        """False where the gradient is exactly zero, so that the row need not be computed at all."""
+        """Whether a row can have a gradient. One that cannot need not be computed at all."""
         config = self.config
         regularised = config.entropy_coef or (config.kl_coef and config.kl_in == "loss") or self.needs_value_head
         if regularised or config.supervised or not self._objective.method.built_in:
@@ -121,7 +128,7 @@ class Algorithm:
         return bool(row.inputs["advantages"].any())
 
     def loss(self, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        """For `Learner.forward_backward`. Its figures are sums over the tokens."""
+        """The loss of a micro-batch, for `Learner.forward_backward`. Its figures are sums over the tokens."""
         return self._objective(scores)
 
     def _refuse_unread_keys(self) -> None:
@@ -134,11 +141,14 @@ class Algorithm:
         except ValueError as error:
             raise TreadleError(f"{error}.") from error
 
-    def _blank_row(self, t: Trajectory) -> Row:
-        names = ("advantages", "weights", *(["returns"] if self.needs_value_head else []))
-        inputs = {"sampler_logprobs": t.logprobs, **{name: np.zeros(len(t.tokens)) for name in names}}
-        mask = t.mask & (self.left_out(t) is None)
-        return replace(row_of(t), mask=mask, inputs=inputs)
+    def _blank_row(self, trajectory: Trajectory) -> Row:
+        """A trajectory's row, with zeros where its advantages and weights will go."""
+        names = ["advantages", "weights"]
+        if self.needs_value_head:
+            names.append("returns")
+        inputs = {"sampler_logprobs": trajectory.logprobs, **{name: np.zeros(len(trajectory.tokens)) for name in names}}
+        mask = trajectory.mask & (self.left_out(trajectory) is None)
+        return replace(row_of(trajectory), mask=mask, inputs=inputs)
 
     def _assign_credit(self, trajectories: Sequence[Trajectory], rows: list[Row], old_logprobs: str) -> list[Episode]:
         episodes = graded_episodes(trajectories, rows)
@@ -147,6 +157,7 @@ class Algorithm:
         return episodes
 
     def _score_before(self, learner: Learner, plan: UpdatePlan, indices: list[int]) -> None:
+        """Gives these rows their old log-probs, and their values, from the weights before the first update."""
         rows = [plan.rows[index] for index in indices]
         result = learner.forward(rows)
         _attach(rows, "learner_logprobs", result.logprobs)
@@ -155,14 +166,18 @@ class Algorithm:
         plan.before = indices, result
         plan.computed_tokens += result.computed_tokens
 
-    def _deal(self, episodes: list[Episode], seed: int) -> list[list[Episode]]:
-        """Groups are shuffled whole, so that their members share a mini-batch and with it their prompt's work."""
+    def _mini_batches(self, episodes: list[Episode], seed: int) -> list[list[Episode]]:
+        """The episodes of each update. Groups are shuffled whole, so that their members share their prompt's work."""
         if not episodes:
             return [[]]
-        groups, random = by_group(episodes), np.random.default_rng(seed)
+        groups = by_group(episodes)
+        random = np.random.default_rng(seed)
         shares = np.array_split(np.arange(len(episodes)), min(self.config.mini_batches, len(episodes)))
-        orders = ([e for g in random.permutation(len(groups)) for e in groups[g]] for _ in range(self.config.epochs))
-        return [[order[index] for index in share] for order in orders for share in shares]
+        batches = []
+        for _ in range(self.config.epochs):
+            shuffled = [episode for group in random.permutation(len(groups)) for episode in groups[group]]
+            batches += [[shuffled[index] for index in share] for share in shares]
+        return batches
 
     def _weighted(self, episodes: list[Episode]) -> dict[int, Row]:
         """The rows of one optimizer step, with its divisors."""

@@ -110,7 +110,8 @@ class AlgorithmConfig(Settings):
             )
         if group_size == 1 and self.dynamic_sampling:
             raise ValueError("algorithm.dynamic_sampling would drop every group when rollout.group_size is 1")
-        if self.mini_batches > (episodes := prompts * group_size):
+        episodes = prompts * group_size
+        if self.mini_batches > episodes:
             raise ValueError(f"algorithm.mini_batches is {self.mini_batches}, but a step has only {episodes} episodes")
         if (self.overlong_buffer or 0) > max_tokens:
             raise ValueError(f"algorithm.overlong_buffer is above rollout.max_tokens, which is {max_tokens}")
@@ -128,11 +129,15 @@ class AlgorithmConfig(Settings):
         return self.off_policy == "bypass" or (self.off_policy == "auto" and stale)
 
     def refuse_idle(self, keys: Iterable[str], reason: str) -> None:
-        """Goes by values and not by which keys were written, since a run's saved config writes them all."""
+        """Raises ValueError if one of these keys has been changed, although it would do nothing.
+
+        It goes by values and not by which keys were written, since a run's saved config writes them all.
+        """
         preset = PRESETS.get(self.preset or "", {})
         for key in keys:
             default = type(self).model_fields[key].default
-            if (value := getattr(self, key)) not in (default, preset.get(key, default)):
+            value = getattr(self, key)
+            if value not in (default, preset.get(key, default)):
                 raise ValueError(f"algorithm.{key} = {value!r} would do nothing: {reason}")
 
     @model_validator(mode="wrap")
@@ -155,7 +160,8 @@ class AlgorithmConfig(Settings):
             raise ValueError("'bypass' changes the ratio, and the 'reinforce' loss has none. Choose 'decoupled'")
 
     def _refuse_idle_keys(self) -> None:
-        estimator, loss = f"the advantage is {self.advantage!r}", f"the loss is {self.loss!r}"
+        estimator = f"the advantage is {self.advantage!r}"
+        loss = f"the loss is {self.loss!r}"
         for idle, keys, reason in (
             (self.supervised, _REWARD_KEYS, "supervised training has no rewards or advantages"),
             (self.supervised, ("off_policy", "reject"), "supervised training has no sampler"),

@@ -14,8 +14,11 @@ from treadle.errors import TreadleError
 
 
 class Credit:
+    """Credit assignment: turns episodes' rewards into an advantage for each trained token."""
+
     def __init__(self, config: AlgorithmConfig, max_tokens: int | None) -> None:
-        self._config, self._max_tokens = config, max_tokens
+        self._config = config
+        self._max_tokens = max_tokens
         self.method = Method("advantage", config.advantage, ADVANTAGES, sorted({*GROUP_ARGUMENTS, *TOKEN_ARGUMENTS}))
         self._per_token = "token_rewards" in self.method.takes
         arguments = TOKEN_ARGUMENTS if self._per_token else GROUP_ARGUMENTS
@@ -29,19 +32,24 @@ class Credit:
 
     def assign(self, episodes: Sequence[Episode], old_logprobs: str) -> None:
         """Fills the rows' `advantages`, and `returns` if there are values. `old_logprobs` names an input."""
-        config, trained = self._config, [episode for episode in episodes if episode.length]
+        config = self._config
+        trained = [episode for episode in episodes if episode.length]
         if self._per_token:
             advantages = {episode: self._of_tokens(episode, old_logprobs) for episode in trained}
         else:
             groups = [group for group in by_group(episodes) if any(episode.length for episode in group)]
-            advantages = {e: own for group in groups for e, own in self._of_group(group, old_logprobs).items()}
+            advantages = {}
+            for group in groups:
+                advantages |= self._of_group(group, old_logprobs)
         if config.teacher:
             for episode in trained:
                 shortfall = episode.read("teacher_logprobs") - episode.read(old_logprobs)
                 advantages[episode] = advantages[episode] + config.teacher_coef * shortfall
-        if trained and (config.advantage in WHITENED if config.whiten is None else config.whiten):
+        whiten = config.advantage in WHITENED if config.whiten is None else config.whiten
+        if trained and whiten:
             everything = np.concatenate(list(advantages.values()))
-            mean, variance = everything.mean(), everything.var(ddof=1) if len(everything) > 1 else 0.0
+            mean = everything.mean()
+            variance = everything.var(ddof=1) if len(everything) > 1 else 0.0
             advantages = {episode: (own - mean) / np.sqrt(variance + 1e-8) for episode, own in advantages.items()}
         for episode in trained:
             episode.write("advantages", advantages[episode])
@@ -69,7 +77,8 @@ class Credit:
         return advantages
 
     def _overlong_penalty(self, episode: Episode) -> float:
-        config, limit = self._config, self._max_tokens
+        config = self._config
+        limit = self._max_tokens
         if not config.overlong_penalty:
             return 0.0
         assert limit is not None
@@ -79,5 +88,6 @@ class Credit:
     def _kl_penalties(self, episode: Episode, old_logprobs: str) -> np.ndarray:
         if not self.kl_in_reward:
             return np.zeros(episode.length)
-        old, reference = (torch.from_numpy(episode.read(name)) for name in (old_logprobs, "reference_logprobs"))
+        old = torch.from_numpy(episode.read(old_logprobs))
+        reference = torch.from_numpy(episode.read("reference_logprobs"))
         return self._config.kl_coef * kl(old, reference, self._config).numpy()

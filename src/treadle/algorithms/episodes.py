@@ -11,6 +11,8 @@ from treadle.types import Row, Trajectory
 
 @dataclass(frozen=True, eq=False)
 class Episode:
+    """One graded episode, which may span several trajectories and so several rows."""
+
     group: str
     reward: float
     indices: list[int]
@@ -23,8 +25,11 @@ class Episode:
 
     @property
     def longest_turn(self) -> int:
-        """The token limit applies to each turn."""
-        return max(max((u.end - u.start for u in t.turns), default=int(t.mask.sum())) for t, _ in self.parts)
+        """The tokens of its longest turn, since the token limit applies to each turn."""
+        lengths = []
+        for trajectory, _ in self.parts:
+            lengths += [turn.end - turn.start for turn in trajectory.turns] or [int(trajectory.mask.sum())]
+        return max(lengths)
 
     def read(self, name: str) -> np.ndarray:
         return np.concatenate([row.inputs[name][row.mask] for _, row in self.parts], dtype=np.float64)
@@ -41,7 +46,10 @@ class Episode:
             rewards = np.zeros(len(row.mask))
             for turn in trajectory.turns:
                 # A turn whose every token was forced earns its reward by the choices before it.
-                if turn.reward and len(trained := np.flatnonzero(row.mask[: turn.end])):
+                if not turn.reward:
+                    continue
+                trained = np.flatnonzero(row.mask[: turn.end])
+                if len(trained):
                     rewards[trained[-1]] += turn.reward
             pieces.append(rewards[row.mask])
         rewards = np.concatenate(pieces)
@@ -50,7 +58,7 @@ class Episode:
 
 
 def graded_episodes(trajectories: Sequence[Trajectory], rows: Sequence[Row]) -> list[Episode]:
-    """Sorted by their ids, so that the order of arrival changes nothing."""
+    """The usable trajectories' episodes, sorted by their ids so that the order of arrival changes nothing."""
     members: dict[tuple[str, int], list[int]] = defaultdict(list)
     for index, t in sorted(enumerate(trajectories), key=lambda pair: (pair[1].group, pair[1].episode, pair[1].part)):
         if not t.unusable:

@@ -19,6 +19,7 @@ def log_ratio(logprobs: Tensor, others: Tensor) -> Tensor:
 
 
 def ppo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> WithFigures:
+    """PPO's clipped surrogate loss, on each token's own ratio."""
     return _clipped(log_ratio(logprobs, old_logprobs).exp(), advantages, config)
 
 
@@ -29,12 +30,14 @@ def gspo(
     sequence_mean: Callable[[Tensor], Tensor],
     config: AlgorithmConfig,
 ) -> WithFigures:
+    """PPO's clipped loss, on the geometric mean of the sequence's ratios."""
     # The sequence's ratio with each token's own gradient, so that advantages may differ between tokens.
     shared = sequence_mean(log_ratio(logprobs.detach(), old_logprobs))
     return _clipped((shared + (logprobs - logprobs.detach())).exp(), advantages, config)
 
 
 def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> WithFigures:
+    """REINFORCE, weighted by the clipped ratio. A clipped token keeps its gradient."""
     ratio = log_ratio(logprobs.detach(), old_logprobs).exp()
     weight = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
     return -weight * advantages * logprobs, {"clip_fraction": weight != ratio}
@@ -53,11 +56,13 @@ def sft(logprobs: Tensor) -> Tensor:
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
-    held = old_values + (values - old_values).clamp(-clip, clip) if clip else values
-    return torch.maximum((values - returns).square(), (held - returns).square()) / 2
+    """PPO's clipped value loss."""
+    clipped = old_values + (values - old_values).clamp(-clip, clip) if clip else values
+    return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
 
 
 def kl(logprobs: Tensor, reference_logprobs: Tensor, config: AlgorithmConfig) -> Tensor:
+    """Each token's estimate of the KL divergence from the reference policy."""
     estimator = config.kl_estimator or {"loss": "k3", "reward": "k1"}[config.kl_in]
     return KL_ESTIMATORS[estimator](log_ratio(logprobs, reference_logprobs))
 

@@ -12,8 +12,11 @@ from treadle.usercode.plugins import choose
 
 
 class Method:
+    """An advantage estimator, a loss or a reducer, with the names of the arguments that it `takes`."""
+
     def __init__(self, kind: str, name: str, built_in: Mapping[str, Callable[..., Any]], offered: Sequence[str]):
-        self.title, self.built_in = f"The {kind} {name}", name in built_in
+        self.title = f"The {kind} {name}"
+        self.built_in = name in built_in
         self._function = choose(kind, name, built_in)
         self.takes: set[str] = set()
         for parameter in inspect.signature(self._function).parameters.values():

@@ -13,13 +13,17 @@ from treadle.types import Scores
 
 
 class Objective:
+    """The loss function that a learner is given."""
+
     def __init__(self, config: AlgorithmConfig, bypass: bool) -> None:
-        self._config, self._bypass = config, bypass
+        self._config = config
+        self._bypass = bypass
         self.method = Method("loss", config.loss, LOSSES, LOSS_ARGUMENTS)
 
     def __call__(self, scores: Scores) -> WithFigures:
         """The loss, and figures that are summed over the tokens."""
-        config, inputs = self._config, scores.inputs
+        config = self._config
+        inputs = scores.inputs
         # In a step's first update, this very pass gives the log-probs from before the step.
         before = inputs.get("learner_logprobs", scores.logprobs.detach())
         drift = log_ratio(before, inputs["sampler_logprobs"])

@@ -25,7 +25,7 @@ def layer_of(tensor: str) -> str:
 
 
 def stored_layers(folder: Path) -> set[str]:
-    """Those that a PEFT folder has tensors for."""
+    """The layers that a PEFT folder has tensors for."""
     try:
         with safe_open(folder / ADAPTER_WEIGHTS, "numpy") as file:
             return set(map(layer_of, file.keys())) - {""}
@@ -52,13 +52,15 @@ def covering_targets(layers: Iterable[str]) -> list[str]:
 
 def has_one_scale(config: Mapping[str, Any]) -> bool:
     """Whether alpha / rank is the same in every layer. PEFT doubles both for experts whose projections are fused."""
-    ranks, alphas = config.get("rank_pattern") or {}, config.get("alpha_pattern") or {}
-    rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
+    ranks = config.get("rank_pattern") or {}
+    alphas = config.get("alpha_pattern") or {}
+    rank = config.get("r", 8)
+    alpha = config.get("lora_alpha", 8)
     return list(ranks) == list(alphas) and all(alphas[key] * rank == alpha * ranks[key] for key in ranks)
 
 
 def rank_and_alpha(config: Mapping[str, Any]) -> tuple[int, float]:
-    """Of the widest layer in a PEFT config. The others are padded to that rank with zeros, which stay zero."""
+    """The rank and alpha of a PEFT config's widest layer. The others are padded with zeros, which stay zero."""
     alphas = config.get("alpha_pattern") or {}
     patterned = [(rank, alphas[key]) for key, rank in (config.get("rank_pattern") or {}).items() if key in alphas]
     return max([(config.get("r", 8), config.get("lora_alpha", 8)), *patterned])

@@ -39,7 +39,8 @@ def allowed_logits(model: LanguageModel, hidden_TD: Tensor, adapters: Adapters, 
     rows = np.flatnonzero(small)
     gathered, ids = _gathered_head(model, *_rows_of(rows, hidden_TD, adapters, sets))
     logits.index_put_((upload(rows[:, None], model.device), upload(ids, model.device)), gathered)
-    if len(rows := np.flatnonzero(~small)):
+    rows = np.flatnonzero(~small)
+    if len(rows):
         whole = _whole_head(model, *_rows_of(rows, hidden_TD, adapters, sets))
         logits.index_copy_(0, upload(rows, model.device), whole.float())
     return logits
@@ -71,7 +72,8 @@ def allowed_logprobs(
         # Finite, so that a token with no chance adds 0 to the entropy, and not NaN.
         return model.ops.score(logits.float().clamp(min=-1e30), targets, scale, logits.shape[1])
 
-    scores, scale_T = [], model.arch.logit_scale / temperature_T
+    scores = []
+    scale_T = model.arch.logit_scale / temperature_T
     size = head_tile_rows(model.arch.vocab, model.device)
     for start in range(0, len(sets), size):
         rows = slice(start, start + size)

@@ -51,7 +51,11 @@ class Decoder(nn.Module):
     def __init__(self, arch: Architecture, ops: Ops, dtype: torch.dtype, tower: LoneTower | None = None) -> None:
         """The weights are frozen, and have no memory until `materialize`."""
         super().__init__()
-        self.arch, self.ops, self.device, self.dtype, self.tower = arch, ops, torch.device("meta"), dtype, tower
+        self.arch = arch
+        self.ops = ops
+        self.device = torch.device("meta")
+        self.dtype = dtype
+        self.tower = tower
         self._embedding_scale = torch.tensor(arch.embedding_scale, dtype=dtype).item()  # As Gemma was trained.
         self._coded_embedding: QuantizedMatrix | None = None
         with torch.device("meta"):
@@ -73,38 +77,47 @@ class Decoder(nn.Module):
         for module in self.modules():
             if isinstance(module, Constant):
                 module.value = torch.empty_like(module.value, device=device)
-        self.device, self._rotaries = device, [Rotary(kind, device) for kind in self.arch.kinds]
+        self.device = device
+        self._rotaries = [Rotary(kind, device) for kind in self.arch.kinds]
         self._fused_layers = FusedLayers(self.arch, self.ops, self.layers)
         return self
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Tensor:
         """Every token's last hidden state. With `recompute`, only each layer's input is kept for the backward pass."""
-        arch, tokens = self.arch, batch.tokens
+        arch = self.arch
+        tokens = batch.tokens
         for blank in arch.blanks[1:]:
             tokens = tokens.masked_fill(tokens == blank, arch.blanks[0])
         embedded = self._coded_embedding.rows(tokens) if self._coded_embedding else F.embedding(tokens, self.embedding)
         x_TD = scaled(embedded, self._embedding_scale)
         if batch.images:
-            x_TD = x_TD.index_copy(0, batch.images[0], batch.images[1][:, 0])
+            image_tokens, features = batch.images
+            x_TD = x_TD.index_copy(0, image_tokens, features[:, 0])
         side_inputs = self.side_inputs(tokens, x_TD, batch.adapters) if self.side_inputs else [None] * arch.layers
         rotations = [rotary(self.ops, batch, self.dtype) for rotary in self._rotaries]
-        x_TD = x_TD.float() if self._keeps_float32 else x_TD
-        if (fused := self._fused_layers(x_TD, batch, rotations)) is not None:
+        if self._keeps_float32:
+            x_TD = x_TD.float()
+        fused = self._fused_layers(x_TD, batch, rotations)
+        if fused is not None:
             return self.norm(fused.to(self.dtype))
         shared: dict[int, tuple[Tensor, Tensor] | None] = {}
         for index, (layer, spec) in enumerate(zip(self.layers, arch.specs, strict=True)):
             rotation = rotations[arch.kind_of[index]] if spec.heads else None
             context = Context(batch, rotation, shared.get(spec.source), side_inputs[index], self.dtype)
-            x_TD, shared[index] = (
-                checkpoint(layer, x_TD, context, use_reentrant=False) if recompute else layer(x_TD, context)
-            )
-            if batch.images and index + 1 < batch.images[1].shape[1]:
-                x_TD = x_TD.index_add(0, batch.images[0], batch.images[1][:, index + 1].to(x_TD.dtype))
+            if recompute:
+                x_TD, shared[index] = checkpoint(layer, x_TD, context, use_reentrant=False)
+            else:
+                x_TD, shared[index] = layer(x_TD, context)
+            if batch.images and index + 1 < features.shape[1]:
+                x_TD = x_TD.index_add(0, image_tokens, features[:, index + 1].to(x_TD.dtype))
         return self.norm(x_TD.to(self.dtype))
 
     @property
     def _keeps_float32(self) -> bool:
-        """For the stream and the logits, whose rounding makes half of the gap. Exact runs have none to lessen."""
+        """Whether the residual stream and the logits stay float32.
+
+        Their rounding makes half of the gap between sampler and learner. Exact runs have no gap to lessen.
+        """
         return self.dtype == torch.bfloat16 and self.device.type == "cpu" and not self.ops.exact
 
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -116,7 +129,10 @@ class Decoder(nn.Module):
         return [layer.mixer.state for layer in self.modules() if isinstance(layer, Layer)]
 
     def holds_prefixes(self, longest_row: int) -> bool:
-        """With LongRoPE, a prefix has other keys in a long row than in a short one."""
+        """Whether a prefix can be computed in one pass, and used in later ones.
+
+        With LongRoPE, a prefix has other keys in a long row than in a short one.
+        """
         return longest_row - 1 <= (self.arch.short_until or longest_row)
 
     def run_tree(self, batch: TreeBatch) -> TreeOutput:
@@ -136,7 +152,7 @@ class Decoder(nn.Module):
         return views
 
     def constants(self) -> dict[str, Tensor]:
-        """The rest of the model's files. They never train, so no policy holds them."""
+        """The checkpoint's tensors that are not parameters. They never train, so no policy holds them."""
         return {module.name: module.value for module in self.modules() if isinstance(module, Constant)}
 
     def adaptable(self) -> list[Weighted]:
@@ -145,7 +161,8 @@ class Decoder(nn.Module):
     def quantizable(self) -> list[Tensor]:
         """The embedding and every matrix but the routers', which are small and decide much."""
         routers = {module.linear for module in self.modules() if isinstance(module, SoftmaxRouter)}
-        return list({self.embedding: None} | {each.weight: None for each in self.adaptable() if each not in routers})
+        matrices = [layer.weight for layer in self.adaptable() if layer not in routers]
+        return list(dict.fromkeys([self.embedding, *matrices]))
 
     def replace_matrix(self, old: Tensor, new: nn.Parameter | QuantizedMatrix) -> None:
         for layer in (each for each in self.adaptable() if each.weight is old):
@@ -174,7 +191,7 @@ class Decoder(nn.Module):
             layer.freeze()
 
     def clone(self, dtype: torch.dtype | None = None) -> Self:
-        """The copy is never quantised."""
+        """A copy with weights of its own, which are never quantised."""
         ops = self.ops
         if dtype and type(ops) is not Ops:
             make_current(self.device)
@@ -182,7 +199,8 @@ class Decoder(nn.Module):
         twin = type(self)(self.arch, ops, dtype or self.dtype, self.tower).materialize(self.device)
         matrices = {each.weight: each.matrix for each in self.adaptable()} | {self.embedding: self._coded_embedding}
         for own, copy in zip(self.parameters(), twin.parameters(), strict=True):
-            if isinstance(matrix := matrices.get(own), QuantizedMatrix):
+            matrix = matrices.get(own)
+            if isinstance(matrix, QuantizedMatrix):
                 matrix.widen_into(copy.data)
             else:
                 copy.data.copy_(own.data)
@@ -196,7 +214,8 @@ class Decoder(nn.Module):
         return self._padded_logits(hidden_TD, adapters)[:, : self.arch.vocab]
 
     def logits_of(self, ids_N: Tensor, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
-        head, ops = self.head, self.ops
+        head = self.head
+        ops = self.ops
         updates = [(rows, adapter[head.name]) for rows, adapter in adapters if head.name in adapter]
         if ops.exact and updates:  # The exact kernels take an adapter only in the layout that it was prepared in.
             return self.logits(hidden_TD, adapters)[:, ids_N]
@@ -210,10 +229,11 @@ class Decoder(nn.Module):
     def logprobs(
         self, hidden_TD: Tensor, targets_T: Tensor, temperature_T: Tensor, adapter: Mapping[str, LowRank] | None
     ) -> tuple[Tensor, Tensor]:
-        inputs = hidden_TD, targets_T, self.arch.logit_scale / temperature_T
+        scale_T = self.arch.logit_scale / temperature_T
         adapters = [(slice(None), adapter)] if adapter and self.head.name in adapter else []
         frozen = None if adapters or self.head.weight.requires_grad or self.arch.logit_cap else self._head_rows()
-        return self.ops.head_logprobs(partial(self._padded_logits, adapters=adapters), self.arch.vocab, *inputs, frozen)
+        logits_of = partial(self._padded_logits, adapters=adapters)
+        return self.ops.head_logprobs(logits_of, self.arch.vocab, hidden_TD, targets_T, scale_T, frozen)
 
     def _head_rows(self) -> HeadRows | None:
         if isinstance(self.head.matrix, QuantizedMatrix):

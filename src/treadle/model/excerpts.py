@@ -34,7 +34,7 @@ def excerpt(tensor: Tensor) -> Tensor:
 
 
 def read_excerpts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """On the host, each in its tensor's dtype. Tensors that lie in another process bring their own."""
+    """Excerpts of some of the tensors, on the host and in their own dtypes. Another process's bring their own."""
     if hasattr(tensors, "excerpts"):
         return tensors.excerpts()
     return _read_here(tensors)

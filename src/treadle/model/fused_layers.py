@@ -19,8 +19,11 @@ _NO_ADAPTER: Mapping[str, LowRank] = {}
 
 
 class FusedLayers:
+    """A decoder's layers as one `LayerStack`, which is kept for as long as the weights and the adapter stay."""
+
     def __init__(self, arch: Architecture, ops: Ops, layers: nn.ModuleList) -> None:
-        self._arch, self._ops = arch, ops
+        self._arch = arch
+        self._ops = ops
         self._layers: list[Layer] = [layer for layer in layers if isinstance(layer, Layer)]
         self._is_dense = len(self._layers) == len(layers) and all(map(_is_dense, self._layers))
         self._last: tuple[Mapping[str, LowRank], LayerStack | None] | None = None
@@ -33,7 +36,10 @@ class FusedLayers:
         if torch.is_grad_enabled() or batch.images:
             return None
         rows, adapter = batch.adapters[0] if batch.adapters else (slice(None), _NO_ADAPTER)
-        if len(x_TD[rows]) < len(x_TD) or not (stack := self._stack(adapter)):
+        if len(x_TD[rows]) < len(x_TD):
+            return None
+        stack = self._stack(adapter)
+        if not stack:
             return None
         by_layer = zip(paged.caches, self._arch.kind_of.values(), paged.plans.values(), strict=True)
         return stack(x_TD, [LayerCache(cache, rotations[kind], plan) for cache, kind, plan in by_layer], paged.slots)

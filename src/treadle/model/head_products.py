@@ -27,7 +27,8 @@ class UnroundedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, matrix: Matrix, hidden_TD: Tensor) -> Tensor:
-        ctx.matrix, ctx.dtype = matrix, hidden_TD.dtype
+        ctx.matrix = matrix
+        ctx.dtype = hidden_TD.dtype
         return matrix.unrounded_product(hidden_TD)
 
     @staticmethod

@@ -22,8 +22,12 @@ def position_shift(arch: Architecture, tower: LoneTower | None, images: Sequence
 
 
 class ImagesInBatch:
+    """The images of a batch's sequences: where their features go, and their tokens' positions."""
+
     def __init__(self, arch: Architecture, tower: LoneTower | None, positions: np.ndarray) -> None:
-        self._arch, self._tower, self.positions = arch, tower, positions
+        self._arch = arch
+        self._tower = tower
+        self.positions = positions
         self._placed: list[Placed] = []
         self._blocks: dict[int, Span] = {}
 
@@ -35,7 +39,10 @@ class ImagesInBatch:
         slots: np.ndarray,
         scope: str = "",
     ) -> None:
-        """For each token of one sequence, `rows` has its place in the batch, or less than 0, and `slots` its key's."""
+        """Adds the images of one sequence.
+
+        For each token of one sequence, `rows` has its place in the batch, or less than 0, and `slots` its key's.
+        """
         assert self._tower is not None
         for image, at in zip(images, places, strict=True):
             own = np.where(at < len(rows), rows.take(at, mode="clip"), -1)
@@ -56,14 +63,19 @@ class ImagesInBatch:
         return upload(rows, device), features.to(dtype).unflatten(1, (-1, self._arch.width))
 
     def _with_adapter(self, image: Placed, adapters: Adapters) -> Placed:
-        row, batch = int(image.slots.max()), range(len(self.positions))
+        row = int(image.slots.max())
+        batch = range(len(self.positions))
         return next((replace(image, adapter=adapter) for rows, adapter in adapters if row in batch[rows]), image)
 
     def seeing_whole(self, attend: Attend, heads: Heads, device: torch.device) -> Attend:
-        """The causal kernel runs as ever, and the images' own rows are computed again with the wider mask."""
+        """An attention in which an image's tokens also see its later ones.
+
+        The causal kernel runs as ever, and the images' own rows are computed again with the wider mask.
+        """
         if not (heads.sees_whole_images and self._blocks):
             return attend
-        blocks, scale = [], self._arch.attention_scale
+        blocks = []
+        scale = self._arch.attention_scale
         for span in self._blocks.values():
             slots = span.slots_in(heads.window)
             age = np.arange(len(slots) - span.length, len(slots))[:, None] - np.arange(len(slots))
@@ -79,7 +91,10 @@ class ImagesInBatch:
 
 
 def _three_positions(tokens: int, places: Sequence[np.ndarray], grids: Sequence[tuple[int, int]]) -> np.ndarray:
-    """An image stands at one time, spreads over its rows and columns, and the text goes on after the longer side."""
+    """M-RoPE's positions: [tokens, 3].
+
+    An image stands at one time, spreads over its rows and columns, and the text goes on after the longer side.
+    """
     positions = np.arange(max(tokens, places[-1][-1] + 1))[:, None].repeat(3, 1)
     for at, (rows, columns) in zip(places, grids, strict=True):
         positions[at] = positions[at[0], 0] + np.indices((1, rows, columns)).reshape(3, -1).T

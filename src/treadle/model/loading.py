@@ -101,7 +101,7 @@ def _reason(chat: Chat, backend: str) -> str | None:
 def empty_decoder(
     chat: Chat, device: torch.device, dtype: torch.dtype, *, plain: bool = False, exact: bool = False
 ) -> Decoder:
-    """From the config alone."""
+    """A decoder with no memory for its weights, made from the config alone."""
     return _decoder(chat, read_architecture(model_folder(chat.model), chat.vocab_size), device, dtype, plain, exact)
 
 
@@ -114,7 +114,7 @@ def decoder_to_fill(
     exact: bool = False,
     bits: int | None = None,
 ) -> Decoder:
-    """With a place for each tensor in the model's files."""
+    """A decoder with no memory yet, and with a place for each tensor in the model's files."""
     arch = replace(read_architecture(model_folder(chat.model), chat.vocab_size), bits=bits)
     if arch.scheme and arch.scheme.rounds_activations:
         log.warning("%s is made to round its activations too. Here only its weights are quantized.", chat.model)

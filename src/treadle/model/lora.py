@@ -30,7 +30,10 @@ def with_targets_of(layers: Iterable[str], config: LoraConfig) -> LoraConfig:
 
 
 def _check_targets(decoder: LanguageModel, config: LoraConfig, layers: set[str]) -> None:
-    """Beside `lora.init`, the targets must describe its `layers`: as PEFT reads such names, or as Treadle does."""
+    """Raises unless `lora.targets` agrees with `lora.init`.
+
+    Beside `lora.init`, the targets must describe its `layers`: as PEFT reads such names, or as Treadle does.
+    """
     names = (name for layer in decoder.adaptable() for name in layer.columns())
     as_in_peft = {name for name in names if target_of(name) in config.modules()}
     layers = {layer for layer in layers if not TOWER.match(layer)}
@@ -74,7 +77,8 @@ class Adapter:
     def __init__(
         self, decoder: LanguageModel, rank: int, alpha: float, adapts: Callable[[str], bool], dtype: torch.dtype
     ) -> None:
-        self.rank, self.alpha = rank, alpha
+        self.rank = rank
+        self.alpha = alpha
         self.updates: dict[str, LowRank] = {}
         self._modules: dict[str, list[str]] = {}
         for layer in decoder.adaptable():
@@ -95,9 +99,10 @@ class Adapter:
         if not adapter.updates or ("experts" in modules and not decoder.arch.experts):
             raise TreadleError(f"lora.targets is {list(config.targets)}, but the model has no such layers.")
         generator = torch.Generator().manual_seed(seed)
-        for update in () if decoder.device.type == "meta" else adapter.updates.values():
-            bound = update.a.shape[-1] ** -0.5
-            update.a.copy_(torch.empty(update.a.shape).uniform_(-bound, bound, generator=generator))
+        if decoder.device.type != "meta":
+            for update in adapter.updates.values():
+                bound = update.a.shape[-1] ** -0.5
+                update.a.copy_(torch.empty(update.a.shape).uniform_(-bound, bound, generator=generator))
         return adapter
 
     @classmethod
@@ -120,7 +125,8 @@ class Adapter:
     @classmethod
     def continuing(cls, decoder: LanguageModel, config: LoraConfig, start: Weights) -> Adapter:
         """A float32 copy of `lora.init`. It has that one's layers, which `lora.targets` may have no word for."""
-        rank, alpha = peft_rank(start.tensors, decoder.arch.experts), start.lora_alpha
+        rank = peft_rank(start.tensors, decoder.arch.experts)
+        alpha = start.lora_alpha
         if alpha is None or (rank, alpha) != (config.rank, config.alpha or config.rank):
             raise TreadleError(f"lora.init has rank {rank} and alpha {alpha}. Set lora.rank and lora.alpha to its own.")
         adapter = cls.from_peft(decoder, start.tensors, alpha, torch.float32, f"lora.init ({config.init})")
@@ -128,9 +134,10 @@ class Adapter:
         return adapter
 
     def _make_room_for_tower(self, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
-        """A vision tower's updates are applied to images, but no gradient reaches them."""
+        """Adds empty updates for the vision tower. They are applied to images, but no gradient reaches them."""
         for name, a in tensors.items():
-            if name.endswith(".lora_A.weight") and TOWER.match(layer := layer_of(name)):
+            layer = layer_of(name)
+            if name.endswith(".lora_A.weight") and TOWER.match(layer):
                 b = tensors.get(name.replace(".lora_A.", ".lora_B."), a)
                 own_a = torch.zeros(self.rank, a.shape[-1], dtype=dtype, device=device)
                 own_b = own_a.new_zeros(len(b), self.rank)
@@ -162,10 +169,14 @@ class Adapter:
             self.add_to(layer.weight, layer)
 
     def add_to(self, weight: Tensor, layer: Any) -> None:
-        if isinstance(layer, ExpertStack) and (update := self.updates.get(layer.name)):
+        """Adds the layer's update, if it has one, to `weight`."""
+        update = self.updates.get(layer.name)
+        if update is None:
+            return
+        if isinstance(layer, ExpertStack):
             a, b = layer.factors(update)
             weight.baddbmm_(b, a, alpha=update.scale)
-        elif update := self.updates.get(layer.name):
+        else:
             for a, b, columns in zip(update.a.split(update.rank), update.b, update.columns, strict=True):
                 weight[columns].addmm_(b, a, alpha=update.scale)
 

@@ -18,7 +18,7 @@ from treadle.types import Weights
 
 
 def merged(weights: Weights, chat: Chat, quantize: str | None) -> Iterator[tuple[str, Tensor]]:
-    """In float32, under the decoder's names."""
+    """The base model's weights with the adapter added, in float32 and under the decoder's names."""
     assert weights.lora_alpha is not None
     host = torch.device("cpu")
     decoder = decoder_to_fill(chat, host, torch.float32, plain=True)
@@ -27,7 +27,9 @@ def merged(weights: Weights, chat: Chat, quantize: str | None) -> Iterator[tuple
         Adapter.from_peft(whole, weights.tensors, weights.lora_alpha, torch.float32).merge_into(whole)
         yield from whole.checkpoint_views().items()
         return
-    decoder.device, files, arch = host, ModelFiles(chat.model), decoder.arch
+    decoder.device = host
+    files = ModelFiles(chat.model)
+    arch = decoder.arch
     adapter = Adapter.from_peft(decoder, weights.tensors, weights.lora_alpha, torch.float32)
     stored = Places(lambda of: files.laid_out(decoder.checkpoint_views(of), arch))
     mapped = dict(files.tensors(arch, stored.views | decoder.constants()))  # Nothing is read until it is used.
@@ -41,7 +43,8 @@ def merged(weights: Weights, chat: Chat, quantize: str | None) -> Iterator[tuple
         if parameter is decoder.embedding:
             yield names[0], weight
             if arch.tied and decoder.head.name in adapter.updates:  # An adapted head stops being tied.
-                adapter.add_to(head := weight.clone(), decoder.head)
+                head = weight.clone()
+                adapter.add_to(head, decoder.head)
                 yield f"{decoder.head.name}.weight", head
             continue
         if parameter in layers:

@@ -48,7 +48,8 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
     shape = read_json(model_folder(base_model) / "config.json")
     routing = read_routing(shape)
     modules = set(map(layer_of, weights.tensors))
-    routers, stacks = set(filter(_is_router, modules)), {each for each in modules if target_of(each) == "experts"}
+    routers = set(filter(_is_router, modules))
+    stacks = {each for each in modules if target_of(each) == "experts"}
     targets = _target_modules(modules - routers - stacks, shape)
     base_name, revision = split_revision(base_model)
     config = {
@@ -66,7 +67,8 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
         config["fan_in_fan_out"] = True
     # transformers holds these as bare parameters, and renames Mixtral's block.
     parameters = sorted(f"{router}.weight".replace("block_sparse_moe.gate", "mlp.gate") for router in routers)
-    parameters += ["experts.gate_up_proj", "experts.down_proj"] if stacks else []
+    if stacks:
+        parameters += ["experts.gate_up_proj", "experts.down_proj"]
     if parameters:
         config["target_parameters"] = parameters
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
@@ -74,11 +76,12 @@ def write_peft(weights: Weights, base_model: str, folder: Path) -> None:
 
 
 def _target_modules(modules: set[str], shape: dict[str, Any]) -> set[str]:
-    """Whole names, but for a short one such as `q_proj` where it can mean nothing else."""
+    """PEFT's `target_modules`: whole names, or a short one such as `q_proj` where it can mean nothing else."""
     family = FAMILIES.get(shape.get("model_type", ""))
     if not family or family.weights.as_loaded:  # A short name might match a vision tower's layers too.
         return modules
-    counts, has_experts = Counter(map(target_of, modules)), read_routing(shape) is not None
+    counts = Counter(map(target_of, modules))
+    has_experts = read_routing(shape) is not None
     in_every_layer = {name for name, count in counts.items() if count == shape.get("num_hidden_layers")}
     # Where there are experts, PEFT would take a bare `up_proj` to mean theirs too.
     return {
@@ -92,7 +95,10 @@ def _is_router(module: str) -> bool:
 
 
 def read_peft(folder: Path, version: int = 0, *, base: str | None = None) -> Weights:
-    """`base` is the model that it is for. PEFT saves a copy of its head with an adapter for that."""
+    """Reads a PEFT adapter.
+
+    `base` is the model that it is for. PEFT saves a copy of its head with an adapter for that.
+    """
     config = read_plain_config(folder)
     if base is not None:
         _check_revision(folder, config, base)
@@ -117,11 +123,12 @@ def read_peft(folder: Path, version: int = 0, *, base: str | None = None) -> Wei
 
 
 def read_plain_config(folder: Path) -> dict[str, Any]:
-    """Raises unless the adapter is plain LoRA. Its `r` and `lora_alpha` are those of its widest layer."""
+    """An adapter's config, with the `r` and `lora_alpha` of its widest layer. It raises unless that is plain LoRA."""
     config = read_json(folder / ADAPTER_CONFIG)
     if config.get("peft_type") != "LORA":
         raise TreadleError(f"{folder} holds a {config.get('peft_type')} adapter. Only LoRA is supported.")
-    if (start := config.get("init_lora_weights", True)) not in PLAIN_STARTS:
+    start = config.get("init_lora_weights", True)
+    if start not in PLAIN_STARTS:
         raise TreadleError(
             f"{folder} has init_lora_weights = {start!r}, so it belongs to a changed base, which is not supported. "
             "Merge it with PEFT first, or save it with path_initial_model_for_weight_conversion."
@@ -134,17 +141,20 @@ def read_plain_config(folder: Path) -> dict[str, Any]:
 
 
 def _check_revision(folder: Path, config: dict[str, Any], base: str) -> None:
-    revision, commit = config.get("revision"), hub_commit(base)
+    revision = config.get("revision")
+    commit = hub_commit(base)
     if revision in (None, "main"):
         return
     if commit is None or split_revision(base)[0] != config.get("base_model_name_or_path"):
         log.warning("%s was made for revision %s of its base, which is not checked.", folder, revision)
-    elif hub_commit(wanted := at_revision(base, revision)) != commit:
+        return
+    wanted = at_revision(base, revision)
+    if hub_commit(wanted) != commit:
         raise TreadleError(f"{folder} was made for another revision of its base than {commit}. Set model to {wanted}.")
 
 
 def _is_targeted(module: str, config: dict[str, Any]) -> bool:
-    """PEFT drops the tensors of a layer that its config does not name."""
+    """Whether an adapter's config names a layer. PEFT drops the tensors of one that it does not."""
 
     def named(key: str) -> bool:
         names = config.get(key) or ()
@@ -156,13 +166,14 @@ def _is_targeted(module: str, config: dict[str, Any]) -> bool:
         return True
     if _is_router(module) and config.get("target_parameters"):
         return True
-    layers, layer = config.get("layers_to_transform"), re.search(r"\.(\d+)\.", module)
+    layers = config.get("layers_to_transform")
+    layer = re.search(r"\.(\d+)\.", module)
     in_layers = layers in (None, []) or not layer or int(layer[1]) in (layers if isinstance(layers, list) else [layers])
     return named("target_modules") and in_layers and not named("exclude_modules")
 
 
 def _is_copy(name: str, tensor: Tensor, base: ModelFiles) -> bool:
-    """Up to the rounding of a base that was loaded in 16 bits. A tied head is stored as the embedding."""
+    """Whether a tensor is the base's own, up to rounding to 16 bits. A tied head is stored as the embedding."""
     ending = ".".join(name.replace(".base_layer", "").split(".")[-2:])
     alike = [each for each, shape in base.shapes.items() if shape == tensor.shape]
     named = [each for each in alike if name.replace(".base_layer", "").endswith(f".{each}") or each == ending]

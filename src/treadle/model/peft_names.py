@@ -18,7 +18,10 @@ _BODY = re.compile(r"(model\.)?(language_model\.)?(model\.)?(?=layers\.|per_laye
 
 
 def for_model(tensors: Mapping[str, Tensor], config: Mapping[str, Any], model: str) -> dict[str, Tensor]:
-    """`config` is the adapter's. A tower's updates that were never trained, as on text alone, are left out."""
+    """An adapter's tensors under the names that `model` has for its layers.
+
+    `config` is the adapter's. A tower's updates that were never trained, as on text alone, are left out.
+    """
     shape = read_json(model_folder(model) / "config.json")
     routing = read_routing(shape)
     untrained = {layer_of(name) for name, each in tensors.items() if ".lora_B." in name and not each.any()}
@@ -44,7 +47,10 @@ def tower_layer(name: str) -> str:
 
 
 def _own_name(layer: str, shape: Mapping[str, Any]) -> str:
-    """A language model is loaded with or without the tower's model around it, which changes its layers' names."""
+    """The decoder's name for a layer.
+
+    A language model is loaded with or without the tower's model around it, which changes its layers' names.
+    """
     kind = shape.get("model_type")
     if TOWER.match(layer):
         return tower_layer(layer)
@@ -55,11 +61,14 @@ def _own_name(layer: str, shape: Mapping[str, Any]) -> str:
     if kind == "mixtral":
         layer = re.sub(r"\.mlp\.gate$", ".block_sparse_moe.gate", layer)
     body = _BODY.match(layer)
-    return ("model.language_model." if kind in WITH_TOWERS else "model.") + layer[body.end() :] if body else layer
+    if not body:
+        return layer
+    prefix = "model.language_model." if kind in WITH_TOWERS else "model."
+    return prefix + layer[body.end() :]
 
 
 def _padded(factor: Tensor, is_a: bool, rank: int, experts: int) -> Tensor:
-    """A's rows go expert by expert, and B's columns rank by rank."""
+    """A factor padded with zeros to `rank`. A's rows go expert by expert, and B's columns rank by rank."""
     if not is_a:
         return F.pad(factor, (0, max(rank * experts - factor.shape[1], 0)))
     by_expert = factor.unflatten(0, (experts, -1))

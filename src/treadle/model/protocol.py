@@ -56,6 +56,8 @@ class TreeBatch:
 
 @dataclass(frozen=True, eq=False)
 class TreeOutput:
+    """What a pass over a `TreeBatch` gives."""
+
     computed: Computed
     paths: list[np.ndarray]
     """Where each row's tokens lie among the held states and these."""

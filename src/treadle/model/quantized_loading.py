@@ -17,14 +17,18 @@ Part = Codes | Tensor
 
 
 def load_quantized(decoder: Decoder, files: ModelFiles, device: torch.device, bits: int | None) -> None:
-    """With `bits`, the matrices that the files hold at full precision are rounded to that many."""
+    """Fills the decoder from the files.
+
+    With `bits`, the matrices that the files hold at full precision are rounded to that many.
+    """
     decoder.materialize(device, without=decoder.quantizable())
     views = files.laid_out(decoder.checkpoint_views(lambda parameter: parameter), decoder.arch) | decoder.constants()
     waiting: dict[Tensor, dict[int, Part]] = defaultdict(dict)
 
     def take(name: str, value: Part) -> Tensor:
         """Returns what is left for `fill` to check and copy."""
-        if (view := views.get(name)) is None or not view.is_meta:
+        view = views.get(name)
+        if view is None or not view.is_meta:
             return value.widened(torch.float32) if isinstance(value, Codes) else value
         whole = view if view._base is None else view._base
         inputs = whole.shape[-1]
@@ -53,10 +57,8 @@ def _rounded(weight: Tensor, bits: int, name: str) -> Codes:
 
 
 def _install(decoder: Decoder, whole: Tensor, parts: list[Part], name: str) -> None:
-    codes, dense = (
-        [part for part in parts if isinstance(part, Codes)],
-        [part for part in parts if isinstance(part, Tensor)],
-    )
+    codes = [part for part in parts if isinstance(part, Codes)]
+    dense = [part for part in parts if isinstance(part, Tensor)]
     if not codes:
         decoder.replace_matrix(whole, nn.Parameter(torch.cat(dense).view(whole.shape), requires_grad=False))
         return

@@ -17,21 +17,22 @@ from treadle.model.protocol import LanguageModel
 
 
 def on_disk(folder: Path, weight: Tensor) -> Tensor:
-    """A copy of it, or for a weight on the meta device, room for it."""
+    """A copy of a weight in a scratch file, or for a weight on the meta device, room for it."""
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         mapped = torch.from_file(file.name, shared=True, size=weight.numel(), dtype=weight.dtype).view(weight.shape)
     return mapped if weight.is_meta else mapped.copy_(weight)
 
 
 def load_on_disk(chat: Chat, quantize: str | None, folder: Path) -> LanguageModel:
-    """Its weights may be changed. With `quantize` they are the rounded ones, widened, and stay in memory."""
+    """Loads a model whose weights may be changed. With `quantize` they are rounded, widened and kept in memory."""
     host = torch.device("cpu")
     if why_transformers(chat):
         with replacing_weights(partial(on_disk, folder)):
             return load_wrapped(chat, host, torch.float32)
     if quantize:
         return load_model(chat, device="cpu", dtype="float32", plain=True, quantize=quantize).decoder.clone()
-    decoder, files = decoder_to_fill(chat, host, torch.float32, plain=True), ModelFiles(chat.model)
+    decoder = decoder_to_fill(chat, host, torch.float32, plain=True)
+    files = ModelFiles(chat.model)
     for weight in decoder.materialize(host, without=list(decoder.parameters())).parameters():
         torch.utils.swap_tensors(weight, torch.nn.Parameter(on_disk(folder, weight.detach()), requires_grad=False))
     views = files.laid_out(decoder.checkpoint_views(), decoder.arch) | decoder.constants()

@@ -19,16 +19,22 @@ from treadle.runtime.device import upload
 
 
 class TreePass:
+    """One forward pass over a `TreeBatch`, with its attention plans, its images and its routes."""
+
     def __init__(
         self, arch: Architecture, ops: Ops, tower: LoneTower | None, device: torch.device, batch: TreeBatch
     ) -> None:
-        self._arch, self._ops, self._device, self._given = arch, ops, device, batch
+        self._arch = arch
+        self._ops = ops
+        self._device = device
+        self._given = batch
         self._long = self._short = None
         if arch.short_until and batch.tree.positions.max() >= arch.short_until:
             self._short = np.flatnonzero(batch.tree.positions < arch.short_until)
             self._long = np.arange(len(batch.tokens) + len(self._short)) < len(batch.tokens)
             batch = _with_copy_of(batch, self._short)
-        self._batch, tree = batch, batch.tree
+        self._batch = batch
+        tree = batch.tree
         self._images = ImagesInBatch(arch, tower, tree.positions[tree.held :])
         for row, path in zip(batch.rows, batch.paths, strict=True):
             if row.images and tower:
@@ -40,11 +46,13 @@ class TreePass:
         self._left: dict[int, list[Tensor]] | None = {} if batch.is_prefix else None
 
     def run(self, forward: Callable[..., Tensor], dtype: torch.dtype) -> TreeOutput:
-        arch, device, batch, recurrence = self._arch, self._device, self._batch, None
+        arch = self._arch
+        device = self._device
+        batch = self._batch
+        recurrence = None
         if arch.taps:
-            recurrence = TreeRecurrence(
-                self._ops, batch.tree, arch.taps, device, batch.held[-1].left if batch.held else {}
-            )
+            held = batch.held[-1].left if batch.held else {}
+            recurrence = TreeRecurrence(self._ops, batch.tree, arch.taps, device, held)
             recurrence.left = self._left
         router = Router(arch, device, routes_in_tree(batch.tree, batch.rows, batch.paths) if arch.experts else None)
         adapters = [(slice(None), batch.updates)] if batch.updates else []
@@ -63,7 +71,8 @@ class TreePass:
             own = len(self._given.tokens)
             states = states[:own].index_copy(0, upload(self._short, device), states[own:])
         # A recomputed layer adds nothing, and the graph must not hold its own outputs.
-        computed, self._left = Computed(self._left or {}, states), None
+        computed = Computed(self._left or {}, states)
+        self._left = None
         if recurrence:
             recurrence.left = None
         return TreeOutput(computed, batch.paths, router.counts() if arch.expert_layers else None)
@@ -71,7 +80,9 @@ class TreePass:
     def _attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, sinks: Tensor | None = None
     ) -> Tensor:
-        q, k, source = self._ops.rope(q, *rotation), self._ops.rope(k, *rotation), self._arch.specs[layer].source
+        q = self._ops.rope(q, *rotation)
+        k = self._ops.rope(k, *rotation)
+        source = self._arch.specs[layer].source
         if self._left is not None and source == layer:
             v = v.contiguous()  # As a view, it would keep the whole fused projection alive.
             self._left[layer] = [k, v]
@@ -81,9 +92,13 @@ class TreePass:
 
 
 def _with_copy_of(batch: TreeBatch, tokens: np.ndarray) -> TreeBatch:
-    """LongRoPE turns all of a sequence differently once it is long. Its early tokens were drawn while it was short,
-    so they are scored in a second tree, of the short tokens alone."""
-    tree, size = batch.tree, len(batch.tokens)
+    """The batch with a second tree, which holds a copy of these tokens.
+
+    LongRoPE turns all of a sequence differently once it is long. Its early tokens were drawn while it was short, so
+    they are scored in a second tree, of the short tokens alone.
+    """
+    tree = batch.tree
+    size = len(batch.tokens)
     ends = size + np.searchsorted(tokens, tree.ends[tokens])
     both = Tree(np.r_[tree.positions, tree.positions[tokens]], np.r_[tree.ends, ends])
     return replace(batch, tokens=np.r_[batch.tokens, batch.tokens[tokens]], tree=both)

@@ -14,7 +14,10 @@ GROUP = 64
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Codes:
-    """A weight is `(table[code] - zero) * scale`, with a zero and a scale for each group of a row's inputs."""
+    """Quantised weights.
+
+    A weight is `(table[code] - zero) * scale`, with a zero and a scale for each group of a row's inputs.
+    """
 
     codes: Tensor
     """Bytes, [rows, inputs * bits / 8]. Of two codes in a byte, the low one comes first."""
@@ -27,8 +30,9 @@ class Codes:
 
     @classmethod
     def of(cls, codes: Tensor, scales: Tensor, zeros: Tensor | None, table: Tensor) -> "Codes":
-        """From one code in each byte."""
-        narrow, packed = scales.bfloat16(), codes[:, ::2] | codes[:, 1::2] << 4 if len(table) == 16 else codes
+        """Packs codes that are given one to a byte."""
+        narrow = scales.bfloat16()
+        packed = codes[:, ::2] | codes[:, 1::2] << 4 if len(table) == 16 else codes
         return cls(
             codes=packed.contiguous(),
             scales=(narrow if torch.equal(narrow.float(), scales.float()) else scales.float()).contiguous(),
@@ -39,11 +43,13 @@ class Codes:
 
     @classmethod
     def rounding(cls, weight: Tensor, bits: int) -> "Codes":
-        """Each group's range, with 0 in it, in even steps."""
-        top, parts = 2**bits - 1, []
+        """Quantises by rounding to the nearest of even steps across each group's range, which takes in 0."""
+        top = 2**bits - 1
+        parts = []
         for rows in weight.split(max(1, WIDENED // weight.shape[1])):
             groups = rows.float().unflatten(1, (-1, math.gcd(weight.shape[1], GROUP)))
-            low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+            low = groups.amin(-1).clamp(max=0)
+            high = groups.amax(-1).clamp(min=0)
             # Rounded up, so that the steps still span the range.
             scales = ((high - low) / top * (1 + 2**-8)).clamp(min=1e-30).bfloat16().float()
             zeros = (-low / scales).round()
@@ -56,7 +62,8 @@ class Codes:
         if len(parts) == 1:
             return parts[0]
         zeros = [part.zeros for part in parts if part.zeros is not None]
-        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+        codes = torch.cat([part.codes for part in parts])
+        scales = torch.cat([part.scales for part in parts])
         return replace(parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
 
     @property
@@ -88,16 +95,17 @@ class Codes:
 
     def to(self, device: torch.device) -> "Codes":
         codes, scales, table = (each.to(device) for each in (self.codes, self.scales, self.table))
-        return replace(
-            self, codes=codes, scales=scales, table=table, zeros=None if self.zeros is None else self.zeros.to(device)
-        )
+        zeros = None if self.zeros is None else self.zeros.to(device)
+        return replace(self, codes=codes, scales=scales, table=table, zeros=zeros)
 
     def chunks(self) -> list[slice]:
         rows = max(1, WIDENED // self.inputs)
         return [slice(start, start + rows) for start in range(0, len(self), rows)]
 
     def widened(self, dtype: torch.dtype) -> Tensor:
+        """The weights, dequantised."""
         codes = torch.stack([self.codes & 15, self.codes >> 4], -1) if self.bits == 4 else self.codes
         values = (codes.float() if self.counts else self.table[codes.int()]).view(len(self), -1, self.group)
-        values = values if self.zeros is None else values - self.zeros[..., None]
+        if self.zeros is not None:
+            values = values - self.zeros[..., None]
         return (values * self.scales[..., None]).flatten(1).to(dtype)

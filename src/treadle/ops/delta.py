@@ -15,20 +15,26 @@ CHUNK = 64
 
 
 class ChunkedDelta(Ops):
-    """Within a chunk, the tokens' writes depend on each other through a triangular system."""
+    """The gated delta rule in chunks of tokens.
+
+    Within a chunk, the tokens' writes depend on each other through a triangular system.
+    """
 
     def gated_delta(self, inputs: DeltaInputs, runs: TokenRuns, states_N: Tensor) -> tuple[Tensor, Tensor]:
-        lengths, device = np.diff(runs.bounds), states_N.device
+        lengths = np.diff(runs.bounds)
+        device = states_N.device
         q, k, v, *gates = self.unit_delta_inputs(inputs)
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
         # One more token pads the short runs. It is all zeros, so it neither decays a state nor writes to it.
         padded = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]).float() for x in (q, k, v, *gates)]
-        outputs, places = [], []
+        outputs = []
+        places = []
         for start in range(0, lengths.max(), CHUNK):
             live = np.flatnonzero(lengths > start)
             offsets = np.arange(start, min(start + CHUNK, lengths.max()))
             places.append(np.where(offsets < lengths[live, None], runs.bounds[live, None] + offsets, len(v)))
-            at, rows = upload(places[-1], device), upload(live, device)
+            at = upload(places[-1], device)
+            rows = upload(live, device)
             parts = states_N.index_select(0, rows), *(x[at].transpose(1, 2) for x in padded)
             out, moved = checkpoint(_chunk, *parts, use_reentrant=False, preserve_rng_state=False)
             states_N = states_N.index_copy(0, rows, moved)
@@ -38,7 +44,7 @@ class ChunkedDelta(Ops):
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """Every tensor starts with [runs, heads]."""
+    """One chunk's outputs, and the state after it. Every tensor starts with [runs, heads]."""
     since_start = log_decay.cumsum(-1)[..., None].exp()
     # Summed afresh for each pair of tokens: the difference of two long sums would lose the digits that matter.
     between = log_decay[..., None].expand(*log_decay.shape, q.shape[2]).tril(-1).cumsum(-2).exp().tril()
@@ -83,17 +89,20 @@ class _Scan(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: ScannedDelta, runs: TokenRuns, first: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
-        inputs, last = DeltaInputs(*tensors), first.clone()
+        inputs = DeltaInputs(*tensors)
+        last = first.clone()
         misses = torch.empty_like(inputs.v) if any(ctx.needs_input_grad) else None
         out = kernels.scan(inputs, runs, last, torch.arange(len(runs), device=last.device), misses)
         ctx.save_for_backward(first, misses, *tensors)
-        ctx.kernels, ctx.runs = kernels, runs
+        ctx.kernels = kernels
+        ctx.runs = runs
         return out, last
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
         first, misses, *tensors = ctx.saved_tensors
-        inputs, d_states = DeltaInputs(*tensors), d_last.clone(memory_format=torch.contiguous_format)
+        inputs = DeltaInputs(*tensors)
+        d_states = d_last.clone(memory_format=torch.contiguous_format)
         dq, dk, *rest = ctx.kernels.scan_backward(inputs, ctx.runs, first, misses, d_out.contiguous(), d_states)
         dq, dk = (each.unflatten(1, (inputs.k.shape[1], -1)).sum(2) for each in (dq, dk))
         return None, None, d_states, dq, dk, *rest

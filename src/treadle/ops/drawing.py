@@ -21,7 +21,7 @@ def place_randomness(randomness: np.ndarray, device: torch.device) -> Tensor:
 
 
 def choose_tokens(weights_TV: Tensor, how_T: Tensor, randomness_T2: Tensor) -> tuple[Tensor, Tensor]:
-    """Also returns each row's total weight."""
+    """Samples a token for each row, or takes its greedy one. Also returns each row's total weight."""
     vocab = weights_TV.shape[1]
     blocks = (F.pad(weights_TV, (0, -vocab % BLOCK)) if vocab % BLOCK else weights_TV).unflatten(-1, (-1, BLOCK))
     block_weights = blocks.sum(-1)
@@ -36,6 +36,9 @@ def choose_tokens(weights_TV: Tensor, how_T: Tensor, randomness_T2: Tensor) -> t
 
 
 def _invert_cdf(weights: Tensor, u: Tensor) -> Tensor:
-    """The sums are made where `u` lies, which is the host for a device that has no float64."""
+    """The index at which each row's running sum passes the share `u` of its total.
+
+    The sums are made where `u` lies, which is the host for a device that has no float64.
+    """
     cumulative = weights.to(u.device).double().cumsum(-1)
     return (cumulative <= u[:, None] * cumulative[:, -1:]).sum(-1).clamp_(max=weights.shape[1] - 1).to(weights.device)

@@ -10,7 +10,7 @@ from treadle.ops.reference import Ops
 
 
 class Elementwise(Ops):
-    """Each operator is a pair of passes with no autograd, which compiled kernels replace."""
+    """Operators that are each a forward and a backward pass with no autograd, which compiled kernels replace."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return RmsNorm.apply(self, x, weight, eps) if torch.is_grad_enabled() else self.rms_norm_forward(x, weight, eps)
@@ -46,7 +46,8 @@ class Elementwise(Ops):
 
     def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> Tensor:
         gradient = torch.empty_like(gate_up)
-        (gate, up), (d_gate, d_up) = gate_up.chunk(2, -1), gradient.chunk(2, -1)
+        gate, up = gate_up.chunk(2, -1)
+        d_gate, d_up = gradient.chunk(2, -1)
         torch.ops.aten.silu_backward.grad_input(torch.mul(dy, up, out=d_gate), gate, grad_input=d_gate)
         torch.ops.aten.silu.out(gate, out=d_up).mul_(dy)
         return gradient
@@ -60,7 +61,8 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Elementwise, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.passes, ctx.eps = passes, eps
+        ctx.passes = passes
+        ctx.eps = eps
         return passes.rms_norm_forward(x, weight, eps)
 
     @staticmethod
@@ -71,7 +73,8 @@ class RmsNorm(torch.autograd.Function):
 class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Elementwise, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.passes, ctx.rotation = passes, (cos, sin)
+        ctx.passes = passes
+        ctx.rotation = (cos, sin)
         return passes.rotate(x, cos, sin, 1)
 
     @staticmethod

@@ -22,7 +22,8 @@ def trains_one_update(matrix: Matrix, updates: Updates) -> bool:
 
 
 def frozen_lora_linear(x: Tensor, matrix: Matrix, bias: Tensor | None, lora: LowRank, before: Prelude) -> Tensor:
-    layer, inputs = FrozenLayer(matrix, bias, lora, before), before(x) if before else x
+    layer = FrozenLayer(matrix, bias, lora, before)
+    inputs = before(x) if before else x
     return _FrozenLoraLinear.apply(layer, inputs, x.detach(), *(factor.to(x.dtype) for factor in (lora.a, *lora.b)))
 
 
@@ -43,7 +44,9 @@ class FrozenLayer(NamedTuple):
 
 
 class _FrozenLoraLinear(torch.autograd.Function):
-    """Autograd's own version allocates and adds a full-width tensor for every part, in both passes.
+    """A frozen layer's product and its LoRA update, as one node of the graph.
+
+    Autograd's own version allocates and adds a full-width tensor for every part, in both passes.
 
     It keeps `source`, which the prelude's own gradient needs anyway, instead of `x`: a third less memory in all.
     """

@@ -10,6 +10,8 @@ from treadle.ops.reference import Ops
 
 
 class GateKernels(Ops):
+    """A base for operators that have kernels for gates and short convolutions."""
+
     def gated(self, gate_TD: Tensor, up_TD: Tensor, gating: Gating) -> Tensor:
         inputs = _dense_rows(gate_TD), _dense_rows(up_TD), gating
         return _Gated.apply(self, *inputs) if torch.is_grad_enabled() else self.gated_forward(*inputs)
@@ -36,7 +38,8 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: GateKernels, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.kernels, ctx.gating = kernels, gating
+        ctx.kernels = kernels
+        ctx.gating = gating
         return kernels.gated_forward(gate, up, gating)
 
     @staticmethod
@@ -48,7 +51,8 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: GateKernels, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs[:4])
-        ctx.kernels, ctx.silu = kernels, inputs[4]
+        ctx.kernels = kernels
+        ctx.silu = inputs[4]
         return kernels.convolve_forward(*inputs)
 
     @staticmethod

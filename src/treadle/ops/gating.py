@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 
 class Gating(NamedTuple):
-    """`sigmoid(slope * g + cubic * g**3) * g * (u + shift)`, once the gate g and the value u are held to the limit."""
+    """A gated activation.
+
+    `sigmoid(slope * g + cubic * g**3) * g * (u + shift)`, once the gate g and the value u are held to the limit.
+    """
 
     slope: float = 1.0
     cubic: float = 0.0
@@ -17,6 +20,7 @@ class Gating(NamedTuple):
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
-SILU, SIGMOID = Gating(), Gating(times_gate=False)
+SILU = Gating()
+SIGMOID = Gating(times_gate=False)
 GELU = Gating(_GELU_SLOPE, _GELU_SLOPE * 0.044715)
 """The tanh form."""

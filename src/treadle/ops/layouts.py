@@ -21,7 +21,7 @@ class Attend(Protocol):
 
 
 class AttendInLayer(Protocol):
-    """The same for new keys and values, which it rotates and puts beside the layer's earlier ones."""
+    """Attention that is given new keys and values, which it rotates and puts beside the layer's earlier ones."""
 
     def __call__(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, sinks: Tensor | None = None, /
@@ -74,14 +74,16 @@ class Tree:
     """The first tokens, which all the others see, were computed before. They have keys and values, and no queries."""
 
     def visible(self, queries: slice, keys: slice, window: int | None) -> np.ndarray:
-        i, j = np.arange(queries.start, queries.stop)[:, None], np.arange(keys.start, keys.stop)
+        i = np.arange(queries.start, queries.stop)[:, None]
+        j = np.arange(keys.start, keys.stop)
         seen = (j <= i) & (i < self.ends[keys])
         return seen if window is None else seen & (self.positions[queries, None] - self.positions[keys] < window)
 
     def branches(self) -> "list[Span]":
         """The tree as sequences: each run of tokens that adds a row, with the places of its whole path as slots."""
         starts = (self.held + np.flatnonzero(np.diff(self.positions[self.held :], prepend=-2) != 1)).tolist()
-        spans, path = [], np.arange(self.held)
+        spans = []
+        path = np.arange(self.held)
         for start, stop in pairwise([*starts, len(self.positions)]):
             path = np.concatenate([path[: self.positions[start]], np.arange(start, stop)])
             spans.append(Span(start - self.held, stop - start, path))
@@ -120,7 +122,7 @@ class Decoding:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DecodingStates:
-    """The recurrent states of those sequences, found in the same way."""
+    """The recurrent states of the sequences in a `Decoding`, described on the device alone."""
 
     slots: Tensor
     writes: Tensor
@@ -149,11 +151,14 @@ class LowRank:
 
     def scaled(self, low: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Scales low-rank activations in place. `tokens` says which token each row is of, if they are not in order."""
-        return low.mul_(self.scale if self.gate is None else self.gate if tokens is None else self.gate[tokens])
+        if self.gate is None:
+            return low.mul_(self.scale)
+        return low.mul_(self.gate if tokens is None else self.gate[tokens])
 
     def joined(self) -> "LowRank":
         """A copy with one part, for decoding, where the number of products matters more than their size."""
-        first, rank = self.columns[0].start, self.rank
+        first = self.columns[0].start
+        rank = self.rank
         b = self.a.new_zeros(len(self.a), self.columns[-1].stop - first).T
         for index, (part, columns) in enumerate(zip(self.b, self.columns, strict=True)):
             b[columns.start - first : columns.stop - first, index * rank : (index + 1) * rank] = part

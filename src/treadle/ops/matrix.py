@@ -27,11 +27,11 @@ class Matrix:
         return F.linear(x, self.weight, bias)
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """The same, for callers that need no gradient from autograd."""
+        """`linear`, for callers that need no gradient from autograd."""
         return F.linear(x, self.weight, bias)
 
     def unrounded_product(self, x: Tensor) -> Tensor:
-        """In float32, if this form of the weights can give its sums before they are rounded."""
+        """The product in float32, if this form of the weights can give its sums before they are rounded."""
         return self.product(x, None)
 
     def input_gradient(self, dy: Tensor) -> Tensor:

@@ -12,12 +12,15 @@ from treadle.ops.reference import Ops
 
 
 class QuantizedMatrix(Matrix):
+    """A frozen matrix that is stored as codes."""
+
     is_dense = False
 
     def __init__(self, weight: Tensor, parts: Sequence[Codes | Tensor], ops: Ops) -> None:
-        """The rows, in `parts`. A fused layer has several if its checkpoint stores its layers in different ways."""
+        """`parts` hold the rows. A fused layer has several if its checkpoint stores its layers in different ways."""
         super().__init__(weight)
-        self.parts, self._ops = parts, ops
+        self.parts = parts
+        self._ops = ops
         self.fused = ops.coded_matrix(weight, parts)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -68,7 +71,9 @@ class WidenedRows:
     """A quantised head as `HeadRows`."""
 
     def __init__(self, codes: Codes, ops: Ops, dtype: torch.dtype) -> None:
-        self._codes, self._ops, self._dtype = codes, ops, dtype
+        self._codes = codes
+        self._ops = ops
+        self._dtype = dtype
 
     def __len__(self) -> int:
         return len(self._codes)
@@ -80,7 +85,8 @@ class WidenedRows:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: QuantizedMatrix, x: Tensor, ends: Tensor | None) -> Tensor:
-        ctx.matrix, ctx.ends = matrix, ends
+        ctx.matrix = matrix
+        ctx.ends = ends
         return matrix.product(x, None, ends)
 
     @staticmethod

@@ -27,13 +27,20 @@ class _Level:
 
 
 class TreeRecurrence:
-    """A branch starts from the state at its fork, so a prefix is scanned once, and its branches' gradients add up."""
+    """Runs recurrent layers over a prefix tree.
+
+    A branch starts from the state at its fork, so a prefix is scanned once, and its branches' gradients add up.
+    """
 
     def __init__(
         self, ops: Ops, tree: Tree, taps: int, device: torch.device, held: Mapping[int, Sequence[Tensor]]
     ) -> None:
         """`held` has each layer's window, and any delta state, after the tokens that the tree holds."""
-        self._ops, self._tree, self._device, self._held, self._before = ops, tree, device, held, taps - 1
+        self._ops = ops
+        self._tree = tree
+        self._device = device
+        self._held = held
+        self._before = taps - 1
         self._branches = tree.branches()
         paths = (np.r_[: taps - 1, span.slots[tree.held :] - tree.held + taps - 1] for span in self._branches)
         own = (
@@ -65,7 +72,8 @@ class TreeRecurrence:
 
     def _scan(self, states: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         levels, order, back = self._plan
-        sizes, outputs = [int(level.runs.bounds[-1]) for level in levels], []
+        sizes = [int(level.runs.bounds[-1]) for level in levels]
+        outputs = []
         for level, *own in zip(levels, *(x.index_select(0, order).split(sizes) for x in inputs), strict=True):
             out, states = self._ops.gated_delta(DeltaInputs(*own), level.runs, states.index_select(0, level.parents))
             outputs.append(out)
@@ -74,16 +82,19 @@ class TreeRecurrence:
     @cached_property
     def _plan(self) -> tuple[list[_Level], Tensor, Tensor]:
         """The tree is cut at its forks, and runs of one depth go together. Also that order, and its inverse."""
-        held, tokens = self._tree.held, len(self._taps)
-        follows = {
-            span.start: int(span.slots[-span.length - 1]) - held + 1 if len(span.slots) > span.length else 0
-            for span in self._branches
-        }
+        held = self._tree.held
+        tokens = len(self._taps)
+        follows: dict[int, int] = {}  # For each branch's start, the end of the tokens that it goes on from.
+        for span in self._branches:
+            has_prefix = len(span.slots) > span.length
+            follows[span.start] = int(span.slots[-span.length - 1]) - held + 1 if has_prefix else 0
         bounds = sorted({*follows, *follows.values(), tokens})
-        ending_at, depths = {0: (-1, 0)}, list[list[tuple[int, int, int]]]()
+        ending_at = {0: (-1, 0)}  # A run's depth, and its place among those of that depth.
+        depths: list[list[tuple[int, int, int]]] = []
         for start, stop in pairwise(bounds):
             depth, parent = ending_at[follows.get(start, start)]
-            depths += [[]] * (depth + 1 == len(depths))
+            if depth + 1 == len(depths):
+                depths.append([])
             ending_at[stop] = depth + 1, len(depths[depth + 1])
             depths[depth + 1].append((start, stop, parent))
         order = np.concatenate([np.arange(start, stop) for runs in depths for start, stop, _ in runs])
@@ -95,7 +106,7 @@ class TreeRecurrence:
 
 
 class CachedRecurrence:
-    """Each sequence's new tokens go on from its slot, in each layer's windows and delta states."""
+    """Runs recurrent layers for a sampler: each sequence's new tokens go on from the states in its slot."""
 
     def __init__(
         self,
@@ -106,15 +117,19 @@ class CachedRecurrence:
         device: torch.device,
         states: Mapping[int, Sequence[Tensor]],
     ) -> None:
-        self._ops, self._states = ops, states
-        self._runs, self._slots = TokenRuns.of(lengths, device), upload(slots, device)
+        self._ops = ops
+        self._states = states
+        self._runs = TokenRuns.of(lengths, device)
+        self._slots = upload(slots, device)
         # Rows of the joined inputs: all the sequences' windows, and then all the new tokens.
-        before, counts = taps - 1, np.array(lengths)
+        before = taps - 1
+        counts = np.array(lengths)
         owner = np.repeat(np.arange(len(counts)), counts)[:, None]
         rows = np.arange(len(owner))[:, None] + np.arange(-before, 1)
         age = rows - self._runs.bounds[owner]
         table = np.where(age >= 0, rows + len(counts) * before, (owner + 1) * before + age)
-        self._taps, self._last = upload(table, device), upload(table[self._runs.bounds[1:] - 1, 1:].ravel(), device)
+        self._taps = upload(table, device)
+        self._last = upload(table[self._runs.bounds[1:] - 1, 1:].ravel(), device)
 
     def window(self, layer: int, x_TC: Tensor) -> tuple[Tensor, Tensor]:
         windows = self._states[layer][0]

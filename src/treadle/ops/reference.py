@@ -40,6 +40,8 @@ HEAD_TILE_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**28, "meta": 2**28}
 
 
 class Ops:
+    """The model's operators in plain torch. A subclass overrides those that it has a faster form of."""
+
     name = "plain"
     exact = False
     """Whether a token's results are the same to the bit in any batch, and in decoding, prefill and training."""
@@ -116,7 +118,8 @@ class Ops:
         return F.silu(gate) * up
 
     def gated(self, gate_TD: Tensor, up_TD: Tensor, gating: Gating) -> Tensor:
-        gate, up = gate_TD.float().clamp(max=gating.limit), up_TD.float().clamp(-gating.limit, gating.limit)
+        gate = gate_TD.float().clamp(max=gating.limit)
+        up = up_TD.float().clamp(-gating.limit, gating.limit)
         opened = torch.sigmoid(gate * (gating.slope + gating.cubic * gate.square()))
         return ((opened * gate if gating.times_gate else opened) * (up + gating.shift)).to(up_TD.dtype)
 
@@ -143,7 +146,8 @@ class Ops:
         """The gated delta rule over each run, from its state [heads, key width, width]. Also gives the last states."""
         q, k, v, log_decay, beta = self.unit_delta_inputs(inputs)
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1)[..., None] for x in (q, k))
-        outputs, last = [], []
+        outputs = []
+        last = []
         for (start, stop), state in zip(pairwise(runs.bounds), states_N, strict=True):
             for at in range(start, stop):
                 state = state * log_decay[at, :, None, None].exp()
@@ -153,20 +157,21 @@ class Ops:
         return torch.stack(outputs).to(v.dtype), torch.stack(last)
 
     def delta_in_cache(self, inputs: DeltaInputs, runs: TokenRuns, states: Tensor, slots_N: Tensor) -> Tensor:
-        """The same, for states that lie in slots of a cache. They move on where they are."""
+        """`gated_delta`, for states that lie in slots of a cache. They move on where they are."""
         out, last = self.gated_delta(inputs, runs, states.index_select(0, slots_N))
         states.index_copy_(0, slots_N, last)
         return out
 
     def tune_delta(self, sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> None:
-        """Comes before the trial, for kernels that choose their tiles by timing. `sizes` are `Sizes.delta`."""
+        """Tunes kernels that choose their tiles by timing, before the trial. `sizes` are `Sizes.delta`."""
 
     def unit_delta_inputs(self, inputs: DeltaInputs) -> DeltaInputs:
         """Keys of length 1, and queries of that over the root of their width, both in float32."""
-        q, k, width = inputs.q.float(), inputs.k.float(), inputs.k.shape[-1]
-        q, k = (
-            self.rms_norm(x, x.new_full((width,), to), 1e-6 / width) for x, to in ((q, 1 / width), (k, width**-0.5))
-        )
+        q = inputs.q.float()
+        k = inputs.k.float()
+        width = k.shape[-1]
+        q = self.rms_norm(q, q.new_full((width,), 1 / width), 1e-6 / width)
+        k = self.rms_norm(k, k.new_full((width,), width**-0.5), 1e-6 / width)
         return inputs._replace(q=q, k=k)
 
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
@@ -193,7 +198,7 @@ class Ops:
         raise NotImplementedError
 
     def decoding_recurrence(self, states: DecodingStates) -> Recurrence:
-        """The same for recurrent layers, whose plain twin is `CachedRecurrence`."""
+        """`CachedRecurrence`, which is its plain twin, with no plan from the host."""
         raise NotImplementedError
 
     def dense_layers(self, layers: Sequence[DenseLayer], residual_scale: float) -> LayerStack | None:
@@ -242,7 +247,8 @@ def group_sizes(ends: Tensor) -> list[int]:
 
 
 def _expert_runs(x: Tensor, codes: Codes, ends: Tensor) -> list[tuple[Tensor, Codes]]:
-    size, runs = len(codes) // len(ends), x.split(group_sizes(ends))
+    size = len(codes) // len(ends)
+    runs = x.split(group_sizes(ends))
     return [(rows, codes[expert * size : (expert + 1) * size]) for expert, rows in enumerate(runs) if len(rows)]
 
 
@@ -256,7 +262,9 @@ def masked_attention(
     *,
     flash: bool = False,
 ) -> Tensor:
-    """With no mask, the queries are those of the last keys, and each sees up to its own.
+    """Scaled dot-product attention with grouped heads and any sinks.
+
+    With no mask, the queries are those of the last keys, and each sees up to its own.
 
     On a card only torch's `flash` kernel takes grouped heads. Without it, torch would keep every head's scores.
     """
@@ -271,7 +279,8 @@ def masked_attention(
         from torch.nn.attention.bias import causal_lower_right  # It imports torch's compiler, which takes seconds.
 
         mask_TS = causal = causal_lower_right(0, 0)  # Given its real sizes, it would allocate a tensor of them.
-        causal.seq_len_q, causal.seq_len_kv = len(q_THK), len(k_SGK)
+        causal.seq_len_q = len(q_THK)
+        causal.seq_len_kv = len(k_SGK)
     if is_card(q_THK.device) and not flash:
         k_SGK, v_SGK = (x.repeat_interleave(q_THK.shape[1] // x.shape[1], 1) for x in (k_SGK, v_SGK))
     q, k, v = (x.transpose(0, 1)[None] for x in (q_THK, k_SGK, v_SGK))
@@ -280,5 +289,8 @@ def masked_attention(
 
 
 def sink_gradient(sinks_H: Tensor, log_sums_TH: Tensor, deltas_TH: Tensor) -> Tensor:
-    """`deltas` are each row's `out . d_out`, and the log-sum-exps include the sink."""
+    """The gradient of attention's sinks.
+
+    `deltas` are each row's `out . d_out`, and the log-sum-exps include the sink.
+    """
     return -((sinks_H - log_sums_TH).exp() * deltas_TH).sum(0)

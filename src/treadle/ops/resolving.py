@@ -56,6 +56,8 @@ _verdicts: dict[tuple[object, ...], str | None] = {}
 
 @dataclass(frozen=True)
 class Resolution:
+    """The implementation that was chosen for one operator."""
+
     ops: Ops
     faults: tuple[str, ...] = ()
     """Why each quicker implementation was passed over."""
@@ -65,17 +67,17 @@ class Resolved(Ops):
     """Operators that each come from an implementation of their own."""
 
     def __init__(self, choices: Mapping[str, Resolution], exact: bool = False) -> None:
-        self.choices, self.exact = choices, exact
+        self.choices = choices
+        self.exact = exact
         for operator, choice in choices.items():
             for method in OPERATORS[operator]:
                 setattr(self, method, getattr(choice.ops, method))
         # The plain product of experts reads their sizes back to the host. The other plain operators never wait.
-        self.graphs = "decode" in choices and all(
-            choices[o].ops.graphs for o in {*IN_GRAPHS, "experts", "quantized"} & {*choices}
-        )
+        must_not_wait = {*IN_GRAPHS, "experts", "quantized"} & {*choices}
+        self.graphs = "decode" in choices and all(choices[operator].ops.graphs for operator in must_not_wait)
 
     def dense_layers(self, layers: Sequence[DenseLayer], residual_scale: float) -> LayerStack | None:
-        """It has the kernels of several operators inside, so each of them must have passed its trial."""
+        """The layers in one call, if one implementation passed the trial of every operator that it has inside."""
         ops, *others = {self.choices[operator].ops for operator in _IN_DENSE_LAYERS}
         return None if others else ops.dense_layers(layers, residual_scale)
 
@@ -83,7 +85,7 @@ class Resolved(Ops):
 def choose_ops(
     device: torch.device, dtype: torch.dtype, sizes: Sizes, *, exact: bool = False, only: str | None = None
 ) -> Resolved:
-    """The fastest that work here, of all operators or of `only` one. Exact ones have no stand-in, so it may raise."""
+    """The fastest operators that work here: all, or `only` one. Exact ones have no fallback, so it may raise."""
     candidates, lack = candidates_for(device, card_of(device), dtype, sizes, exact)
     if only:
         candidates = {only: candidates[only]}
@@ -97,7 +99,7 @@ def choose_ops(
 def candidates_for(
     device: torch.device, card: Card | None, dtype: torch.dtype, sizes: Sizes, exact: bool
 ) -> tuple[Candidates, str | None]:
-    """Also returns why the device's own kernels are missing altogether, if they are."""
+    """Each operator's implementations, and why the device's own kernels are missing altogether, if they are."""
     operators = [name for name in OPERATORS if sizes.needs(name)]
     if card:
         return _for_card(operators, card, dtype, sizes, exact)
@@ -107,10 +109,12 @@ def candidates_for(
         return {name: [*sdpa.get(name, [])] for name in operators}, "it needs a CPU or CUDA" if exact else None
     ranked: list[Ops] = [] if exact else [CpuOps()]
     lack = 'on a CPU it needs dtype = "float32"' if exact and dtype != torch.float32 else None
-    narrow, in_torch = dtype == torch.bfloat16 and not exact, [*ranked]
+    narrow = dtype == torch.bfloat16 and not exact
+    in_torch = [*ranked]
     if dtype == torch.float32 or narrow:
         try:
-            ranked.insert(0, (ExactCpuOps if exact else CompiledOps)(build_kernels(bfloat16=narrow)))
+            compiled = ExactCpuOps if exact else CompiledOps
+            ranked.insert(0, compiled(build_kernels(bfloat16=narrow)))
         except BuildError as error:
             lack = f"the CPU kernels need a C compiler, such as gcc or clang ({error})"
     return {name: in_torch if narrow and name in _FLOAT32_KERNELS else ranked for name in operators}, lack
@@ -133,7 +137,9 @@ def _for_card(
         candidates["tree_attention"].insert(0, FusedOps(card, flash=True))
     elif card.before_ampere:
         fits = sizes.widest_head * dtype.itemsize <= 512  # Wider, even the smallest tiles overflow shared memory.
-        candidates["tree_attention"] = [*fallbacks["tree_attention"], *[fused] * fits]
+        candidates["tree_attention"] = [*fallbacks["tree_attention"]]
+        if fits:
+            candidates["tree_attention"].append(fused)
     elif sizes.widest_head * dtype.itemsize > max(1024, card.shared_memory // 65):  # The smallest tiles are too large.
         candidates["tree_attention"] = [*fallbacks["tree_attention"]]
     if sizes.delta and dtype.itemsize == 2 and not card.before_ampere:
@@ -157,9 +163,11 @@ def resolve(
 ) -> Resolved:
     choices = {}
     for operator, ranked in candidates.items():
-        chosen, faults = Ops(), [lack] if lack else []
+        chosen = Ops()
+        faults = [lack] if lack else []
         for ops in ranked:
-            if (fault := _fault(ops, operator, sizes, device, dtype)) is None:
+            fault = _fault(ops, operator, sizes, device, dtype)
+            if fault is None:
                 chosen = ops
                 break
             if exact:
@@ -209,7 +217,7 @@ def kernel_report(ops: Ops) -> dict[str, Any]:
 
 
 def in_words(operators: Mapping[str, str]) -> str:
-    """As in "triton, and sdpa for tree_attention"."""
+    """The operators' implementations in a phrase, such as "triton, and sdpa for tree_attention"."""
     (usual, _), *others = Counter(operators.values()).most_common()
     exceptions = (f"{name} for {', '.join(o for o, own in operators.items() if own == name)}" for name, _ in others)
     return ", and ".join([usual, *exceptions])

@@ -22,6 +22,8 @@ GATHERED_SLOTS = 2**16
 
 
 class SdpaOps(ChunkedDelta):
+    """Attention through torch's `scaled_dot_product_attention`."""
+
     name = "sdpa"
 
     def __init__(self, *, flash: bool = False) -> None:
@@ -48,9 +50,11 @@ def decode_and_fill(
     filling = [span for span in spans if span.length > 1]
     if not decoding or not filling:
         return decode(decoding) if decoding else fill(filling)
-    attend_singles, attend_rest = decode(decoding), fill(filling)
+    attend_singles = decode(decoding)
+    attend_rest = fill(filling)
     rows = np.concatenate([span.start + np.arange(span.length) for span in decoding + filling])
-    singles, order = upload(rows[: len(decoding)], device), upload(rows.argsort(), device)
+    singles = upload(rows[: len(decoding)], device)
+    order = upload(rows.argsort(), device)
     return lambda q, k, v, sinks=None: torch.cat(
         [attend_singles(q[singles], k, v, sinks), attend_rest(q, k, v, sinks)]
     )[order]
@@ -75,10 +79,14 @@ def span_attention(
 
 
 def _pieces(span: Span, window: int | None) -> list[Span]:
-    """A window needs a mask in memory, so its queries go a few at a time, each with only the keys in their reach."""
+    """A span cut into pieces.
+
+    A window needs a mask in memory, so its queries go a few at a time, each with only the keys in their reach.
+    """
     if window is None or len(span.slots) <= window:
         return [span]
-    pieces, before = [], len(span.slots) - span.length
+    pieces = []
+    before = len(span.slots) - span.length
     for at in range(0, span.length, WINDOW_QUERIES):
         length = min(WINDOW_QUERIES, span.length - at)
         piece = Span(span.start + at, length, span.slots[: before + at + length])
@@ -88,7 +96,9 @@ def _pieces(span: Span, window: int | None) -> list[Span]:
 
 class _Call:
     def __init__(self, span: Span, window: int | None, scale: float, device: torch.device, flash: bool) -> None:
-        self._slots, self._scale, self._flash = upload(span.slots, device), scale, flash
+        self._slots = upload(span.slots, device)
+        self._scale = scale
+        self._flash = flash
         self._window = window if window and len(span.slots) > window else None
         # Many short branches of one long prefix must not each keep a copy of its keys.
         self._recomputes = self._window is not None or len(span.slots) > 2 * span.length
@@ -99,8 +109,10 @@ class _Call:
         return self._attend(*inputs)
 
     def _attend(self, q_THK: Tensor, k_SGK: Tensor, v_SGK: Tensor, sinks: Tensor | None) -> Tensor:
-        queries, keys = len(q_THK), len(self._slots)
-        k, v = k_SGK.index_select(0, self._slots), v_SGK.index_select(0, self._slots)
+        queries = len(q_THK)
+        keys = len(self._slots)
+        k = k_SGK.index_select(0, self._slots)
+        v = v_SGK.index_select(0, self._slots)
         if self._window is None:
             return masked_attention(q_THK, k, v, None, self._scale, sinks, flash=self._flash)
         places = torch.arange(keys, device=q_THK.device)
@@ -125,11 +137,16 @@ def padded_attention(
     q_THK: Tensor, k_TSGK: Tensor, v_TSGK: Tensor, seen_TS: Tensor, scale: float, sinks_H: Tensor | None
 ) -> Tensor:
     """Each query over a context of its own."""
-    k, v, mask = k_TSGK.transpose(1, 2), v_TSGK.transpose(1, 2), seen_TS[:, None, None]
+    k = k_TSGK.transpose(1, 2)
+    v = v_TSGK.transpose(1, 2)
+    mask = seen_TS[:, None, None]
     grouped = q_THK.unflatten(1, (k.shape[1], -1))
     if sinks_H is not None:
-        k, v, rows = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1)), (*grouped.shape[:3], -1)
-        hidden, sinks = torch.where(mask, 0, -torch.inf), sinks_H.view(k.shape[1], -1, 1)
+        k = F.pad(k, (0, 0, 0, 1))
+        v = F.pad(v, (0, 0, 0, 1))
+        rows = (*grouped.shape[:3], -1)
+        hidden = torch.where(mask, 0, -torch.inf)
+        sinks = sinks_H.view(k.shape[1], -1, 1)
         mask = torch.cat([hidden.expand(rows), sinks.expand(rows)], -1).to(q_THK.dtype)
     return F.scaled_dot_product_attention(grouped, k, v, mask, scale=scale).flatten(1, 2)
 

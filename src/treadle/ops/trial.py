@@ -27,13 +27,19 @@ from treadle.ops.reference import Ops
 from treadle.ops.sdpa import LONG_BRANCH
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-TOKENS, FORK, HELD, SLOTS, PAGE = 21, 9, 5, 544, 16
+TOKENS = 21
+FORK = 9
+HELD = 5
+SLOTS = 544
+PAGE = 16
 SHORT_WINDOW = 300
 """Stands in for a longer window, which would hide nothing among so few tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
+    """The sizes of a model that its operators are tried at."""
+
     width: int
     mlp_width: int
     heads: int
@@ -67,12 +73,22 @@ class Sizes:
         return max([self.head_width, *(width for _, width in self.other_heads)])
 
     def needs(self, operator: str) -> bool:
-        optional = {"experts": self.experts, "gate": self.gatings, "delta": self.delta, "quantized": self.quantized}
-        return bool(optional.get(operator, self.taps if operator in ("convolution", "decode_states") else True))
+        """Whether the model uses this operator."""
+        optional = {
+            "experts": self.experts,
+            "gate": self.gatings,
+            "delta": self.delta,
+            "quantized": self.quantized,
+            "convolution": self.taps,
+            "decode_states": self.taps,
+        }
+        return bool(optional.get(operator, True))
 
 
 @dataclass(frozen=True)
 class Case:
+    """One call of an operator, on random inputs of these shapes."""
+
     call: Callable[..., Tensor]
     """A function of the operators and of the inputs."""
     shapes: list[tuple[int, ...]]
@@ -89,13 +105,17 @@ def disagreement(fast: Ops, operator: str, sizes: Sizes, device: torch.device, d
     if operator == "delta":
         fast.tune_delta(sizes.delta, device, dtype)
     for case in cases(operator, sizes, device):
-        inputs, results, upstream = [random(shape) for shape in case.shapes], [], None
+        inputs = [random(shape) for shape in case.shapes]
+        results = []
+        upstream = None
         for ops, precision in ((fast, dtype), (Ops(), torch.float32)):
             leaves = [x.to(precision, copy=True).requires_grad_(case.trains) for x in inputs]
             with torch.set_grad_enabled(case.trains):
                 out = case.call(ops, *leaves)
-            upstream = random(out.shape) if upstream is None else upstream
-            results.append([out, *(torch.autograd.grad(out, leaves, upstream.to(out.dtype)) if case.trains else ())])
+            if upstream is None:
+                upstream = random(out.shape)
+            gradients = torch.autograd.grad(out, leaves, upstream.to(out.dtype)) if case.trains else ()
+            results.append([out, *gradients])
         for index, (got, wanted) in enumerate(zip(*results, strict=True)):
             error = float(torch.dist(got.detach().float(), wanted.detach()) / wanted.detach().norm())
             if not error < TOLERANCE[dtype]:
@@ -142,20 +162,25 @@ def _linear(sizes: Sizes, device: torch.device) -> Iterator[Case]:
         return ops.linear(x, ops.matrix(weight, constant=not layer), bias, [(slice(None), update)])
 
     shapes: list[tuple[int, ...]] = [(TOKENS, 64), (32, 64), (16, 16), (16, 16)]
-    yield from (Case(adapted, shapes), Case(adapted, shapes, trains=False), Case(adapted, [*shapes, (48, 64), (48,)]))
+    yield Case(adapted, shapes)
+    yield Case(adapted, shapes, trains=False)
+    yield Case(adapted, [*shapes, (48, 64), (48,)])
 
     def from_masters(ops: Ops, x: Tensor, *factors: Tensor) -> Tensor:
         return adapted(ops, x, *(factor.float() for factor in factors))
 
     def gated(ops: Ops, x: Tensor, a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
         """A graph gives an adapter to the first rows by a gate, where a single step names them."""
-        lora, own = ops.for_sampling(LowRank(a, (b,), (slice(16, 32),), 0.5)), slice(0, FORK)
+        lora = ops.for_sampling(LowRank(a, (b,), (slice(16, 32),), 0.5))
+        own = slice(0, FORK)
         if ops.graphs:
             gate = (torch.arange(len(x), device=device)[:, None] < FORK) * lora.scale
-            lora, own = replace(lora, gate=gate), slice(None)
+            lora = replace(lora, gate=gate)
+            own = slice(None)
         return ops.linear(x, ops.matrix(weight), None, [(own, lora)])
 
-    yield from (Case(from_masters, shapes), Case(from_masters, shapes, trains=False))
+    yield Case(from_masters, shapes)
+    yield Case(from_masters, shapes, trains=False)
     high_rank: list[tuple[int, ...]] = [(TOKENS, 64), (96, 64), (16, 48), (16, 48)]  # On a card it takes two launches.
     yield Case(adapted, high_rank, trains=False)
     for rank in (16, 48):
@@ -178,7 +203,11 @@ def _quantized(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     """Codes that count and codes that are looked up, few rows and many, and three experts of which one is idle."""
 
     def multiply(codes: Codes, grouped: bool, ops: Ops, x: Tensor, dy: Tensor) -> Tensor:
-        ends, codes = (torch.tensor([2, 2, len(x)], device=device).int(), codes) if grouped else (None, codes[:24])
+        ends = None
+        if grouped:
+            ends = torch.tensor([2, 2, len(x)], device=device).int()
+        else:
+            codes = codes[:24]
         return torch.cat([ops.coded_product(x, codes, ends), ops.coded_input_gradient(dy, codes, ends)], 1)
 
     weight = torch.arange(72 * 96.0).sin().view(72, 96)
@@ -204,9 +233,8 @@ def _cache_write(sizes: Sizes, device: torch.device) -> Iterator[Case]:
 def _prefill(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def attend(spans: list[Span], window: int | None, ops: Ops, q: Tensor, cache: Tensor, *sinks: Tensor) -> Tensor:
         rows = sum(span.length for span in spans)
-        return ops.paged_attention(spans, window, sizes.head_width**-0.5, device)(
-            q[:rows], cache[0], cache[1], *_wide(sinks)
-        )
+        attention = ops.paged_attention(spans, window, sizes.head_width**-0.5, device)
+        return attention(q[:rows], cache[0], cache[1], *_wide(sinks))
 
     slots = _shuffled(SLOTS)
     batches = (
@@ -221,12 +249,14 @@ def _prefill(sizes: Sizes, device: torch.device) -> Iterator[Case]:
 
 def _decode(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     """One sequence and one idle row, as a graph has them: the kernels find the cache by its distance alone."""
-    pages, scale = _shuffled(SLOTS // PAGE), sizes.head_width**-0.5
+    pages = _shuffled(SLOTS // PAGE)
+    scale = sizes.head_width**-0.5
 
     def attend(
         at: int, window: int | None, ops: Ops, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, *sinks: Tensor
     ) -> Tensor:
-        own, (cos, sin) = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()[: at + 1], _rotation(q)
+        own = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()[: at + 1]
+        cos, sin = _rotation(q)
         if ops.graphs:
             anchor = q.new_empty(1)
             state = Decoding(
@@ -238,9 +268,8 @@ def _decode(sizes: Sizes, device: torch.device) -> Iterator[Case]:
                 anchor=anchor,
                 shifts=torch.tensor([[(x.data_ptr() - anchor.data_ptr()) // x.itemsize for x in cache]], device=device),
             )
-            out = ops.decoding_attention(state, [window], scale)(
-                0, q[:2], k[:2], v[:2], (cos[:2], sin[:2]), *_wide(sinks)
-            )[1:]
+            attention = ops.decoding_attention(state, [window], scale)
+            out = attention(0, q[:2], k[:2], v[:2], (cos[:2], sin[:2]), *_wide(sinks))[1:]
         else:
             q, k, v, cos, sin = (x[1:2] for x in (q, k, v, cos, sin))
             q = ops.rope_into_cache(q, k, v, (cos, sin), cache, torch.from_numpy(own[at:]).to(device))
@@ -257,13 +286,15 @@ def _tree_attention(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def attend(tree: Tree, window: int | None, ops: Ops, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
         return ops.tree_attention(tree, window, sizes.head_width**-0.5, device)(q, k, v, *_wide(sinks))
 
-    fork, branch = HELD + FORK, (TOKENS - FORK) // 2
+    fork = HELD + FORK
+    branch = (TOKENS - FORK) // 2
     positions = np.array([*range(fork + branch), *range(fork, fork + branch)])
     tree = Tree(positions, np.repeat([len(positions), fork + branch, len(positions)], [fork, branch, branch]), HELD)
     for window in _windows(sizes):
         yield Case(partial(attend, tree, window and min(window, FORK)), [*_qkv(sizes, HELD), *_sinks(sizes)])
     if device.type == "cuda":  # A card has another way for long rows. Two heads keep the plain scores small.
-        length, width = HELD + LONG_BRANCH, sizes.head_width
+        length = HELD + LONG_BRANCH
+        width = sizes.head_width
         row = Tree(np.arange(length), np.full(length, length), HELD)
         yield Case(partial(attend, row, None), [(LONG_BRANCH, 2, width), (length, 1, width), (length, 1, width)])
 
@@ -282,23 +313,27 @@ def _delta(sizes: Sizes, device: torch.device) -> Iterator[Case]:
         return torch.cat([out.flatten(), last.flatten() / 64])
 
     def in_cache(ops: Ops, states: Tensor, *inputs: Tensor) -> Tensor:
-        states, slots = states.float() / 8, torch.tensor([1, 0], device=device)
+        states = states.float() / 8
+        slots = torch.tensor([1, 0], device=device)
         out = ops.delta_in_cache(_delta_inputs(*inputs), TokenRuns.of([4, 1], device), states, slots)
         return torch.cat([out.flatten(), states.flatten() / 64])
 
-    yield from (Case(scan, _delta_shapes(sizes, 5)), Case(in_cache, _delta_shapes(sizes, 5), trains=False))
+    yield Case(scan, _delta_shapes(sizes, 5))
+    yield Case(in_cache, _delta_shapes(sizes, 5), trains=False)
     if device.type == "cuda":  # A state must pass from one of fla's chunks of 64 tokens to the next.
         yield Case(scan, _delta_shapes(sizes, 68))
 
 
 def _decode_states(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def step(ops: Ops, x: Tensor, windows: Tensor, *delta: Tensor) -> Tensor:
-        kept, rows = [each.float() / 8 for each in (windows, *delta[:1])], slice(0 if ops.graphs else 1, 2)
+        kept = [each.float() / 8 for each in (windows, *delta[:1])]
+        rows = slice(0 if ops.graphs else 1, 2)
         recurrence: Recurrence = CachedRecurrence(ops, [1], [0], sizes.taps, device, {0: kept})
         if ops.graphs:  # With an idle row, whose state must stay.
             anchor = kept[0].new_empty(1)
             shifts = torch.tensor([[(each.data_ptr() - anchor.data_ptr()) // 4 for each in kept]], device=device)
-            slots, writes = torch.tensor([1, 0], device=device), torch.tensor([False, True], device=device)
+            slots = torch.tensor([1, 0], device=device)
+            writes = torch.tensor([False, True], device=device)
             recurrence = ops.decoding_recurrence(
                 DecodingStates(slots=slots, writes=writes, taps=sizes.taps, anchor=anchor, shifts=shifts)
             )
@@ -312,7 +347,8 @@ def _decode_states(sizes: Sizes, device: torch.device) -> Iterator[Case]:
 
 def _delta_shapes(sizes: Sizes, tokens: int) -> list[tuple[int, ...]]:
     key_heads, heads, depth, width = sizes.delta
-    keys, gates = (tokens, key_heads, depth), (tokens, heads)
+    keys = (tokens, key_heads, depth)
+    gates = (tokens, heads)
     return [(2, heads, depth, width), keys, keys, (tokens, heads, width), gates, gates]
 
 
@@ -324,14 +360,16 @@ def _delta_inputs(*inputs: Tensor) -> DeltaInputs:
 def _draw(sizes: Sizes, device: torch.device) -> Iterator[Case]:
     def draw(ops: Ops, logits: Tensor) -> Tensor:
         randomness = place_randomness(np.random.RandomState(0).rand(3, 2), device)
-        how, scale = torch.tensor([SAMPLE, GREEDY, SAMPLE], device=device), torch.arange(1.0, 4, device=device)
+        how = torch.tensor([SAMPLE, GREEDY, SAMPLE], device=device)
+        scale = torch.arange(1.0, 4, device=device)
         return ops.draw((logits.float() if sizes.wide_logits else logits)[:, : sizes.vocab], scale, how, randomness)[1]
 
     yield Case(draw, [(3, sizes.vocab + sizes.padding)], trains=False)
 
 
 def _logprobs(sizes: Sizes, device: torch.device) -> Iterator[Case]:
-    targets, scale = torch.arange(3, device=device) * (sizes.vocab - 1) // 2, torch.arange(1.0, 4, device=device)
+    targets = torch.arange(3, device=device) * (sizes.vocab - 1) // 2
+    scale = torch.arange(1.0, 4, device=device)
 
     def score(ops: Ops, logits: Tensor) -> Tensor:
         return torch.stack(ops.score(logits.float() if sizes.wide_logits else logits, targets, scale, sizes.vocab))
@@ -361,11 +399,11 @@ def _cache(sizes: Sizes) -> tuple[int, ...]:
 
 
 def _sinks(sizes: Sizes) -> list[tuple[int, ...]]:
-    return [(sizes.heads,)] * sizes.sinks
+    return [(sizes.heads,)] if sizes.sinks else []
 
 
 def _wide(sinks: tuple[Tensor, ...]) -> list[Tensor]:
-    """High enough to matter beside hundreds of keys."""
+    """Sinks in float32, raised high enough to matter beside hundreds of keys."""
     return [each.float() + 3 for each in sinks]
 
 
@@ -375,7 +413,8 @@ def _windows(sizes: Sizes) -> set[int | None]:
 
 def _rotation(x_THK: Tensor) -> Rotation:
     angles = torch.arange(len(x_THK) * x_THK.shape[2] // 2, device=x_THK.device).view(len(x_THK), 1, -1).float()
-    cos, sin = angles.cos().to(x_THK.dtype), angles.sin().to(x_THK.dtype)
+    cos = angles.cos().to(x_THK.dtype)
+    sin = angles.sin().to(x_THK.dtype)
     return cos.repeat(1, 1, 2), torch.cat([-sin, sin], -1)
 
 

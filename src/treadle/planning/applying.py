@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def plan_here(config: Config, inputs: Inputs, teacher: Chat | None = None) -> MemoryPlan | None:
-    """Refuses a run that cannot fit. None if its model lives in other processes, on devices that are not known."""
+    """The plan of a run in this process.
+
+    It refuses a run that cannot fit, and is None if the model lives in other processes, on unknown devices.
+    """
     if config.server or config.cluster:
         return None
     plan = _accepted(make_plan(Job.of(config, inputs, teacher), Place.here(config)))
@@ -30,7 +33,7 @@ def plan_here(config: Config, inputs: Inputs, teacher: Chat | None = None) -> Me
 
 
 def plan_cluster(config: Config, inputs: Inputs, hardware: dict[str, Any]) -> MemoryPlan | None:
-    """The same, once a cluster's learners have said which cards they have."""
+    """The plan of a cluster's run, once its learners have said which cards they have."""
     cards = [Card(**rank["card"]) for rank in hardware["learners"] if rank["card"]]
     if not cards:
         return None
@@ -50,18 +53,19 @@ def _accepted(plan: MemoryPlan) -> MemoryPlan:
 
 
 def planned_setup(setup: Setup, plan: MemoryPlan) -> Setup:
+    """The workers' setup, with the cache sizes and the pass limits that the plan chose."""
     setup = replace(setup, in_place=trains_in_place(plan.job))
     if not plan.binds:
         return setup
-    (process,), engine = plan.processes, setup.engine
+    (process,) = plan.processes
+    engine = setup.engine
     if process.cache_tokens and not engine.cache_mb:
         dtype = plan.place.dtype(plan.job) if engine.dtype == "auto" else choose_dtype(engine.dtype, None)
         size = (process.cache_tokens + PAGE_TOKENS / 2) * plan.job.shape.keys_and_values * dtype.itemsize
         engine = engine.model_copy(update={"cache_mb": size / 2**20})
     if process.state_slots and not engine.state_mb:
-        engine = engine.model_copy(
-            update={"state_mb": (process.state_slots + 0.5) * plan.job.shape.state * FLOAT32 / 2**20}
-        )
+        size = (process.state_slots + 0.5) * plan.job.shape.state * FLOAT32
+        engine = engine.model_copy(update={"state_mb": size / 2**20})
     return replace(setup, engine=engine, pass_limits=process.limits)
 
 

@@ -19,13 +19,17 @@ from treadle.runtime.host_memory import free_host_memory, total_host_memory
 
 CONTEXT_BYTES = int(0.75 * GIB)
 """What the driver, the kernels' code and the libraries' workspaces take on a card."""
-CARD_SHARE, HOST_SHARE = 0.92, 0.8
-"""The rest is left for the gaps between blocks, and on a host for other programs."""
+CARD_SHARE = 0.92
+"""The rest is left for the gaps between blocks."""
+HOST_SHARE = 0.8
+"""The rest is left for other programs too."""
 STEADY_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class Place:
+    """A device, and how much of its memory a run may use."""
+
     name: str
     device: torch.device
     card: Card | None
@@ -41,9 +45,12 @@ class Place:
     @classmethod
     def here(cls, config: Config) -> Self:
         device = choose_device(config.device, exact=config.deterministic)
-        card, free, total = card_of(device), free_memory(device), total_memory(device)
+        card = card_of(device)
+        free = free_memory(device)
+        total = total_memory(device)
         if card is None:
-            return cls(str(device), device, None, free * HOST_SHARE, total, total / 2 if config.deterministic else None)
+            steady = total / 2 if config.deterministic else None
+            return cls(str(device), device, None, free * HOST_SHARE, total, steady)
         room = min(free, total - CONTEXT_BYTES) * CARD_SHARE
         host = total_host_memory() / 2 if config.deterministic else free_host_memory() * HOST_SHARE
         return replace(cls.on(card, exact=config.deterministic), device=device, room=room, most=room, host=host)
@@ -63,7 +70,7 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Every prompt is taken to be the longest, and every answer to reach its limit."""
+    """A run as the memory plan sees it: every prompt is the longest, and every answer reaches its limit."""
 
     config: Config
     chat: Chat
@@ -78,7 +85,7 @@ class Job:
 
     @classmethod
     def of(cls, config: Config, inputs: Inputs, teacher: Chat | None = None, opening: int = 0) -> Self:
-        """`opening` is how many tokens the environment is known to add to a prompt."""
+        """The job of a run. `opening` is how many tokens the environment is known to add to a prompt."""
         return cls(
             config=config,
             chat=inputs.chat,
@@ -89,6 +96,7 @@ class Job:
         )
 
     def changed(self, settings: dict[str, Any]) -> Self:
+        """The same job with other settings."""
         config = load_config(self.config, settings)
         same = (config.lora, config.quantize) == (self.config.lora, self.config.quantize)
         shape = self.shape if same else read_shape(self.chat, config.lora, config.quantize)
@@ -103,7 +111,10 @@ class Job:
 
     @property
     def can_cut(self) -> bool:
-        """Too little is known of a model that transformers runs, and other producers go by their own config."""
+        """Whether the plan may limit an episode's length.
+
+        Too little is known of a model that transformers runs, and other producers go by their own config.
+        """
         return self.open_ended and self.shape.native and self.config.queue.source == "local"
 
     @property
@@ -121,6 +132,7 @@ class Job:
 
     @property
     def row(self) -> int:
+        """The tokens of the longest training row."""
         if self.supervised:
             return max(self.lengths)
         several_turns = self.config.has_environment and (self.can_cut or not self.open_ended)
@@ -128,7 +140,7 @@ class Job:
 
     @property
     def eval_row(self) -> int:
-        """The same as `first_turn`, in the evaluation sets that are sampled."""
+        """The longest prompt with one whole answer, in the evaluation sets that are sampled."""
         config = self.config
         if not (self.eval_lengths and config.grades_evaluations):
             return 0

@@ -7,32 +7,42 @@ from typing import Any
 
 from treadle.planning.plan import MemoryPlan, make_plan
 
-MOST_LEARNERS, MOST_TENSOR_PARALLEL, NODE_CARDS = 1024, 16, 8
+MOST_LEARNERS = 1024
+MOST_TENSOR_PARALLEL = 16
+NODE_CARDS = 8
 
 
 def describe_split(plan: MemoryPlan) -> Iterator[str]:
     config = plan.job.config
     if not (cluster := config.cluster):
         return
-    copies, groups = cluster.learners // cluster.shards, cluster.expert_parallel
+    copies = cluster.learners // cluster.shards
+    groups = cluster.expert_parallel
     layout = f"{copies} {'copy' if copies == 1 else 'copies'} of the model over {cluster.shards} ranks"
-    layout += " each" * (copies > 1) + f", with experts in {groups} groups" * (groups > 1)
+    if copies > 1:
+        layout += " each"
+    if groups > 1:
+        layout += f", with experts in {groups} groups"
     sampling = 0 if config.vllm.urls else cluster.samplers * config.vllm.tensor_parallel
-    total = cluster.learners + sampling * (not cluster.share_gpus)
-    yield f"GPUs: {total}. {cluster.learners} train, as {layout}. {sampling}{' of them' * cluster.share_gpus} sample."
+    total = cluster.learners if cluster.share_gpus else cluster.learners + sampling
+    of_them = " of them" if cluster.share_gpus else ""
+    yield f"GPUs: {total}. {cluster.learners} train, as {layout}. {sampling}{of_them} sample."
     if fewest := _fewest_learners(plan):
         yield f"The fewest learners that fit, in powers of two, are {fewest['cluster.learners']}."
     if samplers := [process for process in plan.processes if process.cache_tokens]:
-        rollout, job = config.rollout, plan.job
+        rollout = config.rollout
+        job = plan.job
         groups = rollout.prompts * (rollout.max_staleness + 1)
         tokens = groups * (job.prompt + rollout.group_size * (job.row - job.prompt))
-        if (needed := -(-tokens // samplers[0].cache_tokens)) > cluster.samplers:
+        needed = -(-tokens // samplers[0].cache_tokens)
+        if needed > cluster.samplers:
             yield f"At their longest, answers wait for room in the cache. {needed} samplers would hold a step's."
 
 
 def larger_layout(plan: MemoryPlan) -> dict[str, Any]:
     """The changes that give learners and samplers room, as far as more cards can."""
-    config, change = plan.job.config, dict[str, Any]()
+    config = plan.job.config
+    change: dict[str, Any] = {}
     if not (config.cluster and plan.place.card):
         return change
     if plan.processes[0].peak > plan.place.most:
@@ -46,7 +56,8 @@ def larger_layout(plan: MemoryPlan) -> dict[str, Any]:
 
 
 def _fewest_learners(plan: MemoryPlan) -> dict[str, Any]:
-    cluster, experts = plan.job.config.cluster, plan.job.shape.arch.experts
+    cluster = plan.job.config.cluster
+    experts = plan.job.shape.arch.experts
     assert cluster is not None
     for learners in (2**power for power in range(MOST_LEARNERS.bit_length())):
         groups = math.gcd(learners, experts or 1, max(cluster.expert_parallel, NODE_CARDS))

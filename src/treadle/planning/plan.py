@@ -49,33 +49,41 @@ class Process:
 
     @property
     def parts(self) -> dict[str, float]:
-        passing = {"gradients": self.gradients, "training pass": self.activations, "KV cache": self.cache}
-        passing["recurrent states"] = self.states
-        return {
-            name: size
-            for name, size in (self.lasting | passing | {"sampling step": self.sampling, "vLLM": self.vllm}).items()
-            if size
+        """The sizes that make up its memory, by name."""
+        parts = self.lasting | {
+            "gradients": self.gradients,
+            "training pass": self.activations,
+            "KV cache": self.cache,
+            "recurrent states": self.states,
+            "sampling step": self.sampling,
+            "vLLM": self.vllm,
         }
+        return {name: size for name, size in parts.items() if size}
 
     @property
     def peak(self) -> float:
-        phases = self.gradients + self.activations, self.cache + self.states + self.sampling + self.vllm
-        return sum(self.lasting.values()) + (max(phases) if self.takes_turns else sum(phases))
+        training = self.gradients + self.activations
+        sampling = self.cache + self.states + self.sampling + self.vllm
+        passing = max(training, sampling) if self.takes_turns else training + sampling
+        return sum(self.lasting.values()) + passing
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The memory that each of a job's processes will take in one place."""
+
     job: Job
     place: Place
     processes: list[Process]
 
     @property
     def needed(self) -> float:
-        """On the fullest device. Processes on a host share it, and so do those told to share their GPUs."""
+        """The bytes on the fullest device. Processes on a host share it, as do those told to share their GPUs."""
         cluster = self.job.config.cluster
         if not is_card(self.place.device):
             return sum(process.peak * process.count for process in self.processes)
-        return (sum if cluster and cluster.share_gpus else max)(process.peak for process in self.processes)
+        peaks = [process.peak for process in self.processes]
+        return sum(peaks) if cluster and cluster.share_gpus else max(peaks)
 
     @property
     def cache_holds_a_row(self) -> bool:
@@ -102,13 +110,15 @@ class MemoryPlan:
 
 
 def make_plan(job: Job, place: Place) -> MemoryPlan:
-    """Episodes that have no limit of their own get the longest that fits."""
+    """The job's memory plan. Episodes that have no limit of their own get the longest that fits."""
     if not job.can_cut:
         return _plan(job, place)
     limit = place.steady if place.steady and place.card else place.most
     bounded = replace(place, room=limit, most=limit)
     longest = largest(lambda tokens: _plan(replace(job, cap=tokens), bounded).has_room, job.row)
-    return _plan(job if longest == job.row else replace(job, cap=max(longest // 256 * 256, job.first_turn)), place)
+    if longest != job.row:
+        job = replace(job, cap=max(longest // 256 * 256, job.first_turn))
+    return _plan(job, place)
 
 
 def trains_in_place(job: Job) -> bool:
@@ -119,12 +129,16 @@ def trains_in_place(job: Job) -> bool:
 
 
 def _plan(job: Job, place: Place) -> MemoryPlan:
-    config, cluster, sizes = job.config, job.config.cluster, _Sizes(job, place)
+    config = job.config
+    cluster = job.config.cluster
+    sizes = _Sizes(job, place)
     samples = not config.vllm.enabled
     if cluster is None:
         return MemoryPlan(job, place, [sizes.process("This process", 1, ranks=1, replicas=int(samples))])
-    ranks, replicas = cluster.learners, cluster.samplers * samples
-    sharing = ranks + replicas if not is_card(place.device) else 1 + (cluster.share_gpus and samples)
+    ranks = cluster.learners
+    replicas = cluster.samplers if samples else 0
+    on_one_card = 2 if cluster.share_gpus and samples else 1
+    sharing = on_one_card if is_card(place.device) else ranks + replicas
     processes = [sizes.process(_each("learner", ranks), 1 / sharing, ranks=ranks, replicas=0)]
     if replicas:
         processes.append(sizes.process(_each("sampler", replicas), 1 / sharing, ranks=0, replicas=replicas))
@@ -136,30 +150,42 @@ def _plan(job: Job, place: Place) -> MemoryPlan:
 
 
 class _Sizes:
+    """Works out the bytes of each part of a process."""
+
     def __init__(self, job: Job, place: Place) -> None:
-        self.job, self.config, self.shape, self.device = job, job.config, job.shape, place.device
+        self.job = job
+        self.config = job.config
+        self.shape = job.shape
+        self.device = place.device
         self.place = place
         self.size = place.dtype(job).itemsize
         engine = job.config.engine.dtype
         self.engine_size = self.size if engine == "auto" else getattr(torch, engine).itemsize
         # A CPU's sampler keeps frozen weights a second time, packed.
-        self.packed = FLOAT16 * (self.device.type == "cpu" and job.shape.native)
+        self.packed = FLOAT16 if self.device.type == "cpu" and job.shape.native else 0
         if self.size == 2 and has_amx():  # There, the backward pass has a packed copy of its own.
             self.packed *= 2
         self.teacher = job.teacher * (self.size + self.packed)
-        exact, offload = job.config.deterministic, job.config.learner.offload
+        exact = job.config.deterministic
+        offload = job.config.learner.offload
         self.cost = partial(
             pass_cost, job.shape.arch, job.config.lora, self.device, place.card, exact=exact, offload=offload
         )
 
     def process(self, name: str, share: float, *, ranks: int, replicas: int) -> Process:
-        """One of `ranks` learners or of `replicas` samplers, or with one of each, both, in a `share` of the place."""
-        config, both = self.config, bool(ranks and replicas)
-        lasting = (self._learner_weights() if ranks else {}) | (self._sampler_weights(both) if replicas else {})
+        """Plans one process in a `share` of the place: one of `ranks` learners, one of `replicas` samplers, or both."""
+        config = self.config
+        both = bool(ranks and replicas)
+        lasting = self._learner_weights() if ranks else {}
+        if replicas:
+            lasting |= self._sampler_weights(both)
         lasting["vision tower"] = self.shape.tower * self.size
-        lasting |= {} if config.cluster else {"teacher's weights": self.teacher}
-        gradients = ranks and FLOAT32 * (self.shape.adapter or self._held())
-        vllm, room, taken = self._vllm() if ranks else 0, self.place.room * share, sum(lasting.values())
+        if not config.cluster:
+            lasting["teacher's weights"] = self.teacher
+        gradients = FLOAT32 * (self.shape.adapter or self._held()) if ranks else 0
+        vllm = self._vllm() if ranks else 0
+        room = self.place.room * share
+        taken = sum(lasting.values())
         turns = bool(both or vllm) and config.rollout.synchronous
         process = Process(
             name=name, count=max(ranks, replicas), lasting=lasting, gradients=gradients, vllm=vllm, takes_turns=turns
@@ -168,20 +194,23 @@ class _Sizes:
             left = (self.place.steady or self.place.room) * share - taken - gradients - (0 if turns else vllm)
             process = self._with_passes(process, left / (2 if both and not turns else 1), ranks)
         if replicas and (self.job.eval_row or not self.job.supervised):
-            process = self._with_cache(
-                process, room - taken - (0 if turns else gradients + process.activations), replicas
-            )
+            training = 0 if turns else gradients + process.activations
+            process = self._with_cache(process, room - taken - training, replicas)
         return process
 
     def vllm_on_own_cards(self, replicas: int) -> Process:
-        """The least that it needs. It fills the rest of its share with cache."""
-        shape, cards = self.shape, self.config.vllm.tensor_parallel
+        """The least that a vLLM on its own cards needs. It fills the rest of its share with cache."""
+        shape = self.shape
+        cards = self.config.vllm.tensor_parallel
         lasting = {"weights": shape.parameters * self.size / cards}
         lasting["KV cache for the longest row"] = self.job.row * shape.keys_and_values * self.size / cards
         return Process(name=_each("vLLM GPU", replicas * cards), count=replicas * cards, lasting=lasting)
 
     def _vllm(self) -> float:
-        vllm, cluster, card = self.config.vllm, self.config.cluster, self.place.card
+        """The bytes of a vLLM that shares the learner's card."""
+        vllm = self.config.vllm
+        cluster = self.config.cluster
+        card = self.place.card
         if not (card and vllm.launch) or vllm.devices or (cluster and not cluster.share_gpus):
             return 0
         options = {flag_name(key): value for key, value in vllm.options.items()}
@@ -190,7 +219,8 @@ class _Sizes:
 
     def _held(self) -> float:
         """The parameters on the fullest rank. Experts are sharded whole, so a few do not divide among many ranks."""
-        shape, cluster = self.shape, self.config.cluster
+        shape = self.shape
+        cluster = self.config.cluster
         if not cluster:
             return shape.parameters
         experts = shape.arch.experts or 1
@@ -198,39 +228,50 @@ class _Sizes:
         return (shape.parameters - shape.in_experts) / cluster.shards + shape.in_experts * own
 
     def _learner_weights(self) -> dict[str, float]:
-        shape, size, cluster, held = self.shape, self.size, self.config.cluster, self._held()
+        shape = self.shape
+        size = self.size
+        cluster = self.config.cluster
+        held = self._held()
         weights = {"weights": shape.loaded(size)}
         if cluster:
             # A rank gathers the embedding, the head, and of two layers all but other groups' experts.
             layer = (shape.parameters - shape.in_experts * (1 - 1 / cluster.expert_parallel)) / shape.arch.layers
             gathered = 2 * shape.arch.vocab * shape.arch.width + 2 * layer
             reads_base = self.config.lora.rank or make_algorithm(self.config).needs_reference or not shape.native
-            weights = {"weights": held * size * bool(reads_base), "gathered weights": gathered * size}
+            weights = {"weights": held * size if reads_base else 0, "gathered weights": gathered * size}
             # Before they are reduced, their gradients are whole too, and then copied in float32.
             weights["gathered gradients"] = 0 if self.config.lora.rank else gathered / 2 * (size + FLOAT32)
         if self.config.warmup.data and make_algorithm(self.config).needs_reference:  # The policy after the warm-up.
-            copy = FLOAT32 + size * (size != FLOAT32 and not cluster)
+            copy = FLOAT32 if size == FLOAT32 or cluster else FLOAT32 + size
             weights["reference policy"] = shape.adapter * FLOAT32 or held * copy
         if self.config.lora.rank:
             return weights | {"adapter and its moments": shape.adapter * 3 * FLOAT32}
         # A float32 weight is its own master, and a rank keeps only masters.
-        copy = 0 if trains_in_place(self.job) else FLOAT32 if cluster else size
+        copy = FLOAT32 if cluster else size
+        if trains_in_place(self.job):
+            copy = 0
         master = 0 if size == FLOAT32 or cluster else FLOAT32
         return weights | {"optimizer's state": held * (copy + master + 2 * FLOAT32)}
 
     def _sampler_weights(self, shares_model: bool) -> dict[str, float]:
-        shape, size, trains_all = self.shape, self.engine_size, not self.config.lora.rank
+        shape = self.shape
+        size = self.engine_size
+        trains_all = not self.config.lora.rank
         shared = shares_model and size == self.size
         if shared and trains_in_place(self.job):
             return {}
         # Weights that train are never written over a model that others may hold. A graph reads a copy of the adapter.
-        copies = (not shared or trains_all) + (trains_all and not shares_model)
+        copies = 1 if trains_all or not shared else 0
+        if trains_all and not shares_model:
+            copies += 1
         packed = (shape.parameters - shape.quantized) * self.packed
         adapter = shape.adapter * size * (4 if is_card(self.device) else 2)
         return {"sampler's weights": shape.parameters * copies * size + packed + adapter}
 
     def _with_passes(self, process: Process, room: float, ranks: int) -> Process:
-        cost, config = self.cost(self.size), self.config.learner
+        """The process with the largest micro-batches that fit in `room`."""
+        cost = self.cost(self.size)
+        config = self.config.learner
         limits = cost.limits(config, room, 0 if self.job.supervised else self.job.prompt)
 
         def fits(tokens: int) -> bool:
@@ -239,12 +280,14 @@ class _Sizes:
 
         if not config.token_budget:  # After a long prefix, a pack takes memory beyond its budget.
             limits = replace(limits, tokens=largest(fits, limits.tokens) or limits.tokens)
-        activations, offloaded = self._activations(cost, limits, ranks), self._offloaded(cost, limits, ranks)
+        activations = self._activations(cost, limits, ranks)
+        offloaded = self._offloaded(cost, limits, ranks)
         return replace(process, activations=activations, offloaded=offloaded, limits=limits)
 
     def _longest_pass(self, limits: PassLimits, ranks: int) -> tuple[int, int]:
-        """Its tokens in memory, and how many of those are a held prefix."""
-        job, config = self.job, self.config
+        """The longest pass's tokens in memory, and how many of those are a held prefix."""
+        job = self.job
+        config = self.config
         prompt, group = (0, 1) if job.supervised else (job.prompt, config.group_size)
         answer = job.row - prompt
         if prompt + group * answer <= limits.tokens or group == 1 or not job.shape.native:
@@ -253,7 +296,7 @@ class _Sizes:
         return prompt + max(answer, min(room_after(prompt, limits.tokens), group * answer)), prompt
 
     def _offloaded(self, cost: PassCost, limits: PassLimits, ranks: int) -> int:
-        """Each layer's input and what the last norm keeps, for the pass and for its prefix."""
+        """The pinned bytes of each layer's input and of what the last norm keeps, for a pass and its prefix."""
         tokens, held = self._longest_pass(limits, ranks)
         if not (self.config.learner.offload and is_card(self.device) and tokens > limits.kept):
             return 0
@@ -264,40 +307,49 @@ class _Sizes:
         tokens, held = self._longest_pass(limits, ranks)
         # Where the longest pass is recomputed, a shorter one that is not may take more.
         kept = min(tokens, limits.kept)
-        shorter = kept and cost.peak(kept, False, min(held, kept - 1))
+        shorter = cost.peak(kept, False, min(held, kept - 1)) if kept else 0
         return max(cost.peak(tokens, tokens > kept, held), shorter)
 
     def _with_cache(self, process: Process, room: float, replicas: int) -> Process:
-        job, config, engine, arch = self.job, self.config, self.config.engine, self.shape.arch
+        """The process with as much KV cache, and as many recurrent states, as are useful and fit in `room`."""
+        job = self.job
+        config = self.config
+        engine = self.config.engine
+        arch = self.shape.arch
         groups = 0 if job.supervised else -(-config.rollout.prompts * (config.rollout.max_staleness + 1) // replicas)
         running = min(groups * config.group_size, engine.max_sequences)
         evaluated = min(len(job.eval_lengths) * config.eval.samples, engine.max_sequences) if job.eval_row else 0
         pages = groups * pages_for(job.prompt) + running * (pages_for(job.row - job.prompt) + 1)
         eval_row = max(job.eval_row, job.row if config.has_environment else 0)
-        eval_row = job.chat.context if job.supervised and config.has_environment else eval_row
+        if job.supervised and config.has_environment:
+            eval_row = job.chat.context
         wanted = PAGE_TOKENS * max(pages, evaluated * (pages_for(eval_row) + 1))
 
-        cost, token = self.cost(self.engine_size), max(self.shape.keys_and_values * self.engine_size, 1)
+        cost = self.cost(self.engine_size)
+        token = max(self.shape.keys_and_values * self.engine_size, 1)
         prefill = min(prefill_chunk(engine, is_card(self.device)), max(groups * job.prompt, evaluated * job.eval_row))
         logit = 2 * self.engine_size if is_card(self.device) and self.shape.native else LOGIT_COPIES * FLOAT32
         sampling = prefill * (cost.working + cost.stream) + max(running, evaluated) * arch.vocab * logit
         cached_layers = len(arch.kind_of) if isinstance(arch, Architecture) else arch.layers
         growing = 1 + 1 / cached_layers  # A layer's cache is copied when it grows.
         # Each sequence has a state, each prompt a snapshot, and each episode one between its turns.
-        slots = max(running * (1 + bool(config.has_environment)) + groups, evaluated) + 1 if self.shape.state else 0
+        per_sequence = 2 if config.has_environment else 1
+        slots = max(running * per_sequence + groups, evaluated) + 1 if self.shape.state else 0
         slot = self.shape.state * FLOAT32
         if slots and engine.state_mb:
             slots = min(int(engine.state_mb * 2**20 // slot), 2 * engine.max_sequences + 1)
         elif slots:  # Where they do not all fit, states and keys give way alike.
             slots = max(1, int(slots * min(1, (room - sampling) / growing / (slots * slot + wanted * token))))
         states = slots * slot * growing
-        process, room = replace(process, states=states, state_slots=slots), room - states
+        process = replace(process, states=states, state_slots=slots)
+        room = room - states
         if engine.cache_mb:
             tokens = int(engine.cache_mb * 2**20 / token) // PAGE_TOKENS * PAGE_TOKENS
             used = min(tokens, GROWTH * wanted)
         else:
             longest = PAGE_TOKENS * pages_for(max(0 if job.supervised else job.row, job.eval_row))
-            used = tokens = max(longest, int(min(wanted, (room - sampling) / growing / token)))
+            tokens = max(longest, int(min(wanted, (room - sampling) / growing / token)))
+            used = tokens
         return replace(process, cache=used * token * growing, sampling=sampling, cache_tokens=tokens)
 
 

@@ -18,11 +18,14 @@ from treadle.runtime.cards import CARDS
 
 Change = dict[str, Any]
 
-SMALL_RANK, SHORTEST_ANSWER = 16, 64
+SMALL_RANK = 16
+SHORTEST_ANSWER = 64
 
 
 def remedies(plan: MemoryPlan) -> list[str]:
-    job, place = plan.job, plan.place
+    """Ways to make a run fit, each as the flags to add or in words."""
+    job = plan.job
+    place = plan.place
     changes = list(_changes(plan))
     working = [change for change in (*changes, *_shorter(job, place)) if _fits(job, place, change)]
     lines = [_flags(change) + _cost(job, change) for change in working or _together(job, place, changes)]
@@ -34,10 +37,12 @@ def remedies(plan: MemoryPlan) -> list[str]:
 
 
 def _changes(plan: MemoryPlan) -> Iterator[Change]:
-    """Those that change the least come first."""
-    config, place = plan.job.config, plan.place
+    """Changes of settings that may save memory. Those that change the least come first."""
+    config = plan.job.config
+    place = plan.place
     with contextlib.suppress(TreadleError):  # It contradicts another setting.
-        yield from filter(None, [larger_layout(plan)])
+        if layout := larger_layout(plan):
+            yield layout
     if config.learner.recompute is False:
         yield {"learner.recompute": "auto"}
     if place.card and config.learner.recompute and not config.learner.offload:
@@ -63,6 +68,7 @@ def _changes(plan: MemoryPlan) -> Iterator[Change]:
 
 
 def _shorter(job: Job, place: Place) -> Iterator[Change]:
+    """The longest answers that fit, and the longest prompts that do."""
     rollout = job.config.rollout
     if not job.supervised:
         whole = job.config.has_environment and rollout.max_episode_tokens
@@ -91,7 +97,8 @@ def _together(job: Job, place: Place, changes: list[Change]) -> list[Change]:
         chosen = merged | extra
         for key in reversed(merged):
             fewer = {other: value for other, value in chosen.items() if other != key}
-            chosen = fewer if _fits(job, place, fewer) else chosen
+            if _fits(job, place, fewer):
+                chosen = fewer
         found.append(chosen)
     return found
 

@@ -29,7 +29,7 @@ from treadle.runtime.hub import model_folder
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
-    """In counts of numbers."""
+    """A model's sizes, in counts of numbers."""
 
     parameters: int
     adapter: int
@@ -57,11 +57,12 @@ class ModelShape:
 
 
 def read_shape(chat: Chat, lora: LoraConfig, quantize: str | None = None) -> ModelShape:
-    """The model is built on torch's meta device, where tensors have sizes and no memory."""
+    """Reads a model's sizes by building it on torch's meta device, where tensors have shapes and no memory."""
     if why_transformers(chat):
         return _wrapped_shape(chat, lora)
     decoder = empty_decoder(chat, torch.device("meta"), torch.float32, plain=True)
-    arch, coded = decoder.arch, list(_quantized(decoder, BITS.get(quantize or "")))
+    arch = decoder.arch
+    coded = list(_quantized(decoder, BITS.get(quantize or "")))
     return ModelShape(
         parameters=sum(weight.numel() for weight in decoder.parameters()),
         adapter=sum(factor.numel() for factor in Adapter.fresh(decoder, lora, 0).parameters()) if lora.rank else 0,
@@ -104,7 +105,8 @@ def _wrapped_shape(chat: Chat, lora: LoraConfig) -> ModelShape:
     except Exception as error:  # Each architecture fails in its own way.
         cause = str(error).strip().partition("\n")[0]
         raise TreadleError(f"transformers cannot build {chat.model} from its config: {cause}") from error
-    text, head = config.get_text_config(), model.get_output_embeddings()
+    text = config.get_text_config()
+    head = model.get_output_embeddings()
     linears = {linear.name: linear for linear in find_linears(model.get_decoder(), "") if linear.module is not head}
     linears["lm_head"] = Linear("lm_head", head, frozenset({"lm_head"}))
     adapted = choose_targets({name: linear.roles for name, linear in linears.items()}, lora) if lora.rank else ()

@@ -11,16 +11,17 @@ from treadle.runtime.device import dtype_name
 
 
 def sizes(plan: MemoryPlan) -> Iterator[str]:
-    job, shape = plan.job, plan.job.shape
+    job = plan.job
+    shape = plan.job.shape
     yield (
         f"Memory on {plan.place.name} in {dtype_name(plan.place.dtype(job))}, estimated for "
         f"{shape.parameters:,} parameters, of which {shape.adapter or shape.parameters:,} train, and rows of "
         f"{job.row} tokens:"
     )
     for process in plan.processes:
-        turns = (
-            ", since training and sampling take turns" if process.takes_turns and process.cache + process.vllm else ""
-        )
+        turns = ""
+        if process.takes_turns and (process.cache or process.vllm):
+            turns = ", since training and sampling take turns"
         yield f"  {process.name}: {gib(process.peak)} at the peak{turns}"
         yield from (f"    {gib(size):>11}  {name}" for name, size in process.parts.items())
         if process.offloaded:
@@ -29,24 +30,29 @@ def sizes(plan: MemoryPlan) -> Iterator[str]:
 
 def decisions(plan: MemoryPlan) -> str:
     said = [sentence for process in plan.processes for sentence in _decided(process, plan.job.row)]
-    return " ".join([*said, *([f"Episodes are cut at {plan.job.cap} tokens."] if plan.job.cap else [])])
+    if plan.job.cap:
+        said.append(f"Episodes are cut at {plan.job.cap} tokens.")
+    return " ".join(said)
 
 
 def refusal(plan: MemoryPlan, *, with_sizes: bool = True) -> TreadleError:
     if plan.offloaded > plan.place.host:
-        needed, free = gib(plan.offloaded), gib(plan.place.host)
+        needed = gib(plan.offloaded)
+        free = gib(plan.place.host)
         why = f"learner.offload needs {needed} of the host's memory, and {free} can be used."
     elif plan.cache_holds_a_row:
         why = f"It needs {gib(plan.needed)} on one device, and {gib(plan.place.most)} can be used."
     else:
-        held, row = max(process.cache_tokens for process in plan.processes), max(plan.job.first_turn, plan.job.eval_row)
+        held = max(process.cache_tokens for process in plan.processes)
+        row = max(plan.job.first_turn, plan.job.eval_row)
         why = f"engine.cache_mb gives a KV cache of {held} tokens, and a prompt with its answer may have {row}."
     lines = [f"The run does not fit on {plan.place.name}. {why}", *(sizes(plan) if with_sizes else ())]
     return TreadleError("\n".join([*lines, "It would fit with any one of:", *(f"  {line}" for line in remedies(plan))]))
 
 
 def record(plan: MemoryPlan) -> dict[str, Any]:
-    (process, *_), row = plan.processes, plan.job.row
+    process = plan.processes[0]
+    row = plan.job.row
     limits = process.limits
     return {
         "followed": plan.binds,
@@ -65,8 +71,12 @@ def gib(size: float) -> str:
 
 def _decided(process: Process, row: int) -> Iterator[str]:
     if limits := process.limits:
-        never, some = limits.kept >= max(row, limits.tokens), f"those over {limits.kept} tokens"
-        recomputed = "none" if never else some if limits.kept else "all"
+        if limits.kept >= max(row, limits.tokens):
+            recomputed = "none"
+        elif limits.kept:
+            recomputed = f"those over {limits.kept} tokens"
+        else:
+            recomputed = "all"
         yield f"Training passes take up to {limits.tokens} tokens, and {recomputed} are recomputed."
     if process.cache_tokens:
         yield f"The KV cache holds {process.cache_tokens} tokens."

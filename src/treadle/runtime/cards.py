@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from treadle.errors import TreadleError, suggest
 
-KIB, GIB = 2**10, 2**30
+KIB = 2**10
+GIB = 2**30
 
 SHARED_MEMORY = {
     "sm_75": 64 * KIB,
@@ -21,6 +22,8 @@ SHARED_MEMORY = {
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU: its name, its memory and its architecture."""
+
     name: str
     memory: int
     """Bytes as the driver reports them, which is less than the number on the box."""
@@ -34,7 +37,10 @@ class Card:
 
     @property
     def before_ampere(self) -> bool:
-        """Such a card has no bfloat16 and no flash attention, and Triton leaves its tensor cores unused."""
+        """Whether it is older than NVIDIA's Ampere.
+
+        Such a card has no bfloat16 and no flash attention, and Triton leaves its tensor cores unused.
+        """
         return self.arch.startswith("sm_") and int(self.arch[3:]) < 80
 
 

@@ -19,7 +19,10 @@ HOLDER = "lock.host"
 
 @contextlib.contextmanager
 def claim(folder: Path, refusal: str) -> Iterator[None]:
-    """The system frees a lock however its process ends. Where locks stay on one machine, a file names that machine."""
+    """Locks a folder for this process, or raises `refusal` if another has it.
+
+    The system frees a lock however its process ends. Where locks stay on one machine, a file names that machine.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)
     try:
@@ -37,9 +40,13 @@ def claim(folder: Path, refusal: str) -> Iterator[None]:
 
 def refuse_other_machines(folder: Path) -> None:
     holder = folder / HOLDER
-    if not holder.exists() or (mount := mount_of(folder)).locks_hold:
+    if not holder.exists():
         return
-    if (host := holder.read_text(errors="replace")) not in ("", socket.gethostname()):
+    mount = mount_of(folder)
+    if mount.locks_hold:
+        return
+    host = holder.read_text(errors="replace")
+    if host not in ("", socket.gethostname()):
         raise TreadleError(
             f"{host[:80]} is using {folder}, or was until it crashed. This {mount.kind} mount does not share locks "
             f"between machines. If nothing is running there, run: rm {shlex.quote(str(holder))}"
@@ -47,7 +54,7 @@ def refuse_other_machines(folder: Path) -> None:
 
 
 def is_claimed(folder: Path) -> bool:
-    """It writes nothing."""
+    """Whether a process holds the folder's lock. Asking writes nothing."""
     import fcntl  # Only Unix has it.
 
     try:

@@ -47,10 +47,18 @@ def on_device_thread(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def choose_device(name: str = "auto", *, exact: bool = False) -> torch.device:
-    """Apple's GPU has no bit-exact operators, so `auto` leaves it out for a run that must be `exact`."""
+    """The device that a setting names.
+
+    Apple's GPU has no bit-exact operators, so `auto` leaves it out for a run that must be `exact`.
+    """
     if name == "auto":
         apple = torch.backends.mps.is_available() and not exact
-        name = "cuda" if torch.cuda.is_available() else "mps" if apple else "cpu"
+        if torch.cuda.is_available():
+            name = "cuda"
+        elif apple:
+            name = "mps"
+        else:
+            name = "cpu"
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdigit():
         raise TreadleError(f"device is {name!r}. Choose auto, cpu, mps, cuda or cuda:N.")
@@ -64,7 +72,8 @@ def choose_device(name: str = "auto", *, exact: bool = False) -> torch.device:
     afterwards(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
     torch.backends.cuda.enable_cudnn_sdp(False)
     afterwards(torch.cuda.empty_cache)
-    on_device_thread(make_current)(device := torch.device("cuda", int(index or 0)))
+    device = torch.device("cuda", int(index or 0))
+    on_device_thread(make_current)(device)
     return device
 
 
@@ -83,13 +92,19 @@ def card_of(device: torch.device) -> Card | None:
 
 
 def make_current(device: torch.device) -> None:
-    """Triton and CUDA graphs go by the thread's device, not a tensor's, and another model may have changed it."""
+    """Makes a GPU this thread's current device.
+
+    Triton and CUDA graphs go by the thread's device, not a tensor's, and another model may have changed it.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 def choose_dtype(name: str, card: Card | None, device: torch.device | None = None, model_type: str = "") -> torch.dtype:
-    """Without a card or a device, it chooses for the CPU. `model_type` is that of the model's config.json."""
+    """The dtype that a setting names.
+
+    Without a card or a device, it chooses for the CPU. `model_type` is that of the model's config.json.
+    """
     if name == "fastest" and card is None and (device is None or device.type == "cpu") and quick_at_bfloat16():
         return torch.bfloat16
     if name in ("auto", "fastest"):
@@ -116,7 +131,7 @@ def quick_at_bfloat16() -> bool:
 
 
 def has_amx() -> bool:
-    """Intel's matrix unit, which only oneDNN's products use."""
+    """Whether the processor has Intel's matrix unit, which only oneDNN's products use."""
     return quick_at_bfloat16() and torch.cpu._is_amx_tile_supported()
 
 

@@ -7,8 +7,10 @@ import psutil
 
 def total_host_memory() -> int:
     limit = Path("/sys/fs/cgroup/memory.max")  # In a container, psutil reports the host's memory.
-    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
-        return min(psutil.virtual_memory().total, int(text))
+    if limit.is_file():
+        text = limit.read_text().strip()
+        if text.isdigit():
+            return min(psutil.virtual_memory().total, int(text))
     return psutil.virtual_memory().total
 
 

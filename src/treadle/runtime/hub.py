@@ -11,7 +11,8 @@ from typing import Any
 from treadle.errors import TreadleError
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
-WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
 PINNED = "TREADLE_PINNED_MODEL"
 HUB_SECONDS = 5
 QUANTIZED_BASE = "quantized_base.json"
@@ -66,16 +67,18 @@ def pinned_revision(name: str) -> dict[str, str]:
 
 
 def _pins() -> dict[str, str]:
-    return {name: commit for name, _, commit in (pin.rpartition("@") for pin in os.environ.get(PINNED, "").split())}
+    pins = (pin.rpartition("@") for pin in os.environ.get(PINNED, "").split())
+    return {name: commit for name, _, commit in pins}
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that transformers would read. It takes a whole file before an index, which may be left from before."""
+    """The weight files that transformers would read. It takes a whole file before an index, which may be stale."""
     usual = WEIGHT_INDEX if (folder / WEIGHT_INDEX).is_file() and not (folder / WEIGHTS).is_file() else WEIGHTS
     path = folder / (read_json(folder / "config.json").get("transformers_weights") or usual)
     if path.suffix != ".json" or not path.is_file():
         return [path]
-    if not isinstance(shards := read_json(path).get("weight_map"), dict):
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict):
         raise TreadleError(f"{path} has no weight_map. Save or download the model again.")
     return [folder / name for name in sorted(set(shards.values()))]
 
@@ -100,7 +103,8 @@ def _hub_folder(name: str, weights: bool, code: bool) -> Path:
     revision = _pins().get(name, revision)
     try:
         # The cache comes first, so that a run needs no network.
-        if isinstance(config := try_to_load_from_cache(repository, "config.json", revision=revision), str):
+        config = try_to_load_from_cache(repository, "config.json", revision=revision)
+        if isinstance(config, str):
             folder = Path(config).parent
             if _is_complete(repository, folder, weights, code):
                 return folder
@@ -115,7 +119,10 @@ def _hub_folder(name: str, weights: bool, code: bool) -> Path:
 
 
 def _is_complete(repository: str, folder: Path, weights: bool, code: bool) -> bool:
-    """Another program may have fetched only the files that it needed, as a tokenizer does."""
+    """Whether a cached snapshot has all that is needed.
+
+    Another program may have fetched only the files that it needed, as a tokenizer does.
+    """
     if code and "auto_map" in read_json(folder / "config.json") and not any(folder.glob("*.py")):
         return False
     if weights and _missing_weights(folder):
@@ -137,7 +144,11 @@ def _was_loaded(folder: Path) -> bool:
 def _download(repository: str, revision: str | None, weights: bool, code: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = SMALL_FILES + ["model*.safetensors"] * weights + ["*.py"] * code
+    patterns = list(SMALL_FILES)
+    if weights:
+        patterns.append("model*.safetensors")
+    if code:
+        patterns.append("*.py")
     folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     if not (folder / "config.json").is_file():
         return folder
@@ -160,7 +171,7 @@ def _mark(folder: Path) -> Path:
 
 @functools.cache
 def _stays_offline(repository: str, folder: Path) -> bool:
-    """A process waits for the hub only once."""
+    """Whether the hub is out of reach. A process waits for it only once."""
     return not _hub_answers(repository, folder.name)
 
 

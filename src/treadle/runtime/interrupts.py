@@ -16,6 +16,8 @@ POLL_SECONDS = 0.1
 
 
 class Interrupts:
+    """Turns a signal into a request to stop, which the training loop takes up when it can."""
+
     def __init__(self) -> None:
         self._requested = False
 

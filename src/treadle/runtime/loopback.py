@@ -17,11 +17,15 @@ Address = Sequence[Any]
 """A host and a port, as `socket` gives them."""
 
 # From Linux's sock_diag(7).
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, _NLMSG_ERROR = 4, 20, 1, 2
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_NLM_F_REQUEST = 1
+_NLMSG_ERROR = 2
 _HEADER = struct.Struct("=IHHII")
 _REQUEST = struct.Struct("=BBxxI4s16s16sI8s")
 _REPLY = struct.Struct("=4x4s44x12xII")
-_ALL_STATES, _NO_COOKIE = 0xFFFFFFFF, b"\xff" * 8
+_ALL_STATES = 0xFFFFFFFF
+_NO_COOKIE = b"\xff" * 8
 
 _recent_client = [os.getpid()]
 
@@ -73,7 +77,10 @@ def owner_by_kernel(client: Address, server: Address) -> int | None:
 
 
 def held_by_own_process(client: Address, server: Address) -> bool:
-    """The plain twin, for any system. It asks each process, beginning with the one that was found last."""
+    """Whether one of this account's processes holds the connection.
+
+    It is the plain twin of `owner_by_kernel`, for any system. It asks each process, first the one last found.
+    """
     ends = tuple(client[:2]), tuple(server[:2])
     for pid in (*_recent_client, *psutil.pids()):
         with contextlib.suppress(psutil.Error):  # It has ended, or is another account's.

@@ -17,7 +17,7 @@ class Mount:
 
     @property
     def network(self) -> bool:
-        """Other machines may see its files, but share no memory with this one."""
+        """Whether other machines may see its files, while they share no memory with this one."""
         return self.kind.startswith(NETWORK) and self.kind not in LOCAL_FUSE
 
     @property

@@ -47,7 +47,8 @@ def ray_session(address: str | None = None, port: int | None = None, cpus: int |
 
         # Ray read that variable when it was imported. Without this it waits for ever at the outward address.
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-        ray_constants.ENABLE_RAY_CLUSTER &= not local
+        if local:
+            ray_constants.ENABLE_RAY_CLUSTER = False
         with with_variables(variables):  # Ray's processes inherit it, and pass it to their workers.
             stack.callback(ray.shutdown)
             ray.init(address or "local", **options)

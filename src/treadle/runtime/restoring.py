@@ -26,7 +26,10 @@ def afterwards(undo: Callable[..., object], *arguments: Any) -> None:
 
 @contextlib.contextmanager
 def leaving_no_trace() -> Iterator[None]:
-    """For each function of the API that does a whole job. Of calls that overlap, the last to end restores."""
+    """Undoes a block's changes to the process when it ends.
+
+    For each function of the API that does a whole job. Of calls that overlap, the last to end restores.
+    """
     global _calls
     with _lock:
         _calls += 1
@@ -56,7 +59,10 @@ def freeze_collector() -> bool:
 
 
 def _freeze_until_the_end() -> None:
-    """The collection at the end then walks only what this call made, and not those libraries."""
+    """Freezes the objects that exist now, until the call ends.
+
+    The collection at the end then walks only what this call made, and not those libraries.
+    """
     if freeze_collector():
         _undo.callback(gc.unfreeze)
 
@@ -73,7 +79,10 @@ def _restore_variables(before: dict[str, str]) -> None:
 
 
 def _drop_locals(error: BaseException, callers: BaseException | None) -> None:
-    """A notebook keeps the last traceback, and its frames would keep the model."""
+    """Clears the local variables of an error's frames.
+
+    A notebook keeps the last traceback, and its frames would keep the model.
+    """
     seen = {id(callers), id(None)}
     link: Any = error
     while id(link) not in seen:

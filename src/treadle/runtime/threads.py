@@ -37,7 +37,7 @@ def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class LoopThread:
-    """Any thread or loop can hand it coroutines. It starts on first use."""
+    """An event loop on a daemon thread, to which any thread or loop can hand coroutines. It starts on first use."""
 
     def __init__(
         self,
@@ -45,10 +45,13 @@ class LoopThread:
         close_seconds: float = 2.0,
         new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
     ) -> None:
-        self._lock, self._new_loop = threading.Lock(), new_loop
+        self._lock = threading.Lock()
+        self._new_loop = new_loop
         self.loop: asyncio.AbstractEventLoop | None = None
         self.thread = threading.Thread(target=self._serve, name=f"treadle-{name}", daemon=True)
-        self._name, self._close_seconds, self._closed = name, close_seconds, False
+        self._name = name
+        self._close_seconds = close_seconds
+        self._closed = False
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """Cancelling the future cancels the coroutine, as does `close`."""
@@ -67,10 +70,11 @@ class LoopThread:
 
     def close(self, *, wait: bool = True) -> None:
         with self._lock:
-            was_closed, self._closed = self._closed, True
+            was_closed = self._closed
+            self._closed = True
         if self.loop is not None and not was_closed:
             self.loop.call_soon_threadsafe(self.loop.stop)
-            self.thread.join(self._close_seconds * wait)  # A user's coroutine may never let go.
+            self.thread.join(self._close_seconds if wait else 0)  # A user's coroutine may never let go.
 
     def _serve(self) -> None:
         loop = self.loop

@@ -13,11 +13,15 @@ from typing import Any
 from treadle.runtime.loopback import is_own_account
 
 LOOPBACK = "127.0.0.1"
-BACKLOG, CHUNK_BYTES = 4096, 2**20
+BACKLOG = 4096
+CHUNK_BYTES = 2**20
 
 
 def install() -> None:
-    """Ray calls it in each of the queue's workers, whose home is the private scratch folder of that Ray."""
+    """Puts each loopback socket that ZeroMQ binds in this process behind a relay.
+
+    Ray calls it in each of the queue's workers, whose home is the private scratch folder of that Ray.
+    """
     import zmq
 
     bind = zmq.Socket.bind

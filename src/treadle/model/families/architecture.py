@@ -55,6 +55,8 @@ class LayerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Latent:
+    """The sizes of DeepSeek's multi-head latent attention (MLA)."""
+
     q_rank: int | None
     kv_rank: int
     still_width: int
@@ -77,6 +79,8 @@ class Gates:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """All that the decoder needs to know of a model's config."""
+
     family: Family
     names: WeightMap
     vocab: int
@@ -154,13 +158,20 @@ class Architecture:
 
     @property
     def sizes(self) -> Sizes:
+        """The sizes at which the operators are tried."""
         (kv_heads, width), *others = dict.fromkeys((kind.kv_heads, kind.width) for kind in self.kinds)
-        widths, side = [kind.width for kind in self.kinds], self.side_inputs[1:]
-        norms = {"head": widths, "all": [self.heads * width, kv_heads * width], None: []}[self.qk_norm]
-        norms += [*self.delta[3:], *side, *([self.latent.q_rank or 0, self.latent.kv_rank] if self.latent else [])]
+        side = self.side_inputs[1:]
+        norms = [*self.delta[3:], *side]
+        if self.qk_norm == "head":
+            norms += [kind.width for kind in self.kinds]
+        elif self.qk_norm == "all":
+            norms += [self.heads * width, kv_heads * width]
+        if self.latent:
+            norms += [self.latent.q_rank or 0, self.latent.kv_rank]
         fed = {self.expert_width, *side, *(s.mlp_width for s in self.specs if s.feed_forward != "experts")} - {0}
         gatings = [(self.gating, each) for each in sorted(fed) if self.gating != SILU]
-        gatings += [(SILU, self.delta[1] * self.delta[3])] if self.delta else []
+        if self.delta:
+            gatings.append((SILU, self.delta[1] * self.delta[3]))
         if self.family.gated_attention or self.gates.groups or self.logit_cap:  # In exact mode, for sigmoids too.
             gatings.append((SIGMOID, self.heads * width))
         return Sizes(

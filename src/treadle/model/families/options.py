@@ -47,22 +47,27 @@ def load_config(folder: Path) -> Any:
 
 
 def drop_foreign_options(config: Any, family: Family) -> tuple[str, ...]:
-    """transformers keeps the options of other families, but does not act on them. Returns those that might matter."""
+    """Removes other families' options, which transformers keeps but ignores. Returns those that might matter."""
     known = {*type(config)().to_dict(), *config.attribute_map, *_READ_THOUGH_UNDECLARED}
     foreign = {key: value for key, value in config.to_dict().items() if key not in known}
     for key in foreign.keys() & vars(config).keys():
         delattr(config, key)
-    as_computed = _AS_COMPUTED | ({"attention_bias": True} if family.qkv_bias else {})
-    as_computed |= {"hidden_act": config.hidden_activation} if family.scales == "gemma" else {}
-    return tuple(
-        key
-        for key, value in foreign.items()
-        if (value not in (None, as_computed[key]) if key in as_computed else value and not _NO_ARITHMETIC.search(key))
-    )
+    as_computed = dict(_AS_COMPUTED)
+    if family.qkv_bias:
+        as_computed["attention_bias"] = True
+    if family.scales == "gemma":
+        as_computed["hidden_act"] = config.hidden_activation
+
+    def might_matter(key: str, value: Any) -> bool:
+        if key in as_computed:
+            return value not in (None, as_computed[key])
+        return bool(value) and not _NO_ARITHMETIC.search(key)
+
+    return tuple(key for key, value in foreign.items() if might_matter(key, value))
 
 
 def report_unread(model: str, options: tuple[str, ...]) -> None:
-    """transformers defines a model, unless the model comes with code of its own, which may read more."""
+    """Warns of options that nothing reads. It refuses them in a model with code of its own, which may read them."""
     if not options:
         return
     message = f"{model}: config.json sets {', '.join(options)}, which neither transformers nor Treadle reads"
@@ -75,5 +80,6 @@ def report_unread(model: str, options: tuple[str, ...]) -> None:
 
 
 def first_of(config: Any, *names: str, default: Any = None) -> Any:
-    """Families spell one option in several ways."""
-    return next((value for name in names if (value := getattr(config, name, None)) is not None), default)
+    """The first of these options that is set. Families spell one option in several ways."""
+    values = (getattr(config, name, None) for name in names)
+    return next((value for value in values if value is not None), default)

@@ -22,7 +22,8 @@ HEAD_MULTIPLE = 16
 
 def read_architecture(folder: Path, vocab: int) -> Architecture:
     written = read_json(folder / "config.json")
-    kind, scheme = written.get("model_type"), read_scheme(written)
+    kind = written.get("model_type")
+    scheme = read_scheme(written)
     has_tower = kind in WITH_TOWERS and "vision_config" in written
     if kind not in FAMILIES and not has_tower:
         raise Unsupported(f"The model is of type {kind!r}, which the decoder does not know.")
@@ -97,7 +98,8 @@ def _gating(config: Any, family: Family) -> Gating:
 
 
 def _layer_spec(whole: Any, config: Any, family: Family, index: int) -> LayerSpec:
-    types, source = getattr(config, "layer_types", None), index
+    types = getattr(config, "layer_types", None)
+    source = index
     attends = not types or types[index] in _ATTENDING
     own_layers = config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
     if types and index >= own_layers:
@@ -117,21 +119,22 @@ def _layer_spec(whole: Any, config: Any, family: Family, index: int) -> LayerSpe
 
 
 def _heads(whole: Any, config: Any, family: Family, index: int) -> Heads:
-    own, types = config.per_layer_config[index], getattr(config, "layer_types", None)
+    own = config.per_layer_config[index]
+    types = getattr(config, "layer_types", None)
     if differing := _other_overrides(config, own):
         raise Unsupported(
             f"The model's per_layer_config sets {differing}, which the decoder reads for all layers alike."
         )
     slides = family.sliding and (not types or types[index] == "sliding_attention")
-    width = turning = getattr(own, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    width = getattr(own, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    turning = width
     if family.attention == "latent":  # Keys and values are padded to one width.
-        turning, widest = (
-            config.qk_rope_head_dim,
-            max(config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim),
-        )
+        turning = config.qk_rope_head_dim
+        widest = max(config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim)
         width = -(-widest // HEAD_MULTIPLE) * HEAD_MULTIPLE
     turns = getattr(config, "position_embedding_type", "rope") == "rope"
-    turns &= not hasattr(config, "no_rope_layers") or bool(config.no_rope_layers[index])
+    if hasattr(config, "no_rope_layers") and not config.no_rope_layers[index]:
+        turns = False
     by_option = slides and getattr(config, "use_bidirectional_attention", None) == "vision"
     return Heads(
         own.num_key_value_heads,
@@ -152,9 +155,8 @@ def _other_overrides(config: Any, own: Any) -> str | None:
 def _feed_forward(config: Any, family: Family, index: int) -> Any:
     if hasattr(config, "enable_moe_block"):
         return "mlp and experts" if config.enable_moe_block else "mlp"
-    dense = index in first_of(config, "mlp_only_layers", default=()) or index < getattr(
-        config, "first_k_dense_replace", 0
-    )
+    mlp_only = first_of(config, "mlp_only_layers", default=())
+    dense = index in mlp_only or index < getattr(config, "first_k_dense_replace", 0)
     in_step = (index + 1) % getattr(config, "decoder_sparse_step", 1) == 0
     return "experts" if family.weights.experts and _count_experts(config) and in_step and not dense else "mlp"
 
@@ -162,7 +164,8 @@ def _feed_forward(config: Any, family: Family, index: int) -> Any:
 def _mlp_width(config: Any) -> int:
     width = first_of(config, "shared_intermediate_size", "intermediate_size", default=0)
     if getattr(config, "block_auto_adjust_ff_dim", False):
-        width, multiple = int(2 * width / 3), config.block_multiple_of
+        width = int(2 * width / 3)
+        multiple = config.block_multiple_of
         if config.block_ffn_dim_multiplier is not None:
             width = -(-int(config.block_ffn_dim_multiplier * width) // multiple) * multiple
     return width

@@ -12,21 +12,22 @@ _SCALED = ("linear", "llama3", "yarn", "longrope", "proportional")
 
 
 def read_rope(config: Any, family: Family, layer_type: str, width: int) -> Rope:
-    """`width` is that of a head, or of the part that turns in latent attention."""
+    """A layer's RoPE. `width` is that of a head, or of the part that turns in latent attention."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     by_type = layer_type if layer_type in config.rope_parameters else None
     options = config.rope_parameters[by_type] if by_type else config.rope_parameters
-    kind, share = options.get("rope_type"), options.get("partial_rotary_factor", 1.0)
+    kind = options.get("rope_type")
+    share = options.get("partial_rotary_factor", 1.0)
     if share != 1.0 and not family.partial_rope and not (kind == "proportional" and by_type):
         raise Unsupported("The model rotates only part of each head, which the decoder does not do in this family.")
+    takes_longrope = family.partial_rope and not family.weights.experts and not family.recurrent
     # Dynamic scaling sets in only past the context length, which no request may exceed.
     if kind in ("default", "dynamic"):
         exponents = torch.arange(0, int(width * share), 2, dtype=torch.float32) / int(width * share)
-        frequencies, scale = 1.0 / options["rope_theta"] ** exponents, 1.0
-    elif kind in _SCALED and (
-        kind != "longrope" or (family.partial_rope and not family.weights.experts and not family.recurrent)
-    ):
+        frequencies = 1.0 / options["rope_theta"] ** exponents
+        scale = 1.0
+    elif kind in _SCALED and (kind != "longrope" or takes_longrope):
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=by_type)
     else:
         raise Unsupported(f"The model's RoPE scaling is {kind!r}, which the decoder does not compute in this family.")
@@ -36,12 +37,16 @@ def read_rope(config: Any, family: Family, layer_type: str, width: int) -> Rope:
 
 
 def short_until(config: Any) -> int | None:
+    """The length up to which LongRoPE uses its short factors."""
     options = config.rope_parameters or {}
     return options["original_max_position_embeddings"] if options.get("rope_type") == "longrope" else None
 
 
 def latent_scale(config: Any) -> float:
-    """DeepSeek's YaRN sharpens the whole of attention, and not just the part that turns."""
+    """The scale of latent attention's scores.
+
+    DeepSeek's YaRN sharpens the whole of attention, and not just the part that turns.
+    """
     options = config.rope_parameters
     weight = options.get("mscale_all_dim") if options.get("rope_type") != "default" else 0
     sharper = 1 + 0.1 * weight * math.log(max(options["factor"], 1)) if weight else 1

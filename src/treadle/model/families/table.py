@@ -45,7 +45,7 @@ class Family:
 
 
 def _first(experts: ExpertNames | None = None) -> WeightMap:
-    """Stored runs of these families have their files' names."""
+    """The weight map of a family whose stored runs have the names in the model's files."""
     return WeightMap(experts=experts, as_loaded=False)
 
 

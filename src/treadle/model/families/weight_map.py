@@ -23,7 +23,10 @@ class ExpertNames:
 
 @dataclass(frozen=True)
 class WeightMap:
-    """Names after `final_norm` lie inside a layer. One name for several projections means that they are fused."""
+    """A family's names for its weights.
+
+    Names after `final_norm` lie inside a layer. One name for several projections means that they are fused.
+    """
 
     body: str = "model"
     head: str = "lm_head"

@@ -27,8 +27,11 @@ _WIDE_FLOATS = ("F64", "F32", "BF16", "F16")
 
 
 class ModelFiles:
+    """A model's safetensors files, which are mapped and read only as their tensors are asked for."""
+
     def __init__(self, model: str) -> None:
-        self.model, self._files = model, weight_files(model_folder(model, weights=True))
+        self.model = model
+        self._files = weight_files(model_folder(model, weights=True))
         self._mapped = MappedFiles()
 
     @cached_property
@@ -60,7 +63,7 @@ class ModelFiles:
         return not all(torch.equal(*(self.tensor(name, rows).float() for name in (embedding, head))) for rows in parts)
 
     def tensors(self, arch: Architecture, places: Container[str]) -> Iterator[tuple[str, Tensor]]:
-        """Those of the language model, for the views that `laid_out` gives. Quantised ones are widened."""
+        """The language model's tensors, for the views that `laid_out` gives. Quantised ones are widened."""
         for name, value in self.as_stored(arch, places):
             tensor = value.widened(torch.float32) if isinstance(value, Codes) else value
             if isinstance(value, Codes) and name.endswith("_proj"):  # Only gpt-oss's stacks are quantised.
@@ -68,21 +71,24 @@ class ModelFiles:
             yield name, tensor
 
     def as_stored(self, arch: Architecture, places: Container[str]) -> Iterator[tuple[str, Tensor | Codes]]:
-        names, embedding = arch.names, f"{arch.names.embedding}.weight"
+        """The language model's tensors under the decoder's names. Quantised ones stay as codes."""
+        names = arch.names
+        embedding = f"{arch.names.embedding}.weight"
         unused = {stored for stored in self.shapes if _is_other_head(stored, arch)}
         report_unused(self.model, unused)
         if names.as_loaded and not arch.scheme:
             used = (stored for stored in self.shapes if _is_used(stored, arch))
-            extra = {
-                each for each in used if (own := _own_name(each, names)) not in places and own != f"{names.head}.weight"
-            }
+            head = f"{names.head}.weight"
+            own_names = {stored: _own_name(stored, names) for stored in used}
+            extra = {stored for stored, own in own_names.items() if own not in places and own != head}
             leave_unread(self.model, extra)
             unused |= extra
         for stored in (each for each in self.shapes if each not in unused):
             name = _own_name(stored, names)
             if not _is_used(stored, arch) or (arch.scheme and COMPANION.search(stored)):
                 continue
-            if arch.scheme and not name.endswith(".bias") and (codes := self._codes(stored, arch.scheme)) is not None:
+            codes = self._codes(stored, arch.scheme) if arch.scheme and not name.endswith(".bias") else None
+            if codes is not None:
                 yield name, codes
                 continue
             tensor = self.tensor(stored)
@@ -107,7 +113,7 @@ class ModelFiles:
                     pieces = zip(parts, matrix.chunk(len(parts)), strict=True)
                     result |= {f"{block}.{expert}.{part}.weight": rows for part, rows in pieces}
             else:
-                turned = parts and either_way and view.shape != shapes.get(name) == view.mT.shape
+                turned = parts and either_way and view.shape != shapes.get(name) and shapes.get(name) == view.mT.shape
                 result[name] = view.mT if turned else view
         return result
 
@@ -120,7 +126,9 @@ class ModelFiles:
             parts = self.laid_out({own: view}, arch) if view.ndim == 3 else {own: view}
             for name, part in parts.items():
                 yield weight_name(kept.pop(name)) if name in kept else name, part
-        for name, stored in kept.items() if rest else ():
+        if not rest:
+            return
+        for name, stored in kept.items():
             if name != f"{arch.names.head}.weight" and not (arch.scheme and COMPANION.search(stored)):
                 codes = self._codes(stored, arch.scheme) if arch.scheme else None
                 yield weight_name(stored), self.tensor(stored) if codes is None else codes.widened(torch.float32)
@@ -133,8 +141,13 @@ class ModelFiles:
 
     @staticmethod
     def _is_filler(name: str, tensor: Tensor, arch: Architecture) -> bool:
-        """GPTQ writes a bias of zeros for layers that have none."""
-        has_one = arch.mlp_bias if ".mlp." in name else arch.out_bias if ".o_proj." in name else arch.qkv_bias
+        """Whether it is the bias of zeros that GPTQ writes for a layer that has none."""
+        if ".mlp." in name:
+            has_one = arch.mlp_bias
+        elif ".o_proj." in name:
+            has_one = arch.out_bias
+        else:
+            has_one = arch.qkv_bias
         return name.endswith("_proj.bias") and not has_one and not tensor.any()
 
     def _stored_name(self, name: str, names: WeightMap) -> str | None:
@@ -155,7 +168,10 @@ class ModelFiles:
 
 
 def _own_name(stored: str, names: WeightMap) -> str:
-    """A language model is saved with or without the models around it, whose names have changed over time."""
+    """The decoder's name for a stored tensor.
+
+    A language model is saved with or without the models around it, whose names have changed over time.
+    """
     stored = weight_name(stored)
     for old, new in names.renamed:
         stored = stored.replace(old, new)
@@ -166,7 +182,10 @@ def _own_name(stored: str, names: WeightMap) -> str:
 
 
 def _is_other_head(stored: str, arch: Architecture) -> bool:
-    """DeepSeek and GLM store their head for drafting as one more layer."""
+    """Whether a tensor belongs to another head than the language model's.
+
+    DeepSeek and GLM store their head for drafting as one more layer.
+    """
     layer = re.match(r"model\.layers\.(\d+)\.", stored)
     return bool(OTHER_HEAD.search(stored) or (layer and arch.gates.groups and int(layer[1]) >= arch.layers))
 
@@ -183,7 +202,10 @@ def _is_used(stored: str, arch: Architecture) -> bool:
 
 
 def _as_published(name: str, tensor: Tensor, names: WeightMap) -> Iterator[tuple[str, Tensor]]:
-    """transformers holds experts stacked and renamed in memory, and some trainers save them so."""
+    """A tensor under the names that its family is published with.
+
+    transformers holds experts stacked and renamed in memory, and some trainers save them so.
+    """
     experts = names.experts
     held = experts and re.fullmatch(
         rf"(.*\.\d+)\.{experts.peft_block}\.(?:(?:gate|router)\.weight|experts\.(gate_up|down)_proj)", name
@@ -191,7 +213,8 @@ def _as_published(name: str, tensor: Tensor, names: WeightMap) -> Iterator[tuple
     if not (experts and held):
         yield name, tensor
         return
-    block, parts = f"{held[1]}.{experts.block}", {"gate_up": experts.gate_up, "down": experts.down}.get(held[2])
+    block = f"{held[1]}.{experts.block}"
+    parts = {"gate_up": experts.gate_up, "down": experts.down}.get(held[2])
     if parts is None or "{}" not in parts[0]:
         yield f"{block}.{parts[0] if parts else experts.router}.weight", tensor
         return

@@ -19,6 +19,8 @@ class TensorPiece(NamedTuple):
 
 
 class Places:
+    """A map between a model's parameters and the named views of them that a checkpoint holds."""
+
     def __init__(
         self,
         views: Callable[[Substitute], dict[str, Tensor]],
@@ -33,17 +35,21 @@ class Places:
             self.names[parameter].append(name)
 
     def named(self, parameter: Tensor, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """`whole` is contiguous, and has the parameter's shape."""
+        """The named views of `whole`, which is contiguous and has the parameter's shape."""
         for name in self.names[parameter]:
             view = self.views[name]
             yield name, whole.as_strided(view.shape, view.stride(), whole.storage_offset() + view.storage_offset())
 
     def piece(self, name: str, rows: Tensor, first_row: int) -> TensorPiece | None:
         """What these contiguous rows of its parameter hold of a named tensor, as a view of them."""
-        view, width = self.views[name], self.blanks[self.owner[name]].stride(0)
-        begins, shape = view.storage_offset() // width, list(view.shape)
+        view = self.views[name]
+        width = self.blanks[self.owner[name]].stride(0)
+        begins = view.storage_offset() // width
+        shape = list(view.shape)
         axis = next((at for at, size in enumerate(shape) if size > 1 and view.stride(at) == width), None)
-        low, high = max(begins, first_row), min(begins + (1 if axis is None else shape[axis]), first_row + len(rows))
+        length = 1 if axis is None else shape[axis]
+        low = max(begins, first_row)
+        high = min(begins + length, first_row + len(rows))
         if low >= high:
             return None
         if axis is not None:

@@ -10,10 +10,13 @@ from treadle.errors import TreadleError, check_format
 from treadle.model.config import LoraConfig
 from treadle.runtime.hub import QUANTIZED_BASE, read_json
 
-FORMAT, UNSHARDED_FORMAT = 2, 1
+UNSHARDED_FORMAT = 1
+FORMAT = 2
 """In format 2, a folder of the ranks' pieces takes the place of each tensor file."""
 QUANTIZED_BASE_FORMAT = 1
-MANIFEST, WEIGHTS, OPTIMIZER = "policy.json", "weights.safetensors", "optimizer.safetensors"
+MANIFEST = "policy.json"
+WEIGHTS = "weights.safetensors"
+OPTIMIZER = "optimizer.safetensors"
 
 
 def write_manifest(folder: Path, lora: LoraConfig, value_head: bool, updates: int, *, sharded: bool = False) -> None:
@@ -66,7 +69,7 @@ def pieces_folder(folder: Path, which: str) -> Path:
 
 
 def files_of(folder: Path, which: str) -> list[Path]:
-    """Those that hold `WEIGHTS` or `OPTIMIZER`."""
+    """The files that hold `WEIGHTS` or `OPTIMIZER`."""
     return sorted(pieces_folder(folder, which).glob("*.safetensors")) or [folder / which]
 
 
@@ -75,7 +78,10 @@ def file_fault(path: Path) -> str | None:
     if not path.is_file():
         return "is missing"
     try:
-        read_json(path) if path.suffix == ".json" else safe_open(path, "numpy")
+        if path.suffix == ".json":
+            read_json(path)
+        else:
+            safe_open(path, "numpy")
     except (TreadleError, SafetensorError):
         return "is cut short or damaged" if path.stat().st_size else "is empty"
     return None

@@ -8,7 +8,10 @@ from treadle.model.files.checkpoint import ModelFiles
 
 
 def rounded(name: str, weight: Tensor, dtype: torch.dtype, base: ModelFiles) -> Tensor:
-    """What training left alone is written as the base has it, such as a router's bias in float32."""
+    """A weight in `dtype`.
+
+    What training left alone is written as the base has it, such as a router's bias in float32.
+    """
     if not weight.is_floating_point():
         return weight
     if dtype == torch.float32:

@@ -26,6 +26,8 @@ class _Stored(NamedTuple):
 
 
 class StoredTensors(Mapping[str, Tensor]):
+    """A saved policy's tensors by name, each read when it is asked for."""
+
     def __init__(self, folder: Path, which: str, without: Collection[str] = ()) -> None:
         self._pieces: dict[str, list[_Stored]] = defaultdict(list)
         for path in files_of(folder, which):
@@ -38,21 +40,24 @@ class StoredTensors(Mapping[str, Tensor]):
                         self._pieces[name].append(_Stored(path, offsets, shape))
             except (SafetensorError, OSError) as error:
                 raise TreadleError(f"{path} is missing or damaged: {error}") from error
-        self._pieces, self._files = dict(self._pieces), MappedFiles()
+        self._pieces = dict(self._pieces)
+        self._files = MappedFiles()
         self.blanks = {name: _blank(name, pieces) for name, pieces in self._pieces.items()}
         """On the meta device."""
 
     def narrow(self, name: str, axis: int, start: int, length: int) -> Tensor:
-        """It reads no more than that."""
+        """A slice of a tensor, as `Tensor.narrow` gives it. Only that slice is read."""
         result = None
         for path, offsets, shape in self._pieces[name]:
-            low, high = max(start, offsets[axis]), min(start + length, offsets[axis] + shape[axis])
+            low = max(start, offsets[axis])
+            high = min(start + length, offsets[axis] + shape[axis])
             if low < high:
                 part = self._files.tensor(path, name).narrow(axis, low - offsets[axis], high - low)
                 wanted = self.blanks[name].narrow(axis, start, length).shape
                 if part.shape == wanted:
                     return part
-                result = part.new_empty(wanted) if result is None else result
+                if result is None:
+                    result = part.new_empty(wanted)
                 corner = [low - start if at == axis else offset for at, offset in enumerate(offsets)]
                 result[tuple(slice(at, at + size) for at, size in zip(corner, part.shape, strict=True))] = part
         assert result is not None

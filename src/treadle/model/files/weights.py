@@ -15,7 +15,8 @@ from treadle.errors import TreadleError
 from treadle.runtime.buckets import in_buckets
 from treadle.runtime.hub import WEIGHT_INDEX, WEIGHTS
 
-FILE_BYTES, REOPEN_BYTES = 2**30, 2**27
+FILE_BYTES = 2**30
+REOPEN_BYTES = 2**27
 
 
 @torch.no_grad()
@@ -55,9 +56,11 @@ class MappedFiles:
 
     def tensor(self, path: Path, name: str) -> Tensor:
         if self._given > REOPEN_BYTES:
-            self._open, self._given = {}, 0
-        file = self._open.get(path) or self._open.setdefault(path, safe_open(path, "pt"))
-        tensor = file.get_tensor(name)
+            self._open = {}
+            self._given = 0
+        if path not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        tensor = self._open[path].get_tensor(name)
         self._given += tensor.nbytes
         return tensor
 
@@ -71,14 +74,15 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def share_like_folder(path: Path) -> None:
-    """safetensors leaves a file readable by its owner alone."""
+    """Gives a file its folder's permissions. safetensors leaves a file readable by its owner alone."""
     with contextlib.suppress(OSError):  # Some network mounts have no permissions.
         path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def write_model(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> set[str]:
-    """As transformers lays a model out, with one file's tensors in memory at a time. Returns their names."""
-    files, total = list[list[str]](), 0
+    """Writes a model as transformers lays it out, one file's tensors at a time. Returns the tensors' names."""
+    files: list[list[str]] = []
+    total = 0
     for bucket in in_buckets(tensors, FILE_BYTES):
         write_tensors(bucket, folder / f"{len(files)}.part")
         files.append(list(bucket))
@@ -86,13 +90,12 @@ def write_model(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> set[str]
         bucket.clear()
     places: dict[str, str] = {}
     for index, names in enumerate(files):
-        file = f"model-{index + 1:05}-of-{len(files):05}.safetensors" if files[1:] else WEIGHTS
+        file = f"model-{index + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else WEIGHTS
         (folder / f"{index}.part").rename(folder / file)
         places |= dict.fromkeys(names, file)
-    if files[1:]:
-        (folder / WEIGHT_INDEX).write_text(
-            json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
-        )
+    if len(files) > 1:
+        weight_index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / WEIGHT_INDEX).write_text(json.dumps(weight_index, indent=2))
     return set(places)
 
 

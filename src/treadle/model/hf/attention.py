@@ -22,11 +22,13 @@ class PassAttention:
     """The attention of one pass. Layers with heads of one shape share a plan."""
 
     def __init__(self, tree: Tree, chosen: Chosen) -> None:
-        self._tree, self._chosen = tree, chosen
+        self._tree = tree
+        self._chosen = chosen
         self._plans: dict[tuple[object, ...], Attend] = {}
 
     def __call__(self, q_THK: Tensor, k_TGK: Tensor, v_TGK: Tensor, scale: float) -> Tensor:
-        (_, heads, width), kv_heads = q_THK.shape, k_TGK.shape[1]
+        _, heads, width = q_THK.shape
+        kv_heads = k_TGK.shape[1]
         kind = heads, kv_heads, width, q_THK.dtype
         if kind not in self._chosen:
             sizes = Sizes(width=0, mlp_width=0, vocab=0, heads=heads, kv_heads=kv_heads, head_width=width)
@@ -43,7 +45,8 @@ def attending_by_tree(model: Any) -> Iterator[None]:
 
     AttentionInterface.register(IMPLEMENTATION, _attend)
     config = model.config.get_text_config()
-    usual, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
+    usual = config._attn_implementation
+    config._attn_implementation = IMPLEMENTATION
     try:
         yield
     finally:
@@ -61,7 +64,10 @@ def _attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, width]. It raises for a model that needs more, which then keeps its mask."""
+    """Tree attention as transformers calls it, on [1, heads, tokens, width].
+
+    It raises for a model that needs more, which then keeps its mask.
+    """
     asked = [name for name in _UNSUPPORTED if isinstance(options.get(name), Tensor) or options.get(name)]
     if asked or attention_mask is not None or value.shape != key.shape:
         raise NotImplementedError(f"{type(layer).__name__} is more than plain causal attention.")

@@ -85,10 +85,14 @@ class HfModel(nn.Module):
     def __init__(self, model: Any, vocab: int, tower: Tower | None) -> None:
         super().__init__()
         # Never in training mode: dropout would make a row's score differ from the sampler's, and from itself.
-        self.model, self.tower, self.ops = model.eval().requires_grad_(False), tower, Ops()
-        self.device, self.dtype = model.device, model.dtype
+        self.model = model.eval().requires_grad_(False)
+        self.tower = tower
+        self.ops = Ops()
+        self.device = model.device
+        self.dtype = model.dtype
         names = {module: name for name, module in model.named_modules()}
-        language, head = model.get_decoder() if tower else model, model.get_output_embeddings()
+        language = model.get_decoder() if tower else model
+        head = model.get_output_embeddings()
         lists = [module for module in language.modules() if isinstance(module, nn.ModuleList)]
         if not lists or not isinstance(head, nn.Linear):
             raise TreadleError(f"{type(model).__name__} is not a stack of layers under a linear head.")
@@ -132,7 +136,8 @@ class HfModel(nn.Module):
         """transformers keeps its weights in one form."""
 
     def run_tree(self, batch: TreeBatch) -> TreeOutput:
-        tokens, paths = batch.tokens, batch.paths
+        tokens = batch.tokens
+        paths = batch.paths
         if not self.arch.trees:  # Padded on the right, where no token of a causal model sees it.
             tokens = np.zeros((len(paths), max(map(len, paths))), np.int64)
             paths = [index * tokens.shape[1] + np.arange(len(path)) for index, path in enumerate(paths)]
@@ -187,19 +192,23 @@ class HfModel(nn.Module):
         return hidden[0].to(self.dtype)
 
     def logits(self, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
-        arch, name, head = self.arch, self.head.name, self.head.module
+        arch = self.arch
+        name = self.head.name
+        head = self.head.module
         updates = [(rows, adapter[name]) for rows, adapter in adapters if name in adapter]
         logits = self.ops.linear(hidden_TD, self.ops.matrix(self.head.weight), head.bias, updates)  # type: ignore[arg-type]
         return self._scaled_and_capped(logits[:, : arch.vocab].float())
 
     def logits_of(self, ids_N: Tensor, hidden_TD: Tensor, adapters: Adapters = ()) -> Tensor:
-        name, head = self.head.name, self.head.module
+        name = self.head.name
+        head = self.head.module
         updates = [(rows, adapter[name]) for rows, adapter in adapters if name in adapter]
         logits = gathered_product(hidden_TD, ids_N, self.head.weight[ids_N], head.bias, updates)  # type: ignore[arg-type]
         return self._scaled_and_capped(logits)
 
     def _scaled_and_capped(self, logits: Tensor) -> Tensor:
-        logits, cap = logits * self.arch.head_scale, self.arch.head_cap
+        logits = logits * self.arch.head_scale
+        cap = self.arch.head_cap
         return logits if cap is None else (logits / cap).tanh() * cap
 
     def logprobs(

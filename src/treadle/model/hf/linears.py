@@ -14,6 +14,8 @@ from treadle.ops import LowRank
 
 @dataclass(frozen=True, eq=False)
 class Linear:
+    """A linear layer of a transformers model, as LoRA sees it."""
+
     name: str
     module: nn.Module
     roles: frozenset[str]
@@ -21,7 +23,7 @@ class Linear:
 
     @property
     def weight(self) -> Tensor:
-        """As [outputs, inputs]. GPT-2's Conv1D keeps it the other way round."""
+        """The weight as [outputs, inputs]. GPT-2's Conv1D keeps it the other way round."""
         weight = self.module.get_parameter("weight")
         return weight if isinstance(self.module, nn.Linear) else weight.T
 
@@ -30,12 +32,18 @@ class Linear:
 
 
 def find_linears(model: nn.Module, blocks: str) -> Iterator[Linear]:
-    """Whatever mixes tokens counts as `attention`, a convolution or a state-space layer too."""
+    """The linear layers under `blocks` that LoRA can adapt.
+
+    Whatever mixes tokens counts as `attention`, a convolution or a state-space layer too.
+    """
     from transformers.pytorch_utils import Conv1D
 
     for name, module in model.get_submodule(blocks).named_modules(prefix=blocks):
         parent, _, leaf = name.rpartition(".")
-        if not isinstance(module, nn.Linear | Conv1D) or not (roles := roles_of(name.removeprefix(blocks))):
+        if not isinstance(module, nn.Linear | Conv1D):
+            continue
+        roles = roles_of(name.removeprefix(blocks))
+        if not roles:
             continue
         # A state-space layer's kernels read its other weights directly, which would skip an adapter.
         if not hasattr(model.get_submodule(parent), "A_log") or leaf.startswith("in_proj") or roles == {"delta_out"}:

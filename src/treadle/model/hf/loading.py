@@ -21,7 +21,7 @@ def load_wrapped(chat: Chat, device: torch.device, dtype: torch.dtype) -> HfMode
 
 
 def wrap(chat: Chat, device: torch.device, dtype: torch.dtype) -> HfModel:
-    """Not yet tried, so it cannot be run."""
+    """Loads a model with transformers. It cannot be run until `probe` has found its traits."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     if coded := ModelFiles(chat.model).coded:  # transformers would take the codes for the weights.

@@ -90,7 +90,9 @@ def tower_class(chat: Chat) -> Any:
         whole.__init__(model, config)
         for unused in ("language_model", "audio_tower", "embed_audio"):
             setattr(model.model, unused, None)
-        model.lm_head, model.all_tied_weights_keys, model._keys_to_ignore_on_load_unexpected = None, {}, {".*"}
+        model.lm_head = None
+        model.all_tied_weights_keys = {}
+        model._keys_to_ignore_on_load_unexpected = {".*"}
 
     # transformers renames a file's tensors by the class's name and module.
     members = {"__init__": build, "__module__": whole.__module__, "_tied_weights_keys": None}

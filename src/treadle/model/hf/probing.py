@@ -23,6 +23,7 @@ _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size", "at
 
 @torch.no_grad()
 def probe(decoder: HfModel) -> Traits:
+    """Finds a model's traits by running it on two short rows."""
     ids = torch.randint(decoder.arch.vocab // 2, (2, LENGTH), generator=torch.Generator().manual_seed(0))
     ids[1, : LENGTH // 2] = ids[0, : LENGTH // 2]
     ids = ids.to(decoder.device)
@@ -38,12 +39,14 @@ def probe(decoder: HfModel) -> Traits:
 
     if not agrees(lambda: plain[0, : LENGTH // 2], plain[1, : LENGTH // 2]):
         raise TreadleError(f"{type(decoder.model).__name__} is not a causal language model: its tokens see ahead.")
-    memory, stepwise = Memory(), partial(_stepwise, decoder, ids)
+    memory = Memory()
+    stepwise = partial(_stepwise, decoder, ids)
     caches = agrees(lambda: stepwise([LENGTH - 1, 1], 0, memory), plain[:, -1])
     pads = caches and agrees(lambda: stepwise([2 * LENGTH - 1, 1], LENGTH, Memory()), plain[:, -1])
-    padding = LENGTH * pads
+    padding = LENGTH if pads else 0
     chunks = caches and agrees(lambda: stepwise([3, padding + LENGTH - 6, 3], padding, Memory()), plain[:, -1])
-    branch, on_card = plain[1, LENGTH // 2 :], is_card(decoder.device)
+    branch = plain[1, LENGTH // 2 :]
+    on_card = is_card(decoder.device)
     trees = _attends_by_mask(decoder) and agrees(lambda: _as_tree(decoder, ids, masked=True), branch)
     unmasked = trees and on_card and agrees(lambda: _as_tree(decoder, ids, masked=False), branch)
     stored = [
@@ -58,7 +61,8 @@ def probe(decoder: HfModel) -> Traits:
 def _stepwise(decoder: HfModel, ids: Tensor, widths: list[int], padding: int, memory: Memory) -> Tensor:
     """The last hidden states, as the sampler gets them: in pieces, with the cache's rows rearranged on the way."""
     mask = torch.nn.functional.pad(torch.ones_like(ids), (padding, 0))
-    ids, positions = torch.nn.functional.pad(ids, (padding, 0)).flip(0), (mask.cumsum(1) - 1).clamp(min=0)
+    ids = torch.nn.functional.pad(ids, (padding, 0)).flip(0)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
     for end, width in zip(np.cumsum(widths), widths, strict=True):
         if end == ids.shape[1]:
             memory.cache.reorder_cache(torch.tensor([1, 0], device=ids.device))
@@ -92,7 +96,8 @@ def _head(decoder: HfModel, ids: Tensor) -> tuple[float, float | None]:
     ramp[:2] = torch.tensor([2.0**-10, 2.0**30])
     with decoder.head.module.register_forward_hook(lambda *_: ramp.clone()[None, None]):
         final = decoder.model(input_ids=ids[:1, :2], use_cache=False).logits[0, 0, : decoder.arch.vocab].float()
-    scale, top = float(final[0] / ramp[0]), float(final[1])
+    scale = float(final[0] / ramp[0])
+    top = float(final[1])
     cap = top if top < scale * float(ramp[1]) / 2 else None
     expected = ramp[: len(final)] * scale
     if not torch.allclose(final, expected if cap is None else (expected / cap).tanh() * cap, rtol=1e-4, atol=1e-4):

@@ -36,6 +36,8 @@ class Placed:
 
 
 class Tower:
+    """Encodes images, and caches the features of the most recent."""
+
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self._features: OrderedDict[tuple[str, bytes], Tensor] = OrderedDict()
@@ -69,7 +71,8 @@ class Tower:
         if key in self._features:
             self._features.move_to_end(key)
             return self._features[key]
-        like, wanted = next(model.parameters()), inspect.signature(model.get_image_features).parameters
+        like = next(model.parameters())
+        wanted = inspect.signature(model.get_image_features).parameters
         inputs = {
             name: value.to(like.device, model.dtype if value.is_floating_point() else None)
             for name, value in self.chat.vision.inputs(placed.image).items()
@@ -98,11 +101,12 @@ class Tower:
 
 
 class LoneTower(Tower):
-    """For the decoder. It is loaded when the first image comes, without the language model around it."""
+    """A vision tower for the decoder. It is loaded when the first image comes, without its language model."""
 
     def __init__(self, chat: Chat, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(chat)
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
 
     def features(self, images: Sequence[Placed]) -> tuple[np.ndarray, Tensor]:
         """The slots, and for each its features for the embedding and for any early layers, side by side."""
@@ -124,6 +128,6 @@ def _digest(image: bytes, updates: Mapping[str, LowRank]) -> bytes:
 
 
 def _as_rows(pieces: Any) -> Tensor:
-    return torch.cat(
-        [piece.reshape(-1, piece.shape[-1]) for piece in ([pieces] if torch.is_tensor(pieces) else pieces)]
-    )
+    if torch.is_tensor(pieces):
+        pieces = [pieces]
+    return torch.cat([piece.reshape(-1, piece.shape[-1]) for piece in pieces])

@@ -10,18 +10,27 @@ from treadle.ops.gating import SIGMOID
 
 
 class Attention(nn.Module):
+    """Grouped-query attention, with its projections, its norms of queries and keys, and any gate or sinks."""
+
     def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
         super().__init__()
-        spec, names, family = arch.specs[layer], arch.names, arch.family
+        spec = arch.specs[layer]
+        names = arch.names
+        family = arch.family
         assert spec.heads is not None
-        self.arch, self.ops, self.layer, self.width = arch, ops, layer, spec.heads.width
+        self.arch = arch
+        self.ops = ops
+        self.layer = layer
+        self.width = spec.heads.width
         self.turning = len(spec.heads.rope.frequencies)
         self.state = KvState(spec.heads.kv_heads, self.width) if spec.source == layer else None
         self.is_shared = any(later.source == layer for later in arch.specs[layer + 1 :])
         # Queries, each with its gate; then keys and values, unless they are another layer's or the same.
-        self.counts = [arch.heads * (1 + family.gated_attention)]
-        self.counts += [spec.heads.kv_heads] * (2 - spec.keys_are_values if self.state else 0)
-        name, widths = names.layer(layer, names.attention), [count * self.width for count in self.counts]
+        self.counts = [2 * arch.heads if family.gated_attention else arch.heads]
+        if self.state:
+            self.counts += [spec.heads.kv_heads] * (1 if spec.keys_are_values else 2)
+        name = names.layer(layer, names.attention)
+        widths = [count * self.width for count in self.counts]
         self.qkv = Projection(ops, arch.width, fused(name, names.qkv[: len(widths)], widths), arch.qkv_bias)
         self.out = Projection(ops, arch.heads * self.width, {f"{name}.{names.out}": arch.width}, arch.out_bias)
         normed = zip(names.qk_norms, widths, strict=False) if arch.qk_norm else ()
@@ -39,7 +48,8 @@ class Attention(nn.Module):
         return len(self.counts) == 3 and self.turning == self.width // 2 and not (has_more or self.is_shared)
 
     def forward(self, x_TD: Tensor, norm: Prelude, context: Context) -> Mixed:
-        batch, gate = context.batch, None
+        batch = context.batch
+        gate = None
         q, *own = self.qkv(x_TD, batch.adapters, norm).view(len(x_TD), -1, self.width).split(self.counts, 1)
         if self.arch.family.gated_attention:
             q, gate = q.unflatten(1, (-1, 2)).unbind(2)
@@ -56,7 +66,8 @@ class Attention(nn.Module):
             x_THK = self.norms[which](x_THK)
         elif self.arch.qk_norm == "all":
             x_THK = self.norms[which](x_THK.flatten(1)).view_as(x_THK)
-        if 0 < (pairs := self.turning) < self.width // 2:
+        pairs = self.turning
+        if 0 < pairs < self.width // 2:
             return paired(*self._limited(x_THK).split([pairs, pairs, self.width - 2 * pairs], -1))
         return self._limited(x_THK)
 
@@ -66,7 +77,8 @@ class Attention(nn.Module):
         return self._limited(v_TGK)
 
     def _limited(self, x: Tensor) -> Tensor:
-        return x if (limit := self.arch.qkv_limit) is None else x.clamp(-limit, limit)
+        limit = self.arch.qkv_limit
+        return x if limit is None else x.clamp(-limit, limit)
 
 
 def paired(first: Tensor, second: Tensor, still: Tensor) -> Tensor:

@@ -26,15 +26,18 @@ class ExpertStack(Weighted):
 
     def __init__(self, arch: Architecture, ops: Ops, layer: int, which: Literal["gate_up", "down"]) -> None:
         super().__init__()
-        names, experts = arch.names, arch.names.experts
+        names = arch.names
+        experts = arch.names.experts
         assert experts is not None
         loaded = names.layer(layer, experts.peft_block, "experts")
         # PEFT wraps the experts once for each of their two weights, and the first ends up inside.
-        self.ops, self.name = ops, loaded if which == "down" else f"{loaded}.base_layer"
+        self.ops = ops
+        self.name = loaded if which == "down" else f"{loaded}.base_layer"
         stored = [names.layer(layer, experts.block, part, "weight") for part in getattr(experts, which)]
         self._parts = [f"{loaded}.{which}_proj"] if names.as_loaded else stored
         self._transposed = experts.transposed
-        self.experts, self.held = arch.experts, slice(0, arch.experts)
+        self.experts = arch.experts
+        self.held = slice(0, arch.experts)
         """`weight` has only the experts that are held, where they are split over ranks."""
         shape = (arch.width, arch.expert_width) if which == "down" else (2 * arch.expert_width, arch.width)
         self.weight = nn.Parameter(torch.empty(arch.experts, *shape))
@@ -54,17 +57,20 @@ class ExpertStack(Weighted):
 
     def factors(self, lora: LowRank) -> tuple[Tensor, Tensor]:
         """An update's A as [experts, rank, inputs], and its B as [experts, outputs, rank]."""
-        a, b = lora.a.unflatten(0, (self.experts, -1)), lora.b[0].unflatten(1, (-1, self.experts)).permute(2, 0, 1)
+        a = lora.a.unflatten(0, (self.experts, -1))
+        b = lora.b[0].unflatten(1, (-1, self.experts)).permute(2, 0, 1)
         return (a, b) if len(self.weight) == self.experts else (a[self.held], b[self.held])
 
     def forward(self, x: Tensor, ends_E: Tensor, tokens: Tensor, adapters: Adapters) -> Tensor:
-        """`tokens` says which of the batch's tokens each row of `x` belongs to."""
+        """Each row times its own expert's matrix.
+
+        `tokens` says which of the batch's tokens each row of `x` belongs to.
+        """
         stack = self.matrix
-        y = (
-            stack.grouped_linear(x, ends_E)
-            if isinstance(stack, QuantizedMatrix)
-            else self.ops.grouped_linear(x, stack, ends_E)
-        )
+        if isinstance(stack, QuantizedMatrix):
+            y = stack.grouped_linear(x, ends_E)
+        else:
+            y = self.ops.grouped_linear(x, stack, ends_E)
         for rows, adapter in adapters:
             if lora := adapter.get(self.name):
                 a, b = (self.ops.matrix(factor.to(x.dtype).contiguous()) for factor in self.factors(lora))
@@ -76,11 +82,15 @@ class ExpertStack(Weighted):
 
 
 class Experts(nn.Module):
+    """A mixture-of-experts (MoE) block: a router, the routed experts, and any shared expert."""
+
     def __init__(self, arch: Architecture, ops: Ops, layer: int, router: type[SoftmaxRouter] = SoftmaxRouter) -> None:
         super().__init__()
-        self.arch, self.ops = arch, ops
+        self.arch = arch
+        self.ops = ops
         self.router = (SigmoidRouter if arch.gates.groups else router)(arch, ops, layer)
-        self.gate_up, self.down = ExpertStack(arch, ops, layer, "gate_up"), ExpertStack(arch, ops, layer, "down")
+        self.gate_up = ExpertStack(arch, ops, layer, "gate_up")
+        self.down = ExpertStack(arch, ops, layer, "down")
         self.shared = Mlp(arch, ops, layer, shared=True) if arch.shared_width else None
         gate = {arch.names.layer(layer, "mlp.shared_expert_gate"): 1}
         self.shared_gate = Projection(ops, arch.width, gate) if arch.gated_shared else None
@@ -92,15 +102,18 @@ class Experts(nn.Module):
         if self.shared is None:
             return routed
         shared = self.shared(x_TD, None, batch)
-        return routed + (
-            shared * self.ops.sigmoid(self.shared_gate(x_TD, batch.adapters)) if self.shared_gate else shared
-        )
+        if self.shared_gate:
+            shared = shared * self.ops.sigmoid(self.shared_gate(x_TD, batch.adapters))
+        return routed + shared
 
     def routed(self, x_TD: Tensor, choice: tuple[Tensor, Tensor], adapters: Adapters) -> Tensor:
+        """The weighted sum of each token's chosen experts."""
         chosen_TK, weights_TK = choice
         experts, order = chosen_TK.flatten().sort(stable=True)
-        tokens, weights = order // self.arch.top_k, weights_TK.flatten()[order, None].to(x_TD.dtype)
-        rows, through = x_TD.index_select(0, tokens), partial(self._through, tokens=tokens, adapters=adapters)
+        tokens = order // self.arch.top_k
+        weights = weights_TK.flatten()[order, None].to(x_TD.dtype)
+        rows = x_TD.index_select(0, tokens)
+        through = partial(self._through, tokens=tokens, adapters=adapters)
         outputs = self.dispatch(through, rows, weights, experts) if self.dispatch else through(rows, weights, experts)
         return self.ops.sum_experts(outputs.index_select(0, order.argsort()).unflatten(0, chosen_TK.shape))
 
@@ -125,15 +138,15 @@ class Experts(nn.Module):
 
 
 class MlpAndExperts(nn.Module):
-    """Gemma 4's: side by side, each with norms of its own."""
+    """Gemma 4's feed-forward block: an MLP and experts side by side, each with norms of its own."""
 
     def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
         super().__init__()
-        self.mlp, self.experts = Mlp(arch, ops, layer), Experts(arch, ops, layer, ScaledRouter)
-        self.after_mlp, self.before_experts, self.after_experts = (
-            Norm.of(arch, ops, arch.names.layer(layer, f"{where}_feedforward_layernorm_{number}"))
-            for where, number in (("post", 1), ("pre", 2), ("post", 2))
-        )
+        self.mlp = Mlp(arch, ops, layer)
+        self.experts = Experts(arch, ops, layer, ScaledRouter)
+        self.after_mlp = Norm.of(arch, ops, arch.names.layer(layer, "post_feedforward_layernorm_1"))
+        self.before_experts = Norm.of(arch, ops, arch.names.layer(layer, "pre_feedforward_layernorm_2"))
+        self.after_experts = Norm.of(arch, ops, arch.names.layer(layer, "post_feedforward_layernorm_2"))
 
     def forward(self, x_TD: Tensor, norm: Prelude, batch: Batch) -> Tensor:
         routed = self.experts.routed(self.before_experts(x_TD), self.experts.router(x_TD, batch), batch.adapters)

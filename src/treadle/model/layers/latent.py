@@ -12,12 +12,18 @@ LATENT_EPS = 1e-6
 
 
 class LatentAttention(nn.Module):
+    """Multi-head latent attention (MLA)."""
+
     def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
         super().__init__()
-        heads, sizes, name = arch.specs[layer].heads, arch.latent, arch.names.layer(layer, arch.names.attention)
+        heads = arch.specs[layer].heads
+        sizes = arch.latent
+        name = arch.names.layer(layer, arch.names.attention)
         assert heads is not None
         assert sizes is not None
-        self.layer, self.sizes, self.state = layer, sizes, KvState(arch.heads, heads.width)
+        self.layer = layer
+        self.sizes = sizes
+        self.state = KvState(arch.heads, heads.width)
         q_width = arch.heads * (sizes.still_width + sizes.turning_width)
         kv_width = arch.heads * (sizes.still_width + sizes.value_width)
         if sizes.q_rank:
@@ -32,7 +38,9 @@ class LatentAttention(nn.Module):
         self.out = Projection(ops, arch.heads * sizes.value_width, {f"{name}.o_proj": arch.width}, arch.out_bias)
 
     def forward(self, x_TD: Tensor, norm: Prelude, context: Context) -> Mixed:
-        sizes, adapters, by_head = self.sizes, context.batch.adapters, (len(x_TD), self.state.heads, -1)
+        sizes = self.sizes
+        adapters = context.batch.adapters
+        by_head = (len(x_TD), self.state.heads, -1)
         x_TD = norm(x_TD) if norm else x_TD
         q = self.q(self.q_down(x_TD, adapters), adapters, self.q_norm) if sizes.q_rank else self.q(x_TD, adapters)
         latent, k_turning = self.kv_down(x_TD, adapters).split([sizes.kv_rank, sizes.turning_width], -1)

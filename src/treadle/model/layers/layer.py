@@ -26,9 +26,12 @@ FEED_FORWARDS = {"mlp": Mlp, "experts": Experts, "mlp and experts": MlpAndExpert
 
 
 class Layer(nn.Module):
+    """A decoder layer: a mixer of tokens and then a feed-forward block, each added to the residual stream."""
+
     def __init__(self, arch: Architecture, ops: Ops, index: int) -> None:
         super().__init__()
-        spec, names = arch.specs[index], arch.names
+        spec = arch.specs[index]
+        names = arch.names
 
         def norm(name: str | None) -> Norm | None:
             return Norm.of(arch, ops, names.layer(index, name)) if name else None
@@ -48,4 +51,6 @@ class Layer(nn.Module):
         x_TD = x_TD + scaled(self.after_mlp(fed) if self.after_mlp else fed, self.residual_scale)
         if self.side:
             x_TD = x_TD + self.side(x_TD.to(context.dtype), context.side_input, context.batch.adapters)
-        return x_TD * self.scale.value[0] if self.scale else x_TD, shared
+        if self.scale:
+            x_TD = x_TD * self.scale.value[0]
+        return x_TD, shared

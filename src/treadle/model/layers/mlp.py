@@ -9,10 +9,14 @@ from treadle.ops.gating import SILU
 
 
 class Mlp(nn.Module):
+    """A gated MLP, such as SwiGLU."""
+
     def __init__(self, arch: Architecture, ops: Ops, layer: int, shared: bool = False) -> None:
         """A `shared` one is the expert that every token uses."""
         super().__init__()
-        self.ops, self.gating, names = ops, arch.gating, arch.names
+        self.ops = ops
+        self.gating = arch.gating
+        names = arch.names
         name = names.layer(layer, names.experts.shared if shared and names.experts else names.mlp)
         width = arch.shared_width if shared else arch.specs[layer].mlp_width
         self.gate_up = Projection(ops, arch.width, fused(name, names.gate_up, [width, width]), arch.mlp_bias)

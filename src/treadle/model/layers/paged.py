@@ -11,7 +11,7 @@ from treadle.ops.layouts import Attend
 
 @dataclass(frozen=True, eq=False)
 class PagedAttention:
-    """An `AttendInLayer`. `caches` and `plans` go by layer, and `slots` has an entry for each new token."""
+    """Attention over the paged KV cache. `caches` and `plans` go by layer, and `slots` by new token."""
 
     ops: Ops
     caches: Sequence[Tensor]

@@ -82,7 +82,7 @@ class Weighted(nn.Module):
         return self._frozen is not None
 
     def hold(self, matrix: Matrix) -> None:
-        """From now on `weight` has only a shape."""
+        """Takes a matrix in place of the weights. From now on `weight` has only a shape."""
         self._frozen = matrix
 
     def freeze(self) -> None:
@@ -100,14 +100,18 @@ class Projection(Weighted):
 
     def __init__(self, ops: Ops, inputs: int, parts: dict[str, int], bias: bool = False) -> None:
         super().__init__()
-        self.ops, self.parts, self.name = ops, parts, next(iter(parts))
+        self.ops = ops
+        self.parts = parts
+        self.name = next(iter(parts))
         self.weight = nn.Parameter(torch.empty(sum(parts.values()), inputs))
         self.bias = nn.Parameter(torch.empty(len(self.weight))) if bias else None
 
     def columns(self) -> dict[str, slice]:
-        columns, start = {}, 0
+        columns = {}
+        start = 0
         for name, width in self.parts.items():
-            columns[name], start = slice(start, start + width), start + width
+            columns[name] = slice(start, start + width)
+            start += width
         return columns
 
     def forward(self, x: Tensor, adapters: Adapters, before: Prelude = None) -> Tensor:
@@ -120,7 +124,8 @@ class Named(nn.Module):
 
     def __init__(self, name: str, *shape: int) -> None:
         super().__init__()
-        self.name, self.weight = name, nn.Parameter(torch.empty(shape))
+        self.name = name
+        self.weight = nn.Parameter(torch.empty(shape))
 
 
 class Constant(nn.Module):
@@ -128,13 +133,18 @@ class Constant(nn.Module):
 
     def __init__(self, name: str, size: int) -> None:
         super().__init__()
-        self.name, self.value = name, torch.empty(size)
+        self.name = name
+        self.value = torch.empty(size)
 
 
 class Norm(Named):
+    """RMSNorm."""
+
     def __init__(self, ops: Ops, name: str, width: int, eps: float, from_one: bool = False) -> None:
         super().__init__(f"{name}.weight", width)
-        self.ops, self.eps, self.from_one = ops, eps, from_one
+        self.ops = ops
+        self.eps = eps
+        self.from_one = from_one
 
     @classmethod
     def of(cls, arch: Architecture, ops: Ops, name: str, width: int | None = None) -> "Norm":

@@ -8,16 +8,21 @@ from treadle.ops import Ops, Rotation
 
 
 class Rotary:
-    """A pair that stands still has a frequency of 0, so the kernels turn whole heads in every family."""
+    """RoPE's cosines and sines for a batch's positions.
+
+    A pair that stands still has a frequency of 0, so the kernels turn whole heads in every family.
+    """
 
     def __init__(self, heads: Heads, device: torch.device) -> None:
-        rope, still = heads.rope, [0] * (heads.width // 2 - len(heads.rope.frequencies))
+        rope = heads.rope
+        still = [0] * (heads.width // 2 - len(heads.rope.frequencies))
 
         def padded(values: tuple[float, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor | None:
             return torch.tensor([*values, *still], dtype=dtype, device=device) if values else None
 
         self._frequencies = torch.tensor([*rope.frequencies, *still], dtype=torch.float32, device=device)
-        self._long, self._axes = padded(rope.long_frequencies), padded(rope.axes, torch.long)
+        self._long = padded(rope.long_frequencies)
+        self._axes = padded(rope.axes, torch.long)
         scales = [rope.scale] * len(rope.frequencies) + [1.0] * len(still)
         self._scales = None if rope.scale == 1 else torch.tensor(scales, device=device)
 

@@ -12,10 +12,14 @@ from treadle.ops import Ops
 
 
 class SoftmaxRouter(nn.Module):
+    """Chooses each token's top-k experts, and weighs them by a softmax."""
+
     def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
         super().__init__()
         assert arch.names.experts is not None
-        self.arch, self.ops, self.layer = arch, ops, layer
+        self.arch = arch
+        self.ops = ops
+        self.layer = layer
         self.name = arch.names.layer(layer, arch.names.experts.block, arch.names.experts.router)
         self.linear = Projection(ops, arch.width, {self.name: arch.experts}, arch.family.expert_bias)
 
@@ -28,14 +32,15 @@ class SoftmaxRouter(nn.Module):
 
 
 class SigmoidRouter(SoftmaxRouter):
-    """DeepSeek's and GLM's. They were trained with its product in float32."""
+    """DeepSeek's and GLM's router, which scores by sigmoids. They were trained with its product in float32."""
 
     def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
         super().__init__(arch, ops, layer)
         self.steer = Constant(f"{self.name}.e_score_correction_bias", arch.experts)
 
     def forward(self, x_TD: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        ops, gates = self.ops, self.arch.gates
+        ops = self.ops
+        gates = self.arch.gates
         updates = [(rows, adapter[self.name]) for rows, adapter in batch.adapters if self.name in adapter]
         logits = ops.linear(x_TD.float(), ops.matrix(self.linear.weight.float()), None, updates)
         scores = ops.sigmoid(logits)
@@ -50,7 +55,7 @@ class SigmoidRouter(SoftmaxRouter):
 
 
 class ScaledRouter(SoftmaxRouter):
-    """Gemma 4's has a norm of its own, and a scale for each expert."""
+    """Gemma 4's router, which has a norm of its own and a scale for each expert."""
 
     def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
         super().__init__(arch, ops, layer)

@@ -25,7 +25,10 @@ class RouteCounts:
 
 
 class Router:
-    """A batch's `route`. It goes by layer and not by a cursor, so a recomputed layer gets the same experts."""
+    """Routing replay: records the experts that a batch uses, and swaps in the sampler's if there are any.
+
+    It goes by layer and not by a cursor, so a recomputed layer gets the same experts.
+    """
 
     def __init__(self, arch: Architecture, device: torch.device, replay: np.ndarray | None) -> None:
         self._arch = arch
@@ -67,7 +70,8 @@ def routes_in_tree(tree: Tree, rows: Sequence[Row], paths: Sequence[np.ndarray])
     routes = None
     for row, path in zip(rows, paths, strict=True):
         if row.routes is not None:
-            routes = np.full((len(tree.ends), *row.routes.shape[1:]), -1) if routes is None else routes
+            if routes is None:
+                routes = np.full((len(tree.ends), *row.routes.shape[1:]), -1)
             routes[path] = row.routes[: len(path)]
     return None if routes is None else routes[tree.held :]
 

@@ -9,9 +9,12 @@ from treadle.ops import Ops
 
 
 class SideInputs(nn.Module):
+    """Makes every layer's side input from the tokens and their embeddings."""
+
     def __init__(self, arch: Architecture, ops: Ops) -> None:
         super().__init__()
-        (rows, self.width), body = arch.side_inputs, arch.names.body
+        rows, self.width = arch.side_inputs
+        body = arch.names.body
         self.table = Named(f"{body}.embed_tokens_per_layer.weight", rows, arch.layers * self.width)
         self.mix = Projection(ops, arch.width, {f"{body}.per_layer_model_projection": arch.layers * self.width})
         self.norm = Norm.of(arch, ops, f"{body}.per_layer_projection_norm", self.width)
@@ -23,9 +26,14 @@ class SideInputs(nn.Module):
 
 
 class SideBlock(nn.Module):
+    """Turns a layer's side input into its addition to the residual stream."""
+
     def __init__(self, arch: Architecture, ops: Ops, layer: int) -> None:
         super().__init__()
-        self.ops, self.gating, name, width = ops, arch.gating, arch.names.layer(layer), arch.side_inputs[1]
+        self.ops = ops
+        self.gating = arch.gating
+        name = arch.names.layer(layer)
+        width = arch.side_inputs[1]
         self.gate = Projection(ops, arch.width, {f"{name}.per_layer_input_gate": width})
         self.out = Projection(ops, width, {f"{name}.per_layer_projection": arch.width})
         self.norm = Norm.of(arch, ops, f"{name}.post_per_layer_input_norm")

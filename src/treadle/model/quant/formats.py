@@ -21,7 +21,8 @@ COMPANION = re.compile(
 _CODES = re.compile(r"\.(qweight|weight_packed)$")
 _FOUR_BIT_FLOATS = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
-EXPONENT_BIAS, LANES = 127, 8
+EXPONENT_BIAS = 127
+LANES = 8
 
 
 def weight_name(stored: str) -> str:
@@ -30,12 +31,11 @@ def weight_name(stored: str) -> str:
 
 
 def read_codes(stored: str, read: Read, names: Container[str], scheme: Scheme) -> Codes | None:
-    """None for a tensor that is stored as it is."""
+    """A stored weight's codes, or None for a tensor that is not quantised."""
     layer, _, kind = stored.rpartition(".")
     scale = next((name for name in (f"{stored}_scale_inv", f"{stored}_scale") if name in names), None)
-    state = next(
-        (name for way in ("nf4", "fp4") if (name := f"{stored}.quant_state.bitsandbytes__{way}") in names), None
-    )
+    states = (f"{stored}.quant_state.bitsandbytes__{way}" for way in ("nf4", "fp4"))
+    state = next((name for name in states if name in names), None)
     for order in (read(name) for name in (f"{layer}.g_idx", f"{layer}.weight_g_idx") if name in names):
         if (order.diff() < 0).any():
             raise TreadleError(f"{layer} was quantized in the order of its activations (desc_act), which is not read.")
@@ -50,7 +50,8 @@ def read_codes(stored: str, read: Read, names: Container[str], scheme: Scheme) -
             f"{stored} is a stack of experts in 8 bits, which is not read. Use the unquantized checkpoint."
         )
     elif scale:
-        codes = _bytes(read(stored), read(scale), read(zeros) if (zeros := f"{stored}_zero_point") in names else None)
+        zeros = f"{stored}_zero_point"
+        codes = _bytes(read(stored), read(scale), read(zeros) if zeros in names else None)
     elif state:
         codes = _bitsandbytes(stored, read, json.loads(bytes(read(state).tolist())))
     else:
@@ -73,8 +74,9 @@ def _mxfp4(blocks: Tensor, exponents: Tensor) -> Codes:
 
 
 def _by_columns(words: Tensor, scales: Tensor, zero_words: Tensor, scheme: Scheme) -> Codes:
-    """GPTQ packs a column's inputs into a word. AWQ packs eight outputs, in an order of its own."""
-    bits, zeros = scheme.bits, _unpacked(zero_words, scheme.bits)
+    """Reads GPTQ and AWQ. GPTQ packs a column's inputs into a word. AWQ packs eight outputs, in an order of its own."""
+    bits = scheme.bits
+    zeros = _unpacked(zero_words, scheme.bits)
     if scheme.method == "awq":
         codes, zeros = (each.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) for each in (_unpacked(words, 4), zeros))
         return Codes.of(codes.T, scales.T, zeros.T, torch.arange(16))
@@ -87,14 +89,15 @@ def _compressed(layer: str, read: Read, names: Container[str], bits: int) -> Cod
     codes = _unpacked(read(f"{layer}.weight_packed"), bits)[:, :inputs]
     scales = _by_row(read(f"{layer}.weight_scale"), rows, inputs)
     zeros = torch.full(scales.shape, 2 ** (bits - 1))
-    if (name := f"{layer}.weight_zero_point") in names:
+    name = f"{layer}.weight_zero_point"
+    if name in names:
         stored = read(name)
         zeros = _unpacked(stored.T, bits).T[:rows] if stored.dtype == torch.int32 else zeros + stored
     return Codes.of(codes, scales, zeros, torch.arange(2**bits))
 
 
 def _bytes(weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Codes:
-    """Floats or signed integers of eight bits."""
+    """Reads floats or signed integers of eight bits."""
     scales = _by_row(scales, *weight.shape)
     if weight.is_floating_point():
         return Codes.of(weight.view(torch.uint8), scales, None, torch.arange(256).byte().view(weight.dtype).float())
@@ -103,7 +106,7 @@ def _bytes(weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Codes:
 
 
 def _by_row(scales: Tensor, rows: int, inputs: int) -> Tensor:
-    """Those of a tensor, of rows or of blocks, for each row. The last block of rows may be short."""
+    """The scales of each row, from those of a tensor, of rows or of blocks. The last block of rows may be short."""
     scales = scales.float().reshape(-1, scales.shape[-1] if scales.ndim > 1 else 1)
     if inputs % scales.shape[1] or (scales.shape[1] > 1 and (inputs // scales.shape[1]).bit_count() > 1):
         raise TreadleError(f"A weight of {inputs} inputs has {scales.shape[1]} scales in a row, in groups that differ.")
@@ -112,7 +115,8 @@ def _by_row(scales: Tensor, rows: int, inputs: int) -> Tensor:
 
 
 def _bitsandbytes(stored: str, read: Read, state: dict) -> Codes:
-    (rows, inputs), scales = state["shape"], read(f"{stored}.absmax")
+    rows, inputs = state["shape"]
+    scales = read(f"{stored}.absmax")
     if inputs % state["blocksize"]:
         raise TreadleError(f"{stored} has blocks of {state['blocksize']} that span its rows of {inputs}.")
     if "nested_blocksize" in state:  # The scales are quantised too.

@@ -11,6 +11,8 @@ _COMPRESSED = ("pack-quantized", "float-quantized", "int-quantized", "naive-quan
 
 @dataclass(frozen=True)
 class Scheme:
+    """A checkpoint's method of quantisation."""
+
     method: str
     bits: int
     group: int
@@ -23,7 +25,8 @@ def read_scheme(config: dict[str, Any]) -> Scheme | None:
     if not (options := config.get("quantization_config")):
         return None
     method = options.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in options else None)
-    bits, group = options.get("bits"), max(options.get("group_size") or 128, 32)
+    bits = options.get("bits")
+    group = max(options.get("group_size") or 128, 32)
     if method == "mxfp4" and config.get("model_type") == "gpt_oss":
         return Scheme(method, 4, 32)
     if method == "fp8" and options.get("fmt", "e4m3") == "e4m3":
@@ -52,7 +55,8 @@ def _compressed(options: dict[str, Any]) -> Scheme | None:
     sparse = (options.get("sparsity_config") or {}).get("format", "dense") != "dense"
     if options.get("format") not in _COMPRESSED or sparse or options.get("transform_config") or not weights:
         return None
-    if len(bits := {each.get("num_bits", 0) for each in weights}) > 1 or not bits <= {4, 8}:
+    bits = {each.get("num_bits", 0) for each in weights}
+    if len(bits) > 1 or not bits <= {4, 8}:
         return None
     rounds = bool(options.get("kv_cache_scheme")) or any(group.get("input_activations") for group in groups)
     return Scheme("compressed-tensors", bits.pop(), weights[0].get("group_size") or 128, rounds_activations=rounds)

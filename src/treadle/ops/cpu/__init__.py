@@ -23,6 +23,8 @@ from treadle.ops.sdpa import decode_and_fill
 
 
 class CpuOps(Elementwise, ChunkedDelta):
+    """The CPU's operators where there is no C compiler."""
+
     name = "torch"
 
     def __init__(self) -> None:
@@ -58,7 +60,9 @@ class CpuOps(Elementwise, ChunkedDelta):
             add_low_rank(y[rows], x[rows], lora)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return (super().rms_norm if x.dtype == torch.float32 else partial(Ops.rms_norm, self))(x, weight, eps)
+        if x.dtype == torch.float32:
+            return super().rms_norm(x, weight, eps)
+        return Ops.rms_norm(self, x, weight, eps)
 
     def tree_attention(self, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
         blocks = plan_blocks(tree, window)

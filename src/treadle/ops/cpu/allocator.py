@@ -5,13 +5,19 @@ import platform
 
 from treadle.runtime.restoring import afterwards
 
-_MXFAST, _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = 1, -1, -2, -3
+_MXFAST = 1
+_TRIM_THRESHOLD = -1
+_TOP_PAD = -2
+_MMAP_THRESHOLD = -3
 
 _kept = False
 
 
 def keep_freed_memory() -> None:
-    """Saves about a tenth of a training pass. It holds for the whole process, and does not raise the peak."""
+    """Has glibc keep freed memory, which saves about a tenth of a training pass.
+
+    It holds for the whole process, and does not raise the peak.
+    """
     global _kept
     if platform.libc_ver()[0] != "glibc":
         return
@@ -27,9 +33,10 @@ def keep_freed_memory() -> None:
 
 
 def _stop_keeping() -> None:
-    """glibc's defaults. Its two thresholds are those to which it raises them itself, once large blocks are freed."""
+    """Restores glibc's defaults. Its two thresholds are those that it reaches itself, once large blocks are freed."""
     global _kept
-    _kept, mallopt = False, ctypes.CDLL(None).mallopt
+    _kept = False
+    mallopt = ctypes.CDLL(None).mallopt
     mallopt(_MXFAST, 128)
     mallopt(_TRIM_THRESHOLD, 64 << 20)
     mallopt(_TOP_PAD, 128 << 10)

@@ -20,10 +20,11 @@ _PLAN = Struct("7qd")
 
 
 class SpanAttention:
-    """The spans' tokens stand in their order, with none between them."""
+    """Attention over spans, by the C kernel. The spans' tokens stand in their order, with none between them."""
 
     def __init__(self, kernels: Kernels, spans: Sequence[Span], window: int | None, scale: float) -> None:
-        self._c, self._scale = kernels, scale
+        self._c = kernels
+        self._scale = scale
         self._sizes = [(len(span.slots), span.length) for span in spans]
         self._slots = np.concatenate([span.slots for span in spans], dtype=np.int64)
         self._window = min(window or math.inf, len(self._slots))
@@ -69,7 +70,9 @@ class SpanAttention:
         return [y.data_ptr(), address(log_sums), address(sinks), *self._c.stored(q, k, v), plan]
 
     def _cut(self, most: int) -> np.ndarray:
-        pieces, token, slots = [], 0, self._slots.ctypes.data
+        pieces = []
+        token = 0
+        slots = self._slots.ctypes.data
         for keys, length in self._sizes:
             pieces += [(token + at, min(most, length - at), keys - length + at, slots) for at in range(0, length, most)]
             token += length

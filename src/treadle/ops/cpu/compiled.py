@@ -31,6 +31,8 @@ LANES = 8
 
 
 class CompiledOps(ScannedDelta, GateKernels, CpuOps):
+    """The CPU's operators in C. What the kernels do not take goes to `CpuOps`."""
+
     name = "C"
 
     def __init__(self, build: Build) -> None:
@@ -80,7 +82,7 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         return self._products.low_rank_terms(operand, [(rows, self._factors_of(lora)) for rows, lora in updates])
 
     def _factors_of(self, lora: LowRank) -> UpdateFactors:
-        """A learner's updates change, so theirs are made for each call."""
+        """An update's factors. A learner's updates change, so theirs are made for each call."""
         return self._updates.get(lora) or UpdateFactors(self._products, lora)
 
     def dense_layers(self, layers: Sequence[DenseLayer], residual_scale: float) -> LayerStack | None:
@@ -100,7 +102,7 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         return super().coded_input_gradient(dy, codes, ends_E)
 
     def _takes_codes(self, x: Tensor) -> bool:
-        """Otherwise they are widened for BLAS."""
+        """Whether the kernel multiplies `x` by codes itself. Otherwise they are widened for BLAS."""
         return x.dtype is self._c.dtype and (self._products.takes_many or len(x) < MANY_ROWS)
 
     def widen(self, codes: Codes, dtype: torch.dtype) -> Tensor:
@@ -143,7 +145,8 @@ class CompiledOps(ScannedDelta, GateKernels, CpuOps):
         return y
 
     def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> Tensor:
-        dy, gate_up = dy.contiguous(), gate_up.contiguous()
+        dy = dy.contiguous()
+        gate_up = gate_up.contiguous()
         gradient = torch.empty_like(gate_up)
         self._c.call("swiglu_backward", *self._c.stored(gradient, dy, gate_up), *dy.shape)
         return gradient

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-SOURCES, HEADERS = (sorted(Path(__file__).with_name("csrc").glob(pattern)) for pattern in ("*.c", "*.h"))
+SOURCES = sorted(Path(__file__).with_name("csrc").glob("*.c"))
+HEADERS = sorted(Path(__file__).with_name("csrc").glob("*.h"))
 FLAGS = ["-O3", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast", "-fPIC", "-shared"]
 FLAGS += ["-fno-schedule-insns"]  # On Arm, gcc would move loads so early that a tile's sums leave the registers.
 # The first of each that the compiler takes is used. Apple's clang has no OpenMP, so there threads.c keeps a pool.
@@ -18,7 +19,7 @@ PROCESSOR = ["-march=native", "-mcpu=native"]
 
 
 class BuildError(Exception):
-    pass
+    """The C kernels could not be compiled or loaded."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,11 @@ class Build:
 
 
 def build_kernels(*, bfloat16: bool = False) -> Build:
-    compiler, failures = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *["-DBFLOAT16"] * bfloat16], []
+    """Compiles the kernels, unless they are cached, and loads them."""
+    compiler = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
+    if bfloat16:
+        compiler.append("-DBFLOAT16")
+    failures = []
     for threads, processor in product(THREADS, PROCESSOR):
         try:
             return Build(_load([*compiler, *threads, processor]), threads == THREADS[0], bfloat16)

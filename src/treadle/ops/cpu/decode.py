@@ -37,7 +37,8 @@ def decode_attention(spans: Sequence[Span], window: int | None, scale: float) ->
         if q_THK.dtype != torch.float32:  # The sampled product has no 16-bit form.
             inputs = q_THK.float(), k_SGK[slots].float(), v_SGK[slots].float(), torch.from_numpy(real)
             return padded_attention(*inputs, scale, sinks).to(q_THK.dtype)
-        keys, values = k_SGK.view(-1, width), v_SGK.view(-1, width)
+        keys = k_SGK.view(-1, width)
+        values = v_SGK.view(-1, width)
         reads = pattern(heads, k_SGK.shape[1], len(keys))
         queries = q_THK.contiguous().view(-1, width)
         scores = torch.sparse.sampled_addmm(reads, queries, keys.T, beta=0.0, alpha=scale, out=reads).values()

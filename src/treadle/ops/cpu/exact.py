@@ -32,6 +32,7 @@ class ExactCpuOps(CompiledOps):
 
     def waves(self, angles: Tensor) -> tuple[Tensor, Tensor]:
         angles = angles.contiguous()
-        cos, sin = torch.empty_like(angles), torch.empty_like(angles)
+        cos = torch.empty_like(angles)
+        sin = torch.empty_like(angles)
         self._c.call("waves", address(cos), address(sin), address(angles), angles.numel())
         return cos, sin

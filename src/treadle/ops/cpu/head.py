@@ -13,10 +13,13 @@ from torch import Tensor
 from treadle.ops.matrix import HeadRows
 
 # Rows x vocabulary of one tile. It fits in cache, and the head's weights are read once for many rows.
-TILE_ROWS, TILE_TOKENS = 2048, 1024
+TILE_ROWS = 2048
+TILE_TOKENS = 1024
 
 
 class FrozenHead(torch.autograd.Function):
+    """Each target's log-prob and each row's entropy, under an output head that takes no gradient."""
+
     @staticmethod
     def forward(ctx: Any, weight: HeadRows, hidden: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         # A running softmax: `expected`, `total` and `moment` are sums of exp(logit - peak), rescaled as the peak rises.
@@ -26,7 +29,8 @@ class FrozenHead(torch.autograd.Function):
         spare = scale.new_empty(len(hidden) * min(len(weight), TILE_TOKENS))
         for start, rows, logits in _logit_tiles(weight, hidden, scale):
             chosen = _chosen(chosen, logits, targets - start)
-            previous, peak = peak, torch.maximum(peak, logits.amax(-1))
+            previous = peak
+            peak = torch.maximum(peak, logits.amax(-1))
             decay = (previous - peak).exp()
             weights = torch.exp(logits.sub_(peak[:, None]), out=spare[: logits.numel()].view_as(logits))
             moment = decay * moment + decay * (previous - peak) * total + logits.mul_(weights).sum(-1)
@@ -61,7 +65,10 @@ class FrozenHead(torch.autograd.Function):
 
 
 def _chosen(earlier: Tensor, logits: Tensor, places: Tensor) -> Tensor:
-    """Taken from the same product as the sum, so that their rounding cancels however low the temperature."""
+    """Each target's logit, if it lies in this tile.
+
+    Taken from the same product as the sum, so that their rounding cancels however low the temperature.
+    """
     return torch.where(places >= 0, logits.gather(-1, places.clamp(0, logits.shape[1] - 1)[:, None])[:, 0], earlier)
 
 

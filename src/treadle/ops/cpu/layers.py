@@ -13,11 +13,12 @@ from treadle.ops.cpu.products import Factors, ProductKernel, UpdateFactors
 from treadle.ops.dense import DenseLayer, DenseLinear, DenseNorm, LayerCache
 from treadle.ops.layouts import LowRank
 
-_NORM, _LINEAR = Struct("2qd"), Struct("10q")
+_NORM = Struct("2qd")
+_LINEAR = Struct("10q")
 
 
 class KernelLayers:
-    """A `LayerStack`. It holds the weights' addresses, so it lasts only while they stay as they are."""
+    """A `LayerStack` in C. It holds the weights' addresses, so it lasts only while they stay as they are."""
 
     def __init__(
         self,
@@ -26,7 +27,9 @@ class KernelLayers:
         residual_scale: float,
         factors_of: Callable[[LowRank], UpdateFactors],
     ) -> None:
-        self._products, self._factors_of, self._residual_scale = products, factors_of, residual_scale
+        self._products = products
+        self._factors_of = factors_of
+        self._residual_scale = residual_scale
         self._heads = [layer.heads for layer in layers]
         self._kept: list[object] = []
         self._widest = 0
@@ -63,10 +66,14 @@ class KernelLayers:
         matrix = kernel_form(linear.matrix)
         assert matrix is not None
         outputs, inputs = matrix.weight.shape
-        low_width, down, up = 0, Factors(), Factors()
+        low_width = 0
+        down = Factors()
+        up = Factors()
         if linear.update:
             update = self._factors_of(linear.update)
-            low_width, down, up = update.width, update.down, update.up
+            low_width = update.width
+            down = update.down
+            up = update.up
         weights = matrix.forward
         self._kept += weights, down, up
         self._widest = max(self._widest, inputs, outputs, low_width)

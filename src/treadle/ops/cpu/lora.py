@@ -11,7 +11,10 @@ from treadle.ops.frozen_lora import FrozenLayer
 
 
 class FusedLoraLinear(torch.autograd.Function):
-    """Like `frozen_lora_linear`, it keeps `source` instead of `x`. The factors' gradients are never rounded."""
+    """A frozen layer's product and its LoRA update, by the C kernel.
+
+    Like `frozen_lora_linear`, it keeps `source` instead of `x`. The factors' gradients are never rounded.
+    """
 
     @staticmethod
     def forward(ctx: Any, layer: FrozenLayer, x: Tensor, source: Tensor, *factors: Tensor) -> Tensor:

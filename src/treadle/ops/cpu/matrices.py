@@ -22,8 +22,11 @@ CHECKED_ROWS = 1024
 
 
 class CpuMatrix(Matrix):
+    """Dense weights for torch's BLAS, with the quicker order of operands for few rows."""
+
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if (rows := len(x)) not in FEW_ROWS:
+        rows = len(x)
+        if rows not in FEW_ROWS:
             return super().product(x, bias)
         # BLAS repacks one operand on every call. This way round it is the small one, which is a third faster.
         padded = F.pad(x, (0, 0, 0, -rows % ROW_MULTIPLE)) if rows % ROW_MULTIPLE and rows > 4 else x
@@ -188,7 +191,8 @@ class FrozenGroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, stack: PackedMatrix, ends: Tensor) -> Tensor:
-        ctx.stack, ctx.counts = stack, group_sizes(ends)
+        ctx.stack = stack
+        ctx.counts = group_sizes(ends)
         return stack.grouped_product(x, ctx.counts)
 
     @staticmethod

@@ -38,6 +38,8 @@ class Factors(Structs):
 
 
 class Term(NamedTuple):
+    """The `rows` of x times each of some factors."""
+
     x: Tensor
     """In the operand's dtype, with contiguous rows."""
     factors: Factors
@@ -51,8 +53,11 @@ def described(codes: Codes) -> Structs:
 
 
 class ProductKernel:
+    """The C kernel that sums matrix products."""
+
     def __init__(self, kernels: Kernels, *, always: bool = False) -> None:
-        self.kernels, self.dtype = kernels, kernels.dtype
+        self.kernels = kernels
+        self.dtype = kernels.dtype
         # Without AMX, torch's products in bfloat16 are slower than these, or even emulated.
         self.takes_many = always or (not has_amx() if self.dtype == torch.bfloat16 else kernels.rivals_blas)
         """Whether products with many rows come here too. Otherwise they go to torch."""
@@ -87,7 +92,7 @@ class ProductKernel:
         return factor._replace(weights=panels.data_ptr(), form=PANELS, owner=panels)
 
     def sum(self, y: Tensor, terms: Sequence[Term], bias: Tensor | None = None, *, adds: bool = False) -> Tensor:
-        """Writes into `y`, which is contiguous, in float32 or bfloat16."""
+        """Writes the sum of the terms into `y`, which is contiguous, in float32 or bfloat16."""
         rows, columns = y.shape
         fields: list[int] = []
         for x, factors, run in terms:
@@ -121,4 +126,5 @@ class UpdateFactors:
             scaled = b.detach().to(products.dtype) * lora.scale
             factors.append(products.transposed(scaled, first=part * lora.rank, left=columns.start))
         down, *ups = map(products.packed, factors) if packed else factors
-        self.down, self.up = Factors(down), Factors(*ups)
+        self.down = Factors(down)
+        self.up = Factors(*ups)

@@ -18,7 +18,9 @@ def draw_tokens(
     kernels: Kernels, logits_TV: Tensor, scale_T: Tensor, how_T: Tensor, randomness_T2: Tensor
 ) -> tuple[Tensor, Tensor]:
     logits = _in_rows(logits_TV.float())
-    scale, how, randomness = scale_T.contiguous(), how_T.long().contiguous(), randomness_T2.contiguous()
+    scale = scale_T.contiguous()
+    how = how_T.long().contiguous()
+    randomness = randomness_T2.contiguous()
     tokens = torch.empty_like(how)
     logprobs = torch.empty_like(scale)
     inputs = address(logits), address(scale), how.data_ptr(), address(randomness, torch.float64)
@@ -37,7 +39,7 @@ class RunningSoftmax:
         self._taken = 0
 
     def take(self, logits: Tensor, weights: Tensor | None = None, sums: Tensor | None = None) -> None:
-        """With `weights`, it writes each exp(logit - peak) there, and scales `sums` down as the peak rises."""
+        """Takes in the next logits. With `weights`, it writes each exp(logit - peak) there, and rescales `sums`."""
         outputs = address(self._state), address(weights, self._kernels.operand_dtype), address(sums)
         inputs = address(logits), address(self._scale), self._targets.data_ptr()
         width = 0 if sums is None else sums.shape[1]

@@ -25,6 +25,8 @@ _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_bac
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """Some queries against a run of keys, which is one call of flash attention."""
+
     queries: slice
     """Counted from the first token that is not held."""
     keys: slice
@@ -67,25 +69,31 @@ def _heads_first(x: Tensor, tokens: slice) -> Tensor:
 
 
 class TreeAttention(torch.autograd.Function):
+    """Attention over the blocks of `plan_blocks`, with its gradient."""
+
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, blocks: list[Block], scale: float
     ) -> Tensor:
-        out, lse = torch.empty_like(q), q.new_empty(q.shape[:2])
+        out = torch.empty_like(q)
+        lse = q.new_empty(q.shape[:2])
         for block in blocks:
             rows = block.queries
             inputs = _heads_first(q, rows), _heads_first(k, block.keys), _heads_first(v, block.keys)
             results = _flash(*inputs, 0.0, block.causal, attn_mask=block.mask, scale=scale)
             part, part_lse = (result[0].transpose(0, 1) for result in results)
             if block.diagonal:
-                out[rows], lse[rows] = part, part_lse
+                out[rows] = part
+                lse[rows] = part_lse
             else:
                 out[rows].lerp_(part, torch.sigmoid(part_lse - lse[rows])[..., None])
                 lse[rows] = torch.logaddexp(lse[rows], part_lse)
         if sinks is not None:
-            out, lse = out.mul_(torch.sigmoid(lse - sinks)[..., None]), torch.logaddexp(lse, sinks)
+            out.mul_(torch.sigmoid(lse - sinks)[..., None])
+            lse = torch.logaddexp(lse, sinks)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.blocks, ctx.scale = blocks, scale
+        ctx.blocks = blocks
+        ctx.scale = scale
         return out
 
     @staticmethod
@@ -93,7 +101,8 @@ class TreeAttention(torch.autograd.Function):
         q, k, v, sinks, out, lse = ctx.saved_tensors
         gradients = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for block in ctx.blocks:
-            rows, keys = block.queries, block.keys
+            rows = block.queries
+            keys = block.keys
             # Given the merged output and log-sum-exp, each block's gradient is its exact share of the whole.
             inputs = map(_heads_first, (d_out, q, k, v, out, lse), (rows, rows, keys, keys, rows, rows))
             parts = _flash_backward(*inputs, 0.0, block.causal, attn_mask=block.mask, scale=ctx.scale)

@@ -17,12 +17,16 @@ from treadle.ops.reference import sink_gradient
 from treadle.runtime.cards import Card
 from treadle.runtime.device import upload
 
-MOST_SPLITS, FEWEST_SPLIT_KEYS, MOST_SPLIT_KEYS = 32, 256, 2048
+MOST_SPLITS = 32
+FEWEST_SPLIT_KEYS = 256
+MOST_SPLIT_KEYS = 2048
 NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AttentionPlan:
+    """Where a batch's queries and keys lie, as the attention kernel reads it. Calling it launches that kernel."""
+
     card: Card
     table: Tensor
     """The pages of each sequence, end to end. With `page_bits` 0, a page is a slot."""
@@ -42,7 +46,8 @@ class AttentionPlan:
         reach = min(self.longest or 0, self.window or NO_WINDOW)
         splits = count_splits(self.card, len(self.tiles) * kv_heads, reach)
         shape, options = _shape(self.card, q_THK, kv_heads, decodes=self.longest is not None)
-        out, log_sums = q_THK.new_empty(q_THK.shape), q_THK.new_empty(splits, tokens, heads, dtype=torch.float32)
+        out = q_THK.new_empty(q_THK.shape)
+        log_sums = q_THK.new_empty(splits, tokens, heads, dtype=torch.float32)
         parts = out if splits == 1 else log_sums.new_empty(splits, *q_THK.shape)
         tensors = q_THK.contiguous(), keys, values, sinks, self.shifts, self.table, self.tiles, parts, log_sums
         least_share = FEWEST_SPLIT_KEYS // shape["BLOCK_N"]
@@ -55,16 +60,25 @@ class AttentionPlan:
 
 
 def count_splits(card: Card, programs: int, keys: int) -> int:
-    """Enough to keep the card busy, and to keep a whole launch from waiting for one long sequence."""
+    """How many parts a context is split into.
+
+    Enough to keep the card busy, and to keep a whole launch from waiting for one long sequence.
+    """
     wanted = max(2 * card.multiprocessors // programs, keys // MOST_SPLIT_KEYS)
     return max(1, min(wanted, keys // FEWEST_SPLIT_KEYS, MOST_SPLITS))
 
 
 class SpanPlans:
-    """The tiles depend on how many heads share a key-value head, which only the first call tells."""
+    """Attention over spans, which is planned at its first call.
+
+    The tiles depend on how many heads share a key-value head, which only the first call tells.
+    """
 
     def __init__(self, card: Card, spans: Sequence[Span], window: int | None, scale: float, splits: bool) -> None:
-        self._card, self._spans, self._window, self._scale = card, spans, window, scale
+        self._card = card
+        self._spans = spans
+        self._window = window
+        self._scale = scale
         decodes = splits and all(span.length == 1 for span in spans)
         self._longest = max(len(span.slots) for span in spans) if decodes else None
         self._plan: AttentionPlan | None = None
@@ -72,7 +86,8 @@ class SpanPlans:
     def plan(self, q_THK: Tensor, kv_heads: int) -> AttentionPlan:
         if self._plan is None:
             size = _shape(self._card, q_THK, kv_heads)[0]["BLOCK_M"] // (q_THK.shape[1] // kv_heads)
-            tiles, table_start = [], 0
+            tiles = []
+            table_start = 0
             for span in self._spans:
                 before = len(span.slots) - span.length
                 for at in range(0, span.length, size):
@@ -97,9 +112,12 @@ class SpanPlans:
 def tree_attention(card: Card, tree: Tree, window: int | None, scale: float, device: torch.device) -> Attend:
     plans = SpanPlans(card, tree.branches(), window, scale, splits=False)
     layout = [upload(array, device, torch.int32) for array in (tree.positions, tree.ends)]
-    return lambda q, k, v, sinks=None: _TreeAttention.apply(
-        *(x.contiguous() for x in (q, k, v)), sinks, plans.plan(q, k.shape[1]), layout
-    )
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        q, k, v = (x.contiguous() for x in (q, k, v))
+        return _TreeAttention.apply(q, k, v, sinks, plans.plan(q, k.shape[1]), layout)
+
+    return attend
 
 
 class _TreeAttention(torch.autograd.Function):
@@ -109,15 +127,20 @@ class _TreeAttention(torch.autograd.Function):
     ) -> Tensor:
         out, log_sums = plan(q, k, v, k.shape[1], sinks)
         ctx.save_for_backward(q, k, v, sinks, out, log_sums)
-        ctx.plan, ctx.layout = plan, layout
+        ctx.plan = plan
+        ctx.layout = layout
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, sinks, out, log_sums), plan, d_out = ctx.saved_tensors, ctx.plan, d_out.contiguous()
-        dq, deltas = torch.empty_like(q), torch.empty_like(log_sums)
+        q, k, v, sinks, out, log_sums = ctx.saved_tensors
+        plan = ctx.plan
+        d_out = d_out.contiguous()
+        dq = torch.empty_like(q)
+        deltas = torch.empty_like(log_sums)
         dk, dv = (q.new_empty(len(k), *q.shape[1:]) for _ in range(2))
-        kv_heads, numbers = k.shape[1], (plan.scale, plan.window or NO_WINDOW)
+        kv_heads = k.shape[1]
+        numbers = (plan.scale, plan.window or NO_WINDOW)
         shape, options = _shape(plan.card, q, kv_heads)
         kernels.query_gradients[len(plan.tiles), kv_heads](
             q, k, v, plan.table, plan.tiles, out, log_sums, d_out, dq, deltas, *numbers, **shape, **options

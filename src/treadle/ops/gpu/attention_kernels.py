@@ -101,7 +101,7 @@ def query_gradients(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_W: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """It also writes each row's `out . d_out`, which the keys' gradients need."""
+    """The gradient of the queries. It also writes each row's `out . d_out`, which the keys' gradients need."""
     rows, live, at, position, end, table_start = _read_tile(Tiles, HEADS, HEADS // KV_HEADS, BLOCK_M)
     w = tl.arange(0, BLOCK_W)[None, :]
     own, mine = rows[:, None] * WIDTH + w, live[:, None] & (w < WIDTH)
@@ -128,7 +128,9 @@ def key_gradients(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_W: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """In a packed tree the tokens that see a key are one run, so each block of keys sums its own, with no atomics.
+    """The gradients of the keys and values.
+
+    In a packed tree the tokens that see a key are one run, so each block of keys sums its own, with no atomics.
 
     A shared prefix's run is the whole pack, and the launch waits for it. So each query head has a program, and its own
     part of DK and DV. The first `held` tokens have no queries.

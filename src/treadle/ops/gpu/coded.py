@@ -19,8 +19,11 @@ from treadle.runtime.cards import Card
 
 FEW_CODED_ROWS = 256
 """For more rows than this, it pays to widen a dense layer's weights for cuBLAS."""
-MOST_SPLITS, FEWEST_SPLIT_INPUTS = 8, 512
-WIDENED_ROWS, WIDENED_INPUTS, SUMMED = 16, 256, 1024
+MOST_SPLITS = 8
+FEWEST_SPLIT_INPUTS = 512
+WIDENED_ROWS = 16
+WIDENED_INPUTS = 256
+SUMMED = 1024
 BITS_OF_2_TO_23 = tl.constexpr(0x4B000000)
 
 
@@ -108,7 +111,7 @@ def _coded_product(
 
 @triton.jit(do_not_specialize=["splits", "size"])
 def _sum_splits(Parts, Y, splits, size, BLOCK: tl.constexpr):
-    """In order, and with no atomics, so that a result repeats to the bit."""
+    """Adds up the splits. In order, and with no atomics, so that a result repeats to the bit."""
     at, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
     for split in range(splits):
         total += tl.load(Parts + split * size + at, at < size, 0.0)
@@ -143,11 +146,16 @@ def widen(codes: Codes, dtype: torch.dtype) -> Tensor:
 
 
 def coded_product(card: Card, x: Tensor, codes: Codes, ends: Tensor | None, *, exact: bool) -> Tensor:
-    """An `exact` one has one tile and no splits for any number of rows, so an entry is always summed in one order."""
+    """`x @ weight.T`, from the weight's codes.
+
+    An `exact` one has one tile and no splits for any number of rows, so an entry is always summed in one order.
+    """
     experts = 1 if ends is None else len(ends)
-    rows, outputs = len(x), len(codes) // experts
+    rows = len(x)
+    outputs = len(codes) // experts
     tiles = coded_tiles(card, x.itemsize, None if exact else rows // experts)
-    row_tiles, column_tiles = triton.cdiv(rows, tiles.rows) + experts - 1, triton.cdiv(outputs, tiles.columns)
+    row_tiles = triton.cdiv(rows, tiles.rows) + experts - 1
+    column_tiles = triton.cdiv(outputs, tiles.columns)
     busy = min(row_tiles, rows) * column_tiles * tiles.warps
     splits = 1 if exact else count_splits(card, busy, codes.inputs)
     y = x.new_empty(rows, outputs)
@@ -161,13 +169,17 @@ def coded_product(card: Card, x: Tensor, codes: Codes, ends: Tensor | None, *, e
 
 
 def count_splits(card: Card, warps: int, inputs: int) -> int:
-    """Enough to give each multiprocessor about twelve warps, whose reads then cover each other's waits."""
+    """How many parts the inputs are split into.
+
+    Enough to give each multiprocessor about twelve warps, whose reads then cover each other's waits.
+    """
     wanted = 12 * card.multiprocessors // max(warps, 1)
     return max(1, min(wanted, inputs // FEWEST_SPLIT_INPUTS, MOST_SPLITS))
 
 
 def coded_input_gradient(card: Card, dy: Tensor, codes: Codes, ends: Tensor) -> Tensor:
-    experts, tiles = len(ends), coded_tiles(card, dy.itemsize, None)
+    experts = len(ends)
+    tiles = coded_tiles(card, dy.itemsize, None)
     dx = dy.new_empty(len(dy), codes.inputs)
     grid = triton.cdiv(len(dy), tiles.rows) + experts - 1, triton.cdiv(codes.inputs, tiles.columns)
     inputs = dy.contiguous(), dx, ends, *dy.shape, *_arguments(codes, tiles.columns)
@@ -177,5 +189,6 @@ def coded_input_gradient(card: Card, dy: Tensor, codes: Codes, ends: Tensor) -> 
 
 
 def _arguments(codes: Codes, tile_inputs: int) -> tuple[Any, ...]:
-    table, shared = None if codes.counts else codes.table, math.gcd(codes.group, tile_inputs)
+    table = None if codes.counts else codes.table
+    shared = math.gcd(codes.group, tile_inputs)
     return codes.codes, codes.scales, codes.zeros, table, codes.inputs, codes.bits, codes.group, shared

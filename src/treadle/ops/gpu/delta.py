@@ -21,7 +21,10 @@ def _scan(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """The states lie `Shift` numbers from `States`. A run for which `Writes` is false leaves its own as it was."""
+    """The delta rule's forward pass.
+
+    The states lie `Shift` numbers from `States`. A run for which `Writes` is false leaves its own as it was.
+    """
     run, head = tl.program_id(0), tl.program_id(1)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     first = tl.multiple_of(tl.load(Shift), 4) + (tl.load(Slots + run) * HEADS + head) * DEPTH * WIDTH
@@ -45,6 +48,7 @@ def _scan_from_the_end(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
+    """The first backward pass, which carries the state's gradient from the last token to the first."""
     run, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2).to(tl.int64) * rows
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     Gradient = DStates + ((run * HEADS + head) * DEPTH + i[:, None]) * WIDTH + j[None, :]
@@ -70,7 +74,10 @@ def _scan_from_the_start(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """It makes the misses again: those that were kept may have 16 bits, whose rounding would add up in `product`."""
+    """The second backward pass, which makes the states again.
+
+    It makes the misses again: those that were kept may have 16 bits, whose rounding would add up in `product`.
+    """
     run, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2).to(tl.int64) * rows
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     own, there = ((run * HEADS + head) * DEPTH + i[:, None]) * WIDTH + j[None, :], (i < DEPTH)[:, None] & (j < WIDTH)
@@ -114,6 +121,8 @@ def _slide(
 
 
 class FusedDelta(ScannedDelta):
+    """The gated delta rule in Triton."""
+
     def scan(
         self, inputs: DeltaInputs, runs: TokenRuns, states: Tensor, slots: Tensor, misses: Tensor | None
     ) -> Tensor:
@@ -126,7 +135,9 @@ class FusedDelta(ScannedDelta):
         q, k, v, *gates = inputs
         grid, shape = _shape(inputs, len(runs), BACKWARD_COLUMNS)
         dq, dk = (q.new_empty(grid[2], *v.shape[:2], k.shape[2]) for _ in range(2))
-        d_decay, d_beta, dv = q.new_empty(dq.shape[:3]), q.new_empty(dq.shape[:3]), q.new_empty(v.shape)
+        d_decay = q.new_empty(dq.shape[:3])
+        d_beta = q.new_empty(dq.shape[:3])
+        dv = q.new_empty(v.shape)
         rest = *gates, runs.on_device, inputs.beta.numel()
         _scan_from_the_end[grid](dk, dv, d_beta, d_states, d_out, misses, q, k, *rest, **shape, num_warps=8)
         _scan_from_the_start[grid](dq, dk, d_decay, dv, d_states, first, d_out, q, k, v, *rest, **shape, num_warps=8)
@@ -137,14 +148,20 @@ class FusedDelta(ScannedDelta):
 
 
 class _Decoding:
+    """The `Recurrence` of a decoding step, which a CUDA graph can hold."""
+
     def __init__(self, ops: FusedDelta, states: DecodingStates) -> None:
-        self._ops, self._states, rows = ops, states, len(states.slots)
+        self._ops = ops
+        self._states = states
+        rows = len(states.slots)
         self._bounds = torch.arange(rows + 1, device=states.slots.device)
         self._taps = torch.arange(rows * states.taps, device=states.slots.device).view(rows, -1)
 
     def window(self, layer: int, x_TC: Tensor) -> tuple[Tensor, Tensor]:
-        states, (rows, width) = self._states, x_TC.shape
-        joined, found = x_TC.new_empty(rows * states.taps, width), (states.slots, states.shifts[layer], states.writes)
+        states = self._states
+        rows, width = x_TC.shape
+        joined = x_TC.new_empty(rows * states.taps, width)
+        found = (states.slots, states.shifts[layer], states.writes)
         sizes = x_TC.stride(0), width, states.taps, triton.next_power_of_2(states.taps), BLOCK
         _slide[rows, triton.cdiv(width, BLOCK)](joined, x_TC, states.anchor, *found, *sizes)
         return joined, self._taps
@@ -156,14 +173,19 @@ class _Decoding:
 
 
 def _launch_scan(inputs: DeltaInputs, misses: Tensor | None, states: Tensor, bounds: Tensor, *found: Tensor) -> Tensor:
-    """One variant of the kernel serves every use, so that the compiler cannot round them differently."""
-    y, (grid, shape) = torch.empty_like(inputs.v), _shape(inputs, len(bounds) - 1, FORWARD_COLUMNS)
+    """Launches the forward pass.
+
+    One variant of the kernel serves every use, so that the compiler cannot round them differently.
+    """
+    y = torch.empty_like(inputs.v)
+    grid, shape = _shape(inputs, len(bounds) - 1, FORWARD_COLUMNS)
     _scan[grid](y, torch.empty_like(y) if misses is None else misses, states, *inputs, bounds, *found, **shape)
     return y
 
 
 def _shape(inputs: DeltaInputs, runs: int, columns: int) -> tuple[tuple[int, int, int], dict[str, Any]]:
-    (_, heads, width), (_, key_heads, depth) = inputs.v.shape, inputs.k.shape
+    _, heads, width = inputs.v.shape
+    _, key_heads, depth = inputs.k.shape
     blocks = {"BLOCK_K": triton.next_power_of_2(depth), "BLOCK_V": min(columns, triton.next_power_of_2(width))}
     sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "DEPTH": depth, "WIDTH": width}
     return (runs, heads, triton.cdiv(width, columns)), sizes | blocks

@@ -8,7 +8,9 @@ from torch import Tensor
 from treadle.ops.elementwise import Elementwise
 from treadle.ops.layouts import Rotation
 
-NORM_NUMBERS, NORM_TURNS, SWIGLU_BLOCK = 2048, 8, 1024
+NORM_NUMBERS = 2048
+NORM_TURNS = 8
+SWIGLU_BLOCK = 1024
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -25,7 +27,7 @@ def _rms_norm_gradients(
     DY, X, Weight, DX, DWeights, rows, eps,
     WIDTH: tl.constexpr, BLOCK_W: tl.constexpr, ROWS: tl.constexpr, TURNS: tl.constexpr,
 ):  # fmt: skip
-    """Each program writes its own part of the weight's gradient."""
+    """RMSNorm's gradients. Each program writes its own part of the weight's gradient."""
     w = tl.arange(0, BLOCK_W)[None, :]
     weight, d_weight = tl.load(Weight + w, w < WIDTH, 0.0).to(tl.float32), tl.zeros([ROWS, BLOCK_W], tl.float32)
     for turn in range(TURNS):
@@ -69,7 +71,10 @@ def _rope_into_cache(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_W: tl.constexpr,
 ):  # fmt: skip
-    """A token whose slot is negative writes nothing to the cache."""
+    """Rotates a token's queries and keys, and writes its keys and values to their slot.
+
+    A token whose slot is negative writes nothing to the cache.
+    """
     token = tl.program_id(0).to(tl.int64)
     slot, angle = tl.load(Slots + token).to(tl.int64), token * 2 * HALF
     Cos, Sin, place = Cos + angle, Sin + angle, slot * KV_HEADS * 2 * HALF
@@ -104,33 +109,42 @@ def _swiglu_gradients(DY, GateUp, Gradient, WIDTH: tl.constexpr, BLOCK: tl.const
 
 
 class FusedElementwise(Elementwise):
+    """Norm, rotation and activation in Triton."""
+
     def rms_norm_forward(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y, (rows, *shape) = x.new_empty(x.shape), _norm_shape(x)
+        y = x.new_empty(x.shape)
+        rows, *shape = _norm_shape(x)
         _rms_norm[(triton.cdiv(rows, shape[-1]),)](x.contiguous(), weight, y, rows, eps, *shape, num_warps=_warps(x))
         return y
 
     def rms_norm_backward(
         self, dy: Tensor, x: Tensor, weight: Tensor, eps: float, trains_weight: bool
     ) -> tuple[Tensor, Tensor | None]:
-        dx, (rows, *shape) = x.new_empty(x.shape), _norm_shape(x)
+        dx = x.new_empty(x.shape)
+        rows, *shape = _norm_shape(x)
         parts = x.new_empty(triton.cdiv(rows, shape[-1] * NORM_TURNS), len(weight), dtype=torch.float32)
         tensors = dy.contiguous(), x.contiguous(), weight, dx, parts
         _rms_norm_gradients[(len(parts),)](*tensors, rows, eps, *shape, NORM_TURNS, num_warps=_warps(x))
         return dx, parts.sum(0).to(weight.dtype) if trains_weight else None
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-        x, y, heads, half = _dense_tokens(x), x.new_empty(x.shape), x.shape[1], x.shape[2] // 2
+        x = _dense_tokens(x)
+        y = x.new_empty(x.shape)
+        heads = x.shape[1]
+        half = x.shape[2] // 2
         blocks = map(triton.next_power_of_2, (heads, half))
         _rope[(len(x),)](x, y, cos, sin, x.stride(0), float(direction), heads, half, *blocks)
         return y
 
     def swiglu_forward(self, gate_up: Tensor) -> Tensor:
-        y = gate_up.new_empty(len(gate_up), width := gate_up.shape[1] // 2)
+        width = gate_up.shape[1] // 2
+        y = gate_up.new_empty(len(gate_up), width)
         _swiglu[len(y), triton.cdiv(width, SWIGLU_BLOCK)](gate_up.contiguous(), y, width, SWIGLU_BLOCK)
         return y
 
     def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> Tensor:
-        gradient, (rows, width) = gate_up.new_empty(gate_up.shape), dy.shape
+        gradient = gate_up.new_empty(gate_up.shape)
+        rows, width = dy.shape
         tensors = dy.contiguous(), gate_up.contiguous(), gradient
         _swiglu_gradients[rows, triton.cdiv(width, SWIGLU_BLOCK)](*tensors, width, SWIGLU_BLOCK)
         return gradient
@@ -139,22 +153,27 @@ class FusedElementwise(Elementwise):
 def rope_into_cache(
     q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, keys: Tensor, values: Tensor, shifts: Tensor, slots: Tensor
 ) -> Tensor:
-    inputs, out = [_dense_tokens(x) for x in (q, k, v)], q.new_empty(q.shape)
+    inputs = [_dense_tokens(x) for x in (q, k, v)]
+    out = q.new_empty(q.shape)
     sizes = q.shape[1], k.shape[1], q.shape[2] // 2
-    strides, blocks = (x.stride(0) for x in inputs), map(triton.next_power_of_2, sizes)
+    strides = (x.stride(0) for x in inputs)
+    blocks = map(triton.next_power_of_2, sizes)
     _rope_into_cache[(len(q),)](*inputs, out, keys, values, shifts, slots, *rotation, *strides, *sizes, *blocks)
     return out
 
 
 def _dense_tokens(x_THK: Tensor) -> Tensor:
-    """A slice of a fused projection will do as it is."""
+    """The tensor with each token contiguous. A slice of a fused projection will do as it is."""
     return x_THK if x_THK[0].is_contiguous() else x_THK.contiguous()
 
 
 def _norm_shape(x: Tensor) -> tuple[int, int, int, int]:
-    padded = triton.next_power_of_2(width := x.shape[-1])
+    width = x.shape[-1]
+    padded = triton.next_power_of_2(width)
     return x.numel() // width, width, padded, max(NORM_NUMBERS // padded, 1)
 
 
 def _warps(x: Tensor) -> int:
-    return 4 if x.shape[-1] <= NORM_NUMBERS else 8 if x.shape[-1] <= 2 * NORM_NUMBERS else 16
+    if x.shape[-1] <= NORM_NUMBERS:
+        return 4
+    return 8 if x.shape[-1] <= 2 * NORM_NUMBERS else 16

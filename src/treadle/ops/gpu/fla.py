@@ -22,6 +22,8 @@ TUNING_RUNS = [1024] * 4
 
 
 class FlaOps(FusedOps):
+    """`FusedOps`, with fla's kernels for long runs of the gated delta rule."""
+
     def __init__(self, card: Card) -> None:
         super().__init__(card)
         self.name = "fla"
@@ -29,7 +31,8 @@ class FlaOps(FusedOps):
     def tune_delta(self, sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> None:
         shorten_tuning()
         key_heads, heads, depth, width = sizes
-        tokens, full = sum(TUNING_RUNS), partial(torch.full, device=device, requires_grad=True)
+        tokens = sum(TUNING_RUNS)
+        full = partial(torch.full, device=device, requires_grad=True)
         inputs = DeltaInputs(
             q=full((tokens, key_heads, depth), 1.0, dtype=dtype),
             k=full((tokens, key_heads, depth), 1.0, dtype=dtype),

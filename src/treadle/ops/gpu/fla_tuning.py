@@ -39,7 +39,7 @@ def shorten_tuning() -> None:
 
 
 def tuners() -> Iterator[Autotuner]:
-    """Those of the modules that the gated delta rule is made from."""
+    """The autotuners in the modules that the gated delta rule is made from."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(MODULES)]
     for kernel in (value for module in modules for value in vars(module).values()):
         while hasattr(kernel, "fn") and not isinstance(kernel, Autotuner):  # Its decorators wrap one another.

@@ -25,6 +25,8 @@ from treadle.runtime.cards import Card
 
 
 class FusedOps(FusedElementwise, FusedGates, FusedDelta):
+    """The operators in Triton and cuBLAS."""
+
     name = "triton"
     graphs = True
 
@@ -33,9 +35,17 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
 
         `flash` and `grouped_mm` hand long rows and large batches of experts to those operators of torch.
         """
-        self.exact, self._card, self._flash = exact, card, flash
-        self._products, self._lora = Products(card, exact, grouped_mm), LoraProducts(card)
-        self.name = "exact " * exact + self.name + "+flash" * flash + "+grouped_mm" * grouped_mm
+        self.exact = exact
+        self._card = card
+        self._flash = flash
+        self._products = Products(card, exact, grouped_mm)
+        self._lora = LoraProducts(card)
+        if exact:
+            self.name = f"exact {self.name}"
+        if flash:
+            self.name += "+flash"
+        if grouped_mm:
+            self.name += "+grouped_mm"
 
     def for_sampling(self, lora: LowRank) -> LowRank:
         return lora if self._has_kernels_for(lora) else _joined(lora, lora.a.dtype)
@@ -46,14 +56,16 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
         if trains_one_update(matrix, updates) and not self.exact:
             layer = FrozenLayer(matrix, bias, updates[0][1], before)
             return self._lora.train(x, layer) if self._has_kernels_for(layer.lora) else frozen_lora_linear(x, *layer)
-        x, weight = before(x) if before else x, matrix.weight
+        x = before(x) if before else x
+        weight = matrix.weight
         y = self._product(x, weight, bias) if matrix.is_dense else matrix.linear(x, bias)
         for rows, parts in updates:
             if self._has_kernels_for(parts) and not torch.is_grad_enabled():
                 self._lora.add_update(y[rows], x[rows], parts)
                 continue
             lora = _joined(parts, x.dtype)
-            (b,), (columns,) = lora.b, lora.columns
+            (b,) = lora.b
+            (columns,) = lora.columns
             low = self._product(x[rows], lora.a)
             if torch.is_grad_enabled() and rows == slice(None):  # Autograd would copy all of y for an update in place.
                 y = y + self._product(lora.scaled(low), F.pad(b, (0, 0, columns.start, len(weight) - columns.stop)))
@@ -96,7 +108,8 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
         return SpanPlans(self._card, spans, window, scale, splits=not self.exact)
 
     def decoding_attention(self, state: Decoding, windows: Sequence[int | None], scale: float) -> AttendInLayer:
-        (rows, pages), bits = state.pages.shape, state.page_tokens.bit_length() - 1
+        rows, pages = state.pages.shape
+        bits = state.page_tokens.bit_length() - 1
         row = torch.arange(rows, device=state.pages.device)
         tiles = torch.stack([row, state.active.long(), state.positions, row * pages], 1).int()
         page = state.pages.gather(1, (state.positions >> bits).clamp(max=pages - 1)[:, None])[:, 0]
@@ -109,7 +122,8 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
         def attend(
             layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, sinks: Tensor | None = None
         ) -> Tensor:
-            cache, shifts = (state.anchor, state.anchor), state.shifts[layer]
+            cache = (state.anchor, state.anchor)
+            shifts = state.shifts[layer]
             q = rope_into_cache(q, k, v, rotation, *cache, shifts, slots)
             return plan(shifts=shifts, window=windows[layer])(q, *cache, k.shape[1], sinks)[0]
 
@@ -132,7 +146,10 @@ class FusedOps(FusedElementwise, FusedGates, FusedDelta):
 
 
 def _has_long_branches(tree: Tree) -> bool:
-    """An answer's branch lacks its last token and any start that it shares, so a sixteenth may be missing."""
+    """Whether the tree's branches are long enough for torch's flash attention.
+
+    An answer's branch lacks its last token and any start that it shares, so a sixteenth may be missing.
+    """
     mean = (len(tree.ends) - tree.held) / len(tree.branches())
     return mean >= LONG_BRANCH * 15 / 16
 
@@ -141,7 +158,8 @@ def _joined(lora: LowRank, dtype: torch.dtype) -> LowRank:
     """The update as one part, whose B is block-diagonal. Fewer products matter more here than smaller ones."""
     if len(lora.b) == 1 and lora.a.dtype == dtype:
         return lora
-    blocks, stop = [], lora.columns[0].start
+    blocks = []
+    stop = lora.columns[0].start
     for b, columns in zip(lora.b, lora.columns, strict=True):
         blocks.append(F.pad(b, (0, 0, columns.start - stop, 0)))
         stop = columns.stop

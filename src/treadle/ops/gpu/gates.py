@@ -15,7 +15,7 @@ def _gated(
     Y, DUp, DY, Gate, Up, gate_stride, up_stride, slope, cubic, times, limit, shift,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """With `DY`, it writes the two gradients instead."""
+    """A gated activation, or with `DY` its two gradients."""
     row, w = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(Gate + row * gate_stride + w, w < WIDTH, 0.0).to(tl.float32)
     up = tl.load(Up + row * up_stride + w, w < WIDTH, 0.0).to(tl.float32)
@@ -45,6 +45,8 @@ def _convolve(
 
 
 class FusedGates(GateKernels):
+    """Gates and short convolutions in Triton."""
+
     def gated_forward(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
         return _launch_gated(None, None, gate, up, gating)
 
@@ -53,13 +55,15 @@ class FusedGates(GateKernels):
         return _launch_gated(d_up, dy, gate, up, gating), d_up
 
     def convolve_forward(self, x: Tensor, taps: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
-        y = x.new_empty(len(taps), width := x.shape[1])
+        width = x.shape[1]
+        y = x.new_empty(len(taps), width)
         _convolve[len(y), triton.cdiv(width, BLOCK)](y, x, taps, weight, bias, width, taps.shape[1], silu, BLOCK)
         return y
 
 
 def _launch_gated(d_up: Tensor | None, dy: Tensor | None, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
-    y, (rows, width) = up.new_empty(up.shape), up.shape
+    y = up.new_empty(up.shape)
+    rows, width = up.shape
     numbers = gate.stride(0), up.stride(0), *map(float, gating)
     _gated[rows, triton.cdiv(width, BLOCK)](y, d_up, dy, gate, up, *numbers, width, BLOCK)
     return y

@@ -20,17 +20,20 @@ from treadle.ops.layouts import LowRank
 from treadle.runtime.cards import Card
 
 MOST_PARTS = 4
-BLOCK_N, BLOCK_R = 64, 32
+BLOCK_N = 64
+BLOCK_R = 32
 FEW_ROWS, MOST_READ_AGAIN = 512, 160_000
 """One launch makes a whole update for up to so many rows, if a program reads no more numbers of x and A than this."""
 
 
 @dataclass(frozen=True)
 class LoraProducts:
+    """LoRA's shrink and expand products on one card."""
+
     card: Card
 
     def takes(self, lora: LowRank) -> bool:
-        """Before Ampere only cuBLAS uses the tensor cores."""
+        """Whether the kernels serve this update. Before Ampere only cuBLAS uses the tensor cores."""
         return len(lora.b) <= MOST_PARTS and not self.card.before_ampere
 
     def train(self, x: Tensor, layer: FrozenLayer) -> Tensor:
@@ -39,7 +42,7 @@ class LoraProducts:
         return _FrozenLoraLinear.apply(self, layer, inputs, x.detach(), layer.lora.a, *layer.lora.b)
 
     def add_update(self, y: Tensor, x: Tensor, lora: LowRank) -> None:
-        """With no gradient."""
+        """Adds the update of `x` to `y`, with no gradient."""
         rows, inputs = x.shape
         if lora.a.dtype != x.dtype:
             self.expand(y, self.shrink(x, _transposed_a(lora)), lora)
@@ -50,7 +53,8 @@ class LoraProducts:
 
     def shrink(self, wide: Tensor, lora: LowRank) -> Tensor:
         """Each part's columns times its B and the scale, side by side."""
-        tiles, low = lora_tiles(self.card, wide.itemsize), wide.new_empty(len(wide), len(lora.b) * lora.rank)
+        tiles = lora_tiles(self.card, wide.itemsize)
+        low = wide.new_empty(len(wide), len(lora.b) * lora.rank)
         grid = triton.cdiv(len(wide), tiles.rows), triton.cdiv(lora.rank, BLOCK_R), len(lora.b)
         inputs = wide.contiguous(), low, float(lora.scale), *wide.shape, *_strided_parts(lora)
         kernels.shrink[grid](*inputs, tiles.rows, BLOCK_R, tiles.depth, **tiles.options)
@@ -65,29 +69,37 @@ class LoraProducts:
         kernels.expand[grid](*inputs, tiles.rows, BLOCK_N, BLOCK_R, num_stages=1, num_warps=tiles.warps)
 
     def factor_gradients(self, dy: Tensor, low: Tensor, x: Tensor, d_low: Tensor, lora: LowRank) -> list[Tensor]:
-        """Of A and of each B, in their own dtype."""
-        tiles, inputs = lora_tiles(self.card, x.itemsize), x.shape[1]
+        """The gradients of A and of each B, in their own dtype."""
+        tiles = lora_tiles(self.card, x.itemsize)
+        inputs = x.shape[1]
         d_a, *d_b = (factor.new_empty(factor.shape) for factor in (lora.a, *lora.b))
         grid = triton.cdiv(max(_widest(lora), inputs), BLOCK_N), triton.cdiv(lora.rank, BLOCK_R), 2 * len(d_b)
-        tensors, sizes = (dy, low, x.contiguous(), d_low, d_a), (*dy.shape, inputs, lora.rank)
+        tensors = (dy, low, x.contiguous(), d_low, d_a)
+        sizes = (*dy.shape, inputs, lora.rank)
         arguments = *tensors, float(lora.scale), *sizes, *_parts(d_b, lora.columns)
         kernels.factor_gradients[grid](*arguments, BLOCK_N, BLOCK_R, tiles.depth, **tiles.options)
         return [d_a, *d_b]
 
     def _shrink_and_expand(self, y: Tensor, x: Tensor, lora: LowRank) -> None:
         assert y.is_contiguous()
-        tiles, row_tiles, parts = lora_tiles(self.card, x.itemsize), triton.cdiv(len(x), FEWEST_ROWS), len(lora.b)
+        tiles = lora_tiles(self.card, x.itemsize)
+        row_tiles = triton.cdiv(len(x), FEWEST_ROWS)
+        parts = len(lora.b)
         # One program for each multiprocessor. More would only read x and A more often.
         idle = self.card.multiprocessors // max(row_tiles * parts, 1)
         shares = max(1, min(idle, triton.cdiv(_widest(lora), tiles.columns)))
-        tensors, sizes = (y, x.contiguous(), lora.a.contiguous(), lora.gate), (*y.shape, x.shape[1], lora.rank)
+        tensors = (y, x.contiguous(), lora.a.contiguous(), lora.gate)
+        sizes = (*y.shape, x.shape[1], lora.rank)
         arguments = *tensors, float(lora.scale), *sizes, *_parts([b.contiguous() for b in lora.b], lora.columns)
         blocks = FEWEST_ROWS, tiles.columns, BLOCK_R, 2 * tiles.depth
         kernels.shrink_and_expand[row_tiles, shares, parts](*arguments, *blocks, **tiles.options)
 
 
 class _FrozenLoraLinear(torch.autograd.Function):
-    """Like `frozen_lora_linear`, it keeps `source` instead of `x`. The factors' gradients are never rounded."""
+    """A frozen layer's product and its LoRA update, as one node of the graph.
+
+    Like `frozen_lora_linear`, it keeps `source` instead of `x`. The factors' gradients are never rounded.
+    """
 
     @staticmethod
     def forward(
@@ -97,13 +109,18 @@ class _FrozenLoraLinear(torch.autograd.Function):
         low = products.shrink(x, _transposed_a(layer.lora))
         products.expand(y, low, layer.lora)
         ctx.save_for_backward(source, low, *factors)
-        ctx.products, ctx.layer = products, layer
+        ctx.products = products
+        ctx.layer = layer
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (source, low, a, *b), products, layer = ctx.saved_tensors, ctx.products, ctx.layer
-        lora, dy, dx = replace(layer.lora, a=a, b=tuple(b)), dy.contiguous(), None
+        source, low, a, *b = ctx.saved_tensors
+        products = ctx.products
+        layer = ctx.layer
+        lora = replace(layer.lora, a=a, b=tuple(b))
+        dy = dy.contiguous()
+        dx = None
         d_low = products.shrink(dy, lora)
         if ctx.needs_input_grad[2]:
             dx = layer.matrix.input_gradient(dy)
@@ -131,5 +148,6 @@ def _strided_parts(lora: LowRank) -> list[Any]:
 def _parts(factors: Sequence[Tensor], columns: Sequence[slice]) -> list[Any]:
     """Four factors, four starts and four widths. The last part fills the spare places, so one kernel serves all."""
     places = [min(place, len(factors) - 1) for place in range(MOST_PARTS)]
-    starts, widths = [columns[at].start for at in places], [len(factors[at]) for at in places]
+    starts = [columns[at].start for at in places]
+    widths = [len(factors[at]) for at in places]
     return [*(factors[at] for at in places), *starts, *widths]

@@ -18,7 +18,10 @@ from treadle.runtime.cards import Card
 
 @triton.jit
 def run_of_tile(Ends, rows, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr):
-    """With no `Ends`, all rows are one run. The grid allows for each run ending in a tile of its own."""
+    """This program's first row, the end of its run, and its expert.
+
+    With no `Ends`, all rows are one run. The grid allows for each run ending in a tile of its own.
+    """
     first, end, expert = tl.program_id(0) * BLOCK_M, rows, tl.zeros([], tl.int64)
     if Ends is not None:
         e = tl.arange(0, BLOCK_E)
@@ -65,6 +68,8 @@ def _weight_gradients(DY, X, DWeight, Ends, outputs, inputs, BLOCK: tl.constexpr
 
 @dataclass(frozen=True)
 class Products:
+    """Grouped matrix products on one card, with their gradients."""
+
     card: Card
     exact: bool
     grouped_mm: bool
@@ -82,14 +87,17 @@ class Products:
             return F.grouped_mm(x.contiguous(), stack.mT, offs=ends)
         tiles = product_tiles(self.card, x.itemsize, None if self.exact else rows_each)
         grid = triton.cdiv(len(x), tiles.rows) + experts - 1, triton.cdiv(outputs, tiles.columns)
-        y, sizes = x.new_empty(len(x), outputs), (len(x), outputs, inputs, *stack.stride())
+        y = x.new_empty(len(x), outputs)
+        sizes = (len(x), outputs, inputs, *stack.stride())
         blocks = experts, triton.next_power_of_2(experts), tiles.rows, tiles.columns, tiles.depth
         _product[grid](x.contiguous(), stack, y, ends, *sizes, *blocks, **tiles.options)
         return y
 
     def weight_gradients(self, dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-        """torch's grouped product would need each expert's number of rows aligned for this."""
-        outputs, inputs, tiles = dy.shape[1], x.shape[1], product_tiles(self.card, x.itemsize, len(x) + FEWEST_ROWS)
+        """Each expert's weight gradient. torch's grouped product would need each expert's rows aligned for this."""
+        outputs = dy.shape[1]
+        inputs = x.shape[1]
+        tiles = product_tiles(self.card, x.itemsize, len(x) + FEWEST_ROWS)
         gradient = x.new_empty(len(ends), outputs, inputs)
         grid = triton.cdiv(outputs, tiles.rows), triton.cdiv(inputs, tiles.rows), len(ends)
         tensors = dy.contiguous(), x.contiguous(), gradient, ends
@@ -111,8 +119,12 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, ends), needs_x = ctx.saved_tensors, ctx.needs_input_grad[1]
+        x, weight, ends = ctx.saved_tensors
+        needs_x = ctx.needs_input_grad[1]
         if ends is None:  # A gradient need only repeat from run to run, as cuBLAS's does.
-            return None, dy @ weight if needs_x else None, None if x is None else dy.T @ x, None
-        d_weight = None if x is None else ctx.products.weight_gradients(dy, x, ends)
-        return None, ctx.products.multiply(dy, weight.mT, ends) if needs_x else None, d_weight, None
+            dx = dy @ weight if needs_x else None
+            d_weight = None if x is None else dy.T @ x
+        else:
+            d_weight = None if x is None else ctx.products.weight_gradients(dy, x, ends)
+            dx = ctx.products.multiply(dy, weight.mT, ends) if needs_x else None
+        return None, dx, d_weight, None

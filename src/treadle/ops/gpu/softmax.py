@@ -9,8 +9,11 @@ from torch import Tensor
 
 from treadle.ops import drawing
 
-BLOCKS_AT_ONCE, GRADIENT_BLOCK, ALIGNMENT = 8, 2048, 16
-LOWEST, GREEDY = tl.constexpr(-1e30), tl.constexpr(drawing.GREEDY)
+BLOCKS_AT_ONCE = 8
+GRADIENT_BLOCK = 2048
+ALIGNMENT = 16
+LOWEST = tl.constexpr(-1e30)
+GREEDY = tl.constexpr(drawing.GREEDY)
 
 
 @triton.jit
@@ -89,7 +92,8 @@ def pick(logits_TV: Tensor, scale_T: Tensor, targets_T: Tensor, randomness_T2: T
     """Each row's token, its log-prob, the entropy and the log-sum-exp. A negative target asks for a choice."""
     rows, vocab = logits_TV.shape
     blocks = triton.cdiv(vocab, drawing.BLOCK)
-    sums, shape = scale_T.new_empty(rows, 3, blocks), (logits_TV.stride(0), vocab, blocks, drawing.BLOCK)
+    sums = scale_T.new_empty(rows, 3, blocks)
+    shape = (logits_TV.stride(0), vocab, blocks, drawing.BLOCK)
     reads = BLOCKS_AT_ONCE, _readable(logits_TV)
     _block_sums[rows, triton.cdiv(blocks, BLOCKS_AT_ONCE)](logits_TV, scale_T, sums, *shape, *reads)
     randomness = scale_T.new_empty(2, dtype=torch.float64) if randomness_T2 is None else randomness_T2
@@ -100,13 +104,16 @@ def pick(logits_TV: Tensor, scale_T: Tensor, targets_T: Tensor, randomness_T2: T
 
 def _readable(logits_TV: Tensor) -> int:
     """How many columns a kernel may read. A mask at an odd width would keep it from loading several at once."""
-    (rows, vocab), stride = logits_TV.shape, logits_TV.stride(0)
+    rows, vocab = logits_TV.shape
+    stride = logits_TV.stride(0)
     padded = triton.cdiv(vocab, ALIGNMENT) * ALIGNMENT
     end = (logits_TV.storage_offset() + (rows - 1) * stride + padded) * logits_TV.itemsize
     return padded if end <= logits_TV.untyped_storage().nbytes() else vocab
 
 
 class FusedScore(torch.autograd.Function):
+    """`Ops.score` in Triton."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, scale: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
         _, logprobs, entropy, log_sums = pick(logits[:, :vocab], scale, targets)
@@ -117,7 +124,8 @@ class FusedScore(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         logits, *saved = ctx.saved_tensors
-        gradient, (rows, width) = logits.new_empty(logits.shape), logits.shape
+        gradient = logits.new_empty(logits.shape)
+        rows, width = logits.shape
         tensors = logits, *saved, d_logprobs.contiguous(), d_entropy.contiguous(), gradient
         sizes = logits.stride(0), ctx.vocab, width, GRADIENT_BLOCK
         _logit_gradients[rows, triton.cdiv(width, GRADIENT_BLOCK)](*tensors, *sizes)

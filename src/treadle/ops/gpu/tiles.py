@@ -12,6 +12,8 @@ FEWEST_ROWS = 16
 
 @dataclass(frozen=True)
 class Tiles:
+    """A kernel's block sizes and launch options."""
+
     rows: int
     columns: int
     stages: int
@@ -28,7 +30,10 @@ def padded_width(width: int) -> int:
 
 
 def attention_tiles(card: Card, width: int, itemsize: int) -> Tiles:
-    """Rows are queries and columns are keys. With more warps than rows / 16, Hopper would compute a tile twice."""
+    """The tiles of attention.
+
+    Rows are queries and columns are keys. With more warps than rows / 16, Hopper would compute a tile twice.
+    """
     vector = padded_width(width) * _held_size(card, itemsize)
     vectors = card.shared_memory // vector
     if _held_size(card, itemsize) == 4:  # Without tensor cores, a tile is held in registers, so more warps share it.
@@ -41,7 +46,10 @@ def attention_tiles(card: Card, width: int, itemsize: int) -> Tiles:
 
 
 def product_tiles(card: Card, itemsize: int, rows_each: int | None) -> Tiles:
-    """`rows_each` is an expert's share of the rows. None asks for the one tile that serves every size."""
+    """The tiles of a grouped product.
+
+    `rows_each` is an expert's share of the rows. None asks for the one tile that serves every size.
+    """
     if _held_size(card, itemsize) == 4:
         return Tiles(64, 64, stages=2, warps=8, depth=16)
     if rows_each is not None and rows_each <= FEWEST_ROWS:  # Decoding only streams the weights.
@@ -52,7 +60,7 @@ def product_tiles(card: Card, itemsize: int, rows_each: int | None) -> Tiles:
 
 
 def coded_tiles(card: Card, itemsize: int, rows_each: int | None) -> Tiles:
-    """As `product_tiles`. A weight is widened once for each tile of rows, so many rows get a tall one."""
+    """The tiles of a quantised product. A weight is widened once for each tile of rows, so many get a tall one."""
     if _held_size(card, itemsize) == 4:
         return Tiles(32, 64, stages=2, warps=8, depth=32)
     stages, depth = (3, 128) if card.shared_memory > 64 * KIB else (2, 64)
@@ -64,12 +72,15 @@ def coded_tiles(card: Card, itemsize: int, rows_each: int | None) -> Tiles:
 
 
 def lora_tiles(card: Card, itemsize: int) -> Tiles:
-    """LoRA's products are narrow, so their tiles are deep."""
+    """The tiles of LoRA's products, which are narrow and so deep."""
     if itemsize == 4:
         return Tiles(32, 64, stages=2, warps=8, depth=16)
     return Tiles(64, 128, stages=3, depth=128 if card.shared_memory > 99 * KIB else 64)
 
 
 def _held_size(card: Card, itemsize: int) -> int:
-    """Without tensor cores, Triton widens a product's operands before it stages them."""
+    """The bytes of a number in shared memory.
+
+    Without tensor cores, Triton widens a product's operands before it stages them.
+    """
     return 4 if card.before_ampere else itemsize

@@ -1,4 +1,5 @@
-// Keys are taken in chunks at fixed positions, so a token's result is the same to the bit in any batch.
+// Flash attention and its gradient. Keys are taken in chunks at fixed positions, so a token's result is the same to
+// the bit in any batch.
 #include "attention.h"
 
 #include "threads.h"
@@ -10,8 +11,14 @@
 typedef struct {
     const Plan *plan;
     const Piece *piece;
-    i64 kv, group, rows, width, padded_width;
-    i64 start, keys, slots[CHUNK];  // The chunk in hand.
+    i64 kv;            // The key-value head.
+    i64 group;         // The query heads that share it.
+    i64 rows;          // The piece's tokens times `group`.
+    i64 width;         // Of a head.
+    i64 padded_width;  // The same, in whole panels.
+    i64 start;         // The position of the current chunk's first key.
+    i64 keys;          // How many keys that chunk has.
+    i64 slots[CHUNK];  // Their slots in the cache.
 } Job;
 
 INLINE i64 first_seen(const Job *job) { return job->piece->position + 1 - job->plan->window; }
@@ -28,6 +35,7 @@ INLINE void begin(Job *job, const Plan *plan, i64 piece, i64 kv) {
     job->keys = 0;
 }
 
+// Moves on to the next chunk of keys, and says whether there is one.
 INLINE int next_chunk(Job *job) {
     i64 end = job->piece->position + job->piece->tokens;
     i64 first = first_seen(job);
@@ -48,6 +56,7 @@ INLINE Lines in_chunk(const Job *job, const real *cache, i64 first) {
     return (Lines){cache + job->kv * job->width, sizeof(real), job->plan->kv_heads * job->width, job->slots + first};
 }
 
+// Copies the job's rows out of [tokens, heads, width].
 INLINE void gather(operand *rows, const Job *job, const real *from) {
     i64 width = job->width;
     for (i64 row = 0; row < job->rows; row++)
@@ -109,6 +118,7 @@ static void begin_rows(const Attention *a, const Job *job, Running running) {
     }
 }
 
+// Adds the current chunk to each row's running softmax.
 static void take_chunk(const Attention *a, const Job *job, Running running, word *keys, word *values, i64 packed) {
     operand weights[job->rows][CHUNK] ALIGNED;
     float scores[job->rows][CHUNK] ALIGNED;
@@ -167,12 +177,17 @@ static void attend(const void *arguments, i64 index) {
         rows += jobs[i].rows;
     }
     operand q[rows][plan->width];
-    float sums[rows][padded] ALIGNED, totals[rows][RUN] ALIGNED, peaks[rows];
-    word keys[CHUNK * padded] ALIGNED, values[(CHUNK + 1) * padded] ALIGNED;
+    float sums[rows][padded] ALIGNED;
+    float totals[rows][RUN] ALIGNED;
+    float peaks[rows];
+    word keys[CHUNK * padded] ALIGNED;
+    word values[(CHUNK + 1) * padded] ALIGNED;
     Running running[count];
-    for (i64 i = 0, row = 0; i < count; row += jobs[i++].rows) {
+    i64 row = 0;
+    for (i64 i = 0; i < count; i++) {
         running[i] = (Running){q[row], sums[row], totals[row], &peaks[row]};
         begin_rows(a, &jobs[i], running[i]);
+        row += jobs[i].rows;
     }
     const Job *last;  // Whose chunk has been packed.
     do {
@@ -202,7 +217,8 @@ typedef struct {
 
 // The chunk's rows of `gradient` += weights.T @ rows. Once packed, the weights can be read as their own transpose.
 INLINE void spread(float *gradient, const Job *job, const operand *weights, const word *rows, word *held) {
-    i64 steps = steps_of(job->rows), width = job->width;
+    i64 steps = steps_of(job->rows);
+    i64 width = job->width;
     float sums[PANEL][job->padded_width] ALIGNED;
     pack_rows(held, steps, (Lines){weights, sizeof(operand), CHUNK}, job->rows, job->keys);
     for (i64 first = 0; first < job->keys; first += PANEL) {
@@ -222,12 +238,20 @@ static void attend_backward(const AttentionBackward *a, i64 share, i64 piece, i6
     const Attention *forward = &a->forward;
     Job job;
     begin(&job, forward->plan, piece, kv);
-    i64 rows = job.rows, width = job.width, padded = job.padded_width;
+    i64 rows = job.rows;
+    i64 width = job.width;
+    i64 padded = job.padded_width;
     float scale = job.plan->scale;
-    operand q[rows * width], d_out[rows * width], weights[rows][CHUNK] ALIGNED, slopes[rows][CHUNK] ALIGNED;
-    float sums[rows][padded] ALIGNED, scores[rows][CHUNK] ALIGNED, pulls[rows][CHUNK] ALIGNED;
-    word held[(CHUNK + 1) * most(padded, rows)] ALIGNED, q_panels[rows * padded] ALIGNED,
-        d_panels[rows * padded] ALIGNED;
+    operand q[rows * width];
+    operand d_out[rows * width];
+    operand weights[rows][CHUNK] ALIGNED;  // The softmax of the chunk's scores.
+    operand slopes[rows][CHUNK] ALIGNED;   // The gradient of those scores.
+    float sums[rows][padded] ALIGNED;      // The gradient of the queries so far.
+    float scores[rows][CHUNK] ALIGNED;
+    float pulls[rows][CHUNK] ALIGNED;  // The gradient of the weights.
+    word held[(CHUNK + 1) * most(padded, rows)] ALIGNED;
+    word q_panels[rows * padded] ALIGNED;
+    word d_panels[rows * padded] ALIGNED;
     gather(q, &job, forward->q);
     gather(d_out, &job, a->dy);
     pack_rows(q_panels, steps_of(rows), (Lines){q, sizeof(operand), width}, rows, width);
@@ -244,7 +268,8 @@ static void attend_backward(const AttentionBackward *a, i64 share, i64 piece, i6
         score(scores[0], &job, q, forward->keys, held, 0);
         score(pulls[0], &job, d_out, forward->values, held, 0);
         for (i64 row = 0; row < rows; row++) {
-            float *own = scores[row], *pull = pulls[row];
+            float *own = scores[row];
+            float *pull = pulls[row];
             float delta = a->deltas[head_of(&job, row)];
             float log_sum = forward->log_sums[head_of(&job, row)];
             mask(own, &job, row);

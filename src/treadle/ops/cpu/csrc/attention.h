@@ -16,10 +16,11 @@ typedef struct {
 } Plan;
 
 typedef struct {
-    real *y;
-    float *log_sums;
-    const float *sinks;
-    const real *q, *keys, *values;
+    real *y;                    // [tokens, heads, width].
+    float *log_sums;            // [tokens, heads], or NULL.
+    const float *sinks;         // [heads], or NULL.
+    const real *q;              // [tokens, heads, width].
+    const real *keys, *values;  // [slots, kv_heads, width].
     const Plan *plan;
 } Attention;
 

@@ -1,3 +1,4 @@
+// Dequantises weights: into rows of numbers, or straight into the panels that a product reads.
 #include "codes.h"
 
 #include "threads.h"
@@ -57,7 +58,8 @@ static void widen_line(void *to, i64 size, const Coded *w, i64 row, i64 first, i
     i64 end = w->group - first % w->group;
     for (i64 at = 0; at < count; at = end, end += w->group) {
         __builtin_prefetch(codes_at(w, row + ROWS_AHEAD, first + at));
-        widen_group(out + at, w, codes_at(w, row, first + at), group++, least(end, count) - at);
+        widen_group(out + at, w, codes_at(w, row, first + at), group, least(end, count) - at);
+        group++;
     }
     if (size == 2) convert(to, 2, out, 4, count);
 }
@@ -96,7 +98,8 @@ INLINE void pack_lanes(word *out, const Coded *w, i64 top, i64 rows, i64 first, 
     i64 groups = w->inputs / w->group;
     i64 group = top * groups + first / w->group;
     i64 group_end = -(first % w->group);
-    wide zeros = {0}, scales = {0};
+    wide zeros = {0};
+    wide scales = {0};
     for (i64 k = 0; k < count;) {
         words square[WIDE];
         i64 taken = least(WIDE, (count - k) / per_word);

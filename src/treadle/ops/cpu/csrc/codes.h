@@ -4,9 +4,10 @@
 
 // As `Codes` has them. Scales are bfloat16 if they are `narrow`, and a group is a multiple of LANES.
 typedef struct {
-    const uint8_t *codes, *zeros;
-    const void *scales;
-    const float *table;
+    const uint8_t *codes;  // [rows, inputs * bits / 8].
+    const uint8_t *zeros;  // [rows, groups], or NULL.
+    const void *scales;    // [rows, groups].
+    const float *table;    // What each code stands for. With `counts`, that is the code itself.
     i64 bits, group, narrow, counts, inputs;
 } Coded;
 

@@ -1,3 +1,4 @@
+// RMSNorm, RoPE and gated activations, with their gradients.
 #include "elementwise.h"
 
 #include "threads.h"
@@ -30,7 +31,8 @@ static void norm_backward(const void *arguments, i64 row) {
     const real *x = a.x + row * a.width;
     const real *dy = a.dy + row * a.width;
     real *dx = a.y + row * a.width;
-    float squares = 0, along_x = 0;
+    float squares = 0;
+    float along_x = 0;
 #pragma omp simd reduction(+ : squares, along_x)
     for (i64 i = 0; i < a.width; i++) {
         squares += get(x[i]) * get(x[i]);
@@ -120,7 +122,11 @@ typedef struct {
 } Gated;
 
 INLINE void gated_row(const Gated a, i64 row, const int backward) {
-    const float slope = a.slope, cubic = a.cubic, times_gate = a.times_gate, limit = a.limit, shift = a.shift;
+    const float slope = a.slope;
+    const float cubic = a.cubic;
+    const float times_gate = a.times_gate;
+    const float limit = a.limit;
+    const float shift = a.shift;
     const real *gates = a.gates + row * a.gate_stride;
     const real *ups = a.ups + row * a.up_stride;
     i64 start = row * a.width;

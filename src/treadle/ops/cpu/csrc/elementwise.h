@@ -9,8 +9,8 @@ void rotate_heads(real *y, const real *x, const real *cosines, const real *sines
                   float direction);
 
 typedef struct {
-    real *y;
-    const real *gate_up;
+    real *y;              // [rows, width].
+    const real *gate_up;  // [rows, 2 * width].
     i64 rows, width;
 } SwiGlu;
 

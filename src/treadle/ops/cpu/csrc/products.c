@@ -38,20 +38,26 @@ static Scratch *own_scratch(void) {
 // Part of a factor's depth, in panels, for the rows and columns of a patch that it reaches.
 typedef struct {
     Block block;
-    i64 top, bottom, left, columns, depth;
+    i64 top, bottom;  // The rows of the result.
+    i64 left;         // Its first column, counted from the patch's.
+    i64 columns, depth;
     const operand *x;
     const char *next;  // The same slice of the next patch's weights, if that is worth fetching.
     i64 next_bytes;    // How much of it each strip fetches.
 } Slice;
 
+// The part of the result that one thread makes at a time.
 typedef struct {
     const Product *product;
     i64 top, bottom, left, right;
     Scratch *scratch;
-    i64 stages_done, count, held;
+    i64 stages_done;
+    i64 count;  // The slices in the current stage.
+    i64 held;   // The words of scratch that they take.
     Slice slices[SLICES];
 } Patch;
 
+// Turns panels of bfloat16 pairs into panels of float32.
 static void widen_pairs(word *held, const word *pairs, i64 stride, i64 depth, i64 columns) {
     for (i64 panel = 0; panel * PANEL < columns; panel++)
         for (i64 k = 0; k < depth; k += 2) {
@@ -142,10 +148,12 @@ static void begin_strip(float *sums, const Patch *patch, i64 top, i64 height) {
     for (i64 at = 0; at < columns; at += PANEL)
         for (i64 row = 0; row < height; row++)
             for (int i = 0; i < ACROSS; i++) ((wide *)(sums + row * SUMS_STRIDE + at))[i] = (wide){0};
-    for (i64 row = 0; product->adds && row < height; row++)
-        convert(sums + row * SUMS_STRIDE, 4, result_at(patch, top + row), product->size, columns);
-    for (i64 row = 0; product->bias && row < height; row++)
-        convert(sums + row * SUMS_STRIDE, 4, product->bias + patch->left, 4, columns);
+    if (product->adds)
+        for (i64 row = 0; row < height; row++)
+            convert(sums + row * SUMS_STRIDE, 4, result_at(patch, top + row), product->size, columns);
+    if (product->bias)
+        for (i64 row = 0; row < height; row++)
+            convert(sums + row * SUMS_STRIDE, 4, product->bias + patch->left, 4, columns);
 }
 
 INLINE void finish_strip(const float *sums, const Patch *patch, i64 top, i64 height, const i64 size) {
@@ -174,6 +182,7 @@ static void add_slice(float *sums, Slice *slice, i64 top, i64 height) {
     multiply_strip(block, rows, slice->columns, slice->depth);
 }
 
+// Takes every strip of the patch's rows through the staged slices. The last stage writes the result.
 static void run_stage(Patch *patch, int is_last) {
     int is_first = patch->stages_done == 0;
     i64 result_bytes = (patch->right - patch->left) * patch->product->size;
@@ -194,6 +203,7 @@ static void run_stage(Patch *patch, int is_last) {
     patch->held = 0;
 }
 
+// Cuts the part of a factor that reaches the patch into slices, and runs a stage whenever one is full.
 static void stage_factor(Patch *patch, const Term *term, const Factor *factor) {
     i64 top = most(patch->top, term->top);
     i64 bottom = least(patch->bottom, term->bottom);
@@ -222,6 +232,7 @@ static void stage_factor(Patch *patch, const Term *term, const Factor *factor) {
     }
 }
 
+// How the result is cut into patches: `bands` across its `panels`, each patch `tall` rows high.
 typedef struct {
     const Product *product;
     i64 panels, bands, tall;
@@ -238,7 +249,9 @@ static void make_patch(const void *arguments, i64 index) {
     patch.left = grid->panels * band / grid->bands * PANEL;
     patch.right = least(grid->panels * (band + 1) / grid->bands * PANEL, product->columns);
     patch.scratch = own_scratch();
-    patch.stages_done = patch.count = patch.held = 0;
+    patch.stages_done = 0;
+    patch.count = 0;
+    patch.held = 0;
     for (const Term *term = product->terms; term < product->terms + product->count; term++)
         for (i64 i = 0; i < term->factors.count; i++) stage_factor(&patch, term, &term->factors.each[i]);
     run_stage(&patch, 1);

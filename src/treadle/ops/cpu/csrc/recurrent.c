@@ -59,8 +59,10 @@ typedef struct {
 
 // One token of the delta rule, for `vectors * LANES` columns of a state from `at`. It fetches `ahead` on its way.
 INLINE void delta_columns(const Delta *a, Token t, float *state, i64 at, const float *ahead, const int vectors) {
-    i64 depth = a->in.depth, width = a->in.width;
-    vec write[4] = {0}, read[4] = {0};
+    i64 depth = a->in.depth;
+    i64 width = a->in.width;
+    vec write[4] = {0};
+    vec read[4] = {0};
     for (i64 i = 0; i < depth; i++)
         for (int j = 0; j < vectors; j++) write[j] += t.k[i] * AT(state + i * width + at + j * LANES);
     for (int j = 0; j < vectors; j++) {
@@ -106,13 +108,15 @@ typedef struct {
 
 // Carries the state's gradient back over one token.
 INLINE void carry_back(const DeltaBackward *a, Token t, float *restrict gradient) {
-    i64 depth = a->in.depth, width = a->in.width;
+    i64 depth = a->in.depth;
+    i64 width = a->in.width;
     const float *restrict d_out = a->dy + t.row * width;
     const float *restrict miss = a->misses + t.row * width;
     float *restrict d_value = a->dv + t.row * width;
     memset(d_value, 0, width * sizeof(float));
     for (i64 i = 0; i < depth; i++) {
-        float query = t.q[i], key = t.k[i];
+        float query = t.q[i];
+        float key = t.k[i];
         vec sum = {0};
         for (i64 j = 0; j < width; j += LANES) {
             vec whole = AT(gradient + i * width + j) + query * AT(d_out + j);
@@ -137,14 +141,16 @@ INLINE void carry_back(const DeltaBackward *a, Token t, float *restrict gradient
 
 // Moves the state on by one token. It takes and returns the inner product of the state with its gradient.
 INLINE double replay(const DeltaBackward *a, Token t, float *restrict state, double inner) {
-    i64 depth = a->in.depth, width = a->in.width;
+    i64 depth = a->in.depth;
+    i64 width = a->in.width;
     const float *restrict d_out = a->dy + t.row * width;
     const float *restrict miss = a->misses + t.row * width;
     const float *restrict d_value = a->dv + t.row * width;
     a->d_log_decay[t.row] = inner;
     for (i64 i = 0; i < depth; i++) {
         float written = t.k[i] * t.beta;
-        vec by_key = {0}, by_query = {0};
+        vec by_key = {0};
+        vec by_query = {0};
         for (i64 j = 0; j < width; j += LANES) {
             vec decayed = t.decay * AT(state + i * width + j);
             vec moved = decayed + written * AT(miss + j);

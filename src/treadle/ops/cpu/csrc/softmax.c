@@ -26,7 +26,9 @@ static ONE_COPY void scale_slab(float *slab, const float *logits, i64 count, flo
 
 // Takes in a slab of scaled logits, and leaves each one's e in its place. It returns what the old sums shrank by.
 static ONE_COPY float fold(Softmax *s, float *slab, i64 count) {
-    float peaks[RUN], totals[RUN] = {0}, moments[RUN] = {0};
+    float peaks[RUN];
+    float totals[RUN] = {0};
+    float moments[RUN] = {0};
     for (int i = 0; i < RUN; i++) peaks[i] = s->peak;
     for (float *run = slab; run < slab + count; run += RUN)
 #pragma omp simd
@@ -69,7 +71,8 @@ typedef struct {
 static void score_row(const void *arguments, i64 row) {
     const Scoring *a = arguments;
     Softmax *s = &a->softmaxes[row];
-    float slab[SLAB] ALIGNED, decay = 1;
+    float slab[SLAB] ALIGNED;
+    float decay = 1;
     if (a->first == 0) *s = EMPTY;
     for (i64 at = 0; at < a->columns; at += SLAB) {
         i64 count = least(SLAB, a->columns - at);
@@ -82,7 +85,8 @@ static void score_row(const void *arguments, i64 row) {
     if (!a->weights) return;
     convert(a->weights + row * a->columns, sizeof(operand), slab, 4, a->columns);
     float *sums = a->sums + row * a->width;
-    for (i64 i = 0; decay != 1 && i < a->width; i++) sums[i] *= decay;
+    if (decay != 1)
+        for (i64 i = 0; i < a->width; i++) sums[i] *= decay;
 }
 
 void score(const Scoring *a) { parallel_for(score_row, a, a->rows, 2 * a->columns); }
@@ -99,7 +103,8 @@ typedef struct {
 
 // The index at which the running sum of the weights passes the share `u` of their total.
 static i64 invert_cdf(const float *weights, i64 count, double u) {
-    double total = 0, sum = 0;
+    double total = 0;
+    double sum = 0;
     for (i64 i = 0; i < count; i++) total += weights[i];
     for (i64 i = 0; i < count - 1; i++) {
         sum += weights[i];
@@ -119,7 +124,9 @@ static void draw_row(const void *arguments, i64 row) {
     const Drawing *a = arguments;
     const float *logits = a->logits + row * a->stride;
     i64 blocks = divided_up(a->columns, BLOCK);
-    float slab[SLAB] ALIGNED, weights[blocks], peaks[blocks];
+    float slab[SLAB] ALIGNED;
+    float weights[blocks];  // Each block's sum, relative to the peak when it was taken in.
+    float peaks[blocks];
     Softmax s = EMPTY;
     i64 token = 0;  // Where the slab with the highest logit starts.
     for (i64 at = 0; at < a->columns; at += SLAB) {
@@ -134,7 +141,8 @@ static void draw_row(const void *arguments, i64 row) {
         }
     }
     if (a->how[row] == GREEDY) {
-        for (i64 i = token, end = least(token + SLAB, a->columns); i < end; i++)
+        i64 end = least(token + SLAB, a->columns);
+        for (i64 i = token; i < end; i++)
             if (logits[i] > logits[token]) token = i;
     } else {
         for (i64 i = 0; i < blocks; i++) weights[i] *= expf(peaks[i] - s.peak);

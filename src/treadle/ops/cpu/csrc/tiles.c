@@ -123,7 +123,9 @@ INLINE void multiply_tile(const Block *b, i64 panel, i64 steps, const int pairs,
     wide sums[HEIGHT][ACROSS];
     const operand *x = b->x;
     const words *weights = (const words *)(b->panels + panel * b->panel_stride);
-    const i64 x_stride = b->x_stride, x_step = b->x_step, ahead_step = b->ahead_step;
+    const i64 x_stride = b->x_stride;
+    const i64 x_step = b->x_step;
+    const i64 ahead_step = b->ahead_step;
     const char *ahead = b->ahead ? b->ahead + panel * b->ahead_stride : (const char *)weights;
     float *corner = b->sums + panel * PANEL;
     UNROLLED
