@@ -17,7 +17,9 @@ LOWEST = tl.constexpr(-1e30)
 def _read_tile(Tiles, HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr):
     """A tile is four numbers: its first token, its tokens, the first one's position, and where its table starts."""
     Tile = Tiles + tl.program_id(0) * 4
-    count, position, m = tl.load(Tile + 1), tl.load(Tile + 2), tl.arange(0, BLOCK_M)
+    count = tl.load(Tile + 1)
+    position = tl.load(Tile + 2)
+    m = tl.arange(0, BLOCK_M)
     rows = (tl.load(Tile) + m // GROUP).to(tl.int64) * HEADS + tl.program_id(1) * GROUP + m % GROUP
     end = tl.where(count > 0, position + count, 0)
     return rows, m // GROUP < count, position + m // GROUP, position, end, tl.load(Tile + 3)
@@ -34,7 +36,8 @@ def _hide_unseen(scores, block, at, position, end, window, BLOCK_N: tl.constexpr
     """Masks a block's scores, unless every token of the tile, from `position` to `end`, sees all of its keys."""
     first_key = block * BLOCK_N
     if (first_key + BLOCK_N - 1 > position) | (end - 1 - first_key >= window):
-        keys, newest = tl.arange(0, BLOCK_N)[None, :], (at - first_key)[:, None]
+        keys = tl.arange(0, BLOCK_N)[None, :]
+        newest = (at - first_key)[:, None]
         scores = tl.where((keys <= newest) & (keys > newest - window), scores, float("-inf"))
     return scores
 
@@ -50,17 +53,20 @@ def attend(
     A split has at least `least_share` blocks, so a short context leaves the later splits empty.
     """
     rows, live, at, position, end, table_start = _read_tile(Tiles, HEADS, HEADS // KV_HEADS, BLOCK_M)
-    Keys, Values = K + tl.multiple_of(tl.load(Shifts), 8), V + tl.multiple_of(tl.load(Shifts + 1), 8)
+    Keys = K + tl.multiple_of(tl.load(Shifts), 8)
+    Values = V + tl.multiple_of(tl.load(Shifts + 1), 8)
     w = tl.arange(0, BLOCK_W)[None, :]
     q = tl.load(Q + rows[:, None] * WIDTH + w, live[:, None] & (w < WIDTH), 0.0)
-    peak, total = tl.full([BLOCK_M], LOWEST, tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    peak = tl.full([BLOCK_M], LOWEST, tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
     out = tl.zeros([BLOCK_M, BLOCK_W], tl.float32)
     if Sinks is not None:  # They count once, in the first split.
         counted = live & (tl.program_id(2) == 0)
         peak = tl.where(counted, tl.load(Sinks + rows % HEADS).to(tl.float32) * LOG2_E, peak)
         total = tl.where(counted, 1.0, total)
 
-    first, last = tl.maximum(position - window + 1, 0) // BLOCK_N, tl.cdiv(end, BLOCK_N)
+    first = tl.maximum(position - window + 1, 0) // BLOCK_N
+    last = tl.cdiv(end, BLOCK_N)
     share = tl.maximum(tl.cdiv(tl.maximum(last - first, 0), tl.num_programs(2)), least_share)
     first += tl.program_id(2) * share
     for block in range(first, tl.minimum(first + share, last)):
@@ -70,8 +76,10 @@ def attend(
         scores = tl.dot(q, tl.trans(tl.load(Keys + offsets, there, 0.0)), input_precision="ieee")
         scores = _hide_unseen(scores, block, at, position, end, window, BLOCK_N)
         higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
-        weights, decay = tl.exp2(scores * (scale * LOG2_E) - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * decay + tl.sum(weights, 1)
+        weights = tl.exp2(scores * (scale * LOG2_E) - higher[:, None])
+        decay = tl.exp2(peak - higher)
+        peak = higher
+        total = total * decay + tl.sum(weights, 1)
         v = tl.load(Values + offsets, there, 0.0)
         out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
 
@@ -86,7 +94,8 @@ def attend(
 def merge_splits(
     Parts, LogSums, Out, splits, split_rows, WIDTH: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_S: tl.constexpr
 ):
-    s, w = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_W)
+    s = tl.arange(0, BLOCK_S)
+    w = tl.arange(0, BLOCK_W)
     rows = s * split_rows + tl.program_id(0)
     log_sums = tl.load(LogSums + rows, s < splits, float("-inf"))
     weights = tl.exp2(log_sums - tl.max(log_sums, 0))
@@ -104,8 +113,11 @@ def query_gradients(
     """The gradient of the queries. It also writes each row's `out . d_out`, which the keys' gradients need."""
     rows, live, at, position, end, table_start = _read_tile(Tiles, HEADS, HEADS // KV_HEADS, BLOCK_M)
     w = tl.arange(0, BLOCK_W)[None, :]
-    own, mine = rows[:, None] * WIDTH + w, live[:, None] & (w < WIDTH)
-    q, d_out, log_sums = tl.load(Q + own, mine, 0.0), tl.load(DOut + own, mine, 0.0), tl.load(LogSums + rows, live, 0.0)
+    own = rows[:, None] * WIDTH + w
+    mine = live[:, None] & (w < WIDTH)
+    q = tl.load(Q + own, mine, 0.0)
+    d_out = tl.load(DOut + own, mine, 0.0)
+    log_sums = tl.load(LogSums + rows, live, 0.0)
     deltas = tl.sum(tl.load(Out + own, mine, 0.0).to(tl.float32) * d_out.to(tl.float32), 1)
     tl.store(Deltas + rows, deltas, live)
     dq = tl.zeros([BLOCK_M, BLOCK_W], tl.float32)
@@ -113,7 +125,8 @@ def query_gradients(
         n = block * BLOCK_N + tl.arange(0, BLOCK_N)
         offsets = _key_offsets(Table + table_start, n, end, 0, KV_HEADS, WIDTH)[:, None] + w
         there = (n < end)[:, None] & (w < WIDTH)
-        k, v = tl.load(K + offsets, there, 0.0), tl.load(V + offsets, there, 0.0)
+        k = tl.load(K + offsets, there, 0.0)
+        v = tl.load(V + offsets, there, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         scores = _hide_unseen(scores, block, at, position, end, window, BLOCK_N)
         weights = tl.exp2(scores * (scale * LOG2_E) - log_sums[:, None])
@@ -136,24 +149,31 @@ def key_gradients(
     part of DK and DV. The first `held` tokens have no queries.
     """
     head = tl.program_id(1)
-    j, w = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_W)[None, :]
+    j = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    w = tl.arange(0, BLOCK_W)[None, :]
     own = (j.to(tl.int64) * KV_HEADS + head // (HEADS // KV_HEADS))[:, None] * WIDTH + w
     mine = (j < tokens)[:, None] & (w < WIDTH)
-    k, v = tl.load(K + own, mine, 0.0), tl.load(V + own, mine, 0.0)
+    k = tl.load(K + own, mine, 0.0)
+    v = tl.load(V + own, mine, 0.0)
     ends = tl.load(Ends + j, j < tokens, 0)
-    dk, dv = tl.zeros([BLOCK_N, BLOCK_W], tl.float32), tl.zeros([BLOCK_N, BLOCK_W], tl.float32)
+    dk = tl.zeros([BLOCK_N, BLOCK_W], tl.float32)
+    dv = tl.zeros([BLOCK_N, BLOCK_W], tl.float32)
     first_key = tl.program_id(0) * BLOCK_N
     # Tokens after the block and before this one see all of it. A key is never older than its distance in the pack.
     all_seen_until = tl.minimum(tl.min(ends, 0), first_key + window)
     for first in range(tl.maximum(first_key, held), tl.max(ends, 0), BLOCK_M):
         i = first + tl.arange(0, BLOCK_M)
-        rows, live = (i - held).to(tl.int64) * HEADS + head, i < tokens
-        offsets, there = rows[:, None] * WIDTH + w, live[:, None] & (w < WIDTH)
-        q, d_out = tl.load(Q + offsets, there, 0.0), tl.load(DOut + offsets, there, 0.0)
+        rows = (i - held).to(tl.int64) * HEADS + head
+        live = i < tokens
+        offsets = rows[:, None] * WIDTH + w
+        there = live[:, None] & (w < WIDTH)
+        q = tl.load(Q + offsets, there, 0.0)
+        d_out = tl.load(DOut + offsets, there, 0.0)
         scores = tl.dot(k, tl.trans(q), input_precision="ieee")
         if (first < first_key + BLOCK_N - 1) | (first + BLOCK_M > all_seen_until):
             # Read again here, so that they hold no registers through the other turns.
-            until, positions = tl.load(Ends + j, j < tokens, 0), tl.load(Positions + j, j < tokens, 0)
+            until = tl.load(Ends + j, j < tokens, 0)
+            positions = tl.load(Positions + j, j < tokens, 0)
             near = tl.load(Positions + i, live, 0)[None, :] < (positions + window)[:, None]
             seen = (j[:, None] <= i[None, :]) & (i[None, :] < until[:, None]) & near
             scores = tl.where(seen, scores, float("-inf"))

@@ -72,8 +72,10 @@ def _widen(
     Y, rows, Codes, Scales, Zeros, Table, INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
     SHARED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    n, start = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1) * BLOCK_K
-    row, k = tl.minimum(n, rows - 1), start + tl.arange(0, BLOCK_K)[None, :]
+    n = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    start = tl.program_id(1) * BLOCK_K
+    row = tl.minimum(n, rows - 1)
+    k = start + tl.arange(0, BLOCK_K)[None, :]
     scales, zeros = _read_groups(Scales, Zeros, row, start, INPUTS, GROUP, SHARED, BLOCK_K)
     weights = _read_weights(Codes, Zeros, Table, scales, zeros, row, start, INPUTS, BITS, BLOCK_K)
     tl.store(Y + n[:, None] * INPUTS + k, weights, (n < rows)[:, None] & (k < INPUTS))
@@ -112,7 +114,8 @@ def _coded_product(
 @triton.jit(do_not_specialize=["splits", "size"])
 def _sum_splits(Parts, Y, splits, size, BLOCK: tl.constexpr):
     """Adds up the splits. In order, and with no atomics, so that a result repeats to the bit."""
-    at, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
     for split in range(splits):
         total += tl.load(Parts + split * size + at, at < size, 0.0)
     tl.store(Y + at, total, at < size)
@@ -125,7 +128,8 @@ def _coded_input_gradient(
     EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     first, end, expert = run_of_tile(Ends, rows, EXPERTS, BLOCK_E, BLOCK_M)
-    m, start = (first + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None], tl.program_id(1) * BLOCK_K
+    m = (first + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    start = tl.program_id(1) * BLOCK_K
     dx = tl.zeros([BLOCK_M, BLOCK_K], tl.float32)
     for first_output in range(0, tl.where(first < end, outputs, 0), BLOCK_N):
         n = first_output + tl.arange(0, BLOCK_N)

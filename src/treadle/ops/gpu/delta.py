@@ -25,14 +25,19 @@ def _scan(
 
     The states lie `Shift` numbers from `States`. A run for which `Writes` is false leaves its own as it was.
     """
-    run, head = tl.program_id(0), tl.program_id(1)
-    i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+    run = tl.program_id(0)
+    head = tl.program_id(1)
+    i = tl.arange(0, BLOCK_K)
+    j = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     first = tl.multiple_of(tl.load(Shift), 4) + (tl.load(Slots + run) * HEADS + head) * DEPTH * WIDTH
-    State, there = States + first + i[:, None] * WIDTH + j[None, :], (i < DEPTH)[:, None] & (j < WIDTH)[None, :]
+    State = States + first + i[:, None] * WIDTH + j[None, :]
+    there = (i < DEPTH)[:, None] & (j < WIDTH)[None, :]
     state = tl.load(State, there, 0.0)
     for token in range(tl.load(Bounds + run), tl.load(Bounds + run + 1)):
-        row, key = token * HEADS + head, (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * DEPTH + i
-        q, k = tl.load(Q + key, i < DEPTH, 0.0)[:, None], tl.load(K + key, i < DEPTH, 0.0)[:, None]
+        row = token * HEADS + head
+        key = (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * DEPTH + i
+        q = tl.load(Q + key, i < DEPTH, 0.0)[:, None]
+        k = tl.load(K + key, i < DEPTH, 0.0)[:, None]
         state *= tl.exp(tl.load(LogDecay + row))
         miss = tl.load(V + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32) - tl.sum(state * k, 0)
         state += k * (miss * tl.load(Beta + row))[None, :]
@@ -49,16 +54,24 @@ def _scan_from_the_end(
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
     """The first backward pass, which carries the state's gradient from the last token to the first."""
-    run, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2).to(tl.int64) * rows
-    i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+    run = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    part = tl.program_id(2).to(tl.int64) * rows
+    i = tl.arange(0, BLOCK_K)
+    j = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     Gradient = DStates + ((run * HEADS + head) * DEPTH + i[:, None]) * WIDTH + j[None, :]
-    there, start, stop = (i < DEPTH)[:, None] & (j < WIDTH)[None, :], tl.load(Bounds + run), tl.load(Bounds + run + 1)
+    there = (i < DEPTH)[:, None] & (j < WIDTH)[None, :]
+    start = tl.load(Bounds + run)
+    stop = tl.load(Bounds + run + 1)
     gradient = tl.load(Gradient, there, 0.0)
     for back in range(start, stop):
         token = start + stop - 1 - back
-        row, key = token * HEADS + head, (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * DEPTH + i
-        q, k = tl.load(Q + key, i < DEPTH, 0.0)[:, None], tl.load(K + key, i < DEPTH, 0.0)[:, None]
-        miss, beta = tl.load(Misses + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32), tl.load(Beta + row)
+        row = token * HEADS + head
+        key = (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * DEPTH + i
+        q = tl.load(Q + key, i < DEPTH, 0.0)[:, None]
+        k = tl.load(K + key, i < DEPTH, 0.0)[:, None]
+        miss = tl.load(Misses + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32)
+        beta = tl.load(Beta + row)
         gradient += q * tl.load(DY + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32)[None, :]
         d_write = tl.sum(gradient * k, 0)
         tl.store(DK + (part + row) * DEPTH + i, tl.sum(gradient * miss[None, :], 1) * beta, i < DEPTH)
@@ -78,18 +91,22 @@ def _scan_from_the_start(
 
     It makes the misses again: those that were kept may have 16 bits, whose rounding would add up in `product`.
     """
-    run, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2).to(tl.int64) * rows
-    i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
-    own, there = ((run * HEADS + head) * DEPTH + i[:, None]) * WIDTH + j[None, :], (i < DEPTH)[:, None] & (j < WIDTH)
+    run = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    part = tl.program_id(2).to(tl.int64) * rows
+    i = tl.arange(0, BLOCK_K)
+    j = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+    own = ((run * HEADS + head) * DEPTH + i[:, None]) * WIDTH + j[None, :]
+    there = (i < DEPTH)[:, None] & (j < WIDTH)
     state = tl.load(States + own, there, 0.0)
     product = tl.sum(tl.sum(state * tl.load(DStates + own, there, 0.0), 1), 0)
     for token in range(tl.load(Bounds + run), tl.load(Bounds + run + 1)):
-        row, key = token * HEADS + head, (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * DEPTH + i
-        q, k = tl.load(Q + key, i < DEPTH, 0.0), tl.load(K + key, i < DEPTH, 0.0)[:, None]
-        v, dv = (
-            tl.load(V + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32),
-            tl.load(DV + row * WIDTH + j, j < WIDTH, 0.0),
-        )
+        row = token * HEADS + head
+        key = (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * DEPTH + i
+        q = tl.load(Q + key, i < DEPTH, 0.0)
+        k = tl.load(K + key, i < DEPTH, 0.0)[:, None]
+        v = tl.load(V + row * WIDTH + j, j < WIDTH, 0.0).to(tl.float32)
+        dv = tl.load(DV + row * WIDTH + j, j < WIDTH, 0.0)
         state *= tl.exp(tl.load(LogDecay + row))
         Own = DK + (part + row) * DEPTH + i
         dk = tl.load(Own, i < DEPTH, 0.0) - tl.sum(state * dv[None, :], 1)
@@ -108,7 +125,8 @@ def _slide(
     WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Puts each row's window and its new token side by side, and moves the window on."""
-    row, w = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    w = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     tap = tl.arange(0, BLOCK_T)[:, None]
     Window = Windows + tl.load(Shift) + (tl.load(Slots + row) * (TAPS - 1) + tap) * WIDTH + w[None, :]
     new = tl.load(X + row * stride + w, w < WIDTH, 0.0).to(tl.float32)[None, :]

@@ -15,7 +15,8 @@ SWIGLU_BLOCK = 1024
 
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm(X, Weight, Y, rows, eps, WIDTH: tl.constexpr, BLOCK_W: tl.constexpr, ROWS: tl.constexpr):
-    row, w = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_W)[None, :]
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    w = tl.arange(0, BLOCK_W)[None, :]
     there = (row < rows) & (w < WIDTH)
     x = tl.load(X + row * WIDTH + w, there, 0.0).to(tl.float32)
     normed = (x * tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]).to(Y.dtype.element_ty)  # As transformers rounds.
@@ -29,14 +30,16 @@ def _rms_norm_gradients(
 ):  # fmt: skip
     """RMSNorm's gradients. Each program writes its own part of the weight's gradient."""
     w = tl.arange(0, BLOCK_W)[None, :]
-    weight, d_weight = tl.load(Weight + w, w < WIDTH, 0.0).to(tl.float32), tl.zeros([ROWS, BLOCK_W], tl.float32)
+    weight = tl.load(Weight + w, w < WIDTH, 0.0).to(tl.float32)
+    d_weight = tl.zeros([ROWS, BLOCK_W], tl.float32)
     for turn in range(TURNS):
         row = (tl.program_id(0).to(tl.int64) * TURNS + turn) * ROWS + tl.arange(0, ROWS)[:, None]
         there = (row < rows) & (w < WIDTH)
         x = tl.load(X + row * WIDTH + w, there, 0.0).to(tl.float32)
         dy = tl.load(DY + row * WIDTH + w, there, 0.0).to(tl.float32)
         inverse = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
-        normed, scaled = x * inverse, dy * weight
+        normed = x * inverse
+        scaled = dy * weight
         d_weight += dy * normed
         tl.store(
             DX + row * WIDTH + w, (scaled - normed * (tl.sum(scaled * normed, 1) / WIDTH)[:, None]) * inverse, there
@@ -46,11 +49,14 @@ def _rms_norm_gradients(
 
 @triton.jit
 def _turn(X, Y, Cos, Sin, sign, heads, HALF: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_W: tl.constexpr):
-    head, w = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_W)[None, :]
-    at, there = head * 2 * HALF + w, (head < heads) & (w < HALF)
+    head = tl.arange(0, BLOCK_H)[:, None]
+    w = tl.arange(0, BLOCK_W)[None, :]
+    at = head * 2 * HALF + w
+    there = (head < heads) & (w < HALF)
     cos = tl.load(Cos + w, w < HALF, 0.0).to(tl.float32)
     sin = tl.load(Sin + HALF + w, w < HALF, 0.0).to(tl.float32) * sign
-    low, high = tl.load(X + at, there, 0.0).to(tl.float32), tl.load(X + at + HALF, there, 0.0).to(tl.float32)
+    low = tl.load(X + at, there, 0.0).to(tl.float32)
+    high = tl.load(X + at + HALF, there, 0.0).to(tl.float32)
     # Fused by hand, so that the compiler cannot round the sampler's and the learner's differently.
     tl.store(Y + at, tl.fma(low, tl.broadcast_to(cos, low.shape), -high * sin), there)
     tl.store(Y + at + HALF, tl.fma(high, tl.broadcast_to(cos, low.shape), low * sin), there)
@@ -76,8 +82,11 @@ def _rope_into_cache(
     A token whose slot is negative writes nothing to the cache.
     """
     token = tl.program_id(0).to(tl.int64)
-    slot, angle = tl.load(Slots + token).to(tl.int64), token * 2 * HALF
-    Cos, Sin, place = Cos + angle, Sin + angle, slot * KV_HEADS * 2 * HALF
+    slot = tl.load(Slots + token).to(tl.int64)
+    angle = token * 2 * HALF
+    Cos = Cos + angle
+    Sin = Sin + angle
+    place = slot * KV_HEADS * 2 * HALF
     _turn(Q + token * q_stride, Out + angle * HEADS, Cos, Sin, 1.0, HEADS, HALF, BLOCK_H, BLOCK_W)
     written = tl.where(slot >= 0, KV_HEADS, 0)
     Key = Keys + tl.multiple_of(tl.load(Shifts), 8) + place
@@ -90,15 +99,18 @@ def _rope_into_cache(
 
 @triton.jit
 def _swiglu(GateUp, Y, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    row, w = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    w = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     Gate = GateUp + row * 2 * WIDTH + w
-    gate, up = tl.load(Gate, w < WIDTH, 0.0).to(tl.float32), tl.load(Gate + WIDTH, w < WIDTH, 0.0).to(tl.float32)
+    gate = tl.load(Gate, w < WIDTH, 0.0).to(tl.float32)
+    up = tl.load(Gate + WIDTH, w < WIDTH, 0.0).to(tl.float32)
     tl.store(Y + row * WIDTH + w, gate * tl.sigmoid(gate) * up, w < WIDTH)
 
 
 @triton.jit
 def _swiglu_gradients(DY, GateUp, Gradient, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    row, w = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    w = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = row * 2 * WIDTH + w
     gate = tl.load(GateUp + at, w < WIDTH, 0.0).to(tl.float32)
     up = tl.load(GateUp + at + WIDTH, w < WIDTH, 0.0).to(tl.float32)

@@ -16,11 +16,14 @@ def _gated(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A gated activation, or with `DY` its two gradients."""
-    row, w = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    w = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(Gate + row * gate_stride + w, w < WIDTH, 0.0).to(tl.float32)
     up = tl.load(Up + row * up_stride + w, w < WIDTH, 0.0).to(tl.float32)
-    g, u = tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    sigmoid, factor = tl.sigmoid(g * (slope + cubic * g * g)), tl.where(times > 0, g, 1.0)
+    g = tl.where(gate > limit, limit, gate)
+    u = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    sigmoid = tl.sigmoid(g * (slope + cubic * g * g))
+    factor = tl.where(times > 0, g, 1.0)
     if DY is None:
         tl.store(Y + row * WIDTH + w, sigmoid * factor * (u + shift), w < WIDTH)
     else:
@@ -34,7 +37,8 @@ def _gated(
 def _convolve(
     Y, X, Taps, Weight, Bias, WIDTH: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr
 ):
-    row, w = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    w = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     y = tl.zeros([BLOCK], tl.float32)
     if Bias is not None:
         y += tl.load(Bias + w, w < WIDTH, 0.0).to(tl.float32)

@@ -40,10 +40,12 @@ def shrink(
     """low = scale * wide @ factor. The grid is rows, ranks and parts."""
     part = tl.program_id(2)
     Factor = _of_part(part, F0, F1, F2, F3)
-    start, width = _of_part(part, start0, start1, start2, start3), _of_part(part, width0, width1, width2, width3)
+    start = _of_part(part, start0, start1, start2, start3)
+    width = _of_part(part, width0, width1, width2, width3)
     m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
-    Rows, Ranks = Wide + m * columns + start, Factor + r * rank_stride
+    Rows = Wide + m * columns + start
+    Ranks = Factor + r * rank_stride
     low = _product(Rows, m < rows, 1, Ranks, r < rank, column_stride, width, BLOCK_K)
     tl.store(Low + (m * tl.num_programs(2) + part) * rank + r, low * scale, (m < rows) & (r < rank))
 
@@ -57,13 +59,16 @@ def expand(
     """wide += scale * low @ factor.T, rounded once. The grid is rows, the widest part's columns, and parts."""
     part = tl.program_id(2)
     Factor = _of_part(part, F0, F1, F2, F3)
-    start, width = _of_part(part, start0, start1, start2, start3), _of_part(part, width0, width1, width2, width3)
+    start = _of_part(part, start0, start1, start2, start3)
+    width = _of_part(part, width0, width1, width2, width3)
     if tl.program_id(1) * BLOCK_N < width:
         m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
         n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-        Own, there = Wide + m * columns + start + n, (m < rows) & (n < width)
+        Own = Wide + m * columns + start + n
+        there = (m < rows) & (n < width)
         before = tl.load(Own, there, 0.0)
-        Rows, Columns = Low + (m * tl.num_programs(2) + part) * rank, Factor + n * column_stride
+        Rows = Low + (m * tl.num_programs(2) + part) * rank
+        Columns = Factor + n * column_stride
         update = _product(Rows, m < rows, 1, Columns, n < width, rank_stride, rank, BLOCK_R)
         tl.store(Own, before.to(tl.float32) + update * _scale_of_rows(Gate, scale, m, rows), there)
 
@@ -80,16 +85,20 @@ def shrink_and_expand(
     """
     part = tl.program_id(2)
     B = _of_part(part, B0, B1, B2, B3)
-    start, width = _of_part(part, start0, start1, start2, start3), _of_part(part, width0, width1, width2, width3)
+    start = _of_part(part, start0, start1, start2, start3)
+    width = _of_part(part, width0, width1, width2, width3)
     if tl.program_id(1) * BLOCK_N < width:
-        m, r = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_R)
+        m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        r = tl.arange(0, BLOCK_R)
         Ranks = A + (part * rank + r[None, :]) * inputs
         low = _product(X + m * inputs, m < rows, 1, Ranks, r[None, :] < rank, 1, inputs, BLOCK_K)
-        low, row_scale = low.to(X.dtype.element_ty), _scale_of_rows(Gate, scale, m, rows)
+        low = low.to(X.dtype.element_ty)
+        row_scale = _scale_of_rows(Gate, scale, m, rows)
         # With stages of its own, the loop also reads ahead in Y, which feeds no product.
         for first in tl.range(tl.program_id(1) * BLOCK_N, width, tl.num_programs(1) * BLOCK_N, num_stages=4):
             n = first + tl.arange(0, BLOCK_N)[None, :]
-            Own, there = Y + m * columns + start + n, (m < rows) & (n < width)
+            Own = Y + m * columns + start + n
+            there = (m < rows) & (n < width)
             before = tl.load(Own, there, 0.0)
             b = tl.load(B + n * rank + r[:, None], (n < width) & (r[:, None] < rank), 0.0)
             tl.store(Own, before.to(tl.float32) + tl.dot(low, b, input_precision="ieee") * row_scale, there)
@@ -106,9 +115,11 @@ def factor_gradients(
     The grid is columns, ranks, and the parts twice: for B and then for A.
     """
     parts = tl.num_programs(2) // 2
-    part, first = tl.program_id(2) % parts, tl.program_id(0) * BLOCK_N
+    part = tl.program_id(2) % parts
+    first = tl.program_id(0) * BLOCK_N
     DB = _of_part(part, DB0, DB1, DB2, DB3)
-    start, width = _of_part(part, start0, start1, start2, start3), _of_part(part, width0, width1, width2, width3)
+    start = _of_part(part, start0, start1, start2, start3)
+    width = _of_part(part, width0, width1, width2, width3)
     n = first + tl.arange(0, BLOCK_N)[:, None]
     r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
     own = part * rank + r

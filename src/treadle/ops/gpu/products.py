@@ -22,14 +22,18 @@ def run_of_tile(Ends, rows, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_
 
     With no `Ends`, all rows are one run. The grid allows for each run ending in a tile of its own.
     """
-    first, end, expert = tl.program_id(0) * BLOCK_M, rows, tl.zeros([], tl.int64)
+    first = tl.program_id(0) * BLOCK_M
+    end = rows
+    expert = tl.zeros([], tl.int64)
     if Ends is not None:
         e = tl.arange(0, BLOCK_E)
-        ends, starts = tl.load(Ends + e, e < EXPERTS, 0), tl.load(Ends + e - 1, (e > 0) & (e < EXPERTS), 0)
+        ends = tl.load(Ends + e, e < EXPERTS, 0)
+        starts = tl.load(Ends + e - 1, (e > 0) & (e < EXPERTS), 0)
         tiles = (ends - starts + BLOCK_M - 1) // BLOCK_M
         place = tl.program_id(0) - (tl.cumsum(tiles, 0) - tiles)
         mine = (place >= 0) & (place < tiles)
-        first, end = tl.sum(tl.where(mine, starts + place * BLOCK_M, 0), 0), tl.sum(tl.where(mine, ends, 0), 0)
+        first = tl.sum(tl.where(mine, starts + place * BLOCK_M, 0), 0)
+        end = tl.sum(tl.where(mine, ends, 0), 0)
         expert = tl.sum(tl.where(mine, e, 0), 0).to(tl.int64)
     return first, end, expert
 
@@ -57,7 +61,8 @@ def _weight_gradients(DY, X, DWeight, Ends, outputs, inputs, BLOCK: tl.constexpr
     expert = tl.program_id(2)
     n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    end, gradient = tl.load(Ends + expert), tl.zeros([BLOCK, BLOCK], tl.float32)
+    end = tl.load(Ends + expert)
+    gradient = tl.zeros([BLOCK, BLOCK], tl.float32)
     for first in range(tl.load(Ends + expert - 1, expert > 0, 0), end, BLOCK_M):
         m = (first + tl.arange(0, BLOCK_M)).to(tl.int64)
         dy = tl.load(DY + m[None, :] * outputs + n, (m < end)[None, :] & (n < outputs), 0.0)

@@ -22,13 +22,15 @@ def _block_sums(
     VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, AT_ONCE: tl.constexpr, READABLE: tl.constexpr,
 ):  # fmt: skip
     """For each block of a row: its peak, and the sums of exp(x) and of x exp(x), where x is a logit less the peak."""
-    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     token = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     x = tl.load(Logits + row * stride + token, token < READABLE, 0.0).to(tl.float32) * tl.load(Scales + row)
     x = tl.where(token < VOCAB, x, float("-inf"))
     peak = tl.maximum(tl.max(x, 1), LOWEST)
     x -= peak[:, None]
-    weights, Own = tl.exp(x), Sums + row * 3 * BLOCKS + block
+    weights = tl.exp(x)
+    Own = Sums + row * 3 * BLOCKS + block
     tl.store(Own, peak, block < BLOCKS)
     tl.store(Own + BLOCKS, tl.sum(weights, 1), block < BLOCKS)
     tl.store(Own + 2 * BLOCKS, tl.sum(weights * tl.maximum(x, LOWEST), 1), block < BLOCKS)
@@ -50,9 +52,13 @@ def _pick(
     Logits, Scales, Sums, Targets, Randomness, Tokens, Logprobs, Entropies, LogSums, stride,
     VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
-    row, b = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    Own, Row, scale = Sums + row * 3 * BLOCKS + b, Logits + row * stride, tl.load(Scales + row)
-    peaks, totals = tl.load(Own, b < BLOCKS, LOWEST), tl.load(Own + BLOCKS, b < BLOCKS, 0.0)
+    row = tl.program_id(0).to(tl.int64)
+    b = tl.arange(0, PADDED)
+    Own = Sums + row * 3 * BLOCKS + b
+    Row = Logits + row * stride
+    scale = tl.load(Scales + row)
+    peaks = tl.load(Own, b < BLOCKS, LOWEST)
+    totals = tl.load(Own + BLOCKS, b < BLOCKS, 0.0)
     peak = tl.max(peaks, 0)
     decay = tl.exp(peaks - peak)
     total = tl.sum(decay * totals, 0)
@@ -78,11 +84,13 @@ def _logit_gradients(
     Logits, Scales, Targets, Entropies, LogSums, DLogprobs, DEntropies, DLogits, stride,
     VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     scale = tl.load(Scales + row)
     logits = tl.load(Logits + row * stride + token, token < WIDTH, 0.0).to(tl.float32)
     logprobs = logits * scale - tl.load(LogSums + row)
-    probabilities, chosen = tl.exp(logprobs), (token == tl.load(Targets + row)).to(tl.float32)
+    probabilities = tl.exp(logprobs)
+    chosen = (token == tl.load(Targets + row)).to(tl.float32)
     gradient = tl.load(DLogprobs + row) * (chosen - probabilities)
     gradient -= tl.load(DEntropies + row) * probabilities * (logprobs + tl.load(Entropies + row))
     tl.store(DLogits + row * WIDTH + token, tl.where(token < VOCAB, gradient * scale, 0.0), token < WIDTH)

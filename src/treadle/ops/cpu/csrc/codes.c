@@ -58,8 +58,7 @@ static void widen_line(void *to, i64 size, const Coded *w, i64 row, i64 first, i
     i64 end = w->group - first % w->group;
     for (i64 at = 0; at < count; at = end, end += w->group) {
         __builtin_prefetch(codes_at(w, row + ROWS_AHEAD, first + at));
-        widen_group(out + at, w, codes_at(w, row, first + at), group, least(end, count) - at);
-        group++;
+        widen_group(out + at, w, codes_at(w, row, first + at), group++, least(end, count) - at);
     }
     if (size == 2) convert(to, 2, out, 4, count);
 }

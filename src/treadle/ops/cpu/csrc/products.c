@@ -148,12 +148,10 @@ static void begin_strip(float *sums, const Patch *patch, i64 top, i64 height) {
     for (i64 at = 0; at < columns; at += PANEL)
         for (i64 row = 0; row < height; row++)
             for (int i = 0; i < ACROSS; i++) ((wide *)(sums + row * SUMS_STRIDE + at))[i] = (wide){0};
-    if (product->adds)
-        for (i64 row = 0; row < height; row++)
-            convert(sums + row * SUMS_STRIDE, 4, result_at(patch, top + row), product->size, columns);
-    if (product->bias)
-        for (i64 row = 0; row < height; row++)
-            convert(sums + row * SUMS_STRIDE, 4, product->bias + patch->left, 4, columns);
+    for (i64 row = 0; product->adds && row < height; row++)
+        convert(sums + row * SUMS_STRIDE, 4, result_at(patch, top + row), product->size, columns);
+    for (i64 row = 0; product->bias && row < height; row++)
+        convert(sums + row * SUMS_STRIDE, 4, product->bias + patch->left, 4, columns);
 }
 
 INLINE void finish_strip(const float *sums, const Patch *patch, i64 top, i64 height, const i64 size) {

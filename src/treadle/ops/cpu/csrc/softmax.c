@@ -85,8 +85,7 @@ static void score_row(const void *arguments, i64 row) {
     if (!a->weights) return;
     convert(a->weights + row * a->columns, sizeof(operand), slab, 4, a->columns);
     float *sums = a->sums + row * a->width;
-    if (decay != 1)
-        for (i64 i = 0; i < a->width; i++) sums[i] *= decay;
+    for (i64 i = 0; decay != 1 && i < a->width; i++) sums[i] *= decay;
 }
 
 void score(const Scoring *a) { parallel_for(score_row, a, a->rows, 2 * a->columns); }
