@@ -17,7 +17,8 @@ from treadle.ops.reference import head_tile_rows
 from treadle.runtime.cards import Card
 from treadle.runtime.device import is_card
 
-FLOAT32, INDEX = 4, 8
+FLOAT32 = 4
+INDEX = 8
 NEVER = sys.maxsize
 
 # The fewest tokens that keep a device busy, and the most that are any quicker. More would only take memory.
@@ -27,6 +28,8 @@ ROWS_FOR_AN_EXPERT = 256
 
 @dataclass(frozen=True)
 class PassLimits:
+    """The size of a micro-batch, and where activation checkpointing begins."""
+
     tokens: int
     """The budget of a pack."""
     kept: int
@@ -34,8 +37,10 @@ class PassLimits:
 
     def smaller(self, largest_pass: int, longest_row: int, recompute: bool | Literal["auto"]) -> "PassLimits | None":
         """What to try after running out of memory. None if nothing would take less."""
-        tokens = min(self.tokens, max(min(self.tokens, largest_pass) // 2, longest_row // 4, 1))
-        limits = PassLimits(tokens, min(self.kept, largest_pass // 2) if recompute == "auto" else self.kept)
+        halved = min(self.tokens, largest_pass) // 2
+        tokens = min(self.tokens, max(halved, longest_row // 4, 1))
+        kept = min(self.kept, largest_pass // 2) if recompute == "auto" else self.kept
+        limits = PassLimits(tokens, kept)
         return None if limits == self else limits
 
     def within(self, other: "PassLimits") -> "PassLimits":
@@ -44,7 +49,10 @@ class PassLimits:
 
 @dataclass(frozen=True, kw_only=True)
 class PassCost:
-    """In bytes for each token, unless it says otherwise. The tests hold it to a count of real passes."""
+    """The activation memory of a pass, in bytes for each token unless it says otherwise.
+
+    The tests hold it to a count of real passes.
+    """
 
     inputs_kept: int
     """How many hidden states a recomputed pass keeps on the device: one for each layer, unless they are offloaded."""
@@ -63,22 +71,32 @@ class PassCost:
     useful_tokens: tuple[int, int]
 
     def peak(self, tokens: int, recompute: bool, held: int = 0) -> int:
-        """Of `tokens` in memory, `held` are a prefix's. Those have a gradient, and without recomputation a copy."""
+        """The most bytes that a pass takes with `tokens` in memory.
+
+        Of those, `held` are a prefix's, which have a gradient, and without recomputation a copy.
+        """
         own = tokens - held
         head = min(own, self.logit_rows) * self.logits + (tokens + 2 * own) * self.stream
-        layer = max(own, held) * (self.working + recompute * self.kept_by_layer)
+        per_token = self.working + self.kept_by_layer if recompute else self.working
+        layer = max(own, held) * per_token
         kept = tokens * (self.inputs_kept * self.stream if recompute else self.kept)
         return kept + held * (2 * self.keys_and_values + 2 * self.stream) + max(head, layer) + self.weight_gradients
 
     def limits(self, config: LearnerConfig, room: float, held: int = 0) -> PassLimits:
-        """`held` is the longest prefix that a pass may have to hold."""
+        """The limits that keep a pass within `room` bytes. `held` is the longest prefix that it may have to hold."""
         fewest, most = self.useful_tokens
 
         def fits(recompute: bool, tokens: int) -> bool:
             return max(self.peak(tokens, recompute, own) for own in (0, min(held, tokens - 1))) <= room
 
-        keeping, recomputing = largest(partial(fits, False)), largest(partial(fits, True))
-        kept = keeping if config.recompute == "auto" else 0 if config.recompute else NEVER
+        keeping = largest(partial(fits, False))
+        recomputing = largest(partial(fits, True))
+        if config.recompute == "auto":
+            kept = keeping
+        elif config.recompute:
+            kept = 0
+        else:
+            kept = NEVER
         fitting = recomputing if kept < fewest else keeping
         return PassLimits(config.token_budget or max(1, min(most, fitting)), kept)
 
@@ -98,13 +116,17 @@ def pass_cost(
     exact: bool = False,
     offload: bool = False,
 ) -> PassCost:
-    useful, width = USEFUL_TOKENS["card" if is_card(device) else device.type], arch.width * itemsize
+    """Estimates the memory of a training pass from the model's shape."""
+    useful = USEFUL_TOKENS["card" if is_card(device) else device.type]
+    width = arch.width * itemsize
     fused = is_card(device) and isinstance(arch, Architecture)
     capped = isinstance(arch, Architecture) and arch.logit_cap
+    float32_copies = 4 if fused else 6
+    logit = 2 * itemsize if fused and not capped else float32_copies * FLOAT32
     common = {
         "inputs_kept": 1 if offload and is_card(device) else arch.layers,
         "stream": width,
-        "logits": arch.vocab * (2 * itemsize if fused and not capped else (4 if fused else 6) * FLOAT32),
+        "logits": arch.vocab * logit,
         "logit_rows": head_tile_rows(arch.vocab, device),
         "weight_gradients": 0 if lora.rank else arch.vocab * width,
     }
@@ -135,23 +157,27 @@ def pass_cost(
 def _mixer(
     arch: Architecture, spec: LayerSpec, lora: LoraConfig, inputs: bool, copies_heads: bool, itemsize: int
 ) -> tuple[int, int]:
-    """What it keeps, and what its backward pass takes besides.
+    """The bytes that a layer's mixer keeps for each token, and those that its backward pass takes besides.
 
     torch's attention without flash `copies_heads`: keys and values for each query head, and its output.
     """
-    besides = (1 + inputs) * arch.width * itemsize + (arch.heads + 7 * lora.rank) * FLOAT32
+    states = 2 if inputs else 1
+    besides = states * arch.width * itemsize + (arch.heads + 7 * lora.rank) * FLOAT32
     if spec.heads is None and not arch.delta:
         return besides + 6 * arch.width * itemsize, 6 * arch.width * itemsize
     if spec.heads is None:
         key_heads, heads, depth, width = arch.delta
-        values, keys = heads * width, key_heads * depth
-        kept = (2 * arch.channels + 5 * values + (not lora.rank) * values) * itemsize + 4 * keys * FLOAT32
+        values = heads * width
+        keys = key_heads * depth
+        kept = (2 * arch.channels + (5 if lora.rank else 6) * values) * itemsize + 4 * keys * FLOAT32
         return besides + kept, (4 * heads * depth + 2 * values) * FLOAT32
-    queries, keys = arch.heads * spec.heads.width, spec.heads.kv_heads * spec.heads.width
-    gate = queries * arch.family.gated_attention
-    kept = (
-        2 * queries + (3 * queries if copies_heads else 2 * keys) + 3 * gate + (queries + 2 * keys) * bool(arch.qk_norm)
-    )
+    queries = arch.heads * spec.heads.width
+    keys = spec.heads.kv_heads * spec.heads.width
+    kept = 2 * queries + (3 * queries if copies_heads else 2 * keys)
+    if arch.family.gated_attention:
+        kept += 3 * queries
+    if arch.qk_norm:
+        kept += queries + 2 * keys
     if arch.latent:
         kept += arch.width + (arch.latent.q_rank or 0) + arch.latent.kv_rank + arch.heads * arch.latent.value_width
     return besides + kept * itemsize, (6 * queries if arch.latent else 0) * itemsize
@@ -159,16 +185,23 @@ def _mixer(
 
 def _around(arch: Architecture) -> int:
     """The numbers that a layer keeps outside its two blocks."""
-    after = bool(arch.names.mixer_norms[1]) + bool(arch.names.mlp_norms[1])
-    return after * arch.width + (2 * arch.width + 4 * arch.side_inputs[1] if arch.side_inputs else 0)
+    norms_after = [name for name in (arch.names.mixer_norms[1], arch.names.mlp_norms[1]) if name]
+    side = 2 * arch.width + 4 * arch.side_inputs[1] if arch.side_inputs else 0
+    return len(norms_after) * arch.width + side
 
 
 def _feed_forward(
     arch: Architecture, spec: LayerSpec, lora: LoraConfig, inputs: bool, itemsize: int
 ) -> tuple[int, int]:
+    """The bytes that a feed-forward block keeps for each token, and those that its backward pass takes besides."""
     dense = arch.shared_width if spec.feed_forward == "experts" else spec.mlp_width
-    kept = ((1 + inputs) * arch.width + (2 + inputs) * dense) * itemsize * bool(dense)
-    working = (3 * dense + 2 * arch.width) * itemsize * bool(dense)
+    kept = 0
+    working = 0
+    if dense:
+        kept = (arch.width + 2 * dense) * itemsize
+        if inputs:
+            kept += (arch.width + dense) * itemsize
+        working = (3 * dense + 2 * arch.width) * itemsize
     if spec.feed_forward == "mlp":
         return kept, working
     experts = _experts(arch, lora, itemsize)
@@ -177,8 +210,11 @@ def _feed_forward(
 
 def _experts(arch: Architecture, lora: LoraConfig, itemsize: int) -> tuple[int, int]:
     trains = not lora.rank or "experts" in lora.modules()
-    rows = arch.top_k * (3 * arch.expert_width + trains * (arch.width + arch.expert_width))
-    rows += arch.top_k * arch.width * arch.family.expert_bias
+    expert_inputs = arch.width + arch.expert_width if trains else 0
+    rows = arch.top_k * (3 * arch.expert_width + expert_inputs)
+    if arch.family.expert_bias:
+        rows += arch.top_k * arch.width
     routing = arch.experts * FLOAT32 + arch.top_k * 6 * INDEX
-    working = arch.top_k * (3 * arch.width + trains * (arch.width + arch.expert_width))
-    return ((2 - bool(lora.rank)) * arch.width + rows) * itemsize + routing, working * itemsize
+    working = arch.top_k * (3 * arch.width + expert_inputs)
+    states = 1 if lora.rank else 2
+    return (states * arch.width + rows) * itemsize + routing, working * itemsize

@@ -12,8 +12,13 @@ from treadle.types import Row
 
 def check_rows(rows: Sequence[Row], chat: Chat) -> None:
     for index, row in enumerate(rows):
-        fault = _fault(row, rows[0], chat.vocab_size) or kept_fault(row, chat.vocab_size)
-        if fault := fault or _routing_fault(row, chat) or _image_fault(row, chat):
+        fault = (
+            _fault(row, rows[0], chat.vocab_size)
+            or kept_fault(row, chat.vocab_size)
+            or _routing_fault(row, chat)
+            or _image_fault(row, chat)
+        )
+        if fault:
             raise TreadleError(f"Row {index} cannot be scored: {fault}.")
 
 
@@ -28,11 +33,9 @@ def _image_fault(row: Row, chat: Chat) -> str | None:
 def _routing_fault(row: Row, chat: Chat) -> str | None:
     if row.routes is None or not row.mask.any():
         return None
-    return (
-        chat.routing.fault(row.routes, len(row.tokens))
-        if chat.routing
-        else "it has routes, and the model has no experts"
-    )
+    if not chat.routing:
+        return "it has routes, and the model has no experts"
+    return chat.routing.fault(row.routes, len(row.tokens))
 
 
 def _fault(row: Row, first: Row, vocab: int) -> str | None:

@@ -10,7 +10,9 @@ from treadle.types.settings import Role, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
-LORA_LR, ALL_WEIGHTS_LR, ALL_WEIGHTS_SUPERVISED_LR = 1e-4, 1e-6, 1e-5
+LORA_LR = 1e-4
+ALL_WEIGHTS_LR = 1e-6
+ALL_WEIGHTS_SUPERVISED_LR = 1e-5
 
 
 class LearnerConfig(Settings):
@@ -53,7 +55,10 @@ class OptimizerConfig(Settings):
     """How the rate falls towards 0 after the warm-up."""
 
     def with_default_rate(self, *, all_weights: bool, supervised: bool) -> Self:
-        """A rate that was left out stays marked so, and follows any later change to the way of training."""
+        """These settings, with the default learning rate for this way of training.
+
+        A rate that was left out stays marked so, and follows any later change to the way of training.
+        """
         if "lr" in self.model_fields_set:
             return self
         whole = ALL_WEIGHTS_SUPERVISED_LR if supervised else ALL_WEIGHTS_LR

@@ -20,7 +20,8 @@ def kept_fault(row: Row, vocab: int) -> str | None:
     """Why the row's sets cannot be those that its tokens were drawn from, if they cannot."""
     if row.allowed is not None and (fault := row.allowed.fault(_targets(row), vocab)):
         return fault
-    if (kept := row.kept) is None:
+    kept = row.kept
+    if kept is None:
         return None
     if (
         kept.shape[1:] != (2,)
@@ -28,7 +29,8 @@ def kept_fault(row: Row, vocab: int) -> str | None:
         or not ((kept >= 0) & (kept < [len(row.tokens), vocab])).all()
     ):
         return "its kept tokens must be pairs of one of its positions and a token id"
-    positions, own = kept[:, 0], kept[:, 1] == _targets(row)[kept[:, 0]]
+    positions = kept[:, 0]
+    own = kept[:, 1] == _targets(row)[kept[:, 0]]
     outside = np.setdiff1d(positions[row.mask[positions]], positions[own])
     return f"its token at {outside[0]} is not among those kept there" if len(outside) else None
 
@@ -42,13 +44,15 @@ def kept_logprobs(
     adapter: Mapping[str, LowRank],
 ) -> tuple[Tensor, Tensor]:
     """`LanguageModel.logprobs` for the rows' scored tokens, end to end."""
-    sets, pairs = [tokens for row in rows for tokens in _allowed_sets(row)], _pairs(rows)
+    sets = [tokens for row in rows for tokens in _allowed_sets(row)]
+    pairs = _pairs(rows)
     free = np.array([tokens is None for tokens in sets])
     free[pairs[:, 0]] = False
     small = np.array([is_small(tokens) for tokens in sets])
 
     # Each kind of token has a quickest way through the head, which a token of another kind would spoil.
-    kinds, scores = [np.flatnonzero(kind) for kind in (free, small, ~free & ~small) if kind.any()], []
+    kinds = [np.flatnonzero(kind) for kind in (free, small, ~free & ~small) if kind.any()]
+    scores = []
     for chosen in kinds:
         index = upload(chosen, model.device)
         inputs = hidden_TD.index_select(0, index), targets_T[index], temperature_T[index], adapter
@@ -75,8 +79,9 @@ def _allowed_sets(row: Row) -> list[TokenSet | None]:
 
 
 def _pairs(rows: Sequence[Row]) -> np.ndarray:
-    """With each position counted among the scored tokens, in order."""
-    parts, before = [np.empty((0, 2), np.int64)], 0
+    """The rows' kept tokens as pairs of a position and a token, with positions counted among the scored tokens."""
+    parts = [np.empty((0, 2), np.int64)]
+    before = 0
     for row in rows:
         if row.kept is not None:
             positions, tokens = row.kept[row.mask[row.kept[:, 0]]].T

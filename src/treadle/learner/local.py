@@ -34,7 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class LocalLearner:
-    """Trains `lora` as the default adapter, and any others that are added. The model itself is left unchanged."""
+    """A learner on one device.
+
+    Trains `lora` as the default adapter, and any others that are added. The model itself is left unchanged.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,8 @@ class LocalLearner:
         seed: int = 0,
         value_head: bool = False,
     ) -> None:
-        self._base, self._config = model.decoder, config or LearnerConfig()
+        self._base = model.decoder
+        self._config = config or LearnerConfig()
         self._chat = model.chat
         self._policies: dict[str, Policy] = {}
         self._ceiling = PassLimits(NEVER, NEVER)  # Lowered for good whenever memory runs out.
@@ -120,12 +124,13 @@ class LocalLearner:
             on_device_thread(policy.optimizer.add_gradients)(earlier)
 
     def _run_within_range(self, rows: Sequence[Row], policy: Policy, loss: Loss) -> Passes:
-        """In float16, a gradient that overflows is computed again at a lower scale."""
+        """Makes the passes, and in float16 makes them again at a lower loss scale if a gradient overflows."""
         if policy.loss_scale and self._base.ops.exact:  # The scale is not saved, and a resumed run must repeat.
             policy.loss_scale = LossScale()
         while True:
             passes = self._run_within_memory(rows, policy, loss)
-            if (scale := policy.loss_scale) is None:
+            scale = policy.loss_scale
+            if scale is None:
                 return passes
             if on_device_thread(policy.optimizer.unscale)(scale.value):
                 scale.passed()
@@ -135,7 +140,7 @@ class LocalLearner:
             policy.optimizer.take_gradients()
 
     def _run_within_memory(self, rows: Sequence[Row], policy: Policy | None, loss: Loss | None) -> Passes:
-        """If memory runs out, all the passes are made again, smaller."""
+        """Makes the passes, and makes them all again, smaller, if memory runs out."""
         limits = self._limits(policy, loss is not None).within(self._ceiling)
         scale = policy.loss_scale.value if policy and policy.loss_scale else 1.0
         longest = max((len(row.tokens) for row in rows), default=0)
@@ -147,7 +152,8 @@ class LocalLearner:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if (smaller := self._smaller(limits, work, longest)) is None:
+                smaller = self._smaller(limits, work, longest)
+                if smaller is None:
                     raise TreadleError(self._out_of_memory(limits, longest)) from error
             if policy and loss:
                 policy.optimizer.take_gradients()
@@ -160,8 +166,9 @@ class LocalLearner:
         return passes
 
     def _limits(self, policy: Policy | None, trains: bool) -> PassLimits:
-        """Half of the memory that this call's gradients will leave free. A sampler may need some of the rest."""
-        base, lora = self._base, policy.lora if policy else LoraConfig()
+        """Limits for half of the memory that this call's gradients leave free. A sampler may need some of the rest."""
+        base = self._base
+        lora = policy.lora if policy else LoraConfig()
         gradients = policy.optimizer.gradient_bytes() if policy and trains else 0
         # Packs decide the order of the gradient's sum, so an exact run must not go by what happens to be free.
         memory = total_memory(base.device) // 2 if base.ops.exact else free_memory(base.device) - gradients
@@ -186,12 +193,14 @@ class LocalLearner:
         return limits.smaller(work.most_tokens(), longest_row, self._config.recompute)
 
     def _out_of_memory(self, limits: PassLimits, longest_row: int) -> str:
-        remedies = ["Lower learner.token_budget or"] if limits.tokens > longest_row else ["Lower"]
-        remedies += ["rollout.max_tokens or rollout.max_episode_tokens"]
-        remedies += ['or set learner.recompute = "auto"'] if self._config.recompute is False else []
+        remedy = "rollout.max_tokens or rollout.max_episode_tokens"
+        if limits.tokens > longest_row:
+            remedy = f"learner.token_budget or {remedy}"
+        if self._config.recompute is False:
+            remedy += ' or set learner.recompute = "auto"'
         return (
             f"Out of memory while training on rows of up to {longest_row} tokens, in passes of {limits.tokens}. "
-            f"{' '.join(remedies)}. `treadle train --dry-run` shows what takes the memory."
+            f"Lower {remedy}. `treadle train --dry-run` shows what takes the memory."
         )
 
     def _new_policy(self, lora: LoraConfig, seed: int, value_head: bool) -> Policy:

@@ -2,24 +2,33 @@
 
 from dataclasses import dataclass
 
-FIRST, LOWEST, HIGHEST = 2.0**16, 2.0**-8, 2.0**24
-BACKOFF, PATIENCE = 8, 50
+FIRST = 2.0**16
+LOWEST = 2.0**-8
+HIGHEST = 2.0**24
+BACKOFF = 8
+PATIENCE = 50
 
 
 @dataclass
 class LossScale:
-    """A call that overflows is made again at a lower scale, so no step is skipped. A resumed run finds it anew."""
+    """A dynamic loss scale.
+
+    A call that overflows is made again at a lower scale, so no step is skipped. A resumed run finds it anew.
+    """
 
     value: float = FIRST
     _calm: int = 0
 
     def lower(self) -> bool:
-        """False if it is as low as it goes. Then the scale is not at fault, and it starts afresh."""
+        """Lowers the scale, and says whether it could. If not, the scale is not at fault, and it starts afresh."""
         lowered = self.value > LOWEST
-        self.value, self._calm = self.value / BACKOFF if lowered else FIRST, 0
+        self.value = self.value / BACKOFF if lowered else FIRST
+        self._calm = 0
         return lowered
 
     def passed(self) -> None:
+        """Notes a call that did not overflow. After enough of those, the scale doubles."""
         self._calm += 1
         if self._calm >= PATIENCE:
-            self.value, self._calm = min(2 * self.value, HIGHEST), 0
+            self.value = min(2 * self.value, HIGHEST)
+            self._calm = 0

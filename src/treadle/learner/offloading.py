@@ -15,6 +15,8 @@ blocks of this size, which waste little and serve passes of any length."""
 
 @dataclass(frozen=True)
 class Offloaded:
+    """A tensor's copy in the host's memory."""
+
     blocks: list[Tensor]
     shape: torch.Size
     device: torch.device

@@ -15,7 +15,9 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class MasterAdamW:
-    """A 16-bit parameter gets a float32 master that gathers its gradients and takes its updates.
+    """AdamW for mixed precision.
+
+    A 16-bit parameter gets a float32 master that gathers its gradients and takes its updates.
 
     In bfloat16 itself, an update below 1/256 of the weight would be rounded away.
     """
@@ -32,7 +34,7 @@ class MasterAdamW:
         return self._masters[parameter].detach()
 
     def gradient(self, parameter: Tensor) -> Tensor:
-        """The gradient so far. None is zero, so a step whose rows were all skipped equals one that computed them."""
+        """The gradient so far, or zeros, so that a step whose rows were all skipped equals one that computed them."""
         master = self._masters[parameter]
         if master.grad is None:
             master.grad = torch.zeros_like(master)
@@ -70,6 +72,7 @@ class MasterAdamW:
 
     @torch.no_grad()
     def step(self, settings: AdamStep) -> float:
+        """Clips the gradient and updates the weights. Returns the gradient's norm before clipping."""
         norm = self._gradient_norm()
         if not math.isfinite(norm):
             self.clear_gradients()
@@ -120,5 +123,6 @@ class MasterAdamW:
 def _move_gradient(reference: "weakref.ref[Tensor]", parameter: Tensor) -> None:
     if (master := reference()) is not None and parameter.grad is not None:
         # Taken first: if memory runs out below, a retry must not find it there and add to it.
-        gradient, parameter.grad = parameter.grad, None
+        gradient = parameter.grad
+        parameter.grad = None
         master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)

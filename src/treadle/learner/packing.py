@@ -23,6 +23,8 @@ Locate = Callable[[np.ndarray, Sequence[bytes]], list[np.ndarray]]
 
 @dataclass(frozen=True, eq=False)
 class Pack:
+    """A micro-batch: rows that are packed into one prefix tree, with no padding."""
+
     rows: list[int]
     """Indices into the rows that were packed."""
     tokens: np.ndarray
@@ -53,7 +55,8 @@ class Walk:
             for place, (at, image) in enumerate(zip(places, row.images, strict=True)):
                 # With its routes: an image's tokens may see each other, so rows share all of it or none.
                 whole = place, image, keys[at[0] : at[-1] + 1].tobytes()
-                keys[at[0] : at[0] + 1] += numbers.setdefault(whole, len(numbers) + 1) << 32
+                number = numbers.setdefault(whole, len(numbers) + 1)
+                keys[at[0] : at[0] + 1] += number << 32
         order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
         walk = [inputs[index] for index in order]
         shared = [0, *(_common_prefix(a, b) for a, b in pairwise(walk))][: len(walk)]
@@ -67,7 +70,8 @@ class Walk:
 
     def cuts(self, budget: int, held: int = 0) -> list[int]:
         """Where packs start and end. All rows share the `held` inputs, which cost nothing."""
-        lengths, shared = np.array([len(own) for own in self.inputs]), np.maximum(self.shared, held)
+        lengths = np.array([len(own) for own in self.inputs])
+        shared = np.maximum(self.shared, held)
         return _cheapest_cuts(lengths - held, shared - held, np.array(self.scored), budget)
 
     def packs(self, budget: int, held: int = 0) -> list[Pack]:
@@ -81,14 +85,18 @@ def pack_rows(rows: Sequence[Row], budget: int) -> list[Pack]:
 
 
 def pack_apart(rows: Sequence[Row], budget: int) -> list[Pack]:
-    """For a model that cannot share a prefix: rows of like lengths, which fit the budget when padded to the longest."""
-    order, walk = (whole := Walk.of(rows)).order, whole.inputs
+    """Padded micro-batches, for a model that cannot share a prefix. Each holds rows of like lengths."""
+    walk = Walk.of(rows)
+    inputs = walk.inputs
     batches: list[list[int]] = []
-    for at in sorted(range(len(walk)), key=lambda at: -len(walk[at])):
-        if not batches or (len(batches[-1]) + 1) * len(walk[batches[-1][0]]) > budget:
+    for at in sorted(range(len(inputs)), key=lambda at: -len(inputs[at])):
+        if not batches or (len(batches[-1]) + 1) * len(inputs[batches[-1][0]]) > budget:
             batches.append([])
         batches[-1].append(at)
-    return [build_pack([order[at] for at in batch], [walk[at] for at in batch], [0] * len(batch)) for batch in batches]
+    return [
+        build_pack([walk.order[at] for at in batch], [inputs[at] for at in batch], [0] * len(batch))
+        for batch in batches
+    ]
 
 
 def share_rows(rows: Sequence[Row], ranks: int) -> list[list[int]]:
@@ -114,10 +122,11 @@ def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
 
 
 def _cheapest_cuts(lengths: np.ndarray, shared: np.ndarray, scored: np.ndarray, budget: int) -> list[int]:
-    """A cut costs the prefix that it makes us compute again. Dynamic programming finds the cheapest that fit."""
+    """The cheapest cuts whose packs fit, by dynamic programming. A cut costs the prefix that is computed again."""
     added = np.concatenate([[0], np.cumsum(lengths - shared)])
     targets = np.concatenate([[0], np.cumsum(scored)])
-    cost, previous = np.zeros(len(lengths) + 1), [0] * (len(lengths) + 1)
+    cost = np.zeros(len(lengths) + 1)
+    previous = [0] * (len(lengths) + 1)
     for end in range(1, len(lengths) + 1):
         sizes = added[end] - added[:end] + shared[:end]
         fits = (sizes <= budget) & (targets[end] - targets[:end] <= TARGETS_PER_TOKEN * budget)
@@ -133,13 +142,21 @@ def _cheapest_cuts(lengths: np.ndarray, shared: np.ndarray, scored: np.ndarray, 
 
 
 def build_pack(rows: list[int], walk: list[np.ndarray], shared: list[int]) -> Pack:
-    """What the first row shares is held."""
-    held, total = shared[0], sum(map(len, walk)) - sum(shared[1:])
-    tokens, positions, ends = np.empty(total, np.int64), np.arange(total), np.empty(total, np.int64)
-    paths, path, size = [], np.arange(held), held
+    """Lays rows out as a tree, given how much each shares with the one before. What the first shares is held."""
+    held = shared[0]
+    total = sum(map(len, walk)) - sum(shared[1:])
+    tokens = np.empty(total, np.int64)
+    positions = np.arange(total)
+    ends = np.empty(total, np.int64)
+    paths = []
+    path = np.arange(held)
+    size = held
     for own, common in zip(walk, shared, strict=True):
         new = np.arange(size, size + len(own) - common)
-        path, size = np.concatenate([path[:common], new]), size + len(new)
-        tokens[new], positions[new], ends[path] = own[common:], np.arange(common, len(own)), size
+        path = np.concatenate([path[:common], new])
+        size = size + len(new)
+        tokens[new] = own[common:]
+        positions[new] = np.arange(common, len(own))
+        ends[path] = size
         paths.append(path)
     return Pack(rows, tokens[held:] & 0xFFFFFFFF, Tree(positions, ends, held), paths)

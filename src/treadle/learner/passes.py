@@ -22,6 +22,8 @@ Held = tuple[Computed, ...]
 
 
 class Passes:
+    """The forward and backward passes over one call's micro-batches, and their results."""
+
     def __init__(
         self,
         policy: Policy | LanguageModel,
@@ -32,13 +34,18 @@ class Passes:
         offload: bool = False,
     ) -> None:
         """A pass with more than `kept` tokens in memory is recomputed. Gradients come out times `scale`."""
-        self._policy, self._rows, self._loss, self._kept, self._scale = policy, rows, loss, kept, scale
+        self._policy = policy
+        self._rows = rows
+        self._loss = loss
+        self._kept = kept
+        self._scale = scale
         self._decoder = policy.decoder if isinstance(policy, Policy) else policy
         self._scores: list[tuple[Pack, Tensor]] = []
         self._metrics: list[tuple[str, Tensor]] = []
         self._counts: list[RouteCounts] = []
         self._leanest = Keep.INPUTS_ON_HOST if offload else Keep.INPUTS
-        self.computed = self.recomputed = 0
+        self.computed = 0
+        self.recomputed = 0
 
     def run(self, work: Work, held: Held = ()) -> None:
         for pack in work.packs:
@@ -54,15 +61,18 @@ class Passes:
             if self._loss is not None:
                 with repeatable_sums(self._decoder.ops.exact):
                     value, metrics = self._loss(scores)
-                    (value if self._scale == 1 else value * self._scale).backward()
+                    scaled = value if self._scale == 1 else value * self._scale
+                    scaled.backward()
                 self._metrics += [(name, metric.detach()) for name, metric in {"loss": value, **metrics}.items()]
         outputs = [each for each in (scores.logprobs, scores.entropy, scores.values) if each is not None]
         self._scores.append((pack, torch.stack([each.detach() for each in outputs])))
-        self._counts += filter(None, [counts])
+        if counts:
+            self._counts.append(counts)
         advanced()
 
     @contextmanager
     def holding(self, prefix: SharedPrefix, held: Held) -> Iterator[Held]:
+        """Computes a prefix, holds it while the block runs its rows, and then makes its backward pass."""
         computed = self._begin(prefix, held)
         gathering = computed.detached()
         yield (*held, gathering)
@@ -96,7 +106,8 @@ class Passes:
         with self._computing():
             keep = self._count(prefix.pack, prefix.work.most_tokens())
             output = run_pack(self._policy, prefix.pack, self._rows, keep, held, is_prefix=True)
-        self._counts += filter(None, [output.routes])
+        if output.routes:
+            self._counts.append(output.routes)
         return output.computed
 
     @on_device_thread
@@ -113,7 +124,8 @@ class Passes:
         """Counts a pass, and says what it keeps."""
         recompute = self._loss is not None and in_memory > self._kept
         self.computed += len(pack.tokens)
-        self.recomputed += len(pack.tokens) * recompute
+        if recompute:
+            self.recomputed += len(pack.tokens)
         return self._leanest if recompute else Keep.ALL
 
     @contextmanager

@@ -13,6 +13,8 @@ from treadle.types import DEFAULT_ADAPTER, PassResult, Row
 
 
 class PlannedLearner(LocalLearner):
+    """A local learner whose micro-batches are sized by the memory plan, and which reports how they went."""
+
     def __init__(
         self,
         model: Model,
@@ -25,7 +27,8 @@ class PlannedLearner(LocalLearner):
         in_place: bool = False,
     ) -> None:
         """`in_place` trains the loaded weights themselves, for a run in which nobody needs them as they were."""
-        self._planned, self._in_place = limits, in_place
+        self._planned = limits
+        self._in_place = in_place
         super().__init__(model, lora, config, seed=seed, value_head=value_head)
 
     def forward(self, rows: Sequence[Row], *, adapter: str | None = DEFAULT_ADAPTER) -> PassResult:
@@ -35,7 +38,8 @@ class PlannedLearner(LocalLearner):
 
     def usage(self) -> dict[str, float]:
         """Metrics of the passes since the last call."""
-        counts, scale = self._counts, self._policy(DEFAULT_ADAPTER).loss_scale
+        counts = self._counts
+        scale = self._policy(DEFAULT_ADAPTER).loss_scale
         metrics = {
             "memory/recomputed": counts["recomputed"] / max(counts["trained"], 1),
             "memory/retries": counts["retries"],

@@ -21,6 +21,8 @@ VALUE_HEAD = "value_head.weight"
 
 
 class Policy:
+    """The weights that train, with their optimizer, any value head and any loss scale."""
+
     def __init__(
         self,
         base: LanguageModel,
@@ -53,12 +55,12 @@ class Policy:
         return self.adapter.peft_views(of) if self.adapter else self.decoder.checkpoint_views(of)
 
     def all_views(self, of: Substitute) -> dict[str, Tensor]:
-        """The same with the value head, which is saved but never published."""
+        """`views` with the value head, which is saved but never published."""
         return self.views(of) | ({} if self.value_head is None else {VALUE_HEAD: of(self.value_head)})
 
 
 def read_start(folder: Path, model: str) -> Weights:
-    """A checkpoint, or a PEFT adapter for `model`."""
+    """The weights of `lora.init`: a checkpoint, or a PEFT adapter for `model`."""
     return read_weights(folder, 0) if (folder / MANIFEST).is_file() else read_peft(folder, base=model)
 
 

@@ -21,7 +21,8 @@ def save_policy(policy: Policy, folder: Path) -> None:
 
 def load_policy(policy: Policy, folder: Path, optimizer: bool) -> None:
     *_, updates = read_manifest(folder)
-    masters, weights = policy.all_views(policy.optimizer.master), StoredTensors(folder, WEIGHTS)
+    masters = policy.all_views(policy.optimizer.master)
+    weights = StoredTensors(folder, WEIGHTS)
     moments = StoredTensors(folder, OPTIMIZER) if optimizer else None
     check_complete(masters, weights.blanks, str(folder / WEIGHTS))
     fill(masters, weights.items(), str(folder / WEIGHTS))

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from enum import Enum, auto
-from functools import partial
 
 import numpy as np
 import torch
@@ -31,25 +30,29 @@ class Keep(Enum):
 def score_pack(
     policy: Policy | LanguageModel, pack: Pack, rows: Sequence[Row], keep: Keep, held: Sequence[Computed] = ()
 ) -> tuple[Scores, RouteCounts | None]:
+    """The log-probs, entropies and values of a pack's scored tokens, and the counts of its routes."""
     decoder, updates, value_head = _parts(policy)
-    own, device = [rows[index] for index in pack.rows], decoder.device
+    own = [rows[index] for index in pack.rows]
+    device = decoder.device
     scored = [np.flatnonzero(row.mask) for row in own]
 
     def joined(arrays: Sequence[np.ndarray], dtype: torch.dtype) -> Tensor:
         return upload(np.concatenate(arrays), device, dtype)
 
     output = run_pack(policy, pack, rows, keep, held)
-    paths, states = output.paths, output.computed.states
-    states = torch.cat([*(each.states for each in held), states]) if held else states
+    paths = output.paths
+    states = output.computed.states
+    if held:
+        states = torch.cat([*(each.states for each in held), states])
+    # A token is scored from the hidden state of the one before it.
     hidden = states.index_select(0, joined([path[at - 1] for path, at in zip(paths, scored, strict=True)], torch.long))
     row_of_token = joined([np.full(len(at), index) for index, at in enumerate(scored)], torch.long)
-    has_sets = any(row.kept is not None or row.allowed is not None for row in own)
-    logprobs, entropy = (partial(kept_logprobs, decoder, own) if has_sets else decoder.logprobs)(
-        hidden,
-        joined([(row.tokens if row.targets is None else row.targets)[row.mask] for row in own], torch.long),
-        upload([row.temperature for row in own], device, torch.float32)[row_of_token],
-        updates,
-    )
+    targets = joined([(row.tokens if row.targets is None else row.targets)[row.mask] for row in own], torch.long)
+    temperatures = upload([row.temperature for row in own], device, torch.float32)[row_of_token]
+    if any(row.kept is not None or row.allowed is not None for row in own):
+        logprobs, entropy = kept_logprobs(decoder, own, hidden, targets, temperatures, updates)
+    else:
+        logprobs, entropy = decoder.logprobs(hidden, targets, temperatures, updates)
     inputs = {name: joined([row.inputs[name][row.mask] for row in own], torch.float32) for name in own[0].inputs}
     values = None if value_head is None else hidden.float() @ value_head[:-1] + value_head[-1]
     scores = Scores(values=values, logprobs=logprobs, entropy=entropy, inputs=inputs, row=row_of_token, rows=len(own))

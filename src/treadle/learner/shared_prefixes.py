@@ -17,6 +17,8 @@ DEEPEST = 32
 
 @dataclass(eq=False)
 class Work:
+    """The passes to make: micro-batches, and shared prefixes with passes of their own."""
+
     packs: list[Pack] = field(default_factory=list)
     prefixes: "list[SharedPrefix]" = field(default_factory=list)
 
@@ -27,19 +29,24 @@ class Work:
             yield from prefix.work.passes()
 
     def most_tokens(self) -> int:
-        """The most that are in memory at once, held ones included."""
+        """The most tokens that are in memory at once, held ones included."""
         return max((len(pack.tree.ends) for pack in self.passes()), default=0)
 
 
 @dataclass(frozen=True, eq=False)
 class SharedPrefix:
+    """A prefix that is computed once, and the work that reads it."""
+
     pack: Pack
     """The prefix, as the start of one of its rows."""
     work: Work
 
 
 def plan_work(rows: Sequence[Row], budget: int, *, holds: bool = True, locate: Locate | None = None) -> Work:
-    """A model that `holds` no keys between passes gets packs with room for branches on top of a long prefix."""
+    """Cuts rows into micro-batches of `budget` tokens.
+
+    A model that `holds` no keys between passes gets packs with room for branches on top of a long prefix.
+    """
     return _plan(Walk.of(rows, locate), budget, 0, holds, DEEPEST)
 
 
@@ -49,16 +56,20 @@ def room_after(held: int, budget: int) -> int:
 
 
 def _plan(walk: Walk, budget: int, held: int, holds: bool, depth: int) -> Work:
-    work, packed = Work(), 0
+    work = Work()
+    packed = 0
     for start, stop, end, left in _find_prefixes(walk, 0, len(walk), budget, held, depth):
-        work.packs += walk[packed:start].packs(room_after(held, budget), held) if packed < start else []
-        own, packed = walk[start:stop], stop
+        if packed < start:
+            work.packs += walk[packed:start].packs(room_after(held, budget), held)
+        own = walk[start:stop]
+        packed = stop
         if holds:
             pack = build_pack(own.order[:1], [own.inputs[0][:end]], [held])
             work.prefixes.append(SharedPrefix(pack, _plan(own, budget, end, holds, left)))
         else:
             work.packs += own.packs(max(budget, 2 * end))
-    work.packs += walk[packed:].packs(room_after(held, budget), held) if packed < len(walk) else []
+    if packed < len(walk):
+        work.packs += walk[packed:].packs(room_after(held, budget), held)
     return work
 
 
@@ -66,7 +77,8 @@ def _find_prefixes(
     walk: Walk, start: int, stop: int, budget: int, held: int, depth: int
 ) -> Iterator[tuple[int, int, int, int]]:
     """Runs of rows that are worth a shared prefix, each with where it ends and the depth that is left below it."""
-    part, room = walk[start:stop], room_after(held, budget)
+    part = walk[start:stop]
+    room = room_after(held, budget)
     if len(part) < 2 or not depth or sum(map(len, part.inputs)) - sum(part.shared) - held <= room:
         return
     common = min(part.shared[1:])

@@ -12,8 +12,9 @@ from torch import Tensor
 from treadle.runtime.device import upload
 
 BLOCK = 256
-SAMPLE, GREEDY = -1, -2
-"""In place of a target, these ask for a token to be chosen."""
+# In place of a target, these ask for a token to be chosen.
+SAMPLE = -1
+GREEDY = -2
 
 
 def place_randomness(randomness: np.ndarray, device: torch.device) -> Tensor:

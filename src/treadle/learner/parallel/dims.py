@@ -14,7 +14,10 @@ from treadle.model.layers.experts import Experts
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """Every rank trains on rows of its own. Those that share a copy of the model have consecutive numbers."""
+    """The device mesh of FSDP and of expert parallelism.
+
+    Every rank trains on rows of its own. Those that share a copy of the model have consecutive numbers.
+    """
 
     device_type: str
     replicate: int
@@ -30,15 +33,20 @@ class ParallelDims:
 
     @cached_property
     def expert_grid(self) -> DeviceMesh:
-        """Tokens travel between neighbours, which are the likeliest to share a node."""
+        """The mesh whose last axis is the groups of experts.
+
+        Tokens travel between neighbours, which are the likeliest to share a node.
+        """
         return self._grid(replicate=self.replicate, shard=self.shard // self.expert, expert=self.expert)
 
     def apply(self, model: Any) -> None:
+        """Shards the model in place."""
         policy = MixedPrecisionPolicy(param_dtype=model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for block in [each for each in model.modules() if isinstance(each, Experts) and self.expert > 1]:
-            split_experts(block, self.expert_grid.get_group("expert"))
-            for stack in (block.gate_up, block.down):
-                fully_shard(stack, mesh=self._for_sharding(self.expert_grid), mp_policy=policy)
+        if self.expert > 1:
+            for block in [each for each in model.modules() if isinstance(each, Experts)]:
+                split_experts(block, self.expert_grid.get_group("expert"))
+                for stack in (block.gate_up, block.down):
+                    fully_shard(stack, mesh=self._for_sharding(self.expert_grid), mp_policy=policy)
         for module in (*model.layers, model):
             fully_shard(module, mesh=self.mesh, mp_policy=policy)
 

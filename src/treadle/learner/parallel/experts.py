@@ -11,18 +11,20 @@ from treadle.model.layers.experts import Experts, Through
 
 
 def split_experts(block: Experts, group: dist.ProcessGroup) -> None:
-    """While its weights are still on the meta device."""
+    """Leaves a block with only this rank's experts. Its weights must still be on the meta device."""
     count = block.arch.experts // group.size()
     held = slice(count * group.rank(), count * (group.rank() + 1))
     for name, stack in (("gate_up", block.gate_up), ("down", block.down)):
         if bias := stack.bias:  # Every rank keeps all experts' biases, so they are sharded with the layer instead.
             del stack.bias
             block.add_module(f"{name}_bias", vars(stack).setdefault("bias", bias))
-        stack.held, stack.weight = held, nn.Parameter(torch.empty_like(stack.weight[held]), requires_grad=False)
+        stack.held = held
+        stack.weight = nn.Parameter(torch.empty_like(stack.weight[held]), requires_grad=False)
 
     def dispatch(through: Through, rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         outgoing = torch.bincount(experts, minlength=block.arch.experts)
-        dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=group)
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=group)
         sent, received = torch.stack([outgoing, incoming]).unflatten(1, (-1, count)).sum(2).tolist()
         arrived = _Exchange.apply(torch.cat([rows, weights], 1), sent, received, group)
         own = torch.arange(held.start, held.stop, device=rows.device).repeat(group.size())
@@ -37,6 +39,8 @@ def split_experts(block: Experts, group: dist.ProcessGroup) -> None:
 
 
 class _Exchange(torch.autograd.Function):
+    """An all-to-all exchange of rows, whose gradient goes back the way that they came."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
         ctx.way_back = received, sent, group

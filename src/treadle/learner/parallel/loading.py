@@ -22,7 +22,7 @@ FINGERPRINT = 4096
 def empty_shards(
     chat: Chat, dims: ParallelDims, device: torch.device, dtype: torch.dtype, stored: torch.dtype, exact: bool
 ) -> Decoder:
-    """It computes in `dtype`. Its shards and their gradients are in `stored`, and have no memory yet."""
+    """A sharded decoder with no memory yet. It computes in `dtype`, and its shards and gradients are in `stored`."""
     decoder = decoder_to_fill(chat, device, dtype, exact=exact).to(stored)
     dims.apply(decoder)
     decoder.device = device
@@ -30,9 +30,11 @@ def empty_shards(
 
 
 def fill_shards(decoder: Decoder, chat: Chat, dims: ParallelDims) -> None:
-    files, constants = ModelFiles(chat.model), decoder.materialize(decoder.device).constants()
+    files = ModelFiles(chat.model)
+    constants = decoder.materialize(decoder.device).constants()
     layout = Layout(lambda of: files.laid_out(decoder.checkpoint_views(of), decoder.arch), decoder, dims)
-    missing = set(views := layout.views | constants)
+    views = layout.views | constants
+    missing = set(views)
     for name, tensor in files.tensors(decoder.arch, views):  # A file is mapped, so only what is copied is read.
         check_fit(views, name, tensor, chat.model)
         missing.discard(name)
@@ -46,8 +48,12 @@ def fill_shards(decoder: Decoder, chat: Chat, dims: ParallelDims) -> None:
 def load_wrapped_shards(
     chat: Chat, dims: ParallelDims, device: torch.device, dtype: torch.dtype, stored: torch.dtype, trains: bool
 ) -> HfModel:
-    """Only transformers knows how its files become weights. So it makes each in turn, and a share of that is kept."""
-    rank, shares = dist.get_rank() % dims.shard, dict[int, Tensor]()
+    """Loads this rank's shards of a model that transformers runs.
+
+    Only transformers knows how its files become weights. So it makes each in turn, and a share of that is kept.
+    """
+    rank = dist.get_rank() % dims.shard
+    shares: dict[int, Tensor] = {}
 
     def keep_share(weight: Tensor) -> Tensor:
         share = weight[first_row(len(weight), rank, dims.shard) : first_row(len(weight), rank + 1, dims.shard)]
@@ -63,7 +69,8 @@ def load_wrapped_shards(
     for module in wrapped.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, blanks[weight])
-    wrapped.device, wrapped.dtype = device, dtype
+    wrapped.device = device
+    wrapped.dtype = dtype
     dims.apply(wrapped)
     wrapped._apply(lambda each: torch.empty_like(each, device=device) if each.is_meta else each.to(device))
     for name, weight in wrapped.named_parameters():

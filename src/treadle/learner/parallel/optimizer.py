@@ -13,12 +13,13 @@ from treadle.learner.parallel.shards import local
 
 
 class ShardedAdamW(MasterAdamW):
-    """Its masters are this rank's shares, as plain tensors. Gradients arrive as means over the ranks."""
+    """AdamW whose masters are this rank's shards, as plain tensors. Gradients arrive as means over the ranks."""
 
     def __init__(self, parameters: Iterable[Tensor], dims: ParallelDims, split: Collection[Tensor]) -> None:
         """`split` are the weights of experts that only some ranks hold."""
         super().__init__(parameters)
-        self._dims, self._split = dims, split
+        self._dims = dims
+        self._split = split
 
     def clear_gradients(self) -> None:
         super().clear_gradients()
@@ -35,7 +36,9 @@ class ShardedAdamW(MasterAdamW):
         return local(parameter)
 
     def unscale(self, scale: float) -> bool:
-        return not most_among_ranks(next(iter(self._masters)).device, not super().unscale(scale))[0]
+        overflowed = not super().unscale(scale)
+        (anywhere,) = most_among_ranks(next(iter(self._masters)).device, overflowed)
+        return not anywhere
 
     def _gradient_holders(self) -> Iterable[Tensor]:
         return self._masters.keys()
@@ -50,7 +53,10 @@ class ShardedAdamW(MasterAdamW):
             master.grad = None if parameter.grad is None else local(parameter.grad)
             if parameter in self._split and master.grad is not None:  # Its mean was over fewer ranks.
                 master.grad /= self._dims.expert
-            (shards if isinstance(parameter, DTensor) else copies).append(self.gradient(parameter))
+            if isinstance(parameter, DTensor):
+                shards.append(self.gradient(parameter))
+            else:
+                copies.append(self.gradient(parameter))
         if copies:
             flat = torch.nn.utils.parameters_to_vector(copies)
             dist.all_reduce(flat)

@@ -45,7 +45,7 @@ FILLER = Row(tokens=np.zeros(2, np.int32), mask=np.array([False, True]))
 
 
 class ShardedLearner(LocalLearner):
-    """Make it on the device thread, once the process group is up."""
+    """One rank of an FSDP learner. Make it on the device thread, once the process group is up."""
 
     def __init__(
         self,
@@ -60,8 +60,12 @@ class ShardedLearner(LocalLearner):
         value_head: bool,
         exact: bool,
     ) -> None:
-        self._chat, self._dims, self._place, self._exact = chat, dims, (device, dtype), exact
-        self._writer, self._writers = ThreadPoolExecutor(1, "treadle-save"), dist.new_group(backend="gloo")
+        self._chat = chat
+        self._dims = dims
+        self._place = (device, dtype)
+        self._exact = exact
+        self._writer = ThreadPoolExecutor(1, "treadle-save")
+        self._writers = dist.new_group(backend="gloo")
         self._writes: dict[Path, Future[None]] = {}
         # A run that trains every weight may never ask what the model was like before, so that is read on demand.
         self._unread = None if why_transformers(chat) else empty_shards(chat, dims, device, dtype, dtype, exact)
@@ -94,12 +98,13 @@ class ShardedLearner(LocalLearner):
 
     @on_device_thread
     def begin_save(self, folder: Path, *, adapter: str = DEFAULT_ADAPTER) -> None:
-        """It writes from the weights themselves, so it takes no copy of them, and the next update waits for it."""
+        """Starts a save in the background. It writes from the weights themselves, so the next update waits for it."""
         policy = self._policy(adapter)
         if policy.adapter:
             self._writes[folder] = self._writer.submit(lambda: None if dist.get_rank() else save_policy(policy, folder))
             return
-        layout, files = Layout(policy.all_views, policy.decoder, self._dims), {}
+        layout = Layout(policy.all_views, policy.decoder, self._dims)
+        files = {}
         for file, kinds in _contents(policy).items():
             pieces = {name + end: layout.own_piece(name, of) for end, of in kinds.items() for name in layout.views}
             files[file] = pieces, {name + end: view for end in kinds for name, view in layout.views.items()}
@@ -114,14 +119,15 @@ class ShardedLearner(LocalLearner):
         self._writes[folder] = self._writer.submit(write)
 
     def has_saved(self, folder: Path) -> bool:
-        """It raises what the write raised."""
+        """Whether the save to `folder` has ended. It raises what the write raised."""
         if folder in self._writes and self._writes[folder].done():
             self._writes.pop(folder).result()
         return folder not in self._writes
 
     def _restore(self, policy: Policy, folder: Path, optimizer: bool) -> None:
         wait(self._writes.values())
-        layout, contents = Layout(policy.all_views, policy.decoder, self._dims), _contents(policy)
+        layout = Layout(policy.all_views, policy.decoder, self._dims)
+        contents = _contents(policy)
         files = {file: StoredTensors(folder, file) for file in ([WEIGHTS, OPTIMIZER] if optimizer else [WEIGHTS])}
         for file, stored in files.items():
             wanted = {name + end: view for end in contents[file] for name, view in layout.views.items()}
@@ -180,7 +186,10 @@ class ShardedLearner(LocalLearner):
 
 
 class _PassesInStep(Passes):
-    """Each pass gathers the weights from all ranks, so one with less to do makes passes that count for nothing."""
+    """Passes that every rank makes the same number of.
+
+    Each pass gathers the weights from all ranks, so one with less to do makes passes that count for nothing.
+    """
 
     def __init__(
         self,
@@ -212,7 +221,10 @@ def _contents(policy: Policy) -> dict[str, dict[str, Substitute]]:
 
 
 def _share_of(loss: Loss, failures: list[Exception], scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-    """FSDP averages the ranks' gradients, and a loss is a sum. A loss that fails must not leave the others waiting."""
+    """This rank's loss, scaled for FSDP.
+
+    FSDP averages the ranks' gradients, and a loss is a sum. A loss that fails must not leave the others waiting.
+    """
     try:
         value, metrics = loss(scores)
     except Exception as error:

@@ -25,7 +25,10 @@ def first_row(rows: int, rank: int, ranks: int) -> int:
 
 
 def reshard(model: object) -> None:
-    """The outermost weights stay gathered after a forward pass, for the head."""
+    """Frees the weights that FSDP has gathered.
+
+    The outermost weights stay gathered after a forward pass, for the head.
+    """
     assert isinstance(model, nn.Module)
     for module in model.modules():
         if isinstance(module, FSDPModule):
@@ -33,18 +36,22 @@ def reshard(model: object) -> None:
 
 
 def split_stacks(model: object) -> dict[Tensor, ExpertStack]:
-    """By their weights, those that hold only some of their experts."""
+    """The stacks that hold only some of their experts, by their weights."""
     assert isinstance(model, nn.Module)
     return {m.weight: m for m in model.modules() if isinstance(m, ExpertStack) and len(m.weight) < m.experts}
 
 
 class Layout(Places):
+    """Where each of a checkpoint's tensors lies among the ranks' shards."""
+
     def __init__(self, views: Callable[[Substitute], dict[str, Tensor]], model: object, dims: ParallelDims) -> None:
-        self._dims, self._split = dims, (split := split_stacks(model))
+        split = split_stacks(model)
+        self._dims = dims
+        self._split = split
         super().__init__(views, lambda p: (split[p].experts, *p.shape[1:]) if p in split else p.shape)
 
     def own_piece(self, name: str, part_of: Substitute) -> TensorPiece | None:
-        """`part_of` gives this rank's share of a parameter, or of a tensor like it."""
+        """This rank's piece of a named tensor. `part_of` gives its share of a parameter, or of a tensor like one."""
         parameter = self.owner[name]
         first = self._split[parameter].held.start if parameter in self._split else 0
         if isinstance(parameter, DTensor):
@@ -53,17 +60,18 @@ class Layout(Places):
         return self.piece(name, part_of(parameter), first)
 
     def gather(self, parameter: Tensor, part: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """Every rank must call."""
+        """A parameter's named tensors, gathered whole from each rank's `part`. Every rank must call it."""
         if isinstance(parameter, DTensor):
             placed = parameter.device_mesh, parameter.placements
             part = DTensor.from_local(part, *placed, shape=parameter.shape, stride=parameter.stride()).full_tensor()
         if parameter in self._split:
-            held, part = part.contiguous(), part.new_empty(self.blanks[parameter].shape)
+            held = part.contiguous()
+            part = part.new_empty(self.blanks[parameter].shape)
             dist.all_gather(list(part.chunk(self._dims.expert)), held, self._dims.expert_grid.get_group("expert"))
         return self.named(parameter, part.contiguous())
 
     @torch.no_grad()
     def fill(self, name: str, part_of: Substitute, read: Callable[[int, int, int], Tensor]) -> None:
-        """`read` takes an axis, a start and a length, as `Tensor.narrow` does."""
+        """Copies in this rank's piece of a tensor. `read` takes an axis, a start and a length, like `Tensor.narrow`."""
         if piece := self.own_piece(name, part_of):
             piece.tensor.copy_(read(piece.axis, piece.start, piece.tensor.shape[piece.axis]))

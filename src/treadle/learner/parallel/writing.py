@@ -13,18 +13,25 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from treadle.errors import TreadleError
 from treadle.model.files.placing import TensorPiece
 
-LEAST_FILE_BYTES, MOST_FILES = 2**25, 32
-"""For each rank. A file is put together in memory."""
+# For each rank. A file is put together in memory.
+LEAST_FILE_BYTES = 2**25
+MOST_FILES = 32
 
 
 def write_pieces(
     pieces: Mapping[str, TensorPiece | None], wholes: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup
 ) -> None:
-    """`wholes` have the tensors' shapes. torch checks that the ranks' pieces cover them, and leaves out duplicates."""
+    """Writes this rank's pieces.
+
+    `wholes` have the tensors' shapes. torch checks that the ranks' pieces cover them, and leaves out duplicates.
+    """
     total = sum(whole.nbytes for whole in wholes.values())
-    size, filled, files = max(LEAST_FILE_BYTES * group.size(), total // MOST_FILES), 0, {}
+    size = max(LEAST_FILE_BYTES * group.size(), total // MOST_FILES)
+    filled = 0
+    files = {}
     for name, whole in wholes.items():
-        files[name], filled = 1 + filled // size, filled + whole.nbytes
+        files[name] = 1 + filled // size
+        filled += whole.nbytes
     writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     try:
         dcp.save({}, storage_writer=writer, planner=_Planner(pieces, wholes), process_group=group)
@@ -36,12 +43,13 @@ def write_pieces(
 class _Planner(dcp.DefaultSavePlanner):
     def __init__(self, pieces: Mapping[str, TensorPiece | None], wholes: Mapping[str, Tensor]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._pieces, self._wholes = {name: piece for name, piece in pieces.items() if piece}, wholes
+        self._pieces = {name: piece for name, piece in pieces.items() if piece}
+        self._wholes = wholes
 
     def create_local_plan(self) -> SavePlan:
         items = []
         for name, (axis, start, tensor) in self._pieces.items():
-            offsets = torch.Size(start * (at == axis) for at in range(tensor.ndim))
+            offsets = torch.Size(start if at == axis else 0 for at in range(tensor.ndim))
             chunk = ChunkStorageMetadata(offsets, tensor.shape)
             data = TensorWriteData(chunk, TensorProperties(tensor.dtype), self._wholes[name].shape)
             items.append(WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=data))

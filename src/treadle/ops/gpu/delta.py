@@ -11,7 +11,8 @@ from treadle.ops.delta import ScannedDelta
 from treadle.ops.gpu.gates import BLOCK
 from treadle.ops.layouts import DecodingStates, DeltaInputs, Recurrence, TokenRuns
 
-FORWARD_COLUMNS, BACKWARD_COLUMNS = 32, 64
+FORWARD_COLUMNS = 32
+BACKWARD_COLUMNS = 64
 """Each block of columns has its own part of the keys' gradients, so the backward pass takes fewer blocks."""
 
 

@@ -9,8 +9,10 @@ from triton.runtime.autotuner import Autotuner
 
 MODULES = "fla.ops.gated_delta_rule.", "fla.ops.common.", "fla.ops.utils.cumsum", "fla.modules.norm.l2norm"
 MOST_CONFIGS = 3
-WARPS, STAGES = 4, 2
-"""Triton's default number of warps, and the shortest pipeline, which needs the least shared memory."""
+WARPS = 4
+"""Triton's default."""
+STAGES = 2
+"""The shortest pipeline, which needs the least shared memory."""
 
 
 class Shortlist:

@@ -22,8 +22,9 @@ from treadle.runtime.cards import Card
 MOST_PARTS = 4
 BLOCK_N = 64
 BLOCK_R = 32
-FEW_ROWS, MOST_READ_AGAIN = 512, 160_000
-"""One launch makes a whole update for up to so many rows, if a program reads no more numbers of x and A than this."""
+# One launch makes a whole update for up to so many rows, if a program reads no more numbers of x and A than this.
+FEW_ROWS = 512
+MOST_READ_AGAIN = 160_000
 
 
 @dataclass(frozen=True)
