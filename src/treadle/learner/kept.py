@@ -18,7 +18,8 @@ from treadle.types import Row, TokenSet
 
 def kept_fault(row: Row, vocab: int) -> str | None:
     """Why the row's sets cannot be those that its tokens were drawn from, if they cannot."""
-    if row.allowed is not None and (fault := row.allowed.fault(_targets(row), vocab)):
+    fault = None if row.allowed is None else row.allowed.fault(_targets(row), vocab)
+    if fault:
         return fault
     kept = row.kept
     if kept is None:

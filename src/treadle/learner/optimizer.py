@@ -121,7 +121,8 @@ class MasterAdamW:
 
 
 def _move_gradient(reference: "weakref.ref[Tensor]", parameter: Tensor) -> None:
-    if (master := reference()) is not None and parameter.grad is not None:
+    master = reference()
+    if master is not None and parameter.grad is not None:
         # Taken first: if memory runs out below, a retry must not find it there and add to it.
         gradient = parameter.grad
         parameter.grad = None

@@ -62,8 +62,10 @@ def find_card(name: str) -> Card:
     """A card by its name in any letter case, or one with bfloat16 and the memory given, as in `24GiB`."""
     plain = _squeezed(name)
     size = re.fullmatch(r"(\d+(?:\.\d+)?)(GIB|GB)", name.upper().replace(" ", ""))
-    if size and (memory := int(float(size[1]) * (GIB if size[2] == "GIB" else 10**9))):
-        return replace(CARDS["A100-80"], name=f"GPU of {name}", memory=memory)
+    if size:
+        unit = GIB if size[2] == "GIB" else 10**9
+        if memory := int(float(size[1]) * unit):
+            return replace(CARDS["A100-80"], name=f"GPU of {name}", memory=memory)
     for card in CARDS.values():
         if plain in (_squeezed(card.name), _squeezed(card.name) + "GB"):
             return card

@@ -31,7 +31,8 @@ def model_folder(name: str, *, weights: bool = False, code: bool = False) -> Pat
         )
     if not (folder / "config.json").is_file():
         raise TreadleError(f"{name} is not a model: it has no config.json.")
-    if weights and (missing := _missing_weights(folder)):
+    missing = _missing_weights(folder) if weights else []
+    if missing:
         raise TreadleError(f"{name} lacks {missing[0].name}. Weights must be safetensors; pickles are never loaded.")
     return folder
 
@@ -152,7 +153,8 @@ def _download(repository: str, revision: str | None, weights: bool, code: bool) 
     folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     if not (folder / "config.json").is_file():
         return folder
-    if weights and (others := _missing_weights(folder)):
+    others = _missing_weights(folder) if weights else []
+    if others:
         snapshot_download(repository, revision=folder.name, allow_patterns=[path.name for path in others])
     # With no network, the client gives whatever the cache holds.
     if _hub_answers(repository, folder.name):

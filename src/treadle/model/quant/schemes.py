@@ -38,7 +38,8 @@ def read_scheme(config: dict[str, Any]) -> Scheme | None:
     layout = options.get("checkpoint_format") or options.get("format") or "gptq"
     if method == "gptq" and bits in (4, 8) and layout in ("gptq", "gptq_v2"):
         return Scheme(method, bits, group, zeros_less_one=layout == "gptq")
-    if method == "compressed-tensors" and (scheme := _compressed(options)):
+    scheme = _compressed(options) if method == "compressed-tensors" else None
+    if scheme:
         return scheme
     shown = ", ".join(
         f"{key} = {options[key]!r}" for key in ("quant_method", "bits", "format", "version") if key in options

@@ -11,7 +11,9 @@ from treadle.ops.cpu.products import Factors, ProductKernel, Term
 from treadle.ops.matrix import HeadRows
 
 SLAB = 1024
-LOGPROB, ENTROPY, LOG_SUM, _CHOSEN, _PEAK, TOTAL, _MOMENT = _FIELDS = range(7)
+_FIELDS = range(7)
+"""Those of a `Softmax` in C."""
+LOGPROB, ENTROPY, LOG_SUM, _CHOSEN, _PEAK, TOTAL, _MOMENT = _FIELDS
 
 
 def draw_tokens(
