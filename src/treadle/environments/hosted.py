@@ -28,10 +28,11 @@ _NUMBERS = itertools.count()
 
 
 class HostedTool(Tool):
-    """The model is told what it raises, and if it is too slow. If it crashes, the episode fails."""
+    """A tool in a worker. The model is told what it raises, and if it is too slow. A crash fails the episode."""
 
     def __init__(self, code: Hosted, seconds: float) -> None:
-        self._code, self._seconds = code, seconds
+        self._code = code
+        self._seconds = seconds
         self.name, self.schema, self._sets_alarms = code.examine(_describe_tool)
 
     async def __call__(self, arguments: Mapping[str, Any]) -> Any:
@@ -54,7 +55,8 @@ class HostedEnvironments:
 
     def __init__(self, code: Hosted, options: dict[str, Any], sandbox: SandboxConfig | None) -> None:
         code.check_sendable(options)
-        self.code, self.recipe = code, (next(_NUMBERS), code.file, code.name, options, sandbox)
+        self.code = code
+        self.recipe = (next(_NUMBERS), code.file, code.name, options, sandbox)
         code.examine(_prepare)
 
     def __call__(self, task: Task) -> "_HostedEnvironment":
@@ -62,15 +64,18 @@ class HostedEnvironments:
 
 
 class _HostedEnvironment:
-    """It raises `Displaced` if its state went with a worker, by what may have been another episode's fault."""
+    """One episode's environment in a worker. It raises `Displaced` if another episode may have ended that worker."""
 
     def __init__(self, factory: HostedEnvironments, task: Task) -> None:
-        self._factory, self._task, self._number = factory, task, next(_NUMBERS)
+        self._factory = factory
+        self._task = task
+        self._number = next(_NUMBERS)
         self._lease = contextlib.AsyncExitStack()
         self._worker: UsersWorker | None = None
 
     async def reset(self) -> str | list[Message] | Opening:
-        seconds, code = _take_clock(), self._factory.code
+        seconds = _take_clock()
+        code = self._factory.code
         if REPLAYING.get():
             self._worker = await self._lease.enter_async_context(code.for_one_episode())
         else:
@@ -154,7 +159,8 @@ async def _reset(number: int, recipe: tuple[Any, ...], task: Task) -> tuple[Any,
     if key not in _factories:
         if sandbox and not _sandboxes:
             _sandboxes.append(AT_EXIT.enter_context(contextlib.closing(Sandboxes(sandbox))))
-        _factories[key] = partial(file.member(name), **options, **({"sandboxes": _sandboxes[0]} if sandbox else {}))
+        sandboxes = {"sandboxes": _sandboxes[0]} if sandbox else {}
+        _factories[key] = partial(file.member(name), **options, **sandboxes)
     environment = _environments[number] = Guarded(_factories[key], task)
     first = await environment.reset()
     first = Opening(_plain(first.prompt), _plain(first.tools)) if isinstance(first, Opening) else _plain(first)

@@ -12,12 +12,15 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from treadle.environments.tools import BadArguments
+from treadle.environments.tools import BadArguments, too_slow
 from treadle.errors import EnvironmentBroken, ToolError, TreadleError
 from treadle.rollout.config import McpUrl
 
-START_SECONDS, PROBE_SECONDS = 120.0, 10.0
-RETRIES, FIRST_WAIT, LONGEST_WAIT = 4, 0.5, 20.0
+START_SECONDS = 120.0
+PROBE_SECONDS = 10.0
+RETRIES = 4
+FIRST_WAIT = 0.5
+LONGEST_WAIT = 20.0
 BUSY = (429, 503)
 """After these, a request has not been acted on, so it is safe to send it again."""
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -31,7 +34,8 @@ class McpAddress:
 
         text, headers = (entry, {}) if isinstance(entry, str) else (entry.url, entry.headers)
         self.is_command = not text.startswith(("http://", "https://"))
-        self._text, self._headers = text, {name: _header_value(name, value) for name, value in headers.items()}
+        self._text = text
+        self._headers = {name: _header_value(name, value) for name, value in headers.items()}
         self._tls = None if self.is_command else httpx2.create_ssl_context()  # Too slow to make for each episode.
         # Errors are stored with the run, and a key may be anywhere else in the address.
         if self.is_command:
@@ -75,10 +79,11 @@ class McpAddress:
 
 
 class McpSession:
-    """It connects when it is made, and is used on that event loop."""
+    """A session with one server. It connects when it is made, and is used on that event loop."""
 
     def __init__(self, address: McpAddress) -> None:
-        self._address, self._closing = address, asyncio.Event()
+        self._address = address
+        self._closing = asyncio.Event()
         self._client: Any = None
         self._fault = ""
         self._settled = asyncio.Event()
@@ -96,7 +101,7 @@ class McpSession:
         return listed
 
     async def call(self, name: str, arguments: Mapping[str, Any], seconds: float) -> str:
-        """Only what the tool says, and a complaint about its arguments, are for the model to read."""
+        """Calls a tool. Only what it says, and a complaint about its arguments, are for the model to read."""
         from mcp import MCPError
         from mcp.types import CONNECTION_CLOSED, INVALID_PARAMS
 
@@ -106,12 +111,13 @@ class McpSession:
                 result = await client.call_tool(name, dict(arguments))
         except TimeoutError:
             await self._check_alive()
-            raise ToolError(f"{name} took over {seconds:g} s, and was stopped.") from None
+            raise too_slow(name, seconds) from None
         except Exception as error:
             code = error.code if isinstance(error, MCPError) else CONNECTION_CLOSED
             if code == INVALID_PARAMS:
                 raise BadArguments(str(error)) from error
-            self.lost |= code == CONNECTION_CLOSED
+            if code == CONNECTION_CLOSED:
+                self.lost = True
             raise self._broken("is gone" if self.lost else "failed", innermost(error)) from error
         parts = [_as_text(part) for part in result.content]
         text = "\n".join(parts) if parts or result.structured_content is None else json.dumps(result.structured_content)

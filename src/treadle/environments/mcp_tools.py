@@ -9,7 +9,7 @@ from treadle.environments.tools import Tool
 from treadle.errors import EnvironmentBroken, TreadleError, missing_extra
 from treadle.rollout.config import EnvironmentConfig
 from treadle.runtime.threads import LoopThread
-from treadle.usercode.deadline import CALL_DEADLINE
+from treadle.usercode.deadline import stop_clock
 
 
 class McpServers:
@@ -20,7 +20,8 @@ class McpServers:
             import mcp  # noqa: F401
         except ModuleNotFoundError as error:
             raise missing_extra("environment.mcp", "environments") from error
-        self.config, self.loop = config, LoopThread("mcp", close_seconds=10)
+        self.config = config
+        self.loop = LoopThread("mcp", close_seconds=10)
         self.slots = asyncio.Semaphore(config.mcp_processes)
         """An episode takes one for all of its processes, so that two can never wait for each other."""
         self._shared: dict[McpAddress, McpSession] = {}
@@ -38,7 +39,7 @@ class McpServers:
         return address.is_command and self.config.mcp_shared
 
     async def shared_session(self, address: McpAddress) -> McpSession:
-        """A process that has died is started again."""
+        """The session that all episodes share. A process that has died is started again."""
         old = self._shared.get(address)
         if old is None or old.lost:
             self._shared[address] = McpSession(address)
@@ -64,14 +65,15 @@ class McpEpisode:
     """One episode's tools. A session opens at the first call to its server."""
 
     def __init__(self, servers: McpServers) -> None:
-        self._servers, self._has_slot, self._called = servers, False, False
+        self._servers = servers
+        self._has_slot = False
+        self._called = False
         self._sessions: dict[McpAddress, McpSession] = {}
         self.tools = [_McpTool(self, address, tool) for address, tools in servers.listed.items() for tool in tools]
 
     async def call(self, address: McpAddress, name: str, arguments: Mapping[str, Any]) -> str:
         # The session times the call itself, since the wait for a process is not the model's doing.
-        if deadline := CALL_DEADLINE.get():
-            deadline.reschedule(None)
+        stop_clock()
         self._called = True
         return await self._servers.loop.run(self._call(address, name, arguments))
 
@@ -103,7 +105,9 @@ class McpEpisode:
 
 class _McpTool(Tool):
     def __init__(self, episode: McpEpisode, address: McpAddress, listed: Any) -> None:
-        self._episode, self._address, self.name = episode, address, listed.name
+        self._episode = episode
+        self._address = address
+        self.name = listed.name
         function = {"name": listed.name, "description": listed.description or "", "parameters": listed.input_schema}
         self.schema = {"type": "function", "function": function}
 

@@ -16,7 +16,8 @@ from treadle.rollout.environment import Action, Step
 from treadle.types import Message, Task, derive_seed
 from treadle.usercode.deadline import CALL_DEADLINE
 
-FIRST_WAIT, LONGEST_WAIT = 0.05, 2.0
+FIRST_WAIT = 0.05
+LONGEST_WAIT = 2.0
 _FENCE = re.compile(r"\A```(?:json)?\s*|\s*```\Z")
 
 
@@ -28,7 +29,8 @@ class OpenEnvServer:
             import websockets  # noqa: F401
         except ModuleNotFoundError as error:
             raise missing_extra("environment.openenv", "environments") from error
-        self.url, self.options = url.rstrip("/"), options
+        self.url = url.rstrip("/")
+        self.options = options
         try:
             schema = httpx.get(f"{self.url}/schema", timeout=60).raise_for_status().json()["action"]
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
@@ -55,8 +57,11 @@ class OpenEnvServer:
 
 
 class OpenEnvEpisode:
+    """One session on an OpenEnv server, as an environment."""
+
     def __init__(self, server: OpenEnvServer, task: Task) -> None:
-        self._server, self._task = server, task
+        self._server = server
+        self._task = task
         self._socket: Any = None
 
     async def reset(self) -> list[Message]:
@@ -95,7 +100,8 @@ class OpenEnvEpisode:
         """A server holds only so many sessions, by default one. Waiting for a turn stops the call's clock."""
         from websockets.asyncio.client import connect
 
-        wait, deadline = FIRST_WAIT, CALL_DEADLINE.get()
+        wait = FIRST_WAIT
+        deadline = CALL_DEADLINE.get()
         while True:
             began = asyncio.get_running_loop().time()
             self._socket = await connect(
@@ -107,7 +113,8 @@ class OpenEnvEpisode:
             if data.get("code") != "CAPACITY_REACHED":
                 raise EnvironmentBroken(data.get("message"))
             await self._socket.close()
-            if deadline and (when := deadline.when()):
+            when = deadline.when() if deadline else None
+            if deadline and when:
                 deadline.reschedule(when + wait + asyncio.get_running_loop().time() - began)
             await asyncio.sleep(wait)
             wait = min(2 * wait, LONGEST_WAIT)

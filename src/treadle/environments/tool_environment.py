@@ -27,7 +27,8 @@ class ToolEnvironment:
     def __init__(
         self, task: Task, tools: Sequence[Tool | Callable[..., Any]], limits: ToolLimits | None = None
     ) -> None:
-        self.task, self._limits = task, limits or ToolLimits()
+        self.task = task
+        self._limits = limits or ToolLimits()
         made = [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools]
         self._tools = {tool.name: tool for tool in made}
         if not made or len(self._tools) < len(made):
@@ -46,9 +47,12 @@ class ToolEnvironment:
 
     async def step(self, action: Action) -> Step:
         action.format.check_calls()
-        parsed, most = parse_calls(action.text, self.schemas, action.format), self._limits.calls_per_turn
-        attempts, excess = parsed.attempts[:most], parsed.attempts[most:]
-        counts = {"tool_calls": 0, "bad_calls": sum(isinstance(each, str) for each in attempts) + len(excess)}
+        parsed = parse_calls(action.text, self.schemas, action.format)
+        most = self._limits.calls_per_turn
+        attempts = parsed.attempts[:most]
+        excess = parsed.attempts[most:]
+        malformed = [each for each in attempts if isinstance(each, str)]
+        counts = {"tool_calls": 0, "bad_calls": len(malformed) + len(excess)}
         if not action.finished:  # Nothing of a turn that was cut off is run, since the rest might have changed it.
             return replace(await self.cut_short(), answer=parsed.text, counts=counts)
         if not attempts:
@@ -86,7 +90,8 @@ class ToolEnvironment:
         return Step(reward=reward, answer=answer, reason=reason, counts=counts, error=error)
 
     async def _call(self, call: ToolCall) -> Any:
-        began, deadline = asyncio.get_running_loop().time(), asyncio.timeout(self._limits.seconds)
+        began = asyncio.get_running_loop().time()
+        deadline = asyncio.timeout(self._limits.seconds)
         # A slow call is the model's doing. It must not fail the episode, which would spare it the blame.
         outer = CALL_DEADLINE.get()
         when = outer.when() if outer else None
@@ -111,7 +116,9 @@ class ToolEnvironment:
                 outer.reschedule(when + asyncio.get_running_loop().time() - began)
 
     def _message(self, index: int, name: str, text: str) -> Message:
-        if (excess := len(text) - (most := self._limits.output_characters)) > 0:
+        most = self._limits.output_characters
+        excess = len(text) - most
+        if excess > 0:
             text = f"{text[: most // 2]}\n[{excess} characters left out]\n{text[most // 2 + excess :]}"
         content = text.encode(errors="replace").decode()
         # Mistral's template wants an id of exactly nine letters and digits.

@@ -37,12 +37,13 @@ def submit(answer: str = "") -> Submission:
 
 
 class Tool:
-    """The schema comes from the function's type hints, and the descriptions from its docstring."""
+    """A function for the model to call. Its type hints give the schema, and its docstring the descriptions."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not (inspect.isfunction(function) or inspect.ismethod(function)):
             raise TreadleError(f"A tool must be a function or a method, not {function!r}.")
-        self._function, self.name = function, function.__name__
+        self._function = function
+        self.name = function.__name__
         # Tools are made for every episode, and a schema takes a millisecond.
         self._arguments, self.schema = _describe(getattr(function, "__func__", function), inspect.ismethod(function))
 
@@ -105,17 +106,17 @@ class _WithoutTitles(GenerateJsonSchema):
 
 @lru_cache(maxsize=128)  # Bounded, since a closure is a new function in each episode, and holds on to its state.
 def _describe(function: Callable[..., Any], bound: bool) -> tuple[type[BaseModel], dict[str, Any]]:
-    name, doc = function.__name__, inspect.getdoc(function) or ""
+    name = function.__name__
+    doc = inspect.getdoc(function) or ""
     section = _ARGUMENTS_SECTION.search(doc)
     described = {found[2]: " ".join(found[3].split()) for found in _ARGUMENT.finditer(section[1] if section else "")}
     try:
         hints = get_type_hints(function, include_extras=True)
         fields: dict[str, Any] = {}
-        for index, parameter in enumerate(list(inspect.signature(function).parameters.values())[bound:]):
-            if parameter.name not in hints or parameter.kind not in (
-                parameter.POSITIONAL_OR_KEYWORD,
-                parameter.KEYWORD_ONLY,
-            ):
+        declared = list(inspect.signature(function).parameters.values())
+        for index, parameter in enumerate(declared[1:] if bound else declared):
+            is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if parameter.name not in hints or not is_named:
                 raise TreadleError(f"The tool {name}: {parameter.name} must be a named parameter with a type hint.")
             # By alias, since a parameter may be called `schema` or `json`, as a pydantic model's field may not.
             notes: dict[str, Any] = {"description": described[parameter.name]} if parameter.name in described else {}

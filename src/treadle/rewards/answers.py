@@ -34,6 +34,8 @@ _LEAD = 120
 
 @dataclass(frozen=True)
 class Marked:
+    """An answer in a box, in a tag or on a `####` line."""
+
     text: str
     """Empty if it breaks off."""
     end: int
@@ -41,8 +43,12 @@ class Marked:
 
 
 def last_marked(text: str, *, finished: bool = True) -> Marked | None:
-    """Boxes or tags that stand side by side are one answer, since paying the last would pay for a part or a hedge."""
-    boxes, tags = list(_BOX.finditer(text)), list(_TAG.finditer(text))
+    """The last marked answer in a text.
+
+    Boxes or tags that stand side by side are one answer, since paying the last would pay for a part or a hedge.
+    """
+    boxes = list(_BOX.finditer(text))
+    tags = list(_TAG.finditer(text))
     lines = [line for line in _HASHES.finditer(text) if line["answer"] and not _HEADING.match(line["answer"])]
     last = max([*boxes, *lines, *tags], key=re.Match.start, default=None)
     if last is None:
@@ -53,14 +59,16 @@ def last_marked(text: str, *, finished: bool = True) -> Marked | None:
     answer, end = inside(text, last, len(text))
     if last.re is _TAG and finished and not _TAG_END.search(text, last.end()):  # A stop string may have taken it.
         answer = text[last.end() :].strip()
-    seen, start = {answer}, last.start()
+    seen = {answer}
+    start = last.start()
     for mark in reversed(alike[:-1] if answer else ()):
         earlier, after = inside(text, mark, start)
         between = _BETWEEN_BOXES.fullmatch(text, after, start) if earlier and start - after < _MOST_BETWEEN else None
         if between is None:
             break
         if earlier not in seen:
-            answer = f"{earlier}{' or ' if 'or' in between['word'].split() else ', '}{answer}"
+            separator = " or " if "or" in between["word"].split() else ", "
+            answer = f"{earlier}{separator}{answer}"
         seen.add(earlier)
         start = mark.start()
     return Marked(answer, end, is_box=last.re is _BOX)

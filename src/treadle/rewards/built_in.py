@@ -28,7 +28,8 @@ class F1(Reward):
     """The harmonic mean of precision and recall over words."""
 
     async def score(self, attempt: Attempt) -> float:
-        golds, given = map(self._words, _accepted(attempt.gold)), self._words(attempt.reply)
+        golds = [self._words(gold) for gold in _accepted(attempt.gold)]
+        given = self._words(attempt.reply)
         return max(2 * (gold & given).total() / (gold.total() + given.total()) for gold in golds)
 
     @staticmethod
@@ -72,7 +73,7 @@ class Regex(Reward):
 
 
 def _accepted(gold: str) -> list[str]:
-    """Question-answering sets list every wording that they accept."""
+    """The wordings of a gold answer. Question-answering sets list every wording that they accept."""
     return [gold, *listed_golds(gold)]
 
 

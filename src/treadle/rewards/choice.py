@@ -87,7 +87,7 @@ def _gold_letter(answer: str) -> str | None:
 
 
 def _chosen_letter(text: str, finished: bool = True) -> str | None:
-    """The last choice counts. A box that holds no letter is part of the working."""
+    """The letter that a text chooses last. A box that holds no letter is part of the working."""
     marked = last_marked(text, finished=finished)
     if marked is None:
         return _letter_in(text, finished)
@@ -95,7 +95,8 @@ def _chosen_letter(text: str, finished: bool = True) -> str | None:
         return _settled(stated)
     inside = _plain(marked.text)
     is_variable = marked.is_box and re.fullmatch("[k-z]", inside)
-    if not is_variable and (letter := _letter_in(marked.text, finished=True)):
+    letter = None if is_variable else _letter_in(marked.text, finished=True)
+    if letter:
         return letter
     is_working = marked.is_box and marked.text and not re.search(r"\b[A-Z]\b(?! ?=)", inside)
     return _letter_in(text, finished) if is_working else None
@@ -124,7 +125,8 @@ def _after_colon(text: str) -> str | None:
     labelled = [each for each in _AFTER_COLON.finditer(text) if not _DENIAL.search(_word_before(each))]
     if not labelled:
         return None
-    letter, rest = labelled[-1]["letter"], text[labelled[-1].end() :]
+    letter = labelled[-1]["letter"]
+    rest = text[labelled[-1].end() :]
     if (letter == "A" and _OPTION_B.match(rest)) or _LETTER_BELOW.match(rest) or _JOINED.match(rest):
         return None
     return None if _others(letter, _OFFERED, _SENTENCE_END.split(_after_option(rest))[0]) else letter
@@ -137,7 +139,8 @@ def _word_before(colon: re.Match[str]) -> str:
 
 def _at_the_end(text: str) -> str | None:
     """The letter that the text ends on, if its clause has no other and does not deny it."""
-    if not (last := _AT_THE_END.search(text)):
+    last = _AT_THE_END.search(text)
+    if not last:
         return None
     sentence = _SENTENCE_END.split(text[: last.start()])[-1]
     clause = sentence.rpartition(":")[2]
@@ -151,9 +154,11 @@ def _at_the_end(text: str) -> str | None:
 
 def _opening_label(text: str) -> str | None:
     """The B of "B) Paris", if no other option is spoken of after it."""
-    if not (label := _only_label(text)) or _OTHER_OPTION.search(text):
+    label = _only_label(text)
+    if not label or _OTHER_OPTION.search(text):
         return None
-    letter, rest = label["letter"], text[label.end("letter") :]
+    letter = label["letter"]
+    rest = text[label.end("letter") :]
     return None if _others(letter, _ANY_LETTER, _after_option(rest)) else letter
 
 
@@ -167,11 +172,8 @@ def _in_first_sentence(text: str) -> str | None:
     if "=" in text:  # The letter may be a variable.
         return None
     sentence = _SENTENCE_END.split(text)[0]
-    if (
-        not (offered := _BEFORE_A_STOP.search(sentence))
-        or _DENIAL.search(sentence)
-        or _JOINED.match(text, offered.end())
-    ):
+    offered = _BEFORE_A_STOP.search(sentence)
+    if not offered or _DENIAL.search(sentence) or _JOINED.match(text, offered.end()):
         return None
     alone = not _others(offered["letter"], re.compile(_LONE), sentence)
     return offered["letter"] if alone and not _others(offered["letter"], _ANY_LETTER, text) else None
@@ -194,7 +196,8 @@ def _last_stated(text: str) -> re.Match[str] | None:
 
 
 def _settled(statement: re.Match[str]) -> str | None:
-    rest, letter = statement.string[statement.end() :], statement["letter"].upper()
+    rest = statement.string[statement.end() :]
+    letter = statement["letter"].upper()
     following = _NEXT_OPTION.match(rest)
     lists_options = letter == "A" and following and following[1] == "B"
     sentence = rest.partition("\n")[0].partition(". ")[0]

@@ -27,7 +27,7 @@ class Part:
 
 
 def read_parts(config: object) -> list[Part]:
-    """Raises ValueError, which pydantic shows under the key's name. Loads no code."""
+    """The rewards that a config names, with no code loaded. Raises ValueError, which pydantic shows under the key."""
     if isinstance(config, str) and config:
         return [Part(_short_name(config), config)]
     if callable(config):
@@ -53,7 +53,9 @@ def _read_part(key: object, entry: object) -> Part:
     if key in PART_KEYS:
         raise ValueError(f"{key!r} belongs inside a part's table, as in {{ math = {{ {key} = ... }} }}")
     options: dict[str, Any] = dict(entry) if isinstance(entry, Mapping) else {"weight": entry}
-    use, weight, timeout = options.pop("use", key), options.pop("weight", 1.0), options.pop("timeout", None)
+    use = options.pop("use", key)
+    weight = options.pop("weight", 1.0)
+    timeout = options.pop("timeout", None)
     if not (isinstance(use, str) or callable(use)):
         raise ValueError(f'{key}: use must be a name such as "math" or "file.py:function", not {reprlib.repr(use)}')
     if not _is_finite(weight):

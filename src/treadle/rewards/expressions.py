@@ -124,8 +124,10 @@ def final_answer(text: str, *, finished: bool = True, strict: bool = False) -> s
     """The whole of the last answer that the text gives."""
     marked = last_marked(text, finished=finished)
     free = finished and not strict
-    if free and (stated := _stated(text[marked.end if marked else 0 :], after_mark=marked is not None)):
-        return stated
+    if free:
+        after = text[marked.end :] if marked else text
+        if stated := _stated(after, after_mark=marked is not None):
+            return stated
     if marked is None:
         return _last_expression(text) if free else None
     if marked.is_box:
@@ -136,7 +138,8 @@ def final_answer(text: str, *, finished: bool = True, strict: bool = False) -> s
 
 def _stated(text: str, after_mark: bool = False) -> str | None:
     """The expression, or else the few words, that the last statement of an answer begins with."""
-    if (statement := last_statement(text)) is None:
+    statement = last_statement(text)
+    if statement is None:
         return None
     rest, is_label = statement
     # A displayed formula has its delimiters on lines of their own.
@@ -144,7 +147,8 @@ def _stated(text: str, after_mark: bool = False) -> str | None:
     first, _, later = rest.lstrip(" \t\r\n*_\"'").partition("\n")
     if re.match(r"[ *_]*\r?\n", rest):
         first = first.removeprefix("- ")  # A bullet is no sign.
-    if _LISTED.fullmatch(first) and (second := _LISTED.match(later)):
+    second = _LISTED.match(later) if _LISTED.fullmatch(first) else None
+    if second:
         first = f"{first.strip()}, {second[1]}"
     line = spelled((" ".join(shown[0].split()) if shown else first)[:LONGEST_LINE])
     if after_mark and _DESCRIBES.match(line):
@@ -156,12 +160,9 @@ def _stated(text: str, after_mark: bool = False) -> str | None:
         is_first_step = re.match(r"1\. [A-Za-z]", line) and re.search(r"(?m)^ *2\. ", later)
         if is_first_step or (re.match(r"[^a-z\d]*\d[^a-z]*=", value) and _goes_on_working(later)):
             return None
-        goes_on = _GOES_ON.match(line, len(run[0].rstrip()))
-        return (
-            line[: next(_SENTENCE_END.finditer(line, goes_on.end())).start()]
-            if goes_on
-            else _with_unit(value, line, run)
-        )
+        if goes_on := _GOES_ON.match(line, len(run[0].rstrip())):
+            return line[: next(_SENTENCE_END.finditer(line, goes_on.end())).start()]
+        return _with_unit(value, line, run)
     stressed = [each for each in _BOLD.findall(first[:LONGEST_LINE]) if re.search(r"\d", each)]
     if is_label and not after_mark and len(stressed) == 1 and " or " not in line and not re.search(r"\d", later):
         return _last_expression(stressed[0])
@@ -187,7 +188,8 @@ def _last_expression(text: str) -> str | None:
 
 
 def _in_sentence(line: str, run: re.Match[str]) -> str:
-    before, value = line[: run.start()], run[0]
+    before = line[: run.start()]
+    value = run[0]
     first_value = next(_HAS_VALUE.finditer(value)).start()
     lead = (before + value[:first_value])[-80:]
     if _DENIED.search(lead):
@@ -211,7 +213,7 @@ def _with_unit(value: str, line: str, run: re.Match[str]) -> str:
 
 
 def _trimmed(run: str, *, exclaims: bool) -> str:
-    """Without the sentence's own punctuation, and without the brackets of a remark that goes on in words."""
+    """An expression without its sentence's punctuation, or the brackets of a remark that goes on in words."""
     opened: list[int] = []
     start = 0
     for bracket in re.finditer(r"[(\[]|[)\]]", run):
@@ -226,14 +228,19 @@ def _trimmed(run: str, *, exclaims: bool) -> str:
             break
     if opened:
         has_head = _HAS_VALUE.search(run, start, opened[0]) and not run[opened[0] :].startswith("(or ")
-        start, run = (start, run[: opened[0]]) if has_head else (start, run[: opened[0]] + run[opened[0] + 1 :])
+        head = run[: opened[0]]
+        remark = run[opened[0] + 1 :]
+        run = head if has_head else head + remark
     run = run[start:]
-    run = run[loose.end() :] if (loose := _LOOSE_START.match(run)) and not run.startswith(">") else run
+    loose = _LOOSE_START.match(run)
+    if loose and not run.startswith(">"):
+        run = run[loose.end() :]
     end = len(run)
     while loose := _LOOSE_END.search(run, max(end - 3, 0), end):
         end = loose.start()
     run = run[:end]
     unopened = run.count("}") - run.count("{")
     while run.endswith("}") and unopened > 0:
-        run, unopened = run[:-1].rstrip(), unopened - 1
+        run = run[:-1].rstrip()
+        unopened -= 1
     return run.rstrip("!") if exclaims else run

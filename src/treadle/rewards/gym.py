@@ -25,12 +25,16 @@ class Gym(Reward):
     async def score(self, attempt: Attempt) -> float:
         inside, closed, _ = attempt.reply.rpartition("</answer>")
         given = inside.rpartition("<answer>")[2] if closed else marked_answer(attempt.reply, finished=attempt.finished)
-        given = (given or (attempt.reply if attempt.finished else "")).strip()
-        return await self._worker.score(attempt.task.columns["gym"], given) if given else 0.0
+        if not given and attempt.finished:
+            given = attempt.reply
+        if not given or not given.strip():
+            return 0.0
+        return await self._worker.score(attempt.task.columns["gym"], given.strip())
 
     def check(self, tasks: Sequence[Task]) -> None:
-        if other := next((task for task in tasks if "gym" not in task.columns), None):
-            raise TreadleError(f"{place(other)} is not from reasoning-gym. Use a source such as gym:leg_counting.")
+        for task in tasks:
+            if "gym" not in task.columns:
+                raise TreadleError(f"{place(task)} is not from reasoning-gym. Use a source such as gym:leg_counting.")
 
     def close(self) -> None:
         self._worker.stop()

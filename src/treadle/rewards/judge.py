@@ -53,7 +53,10 @@ class Judge(Reward):
         timeout: float = 120.0,
     ) -> None:
         super().__init__(timeout)
-        self.sees_group, self._rubric, self._reasons, self._structured = compare, rubric, reasons, structured
+        self.sees_group = compare
+        self._rubric = rubric
+        self._reasons = reasons
+        self._structured = structured
         self._request = {"model": model, "max_completion_tokens": max_tokens} | (request or {}) | dict.fromkeys(omit)
         greedy = "temperature" not in self._request
         self._client = JudgeClient(url, key_variable, timeout, concurrency, retries, greedy=greedy)
@@ -63,7 +66,8 @@ class Judge(Reward):
 
     async def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
         # Equal answers are shown once, so they score alike. The order goes by the texts alone, so that runs repeat.
-        task, opening = attempts[0].task, attempts[0].opening
+        task = attempts[0].task
+        opening = attempts[0].opening
         alike = all(attempt.opening == opening for attempt in attempts)
         texts = [json.dumps(_answer(attempt, with_opening=not alike)) for attempt in attempts]
         if alike and opening != as_messages(task.prompt):  # An environment or an agent has asked in its own way.
@@ -85,10 +89,13 @@ class Judge(Reward):
         return grades
 
     def _body(self, task: Task, names: list[str], answers: list[Any]) -> dict[str, Any]:
-        quoted = {"task": without_images(task.prompt), **({"reference_answer": task.answer} if task.answer else {})}
+        quoted = {"task": without_images(task.prompt)}
+        if task.answer:
+            quoted["reference_answer"] = task.answer
         quoted |= dict(zip(names if len(names) > 1 else ["answer"], answers, strict=True))
         material = _MARKUP.sub(lambda mark: f"\\u{ord(mark[0]):04x}", json.dumps(quoted, ensure_ascii=False, indent=1))
-        form = ", ".join(['"reason": "a sentence or two"'] * self._reasons + [f'"{name}": N' for name in names])
+        reason = ['"reason": "a sentence or two"'] if self._reasons else []
+        form = ", ".join(reason + [f'"{name}": N' for name in names])
         what = "an answer to it" if len(names) == 1 else "several answers to it, in random order, which you compare"
         instructions = INSTRUCTIONS.format(answers=what, rubric=self._rubric, best=BEST, form=f"{{{form}}}")
         body: dict[str, Any] = {
@@ -104,7 +111,7 @@ class Judge(Reward):
 
 
 def _answer(attempt: Attempt, *, with_opening: bool) -> Any:
-    """Without its reasoning, which should not be trained to please. Of several turns, all are shown."""
+    """What the judge sees of an answer: every turn, but no reasoning, which should not be trained to please."""
     turns = as_messages(without_images(attempt.transcript if with_opening else attempt.turns))
     if len(turns) < 2:
         return attempt.reply
@@ -117,7 +124,7 @@ def _answer(attempt: Attempt, *, with_opening: bool) -> Any:
 
 
 def _read(reply: str, names: list[str]) -> tuple[dict[str, float], str]:
-    """The whole reply must be the verdict. One found inside other text could be a quotation from the answer."""
+    """The scores and the reason. The whole reply must be the verdict: one inside other text could be a quotation."""
     verdict = json.loads(_FENCE.sub("", reply[ANY_FORMAT.after_reasoning(reply) :].strip()))
     for name in names:
         if type(verdict.get(name)) not in (int, float) or not 0 <= verdict[name] <= BEST:

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CACHED = 20_000
-OPENAI_HOST, OPENAI_KEY = "api.openai.com", "OPENAI_API_KEY"
+OPENAI_HOST = "api.openai.com"
+OPENAI_KEY = "OPENAI_API_KEY"
 PLAIN_HEADERS = {"host", "accept", "accept-encoding", "authorization", "content-length", "content-type", "user-agent"}
 """All that another host is sent. The client would add OpenAI's organisation, project and custom headers."""
 SHORTEST_SECRET = 8
@@ -27,6 +28,8 @@ SHORTEST_SECRET = 8
 
 @dataclass(frozen=True)
 class Ruling(Generic[T]):
+    """What was read from a judge's reply, or why nothing was."""
+
     value: T | None = None
     error: str | None = None
     tokens: tuple[int, int] = (0, 0)
@@ -46,7 +49,9 @@ class JudgeClient:
         key = _read_key(self._key_variable) if self._key_variable else ""
         self._secrets = [key, *(value for value in address.params.values() if len(value) >= SHORTEST_SECRET)]
         self._name = f"{address.scheme}://{address.netloc.decode()}"  # A path or a query may hold a key.
-        self._timeout, self._greedy, self._slots = timeout, greedy, asyncio.Semaphore(concurrency)
+        self._timeout = timeout
+        self._greedy = greedy
+        self._slots = asyncio.Semaphore(concurrency)
         self._asked: OrderedDict[bytes, asyncio.Task[Ruling[Any]]] = OrderedDict()
 
         import openai  # It is slow to import, and most runs have no judge.
@@ -64,7 +69,7 @@ class JudgeClient:
         )
 
     async def ask(self, body: dict[str, Any], read: Callable[[str], T]) -> Ruling[T]:
-        """`read` takes the reply's text, and raises ValueError if that is no verdict."""
+        """Sends a request, unless it is cached. `read` parses the reply's text, or raises ValueError."""
         key = hashlib.sha256(json.dumps(body).encode()).digest()
         if asked := self._asked.get(key):
             self._asked.move_to_end(key)
@@ -116,9 +121,11 @@ class JudgeClient:
         tokens = 0, 0
         try:
             reply = json.loads(text)
-            usage, choice = reply.get("usage") or {}, reply["choices"][0]
+            usage = reply.get("usage") or {}
+            choice = reply["choices"][0]
             tokens = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
-            message, finish = choice.get("message") or {}, choice.get("finish_reason")
+            message = choice.get("message") or {}
+            finish = choice.get("finish_reason")
             text = message.get("content") or ""
             if message.get("refusal") or finish in ("content_filter", "refusal"):
                 why = self._without_secrets(str(message.get("refusal") or finish))[:200]

@@ -59,18 +59,21 @@ class Math(Reward):
             return False
         if label := _OPTION_LABEL.match(given):
             given = given if _OPTION_LABEL.match(gold) else given[label.end() :]
-        wanted, offered = _parts(gold), _parts(given)
+        wanted = _parts(gold)
+        offered = _parts(given)
         if len(wanted) == 1 < len(offered):  # A hedge is paid only if it says the same thing twice.
             if len(offered) <= MOST_PARTS and await self._all_same([(gold, each) for each in offered]):
                 return True
             return read_quantity(gold) is None and await self._by_sympy(gold, given)
-        if len(wanted) == 1 and not _EQUALS.search(gold) and len(sides := _EQUALS.split(given)) > 1:
+        sides = _EQUALS.split(given)
+        if len(wanted) == 1 and not _EQUALS.search(gold) and len(sides) > 1:
             exact = sides[-2].strip()  # As in "\sqrt{2} \approx 1.41".
             if _is_condition(given):  # Unless it is the gold formula in two forms.
                 return await self._all_same([(gold, exact), (gold, sides[-1].strip())])
             rounded = given.rfind("\\approx") > given.rfind("=") and not re.fullmatch(r"[-\d.,]*|[a-z]", exact)
             return await self._same(gold, sides[-1].strip()) or (rounded and await self._same(gold, exact))
-        if (verdict := _same_plain(wanted, offered)) is not None:
+        verdict = _same_plain(wanted, offered)
+        if verdict is not None:
             return verdict
         if remark := re.fullmatch(r"([^()\d]*\d[^()]*) \((?:or )?([^()]*)\)", given):
             return await self._all_same([(gold, remark[1]), (gold, remark[2])]) or await self._by_sympy(gold, given)
@@ -97,13 +100,14 @@ class Math(Reward):
         # It drops words that change a value, and the base of a number.
         if any(_CHANGES_VALUE.search(each) and not read_quantity(each) for each in words):
             return False
-        if len({base[1] for each in words if (base := _BASE.fullmatch(each))}) > 1:
+        bases = {found[1] for found in map(_BASE.fullmatch, words) if found}
+        if len(bases) > 1:
             return False
         return bool(await self._worker.score(_for_sympy(gold), _for_sympy(given)))
 
 
 def _gold_value(answer: str) -> str:
-    """It is a bare value, or a worked solution that is read as a reply is."""
+    """The value of a gold answer, which is bare, or a worked solution that is read as a reply is."""
     bare = spelled(answer.rpartition("####")[2]).removesuffix(".")
     starts_with_value = "\n" not in bare and re.match(r"[-+(\[\\\d]", bare) and len(bare.split()) <= 8
     is_prose = _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", bare)) and re.search(r"[\d\\]", bare)
@@ -135,7 +139,10 @@ def _is_condition(text: str) -> bool:
 
 def _parts(text: str) -> list[str]:
     """The items of a list that has no brackets around it."""
-    text, parts, depth, start = _SAID_BETWEEN.sub(r" \1 ", text), [], 0, 0
+    text = _SAID_BETWEEN.sub(r" \1 ", text)
+    parts = []
+    depth = 0
+    start = 0
     for found in _SEPARATOR.finditer(text):
         if not found["between"]:
             depth += 1 if found[0][-1] in "([{" else -1
@@ -146,12 +153,13 @@ def _parts(text: str) -> list[str]:
 
 
 def _same_plain(wanted: list[str], offered: list[str]) -> bool | None:
-    """None unless both are times of day, or lists of plain numbers."""
+    """Compares two times of day, or two lists of plain numbers. Anything else gives None."""
     clocks = [_CLOCK.fullmatch(without_text_commands(each)) for each in (*wanted, *offered)]
     if len(clocks) == 2 and clocks[0] and clocks[1]:
         halves = {clock[2].lower() for clock in clocks if clock and clock[2]}
         return clocks[0][1] == clocks[1][1] and len(halves) < 2
-    golds, givens = ([q for each in parts if (q := read_quantity(each))] for parts in (wanted, offered))
+    golds = [quantity for quantity in map(read_quantity, wanted) if quantity]
+    givens = [quantity for quantity in map(read_quantity, offered) if quantity]
     if len(golds) < len(wanted) or len(givens) < len(offered):
         return None
     return same_quantities(golds, givens)
@@ -165,9 +173,10 @@ def _as_words(text: str) -> str:
 
 def _for_sympy(text: str) -> str:
     text = ", ".join(_parts(text)).replace("!{}", "!")
-    if (quantity := read_quantity(text)) and quantity.digits is None:
+    quantity = read_quantity(text)
+    if quantity and quantity.digits is None:
         value = quantity.value
         if max(abs(value.numerator), value.denominator).bit_length() < 10_000:  # Python writes no longer integers.
             number = str(value) if value.denominator == 1 else rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
-            return number + r"\%" * quantity.percent
+            return rf"{number}\%" if quantity.percent else number
     return re.sub(r"(?<![A-Za-z\d.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)(?![\w.])", r"\1 \\times 10^{\2}", text)

@@ -59,27 +59,33 @@ def without_text_commands(text: str) -> str:
 
 
 def read_quantity(text: str) -> Quantity | None:
-    """From a spelled text such as `-7`, `1,250.00`, `2 1/2`, `7.2e21` or `40 miles per hour`. Else None."""
+    """Reads a spelled text such as `-7`, `1,250.00`, `2 1/2`, `7.2e21` or `40 miles per hour`, or gives None."""
     if len(text) > LONGEST:
         return None
     in_words = bool(_TEXT.search(text))
     text = without_text_commands(text).removesuffix(".")
-    if (number := _NUMBER.match(text)) is None or not _is_unit(rest := text[number.end() :], in_words):
+    number = _NUMBER.match(text)
+    if number is None:
+        return None
+    rest = text[number.end() :]
+    if not _is_unit(rest, in_words):
         return None
     digits = None
     if number["decimal"]:
         written = Decimal(f"{_bare(number['decimal'])}e{number['e'] or number['power'] or 0}")
-        value, digits = Fraction(written), written if "." in number["decimal"] else None
+        value = Fraction(written)
+        digits = written if "." in number["decimal"] else None
     elif bottom := Fraction(Decimal(number["bottom"] or number["under"])):  # Unlike int, it reads any length.
-        value = (
-            Fraction(Decimal(number["whole"] or 0)) + Fraction(Decimal(_bare(number["top"] or number["over"]))) / bottom
-        )
+        top = Fraction(Decimal(_bare(number["top"] or number["over"])))
+        value = Fraction(Decimal(number["whole"] or 0)) + top / bottom
     else:
         return None
     if number["scale"]:
-        value, digits = value * _SCALES[number["scale"]], None
+        value *= _SCALES[number["scale"]]
+        digits = None
     words = frozenset(re.sub(r"(?:ie|e)?s$|[ey]$", "", word) for word in re.findall(r"[^\W\d_]{3,}", rest.lower()))
-    variety = (found[1] or found[2]) if (found := _VARIETY.search(rest)) else None
+    found = _VARIETY.search(rest)
+    variety = (found[1] or found[2]) if found else None
     value = -value if number["sign"] == "-" else value
     return Quantity(value, _unit(rest), bool(number["percent"]), digits, variety, words)
 
@@ -87,7 +93,8 @@ def read_quantity(text: str) -> Quantity | None:
 def _unit(rest: str) -> str | None:
     rest = rest.lower().replace(".", "")
     first = re.search("[a-z]+", rest)
-    if first is None or first[0] == "in" or (unit := _short(first[0])) is None:
+    unit = _short(first[0]) if first and first[0] != "in" else None
+    if unit is None:
         return None
     unit = "/".join(["mi/h" if unit == "mph" else unit, *(_short(per) or per for per in re.findall(PER_UNIT, rest))])
     return unit + "".join(f"^{power}" for power in re.findall(r"\^\{([23])\}", rest))
@@ -98,20 +105,24 @@ def _short(word: str) -> str | None:
 
 
 def same_quantities(golds: list[Quantity], givens: list[Quantity]) -> bool:
-    """In any order, but a word of the gold answer must stay with its own number."""
+    """Whether two lists agree in any order. A word of the gold answer must stay with its own number."""
     if len(golds) != len(givens):
         return False
     named = {word for gold in golds for word in gold.words}
-    pairs = zip(
-        *(sorted(side, key=lambda each: (each.value, each.unit or "")) for side in (golds, givens)), strict=True
-    )
-    return all(same_quantity(gold, given) for gold, given in pairs) and all(
+    pairs = zip(sorted(golds, key=_by_size), sorted(givens, key=_by_size), strict=True)
+    if not all(same_quantity(gold, given) for gold, given in pairs):
+        return False
+    return all(
         any(given.words & named <= gold.words and same_quantity(gold, given) for gold in golds) for given in givens
     )
 
 
+def _by_size(quantity: Quantity) -> tuple[Fraction, str]:
+    return quantity.value, quantity.unit or ""
+
+
 def same_quantity(gold: Quantity, given: Quantity) -> bool:
-    """A unit may be left out, but not changed. `25%` is both 25 and 1/4 to a number with no such sign."""
+    """Whether two agree. A unit may be left out, but not changed, and `25%` equals both a bare 25 and 1/4."""
     if any(a and b and a != b for a, b in ((gold.unit, given.unit), (gold.variety, given.variety))):
         return False
     if _same_number(gold, given):

@@ -19,7 +19,8 @@ _WITH_LETTERS = replace(_DEFAULT, normalization_config=replace(_DEFAULT.normaliz
 
 
 def same_value(expected: str, given: str) -> bool:
-    gold, answer = _read(expected), _read(given)
+    gold = _read(expected)
+    answer = _read(given)
     if gold is None or answer is None:
         return False
     if all(isinstance(each, sympy.Expr) and each.is_number for each in (gold, answer)) and "%" not in expected + given:
@@ -58,12 +59,14 @@ def _has_word(text: str) -> bool:
 
 def _same_number(a: Any, b: Any) -> bool | None:
     """None if either has no finite value."""
-    x, y = _value(a), _value(b)
+    x = _value(a)
+    y = _value(b)
     if x is None or y is None:
         return None
     if x.is_Rational and y.is_Rational:
         return bool(x == y) or _rounds(a, b) or _rounds(b, a)
-    gap, size = sympy.N(abs(x - y), DIGITS), sympy.N(max(abs(sympy.N(x)), abs(sympy.N(y))))
+    gap = sympy.N(abs(x - y), DIGITS)
+    size = sympy.N(max(abs(sympy.N(x)), abs(sympy.N(y))))
     if size.is_zero or x.is_zero or y.is_zero:  # Nothing is small beside zero, so that needs a proof.
         return bool(sympy.simplify(x - y) == 0)
     return bool(gap <= size * sympy.Float(10) ** (20 - DIGITS)) or _rounds(a, b) or _rounds(b, a)
@@ -71,7 +74,8 @@ def _same_number(a: Any, b: Any) -> bool | None:
 
 def _rounds(decimal: Any, exact: Any) -> bool:
     """Whether a decimal is the other value, rounded to six digits or more."""
-    floats, value = decimal.atoms(sympy.Float), _value(exact)
+    floats = decimal.atoms(sympy.Float)
+    value = _value(exact)
     if len(floats) != 1 or exact.has(sympy.Float) or value.is_Integer:
         return False
     written = Decimal(str(*floats))

@@ -30,7 +30,8 @@ def is_in_unknowns(side: str) -> bool:
 
 def may_be_no_unit(letter: str, question: str, reply: str) -> bool:
     """Whether the `m` of `12m` may be a variable, or mean a million."""
-    question, reply = without_text_commands(question), without_text_commands(reply)
+    question = without_text_commands(question)
+    reply = without_text_commands(reply)
     alone = rf"(?<![\w\\'\u2019./])(?<!\d )(?<!\d\\[, ]){letter}(?![A-Za-z])"
     money = rf"[$€£][\d,.]+{letter}\b(?!\$)"
     in_algebra = rf"\d{letter} ?[-+*=<>)]|[-+*=] ?\d+{letter}\b"

@@ -15,7 +15,7 @@ _START_SECONDS = 120.0
 
 
 class Worker:
-    """The process starts on first use, takes one question at a time, and is replaced after any failure."""
+    """A checker process. It starts on first use, takes one question at a time, and is replaced after any failure."""
 
     def __init__(self, check: str, timeout: float) -> None:
         # Run by path, it imports nothing of ours; -P keeps our modules from shadowing others.
@@ -25,7 +25,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
 
     async def score(self, expected: str, given: str) -> float:
-        """Neither the wait for a turn nor the start of the process counts toward the deadline."""
+        """Asks the checker. Neither the wait for a turn nor the start of the process counts toward the deadline."""
         async with self._turn:
             try:
                 if self._process is None or self._process.poll() is not None:
@@ -37,7 +37,8 @@ class Worker:
                 raise
 
     def stop(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process is not None:
             with contextlib.suppress(BrokenPipeError), process:  # Closes the pipes and reaps it.
                 process.kill()

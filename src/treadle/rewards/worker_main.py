@@ -50,7 +50,8 @@ def gym_check() -> Check:
         nonlocal scoring
         name, options, index = json.loads(expected)
         tasks = dataset(name, json.dumps(options))
-        entry, scoring = tasks[index], True
+        entry = tasks[index]
+        scoring = True
         try:
             return tasks.score_answer(given, entry)
         except Exception:  # Some raise on a malformed answer. Left ungraded, it would never be discouraged.
@@ -65,10 +66,10 @@ def gym_check() -> Check:
 
 def math_check() -> Check:
     spec: Any = importlib.util.spec_from_file_location("symbolic", Path(__file__).with_name("symbolic.py"))
-    spec.loader.exec_module(symbolic := importlib.util.module_from_spec(spec))
-    symbolic.same_value(
-        "x^2 + 0.5", r"x \cdot x + \frac{1}{2}"
-    )  # Pays for imports and warm-up before any deadline runs.
+    symbolic = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(symbolic)
+    # This pays for imports and warm-up before any deadline runs.
+    symbolic.same_value("x^2 + 0.5", r"x \cdot x + \frac{1}{2}")
     return symbolic.same_value
 
 

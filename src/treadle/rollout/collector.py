@@ -60,7 +60,7 @@ class Collector:
     ) -> None:
         if yields not in get_args(Unit):
             raise TreadleError(f"A collector cannot yield {yields!r}. {suggest(yields, get_args(Unit))}")
-        if min(len(tasks), batch_size, group_size, 1 if concurrency is None else concurrency) < 1:
+        if min(len(tasks), batch_size, group_size) < 1 or (concurrency is not None and concurrency < 1):
             raise TreadleError("A collector needs tasks, and a batch_size, group_size and concurrency of 1 or more.")
         if yields == "turns" and isinstance(environment, Driver):
             raise TreadleError("An agent is graded only at its end, so a collector cannot yield its single turns.")
@@ -156,7 +156,8 @@ class Collector:
         begun = len(self._playing) + sum(map(len, self._unfinished.values()))
         active = len(self._playing) - len(self._waiting)
         room = (self._concurrency or math.inf) - active if len(self._ready) < self._batch_size else 0
-        for _ in range(int(min(room, (owed - len(self._ready)) * episodes_in_unit - begun))):
+        wanted = (owed - len(self._ready)) * episodes_in_unit - begun
+        for _ in range(int(min(room, wanted))):
             playing = asyncio.create_task(self._play(*next(self._upcoming)))
             playing.add_done_callback(self._ended)
             self._playing.add(playing)
@@ -198,7 +199,8 @@ class Collector:
         elif self._yields == "trajectories":
             self._ready.append(parts)
         else:
-            self._ready.append([_last_turn(replace(parts[-1], part=0, parts=1), own_reward=self._yields == "turns")])
+            last = replace(parts[-1], part=0, parts=1)
+            self._ready.append([_last_turn(last, own_reward=self._yields == "turns")])
         self._changed.set()
 
     def _ended(self, playing: asyncio.Task[None]) -> None:

@@ -80,8 +80,8 @@ class EnvironmentConfig(Settings):
 
     @model_validator(mode="after")
     def _check_one_kind(self) -> Self:
-        if len(chosen := self._kinds) > 1:
-            raise ValueError(f"{' and '.join(chosen)} cannot be used together")
+        if len(self._kinds) > 1:
+            raise ValueError(f"{' and '.join(self._kinds)} cannot be used together")
         if self.options and self.kind not in ("use", "agent", "openenv"):
             raise ValueError("options needs environment.use, environment.agent or environment.openenv")
         if self.limit_reward is not None and self.kind not in ("agent", "command", "verifiers"):
@@ -173,7 +173,9 @@ class RolloutConfig(Settings):
         return self.max_staleness == 0
 
     def sampling(self) -> SamplingParams:
-        top_k = self.top_k or MOST_KEPT * (self.top_p < 1)
+        top_k = self.top_k
+        if not top_k and self.top_p < 1:
+            top_k = MOST_KEPT
         return SamplingParams(
             max_tokens=self.max_tokens,
             temperature=self.temperature,

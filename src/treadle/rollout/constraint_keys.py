@@ -62,10 +62,14 @@ class ConstraintSetting(NamedTuple):
 
 
 def constraint_in(tables: Mapping[str, Mapping[str, Any]]) -> ConstraintSetting | None:
-    """That of the first of these tables which sets any of the keys. With only `false`, it has no constraint."""
+    """The constraint of the first table that sets any of the keys. A table that sets only `false` has none."""
     for name, table in tables.items():
-        if given := {kind: table[kind] for kind in CONSTRAINT_KEYS if table.get(kind) is not None}:
-            return next((ConstraintSetting(name, *pair) for pair in given.items() if pair[1] is not False), None)
+        given = {kind: table[kind] for kind in CONSTRAINT_KEYS if table.get(kind) is not None}
+        for kind, value in given.items():
+            if value is not False:
+                return ConstraintSetting(name, kind, value)
+        if given:
+            return None
     return None
 
 

@@ -16,10 +16,15 @@ from treadle.usercode.threads import CallThread
 
 
 class Guarded:
-    """Plain methods run on one thread of the episode's own, and so does the constructor of a class that has them."""
+    """A user's environment behind async methods that check its results.
+
+    Plain methods run on one thread of the episode's own, and so does the constructor of a class that has them.
+    """
 
     def __init__(self, factory: EnvironmentFactory, task: Task) -> None:
-        self._factory, self._task, self._thread = factory, task, CallThread()
+        self._factory = factory
+        self._task = task
+        self._thread = CallThread()
         self.inner: Any = None
         self._started: children.Started = []
         self._sound = False
@@ -30,10 +35,12 @@ class Guarded:
         return hasattr(self.inner, "cut_short")
 
     async def reset(self) -> str | list[Message] | Opening:
-        step = getattr(getattr(self._factory, "func", self._factory), "step", None)
+        kind = getattr(self._factory, "func", self._factory)  # Of a partial.
+        step = getattr(kind, "step", None)
+        is_plain = step and not inspect.iscoroutinefunction(step)
         make: Callable[[], Any] = partial(self._factory, self._task)
         with children.noting(self._started):
-            made = await self._thread.call(make) if step and not inspect.iscoroutinefunction(step) else make()
+            made = await self._thread.call(make) if is_plain else make()
             self.inner = await made if inspect.iscoroutine(made) else made
         return await self._call("reset", _opening_fault)
 
@@ -55,14 +62,16 @@ class Guarded:
                 children.end(children.still_running(self._started))
 
     async def _call(self, name: str, fault_of: Callable[[Any], str | None], *arguments: Any) -> Any:
-        method, self._sound = getattr(self.inner, name), False
+        method = getattr(self.inner, name)
+        self._sound = False
         with children.noting(self._started):
             call = partial(method, *arguments)
             result = call() if inspect.iscoroutinefunction(method) else await self._thread.call(call)
             with own_alarms():
                 result = await result if inspect.isawaitable(result) else result
         if fault := fault_of(result):
-            note_place(error := TypeError(f"{name}() {fault}"), defined_at(method))
+            error = TypeError(f"{name}() {fault}")
+            note_place(error, defined_at(method))
             raise error
         self._sound = True
         return result
@@ -107,6 +116,7 @@ def _step_fault(step: Any) -> str | None:
     if not isinstance(step, Step):
         return f"must return a treadle.Step, not {type(step).__name__}"
     for name, (wanted, fits) in _STEP.items():
-        if not fits(value := getattr(step, name)):
+        value = getattr(step, name)
+        if not fits(value):
             return f"gave a Step whose {name} is {value!r:.80}, which is not {wanted}"
     return None

@@ -9,6 +9,8 @@ from treadle.types import UNSAMPLED, Allowed, Routing, Sample, Trajectory, Turn
 
 
 class Transcript:
+    """The tokens of one row, with a log-prob and a policy version for each."""
+
     def __init__(self, routing: Routing | None) -> None:
         self._routing = routing
         self.tokens: list[int] = []
@@ -32,9 +34,12 @@ class Transcript:
         self.tokens += sample.tokens
         self._logprobs += sample.logprobs
         self._versions += sample.versions
-        self._kept += [] if sample.kept is None else [sample.kept]
-        self._allowed += [] if sample.allowed is None else [sample.allowed]
-        self.routes, self._seen = sample.routes, self.images
+        if sample.kept is not None:
+            self._kept.append(sample.kept)
+        if sample.allowed is not None:
+            self._allowed.append(sample.allowed)
+        self.routes = sample.routes
+        self._seen = self.images
 
     def reward_last_turn(self, reward: float | None) -> None:
         self.turns[-1] = Turn(self.turns[-1].start, self.turns[-1].end, reward)

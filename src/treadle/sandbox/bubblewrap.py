@@ -34,7 +34,8 @@ class Bubblewrap(Supervised):
     _kills = 0
 
     async def run(self, command: list[str], stdin: str = "") -> CommandResult:
-        result, before = await super().run(command, stdin), self._kills
+        result = await super().run(command, stdin)
+        before = self._kills
         self._kills = self._group.kills() if self._group else 0
         return replace(result, limit="memory") if self._kills > before else result
 
@@ -44,37 +45,41 @@ class Bubblewrap(Supervised):
             self._group.remove()
 
     def _launch(self, channel: socket.socket) -> subprocess.Popen[bytes]:
-        if (bwrap := shutil.which("bwrap")) is None:
+        bwrap = shutil.which("bwrap")
+        if bwrap is None:
             raise FileNotFoundError("there is no `bwrap` on the PATH")
         command = [bwrap, "--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"]
         command += ["--die-with-parent", "--new-session", "--as-pid-1", *_mounts(self.config.disk_mb)]
         user = NOBODY if _can_become_nobody() else None
         if parent := parent_group():  # The kernel counts the files too, which are in memory.
             self._group = MemoryGroup(parent, (self.config.memory_mb + self.config.disk_mb) << 20)
-        doors = [self._group.door()] if self._group else []
+        cgroup_fds = [self._group.open_procs()] if self._group else []
         try:
             path = "/sandbox/bin:/usr/bin:/bin"
-            supervisor = self._supervisor(isolated=True, user=user, path=path, doors=doors, seccomp=program().hex())
+            supervisor = self._supervisor(
+                isolated=True, user=user, path=path, cgroup_fds=cgroup_fds, seccomp=program().hex()
+            )
             if user is None:
-                return self._spawn([*command, "--disable-userns", *supervisor], channel, *doors)
-            return self._spawn_as_root(command, supervisor, channel, doors)
+                return self._spawn([*command, "--disable-userns", *supervisor], channel, *cgroup_fds)
+            return self._spawn_as_root(command, supervisor, channel, cgroup_fds)
         finally:
-            for door in doors:
-                os.close(door)
+            for fd in cgroup_fds:
+                os.close(fd)
 
     def _spawn_as_root(
-        self, bwrap: list[str], supervisor: list[str], channel: socket.socket, doors: list[int]
+        self, bwrap: list[str], supervisor: list[str], channel: socket.socket, cgroup_fds: list[int]
     ) -> subprocess.Popen[bytes]:
         """Root is exempt from the process limit even without capabilities, so the supervisor turns into `nobody`.
 
         bubblewrap maps a single user, so it waits while we map two. The three capabilities go with the change of user.
         """
-        (info, tell), (wait, release) = os.pipe(), os.pipe()
+        info, tell = os.pipe()
+        wait, release = os.pipe()
         options = ["--info-fd", str(tell), "--userns-block-fd", str(wait)]
         options += [word for name in ("SETUID", "SETGID", "SYS_RESOURCE") for word in ("--cap-add", f"CAP_{name}")]
         with os.fdopen(info, "rb") as report, os.fdopen(release, "wb"):
             with os.fdopen(tell, "wb"), os.fdopen(wait, "rb"):
-                process = self._spawn([*bwrap, *options, *supervisor], channel, tell, wait, *doors)
+                process = self._spawn([*bwrap, *options, *supervisor], channel, tell, wait, *cgroup_fds)
             try:
                 if started := report.read():  # If not, bubblewrap has said why on the channel.
                     for name in ("uid_map", "gid_map"):

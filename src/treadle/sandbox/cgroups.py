@@ -13,27 +13,30 @@ ROOT = Path("/sys/fs/cgroup")
 
 
 class MemoryGroup:
+    """A cgroup with a memory limit, of version 1 or 2."""
+
     def __init__(self, parent: Path, limit: int) -> None:
         self._path = parent / f"treadle-{os.getpid()}-{uuid.uuid4().hex[:8]}"
         self._path.mkdir()
-        self._old = (self._path / "tasks").exists()
-        limits = {"memory.limit_in_bytes": limit, "memory.memsw.limit_in_bytes": limit}
+        self._is_v1 = (self._path / "tasks").exists()
+        if self._is_v1:
+            memory, swap, swap_limit = "memory.limit_in_bytes", "memory.memsw.limit_in_bytes", limit
+        else:
+            memory, swap, swap_limit = "memory.max", "memory.swap.max", 0
         try:
-            for at, (name, value) in enumerate(
-                (limits if self._old else {"memory.max": limit, "memory.swap.max": 0}).items()
-            ):
-                if at == 0 or (self._path / name).exists():  # A kernel may not count swap.
-                    (self._path / name).write_text(str(value))
+            (self._path / memory).write_text(str(limit))
+            if (self._path / swap).exists():  # A kernel may not count swap.
+                (self._path / swap).write_text(str(swap_limit))
         except OSError:
             self.remove()
             raise
 
-    def door(self) -> int:
-        """A process that writes 0 to this file descriptor joins the group."""
-        return os.open(self._path / ("tasks" if self._old else "cgroup.procs"), os.O_WRONLY)
+    def open_procs(self) -> int:
+        """Opens the group's list of processes. One that writes 0 to the file descriptor joins the group."""
+        return os.open(self._path / ("tasks" if self._is_v1 else "cgroup.procs"), os.O_WRONLY)
 
     def kills(self) -> int:
-        events = (self._path / ("memory.oom_control" if self._old else "memory.events")).read_text()
+        events = (self._path / ("memory.oom_control" if self._is_v1 else "memory.events")).read_text()
         return sum(map(int, re.findall(r"^oom_kill (\d+)", events, re.MULTILINE)))
 
     def remove(self) -> None:
@@ -57,8 +60,9 @@ def parent_group() -> Path | None:
 
 
 def _candidates() -> list[Path]:
-    """Under this process's own group, so that its limits still hold."""
-    own, found = Path("/proc/self/cgroup"), []
+    """Where a group might be made: under this process's own, so that its limits still hold."""
+    own = Path("/proc/self/cgroup")
+    found = []
     for line in own.read_text().splitlines() if own.exists() else ():
         _, controllers, path = line.split(":", 2)
         if "memory" in controllers.split(","):
@@ -66,5 +70,7 @@ def _candidates() -> list[Path]:
         elif not controllers and (ROOT / "cgroup.controllers").exists():
             # In version 2 a group with processes cannot limit its children. A user's systemd allows siblings.
             group = ROOT / path.lstrip("/")
-            found += [group, *[group.parent] * ("/user@" in str(group.parent))]
+            found.append(group)
+            if "/user@" in str(group.parent):
+                found.append(group.parent)
     return found

@@ -15,7 +15,8 @@ def edit(path: str, old: str | None, new: str | None) -> str:
         return "\n".join(sorted(os.listdir(path))) if os.path.isdir(path) else read(path)
     if old:
         text = read(path)
-        if (count := text.count(old)) != 1:
+        count = text.count(old)
+        if count != 1:
             raise ValueError(f"`old` must occur once in {path}, and occurs {count} times.")
         new = text.replace(old, new)
     data = new.encode()

@@ -128,8 +128,10 @@ class _Tracked:
 @contextlib.contextmanager
 def _clock_stopped() -> Iterator[None]:
     """Time in line behind other episodes' commands does not count against this episode's deadline."""
-    deadline, loop = CALL_DEADLINE.get(), asyncio.get_running_loop()
-    if deadline is None or (when := deadline.when()) is None:
+    deadline = CALL_DEADLINE.get()
+    loop = asyncio.get_running_loop()
+    when = deadline.when() if deadline else None
+    if deadline is None or when is None:
         yield
         return
     left = when - loop.time()

@@ -36,7 +36,9 @@ class Supervised:
     def __init__(self, config: SandboxConfig) -> None:
         self.config = config
         self._process: Future[subprocess.Popen[bytes]] | None = None
-        self._unread, self._requests, self._turn = bytearray(), 0, asyncio.Lock()
+        self._unread = bytearray()
+        self._requests = 0
+        self._turn = asyncio.Lock()
 
     def _launch(self, channel: socket.socket) -> subprocess.Popen[bytes]:
         raise NotImplementedError
@@ -71,7 +73,8 @@ class Supervised:
         return CommandResult(reply["output"], reply["exit_code"], reply["limit"])
 
     async def _exchange(self, request: bytes, seconds: float) -> dict[str, Any]:
-        loop, complaints = asyncio.get_running_loop(), []
+        loop = asyncio.get_running_loop()
+        complaints = []
         try:
             async with asyncio.timeout(seconds):
                 if request:
@@ -79,7 +82,9 @@ class Supervised:
                 while line := await self._next_line():
                     if not line.startswith(b'{"id"'):
                         complaints.append(line.decode(errors="replace"))
-                    elif (reply := json.loads(line))["id"] == self._requests:
+                        continue
+                    reply = json.loads(line)
+                    if reply["id"] == self._requests:
                         return dict(reply)
         except TimeoutError:
             raise TimeoutError(f"it did not answer in {seconds:g} s") from None
@@ -87,7 +92,8 @@ class Supervised:
 
     async def _next_line(self) -> bytes:
         while b"\n" not in self._unread:
-            if not (data := await asyncio.get_running_loop().sock_recv(self._socket, 1 << 16)):
+            data = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 16)
+            if not data:
                 break
             self._unread += data
         line, end, self._unread = self._unread.partition(b"\n")
@@ -106,7 +112,8 @@ class Supervised:
             await asyncio.sleep(0.01)
         if self._process.cancelled() or self._process.exception():
             return
-        while (process := self._process.result()).poll() is None:
+        process = self._process.result()
+        while process.poll() is None:
             if asyncio.get_running_loop().time() > deadline:
                 process.kill()
                 raise TimeoutError(f"process {process.pid} did not end in {GRACE_SECONDS:g} s")

@@ -22,8 +22,11 @@ MB = 1 << 20
 CHUNK = 1 << 16
 WATCH_SECONDS = 0.02
 INODE_BYTES = 1024
-PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_SECCOMP = 1, 4, 22
-SECCOMP_FILTER, INSTRUCTION_BYTES = 2, 8
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_SET_SECCOMP = 22
+SECCOMP_FILTER = 2
+INSTRUCTION_BYTES = 8
 
 
 class Filter(ctypes.Structure):
@@ -32,7 +35,8 @@ class Filter(ctypes.Structure):
 
 class Supervisor:
     def __init__(self, settings: dict[str, Any], folder: str) -> None:
-        self.settings, self.folder = settings, folder
+        self.settings = settings
+        self.folder = folder
         self.isolated: bool = settings["isolated"]
         self.workspace = os.path.join(folder, "workspace")
         self.unread = bytearray()
@@ -40,7 +44,7 @@ class Supervisor:
     def serve(self) -> None:
         os.mkdir(self.workspace)
         print(json.dumps({"id": 0}), flush=True)
-        while (line := self._next_line()) is not None:
+        for line in iter(self._next_line, None):
             try:
                 request = json.loads(line)
             except ValueError:  # The host gave up on this request half-way, or is calling off the last one.
@@ -49,24 +53,31 @@ class Supervisor:
 
     def _next_line(self) -> bytearray | None:
         while b"\n" not in self.unread:
-            if not (data := os.read(0, CHUNK)):
+            data = os.read(0, CHUNK)
+            if not data:
                 return None
             self.unread += data
         line, _, self.unread = self.unread.partition(b"\n")
         return line
 
     def _run(self, command: list[str], stdin: str) -> dict[str, Any]:
-        (child_in, feed), (drain, child_out) = os.pipe(), os.pipe()
-        if (pid := os.fork()) == 0:
+        child_in, feed = os.pipe()
+        drain, child_out = os.pipe()
+        pid = os.fork()
+        if pid == 0:
             self._become(command, child_in, child_out)
         os.close(child_in)
         os.close(child_out)
-        output, most = bytearray(), self.settings["output_kb"] * 1024
+        output = bytearray()
+        most = self.settings["output_kb"] * 1024
         try:
             limit, status = self._watch(pid, stdin.encode(errors="replace"), feed, drain, output)
         finally:
             self._kill(pid)
-        while len(output) <= most and select.select([drain], [], [], 0)[0] and (data := os.read(drain, CHUNK)):
+        while len(output) <= most and select.select([drain], [], [], 0)[0]:
+            data = os.read(drain, CHUNK)
+            if not data:
+                break
             output += data
         os.close(drain)
         return {
@@ -78,7 +89,9 @@ class Supervisor:
     def _watch(self, pid: int, stdin: bytes, feed: int, drain: int, output: bytearray) -> tuple[str | None, int | None]:
         """Feeds and drains the command until it ends or must be stopped. Gives the limit it met, or its status."""
         os.set_blocking(feed, False)
-        deadline, unsent, readers = time.monotonic() + self.settings["seconds"], memoryview(stdin), [0, drain]
+        deadline = time.monotonic() + self.settings["seconds"]
+        unsent = memoryview(stdin)
+        readers = [0, drain]
         with open(feed, "wb", buffering=0) as pipe:
             while True:
                 wait = WATCH_SECONDS if drain in readers else WATCH_SECONDS / 10
@@ -91,7 +104,8 @@ class Supervisor:
                     if not unsent:
                         pipe.close()
                 if drain in readable:
-                    output += (data := os.read(drain, CHUNK))
+                    data = os.read(drain, CHUNK)
+                    output += data
                     if not data:
                         readers.remove(drain)
                 ended, status = os.waitpid(pid, os.WNOHANG)
@@ -109,8 +123,8 @@ class Supervisor:
     def _become(self, command: list[str], stdin: int, output: int) -> NoReturn:
         try:
             os.setsid()
-            for door in self.settings.get("doors", ()):
-                os.write(door, b"0")
+            for fd in self.settings.get("cgroup_fds", ()):
+                os.write(fd, b"0")
             for source, target in ((stdin, 0), (output, 1), (output, 2)):
                 os.dup2(source, target)
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -171,11 +185,11 @@ def resident_bytes(pid: str) -> int:
     return 0
 
 
-def confine(user: int | None, doors: list[int], seccomp: bytes) -> None:
+def confine(user: int | None, cgroup_fds: list[int], seccomp: bytes) -> None:
     if os.getpid() != 1:
         sys.exit("The supervisor is not in a process namespace of its own.")
     for fd in map(int, os.listdir("/proc/self/fd")):
-        if fd in doors:
+        if fd in cgroup_fds:
             os.set_inheritable(fd, False)
         elif fd > 2:  # bubblewrap leaves one of its own open.
             os.closerange(fd, fd + 1)
@@ -197,7 +211,7 @@ def confine(user: int | None, doors: list[int], seccomp: bytes) -> None:
 def main() -> None:
     settings = json.loads(sys.argv[1])
     if settings["isolated"]:
-        confine(settings["user"], settings["doors"], bytes.fromhex(settings["seccomp"]))
+        confine(settings["user"], settings["cgroup_fds"], bytes.fromhex(settings["seccomp"]))
         Supervisor(settings, "/tmp").serve()
     else:
         import tempfile

@@ -34,7 +34,8 @@ class Workspace:
     """One episode's sandbox, which is opened at its first use."""
 
     def __init__(self, sandboxes: Sandboxes) -> None:
-        self._sandboxes, self._opening = sandboxes, asyncio.Lock()
+        self._sandboxes = sandboxes
+        self._opening = asyncio.Lock()
         self._sandbox: Sandbox | None = None
 
     async def run(self, command: list[str], stdin: str = "") -> CommandResult:

@@ -23,18 +23,24 @@ NAP_SECONDS = 0.02
 _DIVERTED = ((signal, "signal"), (signal, "alarm"), (signal, "setitimer"), (time, "sleep"))
 
 _own = threading.local()
-_lock, _holders, _undo = threading.RLock(), 0, contextlib.ExitStack()
+_lock = threading.RLock()
+_holders = 0
+_undo = contextlib.ExitStack()
 
 
 class _Alarm:
+    """One thread's stand-in for SIGALRM. A diverted function calls the method of its name, with the real one."""
+
     def __init__(self) -> None:
-        self._thread, self._handler = threading.current_thread(), signal.getsignal(signal.SIGALRM)
+        self._thread = threading.current_thread()
+        self._handler = signal.getsignal(signal.SIGALRM)
         self._timer: threading.Timer | None = None
 
     def signal(self, real: Any, number: int, handler: Any) -> Any:
         if number != signal.SIGALRM:
             raise ValueError("a reward, a tool or an environment can handle no signal but SIGALRM")
-        previous, self._handler = self._handler, handler
+        previous = self._handler
+        self._handler = handler
         return previous
 
     def setitimer(self, real: Any, which: int, seconds: float, interval: float = 0.0) -> tuple[float, float]:
@@ -76,7 +82,10 @@ def _class_that_gives(error: BaseException) -> type[BaseException]:
 
 @contextlib.contextmanager
 def alarms_diverted() -> Iterator[None]:
-    """Held by whoever waits for a call, since the call may never end. The last to leave puts the functions back."""
+    """Patches the functions of `_DIVERTED`, until the last holder leaves.
+
+    It is held by whoever waits for a call, since the call may never end.
+    """
     global _holders
     with _lock:
         _holders += 1
@@ -113,7 +122,7 @@ def _divert(module: ModuleType, name: str) -> None:
 
 @contextlib.contextmanager
 def own_alarms() -> Iterator[None]:
-    """Held by the thread that makes a call, inside `alarms_diverted`."""
+    """Gives this thread an alarm of its own for one call. It works only inside `alarms_diverted`."""
     if threading.current_thread() is threading.main_thread():
         yield
         return
@@ -125,11 +134,12 @@ def own_alarms() -> Iterator[None]:
 
 
 def sets_alarms(function: Any) -> bool:
-    """Whether it names an alarm, or its decorators do, or the user's own functions and classes that it names.
+    """Whether a function names an alarm, or its decorators do, or the user's own functions and classes that it names.
 
     Only a real signal ends a blocking read, a pattern that backtracks or a huge power.
     """
-    pending, seen = [function, type(function)], set()
+    pending = [function, type(function)]
+    seen = set()
     while pending:
         each = pending.pop()
         if id(each) in seen:

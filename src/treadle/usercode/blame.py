@@ -32,7 +32,7 @@ class Described(Exception):
 
 
 class TimedOut(TimeoutError):
-    """asyncio copies a plain TimeoutError from one future to another, which would lose its place."""
+    """A timeout that keeps its place. asyncio would copy a plain TimeoutError between futures, and lose it."""
 
 
 class Stuck(Exception):
@@ -44,7 +44,7 @@ class Displaced(Stuck):
 
 
 def describe(error: BaseException) -> str:
-    """Such as `KeyError: 'x' (reward.py, line 3)`."""
+    """An error with its place, such as `KeyError: 'x' (reward.py, line 3)`."""
     if isinstance(error, Described):
         return str(error)
     message = str(traceback.TracebackException(type(error), error, None, compact=True))  # Even if __str__ raises.
@@ -52,12 +52,13 @@ def describe(error: BaseException) -> str:
 
 
 def shortened(text: str) -> str:
-    more = f"... [{len(text) - LONGEST_MESSAGE} more characters]" * (len(text) > LONGEST_MESSAGE)
+    excess = len(text) - LONGEST_MESSAGE
+    more = f"... [{excess} more characters]" if excess > 0 else ""
     return text[:LONGEST_MESSAGE].encode(errors="backslashreplace").decode() + more
 
 
 def raised_at(error: BaseException) -> str:
-    """Such as ` (reward.py, line 3)`, or nothing. For a timeout, it is the line that was cut off."""
+    """An error's place, such as ` (reward.py, line 3)`, or nothing. For a timeout, it is the line that was cut off."""
     link: BaseException | None = error
     for _ in range(3):
         if link is None:
@@ -69,7 +70,7 @@ def raised_at(error: BaseException) -> str:
 
 
 def note_place(error: BaseException, place: str) -> None:
-    """For an error whose traceback does not pass through the code that it is about."""
+    """Gives a place to an error whose traceback does not pass through the code that it is about."""
     setattr(error, _WAITED_AT, place)
 
 
@@ -103,7 +104,7 @@ def users_places() -> list[str]:
 
 
 def name_crashes() -> None:
-    """A segfault in an extension then prints the line that called it."""
+    """Makes a segfault in an extension print the line that called it."""
     if sys.__stderr__ and not faulthandler.is_enabled():
         faulthandler.enable(sys.__stderr__, all_threads=False)
         afterwards(faulthandler.disable)
@@ -115,7 +116,7 @@ def defined_at(function: Any) -> str:
 
 
 def place_in_dump(dump: str) -> str:
-    """From what `faulthandler` wrote. The thread that got the signal comes first."""
+    """The user's line in what `faulthandler` wrote. The thread that got the signal comes first."""
     for stack in sorted(dump.split("\n\n"), key=lambda stack: "Current thread" not in stack):
         if place := _place_among((file, int(line)) for file, line in reversed(_DUMPED_FRAME.findall(stack))):
             return place
@@ -151,6 +152,7 @@ def _is_installed(file: str) -> bool:
 
 
 def _is_foreign(file: str) -> bool:
-    if (path := Path(file)).is_relative_to(_PACKAGE):
+    path = Path(file)
+    if path.is_relative_to(_PACKAGE):
         return path.is_relative_to(_PACKAGE / "recipes")
     return not file.startswith("<frozen") and (_is_installed(file) or not path.is_relative_to(_STANDARD))

@@ -37,13 +37,13 @@ def noting(started: Started) -> Iterator[None]:
 
 
 def disown() -> None:
-    """What this task starts from now on serves others besides its caller."""
+    """Stops noting this task's processes for its caller, since from now on they serve others too."""
     _LISTS.set(())
 
 
 @contextlib.contextmanager
 def on_this_thread() -> Iterator[None]:
-    """For a call that has its thread to itself."""
+    """Notes the processes that a call starts, where it has its thread to itself."""
     thread = threading.current_thread()
     earlier = of_thread(thread)
     left_running: list[psutil.Process] | None = None
@@ -62,7 +62,7 @@ def on_this_thread() -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_this_new_thread() -> Iterator[None]:
-    """For a thread that makes one call and ends. Nothing is looked up unless that call is cut off."""
+    """Notes the processes of a thread that makes one call and ends. They are looked up only if it is cut off."""
     thread = threading.current_thread()
     _note(lambda: of_thread(thread) if thread.is_alive() else ())
     yield
@@ -98,14 +98,15 @@ def of_thread(thread: threading.Thread, younger: float = math.inf) -> set[int]:
     with contextlib.suppress(OSError):  # The thread or the process has ended.
         for pid in Path(f"/proc/self/task/{thread.native_id}/children").read_text().split():
             with contextlib.suppress(OSError):
-                ticks = int(Path("/proc", pid, "stat").read_text().rpartition(")")[2].split()[19])
-                if time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK") < younger:
+                fields = Path("/proc", pid, "stat").read_text().rpartition(")")[2].split()
+                started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+                if time.clock_gettime(time.CLOCK_BOOTTIME) - started < younger:
                     found.add(int(pid))
     return found
 
 
 def end(pids: Iterable[int]) -> None:
-    """Kills them, and all that they have started."""
+    """Kills these processes, and all that they have started."""
     for root in _processes(pids):
         family = []
         with contextlib.suppress(psutil.Error):

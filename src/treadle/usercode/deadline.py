@@ -16,7 +16,7 @@ GRACE_SECONDS = 3.0
 """For cleaning up, once a deadline has passed."""
 
 CALL_DEADLINE: ContextVar[asyncio.Timeout | None] = ContextVar("deadline", default=None)
-"""That of the call which is under way."""
+"""The time limit of the call that is under way."""
 
 
 def stop_clock() -> None:
@@ -34,7 +34,7 @@ class Watch:
     _expired_since: float | None = None
 
     def is_overdue(self) -> bool:
-        """The grace counts from when this is first asked after a deadline."""
+        """Whether a deadline and its grace have passed. The grace counts from when this first finds one expired."""
         if not any(deadline.expired() for deadline in self.deadlines):
             self._expired_since = None
             return False
@@ -50,7 +50,8 @@ def calling_users_code(*deadlines: asyncio.Timeout) -> Iterator[None]:
     """Holds the code to these deadlines. If it is cut off, the processes that it has started are killed."""
     watch = WATCH.get() or Watch()
     before = watch.deadlines, watch.started
-    watch.deadlines, watch.started = [*watch.deadlines, *deadlines], []
+    watch.deadlines = [*watch.deadlines, *deadlines]
+    watch.started = []
     try:
         with children.noting(watch.started):
             yield
@@ -62,19 +63,20 @@ def calling_users_code(*deadlines: asyncio.Timeout) -> Iterator[None]:
 
 
 def raise_in_thread(thread: threading.Thread, kind: type[BaseException]) -> None:
-    """The thread gets it at its next line of Python."""
+    """Raises an exception in another thread, at its next line of Python."""
     if thread.ident is not None:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(kind))
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, so that a handler of errors lets it through."""
+    """The end of a `time_limit`. It is not an Exception, so that a handler of errors lets it through."""
 
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """For code that must stay on this thread. On the main thread it ends a sleep or a blocking read too."""
-    thread, ended = threading.current_thread(), threading.Event()
+    """Raises OutOfTime in this thread after `seconds`. On the main thread it ends a sleep or a blocking read too."""
+    thread = threading.current_thread()
+    ended = threading.Event()
     by_signal = thread is threading.main_thread() and hasattr(signal, "SIGURG")  # Which by default does nothing.
 
     def stop(*_: object) -> None:
@@ -84,7 +86,10 @@ def time_limit(seconds: float) -> Iterator[None]:
     def ring() -> None:
         wait = min(seconds, threading.TIMEOUT_MAX)
         while not ended.wait(wait):  # Again and again, since a bare `except` may swallow it.
-            signal.pthread_kill(thread.ident or 0, signal.SIGURG) if by_signal else raise_in_thread(thread, OutOfTime)
+            if by_signal:
+                signal.pthread_kill(thread.ident or 0, signal.SIGURG)
+            else:
+                raise_in_thread(thread, OutOfTime)
             wait = 1.0
 
     previous = signal.signal(signal.SIGURG, stop) if by_signal else None

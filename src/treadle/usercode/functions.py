@@ -24,7 +24,7 @@ class Outline:
     sets_alarms: bool
 
     def stand_in(self) -> Callable[..., Any]:
-        """It has the function's name and signature, and returns the `Arguments` that it is called with."""
+        """A function with this name and signature, which returns the `Arguments` that it is called with."""
         if self.is_class:
             return type(self.name, (), {"__signature__": self.signature})
 
@@ -65,7 +65,8 @@ Logged = list[tuple[str, tuple[Any, ...], dict[str, Any]]]
 
 async def invoke(file: UsersFile, name: str, arguments: Arguments, callbacks: list[str]) -> tuple[Any, Logged]:
     """The result, and the calls that were made to the keywords in `callbacks`, for the parent to repeat."""
-    function, logged = file.member(name), Logged()
+    function = file.member(name)
+    logged = Logged()
 
     def log(callback: str, /, *positional: Any, **keywords: Any) -> None:
         logged.append((callback, portable(positional), portable(keywords)))
@@ -90,7 +91,8 @@ def portable(value: Any) -> Any:
         items = portable(value.tolist())
         return _Array(items) if isinstance(items, list) else items
     if isinstance(value, Sized) and isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return (tuple if isinstance(value, tuple) else list)(portable(item) for item in value)
+        items = [portable(item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
     return _scalar(value)
 
 

@@ -132,7 +132,8 @@ def _is_users_module(module: ModuleType) -> bool:
 
 
 def _is_in(module: ModuleType, folder: Path) -> bool:
-    location, top = _location(module), module.__name__.partition(".")[0]
+    location = _location(module)
+    top = module.__name__.partition(".")[0]
     if location is None:
         return False
     path = Path(location).absolute()

@@ -26,10 +26,12 @@ class Given(str):
 
 
 def text_or_object(convert: Callable[[Any], Any]) -> WrapValidator:
-    """For a config's field. `convert` takes what is not text, and raises ValueError if that will not do."""
+    """A validator for a key that takes text or an object. `convert` takes the object, or raises ValueError."""
 
     def validate(value: Any, as_text: Callable[[Any], str]) -> str:
-        return value if isinstance(value, Given) else as_text(value) if isinstance(value, str) else convert(value)
+        if isinstance(value, Given):
+            return value
+        return as_text(value) if isinstance(value, str) else convert(value)
 
     return WrapValidator(validate)
 

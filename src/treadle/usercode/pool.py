@@ -78,7 +78,8 @@ class Hosted:
     def __init__(self, reference: str) -> None:
         self.file, self.name = UsersFile.named_by(reference)
         self._sharing = _SHARING.get() or _Sharing()
-        folder, pools = self.file.path.parent, self._sharing.pools
+        folder = self.file.path.parent
+        pools = self._sharing.pools
         if folder not in pools or not pools[folder].users:
             pools[folder] = _Pool(f"the code in {folder}")
         self._pool = pools[folder]
@@ -120,7 +121,7 @@ class Hosted:
                 ) from error
 
     async def ask(self, call: Call) -> Any:
-        """For a call that can be made again."""
+        """Makes a call in the shared worker, and if that is lost, again in a worker of its own."""
         with contextlib.suppress(Displaced):
             return await (await self.shared()).ask(call)
         try:
@@ -160,7 +161,9 @@ class Hosted:
 
 class _Pool:
     def __init__(self, title: str) -> None:
-        self._title, self._surroundings, self._lock = title, Surroundings(), threading.Lock()
+        self._title = title
+        self._surroundings = Surroundings()
+        self._lock = threading.Lock()
         self._shared: UsersWorker | None = None
         self._idle: list[UsersWorker] = []
         self._all: list[UsersWorker] = []
@@ -168,7 +171,8 @@ class _Pool:
         self.users: set[Hosted] = set()
         self.first_calls: list[Call] = []
         # Apart, since an episode that has a worker may wait for a reward that needs one.
-        self.calls, self.episodes = _Slots(), _Slots()
+        self.calls = _Slots()
+        self.episodes = _Slots()
         atexit.register(self.close)
 
     def shared(self) -> UsersWorker:
@@ -219,7 +223,9 @@ class _Slots:
     """A semaphore that several event loops can share."""
 
     def __init__(self) -> None:
-        self.size, self._taken, self._lock = MOST_ALONE, 0, threading.Lock()
+        self.size = MOST_ALONE
+        self._taken = 0
+        self._lock = threading.Lock()
         self.waiting: deque[Future[None]] = deque()
 
     @contextlib.asynccontextmanager

@@ -22,14 +22,15 @@ _NUMBERS = itertools.count()
 
 
 def load_rows_function(reference: str) -> Callable[[], Any]:
-    """Where no other code of its folder has a worker, it runs in this process."""
+    """The function that gives rows. Where no other code of its folder has a worker, it runs in this process."""
     if names_file(reference) and has_worker(reference):
         return partial(_call, reference)
     return load_callable(reference)
 
 
 def _call(reference: str) -> Any:
-    code, number = Hosted(reference), next(_NUMBERS)
+    code = Hosted(reference)
+    number = next(_NUMBERS)
     with contextlib.ExitStack() as stack:
         stack.callback(code.close)
         code.examine(_find)
@@ -42,7 +43,8 @@ def _call(reference: str) -> Any:
 
 def _rows(code: Hosted, number: int) -> Iterator[Any]:
     """Batches start small, since a slice may want few of the rows."""
-    asked, size = 0, 1
+    asked = 0
+    size = 1
     try:
         while True:
             asked += size

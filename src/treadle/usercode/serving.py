@@ -75,7 +75,8 @@ class _Session:
 
 class _Server:
     def __init__(self, channel: socket.socket) -> None:
-        self._channel, self._sending = channel, threading.RLock()
+        self._channel = channel
+        self._sending = threading.RLock()
         self._loop = LoopThread("calls", new_loop=children.NotingLoop)
         self._requests: dict[int, _Request] = {}
         self._sessions: dict[object, _Session] = {}
@@ -99,7 +100,7 @@ class _Server:
         _for_main.put(None)
 
     def _receive(self, number: int, pickled: bytes | None) -> None:
-        """Not on the loop, since unpickling may import for a long time."""
+        """Takes a call, or its cancellation. It is not on the loop, since unpickling may import for a long time."""
         if pickled is None:
             self._loop.submit(self._cancel(number))
             return
@@ -165,7 +166,8 @@ class _Server:
 
 async def _run(request: _Request) -> tuple[Kind, Any]:
     call = request.call
-    deadline, cut_off = asyncio.timeout(call.seconds), asyncio.timeout(None)
+    deadline = asyncio.timeout(call.seconds)
+    cut_off = asyncio.timeout(None)
     CALL_DEADLINE.set(deadline)
     MAIN_THREAD.set(CallThread.borrowing(threading.main_thread(), _for_main) if call.on_main else None)
     try:
@@ -194,7 +196,10 @@ class _Output(io.RawIOBase):
     """What is printed goes to the parent's stream, which a notebook or a progress bar may have replaced."""
 
     def __init__(self, server: _Server, kind: Kind, descriptor: int) -> None:
-        self._server, self._kind, self._descriptor, self._pid = server, kind, descriptor, os.getpid()
+        self._server = server
+        self._kind = kind
+        self._descriptor = descriptor
+        self._pid = os.getpid()
 
     def writable(self) -> bool:
         return True
@@ -220,7 +225,8 @@ def main(channel_descriptor: int, stacks_descriptor: int) -> None:
     faulthandler.enable(stacks_descriptor)
     faulthandler.register(signal.SIGUSR2, stacks_descriptor, chain=True)
     server = _Server(channel)
-    sys.stdout, sys.stderr = _Output(server, "stdout", 1).as_text(), _Output(server, "stderr", 2).as_text()
+    sys.stdout = _Output(server, "stdout", 1).as_text()
+    sys.stderr = _Output(server, "stderr", 2).as_text()
     with alarms_diverted(), AT_EXIT:
         threading.Thread(target=server.listen, daemon=True).start()
         while not server.ended:

@@ -30,13 +30,14 @@ class CallThread:
 
     @classmethod
     def borrowing(cls, thread: threading.Thread, calls: Calls) -> Self:
-        """For a thread that is already running whatever is put in `calls`."""
+        """Uses a thread that is already running whatever is put in `calls`."""
         borrowed = cls()
-        borrowed._thread, borrowed._calls = thread, calls
+        borrowed._thread = thread
+        borrowed._calls = calls
         return borrowed
 
     async def call(self, function: Callable[[], T]) -> T:
-        """When cancelled, returns at once, tells the thread to exit and kills what the call had started."""
+        """Makes one call. When cancelled, it tells the thread to exit and kills the call's processes."""
         outcome: Future[tuple[Any, BaseException | None]] = Future()
         outcome.set_running_or_notify_cancel()
         started: children.Started = []

@@ -26,7 +26,7 @@ BEAT_SECONDS = 0.2
 LEAST_PATIENCE = 1.0
 """A thread can lose the interpreter for a while through no fault of its own."""
 REPLAYS = 2
-"""Of a displaced job. If all jobs block, each replay costs one more wait."""
+"""How often a displaced job is run again. If all jobs block, each replay costs one more wait."""
 
 
 @dataclass(eq=False)
@@ -51,16 +51,18 @@ _JOB: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 
 class WatchedLoop:
-    """A blocked loop is left behind with its thread, and a new one takes its place."""
+    """An event loop with a watchdog. A blocked one is left behind with its thread, and a new one takes its place."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._lock, self._loop = name, threading.Lock(), _new_loop(name)
+        self._name = name
+        self._lock = threading.Lock()
+        self._loop = _new_loop(name)
         self._jobs: set[_Job] = set()
         self._owners: weakref.WeakKeyDictionary[asyncio.Task[Any], _Job | None] = weakref.WeakKeyDictionary()
         self._watching = False
 
     async def run(self, begin: Callable[[], Coroutine[Any, Any, T]], patience: float) -> T:
-        """`patience` is how many seconds it may block. When cancelled, it waits for the job to clean up."""
+        """Runs a job that may block for `patience` seconds. When cancelled, it waits for the job to clean up."""
         with alarms_diverted():
             return await self._run(begin, patience)
 
@@ -68,7 +70,8 @@ class WatchedLoop:
         job = _Job(max(patience, LEAST_PATIENCE))
         job.outcome.set_running_or_notify_cancel()
         with self._lock:
-            (host := self._loop).submit(self._work(job, begin))
+            host = self._loop
+            host.submit(self._work(job, begin))
             self._jobs.add(job)
             if not self._watching:
                 self._watching = True
@@ -99,27 +102,33 @@ class WatchedLoop:
         _JOB.set(job)
         WATCH.set(job.watch)
         try:
-            job.settle(await begin() if job.wanted and not job.outcome.done() else None, None)
+            value = await begin() if job.wanted and not job.outcome.done() else None
+            job.settle(value, None)
         except BaseException as error:
             job.settle(None, error)
 
     def _owned_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
-        self._owners[task := asyncio.Task(coroutine, loop=loop, **options)] = _JOB.get()
+        task = asyncio.Task(coroutine, loop=loop, **options)
+        self._owners[task] = _JOB.get()
         return task
 
     def _watch(self) -> None:
         while True:
             time.sleep(BEAT_SECONDS)
             with self._lock:
-                if not self._jobs or (loop := self._loop.loop) is None or loop.is_closed():
+                loop = self._loop.loop
+                if not self._jobs or loop is None or loop.is_closed():
                     self._watching = False
                     return
             beat = threading.Event()
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self._give_up_overdue, beat)
-            running, since = asyncio.current_task(loop), time.monotonic()
+            running = asyncio.current_task(loop)
+            since = time.monotonic()
             while not beat.wait(BEAT_SECONDS) and not loop.is_closed():
-                if running is not (running := asyncio.current_task(loop)):
+                current = asyncio.current_task(loop)
+                if current is not running:
+                    running = current
                     since = time.monotonic()
                 elif self._replace_if_blocked(running, time.monotonic() - since):
                     break
@@ -138,10 +147,13 @@ class WatchedLoop:
         if culprit and culprit.task is running and not culprit.watch.deadlines:
             return False  # It is in a sampler, which has no limit.
         with self._lock:
-            if seconds < max((job.patience for job in ([culprit] if culprit else self._jobs)), default=seconds + 1):
+            suspects = [culprit] if culprit else self._jobs
+            if not suspects or seconds < max(job.patience for job in suspects):
                 return False
-            old, jobs = self._loop, self._jobs
-            self._loop, self._jobs = _new_loop(self._name), set()
+            old = self._loop
+            jobs = self._jobs
+            self._loop = _new_loop(self._name)
+            self._jobs = set()
         place = thread_at(old.thread)
         forked = children.of_thread(old.thread, younger=seconds + 3 * BEAT_SECONDS)
         for job in jobs:

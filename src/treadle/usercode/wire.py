@@ -44,7 +44,8 @@ class Inbox:
     """Cuts what a socket gives into messages."""
 
     def __init__(self, channel: socket.socket) -> None:
-        self._channel, self._buffer = channel, bytearray()
+        self._channel = channel
+        self._buffer = bytearray()
 
     def read(self) -> list[Any]:
         """Waits for some bytes, and returns the messages that they complete. Raises EOFError at the end."""

@@ -71,12 +71,16 @@ class UsersWorker:
     """
 
     def __init__(self, title: str, surroundings: Surroundings, first_calls: list[Call], *, alone: bool = False) -> None:
-        self._title, self._surroundings, self._alone = title, surroundings, alone
-        self._lock, self._numbers = threading.RLock(), itertools.count(1)
+        self._title = title
+        self._surroundings = surroundings
+        self._alone = alone
+        self._lock = threading.RLock()
+        self._numbers = itertools.count(1)
         self._pending: dict[int, _Pending] = {}
         self._loads: dict[UsersFile, Future[Any]] = {}
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._stopping, self._ended = False, False
+        self._stopping = False
+        self._ended = False
         self.pid: int | None = None
         self._thread = threading.Thread(target=self._live, name="treadle-worker", daemon=True)
         self.first_calls = [self.submit(call)[1] for call in first_calls]
@@ -132,7 +136,8 @@ class UsersWorker:
         return not self._thread.is_alive()
 
     def _live(self) -> None:
-        frozen, place = False, ""
+        frozen = False
+        place = ""
         try:
             with contextlib.ExitStack() as stack:
                 stacks = stack.enter_context(tempfile.TemporaryFile())
@@ -175,18 +180,21 @@ class UsersWorker:
         return process, channel
 
     def _write(self, channel: socket.socket) -> None:
-        """On a thread of its own, since a worker that stands still reads nothing."""
+        """Sends the calls. It has a thread of its own, since a worker that stands still reads nothing."""
         with contextlib.suppress(OSError):  # It has ended, which `_listen` finds too.
             while message := self._outbox.get():
                 send(channel, message)
             channel.shutdown(socket.SHUT_WR)
 
     def _listen(self, process: "subprocess.Popen[bytes]", channel: socket.socket) -> bool:
-        """Until the worker ends or must be ended. Returns whether it stands still.
+        """Reads messages until the worker ends or must be ended. Returns whether it stands still.
 
         No wait counts for more than a beat, so that a pause of this process is not held against the worker.
         """
-        inbox, started, silent, exiting = Inbox(channel), False, 0.0, 0.0
+        inbox = Inbox(channel)
+        started = False
+        silent = 0.0
+        exiting = 0.0
         with selectors.DefaultSelector() as selector, contextlib.suppress(EOFError):
             selector.register(channel, selectors.EVENT_READ)
             while exiting < EXIT_SECONDS:
@@ -198,10 +206,12 @@ class UsersWorker:
                 for message in messages:
                     self._receive(message)
                 waited = min(time.monotonic() - before, BEAT_SECONDS)
-                exiting += waited if self._stopping else 0.0
+                if self._stopping:
+                    exiting += waited
                 silent = silent + waited if started and self._pending else 0.0
                 if any(kind not in _STREAMS for _, kind, _ in messages):  # Code that blocks the loop can still print.
-                    started, silent = True, 0.0
+                    started = True
+                    silent = 0.0
                 if silent > GRACE_SECONDS and self._is_too_long(silent):
                     return True
         return False
@@ -230,8 +240,10 @@ class UsersWorker:
             if call.on_main and kind == "late":  # Its main thread may still be in that call.
                 self._report_loss("ran out of time on its main thread", content)
                 self.stop()
+            if kind == "late" and call.held_up:
+                kind = "displaced"
             try:
-                call.outcome.set_result(_outcome("displaced" if kind == "late" and call.held_up else kind, content))
+                call.outcome.set_result(_outcome(kind, content))
             except Exception as error:
                 call.outcome.set_exception(error)
 
@@ -242,7 +254,8 @@ class UsersWorker:
     def _fail_all(self, cause: str, place: str, frozen: bool) -> None:
         with self._lock:
             self._ended = True
-            calls, self._pending = list(self._pending.values()), {}
+            calls = list(self._pending.values())
+            self._pending = {}
             self._outbox.put(None)
         PLACES_IN_WORKERS.pop(id(self), None)
         if frozen and len(calls) > 1:  # The stacks do not show which of them is at fault.
@@ -280,7 +293,7 @@ def _ending(status: int) -> str:
 
 
 def _kill_group(process: "subprocess.Popen[bytes]") -> None:
-    """With it go the processes that users' code has left running."""
+    """Kills the worker, and the processes that users' code has left running."""
     with contextlib.suppress(ProcessLookupError, PermissionError):  # Nothing of it is left.
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()

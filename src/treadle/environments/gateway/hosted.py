@@ -39,7 +39,8 @@ class _InWorker:
 
 class HostedAgent:
     def __init__(self, code: Hosted, options: Mapping[str, Any]) -> None:
-        self._code, self._options = code, dict(options)
+        self._code = code
+        self._options = dict(options)
         code.check_sendable(self._options)
         code.examine(_check, self._options)
 

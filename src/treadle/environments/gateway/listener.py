@@ -19,11 +19,12 @@ CLOSE_SECONDS = 5.0
 
 
 class Listener:
-    """Starts on first use, on a thread of its own."""
+    """The gateway's HTTP server. It starts on first use, on a thread of its own."""
 
     def __init__(self) -> None:
         self._sessions: dict[str, AgentSession] = {}
-        self._lock, self._loop = threading.Lock(), LoopThread("gateway")
+        self._lock = threading.Lock()
+        self._loop = LoopThread("gateway")
         self._server = uvicorn.Server(
             # With no log_config and no log_level, uvicorn leaves the process's logging alone.
             uvicorn.Config(

@@ -21,7 +21,8 @@ from treadle.usercode.threads import call_plain
 KEPT_BYTES = 2**20
 SHOWN_CHARACTERS = 500
 DRAIN_SECONDS = 2.0
-STDOUT, STDERR = 1, 2
+STDOUT = 1
+STDERR = 2
 
 
 class AgentFailure(Exception):
@@ -35,14 +36,15 @@ class Program(Protocol):
 
 
 class AgentFunction:
-    """An async one gets its own event loop too, so that blocking there holds up nobody else."""
+    """An agent that is a function. An async one gets its own event loop, so that blocking holds up nobody else."""
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         try:
             inspect.signature(function).bind("url", "task", **options)
         except TypeError as error:
             raise TreadleError(f"The agent is called as agent(url, task, **options), which fails: {error}.") from error
-        self._function, self._options = function, dict(options)
+        self._function = function
+        self._options = dict(options)
 
     async def run(self, url: str, task: Task) -> object:
         running: list[asyncio.Task[object]] = []
@@ -75,6 +77,8 @@ class AgentFunction:
 
 
 class AgentCommand:
+    """An agent that is a program. It reads its task as JSON, and prints its result on its last line."""
+
     def __init__(self, arguments: Sequence[str]) -> None:
         if isinstance(arguments, str) or not arguments:
             raise TreadleError('The agent\'s command must be a list, such as ["python", "agent.py"].')
@@ -114,7 +118,8 @@ class _Process(asyncio.SubprocessProtocol):
     """Keeps only the end of each output."""
 
     def __init__(self) -> None:
-        self.exited, self.drained = asyncio.Event(), asyncio.Event()
+        self.exited = asyncio.Event()
+        self.drained = asyncio.Event()
         self._output = {STDOUT: bytearray(), STDERR: bytearray()}
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:

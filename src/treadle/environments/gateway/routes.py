@@ -47,7 +47,8 @@ class Routes:
         key, _, path = request.path_params["path"].partition("/")
         route = f"{request.method} {path.removeprefix('v1/')}"
         try:
-            if (session := self._sessions.get(key)) is None:
+            session = self._sessions.get(key)
+            if session is None:
                 raise NotFound(ENDED)
             if route not in self._handlers:
                 raise NotFound(f"The gateway has no route {route!r}. It has: {', '.join(self._handlers)}.")

@@ -48,9 +48,10 @@ class History:
 
     @property
     def routes(self) -> np.ndarray | None:
-        if self.known is None or (routes := self.known.row.transcript.routes) is None:
+        if self.known is None:
             return None
-        return routes[: self.known.end - 1]
+        routes = self.known.row.transcript.routes
+        return None if routes is None else routes[: self.known.end - 1]
 
     @property
     def unseen(self) -> list[Message]:
@@ -71,21 +72,23 @@ class EpisodeRows:
         self.rows: list[EpisodeRow] = []
 
     def find(self, messages: list[Message], tools: Tools) -> History:
-        key, known = _extended(b"", tools or []), None
+        key = _extended(b"", tools or [])
+        known = None
         for message in messages:
             known = self._points.get(key, known)
             key = _extended(key, _essence(message))
         return History(messages, tools, key, known)
 
     def add(self, history: History, prompt: list[int], sample: Sample, reply: Message) -> None:
-        """Of several requests that go on from one point, the first to finish takes the row."""
+        """Adds a sampled turn. Of several requests that go on from one point, the first to finish takes the row."""
         if history.known and history.known.end == len(history.known.row.transcript.tokens):
             row = history.known.row
         else:
-            self.rows.append(row := EpisodeRow(Transcript(self._routing), [*map(_for_reading, history.messages)]))
-        row.transcript.observe(
-            prompt[len(row.transcript.tokens) :], images_in(history.messages)[len(row.transcript.images) :]
-        )
+            row = EpisodeRow(Transcript(self._routing), [*map(_for_reading, history.messages)])
+            self.rows.append(row)
+        new_tokens = prompt[len(row.transcript.tokens) :]
+        new_images = images_in(history.messages)[len(row.transcript.images) :]
+        row.transcript.observe(new_tokens, new_images)
         row.transcript.act(sample)
         point = Point(row, sample.tokens, len(row.transcript.tokens), len(history.messages) + 1)
         self._points[_extended(history.key, _essence(reply))] = point
@@ -98,7 +101,8 @@ def _for_reading(message: Message) -> Message:
 
 
 def _text(message: Message, for_image: Callable[[bytes], str]) -> str:
-    if isinstance(content := message["content"], str):
+    content = message["content"]
+    if isinstance(content, str):
         return content
     return "".join(for_image(part["image"]) if is_image(part) else part["text"] for part in content)
 
@@ -114,7 +118,8 @@ def _essence(message: Message) -> object:
 
 def _number(text: str) -> float:
     """JavaScript writes 2.0 back as 2."""
-    return int(number) if (number := float(text)).is_integer() else number
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _extended(key: bytes, value: object) -> bytes:

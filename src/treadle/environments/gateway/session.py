@@ -40,23 +40,29 @@ class AgentAnswer:
 
 
 class AgentSession:
-    """Lives on the event loop that plays the episode. Other loops reach it through `call`."""
+    """One episode of an agent. It lives on the event loop that plays it, and other loops reach it through `call`."""
 
     def __init__(self, runner: EpisodeRunner, task: Task, group: str, episode: int, seed: int) -> None:
-        self.runner, self.chat = runner, runner.sampler.chat
-        self._task, self._group, self._episode, self._seed = task, group, episode, seed
+        self.runner = runner
+        self.chat = runner.sampler.chat
+        self._task = task
+        self._group = group
+        self._episode = episode
+        self._seed = seed
         self._loop = asyncio.get_running_loop()
         self._rows = EpisodeRows(self.chat)
         self._asked: Counter[bytes] = Counter()
         self._counts: Counter[str] = Counter()
         self._turns = 0
         self._refusal = ""
-        self._most_tokens, self._full = runner.most_tokens, runner.reason_when_full
+        self._most_tokens = runner.most_tokens
+        self._full = runner.reason_when_full
         self._cut_by: str | None = None
         self._last: tuple[list[int], list[Message], int] = [], [], 0
         """The latest turn's tokens, the messages up to its end, and its policy version."""
         self._requests: set[asyncio.Task[Any]] = set()
-        self._sampling, self._quiet_since = 0, self._loop.time()
+        self._sampling = 0
+        self._quiet_since = self._loop.time()
         self._over: asyncio.Future[Exception | None] = self._loop.create_future()
         """Its result is the sampler's error, if that is what ended the episode."""
         self.limit: str | None = None
@@ -66,13 +72,15 @@ class AgentSession:
         try:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._tracked(work), self._loop))
         except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
+            task = asyncio.current_task()
+            if task and task.cancelling():
                 raise
             raise NotFound(ENDED) from None
 
     async def watch(self, agent: Coroutine[Any, Any, object]) -> object:
         """Runs the agent until it ends, its time is up or the sampler fails."""
-        running, runner = asyncio.create_task(agent), self.runner
+        running = asyncio.create_task(agent)
+        runner = self.runner
         deadline = self._loop.time() + (runner.episode_timeout or float("inf"))
         try:
             while not (running.done() or self._over.done()):
@@ -89,13 +97,15 @@ class AgentSession:
                     )
                 either: list[asyncio.Future[Any]] = [running, self._over]
                 await asyncio.wait(either, timeout=min(deadline, patience) - now, return_when=asyncio.FIRST_COMPLETED)
-            if self._over.done() and (error := self._over.result()):
+            error = self._over.result() if self._over.done() else None
+            if error:
                 raise error
             return running.result()
         finally:
             if not self._over.done():
                 self._over.set_result(None)
-            for task in (unfinished := [running, *self._requests]):
+            unfinished = [running, *self._requests]
+            for task in unfinished:
                 task.cancel()
             await asyncio.gather(*unfinished, return_exceptions=True)
 
@@ -114,7 +124,10 @@ class AgentSession:
         reply = read_reply(body, self.chat, prompt, sample.tokens)
         self._rows.add(history, prompt, sample, reply.message())
         filled = len(prompt) + len(sample.tokens) >= self._most_tokens
-        self._cut_by = None if sample.finish == "stop" else self._full if filled else "length"
+        if sample.finish == "stop":
+            self._cut_by = None
+        else:
+            self._cut_by = self._full if filled else "length"
         self._last = sample.tokens, [*body.messages, reply.message()], max(sample.versions, default=0)
         if body.tools:  # So that a count of 0 means that tools were offered and never called.
             self._counts.update(tool_calls=len(reply.calls), bad_calls=reply.bad_calls)
@@ -166,7 +179,8 @@ class AgentSession:
             raise (Refusal if self.limit == "turn_limit" else TooLong)(self._refusal)
         if self._turns >= runner.max_turns:
             self._reach("turn_limit", f"It has had {runner.max_turns} turns, which is rollout.max_turns.")
-        if (room := self._most_tokens - len(prompt)) <= 0:
+        room = self._most_tokens - len(prompt)
+        if room <= 0:
             self._reach(self._full, f"The prompt has {len(prompt)} tokens, and a row may have {self._most_tokens}.")
         asked = body.params(room)
         self._asked[history.key] += 1
@@ -186,7 +200,8 @@ class AgentSession:
 
     def _reach(self, limit: str, why: str) -> NoReturn:
         if not self.limit:
-            self.limit, self._refusal = limit, f"The episode has reached a limit ({limit}). {why}"
+            self.limit = limit
+            self._refusal = f"The episode has reached a limit ({limit}). {why}"
         raise (Refusal if self.limit == "turn_limit" else TooLong)(self._refusal)
 
     async def _sample(self, prompt: list[int], params: SamplingParams) -> Sample:

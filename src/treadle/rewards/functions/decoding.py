@@ -22,7 +22,8 @@ def response_text(attempt: Attempt, facts: RunFacts) -> str:
 
 def response_messages(attempt: Attempt, facts: RunFacts) -> list[Message]:
     """The model's turns, and what came between them."""
-    episode, messages = attempt.episode, copy.deepcopy(attempt.turns)
+    episode = attempt.episode
+    messages = copy.deepcopy(attempt.turns)
     if len(messages) <= 1 and (episode is None or episode.has_other_answer or facts.tokenizer is None):
         return [{"role": "assistant", "content": response_text(attempt, facts)}]
     if episode is None or facts.tokenizer is None:
@@ -35,13 +36,15 @@ def response_messages(attempt: Attempt, facts: RunFacts) -> list[Message]:
 
 def _turn(message: Message, episode: EpisodeTokens, turn: slice, format: ResponseFormat, facts: RunFacts) -> Message:
     """TRL parses a turn if the tokenizer says how, or if there are tools. Otherwise it is plain text."""
-    tokenizer, ids = facts.tokenizer, list(episode.tokens[turn])
+    tokenizer = facts.tokenizer
+    ids = list(episode.tokens[turn])
     plain: Message = {"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}
     if getattr(tokenizer, "response_template", None) is not None:
         return _by_tokenizer(tokenizer, ids, list(episode.tokens[: turn.start]), episode.tools) or plain
     if not episode.tools:
         return plain
-    reasoning, content = "", message["content"]
+    reasoning = ""
+    content = message["content"]
     for marks in format.marks:
         thought, content = marks.split(content)
         reasoning += thought

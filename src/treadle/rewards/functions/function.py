@@ -23,6 +23,8 @@ FIRST_RETRY_SECONDS = 0.5
 
 
 class FunctionReward(Reward):
+    """A function that runs in this process, with a time limit and any retries."""
+
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any], timeout: float = 60.0) -> None:
         super().__init__(timeout)
         options = dict(options)
@@ -76,6 +78,7 @@ class FunctionReward(Reward):
             raise timeout_at(str(stuck)) from None
 
     def check(self, tasks: Sequence[Task]) -> None:
+        # The first row with each set of columns stands for the rest.
         shapes = {(*task.columns, "", *(task.written or ()), bool(task.answer)): task for task in reversed(tasks)}
         for task in sorted(shapes.values(), key=lambda task: task.row):
             self._caller.check(task)
@@ -92,7 +95,8 @@ def _take_count(options: dict[str, Any], function: Callable[..., Any], name: str
     """An option that is Treadle's, unless the function has a parameter of that name."""
     if name not in options or name in inspect.signature(function).parameters:
         return None
-    if type(count := options.pop(name)) is not int or count < least:
+    count = options.pop(name)
+    if type(count) is not int or count < least:
         raise TreadleError(f"{name} must be a whole number of {least} or more, not {count!r:.40}.")
     return count
 

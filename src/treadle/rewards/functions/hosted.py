@@ -16,7 +16,7 @@ _CALLBACKS = ("log_metric", "log_extra")
 
 
 class HostedReward(FunctionReward):
-    """Its arguments are bound here, to a stand-in with the function's signature."""
+    """A function in a worker process. Its arguments are bound here, to a stand-in with its signature."""
 
     def __init__(self, reference: str, options: Mapping[str, Any], timeout: float = 60.0) -> None:
         self._code = Hosted(reference)
@@ -33,7 +33,8 @@ class HostedReward(FunctionReward):
         callbacks = {name: bound.keywords.pop(name) for name in _CALLBACKS if callable(bound.keywords.get(name))}
         if type(bound.keywords.get("trainer_state")).__name__ == "TrainerState":
             bound.keywords["trainer_state"] = TrainerStateCopy(bound.keywords["trainer_state"])
-        arguments, is_async = (self._code.file, self._code.name, bound, [*callbacks]), self._outline.is_async
+        arguments = (self._code.file, self._code.name, bound, [*callbacks])
+        is_async = self._outline.is_async
         call = Call(invoke, arguments, self.timeout * len(attempts), on_main=self._outline.sets_alarms and not is_async)
         async with contextlib.nullcontext() if is_async else self._threads:
             try:

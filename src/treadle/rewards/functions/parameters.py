@@ -56,8 +56,8 @@ def takes_more_by_position(signature: Signature) -> bool:
 
 
 def _by_name(names: list[str], signature: Signature) -> dict[str, Meaning]:
-    """Where several names have one meaning, the plainest takes it, and the others are columns."""
-    ranks = {name: rank for name in names if (rank := _rank(name)) is not None}
+    """The meanings that names give. Of several with one meaning the plainest takes it, and the others are columns."""
+    ranks = {name: rank for name, rank in zip(names, map(_rank, names), strict=True) if rank is not None}
     found: dict[str, Meaning] = {}
     for meaning in ("completion", "answer", "prompt"):
         own = {name: rank for name, rank in ranks.items() if _WORDS[rank][0] == meaning}
@@ -80,7 +80,7 @@ def _words(name: str) -> set[str]:
 
 
 def _rank(name: str) -> int | None:
-    """Its row of `_WORDS`. A name with any other word in it, such as `target_language`, has none."""
+    """A name's row of `_WORDS`. A name with any other word in it, such as `target_language`, has none."""
     words = {"completion"} if name == "solution_str" else _words(name)  # That is verl's name for it.
     rows = (rank for rank, (_, own) in enumerate(_WORDS) if words.intersection(own.split()))
     return next(rows, None) if words <= _KNOWN else None
@@ -88,7 +88,8 @@ def _rank(name: str) -> int | None:
 
 def _is_setting(parameter: Parameter) -> bool:
     """Whether it has a default of its own to keep, as in `target=100`, or is one of a client's."""
-    name, default = parameter.name, parameter.default
+    name = parameter.name
+    default = parameter.default
     if default is Parameter.empty or name in ("completion", "answer", "prompt"):
         return False
     is_blank = default is None or (isinstance(default, str) and not default)

@@ -23,7 +23,8 @@ class Caller:
     sees_group = False
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        self._function, self._options = function, options
+        self._function = function
+        self._options = options
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters.values()
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -50,7 +51,7 @@ class Caller:
                 )
 
     def call(self, attempts: Sequence[Attempt], facts: RunFacts, logged: list[Grade]) -> Any:
-        """`logged` has a blank grade for each attempt, to take what the function logs."""
+        """Calls the function. `logged` has a blank grade for each attempt, to take what the function logs."""
         offer = self._offer(attempts[0])
         spare = [offer[name] for name in ("completion", "answer") if name not in self._meanings.values()]
         for name, meaning in self._meanings.items():
@@ -114,7 +115,8 @@ class VerlCaller(Caller):
 
     def _offer(self, attempt: Attempt, facts: RunFacts = RunFacts()) -> dict[str, Any]:  # noqa: B008 (immutable)
         # verl counts the prompt as a turn, and the results of one turn's calls as one.
-        task, turns = attempt.task, 1 + len([*groupby(message["role"] for message in attempt.turns)])
+        turns = 1 + len([*groupby(message["role"] for message in attempt.turns)])
+        task = attempt.task
         row = _as_written(task)
         rule = row.get("reward_model")
         source = {"data_source": row.get("data_source", task.source)} if task.source or "data_source" in row else {}
@@ -129,7 +131,7 @@ class VerlCaller(Caller):
 
 
 class VerlBatchCaller(VerlCaller):
-    """The same in the plural, as verl's batch manager calls it."""
+    """Calls `compute_score` with a list for each argument, as verl's batch manager does."""
 
     sees_group = True
 
@@ -230,5 +232,7 @@ def _read_as_verl(result: object) -> Grade:
 
 
 def _as_written(task: Task) -> dict[str, Any]:
-    written = task.written if task.written is not None else {"answer": task.answer} if task.answer else {}
+    written = task.written
+    if written is None:
+        written = {"answer": task.answer} if task.answer else {}
     return copy.deepcopy({name: value for name, value in written.items() if name != "prompt"} | task.columns)
