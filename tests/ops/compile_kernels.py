@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from treadle.ops import Sizes, trial
+from treadle.ops import Sizes, resolving, trial
 from treadle.ops.gating import GELU, SIGMOID, Gating
 from treadle.ops.gpu.fused import FusedOps
 from treadle.ops.resolving import candidates_for
@@ -119,4 +119,5 @@ def matrix():
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.__getitem__ = compile_only
+    resolving._fla = lambda card: []  # fla would take this driver for a card, and its kernels are not ours to compile.
     sys.exit("\n".join([fault for cell in sys.argv[1:] or matrix() for fault in faults_of(cell)]) or 0)
