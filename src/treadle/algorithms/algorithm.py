@@ -97,7 +97,9 @@ class Algorithm:
         if teacher_logprobs is not None:
             _attach(plan.rows, "teacher_logprobs", teacher_logprobs)
         if self.needs_reference:
-            result = learner.forward(plan.rows, adapter=reference)
+            # The reference is another policy, so it chooses its own experts.
+            unrouted = [replace(row, routes=None) for row in plan.rows]
+            result = learner.forward(unrouted, adapter=reference)
             _attach(plan.rows, "reference_logprobs", result.logprobs)
             plan.computed_tokens += result.computed_tokens
 
