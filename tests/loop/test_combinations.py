@@ -21,7 +21,7 @@ import treadle
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-DRAWS = int(os.environ.get("TREADLE_DRAWS", "4"))
+DRAWS = int(os.environ.get("TREADLE_DRAWS", "5"))
 ENVIRONMENTS = Path(tiny.__file__).with_name("environments.py")
 STEPS = 3
 CHANCE = 0.45
@@ -43,6 +43,8 @@ BASE = {
     "optimizer": {"lr": 5e-3, "eps": 1e-4},
     "checkpoint": {"every": 1, "keep": 0},
 }
+SUPERVISED = {"algorithm": {"preset": "sft"}, "reward": None, "rollout": {"prompts": 2}}
+SUPERVISED_FEATURES = ("weights", "precision", "determinism", "regulariser", "schedule", "evaluation", "learner")
 
 
 def features(rows, teacher):
@@ -68,7 +70,6 @@ def features(rows, teacher):
             *({"algorithm.preset": preset} for preset in presets),
             {"algorithm.advantage": "rloo", "algorithm.loss": "reinforce"},
             {"algorithm.advantage": "reinforce++", "algorithm.epochs": 2},
-            {"algorithm.preset": "sft", "reward": None, "rollout": {"prompts": 2}},
         ],
         "regulariser": [
             {"algorithm.kl_coef": 0.1},
@@ -218,6 +219,9 @@ def test_a_combination_is_refused_at_the_start_or_runs_resumes_and_exports(seed,
     name, model = make_model(generator, tmp_path / "model")
     out = tmp_path / "run"
     base = BASE | {"model": model, "reward": checksum, "data": {"train": rows}, "out": str(out), "seed": seed}
+    if seed % 5 == 4:  # Supervised training refuses most features, so as one of them it would hardly ever run.
+        base |= SUPERVISED
+        choices = {feature: choices[feature] for feature in SUPERVISED_FEATURES}
     for _ in range(MOST_REFUSALS):
         overrides = draw(generator, choices)
         print(f"Trying {name} with {overrides}")
