@@ -15,6 +15,7 @@ import peft
 import pytest
 import runs
 import tiny
+import tiny_environments
 import torch
 
 import treadle
@@ -22,7 +23,7 @@ import treadle
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 DRAWS = int(os.environ.get("TREADLE_DRAWS", "5"))
-ENVIRONMENTS = Path(tiny.__file__).with_name("environments.py")
+ENVIRONMENTS = tiny_environments.__file__
 STEPS = 3
 CHANCE = 0.45
 """Of each feature being in a combination."""
@@ -150,6 +151,20 @@ def make_model(generator, folder):
     return name, tiny.make_model(folder, family, **shape)
 
 
+def train_unless_refused(base, overrides):
+    try:
+        config = treadle.load_config(base, overrides)
+    except treadle.TreadleError:
+        return None
+    try:
+        return treadle.train(config, quiet=True)
+    except treadle.TreadleError as refusal:
+        assert not Path(config.out, "config.json").exists(), "It was refused only after the run had begun."
+        # Otherwise a feature that is simply broken would pass for a refused combination.
+        assert any(key in str(refusal) for key in overrides), "The refusal names none of the keys that were drawn."
+        return None
+
+
 def is_float32(config):
     return config.dtype == config.engine.dtype == "auto"
 
@@ -217,23 +232,19 @@ def test_each_variant_is_a_valid_setting_alone(rows, choices):
 def test_a_combination_is_refused_at_the_start_or_runs_resumes_and_exports(seed, rows, choices, tmp_path):
     generator = random.Random(seed)
     name, model = make_model(generator, tmp_path / "model")
-    out = tmp_path / "run"
-    base = BASE | {"model": model, "reward": checksum, "data": {"train": rows}, "out": str(out), "seed": seed}
+    out = str(tmp_path / "run")
+    base = BASE | {"model": model, "reward": checksum, "data": {"train": rows}, "out": out, "seed": seed}
     if seed % 5 == 4:  # Supervised training refuses most features, so as one of them it would hardly ever run.
         base |= SUPERVISED
         choices = {feature: choices[feature] for feature in SUPERVISED_FEATURES}
     for _ in range(MOST_REFUSALS):
         overrides = draw(generator, choices)
         print(f"Trying {name} with {overrides}")
-        try:
-            config = treadle.load_config(base, overrides)
-            run = treadle.train(config, quiet=True)
+        if run := train_unless_refused(base, overrides):
             break
-        except treadle.TreadleError as refusal:
-            assert not (out / "config.json").exists(), "It was refused only after the run had begun."
-            print(f"Refused: {refusal}")
     else:
         pytest.fail("Every combination was refused.")
+    config = treadle.load_config(base, overrides)
     assert_small_gap(config, run)
     assert_resumes(config, run, tmp_path / "resumed")
     assert_exports(config, run, tmp_path)

@@ -8,13 +8,13 @@ import string
 from collections import defaultdict
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 
 import families
 import peft
 import pytest
 import runs
 import tiny
+import tiny_environments
 import torch
 
 import treadle
@@ -22,7 +22,7 @@ from treadle.queue.records import read_records
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-ENVIRONMENTS = Path(tiny.__file__).with_name("environments.py")
+ENVIRONMENTS = tiny_environments.__file__
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
 TEMPERATURE, EPOCHS, KL_COEF, ENTROPY_COEF, MAX_WEIGHT = 0.8, 2, 0.1, 0.01, 1.01
 # With the usual eps, Adam would turn the rounding in a gradient near zero into a whole step.
