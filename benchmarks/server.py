@@ -15,6 +15,7 @@ import contextlib
 import json
 import multiprocessing
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -31,10 +32,11 @@ KEY = "tml-benchmark"
 
 
 @contextlib.contextmanager
-def serving(model):
+def serving(model, files=None):
     with tempfile.TemporaryDirectory() as state:
         command = [sys.executable, "-m", "treadle", "serve", "--model", model, "--port", "0", "--state", state]
-        server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        limit = files and (lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (files, files)))
+        server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=limit)
         try:
             url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line)))
             httpx.get(f"{url}/health", timeout=30)
@@ -105,16 +107,21 @@ def load():
 
 
 def crowd():
+    return [crowd_under(files) for files in (20_000, 1024)]
+
+
+def crowd_under(files):
     from treadle.runtime.open_files import allow_more_files
 
     allow_more_files(11_000)
-    with tempfile.TemporaryDirectory() as folder, serving(tiny_model(folder, 64)) as (url, _):
+    with tempfile.TemporaryDirectory() as folder, serving(tiny_model(folder, 64), files) as (url, _):
         bodies = [{"token_ids": [5 + n % 200, 5 + n // 200], "max_tokens": 8, "stop_ids": []} for n in range(10_000)]
         began = time.perf_counter()
         replies = Counter(map(str, asyncio.run(post_all(url, folder, bodies))))
         seconds, answered, busy = time.perf_counter() - began, replies["[8]"], replies["rate_limit_exceeded"]
     lost = len(bodies) - answered - busy
-    return [["10,000 at once", f"{answered:,} answered, {busy:,} told to retry and {lost} lost, in {seconds:.0f} s"]]
+    outcome = f"{answered:,} answered, {busy:,} told to retry and {lost:,} lost, in {seconds:.0f} s"
+    return [f"10,000 at once, with {files:,} open files", outcome]
 
 
 def bodies():
