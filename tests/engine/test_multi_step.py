@@ -231,6 +231,7 @@ def test_a_whole_step_in_16_bits(tmp_path, captures, rank, dtype):
     assert abs(scored[len(PROMPT) :] - sample.logprobs).mean() < 0.05
 
 
+@pytest.mark.slow
 def test_exact_kernels_give_the_sampler_and_the_learner_the_same_bits(folder, captures, monkeypatch):
     # The interpreter multiplies with BLAS, which unlike a GPU sums a row in an order that depends on its place.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a[:, :, None] * b).cumsum(1, dtype)[:, -1])

@@ -29,6 +29,7 @@ def unrewarded(run_config):
     return {key: value for key, value in run_config.items() if key != "reward"}
 
 
+@pytest.mark.slow
 def test_the_students_kl_to_its_teacher_falls(unrewarded, teacher_folder, tiny_oracle, tmp_path):
     changes = {"steps": 15, "rollout.max_tokens": 2, "rollout.group_size": 16, "lora.rank": 0}
     run = treadle.train(unrewarded, changes | {"algorithm.teacher": teacher_folder})

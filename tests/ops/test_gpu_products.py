@@ -65,6 +65,7 @@ def test_inputs_are_split_only_while_the_card_has_room():
     assert count_splits(h100, warps=1536, inputs=4096) == 1
 
 
+@pytest.mark.slow
 def test_an_exact_coded_product_gives_a_row_the_same_bits_in_any_batch(monkeypatch):
     # The interpreter multiplies with BLAS, which unlike a GPU sums a row in an order that depends on its place.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a[:, :, None] * b).cumsum(1, dtype)[:, -1])
