@@ -28,7 +28,10 @@ class Sampler(Protocol):
         """Draws `params.n` continuations. Cancelling the call ends their work."""
 
     def update_weights(self, weights: Weights) -> None:
-        """Takes effect from the next token of every request. Nothing cached under older weights serves a new one."""
+        """Gives the sampler new weights. Nothing cached under older weights serves a new request.
+
+        They take effect from the next token of every request, or for an adapter on vLLM from the next request.
+        """
 
     def version(self, adapter: str = DEFAULT_ADAPTER) -> int:
         """The version of the latest weights, or 0 before any."""

@@ -85,10 +85,10 @@ class Algorithm:
         reference: str | None = None,
         teacher_logprobs: Sequence[np.ndarray] | None = None,
     ) -> UpdatePlan:
-        """Scores what must be known before the first update, and splits the episodes into mini-batches.
+        """Computes the reference log-probs, old log-probs and values that are needed, and makes the mini-batches.
 
-        The reference log-probs for KL are computed here. `reference` is the learner's adapter that gives them, and None
-        is the model as loaded. `seed` decides the shuffle.
+        `reference` is the learner's adapter that gives the reference log-probs (verl's `ref_log_prob`), and None is the
+        model as loaded. `seed` decides the shuffle.
         """
         config = self.config
         plan = UpdatePlan([self._blank_row(trajectory) for trajectory in trajectories])

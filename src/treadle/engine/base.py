@@ -88,6 +88,7 @@ class BaseEngine(ABC, Generic[D]):
             raise TreadleError(f"No weights were published as {adapter!r}. {suggest(str(adapter), known)}")
 
     def update_weights(self, weights: Weights) -> None:
+        """Swaps in a new adapter or all weights, and forgets what was cached under the old ones."""
         changed: list[str | None] = [weights.adapter]
         if weights.lora_alpha is None:
             self._take_whole(weights.tensors)

@@ -93,7 +93,7 @@ class Grader:
         return grade
 
     async def grade_group(self, completions: Sequence[str], task: Task) -> list[Grade]:
-        """Grades several answers to one task, for rewards that compare them."""
+        """Grades several plain texts for one task. Training calls `grade_attempts` instead."""
         return await self.grade_attempts([Attempt(completion, task, True, ()) for completion in completions])
 
     async def grade_attempts(self, attempts: Sequence[Attempt]) -> list[Grade]:
