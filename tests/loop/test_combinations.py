@@ -41,7 +41,8 @@ BASE = {
     "steps": STEPS,
     "rollout": {"prompts": 2, "group_size": 4, "max_tokens": 8},
     # With the usual eps, Adam would turn the rounding in a gradient near zero into a whole step.
-    "optimizer": {"lr": 5e-3, "eps": 1e-4},
+    # At a higher rate a constrained policy can collapse, and dynamic sampling then finds only flat groups.
+    "optimizer": {"lr": 1e-3, "eps": 1e-4},
     "checkpoint": {"every": 1, "keep": 0},
 }
 SUPERVISED = {"algorithm": {"preset": "sft"}, "reward": None, "rollout": {"prompts": 2}}
