@@ -47,7 +47,7 @@ def dispatch(
 def fill_orders(config: Config, inputs: Inputs, transport: Transport, sampler: Sampler, shard: tuple[int, int]) -> None:
     """Plays this shard's share of the episodes that the trainer orders, until the run has finished."""
     shard_index, shards = shard
-    follower = WeightFollower(transport, sampler, config.steps)
+    follower = WeightFollower(transport, sampler, inputs.config.steps)
     schedule = inputs.schedule()
     digest = orders_digest(inputs)
     deadline = config.queue.deadline
@@ -90,7 +90,7 @@ def _sample_freely(
     shard_index, shards = shard
     rollout = config.rollout
     tasks = inputs.tasks[shard_index::shards]
-    follower = WeightFollower(transport, sampler, config.steps)
+    follower = WeightFollower(transport, sampler, inputs.config.steps)
     collector = Collector(
         inputs.runner(sampler).environment,
         sampler,
