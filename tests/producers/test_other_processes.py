@@ -56,6 +56,17 @@ def test_a_dispatcher_waits_for_a_finished_run_to_be_extended(run_config):
             producer.result()
 
 
+def test_a_late_dispatcher_ends_with_a_run_whose_length_is_in_passes(run_config):
+    del run_config["steps"]
+    config = configured(run_config, "dispatch", passes=1)
+    with ThreadPoolExecutor() as threads:
+        producer = threads.submit(treadle.dispatch, config)
+        assert len(treadle.train(config).metrics) == 2
+        producer.result()
+    late = configured(run_config, "dispatch", passes=1, **{"queue.deadline": 1})
+    treadle.dispatch(late)  # Waiting for a longer run would end in an error, at the deadline.
+
+
 def test_a_part_that_comes_after_the_deadline_leaves_the_ledger_whole(tmp_path):
     queue = treadle.SqliteQueue(tmp_path / "queue.sqlite")
     queue.open_group("g", 1)
